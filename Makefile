@@ -1,0 +1,43 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+BIN := .venv/bin
+STUBS_OUT ?= .
+
+.PHONY: install serve test lint bench stubs check-stubs
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+serve: install
+	$(BIN)/phasesplit serve $(MODEL) $(ARGS)
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/python -m benchmarks.cpu --model $(MODEL) $(ARGS)
+
+# Stubs refuse a grpcio or protobuf older than their generator, so it is the oldest supported.
+.venv-stubs/installed:
+	$(PYTHON) -m venv .venv-stubs
+	.venv-stubs/bin/python -m pip install grpcio-tools==1.71.0 mypy-protobuf==3.6.0
+	touch $@
+
+stubs: .venv-stubs/installed
+	PATH="$(CURDIR)/.venv-stubs/bin:$$PATH" python -m grpc_tools.protoc --proto_path=proto \
+		$(foreach kind,python grpc_python mypy mypy_grpc,--$(kind)_out=$(STUBS_OUT)) \
+		proto/phasesplit/v1/*.proto
+
+check-stubs:
+	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(MAKE) stubs STUBS_OUT="$$fresh" && \
+		diff -r -x __init__.py -x __pycache__ "$$fresh/phasesplit/v1" phasesplit/v1

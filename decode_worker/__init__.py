@@ -1,0 +1,1 @@
+"""Reserves blocks, fetches KV, and generates."""

@@ -1,0 +1,37 @@
+"""The client library. The names here are the public Python API; submodules are internal."""
+
+from phasesplit.client.async_client import AsyncClient, AsyncStream
+from phasesplit.client.replies import Chunk, Reply, Route, Status, Timing, Usage, WorkerStatus
+from phasesplit.client.requests import Options
+from phasesplit.client.sync_client import Client, Stream
+from phasesplit.core.errors import (
+    InvalidRequest,
+    Overloaded,
+    PhasesplitError,
+    Timeout,
+    Unauthenticated,
+    Unavailable,
+)
+from phasesplit.core.sampling import TokenLogprob
+
+__all__ = [
+    "AsyncClient",
+    "AsyncStream",
+    "Chunk",
+    "Client",
+    "InvalidRequest",
+    "Options",
+    "Overloaded",
+    "PhasesplitError",
+    "Reply",
+    "Route",
+    "Status",
+    "Stream",
+    "Timeout",
+    "Timing",
+    "TokenLogprob",
+    "Unauthenticated",
+    "Unavailable",
+    "Usage",
+    "WorkerStatus",
+]

@@ -1,0 +1,113 @@
+"""The asyncio client, which mirrors the blocking one."""
+
+from collections.abc import AsyncIterator
+from functools import cached_property
+from typing import Any, Self, Unpack
+
+import grpc
+
+from phasesplit.client.replies import (
+    Chunk,
+    Reply,
+    ReplyBuilder,
+    Status,
+    decode_status,
+    typed_errors,
+)
+from phasesplit.client.requests import (
+    Messages,
+    Options,
+    Prompt,
+    build_request,
+    checked_timeout,
+    require_messages,
+)
+from phasesplit.rpc.channels import DEFAULT_ADDRESS, open_channel
+from phasesplit.v1.inference_pb2 import StatusRequest
+from phasesplit.v1.inference_pb2_grpc import InferenceStub
+
+
+class AsyncStream:
+    """The chunks of one reply. Leaving a loop over it, or closing it, cancels the request."""
+
+    def __init__(self, call: Any, address: str) -> None:
+        self._call = call
+        self._address = address
+        self._builder = ReplyBuilder()
+        self._closed = False
+
+    @property
+    def reply(self) -> Reply:
+        """The whole reply, once the stream has been read to its end."""
+        return self._builder.reply()
+
+    async def aclose(self) -> None:
+        self._closed = True
+        self._call.cancel()
+
+    async def __aiter__(self) -> AsyncIterator[Chunk]:
+        async with self:
+            while chunk := await anext(self, None):
+                yield chunk
+
+    async def __anext__(self) -> Chunk:
+        with typed_errors(self._address):
+            while not self._closed and (response := await self._call.read()):
+                if chunk := self._builder.add(response):
+                    return chunk
+        raise StopAsyncIteration
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+
+class AsyncClient:
+    """A connection to a router. It belongs to the event loop in which it is first used."""
+
+    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+        self._address = address
+
+    async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
+        """Continue a text or a list of token ids."""
+        return await self._whole(prompt, options)
+
+    async def chat(self, messages: Messages, **options: Unpack[Options]) -> Reply:
+        """Answer a conversation, through the model's chat template."""
+        return await self._whole(require_messages(messages), options)
+
+    def stream(self, prompt: Prompt | Messages, **options: Unpack[Options]) -> AsyncStream:
+        """Send a text, token ids or messages, and read the reply as it is generated."""
+        timeout = checked_timeout(options.get("timeout"))
+        call = self._stub.Generate(build_request(prompt, options), timeout=timeout)
+        return AsyncStream(call, self._address)
+
+    async def status(self, *, timeout: float | None = 10) -> Status:
+        with typed_errors(self._address):
+            message = await self._stub.Status(StatusRequest(), timeout=checked_timeout(timeout))
+        return decode_status(message)
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    @cached_property
+    def _channel(self) -> grpc.aio.Channel:
+        return open_channel(self._address)
+
+    @cached_property
+    def _stub(self) -> Any:
+        return InferenceStub(self._channel)
+
+    async def _whole(self, prompt: Prompt | Messages, options: Options) -> Reply:
+        async with self.stream(prompt, **options) as stream:
+            async for _ in stream:
+                pass
+        return stream.reply

@@ -1,0 +1,139 @@
+"""What a caller gets back."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from typing import Any, TypeVar, cast
+
+import grpc
+
+from phasesplit.core.errors import PhasesplitError, Timeout, Unavailable
+from phasesplit.core.sampling import FinishReason, TokenLogprob
+from phasesplit.rpc.link_messages import decode_logprob
+from phasesplit.rpc.status_codes import ERROR_OF
+from phasesplit.v1 import inference_pb2
+
+Record = TypeVar("Record")
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+
+
+@dataclass(frozen=True)
+class Route:
+    prefill_worker: str
+    decode_worker: str
+    kv_bytes: int
+    recoveries: int
+
+
+@dataclass(frozen=True)
+class Timing:
+    queue_s: float
+    prefill_s: float
+    transfer_s: float
+    decode_s: float
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """What is new in a stream."""
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[TokenLogprob] | None
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason
+    logprobs: list[TokenLogprob] | None
+    seed: int
+    usage: Usage
+    route: Route
+    timing: Timing
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    name: str
+    role: str
+    state: str
+    address: str
+    pid: int
+    running: int
+    used_blocks: int
+    total_blocks: int
+
+
+@dataclass(frozen=True)
+class Status:
+    model: str
+    queued: int
+    workers: list[WorkerStatus]
+
+
+class ReplyBuilder:
+    """Gathers a stream's messages into a reply."""
+
+    def __init__(self) -> None:
+        self._chunks: list[Chunk] = []
+        self._seed = 0
+        self._finished: inference_pb2.Finished | None = None
+
+    def add(self, response: inference_pb2.GenerateResponse) -> Chunk | None:
+        match response.WhichOneof("event"):
+            case "chunk":
+                message = response.chunk
+                logprobs = list(map(decode_logprob, message.token_ids, message.logprobs))
+                self._chunks.append(Chunk(message.text, list(message.token_ids), logprobs or None))
+                return self._chunks[-1]
+            case "started":
+                self._seed = response.started.seed
+            case "finished":
+                self._finished = response.finished
+        return None
+
+    def reply(self) -> Reply:
+        finished, chunks = self._finished, self._chunks
+        if finished is None:
+            raise PhasesplitError("There is no reply until the stream has been read to its end.")
+        return Reply(
+            text="".join(chunk.text for chunk in chunks),
+            token_ids=[token_id for chunk in chunks for token_id in chunk.token_ids],
+            finish_reason=cast(FinishReason, finished.finish_reason),
+            logprobs=[entry for chunk in chunks for entry in chunk.logprobs or ()] or None,
+            seed=self._seed,
+            usage=_copy(Usage, finished.usage),
+            route=_copy(Route, finished.route),
+            timing=_copy(Timing, finished.timing),
+        )
+
+
+def decode_status(message: inference_pb2.StatusResponse) -> Status:
+    workers = [_copy(WorkerStatus, worker) for worker in message.workers]
+    return Status(message.model, message.queued, workers)
+
+
+@contextmanager
+def typed_errors(address: str) -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        kind, detail = ERROR_OF.get(error.code(), PhasesplitError), error.details()
+        if kind is Unavailable:
+            detail = f"The server at {address} is unavailable: {detail}"
+        elif kind is Timeout:
+            detail = "The request did not finish within its timeout."
+        raise kind(detail) from None
+
+
+def _copy(record: type[Record], message: Any) -> Record:
+    names = [field.name for field in fields(cast(Any, record))]
+    return record(**{name: getattr(message, name) for name in names})

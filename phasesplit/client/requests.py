@@ -1,0 +1,100 @@
+"""Turns a caller's arguments into a request message."""
+
+import math
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+from phasesplit.core.errors import InvalidRequest
+from phasesplit.rpc.channels import MAX_REQUEST_BYTES
+from phasesplit.v1 import inference_pb2
+
+Messages = Sequence[Mapping[str, str]]
+Prompt = str | Sequence[int]
+
+_MAX_TIMEOUT_S = 365 * 86400
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `generate`, `chat` and `stream`. None means the default."""
+
+    max_tokens: int | None
+    min_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    logprobs: int | None
+    timeout: float | None
+    """Seconds for the whole request."""
+
+
+def build_request(prompt: Prompt | Messages, options: Options) -> inference_pb2.GenerateRequest:
+    request = inference_pb2.GenerateRequest()
+    try:
+        _set_prompt(request, prompt)
+    except (TypeError, ValueError) as error:
+        raise InvalidRequest(
+            "The prompt must be text, a list of token ids, or a list of messages that each have "
+            f"just a role and a content as text. It is {reprlib.repr(prompt)}: {error}"
+        ) from None
+    for name, value in options.items():
+        if name not in Options.__annotations__:
+            known = ", ".join(Options.__annotations__)
+            raise InvalidRequest(f"There is no option {name!r}. The options are {known}.")
+        if name != "timeout":
+            _set_option(request, name, value)
+    if (size := request.ByteSize()) > MAX_REQUEST_BYTES:
+        raise InvalidRequest(f"The request has {size} bytes. The limit is {MAX_REQUEST_BYTES}.")
+    return request
+
+
+def checked_timeout(timeout: float | None) -> float | None:
+    if timeout is None:
+        return None
+    if not isinstance(timeout, int | float) or math.isnan(timeout) or timeout < 0:
+        raise InvalidRequest(f"timeout is {timeout!r}. It must be 0 or more seconds, or None.")
+    # gRPC takes a deadline that overflows for one that has passed.
+    return min(timeout, _MAX_TIMEOUT_S)
+
+
+def require_messages(messages: Messages) -> Messages:
+    if not isinstance(messages, Sequence) or not all(isinstance(m, Mapping) for m in messages):
+        raise InvalidRequest(
+            'chat takes a list such as [{"role": "user", "content": "Hello"}], '
+            f"not {reprlib.repr(messages)}."
+        )
+    return messages
+
+
+def _set_prompt(request: inference_pb2.GenerateRequest, prompt: Any) -> None:
+    if isinstance(prompt, str):
+        request.text = prompt
+    elif isinstance(prompt, bytes | Mapping):
+        raise TypeError(f"{type(prompt).__name__} is none of these")
+    elif (items := list(prompt)) and isinstance(items[0], Mapping):
+        for message in items:
+            if not isinstance(message, Mapping) or message.get("content") is None:
+                raise TypeError("a message has no content")
+            request.conversation.messages.add(**message)
+    else:
+        request.tokens.CopyFrom(inference_pb2.TokenIds(ids=items))
+
+
+def _set_option(request: inference_pb2.GenerateRequest, name: str, value: Any) -> None:
+    if name == "stop" and isinstance(value, str):
+        value = [value]
+    elif name == "logprobs" and isinstance(value, bool):
+        value = 0 if value else None
+    try:
+        request.options.MergeFrom(inference_pb2.Options(**{name: value}))
+    except (TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise InvalidRequest(f"{name} cannot be {reprlib.repr(value)}: {error}") from None

@@ -1,0 +1,29 @@
+"""The errors that callers and operators see."""
+
+
+class PhasesplitError(Exception):
+    """The base of every error that phasesplit raises on purpose."""
+
+
+class InvalidRequest(PhasesplitError):
+    """The request is wrong, and sending it again will not help."""
+
+
+class Overloaded(PhasesplitError):
+    """The server's queue is full. Try again later."""
+
+
+class Unavailable(PhasesplitError):
+    """The server cannot be reached, or has no worker that can serve the request."""
+
+
+class Timeout(PhasesplitError):
+    """The request's deadline passed."""
+
+
+class Unauthenticated(PhasesplitError):
+    """The server, or a proxy in front of it, refused the caller's credentials."""
+
+
+class StartupError(PhasesplitError):
+    """A process cannot start. The message tells the operator what to do."""

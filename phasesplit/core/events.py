@@ -1,0 +1,79 @@
+"""What the router asks of a worker and what the worker reports, apart from any wire format."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+from phasesplit.core.sampling import FinishReason, Sampled, Sampling
+
+
+@dataclass(frozen=True)
+class Job:
+    """One worker's part in one attempt at a request."""
+
+    attempt_id: int
+    prompt_ids: Sequence[int]
+    generated_ids: Sequence[int]
+    """Tokens from earlier attempts. Penalties and limits depend on where the prompt ended."""
+    sampling: Sampling
+    hands_off: bool = False
+    """Stop after one token and hold the KV for another worker."""
+    kv_source: str = ""
+    """The address to fetch the KV from, instead of computing it."""
+
+
+@dataclass(frozen=True)
+class Cancel:
+    attempt_id: int
+
+
+Command = Job | Cancel
+
+
+@dataclass(frozen=True)
+class Accepted:
+    attempt_id: int
+
+
+@dataclass(frozen=True)
+class Token:
+    attempt_id: int
+    position: int
+    """Counted from the end of the prompt."""
+    sampled: Sampled
+    finish_reason: FinishReason | None
+
+
+@dataclass(frozen=True)
+class KvReceived:
+    attempt_id: int
+    kv_bytes: int
+
+
+class EndReason(IntEnum):
+    FINISHED = 0
+    CANCELLED = 1
+    REFUSED = 2
+    PREEMPTED = 3
+    TRANSFER_FAILED = 4
+
+
+@dataclass(frozen=True)
+class Ended:
+    """The last event of every job, sent once its blocks are free."""
+
+    attempt_id: int
+    reason: EndReason
+    detail: str = ""
+
+
+Event = Accepted | Token | KvReceived | Ended
+
+
+@dataclass(frozen=True)
+class Report:
+    """The events since the last report, and the worker's load after them."""
+
+    events: Sequence[Event]
+    used_blocks: int
+    running: int

@@ -1,0 +1,64 @@
+"""The memory, cores and cache folder that this process may use."""
+
+import ctypes
+import os
+from pathlib import Path
+
+import psutil
+
+_CGROUP = Path("/sys/fs/cgroup")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+
+
+def cache_folder(*parts: str) -> Path:
+    folder = cache_home().joinpath("phasesplit", *parts)
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def free_memory_bytes() -> int:
+    free_bytes = psutil.virtual_memory().available
+    if limit := _cgroup_numbers("memory.max"):
+        # The group's file cache counts as used, but the kernel gives it up on demand.
+        stat = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        free_bytes = min(free_bytes, limit[0] - int(stat["anon"]) - int(stat["shmem"]))
+    return free_bytes
+
+
+def allowed_cpus() -> frozenset[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return frozenset(os.sched_getaffinity(0))
+    return frozenset(range(os.cpu_count() or 1))
+
+
+def usable_cores() -> int:
+    """Count physical cores: two threads on one core share its vector units."""
+    cores = min(len(allowed_cpus()), psutil.cpu_count(logical=False) or len(allowed_cpus()))
+    if quota := _cgroup_numbers("cpu.max"):
+        cores = min(cores, quota[0] // quota[1])
+    return max(1, cores)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large buffers. By default each KV frame pays for fresh pages."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 16 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+
+
+def format_bytes(size_bytes: float) -> str:
+    for unit, unit_bytes in (("GB", 1e9), ("MB", 1e6)):
+        if size_bytes >= unit_bytes:
+            return f"{size_bytes / unit_bytes:,.1f} {unit}"
+    return f"{size_bytes / 1e3:.1f} kB"
+
+
+def _cgroup_numbers(name: str) -> list[int]:
+    """Read one of a container's limits. Empty if it has none."""
+    path = _CGROUP / name
+    words = path.read_text().split() if path.exists() else []
+    return [] if "max" in words else [int(word) for word in words]

@@ -1,0 +1,46 @@
+"""How tokens are chosen, and what comes of choosing one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Validated options with every default filled in. The defaults here change nothing."""
+
+    max_tokens: int
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    stop_token_ids: frozenset[int] = frozenset()
+    logprobs: int | None = None
+
+    @property
+    def has_penalty(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """A token's log-probability before penalties, bias and temperature."""
+
+    token_id: int
+    logprob: float
+    top: Mapping[int, float]
+    """The likeliest tokens at this position, best first."""
+
+
+@dataclass(frozen=True)
+class Sampled:
+    token_id: int
+    logprob: TokenLogprob | None = None

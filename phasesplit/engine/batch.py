@@ -1,0 +1,44 @@
+"""Lays a step out as the flat arrays that kernels read."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
+from phasesplit.engine.sequence import Step
+from phasesplit.kernels.interface import Batch
+
+Ints = NDArray[np.int32]
+
+
+def slots_of(blocks: Sequence[int], tokens: range) -> Ints:
+    positions = np.arange(tokens.start, tokens.stop, dtype=np.int32)
+    first_block = tokens.start // BLOCK_TOKENS
+    table = np.array(blocks[first_block : blocks_for(tokens.stop)], np.int32)
+    return table[positions // BLOCK_TOKENS - first_block] * BLOCK_TOKENS + positions % BLOCK_TOKENS
+
+
+def lay_out(step: Step) -> Batch[Ints]:
+    """A token that is still on the device gets a placeholder id."""
+    token_ids: list[int] = []
+    tables = np.zeros((len(step), blocks_for(max(piece.end for piece in step))), np.int32)
+    for table, piece in zip(tables, step, strict=True):
+        sequence, blocks = piece.sequence, blocks_for(piece.end)
+        token_ids += [0] if piece.follows_step else sequence.token_ids[piece.start : piece.end]
+        table[:blocks] = sequence.blocks[:blocks]
+    ends = np.array([piece.end for piece in step], np.int32)
+    counts = ends - np.array([piece.start for piece in step], np.int32)
+    query_starts = np.zeros(len(step) + 1, np.int32)
+    np.cumsum(counts, out=query_starts[1:])
+    owners = np.repeat(np.arange(len(step)), counts)
+    positions = np.arange(len(token_ids), dtype=np.int32) + (ends - query_starts[1:])[owners]
+    return Batch(
+        token_ids=np.array(token_ids, np.int32),
+        positions=positions,
+        slots=tables[owners, positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS,
+        query_starts=query_starts,
+        context_lengths=ends,
+        block_tables=tables,
+        logit_rows=query_starts[1:][[piece.samples for piece in step]] - 1,
+    )

@@ -1,0 +1,134 @@
+"""Drives the scheduler and the executor.
+
+All state belongs to the event loop, so nothing is locked. Only the executor runs on a thread of
+its own, and admission, cancellation and transfers go on while it computes.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from phasesplit.core.events import EndReason, Job, Report
+from phasesplit.core.fingerprint import Fingerprint
+from phasesplit.engine.executor import Executor, Launched
+from phasesplit.engine.progress import Progress
+from phasesplit.engine.scheduler import Scheduler
+from phasesplit.engine.sequence import Sequence, Step
+from phasesplit.engine.staging import Staging
+
+
+class Engine:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        executor: Executor,
+        fingerprint: Fingerprint,
+        max_model_len: int,
+        count_threads: Callable[[], int],
+    ) -> None:
+        self.scheduler = scheduler
+        self.executor = executor
+        self.staging = Staging(executor.cache)
+        self.fingerprint = fingerprint
+        self.max_model_len = max_model_len
+        self.steps_in_flight = 1
+        """With 2, a step launches before the last one's tokens are read."""
+        self.progress: dict[Sequence, Progress] = {}
+        """Of each hand-off that has not been cancelled."""
+        self._count_threads = count_threads
+        self._transfers: dict[asyncio.Task[None], Sequence] = {}
+        self._thread = ThreadPoolExecutor(1, "engine")
+        self._has_work = asyncio.Event()
+        self._has_news = asyncio.Event()
+
+    def admit(self, job: Job) -> Sequence | None:
+        sequence = self.scheduler.admit(job)
+        if sequence and job.hands_off:
+            self.progress[sequence] = Progress(self.executor.cache.shape.layers)
+        self._wake()
+        return sequence
+
+    def cancel(self, attempt_id: int) -> None:
+        if sequence := self.scheduler.sequences.get(attempt_id):
+            self.scheduler.end(sequence, EndReason.CANCELLED)
+            self.progress.pop(sequence, None)
+            for task, owner in self._transfers.items():
+                if owner is sequence:
+                    task.cancel()
+            self._wake()
+
+    def cancel_all(self) -> None:
+        for attempt_id in list(self.scheduler.sequences):
+            self.cancel(attempt_id)
+
+    def start_transfer(
+        self, sequence: Sequence, transfer: Coroutine[Any, Any, None]
+    ) -> asyncio.Task[None]:
+        """Run `transfer`. A cancel stops it, and the sequence keeps its blocks until it stops."""
+        task = asyncio.create_task(transfer)
+        self._transfers[task] = sequence
+        self.scheduler.begin_transfer(sequence)
+        task.add_done_callback(self._finish_transfer)
+        return task
+
+    async def next_report(self) -> Report:
+        while not self.scheduler.events:
+            self._has_news.clear()
+            await self._has_news.wait()
+        return self.scheduler.report()
+
+    async def run(self) -> None:
+        """Run steps until cancelled. An exception means that the engine is beyond use."""
+        launched: deque[Launched] = deque()
+        try:
+            while True:
+                self._has_work.clear()
+                step = self.scheduler.plan()
+                self._has_news.set()
+                if step:
+                    launched.append(await self._launch(step))
+                if len(launched) >= (self.steps_in_flight if step else 1):
+                    await self._collect(launched.popleft())
+                elif not step:
+                    await self._has_work.wait()
+        finally:
+            self._thread.shutdown(wait=False)
+
+    async def _launch(self, step: Step) -> Launched:
+        loop = asyncio.get_running_loop()
+        watched = [
+            (self.progress[piece.sequence], piece.end)
+            for piece in step
+            if piece.sequence in self.progress
+        ]
+
+        def advance(layer: int) -> None:
+            for progress, end in watched:
+                progress.stored_tokens[layer] = end
+                progress.notify()
+
+        def on_layer_stored(layer: int) -> None:
+            if watched:
+                loop.call_soon_threadsafe(advance, layer)
+
+        def launch() -> Launched:
+            self.executor.kernels.use_threads(self._count_threads())
+            return self.executor.launch(step, on_layer_stored)
+
+        return await loop.run_in_executor(self._thread, launch)
+
+    async def _collect(self, launched: Launched) -> None:
+        self.scheduler.commit(launched.step, self.executor.collect(launched))
+        for piece in launched.step:
+            if progress := self.progress.get(piece.sequence):
+                progress.notify()
+
+    def _finish_transfer(self, task: asyncio.Task[None]) -> None:
+        self.scheduler.finish_transfer(self._transfers.pop(task))
+        self._wake()
+
+    def _wake(self) -> None:
+        self._has_work.set()
+        self._has_news.set()

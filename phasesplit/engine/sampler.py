@@ -1,0 +1,144 @@
+"""Chooses tokens where the logits are, without waiting for the device.
+
+A row's choice depends on its own logits, options, seed and position, and on nothing else.
+"""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from phasesplit.core.sampling import Sampled, Sampling, TokenLogprob
+
+# Below this, dividing by the temperature overflows, and the choice is the greedy one anyway.
+_GREEDY_BELOW = 1e-5
+
+
+@dataclass(frozen=True)
+class Row:
+    sampling: Sampling
+    position: int
+    """Counted from the end of the prompt."""
+    prompt_tokens: int
+    earlier_ids: Sequence[int]
+    """The sequence before its last token, which may still be on the device. For penalties only."""
+
+
+@dataclass(frozen=True)
+class Choices:
+    token_ids: Tensor
+    logprobs: Tensor
+    """For each row that asked: the chosen token's, then those of the likeliest."""
+    likeliest_ids: Tensor
+
+    def read(self, rows: Sequence[Row]) -> list[Sampled]:
+        asked = zip(self.logprobs.tolist(), self.likeliest_ids.tolist(), strict=True)
+        sampled = []
+        for row, token_id in zip(rows, self.token_ids.tolist(), strict=True):
+            logprob = None
+            if row.sampling.logprobs is not None:
+                (own, *others), ids = next(asked)
+                top = dict(zip(ids[: row.sampling.logprobs], others, strict=False))
+                logprob = TokenLogprob(token_id, own, top)
+            sampled.append(Sampled(token_id, logprob))
+        return sampled
+
+
+def sample(logits: Tensor, rows: Sequence[Row], last_ids: Tensor) -> Choices:
+    """Choose a token for each row of `logits`, which this overwrites."""
+    logits = logits.float()
+    asking = [index for index, row in enumerate(rows) if row.sampling.logprobs is not None]
+    asked = _beside(logits, asking, np.int64)
+    logprobs = logits.index_select(0, asked).log_softmax(1)
+    _penalize(logits, rows, last_ids)
+    _bias(logits, rows)
+    token_ids = _best(logits)
+    drawing = [index for index, row in enumerate(rows) if row.sampling.temperature >= _GREEDY_BELOW]
+    if drawing:
+        drawn = _beside(logits, drawing, np.int64)
+        weights = probabilities(logits.index_select(0, drawn), [rows[i].sampling for i in drawing])
+        token_ids.index_copy_(0, drawn, _draw(weights, [rows[index] for index in drawing]))
+    most = max((row.sampling.logprobs or 0 for row in rows), default=0)
+    likeliest = logprobs.topk(min(most, logits.shape[1]))
+    chosen = logprobs.gather(1, token_ids.index_select(0, asked)[:, None])
+    return Choices(token_ids, torch.cat([chosen, likeliest.values], 1), likeliest.indices)
+
+
+def probabilities(logits: Tensor, options: Sequence[Sampling]) -> Tensor:
+    """Apply temperature, then zero what top-k, top-p and min-p exclude. Not renormalised."""
+
+    def column(values: Sequence[float], dtype: Any = np.float32) -> Tensor:
+        return _beside(logits, values, dtype)[:, None]
+
+    weights = logits.div_(column([each.temperature for each in options])).softmax(1)
+    vocabulary = weights.shape[1]
+    if any(each.top_k or each.top_p < 1 for each in options):
+        ranked = _descending(weights)
+        mass = ranked.cumsum(1)
+        last = column([min(each.top_k or vocabulary, vocabulary) - 1 for each in options], np.int64)
+        # A top-p of 1 must keep everything, even the tail that rounding hides from the sum.
+        wanted = column([each.top_p if each.top_p < 1 else 2 for each in options])
+        last = last.minimum(torch.searchsorted(mass, wanted * mass.gather(1, last)))
+        weights.masked_fill_(weights < ranked.gather(1, last), 0)
+    if any(each.min_p for each in options):
+        floor = weights.amax(1, keepdim=True) * column([each.min_p for each in options])
+        weights.masked_fill_(weights < floor, 0)
+    return weights
+
+
+def _draw(weights: Tensor, rows: Sequence[Row]) -> Tensor:
+    keys = (struct.pack("<qQ", row.sampling.seed, row.position) for row in rows)
+    uniform = [(xxhash.xxh3_64_intdigest(key) >> 11) / 2**53 for key in keys]
+    mass = weights.cumsum(1, dtype=torch.float64)
+    target = mass[:, -1:] * _beside(weights, uniform, np.float64)[:, None]
+    # The clamp matters only if a broken model gives NaN: the id must still be a token.
+    return torch.searchsorted(mass, target, right=True)[:, 0].clamp_(max=weights.shape[1] - 1)
+
+
+def _penalize(logits: Tensor, rows: Sequence[Row], last_ids: Tensor) -> None:
+    """Repetition counts the prompt too. Presence and frequency count generated tokens only."""
+    for index, row in enumerate(rows):
+        options = row.sampling
+        if not options.has_penalty:
+            continue
+        ids = torch.cat([_beside(logits, row.earlier_ids, np.int64), last_ids[index : index + 1]])
+        generated = ids[row.prompt_tokens :]
+        counts = torch.zeros_like(logits[index])
+        counts.index_add_(0, generated, torch.ones_like(generated, dtype=counts.dtype))
+        counts, seen = counts.index_select(0, ids), logits[index].index_select(0, ids)
+        penalty = options.repetition_penalty
+        seen = torch.where(seen > 0, seen / penalty, seen * penalty)
+        seen -= counts * options.frequency_penalty + counts.sign() * options.presence_penalty
+        logits[index].scatter_(0, ids, seen)
+
+
+def _bias(logits: Tensor, rows: Sequence[Row]) -> None:
+    offsets: dict[int, float] = {}
+    for index, row in enumerate(rows):
+        first = index * logits.shape[1]
+        offsets.update((first + token, bias) for token, bias in row.sampling.logit_bias.items())
+        if row.position < row.sampling.min_tokens:
+            offsets.update((first + token, -np.inf) for token in row.sampling.stop_token_ids)
+    if offsets:
+        places = _beside(logits, list(offsets), np.int64)
+        logits.view(-1).index_add_(0, places, _beside(logits, list(offsets.values()), np.float32))
+
+
+# On a CPU, NumPy's vectorized sort and argmax are many times quicker than torch's.
+def _descending(weights: Tensor) -> Tensor:
+    if weights.is_cpu:
+        return torch.from_numpy(np.sort(weights.numpy())).flip(1)
+    return weights.sort(descending=True).values
+
+
+def _best(logits: Tensor) -> Tensor:
+    return torch.from_numpy(logits.numpy().argmax(1)) if logits.is_cpu else logits.argmax(1)
+
+
+def _beside(other: Tensor, values: Sequence[float], dtype: Any) -> Tensor:
+    return torch.from_numpy(np.array(values, dtype)).to(other.device, non_blocking=True)

@@ -1,0 +1,67 @@
+"""A job's state inside one engine, and the slice of it that a step computes."""
+
+from dataclasses import dataclass, field
+
+from phasesplit.core.events import Ended, Job
+from phasesplit.core.sampling import Sampled, Sampling
+
+
+@dataclass(eq=False)
+class Sequence:
+    job: Job
+    blocks: list[int]
+    awaiting_kv: bool
+    token_ids: list[int] = field(init=False)
+    known_tokens: int = field(init=False)
+    """The tokens that the job came with. Their KV is what a hand-off moves."""
+    computed_tokens: int = 0
+    """Counts steps that have been planned, whether or not they have run."""
+    unknown_tokens: int = 0
+    """Tokens that steps in flight will sample."""
+    first_sampled: Sampled | None = None
+    steps_in_flight: int = 0
+    transfers: int = 0
+    ended: Ended | None = None
+
+    def __post_init__(self) -> None:
+        self.token_ids = [*self.job.prompt_ids, *self.job.generated_ids]
+        self.known_tokens = len(self.token_ids)
+
+    @property
+    def length(self) -> int:
+        return len(self.token_ids) + self.unknown_tokens
+
+    @property
+    def tokens_behind(self) -> int:
+        """How many tokens must be computed before the next can be sampled, if one is wanted."""
+        if self.job.hands_off:
+            last_length = self.known_tokens + 1
+        else:
+            last_length = len(self.job.prompt_ids) + self.job.sampling.max_tokens
+        if self.ended or self.awaiting_kv or self.length >= last_length:
+            return 0
+        return self.length - self.computed_tokens
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Positions [start, end) of one sequence."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    samples: bool
+    follows_step: bool
+    """Its one token is still on the device, sampled by the step before."""
+
+    @property
+    def sampling(self) -> Sampling:
+        return self.sequence.job.sampling
+
+    @property
+    def next_position(self) -> int:
+        """The position of the token that it samples, counted from the end of the prompt."""
+        return self.end - len(self.sequence.job.prompt_ids)
+
+
+Step = list[Slice]

@@ -1,0 +1,73 @@
+"""What an operator chooses for an engine. Light enough for a command line to import."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from phasesplit.core.errors import StartupError
+from phasesplit.core.machine import format_bytes, free_memory_bytes
+from phasesplit.model.config import ModelConfig
+
+WORKER_OVERHEAD_BYTES = 700_000_000
+"""What a worker needs beside its weights and its KV pool."""
+
+
+class Dtype(StrEnum):
+    AUTO = "auto"
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+    FLOAT32 = "float32"
+
+
+class LoadFormat(StrEnum):
+    AUTO = "auto"
+    DUMMY = "dummy"
+
+
+class KernelChoice(StrEnum):
+    AUTO = "auto"
+    REFERENCE = "reference"
+
+
+class Device(StrEnum):
+    AUTO = "auto"
+    CPU = "cpu"
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    device: Device = Device.AUTO
+    dtype: Dtype = Dtype.AUTO
+    kernels: KernelChoice = KernelChoice.AUTO
+    load_format: LoadFormat = LoadFormat.AUTO
+    max_model_len: int | None = None
+    kv_cache_tokens: int | None = None
+    step_tokens: int | None = None
+    threads: int | None = None
+    memory_share: float = 1.0
+    """The part of the free memory that is this engine's, when several start together."""
+
+    def dtype_for(self, config: ModelConfig) -> Dtype:
+        """Default to the checkpoint's own 16-bit type, or to bfloat16 if it is wider."""
+        if self.dtype != Dtype.AUTO:
+            return self.dtype
+        return Dtype.FLOAT16 if config.stored_dtype == Dtype.FLOAT16 else Dtype.BFLOAT16
+
+    def weights_bytes(self, config: ModelConfig) -> int:
+        return config.parameters * (4 if self.dtype_for(config) == Dtype.FLOAT32 else 2)
+
+    def context_tokens(self, config: ModelConfig) -> int:
+        if (self.max_model_len or 0) > config.max_positions:
+            raise StartupError(
+                f"--max-model-len is {self.max_model_len}, but the model has only "
+                f"{config.max_positions} positions. Lower it, or leave it out."
+            )
+        return self.max_model_len or config.max_positions
+
+    def check_host_memory(self, config: ModelConfig, workers: int = 1) -> None:
+        needed_bytes = workers * (self.weights_bytes(config) + WORKER_OVERHEAD_BYTES)
+        if needed_bytes > (free_bytes := free_memory_bytes()):
+            raise StartupError(
+                f"Too little memory: {workers} worker(s) need {format_bytes(needed_bytes)} for "
+                f"this model, and {format_bytes(free_bytes)} is free. "
+                "Use a smaller model or fewer workers."
+            )

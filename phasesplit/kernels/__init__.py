@@ -1,0 +1,1 @@
+"""The arithmetic of a forward pass, once for each kind of hardware."""

@@ -1,0 +1,1 @@
+"""Kernels compiled for the host processor. Their results never depend on the batch."""

@@ -1,0 +1,119 @@
+"""Paged attention. Prefill and decode take the same path, so they give the same bits."""
+
+import numba
+import numpy as np
+
+from phasesplit.core.blocks import BLOCK_TOKENS
+from phasesplit.kernels.cpu.jit import Floats, Ints, Pointer, Stored, kernel, parallel_kernel
+from phasesplit.kernels.cpu.primitives import LANES, at, exp, largest_of, total_of
+from phasesplit.kernels.cpu.tile import TILE_ROWS, accumulate_plain, multiply_packed
+
+_PREFETCH_BLOCKS = 2
+
+
+@kernel
+def _score(
+    queries: Pointer, size: int, rows: int, keys: Stored, table: Ints, scores: Floats
+) -> None:
+    """Multiply a tile of queries by every key in the table's blocks."""
+    steps, block_size = keys.shape[1], size * BLOCK_TOKENS
+    for index, block in enumerate(table):
+        ahead = (table[min(index + _PREFETCH_BLOCKS, len(table) - 1)] - block) * block_size
+        out, panel = at(scores, index * BLOCK_TOKENS), at(keys, block * block_size)
+        multiply_packed(out, scores.shape[1], queries, size, rows, panel, 1, steps, ahead)
+
+
+@kernel
+def _exponentiate(scores: Pointer, visible: int, length: int, scale: float) -> float:
+    """Turn scores into unnormalised weights and return their sum. Hidden tokens weigh zero."""
+    largest = largest_of(scores, visible)
+    # Whole vectors are quicker than a scalar tail, and what they spoil is zeroed or never read.
+    for index in range(visible + -visible % LANES):
+        scores[index] = exp((scores[index] - largest) * scale)
+    for index in range(visible, length):
+        scores[index] = 0
+    total: float = total_of(scores, visible)
+    return total
+
+
+@kernel
+def _mix(weights: Floats, rows: int, length: int, values: Stored, table: Ints, out: Floats) -> None:
+    """Sum the first `length` values by weight. Slots past them may hold NaN, and are not read."""
+    size = values.shape[2]
+    block_size = size * BLOCK_TOKENS
+    out[:] = 0
+    for index, block in enumerate(table):
+        ahead = (table[min(index + _PREFETCH_BLOCKS, len(table) - 1)] - block) * block_size
+        first = index * BLOCK_TOKENS
+        accumulate_plain(
+            at(out, 0),
+            size,
+            at(weights, first),
+            weights.shape[1],
+            rows,
+            at(values, block * block_size),
+            size // LANES,
+            min(BLOCK_TOKENS, length - first),
+            ahead,
+        )
+
+
+@kernel
+def attend(
+    queries: Floats,
+    keys: Stored,
+    values: Stored,
+    query_starts: Ints,
+    positions: Ints,
+    block_tables: Ints,
+    out: Floats,
+    part: int,
+    parts: int,
+) -> None:
+    """Compute one of `parts` shares of the tiles. A row is one query head of one token."""
+    kv_heads, tokens, group, size = queries.shape
+    scale = numba.float32(size**-0.5)
+    # One more block keeps the rows from being a power of two apart, and so in one cache set.
+    scores = np.empty((TILE_ROWS, (block_tables.shape[1] + 1) * BLOCK_TOKENS), np.float32)
+    mixed = np.empty((TILE_ROWS, values.shape[3]), np.float32)
+    totals = np.empty(TILE_ROWS, np.float32)
+    tile = 0
+    for sequence in range(len(block_tables)):
+        end_row = query_starts[sequence + 1] * group
+        for head in range(kv_heads):
+            for first_row in range(query_starts[sequence] * group, end_row, TILE_ROWS):
+                tile += 1
+                if tile % parts != part:
+                    continue
+                rows = min(TILE_ROWS, end_row - first_row)
+                length = positions[(first_row + rows - 1) // group] + 1
+                table = block_tables[sequence, : -(-length // BLOCK_TOKENS)]
+                tile_queries = at(queries, (head * tokens * group + first_row) * size)
+                _score(tile_queries, size, rows, keys[head], table, scores)
+                for row in range(rows):
+                    visible = positions[(first_row + row) // group] + 1
+                    row_scores = at(scores, row * scores.shape[1])
+                    totals[row] = _exponentiate(row_scores, visible, length, scale)
+                _mix(scores, rows, length, values[head], table, mixed)
+                for row in range(rows):
+                    token, member = divmod(first_row + row, group)
+                    target = at(out, ((token * kv_heads + head) * group + member) * size)
+                    source, total = at(mixed, row * mixed.shape[1]), totals[row]
+                    for index in range(size):
+                        target[index] = source[index] / total
+
+
+@parallel_kernel
+def attend_in_parallel(
+    queries: Floats,
+    keys: Stored,
+    values: Stored,
+    query_starts: Ints,
+    positions: Ints,
+    block_tables: Ints,
+    out: Floats,
+    parts: int,
+) -> None:
+    for index in numba.prange(parts):
+        part = numba.int64(index)
+        attend(queries, keys, values, query_starts, positions, block_tables, out, part, parts)

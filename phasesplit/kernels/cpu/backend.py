@@ -1,0 +1,97 @@
+"""The CPU kernels behind the common interface. Activations are float32 whatever the dtype."""
+
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from phasesplit.kernels.cpu import attention, linear, pointwise
+from phasesplit.kernels.cpu.cache import CpuCache
+from phasesplit.kernels.cpu.jit import HAS_BF16_DOT
+from phasesplit.kernels.cpu.linear import PackedMatrix, Packer
+from phasesplit.kernels.cpu.primitives import LANES
+from phasesplit.kernels.interface import Batch, KvShape
+
+Array = NDArray[Any]
+
+
+class CpuKernels:
+    def __init__(self, dtype: torch.dtype, bf16_dot: bool = HAS_BF16_DOT) -> None:
+        self.device = torch.device("cpu")
+        self.dtype = dtype
+        self._bf16_dot = bf16_dot and dtype == torch.bfloat16
+        self._packer = Packer(dtype)
+        self._threads = 1
+
+    def use_threads(self, threads: int) -> None:
+        """Call from the thread that runs the kernels: both settings belong to it."""
+        self._threads = threads
+        # torch only samples here, and its sums must not be divided by a varying thread count.
+        torch.set_num_threads(1)
+        if threads > 1:
+            numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+
+    def adopt(self, tensor: torch.Tensor) -> Array:
+        return tensor.numpy()
+
+    def expose(self, array: Array) -> torch.Tensor:
+        return torch.from_numpy(array)
+
+    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None) -> PackedMatrix:
+        return self._packer.pack(weight, bias)
+
+    def new_cache(self, shape: KvShape, blocks: int) -> CpuCache:
+        return CpuCache(shape, blocks)
+
+    def embed(self, token_ids: Array, table: PackedMatrix) -> Array:
+        return linear.unpack_rows(token_ids, table.panels, table.inputs)
+
+    def take_rows(self, x: Array, rows: Array) -> Array:
+        return x.take(rows, axis=0)
+
+    def linear(self, x: Array, matrix: PackedMatrix) -> Array:
+        if matrix.padded_inputs != matrix.inputs:
+            x = np.pad(x, ((0, 0), (0, matrix.padded_inputs - matrix.inputs)))
+        if self._bf16_dot:
+            x = linear.round_to_bfloat16(x)
+        out = np.empty((len(x), len(matrix.panels) * LANES), np.float32)
+        if self._threads == 1:
+            linear.multiply(x, matrix.panels, out, 0, 1)
+        else:
+            linear.multiply_in_parallel(x, matrix.panels, out, self._threads)
+        if matrix.outputs % LANES:
+            out = np.ascontiguousarray(out[:, : matrix.outputs])
+        if matrix.bias is not None:
+            out += matrix.bias
+        return out
+
+    def add_norm(
+        self, x: Array, residual: Array | None, weight: Array, eps: float
+    ) -> tuple[Array, Array]:
+        if residual is None:
+            residual = np.zeros_like(x)
+        pointwise.add_norm(x, residual, weight, eps)
+        return x, residual
+
+    def gated_silu(self, gate_up: Array) -> Array:
+        return pointwise.gated_silu(gate_up)
+
+    def rotate_and_store(
+        self, qkv: Array, rope: Array, batch: Batch[Array], cache: CpuCache, layer: int
+    ) -> Array:
+        return pointwise.rotate_and_store(
+            qkv, rope, batch.positions, batch.slots, cache.keys[layer], cache.values[layer]
+        )
+
+    def attend(self, queries: Array, batch: Batch[Array], cache: CpuCache, layer: int) -> Array:
+        tokens = len(batch.positions)
+        out = np.empty((tokens, queries.size // tokens), np.float32)
+        context = (cache.keys[layer], cache.values[layer])
+        layout = (batch.query_starts, batch.positions, batch.block_tables)
+        if self._threads == 1:
+            attention.attend(queries, *context, *layout, out, 0, 1)
+        else:
+            attention.attend_in_parallel(queries, *context, *layout, out, self._threads)
+        return out

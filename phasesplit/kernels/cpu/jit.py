@@ -1,0 +1,55 @@
+"""How the CPU kernels are compiled: for which instructions, and where the result is kept."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+import torch
+import xxhash
+from numba.core import codegen
+from numpy.typing import NDArray
+
+from phasesplit.core.machine import cache_folder
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Floats = NDArray[np.float32]
+Ints = NDArray[np.int32]
+Stored = NDArray[Any]
+"""Weights or KV. numba has no 16-bit floats, so bfloat16 goes as uint16 and float16 as int16."""
+Pointer = Any
+
+STORED_AS = {torch.float32: torch.float32, torch.bfloat16: torch.uint16, torch.float16: torch.int16}
+
+_features = numba.config.CPU_FEATURES
+_FEATURES = (codegen.get_host_cpu_features() if _features is None else _features).split(",")
+HAS_AVX512 = "+avx512f" in _FEATURES
+HAS_BF16_DOT = "+avx512bf16" in _FEATURES
+
+# numba notices a change to a kernel's own file, but not to the files that it draws code from.
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+CACHE_FOLDER = cache_folder("kernels", xxhash.xxh3_64_hexdigest(_SOURCES))
+
+
+def kernel(function: Function, parallel: bool = False) -> Function:
+    """Compile on first use. There is no fast-math: it would let the order of sums vary."""
+    compile_ = numba.njit(nogil=True, cache=True, error_model="numpy", parallel=parallel)
+    usual_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(CACHE_FOLDER)
+    try:
+        return cast(Function, compile_(function))
+    finally:
+        numba.config.CACHE_DIR = usual_folder
+
+
+def parallel_kernel(function: Function) -> Function:
+    return kernel(function, parallel=True)
+
+
+def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a function of LLVM IR callable from kernels."""
+    return cast(Callable[..., Any], numba.extending.intrinsic(definition))
+
+
+def as_stored(tensor: torch.Tensor) -> Stored:
+    return tensor.view(STORED_AS[tensor.dtype]).numpy()

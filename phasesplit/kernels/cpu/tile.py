@@ -1,0 +1,165 @@
+"""The inner loop of every product: up to six rows of A times panels of B, summed in registers.
+
+A panel is 16 columns of B. Each output is one chain of multiply-adds in order of depth, whatever
+the tile's shape. That is why a row's result is the same bits in any batch and on any thread.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from phasesplit.kernels.cpu import jit
+from phasesplit.kernels.cpu.primitives import (
+    F32,
+    I32,
+    I64,
+    LANES,
+    VECTOR,
+    call,
+    emit_widen,
+    load_vector,
+    splat,
+)
+
+TILE_ROWS = 6
+TILE_PANELS = 4
+_WORDS = ir.VectorType(I32, LANES)
+
+
+def emit_bf16_dot(builder: Any, total: Any, a_pairs: Any, b_pairs: Any) -> Any:
+    return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", VECTOR, total, a_pairs, b_pairs)
+
+
+@dataclass
+class _Product:
+    """Emits one call. The fields from `out` on are the call's arguments, as LLVM values."""
+
+    builder: Any
+    packed: bool
+    a_type: Any
+    b_type: Any
+    out: Any
+    out_stride: Any
+    a: Any
+    a_stride: Any
+    rows: Any
+    b: Any
+    panels: Any
+    steps: Any
+    prefetch_ahead: Any
+
+    @property
+    def depth_per_step(self) -> int:
+        return 32 // int(self.b_type.bitwidth) if self.packed else 1
+
+    def emit(self) -> None:
+        builder = self.builder
+        # Three quarters of the vector registers hold sums; the rest hold operands.
+        sums_in_registers = 24 if jit.HAS_AVX512 else 6
+        for rows in range(1, TILE_ROWS + 1):
+            with builder.if_then(builder.icmp_signed("==", self.rows, I64(rows))):
+                wide = next(n for n in (TILE_PANELS, 2, 1) if n * rows <= sums_in_registers)
+                whole = builder.and_(self.panels, I64(-wide))
+                self._tiles(rows, wide, I64(0), whole)
+                if wide > 1:
+                    self._tiles(rows, 1, whole, self.panels)
+
+    def _tiles(self, rows: int, width: int, first_panel: Any, end_panel: Any) -> None:
+        builder = self.builder
+        with cgutils.for_range_slice(builder, first_panel, end_panel, I64(width)) as (panel, _):
+            panels = [builder.add(panel, I64(index)) for index in range(width)]
+            outs = [[self._out(row, panel) for panel in panels] for row in range(rows)]
+            sums = [[self._first_sum(out) for out in row] for row in outs]
+            with cgutils.for_range(builder, self.steps) as loop:
+                self._step(loop.index, panels, sums)
+            for out_row, sum_row in zip(outs, sums, strict=True):
+                for out, total in zip(out_row, sum_row, strict=True):
+                    builder.store(builder.load(total), out, align=1)
+
+    def _step(self, step: Any, panels: list[Any], sums: list[list[Any]]) -> None:
+        builder = self.builder
+        sources = [self._b(step, panel) for panel in panels]
+        for source in sources:
+            ahead = builder.bitcast(builder.gep(source, [self.prefetch_ahead]), cgutils.voidptr_t)
+            call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(2), I32(1))
+        # bfloat16 rows are the request for the instruction that takes two depths at once.
+        paired = self.a_type == types.uint16
+        for part in range(1 if paired else self.depth_per_step):
+            columns = [
+                load_vector(builder, source, I32) if paired else self._widened(source, part)
+                for source in sources
+            ]
+            depth = builder.add(builder.mul(step, I64(self.depth_per_step)), I64(part))
+            for row, sum_row in enumerate(sums):
+                element = I32 if paired else F32
+                pointer = builder.gep(self.a, [self._offset(I64(row), self.a_stride, depth)])
+                pointer = builder.bitcast(pointer, element.as_pointer())
+                factor = splat(builder, builder.load(pointer, align=1, typ=element))
+                for column, total in zip(columns, sum_row, strict=True):
+                    old = builder.load(total)
+                    if paired:
+                        new = emit_bf16_dot(builder, old, factor, column)
+                    else:
+                        new = call(builder, "llvm.fmuladd.v16f32", VECTOR, factor, column, old)
+                    builder.store(new, total)
+
+    def _widened(self, source: Any, part: int) -> Any:
+        builder = self.builder
+        if self.depth_per_step == 1:
+            element = F32 if self.b_type == types.float32 else ir.IntType(16)
+            return emit_widen(builder, load_vector(builder, source, element), self.b_type)
+        pairs = load_vector(builder, source, I32)
+        halves = builder.lshr(pairs, _WORDS(16)) if part else pairs
+        halves = builder.trunc(halves, ir.VectorType(ir.IntType(16), LANES))
+        return emit_widen(builder, halves, self.b_type)
+
+    def _b(self, step: Any, panel: Any) -> Any:
+        if self.packed:
+            vector = self._offset(panel, self.steps, step)
+        else:
+            vector = self._offset(step, self.panels, panel)
+        offset = self.builder.mul(vector, I64(LANES * self.depth_per_step))
+        return self.builder.gep(self.b, [offset])
+
+    def _out(self, row: int, panel: Any) -> Any:
+        offset = self._offset(I64(row), self.out_stride, self.builder.mul(panel, I64(LANES)))
+        return self.builder.bitcast(self.builder.gep(self.out, [offset]), VECTOR.as_pointer())
+
+    def _first_sum(self, out: Any) -> Any:
+        start = VECTOR(None) if self.packed else load_vector(self.builder, out, F32)
+        return cgutils.alloca_once_value(self.builder, start)
+
+    def _offset(self, major: Any, stride: Any, minor: Any) -> Any:
+        return self.builder.add(self.builder.mul(major, stride), minor)
+
+
+def _product(packed: bool) -> Callable[..., None]:
+    def definition(
+        typing: Any,
+        out: Any,
+        out_stride: Any,
+        a: Any,
+        a_stride: Any,
+        rows: Any,
+        b: Any,
+        panels: Any,
+        steps: Any,
+        prefetch_ahead: Any,
+    ) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            _Product(builder, packed, a.dtype, b.dtype, *args).emit()
+
+        size = types.int64
+        return types.void(out, size, a, size, size, b, size, size, size), emit
+
+    return jit.intrinsic(definition)
+
+
+multiply_packed = _product(packed=True)
+"""out = A B. B is [panels, steps, 16] in 32-bit words, each one depth or two 16-bit ones."""
+accumulate_plain = _product(packed=False)
+"""out += A B. B is [steps, panels, 16]: an ordinary row-major matrix."""

@@ -1,0 +1,111 @@
+"""Plain torch on any device and dtype: what every other back end is checked against."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
+from phasesplit.kernels.interface import Batch, KvShape
+
+
+class TorchMatrix(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+
+class TorchCache:
+    def __init__(self, shape: KvShape, blocks: int, device: torch.device) -> None:
+        self.shape = shape
+        self._row_shape = (2, shape.kv_heads, shape.head_size)
+        self.rows = torch.empty(
+            (shape.layers, blocks * BLOCK_TOKENS, *self._row_shape),
+            dtype=shape.dtype,
+            device=device,
+        )
+
+    def gather(self, layers: range, slots: Tensor, rows: Tensor) -> None:
+        for layer, out in zip(layers, self._by_layer(rows, len(slots)), strict=True):
+            torch.index_select(self.rows[layer], 0, slots, out=out)
+
+    def scatter(self, layers: range, slots: Tensor, rows: Tensor) -> None:
+        for layer, source in zip(layers, self._by_layer(rows, len(slots)), strict=True):
+            self.rows[layer].index_copy_(0, slots.long(), source)
+
+    def _by_layer(self, rows: Tensor, tokens: int) -> Tensor:
+        return rows.view(self.shape.dtype).view(-1, tokens, *self._row_shape)
+
+
+class ReferenceKernels:
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+
+    def use_threads(self, threads: int) -> None:
+        torch.set_num_threads(threads)
+
+    def adopt(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device)
+
+    def expose(self, array: Tensor) -> Tensor:
+        return array
+
+    def pack(self, weight: Tensor, bias: Tensor | None) -> TorchMatrix:
+        def own(tensor: Tensor) -> Tensor:
+            return tensor.to(self.device, self.dtype, copy=True)
+
+        return TorchMatrix(own(weight), None if bias is None else own(bias))
+
+    def new_cache(self, shape: KvShape, blocks: int) -> TorchCache:
+        return TorchCache(shape, blocks, self.device)
+
+    def embed(self, token_ids: Tensor, table: TorchMatrix) -> Tensor:
+        return table.weight.index_select(0, token_ids)
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x.index_select(0, rows)
+
+    def linear(self, x: Tensor, matrix: TorchMatrix) -> Tensor:
+        return functional.linear(x, matrix.weight, matrix.bias)
+
+    def add_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        total = x if residual is None else x + residual
+        return functional.rms_norm(total.float(), weight.shape, weight, eps).to(x.dtype), total
+
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.float().chunk(2, dim=1)
+        return (functional.silu(gate) * up).to(gate_up.dtype)
+
+    def rotate_and_store(
+        self, qkv: Tensor, rope: Tensor, batch: Batch[Tensor], cache: TorchCache, layer: int
+    ) -> Tensor:
+        kv_heads = cache.shape.kv_heads
+        heads: Tensor = qkv.unflatten(1, (-1, cache.shape.head_size))
+        cos, sin = rope[batch.positions, None].chunk(2, dim=2)
+        low, high = heads[:, :-kv_heads].float().chunk(2, dim=2)
+        heads[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2)
+        cache.rows[layer, batch.slots] = heads[:, -2 * kv_heads :].unflatten(1, (2, kv_heads))
+        return heads[:, : -2 * kv_heads]
+
+    def attend(
+        self, queries: Tensor, batch: Batch[Tensor], cache: TorchCache, layer: int
+    ) -> Tensor:
+        out = torch.empty_like(queries, memory_format=torch.contiguous_format)
+        blocks = cache.rows[layer].unflatten(0, (-1, BLOCK_TOKENS))
+        starts = batch.query_starts.tolist()
+        for sequence, length in enumerate(batch.context_lengths.tolist()):
+            rows = slice(starts[sequence], starts[sequence + 1])
+            context = blocks[batch.block_tables[sequence, : blocks_for(length)]].flatten(0, 1)
+            keys, values = context[:length].permute(1, 2, 0, 3)
+            visible = torch.arange(length, device=self.device) <= batch.positions[rows, None]
+            out[rows] = functional.scaled_dot_product_attention(
+                queries[None, rows].transpose(1, 2),
+                keys[None],
+                values[None],
+                attn_mask=visible,
+                enable_gqa=True,
+            )[0].transpose(0, 1)
+        return out.flatten(1)

@@ -1,0 +1,1 @@
+"""The Llama architecture: its files, its config and its forward pass."""

@@ -1,0 +1,83 @@
+"""Finds a model's files: in a folder, or in the Hugging Face cache after one download."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from phasesplit.core.errors import StartupError
+
+WEIGHTS_FILE = "model.safetensors"
+WEIGHTS_INDEX_FILE = "model.safetensors.index.json"
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_SMALL_FILES = [
+    *TOKENIZER_FILES,
+    WEIGHTS_INDEX_FILE,
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "merges.txt",
+]
+
+
+def locate(model: str) -> Path:
+    """Return a folder with the model's config and tokenizer, but perhaps not yet its weights."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder.resolve()
+    if folder.exists() or model.startswith(("/", ".", "~")):
+        raise StartupError(f"{model} is not a folder. Give the folder that holds config.json.")
+    return _download(model, _SMALL_FILES)
+
+
+def fetch_weights(model: str, folder: Path) -> list[Path]:
+    """Return the weights files of a located model, downloading those that the cache lacks."""
+    index = folder / WEIGHTS_INDEX_FILE
+    if index.exists():
+        names = sorted(set(read_json(index).get("weight_map", {}).values()))
+    else:
+        names = [WEIGHTS_FILE]
+    files = [folder / name for name in names]
+    if not all(map(Path.exists, files)) and not Path(model).expanduser().is_dir():
+        # The snapshot's folder is named after its commit, so weights and config belong together.
+        _download(model, names, revision=folder.name)
+    for file in files:
+        if not file.exists():
+            raise StartupError(
+                f"{model} has no {file.name}. Weights must be safetensors files; "
+                "to run on random weights, pass --load-format dummy."
+            )
+    return files
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise StartupError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must hold a JSON object.")
+    return content
+
+
+def _download(model: str, names: list[str], revision: str | None = None) -> Path:
+    # Imported here so that a worker given a folder never pays for it.
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(model, allow_patterns=names, revision=revision))
+    except errors.GatedRepoError:
+        raise StartupError(
+            f"{model} is gated. Accept its terms at https://huggingface.co/{model}, "
+            "then run `hf auth login` or set HF_TOKEN."
+        ) from None
+    except Exception as error:  # The hub's client lets its HTTP library's errors through.
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise StartupError(
+            f"{model} is not a folder, and could not be downloaded from the Hugging Face hub. "
+            f"Check the name and the network, and set HF_TOKEN if it is private. ({cause})"
+        ) from None

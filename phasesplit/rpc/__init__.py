@@ -1,0 +1,1 @@
+"""gRPC plumbing that the client, the router and the workers share."""

@@ -1,0 +1,70 @@
+"""The gRPC settings of every channel and server."""
+
+import errno
+import socket
+
+import grpc
+
+from phasesplit.core.errors import StartupError
+
+DEFAULT_PORT = 50051
+DEFAULT_ADDRESS = f"127.0.0.1:{DEFAULT_PORT}"
+MAX_REQUEST_BYTES = 16 << 20
+
+ChannelOptions = list[tuple[str, int]]
+
+_KEEPALIVE: ChannelOptions = [
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+
+CHANNEL_OPTIONS: ChannelOptions = [
+    *_KEEPALIVE,
+    # Otherwise channels to one address share a connection, and KV would hold up tokens.
+    ("grpc.use_local_subchannel_pool", 1),
+    # A proxy that is set for downloads cannot reach loopback or a cluster's own addresses.
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.max_receive_message_length", -1),
+]
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def check_port_free(host: str, port: int) -> None:
+    """Fail before a slow start-up rather than after it, and with the system's own reason."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        socket.create_server((host, port), family=family).close()
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            advice = "the port is in use. Stop what is using it, or choose another with --port"
+        else:
+            advice = f"{str(error.strerror).partition(' (')[0]}. Check --host and --port"
+        raise StartupError(f"Cannot listen on {join_address(host, port)}: {advice}.") from None
+
+
+def open_channel(address: str) -> grpc.aio.Channel:
+    return grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+
+
+def open_server(host: str, port: int, max_message_bytes: int = -1) -> tuple[grpc.aio.Server, int]:
+    """Return a server that is bound but not started, and its port."""
+    options = [
+        *_KEEPALIVE,
+        ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+        # Otherwise a second server shares a used port without any error.
+        ("grpc.so_reuseport", 0),
+        ("grpc.max_receive_message_length", max_message_bytes),
+    ]
+    server = grpc.aio.server(options=options)
+    address = join_address(host, port)
+    try:
+        return server, server.add_insecure_port(address)
+    except RuntimeError:
+        raise StartupError(f"Cannot listen on {address}. Choose another --port.") from None

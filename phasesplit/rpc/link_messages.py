@@ -1,0 +1,103 @@
+"""Turns commands and reports into the link's protobuf messages, and back."""
+
+from collections.abc import Iterable
+from dataclasses import fields
+from typing import cast
+
+from phasesplit.core import events
+from phasesplit.core.sampling import FinishReason, Sampled, Sampling, TokenLogprob
+from phasesplit.v1 import inference_pb2, worker_pb2
+
+
+def encode_commands(commands: Iterable[events.Command]) -> worker_pb2.Commands:
+    message = worker_pb2.Commands()
+    for command in commands:
+        job = None
+        if isinstance(command, events.Job):
+            job = worker_pb2.Job(
+                prompt_ids=command.prompt_ids,
+                generated_ids=command.generated_ids,
+                options=inference_pb2.Options(**vars(command.sampling)),
+                hands_off=command.hands_off,
+                kv_source=command.kv_source,
+            )
+        message.commands.add(attempt_id=command.attempt_id, job=job)
+    return message
+
+
+def decode_command(message: worker_pb2.Command) -> events.Command:
+    if not message.HasField("job"):
+        return events.Cancel(message.attempt_id)
+    job, options = message.job, message.job.options
+    values = {field.name: getattr(options, field.name) for field in fields(Sampling)}
+    values["logit_bias"] = dict(options.logit_bias)
+    values["stop_token_ids"] = frozenset(options.stop_token_ids)
+    values["logprobs"] = options.logprobs if options.HasField("logprobs") else None
+    return events.Job(
+        message.attempt_id,
+        list(job.prompt_ids),
+        list(job.generated_ids),
+        Sampling(**values),
+        job.hands_off,
+        job.kv_source,
+    )
+
+
+def encode_report(report: events.Report) -> worker_pb2.Report:
+    message = worker_pb2.Report(used_blocks=report.used_blocks, running=report.running)
+    for event in report.events:
+        encoded = message.events.add(attempt_id=event.attempt_id)
+        match event:
+            case events.Token():
+                encoded.token.position = event.position
+                encoded.token.sampled.CopyFrom(encode_sampled(event.sampled))
+                encoded.token.finish_reason = event.finish_reason or ""
+            case events.Accepted():
+                encoded.accepted = True
+            case events.KvReceived():
+                encoded.kv_received_bytes = event.kv_bytes
+            case events.Ended():
+                encoded.ended.reason = worker_pb2.Ended.Reason.Value(event.reason.name)
+                encoded.ended.detail = event.detail
+    return message
+
+
+def decode_report(message: worker_pb2.Report) -> events.Report:
+    decoded = [_decode_event(event) for event in message.events]
+    return events.Report(decoded, message.used_blocks, message.running)
+
+
+def _decode_event(event: worker_pb2.Event) -> events.Event:
+    match event.WhichOneof("kind"):
+        case "token":
+            token = event.token
+            reason = cast(FinishReason | None, token.finish_reason or None)
+            sampled = decode_sampled(token.sampled)
+            return events.Token(event.attempt_id, token.position, sampled, reason)
+        case "accepted":
+            return events.Accepted(event.attempt_id)
+        case "kv_received_bytes":
+            return events.KvReceived(event.attempt_id, event.kv_received_bytes)
+    return events.Ended(event.attempt_id, events.EndReason(event.ended.reason), event.ended.detail)
+
+
+def encode_sampled(sampled: Sampled) -> worker_pb2.Sampled:
+    logprob = encode_logprob(sampled.logprob) if sampled.logprob else None
+    return worker_pb2.Sampled(token_id=sampled.token_id, logprob=logprob)
+
+
+def decode_sampled(message: worker_pb2.Sampled) -> Sampled:
+    if not message.HasField("logprob"):
+        return Sampled(message.token_id)
+    return Sampled(message.token_id, decode_logprob(message.token_id, message.logprob))
+
+
+def encode_logprob(entry: TokenLogprob) -> inference_pb2.TokenLogprob:
+    return inference_pb2.TokenLogprob(
+        logprob=entry.logprob, top_token_ids=entry.top.keys(), top_logprobs=entry.top.values()
+    )
+
+
+def decode_logprob(token_id: int, message: inference_pb2.TokenLogprob) -> TokenLogprob:
+    top = dict(zip(message.top_token_ids, message.top_logprobs, strict=True))
+    return TokenLogprob(token_id, message.logprob, top)

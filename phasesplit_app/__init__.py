@@ -1,0 +1,1 @@
+"""The `phasesplit` command and what it assembles."""

@@ -1,0 +1,3 @@
+from phasesplit_app.cli.main import main
+
+main()

@@ -1,0 +1,88 @@
+"""`phasesplit generate` and `phasesplit chat`."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Annotated
+
+from typer import Argument, Option
+
+from phasesplit import Client, InvalidRequest, Options, Reply
+from phasesplit.client.requests import Messages
+from phasesplit.rpc.channels import DEFAULT_ADDRESS
+from phasesplit_app.cli import options
+from phasesplit_app.cli.terminal import describe, say, write_result
+
+_USUAL_MAX_TOKENS = 256
+
+MaxTokens = Annotated[
+    int | None, Option(help="The longest reply.", show_default=str(_USUAL_MAX_TOKENS))
+]
+Temperature = Annotated[float | None, Option(help="0 is greedy.", show_default="the model's")]
+TopK = Annotated[int | None, Option(help="Keep this many of the likeliest tokens.")]
+TopP = Annotated[float | None, Option(help="Keep the likeliest tokens up to this probability.")]
+Seed = Annotated[int | None, Option(help="Makes the reply repeatable.")]
+Stop = Annotated[list[str] | None, Option(help="End before this text. May be repeated.")]
+
+
+def generate(
+    prompt: Annotated[str, Argument(help="The text to continue, or - for standard input.")],
+    address: options.Address = DEFAULT_ADDRESS,
+    max_tokens: MaxTokens = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    seed: Seed = None,
+    stop: Stop = None,
+) -> None:
+    """Continue a text. To ask an instruction-tuned model a question, use chat."""
+    chosen = Options(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        stop=stop,
+    )
+    with Client(address) as client:
+        _print_reply(client, sys.stdin.read() if prompt == "-" else prompt, chosen)
+
+
+def chat(
+    message: Annotated[str | None, Argument(help="Ask just this, and exit.")] = None,
+    address: options.Address = DEFAULT_ADDRESS,
+    system: Annotated[str | None, Option(help="The system message.")] = None,
+    max_tokens: MaxTokens = None,
+    temperature: Temperature = None,
+    seed: Seed = None,
+) -> None:
+    """Hold a conversation, a line at a time."""
+    chosen = Options(max_tokens=max_tokens, temperature=temperature, seed=seed)
+    history = [{"role": "system", "content": system}] if system else []
+    with Client(address) as client:
+        if message is None:
+            say(f"Talking to {client.status().model}. Ctrl-D ends the chat.", style="dim")
+        for line in _typed_lines() if message is None else [message]:
+            history.append({"role": "user", "content": line})
+            reply = _print_reply(client, history, chosen)
+            history.append({"role": "assistant", "content": reply.text})
+
+
+def _typed_lines() -> Iterator[str]:
+    with contextlib.suppress(EOFError):
+        while True:
+            if line := input("> " if sys.stdin.isatty() else "").strip():
+                yield line
+
+
+def _print_reply(client: Client, prompt: str | Messages, chosen: Options) -> Reply:
+    if chosen["max_tokens"] is None:
+        # If the context has less room than the usual length, the server picks what fits.
+        with contextlib.suppress(InvalidRequest):
+            return _print_reply(client, prompt, chosen | Options(max_tokens=_USUAL_MAX_TOKENS))
+    stream = client.stream(prompt, **chosen)
+    for chunk in stream:
+        write_result(chunk.text)
+    write_result("\n")
+    say(describe(stream.reply), style="dim")
+    return stream.reply

@@ -1,0 +1,56 @@
+"""What the commands show a person. Results go to stdout, and everything else to stderr."""
+
+import re
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+
+from phasesplit import Reply
+from phasesplit.core.machine import format_bytes
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+_notes = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def printable(text: str) -> str:
+    """Keep a model's or a user's text from steering the terminal."""
+    return _CONTROL_CHARACTERS.sub("", text)
+
+
+def say(text: str, style: str | None = None) -> None:
+    _notes.print(printable(text), style=style)
+
+
+def write_result(text: str) -> None:
+    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def announce_ready(address: str) -> None:
+    print(f"ready grpc={address}", flush=True)
+
+
+@contextmanager
+def stage(description: str) -> Iterator[None]:
+    say(f"{description} ...")
+    began_s = time.monotonic()
+    yield
+    say(f"  done in {time.monotonic() - began_s:.1f} s", style="dim")
+
+
+def describe(reply: Reply) -> str:
+    route, timing, usage = reply.route, reply.timing, reply.usage
+    path = route.prefill_worker
+    if route.decode_worker != path:
+        path += f" -> {format_bytes(route.kv_bytes)} of KV -> {route.decode_worker}"
+    stages = ", ".join(
+        f"{name.removesuffix('_s')} {seconds * 1e3:.0f} ms"
+        for name, seconds in vars(timing).items()
+    )
+    return (
+        f"{path} | {usage.prompt_tokens} tokens in, {usage.completion_tokens} out "
+        f"({reply.finish_reason}) | {stages}"
+    )

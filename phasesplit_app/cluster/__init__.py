@@ -1,0 +1,1 @@
+"""Ray places and restarts processes. No token or KV byte passes through it."""

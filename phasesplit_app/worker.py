@@ -1,0 +1,86 @@
+"""A worker: one engine behind both services, so that its role is only a label in the router."""
+
+import asyncio
+import os
+
+import grpc
+
+from decode_worker.service import DecodeService
+from phasesplit.core.events import Cancel
+from phasesplit.engine.engine import Engine
+from phasesplit.rpc.channels import open_server
+from phasesplit.rpc.link_messages import decode_command, encode_report
+from phasesplit.v1 import worker_pb2, worker_pb2_grpc
+from prefill_worker.service import PrefillService
+
+LinkContext = grpc.aio.ServicerContext[worker_pb2.Commands, worker_pb2.WorkerMessage]
+
+
+class Worker:
+    def __init__(self, engine: Engine, host: str, port: int) -> None:
+        self.engine = engine
+        self._prefill = PrefillService(engine)
+        self._decode = DecodeService(engine)
+        self._link_tasks: list[asyncio.Task[None]] = []
+        self._server, self.port = open_server(host, port)
+        self._prefill.add_to(self._server)
+        worker_pb2_grpc.add_WorkerServicer_to_server(self, self._server)  # type: ignore[arg-type]
+
+    async def run(self) -> None:
+        """Serve until cancelled, or until the engine fails."""
+        await self._server.start()
+        try:
+            await self.engine.run()
+        finally:
+            await self._server.stop(None)
+            await self._decode.close()
+
+    async def Link(self, commands: object, context: LinkContext) -> None:
+        await context.write(worker_pb2.WorkerMessage(hello=self._hello()))
+        # A router that dislikes the greeting hangs up, and must not disturb the one in charge.
+        if not await context.read():
+            return
+        self._close_link()
+        tasks = self._link_tasks = [
+            asyncio.create_task(self._obey(context)),
+            asyncio.create_task(self._report(context)),
+        ]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            replaced = self._link_tasks is not tasks
+            if not replaced:
+                self._close_link()
+        if replaced:
+            await context.abort(grpc.StatusCode.ABORTED, "another router took the worker over")
+        for task in done:
+            task.result()
+
+    def _close_link(self) -> None:
+        for task in self._link_tasks:
+            task.cancel()
+        self.engine.cancel_all()
+
+    async def _obey(self, context: LinkContext) -> None:
+        while message := await context.read():
+            for command in map(decode_command, message.commands):
+                if isinstance(command, Cancel):
+                    self.engine.cancel(command.attempt_id)
+                elif command.hands_off:
+                    self._prefill.start(command)
+                else:
+                    self._decode.start(command)
+
+    async def _report(self, context: LinkContext) -> None:
+        while True:
+            report = encode_report(await self.engine.next_report())
+            await context.write(worker_pb2.WorkerMessage(report=report))
+
+    def _hello(self) -> worker_pb2.Hello:
+        return worker_pb2.Hello(
+            fingerprint=self.engine.fingerprint,
+            pid=os.getpid(),
+            total_blocks=self.engine.scheduler.pool.total_blocks,
+            max_sequences=self.engine.scheduler.max_sequences,
+            max_model_len=self.engine.max_model_len,
+        )

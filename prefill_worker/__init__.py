@@ -1,0 +1,1 @@
+"""Admits prompts, yields their first token, and serves their KV."""

@@ -1,0 +1,94 @@
+"""Streams a prompt's KV to the decode worker, layer by layer, while it is being computed."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+import grpc
+
+from phasesplit.core.events import Job
+from phasesplit.engine.engine import Engine
+from phasesplit.engine.sequence import Sequence
+from phasesplit.rpc import kv_frames
+from phasesplit.rpc.kv_frames import Frame, Kind, frame_extents
+from phasesplit.rpc.link_messages import encode_sampled
+from phasesplit.v1.worker_pb2 import FetchKvRequest, KvHeader
+
+Write = Callable[[bytes], Awaitable[None]]
+
+
+class PrefillService:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def start(self, job: Job) -> None:
+        self._engine.admit(job)
+
+    def add_to(self, server: grpc.aio.Server) -> None:
+        method: grpc.RpcMethodHandler[FetchKvRequest, bytes]
+        method = grpc.unary_stream_rpc_method_handler(self._fetch_kv, FetchKvRequest.FromString)
+        methods = {kv_frames.KV_METHOD: method}
+        server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(kv_frames.KV_SERVICE, methods)]
+        )
+
+    async def _fetch_kv(
+        self, request: FetchKvRequest, context: grpc.aio.ServicerContext[FetchKvRequest, bytes]
+    ) -> None:
+        sequence = self._engine.scheduler.sequences.get(request.attempt_id)
+        if sequence is None or sequence not in self._engine.progress:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "the attempt's KV is not held here")
+        if not request.start_token <= request.end_token <= sequence.known_tokens:
+            detail = f"the attempt has only {sequence.known_tokens} tokens"
+            await context.abort(grpc.StatusCode.OUT_OF_RANGE, detail)
+        sender = _Sender(self._engine, sequence, context.write)
+        tokens = range(request.start_token, request.end_token)
+        transfer = self._engine.start_transfer(sequence, sender.send(tokens))
+        try:
+            await asyncio.wait([transfer])
+        finally:
+            transfer.cancel()
+        if transfer.cancelled():
+            await context.abort(grpc.StatusCode.NOT_FOUND, "the attempt was cancelled")
+        transfer.result()
+
+
+class _Sender:
+    """Holds one frame at a time, so a receiver that pauses costs no more memory than that."""
+
+    def __init__(self, engine: Engine, sequence: Sequence, write: Write) -> None:
+        self._engine = engine
+        self._sequence = sequence
+        self._progress = engine.progress[sequence]
+        self._write = write
+
+    async def send(self, tokens: range) -> None:
+        header = KvHeader(fingerprint=self._engine.fingerprint)
+        await self._send(Frame(Kind.HEADER, header.SerializeToString()))
+        layers = range(self._engine.staging.shape.layers)
+        while tokens:
+            # Take all that has reached the first layer, and follow it through the others.
+            await self._until_stored(layers[0], tokens.start + 1)
+            chunk = tokens[: self._progress.stored_tokens[layers[0]] - tokens.start]
+            for extent in frame_extents(layers, chunk, self._engine.staging.shape.row_bytes):
+                await self._send_rows(*extent)
+            tokens = tokens[len(chunk) :]
+        await self._until(lambda: self._sequence.first_sampled)
+        assert self._sequence.first_sampled
+        first = encode_sampled(self._sequence.first_sampled)
+        await self._send(Frame(Kind.FIRST_TOKEN, first.SerializeToString()))
+
+    async def _send_rows(self, layers: range, tokens: range) -> None:
+        await self._until_stored(layers[-1], tokens.stop)
+        async with self._engine.staging.read(self._sequence.blocks, layers, tokens) as rows:
+            data = Frame(Kind.ROWS, rows, layers, tokens).encode(self._sequence.job.attempt_id)
+        await self._write(data)
+
+    async def _until_stored(self, layer: int, tokens: int) -> None:
+        await self._until(lambda: self._progress.stored_tokens[layer] >= tokens)
+
+    async def _until(self, condition: Callable[[], object]) -> None:
+        while not await self._progress.wait_for(condition, kv_frames.WAITING_EVERY_S):
+            await self._send(Frame(Kind.WAITING))
+
+    async def _send(self, frame: Frame) -> None:
+        await self._write(frame.encode(self._sequence.job.attempt_id))

@@ -1,0 +1,1 @@
+"""Validates requests, places them on workers, and turns tokens into text."""

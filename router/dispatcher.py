@@ -1,0 +1,205 @@
+"""Takes each request from the queue to its last token, through as many attempts as it needs.
+
+Every failure has one remedy: the request goes back to the head of the queue with its tokens.
+"""
+
+import itertools
+import logging
+from collections import deque
+from collections.abc import Callable
+
+from phasesplit.core.blocks import blocks_for
+from phasesplit.core.errors import Overloaded, PhasesplitError, Unavailable
+from phasesplit.core.events import (
+    Accepted,
+    Cancel,
+    Command,
+    Ended,
+    EndReason,
+    Event,
+    Job,
+    KvReceived,
+    Report,
+    Token,
+)
+from router.ledger import Ledger, WorkerLoad
+from router.policy import Placement, Policy
+from router.request import Attempt, Request
+
+MAX_QUEUED = 1024
+MAX_FAILURES = 5
+STRANDED_FOR_S = 60.0
+
+_log = logging.getLogger(__name__)
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        policy: Policy,
+        send: Callable[[str, Command], None],
+        clock_s: Callable[[], float],
+        first_attempt_id: int,
+        max_queued: int = MAX_QUEUED,
+    ) -> None:
+        self.ledger = Ledger()
+        self.queue: deque[Request] = deque()
+        self.active: dict[int, Request] = {}
+        """By the id of the attempt that is under way."""
+        self._policy = policy
+        self._send = send
+        self._clock_s = clock_s
+        self._attempt_ids = itertools.count(first_attempt_id)
+        self._max_queued = max_queued
+
+    def check_room(self) -> None:
+        if len(self.queue) >= self._max_queued:
+            raise Overloaded(f"The queue is full at {self._max_queued} requests. Try again later.")
+
+    def submit(self, request: Request) -> None:
+        self.check_room()
+        request.enter("queue_s", self._clock_s())
+        self.queue.append(request)
+        self._dispatch()
+
+    def cancel(self, request: Request) -> None:
+        """Stop all work on a request. Harmless if it is over."""
+        self._stop(request)
+        self._dispatch()
+
+    def worker_joined(self, worker: WorkerLoad) -> None:
+        self.ledger.workers[worker.name] = worker
+        self._dispatch()
+
+    def worker_left(self, name: str) -> None:
+        worker = self.ledger.workers.pop(name)
+        # Youngest first, so that the oldest ends up at the head of the queue.
+        for request in reversed(list(self.active.values())):
+            assert request.attempt
+            if worker in request.attempt.holders:
+                request.attempt.holders.remove(worker)
+            if request.attempt.needs(worker):
+                self._recover(request, failure=f"the link to {name} closed")
+        self._dispatch()
+
+    def worker_reported(self, name: str, report: Report) -> None:
+        worker = self.ledger.workers[name]
+        worker.record(report)
+        for event in report.events:
+            if request := self.active.get(event.attempt_id):
+                self._handle(request, worker, event)
+        self._dispatch()
+
+    def fail_stranded(self) -> None:
+        """Fail the requests that no connected worker has been able to serve for too long."""
+        now_s, capacity_tokens = self._clock_s(), self.ledger.capacity_tokens
+        for request in list(self.queue):
+            if request.demand.total_tokens <= capacity_tokens:
+                request.stranded_since_s = None
+            elif request.stranded_since_s is None:
+                request.stranded_since_s = now_s
+            elif now_s - request.stranded_since_s >= STRANDED_FOR_S:
+                reason = f"No worker could serve the request for {STRANDED_FOR_S:g} s."
+                self._fail(request, Unavailable(reason))
+
+    def _dispatch(self) -> None:
+        """Place requests in order. One that waits for room holds the rest, so it never starves."""
+        index = 0
+        while index < len(self.queue):
+            request = self.queue[index]
+            if placement := self._policy(self.ledger, request.demand):
+                del self.queue[index]
+                self._begin(request, placement)
+            elif request.demand.total_tokens > self.ledger.capacity_tokens > 0:
+                index += 1  # It waits for a larger worker to come back, not for room.
+            else:
+                break
+
+    def _begin(self, request: Request, placement: Placement) -> None:
+        generated_ids = [token.token_id for token in request.tokens]
+        attempt = request.attempt = Attempt(next(self._attempt_ids), *placement, generated_ids)
+        self.active[attempt.id] = request
+        request.enter("prefill_s", self._clock_s())
+        # Both are promised at once, so two requests can never each hold what the other needs.
+        for worker in placement:
+            worker.promised_blocks[attempt.id] = blocks_for(request.demand.known_tokens)
+        attempt.prefill.pending_prompt_tokens[attempt.id] = request.demand.known_tokens
+        self._send_job(request, attempt, attempt.prefill)
+
+    def _send_job(self, request: Request, attempt: Attempt, worker: WorkerLoad) -> None:
+        job = Job(
+            attempt.id,
+            request.prompt_ids,
+            attempt.generated_ids,
+            request.sampling,
+            hands_off=worker is not attempt.decode,
+            kv_source="" if worker is attempt.prefill else attempt.prefill.address,
+        )
+        attempt.holders.append(worker)
+        self._send(worker.name, job)
+
+    def _handle(self, request: Request, worker: WorkerLoad, event: Event) -> None:
+        attempt = request.attempt
+        assert attempt
+        match event:
+            # Both workers report the first token. Whichever comes second is dropped here.
+            case Token() if event.position == len(request.tokens):
+                request.tokens.append(event.sampled)
+                request.finish_reason = event.finish_reason
+                if event.finish_reason:
+                    self._stop(request)
+                elif request.stage == "prefill_s":
+                    request.enter("transfer_s" if attempt.is_split else "decode_s", self._clock_s())
+                request.on_change()
+            case Accepted() if worker is not attempt.decode:
+                self._send_job(request, attempt, attempt.decode)
+            case KvReceived():
+                attempt.kv_bytes = event.kv_bytes
+                request.enter("decode_s", self._clock_s())
+                self._release(attempt, attempt.prefill)
+            case Ended() if attempt.needs(worker):
+                attempt.holders.remove(worker)
+                if event.reason == EndReason.REFUSED:
+                    self._requeue(request)
+                elif event.reason == EndReason.PREEMPTED:
+                    self._recover(request)
+                else:
+                    self._recover(request, f"{worker.name}: {event.detail or event.reason.name}")
+
+    def _recover(self, request: Request, failure: str = "") -> None:
+        request.recoveries += 1
+        if failure:
+            request.failures += 1
+            _log.warning("A request's attempt %d failed: %s", request.recoveries, failure)
+        if request.failures < MAX_FAILURES:
+            self._requeue(request)
+        else:
+            reason = f"The request failed {MAX_FAILURES} times. The last cause: {failure}."
+            self._fail(request, Unavailable(reason))
+
+    def _requeue(self, request: Request) -> None:
+        self._stop(request)
+        request.enter("queue_s", self._clock_s())
+        self.queue.appendleft(request)
+
+    def _fail(self, request: Request, error: PhasesplitError) -> None:
+        self._stop(request)
+        request.error = error
+        request.on_change()
+
+    def _stop(self, request: Request) -> None:
+        if request.stage == "queue_s":
+            self.queue.remove(request)
+        elif request.stage and (attempt := request.attempt):
+            del self.active[attempt.id]
+            if attempt.decode not in attempt.holders:
+                # It was never asked, so no report of its own will settle the promise.
+                attempt.decode.promised_blocks.pop(attempt.id, None)
+            self._release(attempt, attempt.decode)
+            self._release(attempt, attempt.prefill)
+        request.enter(None, self._clock_s())
+
+    def _release(self, attempt: Attempt, worker: WorkerLoad) -> None:
+        if worker in attempt.holders:
+            attempt.holders.remove(worker)
+            self._send(worker.name, Cancel(attempt.id))

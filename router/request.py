@@ -1,0 +1,60 @@
+"""A request's state in the router, across all its attempts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from phasesplit.core.errors import PhasesplitError
+from phasesplit.core.sampling import FinishReason, Sampled, Sampling
+from router.ledger import WorkerLoad
+from router.policy import Demand
+
+Stage = Literal["queue_s", "prefill_s", "transfer_s", "decode_s"]
+
+
+@dataclass(eq=False)
+class Request:
+    prompt_ids: list[int]
+    sampling: Sampling
+    on_change: Callable[[], None]
+    """Called when there is a new token or an error."""
+    tokens: list[Sampled] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    error: PhasesplitError | None = None
+    attempt: "Attempt | None" = None
+    """The latest, which may be over."""
+    recoveries: int = 0
+    failures: int = 0
+    seconds_in: dict[Stage, float] = field(default_factory=dict)
+    stage: Stage | None = None
+    stage_began_s: float = 0.0
+    stranded_since_s: float | None = None
+
+    @property
+    def demand(self) -> Demand:
+        prompt_tokens = len(self.prompt_ids)
+        return Demand(prompt_tokens + len(self.tokens), prompt_tokens + self.sampling.max_tokens)
+
+    def enter(self, stage: Stage | None, now_s: float) -> None:
+        if self.stage:
+            spent_s = now_s - self.stage_began_s
+            self.seconds_in[self.stage] = self.seconds_in.get(self.stage, 0.0) + spent_s
+        self.stage, self.stage_began_s = stage, now_s
+
+
+@dataclass(eq=False)
+class Attempt:
+    id: int
+    prefill: WorkerLoad
+    decode: WorkerLoad
+    generated_ids: list[int]
+    holders: list[WorkerLoad] = field(default_factory=list)
+    """The workers that have been sent a job and have not ended it."""
+    kv_bytes: int = 0
+
+    @property
+    def is_split(self) -> bool:
+        return self.prefill is not self.decode
+
+    def needs(self, worker: WorkerLoad) -> bool:
+        return worker is self.decode or (worker is self.prefill and not self.kv_bytes)

@@ -1,0 +1,68 @@
+"""Turns a stream of tokens into text, holding back whatever may yet change."""
+
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+_INCOMPLETE = "\ufffd"
+_CONTEXT_TOKENS = 8
+
+
+class Detokenizer:
+    def __init__(self, tokenizer: Tokenizer, preceding_ids: Sequence[int]) -> None:
+        """`preceding_ids` let SentencePiece keep the space that begins a continuation."""
+        self._tokenizer = tokenizer
+        self._context_ids = list(preceding_ids[-_CONTEXT_TOKENS:])
+        while self._decode(self._context_ids).endswith(_INCOMPLETE):
+            self._context_ids.pop()
+        self._held_ids: list[int] = []
+        self._stream = DecodeStream(self._context_ids, skip_special_tokens=True)
+
+    def add(self, token_id: int) -> str:
+        self._held_ids.append(token_id)
+        try:
+            text: str | None = self._stream.step(self._tokenizer, token_id)
+        except Exception:
+            # Bytes that are no character can change how earlier ones decode. The library then
+            # raises a bare Exception, and only a fresh stream can go on.
+            text = self._decode(self._held_ids)
+            self._stream = DecodeStream([token_id], skip_special_tokens=True)
+        if text:
+            self._context_ids, self._held_ids = self._held_ids, []
+        return text or ""
+
+    def flush(self) -> str:
+        """Return the held text, less a character that the end of the reply cut short."""
+        known = self._decode(self._context_ids)
+        return self._decode(self._context_ids + self._held_ids)[len(known) :].rstrip(_INCOMPLETE)
+
+    def _decode(self, token_ids: list[int]) -> str:
+        return str(self._tokenizer.decode(token_ids, skip_special_tokens=True))
+
+
+class StopStrings:
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.matched = False
+
+    def add(self, new_text: str, may_stop: bool) -> str:
+        """Return the text that is now sure to come before any stop string."""
+        text = self._held + new_text
+        starts = [
+            start
+            for stop in self._stops
+            if (start := text.find(stop, max(0, len(self._held) - len(stop) + 1))) >= 0
+        ]
+        if starts and may_stop:
+            self.matched, self._held = True, ""
+            return text[: min(starts)]
+        safe = 0
+        while safe < len(text) and not any(stop.startswith(text[safe:]) for stop in self._stops):
+            safe += 1
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        return self._held
