@@ -66,7 +66,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def _download(model: str, names: list[str], revision: str | None = None) -> Path:
     # Imported here so that a worker given a folder never pays for it.
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import close_session, errors, snapshot_download
 
     try:
         return Path(snapshot_download(model, allow_patterns=names, revision=revision))
@@ -81,3 +81,5 @@ def _download(model: str, names: list[str], revision: str | None = None) -> Path
             f"{model} is not a folder, and could not be downloaded from the Hugging Face hub. "
             f"Check the name and the network, and set HF_TOKEN if it is private. ({cause})"
         ) from None
+    finally:
+        close_session()  # Or the connection to the hub would stay open for as long as we serve.

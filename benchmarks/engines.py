@@ -1,0 +1,69 @@
+"""phasesplit's engine and transformers, timed on the same work."""
+
+import asyncio
+import time
+from typing import Any, Protocol
+
+import torch
+
+from phasesplit.core.events import Ended, Job, Token
+from phasesplit.core.sampling import Sampling
+from phasesplit.engine.engine import Engine
+
+
+class Contender(Protocol):
+    def seconds(self, streams: int, prompt_tokens: int, steps: int) -> tuple[float, float]:
+        """Time the prefill of all the streams, and then `steps` decode steps of them all."""
+
+
+def prompts(streams: int, prompt_tokens: int) -> torch.Tensor:
+    return torch.randint(256, (streams, prompt_tokens), generator=torch.Generator().manual_seed(0))
+
+
+class Phasesplit:
+    """The whole engine as a worker runs it: scheduling, the step's thread and sampling count."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._runner = asyncio.Runner()
+        self._running = self._runner.get_loop().create_task(engine.run())
+
+    def seconds(self, streams: int, prompt_tokens: int, steps: int) -> tuple[float, float]:
+        return self._runner.run(self._time(streams, prompt_tokens, steps))
+
+    async def _time(self, streams: int, prompt_tokens: int, steps: int) -> tuple[float, float]:
+        engine = self._engine
+        # Early streams decode while later ones prefill, so each is given tokens to spare.
+        sampling = Sampling(steps + 2 * streams, temperature=0)
+        began_s = time.perf_counter()
+        for attempt_id, prompt in enumerate(prompts(streams, prompt_tokens).tolist()):
+            assert engine.admit(Job(attempt_id, prompt, [], sampling))
+        times_s: list[float] = []
+        while len(times_s) <= steps:
+            for event in (await engine.next_report()).events:
+                assert not isinstance(event, Ended) or len(times_s) > steps
+                if isinstance(event, Token) and event.attempt_id == streams - 1:
+                    times_s.append(time.perf_counter())
+        engine.cancel_all()
+        while engine.scheduler.sequences or engine.scheduler.events:
+            await engine.next_report()
+        return times_s[0] - began_s, times_s[steps] - times_s[0]
+
+    def close(self) -> None:
+        self._runner.close()
+
+
+class Transformers:
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    @torch.inference_mode()
+    def seconds(self, streams: int, prompt_tokens: int, steps: int) -> tuple[float, float]:
+        token_ids, cache = prompts(streams, prompt_tokens).to(self._model.device), None
+        times_s = [time.perf_counter()]
+        for _ in range(1 + steps):
+            output = self._model(token_ids, past_key_values=cache, logits_to_keep=1)
+            token_ids, cache = output.logits.argmax(2), output.past_key_values
+            token_ids.tolist()  # A server needs each token on the host.
+            times_s.append(time.perf_counter())
+        return times_s[1] - times_s[0], times_s[-1] - times_s[1]

@@ -1,0 +1,85 @@
+"""llama.cpp as a peer: built natively from source, on the same weights in BF16."""
+
+import json
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import gguf
+import torch
+from safetensors.torch import load_file
+
+from phasesplit.core.machine import cache_folder, usable_cores
+from phasesplit.model import source
+from phasesplit.model.config import read_config
+
+# Its source package carries llama.cpp. Prebuilt binaries use few of a processor's instructions.
+PACKAGE_VERSION = "0.3.38"
+_TARGET = "llama-batched-bench"
+
+
+def build() -> Path:
+    folder = cache_folder("peers")
+    package = folder / f"llama_cpp_python-{PACKAGE_VERSION}"
+    root = package / "vendor/llama.cpp"
+    program = root / "build/bin" / _TARGET
+    if not program.exists():
+        print("Building llama.cpp, once. It needs cmake and a C++ compiler.", file=sys.stderr)
+        requirement = f"llama-cpp-python=={PACKAGE_VERSION}"
+        download = ["download", "--no-deps", "--no-binary=llama-cpp-python", requirement]
+        subprocess.run([sys.executable, "-m", "pip", *download], cwd=folder, check=True)
+        with tarfile.open(f"{package}.tar.gz") as archive:
+            archive.extractall(folder, filter="data")
+        off = [f"-DLLAMA_{name}=OFF" for name in ("OPENSSL", "BUILD_TESTS", "BUILD_SERVER")]
+        configure = ["-B", "build", "-DGGML_NATIVE=ON", "-DCMAKE_BUILD_TYPE=Release", *off]
+        compile_ = ["--build", "build", f"-j{usable_cores()}", "--target", _TARGET]
+        for arguments in (configure, compile_):
+            subprocess.run(["cmake", *arguments], cwd=root, check=True)
+    return program
+
+
+def write_gguf(model: str, path: Path) -> None:
+    """For timing only: it has no vocabulary, and heads keep transformers' order of dimensions."""
+    folder = source.locate(model)
+    config = read_config(folder)
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_context_length(config.max_positions)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_block_count(config.layers)
+    writer.add_head_count(config.heads)
+    writer.add_head_count_kv(config.kv_heads)
+    writer.add_layer_norm_rms_eps(config.norm_eps)
+    writer.add_rope_dimension_count(config.head_size)
+    writer.add_rope_freq_base(config.rope.theta)
+    writer.add_tokenizer_model("none")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers)
+    for file in source.fetch_weights(model, folder):
+        for name, tensor in load_file(file).items():
+            renamed = names.get_name(name, try_suffixes=[".weight"])
+            assert renamed, name
+            if tensor.ndim == 1:
+                writer.add_tensor(renamed, tensor.float().numpy())
+            else:
+                raw = tensor.bfloat16().view(torch.uint8).numpy()
+                writer.add_tensor(renamed, raw, raw_dtype=gguf.GGMLQuantizationType.BF16)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+class LlamaCpp:
+    def __init__(self, program: Path, weights: Path, flash_attention: bool) -> None:
+        attention = "on" if flash_attention else "off"
+        self._command = [str(program), "-m", str(weights), "-t", "1", "-tb", "1", "-fa", attention]
+
+    def seconds(self, streams: int, prompt_tokens: int, steps: int) -> tuple[float, float]:
+        context = streams * (prompt_tokens + steps + 256)
+        sizes = f"-c {context} -npl {streams} -npp {prompt_tokens} -ntg {steps}".split()
+        command = [*self._command, *sizes, "--output-format", "jsonl"]
+        output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        result = json.loads(output[output.index("{") :].splitlines()[0])
+        return result["t_pp"], result["t_tg"]

@@ -1,0 +1,90 @@
+"""KV hand-off between two real workers, and plain TCP on the same path."""
+
+import multiprocessing
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from queue import SimpleQueue
+from typing import TypeVar
+
+import grpc
+
+from phasesplit.core.events import Command, Ended, EndReason, Event, Job, KvReceived, Token
+from phasesplit.core.sampling import Sampling
+from phasesplit.rpc.channels import CHANNEL_OPTIONS
+from phasesplit.rpc.kv_frames import FRAME_BYTES
+from phasesplit.rpc.link_messages import decode_report, encode_commands
+from phasesplit.v1.worker_pb2 import Commands
+from phasesplit.v1.worker_pb2_grpc import WorkerStub
+
+Wanted = TypeVar("Wanted", bound=Event)
+
+
+class Link:
+    """Commands a worker as a router would, but one step at a time."""
+
+    def __init__(self, address: str, channel: grpc.Channel) -> None:
+        self.address = address
+        self._outbox: SimpleQueue[Commands] = SimpleQueue()
+        self._outbox.put(Commands())
+        call = WorkerStub(channel).Link(iter(self._outbox.get, None))
+        self._events = (event for each in call for event in decode_report(each.report).events)
+
+    def send(self, *commands: Command) -> None:
+        self._outbox.put(encode_commands(commands))
+
+    def wait_for(self, kind: type[Wanted]) -> Wanted:
+        while not isinstance(event := next(self._events), kind):
+            assert not isinstance(event, Ended) or event.reason <= EndReason.CANCELLED, event
+        return event
+
+
+@contextmanager
+def linked(address: str) -> Iterator[Link]:
+    with grpc.insecure_channel(address, CHANNEL_OPTIONS) as channel:
+        yield Link(address, channel)
+
+
+class HandOff:
+    """Prefills one prompt, then has it fetched again and again, so that only moving is timed."""
+
+    def __init__(self, prefill: Link, decode: Link, prompt_tokens: int) -> None:
+        self._decode = decode
+        prompt, sampling = [1] * prompt_tokens, Sampling(max_tokens=1)
+        prefill.send(Job(1, prompt, [], sampling, hands_off=True))
+        prefill.wait_for(Token)
+        self.job = Job(1, prompt, [], sampling, kv_source=prefill.address)
+        self.bytes_per_s(1)  # Opens the connections and touches the pool's pages.
+
+    def bytes_per_s(self, total_bytes: int) -> float:
+        """From the command to the report that the KV is verified and in the pool."""
+        moved_bytes, began_s = 0, time.perf_counter()
+        while moved_bytes < total_bytes:
+            self._decode.send(self.job)
+            moved_bytes += self._decode.wait_for(KvReceived).kv_bytes
+            self._decode.wait_for(Ended)
+        return moved_bytes / (time.perf_counter() - began_s)
+
+
+def tcp_bytes_per_s(total_bytes: int) -> float:
+    """Between two processes, from and into one buffer that stays in cache: TCP at its best."""
+    frames = total_bytes // FRAME_BYTES
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        spawn = multiprocessing.get_context("spawn")
+        sender = spawn.Process(target=_send, args=(listener.getsockname(), frames))
+        sender.start()
+        with listener.accept()[0] as connection:
+            buffer, began_s = bytearray(FRAME_BYTES), time.perf_counter()
+            while connection.recv_into(buffer):
+                pass
+            elapsed_s = time.perf_counter() - began_s
+        sender.join()
+    return frames * FRAME_BYTES / elapsed_s
+
+
+def _send(address: tuple[str, int], frames: int) -> None:
+    frame = b"x" * FRAME_BYTES
+    with socket.create_connection(address) as connection:
+        for _ in range(frames):
+            connection.sendall(frame)

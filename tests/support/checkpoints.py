@@ -1,0 +1,124 @@
+"""Tiny random checkpoints written by transformers, which is also the reference for them."""
+
+import json
+import random
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, decoders, models, normalizers, processors
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB_SIZE = 320
+BOS, EOS = 1, 2
+
+_CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}"
+    "{% if m.role not in ['system', 'user', 'assistant'] %}"
+    "{{ raise_exception('Unknown role') }}{% endif %}"
+    "[{{ m.role }}] {{ m.content }}\n{% endfor %}[assistant]"
+)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+
+    def __str__(self):
+        return str(self.folder)
+
+    @cached_property
+    def reference(self):
+        return LlamaForCausalLM.from_pretrained(self.folder, dtype=torch.float32)
+
+    @torch.no_grad()
+    def logits(self, token_ids):
+        return self.reference(torch.tensor([token_ids])).logits[0]
+
+    def greedy(self, prompt, count, **options):
+        """transformers' greedy tokens, with no stop at EOS unless the options name one."""
+        options = {"eos_token_id": [], "pad_token_id": 0, **options}
+        ids = torch.tensor([prompt])
+        output = self.reference.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            do_sample=False,
+            max_new_tokens=count,
+            **options,
+        )
+        return output[0, len(prompt) :].tolist()
+
+
+def write_checkpoint(folder, seed=0, dtype=torch.float32, shard_size="1GB", **overrides):
+    settings = {
+        "vocab_size": VOCAB_SIZE,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 2048,
+        # With the usual small weights, a tiny model's tokens ignore the KV altogether.
+        "initializer_range": 0.3,
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+    }
+    torch.manual_seed(seed)
+    model = LlamaForCausalLM(LlamaConfig(**settings | overrides))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # Norms start at one and biases at zero, which hides mistakes.
+                parameter += torch.randn_like(parameter) * 0.2
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    return Checkpoint(Path(folder))
+
+
+def sentencepiece_tokenizer():
+    """In the style of Llama 2: a marker for spaces, a leading space, BOS, and byte fallback."""
+    words = [
+        "▁",
+        *"abcdefghijklmnopqrstuvwxyz",
+        *(f"▁{letter}" for letter in "abcdefghijklmnopqrstuvwxyz"),
+    ]
+    words += ["▁th", "▁the", "▁an", "▁and", "in", "ing", "er", "▁is"]
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *words]
+    assert len(pieces) == VOCAB_SIZE
+    merges = [(word[:-1], word[-1]) for word in words if len(word) > 1]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+    tokenizer.add_special_tokens(pieces[:3])
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    tokenizer.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1),
+        ]
+    )
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", BOS)])
+    return tokenizer
+
+
+def write_tokenizer(folder):
+    PreTrainedTokenizerFast(
+        tokenizer_object=sentencepiece_tokenizer(),
+        bos_token="<s>",
+        eos_token="</s>",
+        chat_template=_CHAT_TEMPLATE,
+    ).save_pretrained(folder)
+
+
+def random_prompt(length, seed=0):
+    generator = random.Random(f"{length} {seed}")
+    return [generator.randrange(3, VOCAB_SIZE) for _ in range(length)]
+
+
+def edit_json(path, **changes):
+    """A change to ... removes the key."""
+    content = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({k: v for k, v in content.items() if v is not ...}))

@@ -1,0 +1,138 @@
+"""Real workers and a real router over real gRPC, in this process and without Ray."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from dataclasses import replace
+from functools import cache
+
+from phasesplit import Client
+from phasesplit.engine.loading import load_engine
+from phasesplit.engine.settings import Dtype, EngineSettings
+from phasesplit_app.worker import Worker
+from router.ledger import Role
+from router.server import Router
+from router.settings import RouterSettings
+
+SETTINGS = EngineSettings(dtype=Dtype.FLOAT32, kv_cache_tokens=4096, threads=1)
+
+
+@cache
+def _loop():
+    # gRPC's asyncio layer is happiest with one loop to a process.
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def run(coroutine):
+    return asyncio.run_coroutine_threadsafe(coroutine, _loop()).result()
+
+
+def eventually(condition, timeout_s=30):
+    """Wait for a condition. The limit only keeps a failing test from hanging."""
+    deadline_s = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline_s, "the condition never came true"
+        time.sleep(0.005)
+    return result
+
+
+class Gate:
+    """Holds a worker's engine thread at the start of a step while closed."""
+
+    def __init__(self, worker):
+        self.waiting = False
+        self._open = threading.Event()
+        self._open.set()
+        self.open, self.close = self._open.set, self._open.clear
+        launch = worker.engine.executor.launch
+
+        def gated_launch(*arguments):
+            self.waiting = not self._open.is_set()
+            self._open.wait()
+            self.waiting = False
+            return launch(*arguments)
+
+        worker.engine.executor.launch = gated_launch
+
+
+class Cluster:
+    def __init__(self, model, prefill=1, decode=1, mixed=0, max_queued=1024, **settings):
+        self.model = str(model)
+        self.settings = replace(SETTINGS, **settings)
+        self.workers, self.gates, self._tasks = {}, {}, {}
+
+        async def start_router():
+            router = Router(self.model, RouterSettings(port=0, max_queued=max_queued))
+            self._tasks["router"] = asyncio.create_task(router.run())
+            return router
+
+        self.router = run(start_router())
+        self.address = f"127.0.0.1:{self.router.port}"
+        self.client = Client(self.address)
+        self.dispatcher = self.router.links.dispatcher
+        for role, count in zip(Role, (prefill, decode, mixed), strict=True):
+            for index in range(count):
+                self.add_worker(f"{role}-{index}")
+        if prefill or decode or mixed:
+            run(self.router.wait_until_ready())
+
+    def add_worker(self, name, model=None, **settings):
+        """Start a worker in the role that its name begins with."""
+        engine = load_engine(str(model or self.model), replace(self.settings, **settings))
+
+        async def start():
+            worker = Worker(engine, "127.0.0.1", 0)
+            self._tasks[name] = asyncio.create_task(worker.run())
+            return worker
+
+        worker = self.workers[name] = run(start())
+        self.gates[name] = Gate(worker)
+        self.point(name, worker.port)
+        return worker
+
+    def point(self, name, port):
+        role = Role(name.partition("-")[0])
+        run(self.router.links.set_worker(name, role, f"127.0.0.1:{port}"))
+
+    def stop(self, name):
+        async def cancel():
+            task = self._tasks.pop(name)
+            task.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await task
+
+        run(cancel())
+        self.workers.pop(name, None)
+
+    def state_of(self, name):
+        return next(worker for worker in self.client.status().workers if worker.name == name)
+
+    def is_idle(self):
+        status = self.client.status()
+        loads = list(self.dispatcher.ledger.workers.values())
+        schedulers = [worker.engine.scheduler for worker in self.workers.values()]
+        return not (
+            status.queued
+            or self.dispatcher.active
+            or any(worker.running or worker.used_blocks for worker in status.workers)
+            or any(load.promised_blocks or load.pending_prompt_tokens for load in loads)
+            or any(each.sequences or each.pool.used_blocks for each in schedulers)
+            or any(worker.engine.progress for worker in self.workers.values())
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, *_):
+        for gate in self.gates.values():
+            gate.open()
+        try:
+            if kind is None:
+                eventually(self.is_idle)  # So every test also checks that nothing leaked.
+        finally:
+            self.client.close()
+            for name in list(self._tasks):
+                self.stop(name)

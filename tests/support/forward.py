@@ -1,0 +1,71 @@
+"""Runs the decoder directly, so that a test chooses the batches and sees logits and KV."""
+
+import torch
+
+from phasesplit.core.blocks import blocks_for
+from phasesplit.core.events import Job
+from phasesplit.core.sampling import Sampling
+from phasesplit.engine.batch import lay_out, slots_of
+from phasesplit.engine.sequence import Sequence, Slice
+from phasesplit.kernels.interface import Batch, KvShape
+from phasesplit.model import source
+from phasesplit.model.config import read_config
+from phasesplit.model.decoder import Decoder
+from phasesplit.model.weights import FileWeights
+
+
+class Forward:
+    def __init__(self, model, kernels, blocks=128):
+        folder = source.locate(str(model))
+        config = read_config(folder)
+        weights = FileWeights(source.fetch_weights(str(model), folder))
+        self.kernels = kernels
+        self.decoder = Decoder(config, weights, kernels, config.max_positions)
+        self.shape = KvShape(config.layers, config.kv_heads, config.head_size, kernels.dtype)
+        self.cache = kernels.new_cache(self.shape, blocks)
+        self._blocks = blocks
+
+    def run(self, prompts, chunk_tokens=10**6):
+        """Return the logits and KV bytes of each prompt, computed together in chunks."""
+        self._fill_with_nan()
+        # Shuffled, so that a kernel which ignores the block table cannot pass.
+        free = torch.randperm(self._blocks, generator=torch.Generator().manual_seed(0)).tolist()
+        sequences = [
+            Sequence(
+                Job(0, prompt, [], Sampling(1)),
+                [free.pop() for _ in range(blocks_for(len(prompt)))],
+                awaiting_kv=False,
+            )
+            for prompt in prompts
+        ]
+        logits = {sequence: [] for sequence in sequences}
+        for start in range(0, max(map(len, prompts)), chunk_tokens):
+            step = [
+                Slice(sequence, start, min(start + chunk_tokens, sequence.length), True, False)
+                for sequence in sequences
+                if start < sequence.length
+            ]
+            arrays = {name: torch.from_numpy(array) for name, array in vars(lay_out(step)).items()}
+            arrays["logit_rows"] = torch.arange(len(arrays["token_ids"]), dtype=torch.int32)
+            batch = Batch(**{name: self.kernels.adopt(array) for name, array in arrays.items()})
+            rows = self.decoder.forward(batch, self.cache, lambda layer: None).float().cpu()
+            for piece, own in zip(step, rows.split([p.end - p.start for p in step]), strict=True):
+                logits[piece.sequence].append(own)
+        return [(torch.cat(logits[sequence]), self._kv(sequence)) for sequence in sequences]
+
+    def logits(self, prompt, chunk_tokens=10**6):
+        return self.run([prompt], chunk_tokens)[0][0]
+
+    def _fill_with_nan(self):
+        slots = torch.arange(self._blocks * 16, dtype=torch.int32, device=self.kernels.device)
+        self.cache.scatter(range(self.shape.layers), slots, self._rows(len(slots)).fill_(0xFF))
+
+    def _kv(self, sequence):
+        slots = torch.from_numpy(slots_of(sequence.blocks, range(sequence.length)))
+        rows = self._rows(sequence.length)
+        self.cache.gather(range(self.shape.layers), slots.to(self.kernels.device), rows)
+        return rows.cpu()
+
+    def _rows(self, tokens):
+        size = self.shape.layers * tokens * self.shape.row_bytes
+        return torch.empty(size, dtype=torch.uint8, device=self.kernels.device)

@@ -1,0 +1,88 @@
+"""The CPU kernels are accurate, and give the same bits however the work is divided."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import LlamaForCausalLM
+
+from phasesplit.kernels.cpu import jit, linear, pointwise
+from phasesplit.kernels.cpu.backend import CpuKernels
+from tests.support.checkpoints import random_prompt, write_checkpoint
+from tests.support.forward import Forward
+
+VARIANTS = {
+    "float32": (torch.float32, False),
+    "float16": (torch.float16, False),
+    "bfloat16": (torch.bfloat16, False),
+    "bf16 dot": (torch.bfloat16, True),
+}
+
+
+@pytest.fixture(params=VARIANTS)
+def kernels(request):
+    dtype, bf16_dot = VARIANTS[request.param]
+    if bf16_dot and not jit.HAS_BF16_DOT:
+        pytest.skip("no AVX-512 bf16 on this processor; test_avx512.py emulates it")
+    return CpuKernels(dtype, bf16_dot)
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    # Groups of three against tiles of six rows, and widths that leave partial tiles.
+    shape = {"hidden_size": 96, "num_attention_heads": 6, "head_dim": 80, "intermediate_size": 201}
+    folder = tmp_path_factory.mktemp("uneven")
+    return write_checkpoint(folder, dtype=torch.bfloat16, initializer_range=0.1, **shape)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 2, 3, 4, 5, 6, 7, 100])
+@pytest.mark.parametrize(("outputs", "inputs"), [(16, 2), (64, 64), (112, 130), (37, 33)])
+def test_products_of_small_integers_are_exact(kernels, rows, outputs, inputs):
+    generator = torch.Generator().manual_seed(0)
+    weight = torch.randint(-50, 50, (outputs, inputs), generator=generator)
+    x = torch.randint(-50, 50, (rows, inputs), generator=generator)
+    actual = kernels.linear(x.float().numpy(), kernels.pack(weight.float(), None))
+    assert np.array_equal(actual, x @ weight.T)
+
+
+def test_logits_and_kv_are_the_same_bits_in_any_batch_chunk_or_thread_count(kernels, checkpoint):
+    forward = Forward(checkpoint, kernels)
+    prompts = [random_prompt(length) for length in (131, 1, 16, 17, 47)]
+    alone = [forward.run([prompt])[0] for prompt in prompts]
+    # A chunk of one token is decoding.
+    for chunk_tokens, threads in [(1000, 1), (1, 1), (2, 2), (7, 3), (16, 1), (50, 5), (1, 2)]:
+        kernels.use_threads(threads)
+        together = forward.run(prompts, chunk_tokens)
+        for (logits, kv), (own_logits, own_kv) in zip(together, alone, strict=True):
+            assert torch.equal(logits.view(torch.int32), own_logits.view(torch.int32))
+            assert torch.equal(kv, own_kv)
+            assert logits.isfinite().all()  # Every free slot holds NaN.
+
+
+def test_the_error_is_within_that_of_transformers_in_the_same_dtype(kernels, checkpoint):
+    prompt = random_prompt(120)
+    exact = checkpoint.logits(prompt)
+    theirs = LlamaForCausalLM.from_pretrained(checkpoint.folder, dtype=kernels.dtype)
+    with torch.no_grad():
+        their_error = (theirs(torch.tensor([prompt])).logits[0].float() - exact).abs().mean()
+    our_error = (Forward(checkpoint, kernels).logits(prompt) - exact).abs().mean()
+    assert our_error <= max(1.5 * their_error, 1e-5)
+
+
+def test_silu_is_accurate_over_the_whole_range():
+    gate = torch.cat([torch.linspace(-40, 40, 10_001), torch.tensor([-1e30, -200, 200, 1e30])])
+    actual = pointwise.gated_silu(torch.cat([gate, torch.ones_like(gate)])[None].numpy())[0]
+    expected = torch.nn.functional.silu(gate.double())
+    np.testing.assert_allclose(actual[:-4], expected[:-4], rtol=1e-6)
+    np.testing.assert_allclose(actual[-4:], expected[-4:], rtol=1e-6, atol=1e-4)
+
+
+def test_rounding_to_bfloat16_is_torchs():
+    ties = torch.tensor([0x3F808000, 0x3F818000], dtype=torch.int32).view(torch.float32)
+    values = torch.cat([torch.randn(1000, generator=torch.Generator().manual_seed(0)), ties])[None]
+    expected = values.bfloat16().view(torch.uint16)
+    assert np.array_equal(linear.round_to_bfloat16(values.numpy()), expected)
+
+
+def test_compiled_code_is_kept_on_disk(kernels):
+    kernels.linear(np.ones((1, 2), np.float32), kernels.pack(torch.ones(16, 2), None))
+    assert list(jit.CACHE_FOLDER.rglob("linear.multiply-*.nbc"))

@@ -1,0 +1,131 @@
+"""The router's decisions, driven by hand with no network and a fake clock."""
+
+import pytest
+
+from phasesplit import Overloaded, Unavailable
+from phasesplit.core.events import (
+    Accepted,
+    Cancel,
+    Ended,
+    EndReason,
+    KvReceived,
+    Report,
+    Token,
+)
+from phasesplit.core.sampling import Sampled, Sampling
+from router.dispatcher import STRANDED_FOR_S, Dispatcher
+from router.ledger import Role, WorkerLoad
+from router.policy import place_static
+from router.request import Request
+
+
+class Harness:
+    def __init__(self, *names, blocks=100):
+        self.now_s, self.sent = 0.0, []
+        self.dispatcher = Dispatcher(
+            place_static, lambda *sent: self.sent.append(sent), lambda: self.now_s, 0, max_queued=2
+        )
+        for name in names:
+            self.join(name, blocks)
+
+    def join(self, name, blocks=100):
+        role = Role(name.partition("-")[0])
+        self.dispatcher.worker_joined(WorkerLoad(name, role, f"{name}:1", blocks, 8))
+
+    def submit(self, prompt_tokens=10, max_tokens=5):
+        request = Request([1] * prompt_tokens, Sampling(max_tokens), lambda: None)
+        self.dispatcher.submit(request)
+        return request
+
+    def report(self, name, *events, used_blocks=0, after_s=0):
+        self.now_s += after_s
+        self.dispatcher.worker_reported(name, Report(events, used_blocks, 0))
+
+
+def route(request):
+    return request.attempt.prefill.name, request.attempt.decode.name
+
+
+def token(attempt_id, position, token_id, finish_reason=None):
+    return Token(attempt_id, position, Sampled(token_id), finish_reason)
+
+
+def test_prefill_goes_by_pending_tokens_and_decode_by_kv_in_use():
+    harness = Harness("prefill-0", "prefill-1", "decode-0", "decode-1")
+    harness.report("decode-0", used_blocks=30)
+    assert [route(harness.submit(tokens)) for tokens in (400, 100, 100, 100, 200, 10)] == [
+        ("prefill-0", "decode-1"),
+        ("prefill-1", "decode-1"),
+        ("prefill-1", "decode-0"),
+        ("prefill-1", "decode-1"),
+        ("prefill-1", "decode-0"),
+        ("prefill-0", "decode-1"),
+    ]
+
+
+def test_mixed_workers_take_turns_and_keep_their_own_requests():
+    harness = Harness("mixed-0", "mixed-1")
+    harness.report("mixed-1", used_blocks=30)
+    assert [route(harness.submit()) for _ in range(2)] == [("mixed-0",) * 2, ("mixed-1",) * 2]
+    assert [(job.hands_off, job.kv_source) for _, job in harness.sent] == [(False, "")] * 2
+
+
+def test_the_path_of_a_request_and_its_timings():
+    harness = Harness("prefill-0")
+    request = harness.submit(max_tokens=2)
+    harness.now_s = 1
+    harness.join("decode-0")
+    assert [(name, job.hands_off) for name, job in harness.sent] == [("prefill-0", True)]
+    harness.report("prefill-0", Accepted(0))
+    assert (harness.sent[-1][0], harness.sent[-1][1].kv_source) == ("decode-0", "prefill-0:1")
+    harness.report("prefill-0", token(0, 0, 41), after_s=2)
+    harness.report("decode-0", Accepted(0), KvReceived(0, 99), token(0, 0, 41), after_s=4)
+    assert harness.sent[-1] == ("prefill-0", Cancel(0))
+    harness.report("decode-0", token(0, 1, 42, "length"), after_s=8)
+    assert [each.token_id for each in request.tokens] == [41, 42]
+    assert request.seconds_in == {"queue_s": 1, "prefill_s": 2, "transfer_s": 4, "decode_s": 8}
+
+
+def test_a_refusal_cancels_the_other_half_and_costs_the_request_nothing():
+    harness = Harness("prefill-0", "decode-0")
+    request = harness.submit()
+    harness.report("prefill-0", Accepted(0), token(0, 0, 41))
+    harness.report("decode-0", Ended(0, EndReason.REFUSED), used_blocks=100)
+    assert (harness.sent[-1], list(harness.dispatcher.queue)) == (
+        ("prefill-0", Cancel(0)),
+        [request],
+    )
+    harness.report("decode-0", token(0, 1, 66))  # From an attempt that is over.
+    assert harness.sent[-1][1].generated_ids == [41]
+    assert (len(request.tokens), request.recoveries, request.failures) == (1, 0, 0)
+
+
+def test_losing_the_prefill_worker_after_the_hand_off_changes_nothing():
+    harness = Harness("prefill-0", "decode-0")
+    request = harness.submit()
+    harness.report("prefill-0", Accepted(0))
+    harness.report("decode-0", Accepted(0), KvReceived(0, 99))
+    harness.dispatcher.worker_left("prefill-0")
+    assert (request.stage, request.recoveries) == ("decode_s", 0)
+
+
+def test_the_queue_is_bounded_and_a_large_request_is_not_overtaken():
+    harness = Harness("mixed-0", blocks=10)
+    harness.report("mixed-0", used_blocks=5)
+    large, small = harness.submit(100), harness.submit(1)
+    with pytest.raises(Overloaded, match="full at 2"):
+        harness.submit()
+    assert not harness.sent
+    harness.report("mixed-0", used_blocks=0)
+    assert (large.attempt.id, small.attempt.id) == (0, 1)
+
+
+def test_a_request_with_no_worker_large_enough_lets_others_pass_and_fails_in_the_end():
+    harness = Harness("mixed-0", blocks=2)
+    large, small = harness.submit(100), harness.submit(1)
+    assert small.attempt
+    for harness.now_s in (0, STRANDED_FOR_S - 1, STRANDED_FOR_S):
+        assert large.error is None
+        harness.dispatcher.fail_stranded()
+    assert isinstance(large.error, Unavailable)
+    assert not harness.dispatcher.queue

@@ -1,0 +1,246 @@
+"""What can go wrong while KV moves between workers."""
+
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import grpc
+import pytest
+from safetensors.torch import load_file, save_file
+
+from decode_worker import service as decode_service
+from phasesplit import InvalidRequest, Unavailable
+from phasesplit.core.errors import StartupError
+from phasesplit.engine.settings import Dtype
+from phasesplit.rpc import kv_frames
+from phasesplit.rpc.kv_frames import KV_METHOD, KV_SERVICE, Kind, decode_frame
+from phasesplit.v1.worker_pb2 import FetchKvRequest
+from tests.support.checkpoints import edit_json, random_prompt, write_checkpoint
+from tests.support.cluster import Cluster, eventually, run
+from tests.support.proxy import KvProxy, Pause
+
+GREEDY = {"temperature": 0, "ignore_eos": True}
+PROMPT = random_prompt(70)
+
+
+def flip(data, index):
+    damaged = bytearray(data)
+    damaged[index] ^= 1
+    return bytes(damaged)
+
+
+FAULTS = {
+    "corrupt payload": lambda frame, data, attempt: [flip(data, -1)],
+    "corrupt range": lambda frame, data, attempt: [flip(data, 24)],
+    "missing": lambda frame, data, attempt: [],
+    "repeated": lambda frame, data, attempt: [data, data],
+    "cut short": lambda frame, data, attempt: [data[:-4]],
+    "empty": lambda frame, data, attempt: [b""],
+    "short but well signed": lambda frame, data, attempt: [
+        replace(frame, payload=frame.payload[:-4]).encode(attempt)
+    ],
+    "of another attempt": lambda frame, data, attempt: [frame.encode(attempt + 1)],
+}
+
+
+def fetch(worker, attempt_id, end_token):
+    request = FetchKvRequest(attempt_id=attempt_id, end_token=end_token).SerializeToString()
+    with grpc.insecure_channel(f"127.0.0.1:{worker.port}") as channel:
+        for data in channel.unary_stream(f"/{KV_SERVICE}/{KV_METHOD}")(request):
+            yield decode_frame(data, attempt_id)
+
+
+@pytest.mark.parametrize("nth_frame", [0, 2], ids=["first", "last"])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_bad_frame_is_detected_and_the_request_still_matches(tiny, monkeypatch, fault, nth_frame):
+    monkeypatch.setattr(kv_frames, "FRAME_BYTES", 70 * 256)  # A frame for each layer.
+    frames = iter(range(1000))
+
+    async def tamper(frame, data, attempt):
+        return FAULTS[fault](frame, data, attempt) if next(frames) == nth_frame else [data]
+
+    with Cluster(tiny) as cluster, KvProxy(cluster, tamper):
+        reply = cluster.client.generate(PROMPT, max_tokens=20, **GREEDY)
+    assert reply.token_ids == tiny.greedy(PROMPT, 20)
+    assert reply.route.recoveries == 1
+
+
+def test_a_transfer_that_always_fails_ends_in_an_error_that_names_the_cause(tiny):
+    async def corrupt(frame, data, attempt):
+        return [flip(data, -1)]
+
+    with Cluster(tiny) as cluster, KvProxy(cluster, corrupt):
+        with pytest.raises(Unavailable, match=r"failed 5 times.*checksum"):
+            cluster.client.generate(PROMPT, max_tokens=20, **GREEDY)
+
+
+def test_a_stalled_transfer_is_abandoned_but_a_slow_prefill_is_not(tiny, monkeypatch):
+    monkeypatch.setattr(decode_service, "STALL_AFTER_S", 1.0)
+    monkeypatch.setattr(kv_frames, "WAITING_EVERY_S", 0.05)
+    pause = Pause()
+
+    async def stall_once(*arguments):
+        return [arguments[1]] if pause.held else await pause(*arguments)
+
+    with Cluster(tiny) as cluster, KvProxy(cluster, stall_once):
+        assert cluster.client.generate(PROMPT, max_tokens=9, **GREEDY).route.recoveries == 1
+        cluster.gates["prefill-0"].close()
+        threading.Timer(2.5, cluster.gates["prefill-0"].open).start()
+        assert cluster.client.generate(PROMPT, max_tokens=9, **GREEDY).route.recoveries == 0
+
+
+def test_kv_of_the_first_layer_arrives_while_the_prompt_is_still_being_computed(tiny, monkeypatch):
+    monkeypatch.setattr(kv_frames, "FRAME_BYTES", 70 * 256)
+    arrived = threading.Event()
+    arrived_in_time = []
+
+    async def watch(frame, data, attempt):
+        arrived.set()
+        return [data]
+
+    with Cluster(tiny) as cluster, KvProxy(cluster, watch):
+        kernels = cluster.workers["prefill-0"].engine.executor.kernels
+        attend = kernels.attend
+
+        def attend_after_a_frame(*arguments):
+            arrived_in_time.append(arrived.wait(20))
+            return attend(*arguments)
+
+        kernels.attend = attend_after_a_frame
+        reply = cluster.client.generate(PROMPT, max_tokens=5, **GREEDY)
+    assert arrived_in_time == [True] * 3
+    assert reply.token_ids == tiny.greedy(PROMPT, 5)
+
+
+def test_a_late_frame_does_not_reach_the_next_owner_of_its_blocks(tiny):
+    pause, other = Pause(), random_prompt(70, seed=1)
+
+    async def hold_the_first(*arguments):
+        return [arguments[1]] if pause.held else await pause(*arguments)
+
+    with Cluster(tiny, kv_cache_tokens=112) as cluster, KvProxy(cluster, hold_the_first):
+        with cluster.client.stream(PROMPT, max_tokens=20, **GREEDY):
+            eventually(lambda: pause.held)
+        cluster.gates["decode-0"].close()
+        stream = cluster.client.stream(other, max_tokens=20, **GREEDY)
+        eventually(lambda: cluster.gates["decode-0"].waiting)
+        pause.resume()
+        cluster.gates["decode-0"].open()
+        assert [token for chunk in stream for token in chunk.token_ids] == tiny.greedy(other, 20)
+
+
+def test_fetching_a_released_attempt_or_beyond_its_tokens_is_an_error(split):
+    prefill = split.workers["prefill-0"]
+    split.gates["prefill-0"].close()
+    stream = split.client.stream(PROMPT, max_tokens=5, **GREEDY)
+    (attempt_id,) = eventually(lambda: list(prefill.engine.scheduler.sequences))
+    with pytest.raises(grpc.RpcError) as beyond:
+        list(fetch(prefill, attempt_id, len(PROMPT) + 1))
+    split.gates["prefill-0"].open()
+    list(stream)
+    eventually(split.is_idle)
+    with pytest.raises(grpc.RpcError) as released:
+        list(fetch(prefill, attempt_id, len(PROMPT)))
+    assert beyond.value.code() == grpc.StatusCode.OUT_OF_RANGE
+    assert released.value.code() == grpc.StatusCode.NOT_FOUND
+
+
+def test_an_empty_range_still_ends_with_the_first_token(tiny):
+    pause = Pause()
+    with Cluster(tiny) as cluster, KvProxy(cluster, pause):
+        with cluster.client.stream(PROMPT, max_tokens=5, **GREEDY) as stream:
+            next(stream)  # The first token does not wait for the transfer.
+            (attempt_id,) = cluster.dispatcher.active
+            frames = list(fetch(cluster.workers["prefill-0"], attempt_id, 0))
+    assert [frame.kind for frame in frames] == [Kind.HEADER, Kind.FIRST_TOKEN]
+
+
+def test_a_paused_receiver_holds_up_the_sender_and_nothing_is_freed_early(tmp_path, monkeypatch):
+    # 2,000 tokens make 98 MB of KV, far more than gRPC buffers.
+    shape = {"num_hidden_layers": 24, "num_attention_heads": 1, "num_key_value_heads": 1}
+    wide = write_checkpoint(tmp_path, head_dim=256, initializer_range=0.05, **shape)
+    prompt, pause, read_bytes = random_prompt(2000), Pause(), []
+    with Cluster(wide) as cluster, KvProxy(cluster, pause):
+        staging = cluster.workers["prefill-0"].engine.staging
+        read = staging.read
+
+        def counted_read(blocks, layers, tokens, *rest):
+            read_bytes.append(len(layers) * len(tokens) * staging.shape.row_bytes)
+            return read(blocks, layers, tokens, *rest)
+
+        staging.read = counted_read
+        monkeypatch.setattr(decode_service, "STALL_AFTER_S", 200)
+        stream = cluster.client.stream(prompt, max_tokens=4, **GREEDY)
+        next(stream)
+        read_while_paused = sum(read_bytes)
+        assert cluster.state_of("prefill-0").used_blocks == 125
+        pause.resume()
+        list(stream)
+    assert read_while_paused < sum(read_bytes) / 3
+    assert (stream.reply.token_ids, stream.reply.route.recoveries) == (wide.greedy(prompt, 4), 0)
+
+
+@pytest.mark.parametrize("stage", ["queue", "prefill", "transfer", "decode"])
+def test_leaving_at_any_stage_stops_the_work_and_frees_everything(tiny, stage):
+    pause = Pause()
+    with Cluster(tiny, kv_cache_tokens=2048, step_tokens=32) as cluster, KvProxy(cluster, pause):
+        gate = cluster.gates["decode-0" if stage == "decode" else "prefill-0"]
+        if stage != "transfer":
+            gate.close()
+            pause.resume()
+        streams = [cluster.client.stream(random_prompt(1100), max_tokens=900, **GREEDY)]
+        eventually(lambda: pause.held if stage == "transfer" else gate.waiting)
+        if stage == "queue":
+            streams.append(cluster.client.stream(random_prompt(1100), max_tokens=9))
+            eventually(lambda: cluster.client.status().queued)
+            streams.pop().close()
+            eventually(lambda: not cluster.client.status().queued)
+        (request,) = cluster.dispatcher.active.values()
+        streams.pop().close()
+        eventually(lambda: not cluster.dispatcher.active)
+        gate.open()
+        eventually(cluster.is_idle)
+        assert len(request.tokens) <= 1
+
+
+@pytest.mark.parametrize("field", ["weights", "dtype", "rope", "max_model_len"])
+def test_a_worker_that_differs_is_refused_with_the_fields_name(tiny, tmp_path, field):
+    model = shutil.copytree(tiny.folder, tmp_path / "model")
+    if field == "weights":
+        tensors = load_file(model / "model.safetensors")
+        tensors["model.layers.1.self_attn.k_proj.weight"][0, 0] += 1
+        save_file(tensors, model / "model.safetensors")
+    elif field == "rope":
+        edit_json(model / "config.json", rope_parameters={"rope_theta": 20_000})
+    settings = {"dtype": {"dtype": Dtype.FLOAT16}, "max_model_len": {"max_model_len": 100}}
+    with Cluster(tiny, dtype=Dtype.BFLOAT16) as cluster:
+        cluster.add_worker("decode-1", model, **settings.get(field, {}))
+        with pytest.raises(
+            StartupError, match=f"decode-1.*differs from the rest: {field} is [^;]*$"
+        ):
+            run(cluster.router.wait_until_ready())
+        assert cluster.state_of("decode-1").state == "refused"
+        assert cluster.client.generate([5], max_tokens=3).route.decode_worker == "decode-0"
+
+
+def test_kv_from_a_worker_with_another_fingerprint_is_not_used(tiny):
+    with Cluster(tiny) as cluster:
+        sender = cluster.workers["prefill-0"].engine
+        sender.fingerprint = {**sender.fingerprint, "dtype": "float16"}
+        with pytest.raises(Unavailable, match="another model: dtype is float16"):
+            cluster.client.generate(PROMPT, max_tokens=20, **GREEDY)
+
+
+@pytest.mark.parametrize("pools", [(1, 1, 0), (0, 0, 2), (1, 0, 1), (0, 1, 1), (1, 1, 2)])
+def test_four_six_block_prompts_all_finish_in_pools_of_ten(tiny, pools):
+    prompts = [random_prompt(96, seed) for seed in range(4)]
+    with Cluster(tiny, *pools, kv_cache_tokens=160) as cluster, ThreadPoolExecutor(4) as pool:
+        replies = pool.map(lambda p: cluster.client.generate(p, max_tokens=64, **GREEDY), prompts)
+        assert [reply.token_ids for reply in replies] == [tiny.greedy(p, 64) for p in prompts]
+
+
+def test_a_request_that_can_never_fit_is_refused_with_its_size_and_the_limit(tiny):
+    with Cluster(tiny, kv_cache_tokens=160) as cluster:
+        with pytest.raises(InvalidRequest, match=r"make 161, but a worker's KV pool holds 160"):
+            cluster.client.generate(random_prompt(100), max_tokens=61)
