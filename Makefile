@@ -8,8 +8,9 @@ STUBS_OUT ?= .
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
+	@echo 'Installing into .venv, which takes a few minutes the first time.'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 serve: install
@@ -30,7 +31,7 @@ bench: install
 # Stubs refuse a grpcio or protobuf older than their generator, so it is the oldest supported.
 .venv-stubs/installed:
 	$(PYTHON) -m venv .venv-stubs
-	.venv-stubs/bin/python -m pip install grpcio-tools==1.71.0 mypy-protobuf==3.6.0
+	.venv-stubs/bin/python -m pip install --quiet grpcio-tools==1.71.0 mypy-protobuf==3.6.0
 	touch $@
 
 stubs: .venv-stubs/installed

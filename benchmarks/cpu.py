@@ -15,6 +15,7 @@ from phasesplit import AsyncClient
 from phasesplit.engine.settings import WORKER_OVERHEAD_BYTES, Device, Dtype, EngineSettings
 from phasesplit.model import source
 from phasesplit.model.config import read_config
+from phasesplit.rpc.kv_frames import FRAME_BYTES
 
 _ON_CPU = ("--device", "cpu", "--dtype", "bfloat16")
 _STEPS = 32
@@ -81,11 +82,18 @@ def compare_transfer(model: str, rounds: int) -> None:
     with running(*worker) as first, running(*worker) as second:
         with linked(first) as prefill, linked(second) as decode:
             hand_off = HandOff(prefill, decode, prompt_tokens=2048)
-            pairs = [
-                (hand_off.bytes_per_s(10**9), tcp_bytes_per_s(10**9)) for _ in range(3 * rounds)
+            samples = [
+                (
+                    hand_off.bytes_per_s(10**9),
+                    tcp_bytes_per_s(10**9, hand_off.kv_bytes),
+                    tcp_bytes_per_s(10**9, FRAME_BYTES),
+                )
+                for _ in range(3 * rounds)
             ]
-    ours, tcp = map(median, zip(*pairs, strict=True))
-    print(f"\nKV transfer {ours / 1e9:.2f} GB/s, plain TCP {tcp / 1e9:.2f} GB/s: {ours / tcp:.2f}")
+    ours, *baselines = map(median, zip(*samples, strict=True))
+    print(f"\nKV hand-off of {hand_off.kv_bytes / 1e6:.0f} MB: {ours / 1e9:.2f} GB/s")
+    for name, tcp in zip(("a buffer of that size", "1 MiB in cache"), baselines, strict=True):
+        print(f"  {ours / tcp:.2f} of plain TCP sending {name} ({tcp / 1e9:.2f} GB/s)")
 
 
 def measure_memory(model: str) -> None:

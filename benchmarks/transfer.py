@@ -13,7 +13,6 @@ import grpc
 from phasesplit.core.events import Command, Ended, EndReason, Event, Job, KvReceived, Token
 from phasesplit.core.sampling import Sampling
 from phasesplit.rpc.channels import CHANNEL_OPTIONS
-from phasesplit.rpc.kv_frames import FRAME_BYTES
 from phasesplit.rpc.link_messages import decode_report, encode_commands
 from phasesplit.v1.worker_pb2 import Commands
 from phasesplit.v1.worker_pb2_grpc import WorkerStub
@@ -55,36 +54,40 @@ class HandOff:
         prefill.send(Job(1, prompt, [], sampling, hands_off=True))
         prefill.wait_for(Token)
         self.job = Job(1, prompt, [], sampling, kv_source=prefill.address)
-        self.bytes_per_s(1)  # Opens the connections and touches the pool's pages.
+        self.kv_bytes = self.once()  # Also opens the connections and touches the pool's pages.
+
+    def once(self) -> int:
+        self._decode.send(self.job)
+        kv_bytes = self._decode.wait_for(KvReceived).kv_bytes
+        self._decode.wait_for(Ended)
+        return kv_bytes
 
     def bytes_per_s(self, total_bytes: int) -> float:
         """From the command to the report that the KV is verified and in the pool."""
         moved_bytes, began_s = 0, time.perf_counter()
         while moved_bytes < total_bytes:
-            self._decode.send(self.job)
-            moved_bytes += self._decode.wait_for(KvReceived).kv_bytes
-            self._decode.wait_for(Ended)
+            moved_bytes += self.once()
         return moved_bytes / (time.perf_counter() - began_s)
 
 
-def tcp_bytes_per_s(total_bytes: int) -> float:
-    """Between two processes, from and into one buffer that stays in cache: TCP at its best."""
-    frames = total_bytes // FRAME_BYTES
+def tcp_bytes_per_s(total_bytes: int, buffer_bytes: int) -> float:
+    """Send one buffer again and again to another process. A small one never leaves the cache."""
+    repeats, buffer = total_bytes // buffer_bytes, memoryview(bytearray(b"x" * buffer_bytes))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         spawn = multiprocessing.get_context("spawn")
-        sender = spawn.Process(target=_send, args=(listener.getsockname(), frames))
+        sender = spawn.Process(target=_send, args=(listener.getsockname(), buffer_bytes, repeats))
         sender.start()
         with listener.accept()[0] as connection:
-            buffer, began_s = bytearray(FRAME_BYTES), time.perf_counter()
-            while connection.recv_into(buffer):
-                pass
+            began_s = time.perf_counter()
+            for _ in range(repeats):
+                assert connection.recv_into(buffer, 0, socket.MSG_WAITALL) == buffer_bytes
             elapsed_s = time.perf_counter() - began_s
         sender.join()
-    return frames * FRAME_BYTES / elapsed_s
+    return repeats * buffer_bytes / elapsed_s
 
 
-def _send(address: tuple[str, int], frames: int) -> None:
-    frame = b"x" * FRAME_BYTES
+def _send(address: tuple[str, int], buffer_bytes: int, repeats: int) -> None:
+    buffer = b"x" * buffer_bytes
     with socket.create_connection(address) as connection:
-        for _ in range(frames):
-            connection.sendall(frame)
+        for _ in range(repeats):
+            connection.sendall(buffer)

@@ -8,6 +8,7 @@ import grpc
 from phasesplit.core.events import EndReason, Job
 from phasesplit.core.fingerprint import differences
 from phasesplit.core.sampling import Sampled
+from phasesplit.engine.batch import slots_of
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.sequence import Sequence
 from phasesplit.rpc.channels import open_channel
@@ -59,7 +60,7 @@ class DecodeService:
 
     async def _fetch(self, sequence: Sequence) -> Sampled:
         job, staging = sequence.job, self._engine.staging
-        tokens = range(sequence.known_tokens)
+        tokens, slots = range(sequence.known_tokens), slots_of(sequence.blocks)
         coverage = Coverage(range(staging.shape.layers), tokens, staging.shape.row_bytes)
         request = worker_pb2.FetchKvRequest(attempt_id=job.attempt_id, end_token=tokens.stop)
         call = self._call(job.kv_source, request)
@@ -68,7 +69,8 @@ class DecodeService:
             while (frame := await _next_frame(call, job.attempt_id)).kind != Kind.FIRST_TOKEN:
                 if frame.kind != Kind.WAITING:
                     coverage.add(frame)
-                    await staging.write(sequence.blocks, frame.layers, frame.tokens, frame.payload)
+                    targets = slots[frame.tokens.start : frame.tokens.stop]
+                    await staging.write(frame.layers, targets, frame.payload)
         finally:
             call.cancel()
         coverage.check_complete()

@@ -6,12 +6,15 @@ from collections.abc import Awaitable, Callable
 import grpc
 
 from phasesplit.core.events import Job
+from phasesplit.engine.batch import slots_of
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.sequence import Sequence
 from phasesplit.rpc import kv_frames
 from phasesplit.rpc.kv_frames import Frame, Kind, frame_extents
 from phasesplit.rpc.link_messages import encode_sampled
 from phasesplit.v1.worker_pb2 import FetchKvRequest, KvHeader
+
+WAITING_EVERY_S = 1.0
 
 Write = Callable[[bytes], Awaitable[None]]
 
@@ -59,6 +62,7 @@ class _Sender:
         self._engine = engine
         self._sequence = sequence
         self._progress = engine.progress[sequence]
+        self._slots = slots_of(sequence.blocks)
         self._write = write
 
     async def send(self, tokens: range) -> None:
@@ -79,7 +83,8 @@ class _Sender:
 
     async def _send_rows(self, layers: range, tokens: range) -> None:
         await self._until_stored(layers[-1], tokens.stop)
-        async with self._engine.staging.read(self._sequence.blocks, layers, tokens) as rows:
+        slots = self._slots[tokens.start : tokens.stop]
+        async with self._engine.staging.read(layers, slots) as rows:
             data = Frame(Kind.ROWS, rows, layers, tokens).encode(self._sequence.job.attempt_id)
         await self._write(data)
 
@@ -87,7 +92,7 @@ class _Sender:
         await self._until(lambda: self._progress.stored_tokens[layer] >= tokens)
 
     async def _until(self, condition: Callable[[], object]) -> None:
-        while not await self._progress.wait_for(condition, kv_frames.WAITING_EVERY_S):
+        while not (condition() or await self._progress.wait_for(condition, WAITING_EVERY_S)):
             await self._send(Frame(Kind.WAITING))
 
     async def _send(self, frame: Frame) -> None:

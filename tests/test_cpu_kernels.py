@@ -34,14 +34,14 @@ def checkpoint(tmp_path_factory):
     return write_checkpoint(folder, dtype=torch.bfloat16, initializer_range=0.1, **shape)
 
 
-@pytest.mark.parametrize("rows", [0, 1, 2, 3, 4, 5, 6, 7, 100])
 @pytest.mark.parametrize(("outputs", "inputs"), [(16, 2), (64, 64), (112, 130), (37, 33)])
-def test_products_of_small_integers_are_exact(kernels, rows, outputs, inputs):
+def test_products_of_small_integers_are_exact(kernels, outputs, inputs):
     generator = torch.Generator().manual_seed(0)
     weight = torch.randint(-50, 50, (outputs, inputs), generator=generator)
-    x = torch.randint(-50, 50, (rows, inputs), generator=generator)
-    actual = kernels.linear(x.float().numpy(), kernels.pack(weight.float(), None))
-    assert np.array_equal(actual, x @ weight.T)
+    matrix = kernels.pack(weight.float(), None)
+    for rows in (*range(8), 100):
+        x = torch.randint(-50, 50, (rows, inputs), generator=generator)
+        assert np.array_equal(kernels.linear(x.float().numpy(), matrix), x @ weight.T)
 
 
 def test_logits_and_kv_are_the_same_bits_in_any_batch_chunk_or_thread_count(kernels, checkpoint):

@@ -16,6 +16,7 @@ from phasesplit.engine.settings import Dtype
 from phasesplit.rpc import kv_frames
 from phasesplit.rpc.kv_frames import KV_METHOD, KV_SERVICE, Kind, decode_frame
 from phasesplit.v1.worker_pb2 import FetchKvRequest
+from prefill_worker import service as prefill_service
 from tests.support.checkpoints import edit_json, random_prompt, write_checkpoint
 from tests.support.cluster import Cluster, eventually, run
 from tests.support.proxy import KvProxy, Pause
@@ -77,7 +78,7 @@ def test_a_transfer_that_always_fails_ends_in_an_error_that_names_the_cause(tiny
 
 def test_a_stalled_transfer_is_abandoned_but_a_slow_prefill_is_not(tiny, monkeypatch):
     monkeypatch.setattr(decode_service, "STALL_AFTER_S", 1.0)
-    monkeypatch.setattr(kv_frames, "WAITING_EVERY_S", 0.05)
+    monkeypatch.setattr(prefill_service, "WAITING_EVERY_S", 0.05)
     pause = Pause()
 
     async def stall_once(*arguments):
@@ -165,9 +166,9 @@ def test_a_paused_receiver_holds_up_the_sender_and_nothing_is_freed_early(tmp_pa
         staging = cluster.workers["prefill-0"].engine.staging
         read = staging.read
 
-        def counted_read(blocks, layers, tokens, *rest):
-            read_bytes.append(len(layers) * len(tokens) * staging.shape.row_bytes)
-            return read(blocks, layers, tokens, *rest)
+        def counted_read(layers, slots, *rest):
+            read_bytes.append(len(layers) * len(slots) * staging.shape.row_bytes)
+            return read(layers, slots, *rest)
 
         staging.read = counted_read
         monkeypatch.setattr(decode_service, "STALL_AFTER_S", 200)

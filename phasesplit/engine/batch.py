@@ -12,11 +12,10 @@ from phasesplit.kernels.interface import Batch
 Ints = NDArray[np.int32]
 
 
-def slots_of(blocks: Sequence[int], tokens: range) -> Ints:
-    positions = np.arange(tokens.start, tokens.stop, dtype=np.int32)
-    first_block = tokens.start // BLOCK_TOKENS
-    table = np.array(blocks[first_block : blocks_for(tokens.stop)], np.int32)
-    return table[positions // BLOCK_TOKENS - first_block] * BLOCK_TOKENS + positions % BLOCK_TOKENS
+def slots_of(blocks: Sequence[int]) -> Ints:
+    """Return the cache slot of every position that the blocks hold."""
+    firsts = np.array(blocks, np.int32)[:, None] * BLOCK_TOKENS
+    return (firsts + np.arange(BLOCK_TOKENS, dtype=np.int32)).ravel()
 
 
 def lay_out(step: Step) -> Batch[Ints]:

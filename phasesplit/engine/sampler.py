@@ -17,6 +17,8 @@ from phasesplit.core.sampling import Sampled, Sampling, TokenLogprob
 
 # Below this, dividing by the temperature overflows, and the choice is the greedy one anyway.
 _GREEDY_BELOW = 1e-5
+# Sampling makes several copies of its rows. A few at a time stay small and in the CPU's cache.
+_CPU_GROUP_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,17 @@ class Choices:
 
 def sample(logits: Tensor, rows: Sequence[Row], last_ids: Tensor) -> Choices:
     """Choose a token for each row of `logits`, which this overwrites."""
+    likeliest = min(max((row.sampling.logprobs or 0 for row in rows), default=0), logits.shape[1])
+    if not logits.is_cpu or len(rows) <= _CPU_GROUP_ROWS:
+        return Choices(*_sample(logits, rows, last_ids, likeliest))
+    groups = [slice(row, row + _CPU_GROUP_ROWS) for row in range(0, len(rows), _CPU_GROUP_ROWS)]
+    parts = [_sample(logits[group], rows[group], last_ids[group], likeliest) for group in groups]
+    return Choices(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def _sample(
+    logits: Tensor, rows: Sequence[Row], last_ids: Tensor, likeliest: int
+) -> tuple[Tensor, Tensor, Tensor]:
     logits = logits.float()
     asking = [index for index, row in enumerate(rows) if row.sampling.logprobs is not None]
     asked = _beside(logits, asking, np.int64)
@@ -63,10 +76,9 @@ def sample(logits: Tensor, rows: Sequence[Row], last_ids: Tensor) -> Choices:
         drawn = _beside(logits, drawing, np.int64)
         weights = probabilities(logits.index_select(0, drawn), [rows[i].sampling for i in drawing])
         token_ids.index_copy_(0, drawn, _draw(weights, [rows[index] for index in drawing]))
-    most = max((row.sampling.logprobs or 0 for row in rows), default=0)
-    likeliest = logprobs.topk(min(most, logits.shape[1]))
+    top = logprobs.topk(likeliest)
     chosen = logprobs.gather(1, token_ids.index_select(0, asked)[:, None])
-    return Choices(token_ids, torch.cat([chosen, likeliest.values], 1), likeliest.indices)
+    return token_ids, torch.cat([chosen, top.values], 1), top.indices
 
 
 def probabilities(logits: Tensor, options: Sequence[Sampling]) -> Tensor:

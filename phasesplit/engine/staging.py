@@ -1,14 +1,17 @@
 """Moves KV between the cache and the bytes of a frame."""
 
-from collections.abc import AsyncIterator, Sequence
+import warnings
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-import numpy as np
 import torch
 
-from phasesplit.engine.batch import slots_of
+from phasesplit.engine.batch import Ints
 from phasesplit.kernels.interface import KvCache
 from phasesplit.rpc.kv_frames import FRAME_BYTES
+
+# A frame is wrapped in a tensor only to be read.
+warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
 
 
 class Staging:
@@ -18,16 +21,11 @@ class Staging:
         self._buffer = torch.empty(max(FRAME_BYTES, cache.shape.row_bytes), dtype=torch.uint8)
 
     @asynccontextmanager
-    async def read(
-        self, blocks: Sequence[int], layers: range, tokens: range
-    ) -> AsyncIterator[memoryview]:
-        rows = self._buffer[: len(layers) * len(tokens) * self.shape.row_bytes]
-        self._cache.gather(layers, torch.from_numpy(slots_of(blocks, tokens)), rows)
+    async def read(self, layers: range, slots: Ints) -> AsyncIterator[memoryview]:
+        rows = self._buffer[: len(layers) * len(slots) * self.shape.row_bytes]
+        self._cache.gather(layers, torch.from_numpy(slots), rows)
         yield rows.numpy().data
 
-    async def write(
-        self, blocks: Sequence[int], layers: range, tokens: range, payload: memoryview | bytes
-    ) -> None:
-        rows = self._buffer[: len(payload)]
-        np.copyto(rows.numpy(), np.frombuffer(payload, np.uint8))
-        self._cache.scatter(layers, torch.from_numpy(slots_of(blocks, tokens)), rows)
+    async def write(self, layers: range, slots: Ints, payload: memoryview | bytes) -> None:
+        rows = torch.frombuffer(payload, dtype=torch.uint8)
+        self._cache.scatter(layers, torch.from_numpy(slots), rows)

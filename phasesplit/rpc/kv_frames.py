@@ -5,6 +5,7 @@ follows it, then as 32-bit numbers the kind, the layers (start, stop, step) and 
 stop). The checksum is seeded with the attempt's id, so a frame of another attempt fails it.
 """
 
+import math
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,7 +20,6 @@ KV_METHOD = "FetchKv"
 LAYOUT = "layers, tokens, keys then values, heads, head size; frame version 1"
 FRAME_BYTES = 1 << 20
 """The payload size at which Python's gRPC is quickest."""
-WAITING_EVERY_S = 1.0
 
 _CHECKSUM = struct.Struct("<Q")
 _FIELDS = struct.Struct("<6I")
@@ -76,7 +76,8 @@ def decode_frame(data: bytes, attempt_id: int) -> Frame:
 def frame_extents(layers: range, tokens: range, row_bytes: int) -> Iterator[tuple[range, range]]:
     """Cut layers x tokens into frames, in the order in which a step computes them."""
     frame_rows = max(1, FRAME_BYTES // row_bytes)
-    frame_tokens = min(len(tokens), frame_rows)
+    pieces = math.ceil(len(tokens) / frame_rows)
+    frame_tokens = math.ceil(len(tokens) / pieces)
     frame_layers = frame_rows // frame_tokens
     for layer in range(0, len(layers), frame_layers):
         for token in range(0, len(tokens), frame_tokens):

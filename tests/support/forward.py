@@ -61,7 +61,7 @@ class Forward:
         self.cache.scatter(range(self.shape.layers), slots, self._rows(len(slots)).fill_(0xFF))
 
     def _kv(self, sequence):
-        slots = torch.from_numpy(slots_of(sequence.blocks, range(sequence.length)))
+        slots = torch.from_numpy(slots_of(sequence.blocks)[: sequence.length])
         rows = self._rows(sequence.length)
         self.cache.gather(range(self.shape.layers), slots.to(self.kernels.device), rows)
         return rows.cpu()
