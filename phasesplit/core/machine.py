@@ -50,7 +50,7 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.malloc_trim(0)  # What start-up has freed will not be wanted again.
         libc.mallopt(_M_MMAP_THRESHOLD, 8 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 16 << 20)
 
 
 def format_bytes(size_bytes: float) -> str:
