@@ -3,7 +3,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 STUBS_OUT ?= .
 
-.PHONY: install serve test lint bench stubs check-stubs
+# On a machine that has everything already and no network: make check-cuda USE=python3
+USE ?= $(BIN)/python
+NEEDS := $(if $(filter $(BIN)/python,$(USE)),install)
+
+.PHONY: install serve test lint check-cuda bench bench-cuda stubs check-stubs
 
 install: .venv/installed
 
@@ -24,6 +28,12 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+check-cuda: $(NEEDS)
+	$(USE) -m pytest tests/cuda $(ARGS)
+
+bench-cuda: $(NEEDS)
+	$(USE) -m benchmarks.gpu $(ARGS)
 
 bench: install
 	$(BIN)/python -m benchmarks.cpu --model $(MODEL) $(ARGS)

@@ -12,7 +12,7 @@ from statistics import median
 from benchmarks.processes import running
 from benchmarks.transfer import HandOff, linked, tcp_bytes_per_s
 from phasesplit import AsyncClient
-from phasesplit.engine.settings import WORKER_OVERHEAD_BYTES, Device, Dtype, EngineSettings
+from phasesplit.engine.settings import WORKER_OVERHEAD_BYTES, Dtype, EngineSettings
 from phasesplit.model import source
 from phasesplit.model.config import read_config
 from phasesplit.rpc.kv_frames import FRAME_BYTES
@@ -34,7 +34,7 @@ def compare_engines(model: str, rounds: int) -> None:
     cpus = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {max(cpus)})  # Threads and processes started from here inherit it.
     torch.set_num_threads(1)
-    ours = Phasesplit(load_engine(model, EngineSettings(Device.CPU, Dtype.BFLOAT16, threads=1)))
+    ours = Phasesplit(load_engine(model, EngineSettings("cpu", Dtype.BFLOAT16, threads=1)))
     rates: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     with tempfile.TemporaryDirectory() as scratch:
         weights = Path(scratch, "model.gguf")

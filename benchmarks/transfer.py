@@ -25,6 +25,8 @@ class Link:
 
     def __init__(self, address: str, channel: grpc.Channel) -> None:
         self.address = address
+        self.positions: dict[int, int] = {}
+        """Of the last token read for each attempt."""
         self._outbox: SimpleQueue[Commands] = SimpleQueue()
         self._outbox.put(Commands())
         call = WorkerStub(channel).Link(iter(self._outbox.get, None))
@@ -33,10 +35,14 @@ class Link:
     def send(self, *commands: Command) -> None:
         self._outbox.put(encode_commands(commands))
 
-    def wait_for(self, kind: type[Wanted]) -> Wanted:
-        while not isinstance(event := next(self._events), kind):
-            assert not isinstance(event, Ended) or event.reason <= EndReason.CANCELLED, event
-        return event
+    def wait_for(self, kind: type[Wanted], attempt_id: int = 1) -> Wanted:
+        while True:
+            event = next(self._events)
+            assert not isinstance(event, Ended) or event.reason == EndReason.FINISHED, event
+            if isinstance(event, Token):
+                self.positions[event.attempt_id] = event.position
+            if isinstance(event, kind) and event.attempt_id == attempt_id:
+                return event
 
 
 @contextmanager

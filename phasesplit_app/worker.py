@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 
 import grpc
 
@@ -12,6 +13,9 @@ from phasesplit.rpc.channels import open_server
 from phasesplit.rpc.link_messages import decode_command, encode_report
 from phasesplit.v1 import worker_pb2, worker_pb2_grpc
 from prefill_worker.service import PrefillService
+
+# By default a thread may keep the GIL for 5 ms, which is a whole step on a GPU.
+_GIL_TURN_S = 0.0005
 
 LinkContext = grpc.aio.ServicerContext[worker_pb2.Commands, worker_pb2.WorkerMessage]
 
@@ -28,6 +32,7 @@ class Worker:
 
     async def run(self) -> None:
         """Serve until cancelled, or until the engine fails."""
+        sys.setswitchinterval(_GIL_TURN_S)
         await self._server.start()
         try:
             await self.engine.run()
@@ -82,5 +87,5 @@ class Worker:
             pid=os.getpid(),
             total_blocks=self.engine.scheduler.pool.total_blocks,
             max_sequences=self.engine.scheduler.max_sequences,
-            max_model_len=self.engine.max_model_len,
+            max_model_len=self.engine.executor.decoder.max_positions,
         )

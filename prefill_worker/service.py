@@ -40,12 +40,14 @@ class PrefillService:
         sequence = self._engine.scheduler.sequences.get(request.attempt_id)
         if sequence is None or sequence not in self._engine.progress:
             await context.abort(grpc.StatusCode.NOT_FOUND, "the attempt's KV is not held here")
-        if not request.start_token <= request.end_token <= sequence.known_tokens:
-            detail = f"the attempt has only {sequence.known_tokens} tokens"
+        all_layers = range(self._engine.staging.shape.layers)
+        layers = all_layers[request.first_layer :: request.layer_step or 1]
+        if not layers or not request.start_token <= request.end_token <= sequence.known_tokens:
+            detail = f"the attempt has {len(all_layers)} layers of {sequence.known_tokens} tokens"
             await context.abort(grpc.StatusCode.OUT_OF_RANGE, detail)
         sender = _Sender(self._engine, sequence, context.write)
         tokens = range(request.start_token, request.end_token)
-        transfer = self._engine.start_transfer(sequence, sender.send(tokens))
+        transfer = self._engine.start_transfer(sequence, sender.send(layers, tokens))
         try:
             await asyncio.wait([transfer])
         finally:
@@ -65,10 +67,9 @@ class _Sender:
         self._slots = slots_of(sequence.blocks)
         self._write = write
 
-    async def send(self, tokens: range) -> None:
+    async def send(self, layers: range, tokens: range) -> None:
         header = KvHeader(fingerprint=self._engine.fingerprint)
         await self._send(Frame(Kind.HEADER, header.SerializeToString()))
-        layers = range(self._engine.staging.shape.layers)
         while tokens:
             # Take all that has reached the first layer, and follow it through the others.
             await self._until_stored(layers[0], tokens.start + 1)
@@ -83,10 +84,13 @@ class _Sender:
 
     async def _send_rows(self, layers: range, tokens: range) -> None:
         await self._until_stored(layers[-1], tokens.stop)
-        slots = self._slots[tokens.start : tokens.stop]
-        async with self._engine.staging.read(layers, slots) as rows:
-            data = Frame(Kind.ROWS, rows, layers, tokens).encode(self._sequence.job.attempt_id)
-        await self._write(data)
+        staging = self._engine.staging
+
+        def encode() -> bytes:
+            with staging.read(layers, self._slots[tokens.start : tokens.stop]) as rows:
+                return Frame(Kind.ROWS, rows, layers, tokens).encode(self._sequence.job.attempt_id)
+
+        await self._write(await staging.run(encode))
 
     async def _until_stored(self, layer: int, tokens: int) -> None:
         await self._until(lambda: self._progress.stored_tokens[layer] >= tokens)

@@ -119,6 +119,7 @@ class Dispatcher:
         generated_ids = [token.token_id for token in request.tokens]
         attempt = request.attempt = Attempt(next(self._attempt_ids), *placement, generated_ids)
         self.active[attempt.id] = request
+        request.stranded_since_s = None
         request.enter("prefill_s", self._clock_s())
         # Both are promised at once, so two requests can never each hold what the other needs.
         for worker in placement:

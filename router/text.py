@@ -13,9 +13,10 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, preceding_ids: Sequence[int]) -> None:
         """`preceding_ids` let SentencePiece keep the space that begins a continuation."""
         self._tokenizer = tokenizer
-        self._context_ids = list(preceding_ids[-_CONTEXT_TOKENS:])
-        while self._decode(self._context_ids).endswith(_INCOMPLETE):
-            self._context_ids.pop()
+        # The longest recent run of whole characters. Either end may fall inside one.
+        recent = list(preceding_ids[-_CONTEXT_TOKENS:])
+        runs = (recent[start:end] for end in range(len(recent), 0, -1) for start in range(end))
+        self._context_ids = next((ids for ids in runs if _INCOMPLETE not in self._decode(ids)), [])
         self._held_ids: list[int] = []
         self._stream = DecodeStream(self._context_ids, skip_special_tokens=True)
 

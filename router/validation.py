@@ -70,8 +70,9 @@ class Validator:
             values["max_tokens"] = max(1, min(wanted, room_tokens))
         if values["max_tokens"] > room_tokens:
             limit = "the context" if limit_tokens == context_tokens else "a worker's KV pool"
+            reply = "max_tokens" if "max_tokens" in given else "a reply"
             raise InvalidRequest(
-                f"The prompt's {len(prompt_ids)} tokens plus max_tokens of {values['max_tokens']} "
+                f"The prompt's {len(prompt_ids)} tokens plus {reply} of {values['max_tokens']} "
                 f"make {len(prompt_ids) + values['max_tokens']}, but {limit} holds {limit_tokens}."
             )
         self._check_token_ids("The prompt", prompt_ids)

@@ -1,9 +1,11 @@
 """The two clients."""
 
+import asyncio
 import inspect
 import socket
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -78,6 +80,24 @@ def test_breaking_out_of_an_async_loop_cancels(split):
     eventually(lambda: not split.dispatcher.active)
     run(kept.aclose())
     run(client.close())
+
+
+def test_closing_a_stream_from_elsewhere_just_ends_the_readers_loop(split):
+    async def read_until_closed():
+        async with AsyncClient(split.address) as client:
+            stream = client.stream([5], max_tokens=99, **GREEDY)
+            await anext(stream)
+            reader = asyncio.ensure_future(anext(stream, "ended"))
+            await asyncio.sleep(0.05)
+            await stream.aclose()
+            return await reader
+
+    split.gates["decode-0"].close()
+    assert run(read_until_closed()) == "ended"
+    stream = split.client.stream([5], max_tokens=99, **GREEDY)
+    next(stream)
+    threading.Timer(0.05, stream.close).start()
+    assert list(stream) == []
 
 
 def test_no_server_is_a_typed_error_that_names_the_address():

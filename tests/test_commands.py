@@ -76,6 +76,17 @@ def test_embedded_ray_contacts_nothing_outside_and_replaces_a_killed_worker(tiny
     assert set(contacted) <= LOOPBACK
 
 
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_while_ray_is_starting_leaves_nothing(tiny, number):
+    with Server("serve", tiny, "--port", 0) as server:
+        # More than the head's own services: the raylet has begun to start its agents.
+        family = eventually(lambda: len(found := server.family()) > 7 and found, timeout_s=120)
+        server.process.send_signal(number)
+        server.process.wait()
+        assert not any(map(is_alive, family))
+        assert "Traceback" not in server.log
+
+
 def test_workers_and_a_router_serve_without_ray(tiny):
     arguments = ("worker", tiny, "--port", 0, "--dtype", "float32")
     with Server(*arguments) as prefill, Server(*arguments) as decode:
@@ -128,6 +139,8 @@ def test_a_model_that_cannot_load_gives_a_short_message(tiny, tmp_path, changes,
     [
         (["serve", "model", "--decode", 0], "leaves a phase with no worker"),
         (["serve", "./missing", "--port", 0], "not a folder"),
+        (["worker", "configs/llama-3-8b", "--port", 0, "--device", "cuda:99"], "--device cpu"),
+        (["worker", "configs/llama-3-8b", "--port", 0, "--device", "abacus"], "'abacus'"),
         (["router", "model"], "Give --prefill"),
         (["router", "model", "--mixed", "2"], "HOST:PORT, not '2'"),
     ],

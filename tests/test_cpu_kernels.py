@@ -5,8 +5,10 @@ import pytest
 import torch
 from transformers import LlamaForCausalLM
 
+from phasesplit.engine.self_check import check_kernels
 from phasesplit.kernels.cpu import jit, linear, pointwise
 from phasesplit.kernels.cpu.backend import CpuKernels
+from phasesplit.model.config import read_config
 from tests.support.checkpoints import random_prompt, write_checkpoint
 from tests.support.forward import Forward
 
@@ -66,6 +68,11 @@ def test_the_error_is_within_that_of_transformers_in_the_same_dtype(kernels, che
         their_error = (theirs(torch.tensor([prompt])).logits[0].float() - exact).abs().mean()
     our_error = (Forward(checkpoint, kernels).logits(prompt) - exact).abs().mean()
     assert our_error <= max(1.5 * their_error, 1e-5)
+
+
+@pytest.mark.parametrize("window", [1, 16, 21, 140])
+def test_a_sliding_window_matches_the_reference(kernels, checkpoint, window):
+    check_kernels(kernels, read_config(checkpoint.folder), window=window)
 
 
 def test_silu_is_accurate_over_the_whole_range():

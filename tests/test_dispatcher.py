@@ -120,6 +120,17 @@ def test_the_queue_is_bounded_and_a_large_request_is_not_overtaken():
     assert (large.attempt.id, small.attempt.id) == (0, 1)
 
 
+def test_each_outage_gets_the_whole_wait():
+    harness = Harness()
+    request = harness.submit()
+    harness.dispatcher.fail_stranded()
+    harness.join("mixed-0")
+    harness.now_s = 2 * STRANDED_FOR_S
+    harness.dispatcher.worker_left("mixed-0")
+    harness.dispatcher.fail_stranded()
+    assert request.error is None
+
+
 def test_a_request_with_no_worker_large_enough_lets_others_pass_and_fails_in_the_end():
     harness = Harness("mixed-0", blocks=2)
     large, small = harness.submit(100), harness.submit(1)

@@ -9,7 +9,7 @@ import grpc
 import pytest
 from safetensors.torch import load_file, save_file
 
-from decode_worker import service as decode_service
+from decode_worker import receiver
 from phasesplit import InvalidRequest, Unavailable
 from phasesplit.core.errors import StartupError
 from phasesplit.engine.settings import Dtype
@@ -77,7 +77,7 @@ def test_a_transfer_that_always_fails_ends_in_an_error_that_names_the_cause(tiny
 
 
 def test_a_stalled_transfer_is_abandoned_but_a_slow_prefill_is_not(tiny, monkeypatch):
-    monkeypatch.setattr(decode_service, "STALL_AFTER_S", 1.0)
+    monkeypatch.setattr(receiver, "STALL_AFTER_S", 1.0)
     monkeypatch.setattr(prefill_service, "WAITING_EVERY_S", 0.05)
     pause = Pause()
 
@@ -171,7 +171,7 @@ def test_a_paused_receiver_holds_up_the_sender_and_nothing_is_freed_early(tmp_pa
             return read(layers, slots, *rest)
 
         staging.read = counted_read
-        monkeypatch.setattr(decode_service, "STALL_AFTER_S", 200)
+        monkeypatch.setattr(receiver, "STALL_AFTER_S", 200)
         stream = cluster.client.stream(prompt, max_tokens=4, **GREEDY)
         next(stream)
         read_while_paused = sum(read_bytes)

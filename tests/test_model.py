@@ -106,7 +106,7 @@ def test_every_eos_id_and_sampling_default_is_read(copy):
 def test_a_config_that_cannot_be_served_says_why(copy, changes, message):
     edit_json(copy / "config.json", **changes)
     with pytest.raises(StartupError, match=message):
-        load_engine(str(copy), EngineSettings())
+        load_engine(str(copy), EngineSettings("cpu"))
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 100, -1])
@@ -114,7 +114,7 @@ def test_a_truncated_weights_file_is_named(copy, kept_bytes):
     weights = copy / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:kept_bytes])
     with pytest.raises(StartupError, match=r"model\.safetensors is truncated.*download it again"):
-        load_engine(str(copy), EngineSettings())
+        load_engine(str(copy), EngineSettings("cpu"))
 
 
 @pytest.mark.parametrize(
@@ -126,20 +126,20 @@ def test_a_truncated_weights_file_is_named(copy, kept_bytes):
 )
 def test_settings_beyond_the_model_or_the_machine_are_refused(tiny, settings, message):
     with pytest.raises(StartupError, match=message):
-        load_engine(str(tiny), EngineSettings(**settings))
+        load_engine(str(tiny), EngineSettings("cpu", **settings))
 
 
 def test_dummy_weights_need_only_a_config(tiny, tmp_path):
     shutil.copy(tiny.folder / "config.json", tmp_path)
     with pytest.raises(StartupError, match=r"no model\.safetensors.*--load-format dummy"):
-        load_engine(str(tmp_path), EngineSettings())
-    engine = load_engine(str(tmp_path), EngineSettings(load_format=LoadFormat.DUMMY))
+        load_engine(str(tmp_path), EngineSettings("cpu"))
+    engine = load_engine(str(tmp_path), EngineSettings("cpu", load_format=LoadFormat.DUMMY))
     assert engine.fingerprint["weights"].startswith("dummy")
 
 
 def test_the_fingerprint_follows_the_tensors_and_not_the_files(tiny, tmp_path, copy):
     def digest(model):
-        return load_engine(str(model), EngineSettings()).fingerprint["weights"]
+        return load_engine(str(model), EngineSettings("cpu")).fingerprint["weights"]
 
     tensors = load_file(copy / "model.safetensors")
     tensors["model.layers.2.mlp.down_proj.weight"][5, 7] += 0.5

@@ -135,7 +135,12 @@ def test_the_models_defaults_apply_until_a_request_overrides_them(tiny, tmp_path
     model = shutil.copytree(tiny.folder, tmp_path / "model")
     prompt = random_prompt(10)
     greedy = tiny.greedy(prompt, 6)
-    defaults = {"do_sample": True, "top_k": 1, "max_new_tokens": 3, "eos_token_id": [2, greedy[4]]}
+    defaults = {
+        "do_sample": True,
+        "top_k": 1.0,
+        "max_new_tokens": 3,
+        "eos_token_id": [2, greedy[4]],
+    }
     edit_json(model / "generation_config.json", **defaults)
     with Cluster(model) as cluster:
         generate = cluster.client.generate

@@ -3,7 +3,7 @@
 from functools import cache
 
 import pytest
-from hypothesis import given, settings, strategies
+from hypothesis import example, given, settings, strategies
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
@@ -29,6 +29,7 @@ def streamed(tokenizer, token_ids, preceding_ids=()):
 
 
 @KINDS
+@example("漢漢漢 the", 10)
 @given(strategies.text("ab the é漢🦀\n", max_size=30), strategies.integers(0, 30))
 def test_a_continuation_has_whole_characters_and_its_leading_space(kind, text, cut):
     tokenizer = tokenizer_of(kind)

@@ -1,5 +1,6 @@
 """The asyncio client, which mirrors the blocking one."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from functools import cached_property
 from typing import Any, Self, Unpack
@@ -51,10 +52,16 @@ class AsyncStream:
                 yield chunk
 
     async def __anext__(self) -> Chunk:
-        with typed_errors(self._address):
-            while not self._closed and (response := await self._call.read()):
-                if chunk := self._builder.add(response):
-                    return chunk
+        try:
+            with typed_errors(self._address):
+                while not self._closed and (response := await self._call.read()):
+                    if chunk := self._builder.add(response):
+                        return chunk
+        except asyncio.CancelledError:
+            # gRPC raises this too when another task closes the stream during the wait.
+            task = asyncio.current_task()
+            if not self._closed or (task and task.cancelling()):
+                raise
         raise StopAsyncIteration
 
     async def __aenter__(self) -> Self:

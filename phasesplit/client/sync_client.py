@@ -52,8 +52,12 @@ class Stream:
     def __next__(self) -> Chunk:
         with typed_errors(self._address):
             while not self._closed:
-                if chunk := self._builder.add(next(self._call)):
-                    return chunk
+                try:
+                    if chunk := self._builder.add(next(self._call)):
+                        return chunk
+                except grpc.RpcError:
+                    if not self._closed:  # Another thread may close it during the wait.
+                        raise
         raise StopIteration
 
     def __enter__(self) -> Self:

@@ -27,3 +27,9 @@ class Unauthenticated(PhasesplitError):
 
 class StartupError(PhasesplitError):
     """A process cannot start. The message tells the operator what to do."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote in one of ours."""
+    line = (str(error).strip() or type(error).__name__).splitlines()[0][:300]
+    return line if line.endswith(".") else f"{line}."

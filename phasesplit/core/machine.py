@@ -3,9 +3,12 @@
 import ctypes
 import os
 import platform
+import tempfile
 from pathlib import Path
 
 import psutil
+
+from phasesplit.core.errors import StartupError
 
 _CGROUP = Path("/sys/fs/cgroup")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -17,7 +20,13 @@ def cache_home() -> Path:
 
 def cache_folder(*parts: str) -> Path:
     folder = cache_home().joinpath("phasesplit", *parts)
-    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise StartupError(
+            f"Cannot write to {folder}: {error.strerror}. Set XDG_CACHE_HOME to a writable folder."
+        ) from None
     return folder
 
 

@@ -14,8 +14,8 @@ Ints = NDArray[np.int32]
 
 def slots_of(blocks: Sequence[int]) -> Ints:
     """Return the cache slot of every position that the blocks hold."""
-    firsts = np.array(blocks, np.int32)[:, None] * BLOCK_TOKENS
-    return (firsts + np.arange(BLOCK_TOKENS, dtype=np.int32)).ravel()
+    firsts = np.array(blocks)[:, None] * BLOCK_TOKENS
+    return np.array(firsts + np.arange(BLOCK_TOKENS), np.int32).ravel()
 
 
 def lay_out(step: Step) -> Batch[Ints]:
@@ -40,4 +40,6 @@ def lay_out(step: Step) -> Batch[Ints]:
         context_lengths=ends,
         block_tables=tables,
         logit_rows=query_starts[1:][[piece.samples for piece in step]] - 1,
+        decoding_sequences=int(np.cumprod(counts == 1).sum()),
+        longest_query=int(counts.max()),
     )

@@ -10,6 +10,7 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.events import EndReason, Job, Report
 from phasesplit.core.fingerprint import Fingerprint
 from phasesplit.engine.executor import Executor, Launched
@@ -25,16 +26,12 @@ class Engine:
         scheduler: Scheduler,
         executor: Executor,
         fingerprint: Fingerprint,
-        max_model_len: int,
         count_threads: Callable[[], int],
     ) -> None:
         self.scheduler = scheduler
         self.executor = executor
-        self.staging = Staging(executor.cache)
+        self.staging = Staging(executor.cache, executor.runtime)
         self.fingerprint = fingerprint
-        self.max_model_len = max_model_len
-        self.steps_in_flight = 1
-        """With 2, a step launches before the last one's tokens are read."""
         self.progress: dict[Sequence, Progress] = {}
         """Of each hand-off that has not been cancelled."""
         self._count_threads = count_threads
@@ -42,6 +39,10 @@ class Engine:
         self._thread = ThreadPoolExecutor(1, "engine")
         self._has_work = asyncio.Event()
         self._has_news = asyncio.Event()
+
+    def describe(self) -> str:
+        kernels, tokens = self.executor.kernels, self.scheduler.pool.total_blocks * BLOCK_TOKENS
+        return f"{self.fingerprint['dtype']} on {kernels.device}, with KV for {tokens:,} tokens"
 
     def admit(self, job: Job) -> Sequence | None:
         sequence = self.scheduler.admit(job)
@@ -89,7 +90,7 @@ class Engine:
                 self._has_news.set()
                 if step:
                     launched.append(await self._launch(step))
-                if len(launched) >= (self.steps_in_flight if step else 1):
+                if len(launched) >= (self.executor.runtime.steps_in_flight if step else 1):
                     await self._collect(launched.popleft())
                 elif not step:
                     await self._has_work.wait()
@@ -106,12 +107,14 @@ class Engine:
 
         def advance(layer: int) -> None:
             for progress, end in watched:
-                progress.stored_tokens[layer] = end
+                progress.stored_tokens[layer] = max(end, progress.stored_tokens[layer])
                 progress.notify()
 
         def on_layer_stored(layer: int) -> None:
             if watched:
-                loop.call_soon_threadsafe(advance, layer)
+                # The layer has only been queued. Senders hear of it once the device has run it.
+                stored = self.executor.runtime.compute.submit(lambda: None)
+                stored.add_done_callback(lambda _: loop.call_soon_threadsafe(advance, layer))
 
         def launch() -> Launched:
             self.executor.kernels.use_threads(self._count_threads())
@@ -120,7 +123,9 @@ class Engine:
         return await loop.run_in_executor(self._thread, launch)
 
     async def _collect(self, launched: Launched) -> None:
-        self.scheduler.commit(launched.step, self.executor.collect(launched))
+        if not launched.done.done():
+            await asyncio.wrap_future(launched.done)
+        self.scheduler.commit(launched.step, launched.collect())
         for piece in launched.step:
             if progress := self.progress.get(piece.sequence):
                 progress.notify()

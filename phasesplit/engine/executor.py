@@ -1,16 +1,20 @@
 """Runs steps on the model, in two halves so that host work can overlap device work."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from phasesplit.core.sampling import Sampled
 from phasesplit.engine.batch import lay_out
+from phasesplit.engine.decode_graphs import DecodeGraphs
+from phasesplit.engine.runtime import Runtime, upload
 from phasesplit.engine.sampler import Choices, Row, sample
 from phasesplit.engine.sequence import Sequence, Slice, Step
-from phasesplit.kernels.interface import Batch, KvCache
+from phasesplit.kernels.interface import KvShape
 from phasesplit.model.decoder import Decoder
 
 
@@ -19,43 +23,71 @@ class Launched:
     step: Step
     rows: list[Row]
     choices: Choices
+    """On the host, and valid once `done` is."""
+    done: Future[None]
+
+    def collect(self) -> list[Sampled]:
+        self.done.result()
+        return self.choices.read(self.rows)
 
 
 class Executor:
-    def __init__(self, decoder: Decoder[Any, Any, Any], cache: KvCache) -> None:
+    def __init__(
+        self, decoder: Decoder[Any, Any, Any], runtime: Runtime, shape: KvShape, blocks: int
+    ) -> None:
         self.decoder = decoder
         self.kernels = decoder.kernels
-        self.cache = cache
+        self.runtime = runtime
+        self.cache = self.kernels.new_cache(shape, blocks + 1)
+        self.graphs: DecodeGraphs | None = None
+        self._spare_block = blocks
         self._last_choices = torch.empty(0)
         self._last_row_of: dict[Sequence, int] = {}
 
+    def capture_graphs(self) -> None:
+        self.graphs = DecodeGraphs(self.decoder, self.cache, self.runtime, self._spare_block)
+
     def launch(self, step: Step, on_layer_stored: Callable[[int], None]) -> Launched:
-        adopt, expose = self.kernels.adopt, self.kernels.expose
-        arrays = vars(lay_out(step))
-        batch = Batch(**{name: adopt(torch.from_numpy(array)) for name, array in arrays.items()})
-        token_ids = expose(batch.token_ids)
-        self._fill_in_last_tokens(step, token_ids)
-        logits = self.decoder.forward(batch, self.cache, on_layer_stored)
+        """Queue a step on the device, without waiting for it or for the step before."""
         sampling = [piece for piece in step if piece.samples]
         rows = [_row(piece) for piece in sampling]
-        choices = sample(logits, rows, token_ids.index_select(0, expose(batch.logit_rows)))
-        self._last_choices = choices.token_ids
-        self._last_row_of = {piece.sequence: row for row, piece in enumerate(sampling)}
-        return Launched(step, rows, choices)
+        on_host: list[Choices] = []
 
-    def collect(self, launched: Launched) -> list[Sampled]:
-        return launched.choices.read(launched.rows)
+        def compute() -> None:
+            where = self.runtime.sampling_device
+            logits, last_ids = self._forward(step, on_layer_stored)
+            choices = sample(logits.to(where), rows, last_ids.to(where))
+            self._last_choices = choices.token_ids
+            self._last_row_of = {piece.sequence: row for row, piece in enumerate(sampling)}
+            on_host.append(choices.start_download())
+
+        done = self.runtime.compute.submit(compute)
+        return Launched(step, rows, on_host[0], done)
+
+    def _forward(
+        self, step: Step, on_layer_stored: Callable[[int], None]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the logits of the slices that sample, and the last token of each."""
+        arrays = lay_out(step)
+        if self.graphs and self.graphs.can_run(arrays):
+            token_ids = self.graphs.load(arrays)
+            self._fill_in_last_tokens(step, token_ids)
+            logits = self.graphs.replay(len(step))
+            for layer in range(self.cache.shape.layers):
+                on_layer_stored(layer)
+            return logits, token_ids
+        batch = arrays.map(lambda array: upload(array, self.runtime.device))
+        self._fill_in_last_tokens(step, batch.token_ids)
+        logits = self.decoder.forward(batch.map(self.kernels.adopt), self.cache, on_layer_stored)
+        return logits, batch.token_ids.index_select(0, batch.logit_rows)
 
     def _fill_in_last_tokens(self, step: Step, token_ids: torch.Tensor) -> None:
         # Slices of one token come first in a step, so a slice's index is also its row.
-        pairs = [
-            (row, self._last_row_of[piece.sequence])
-            for row, piece in enumerate(step)
-            if piece.follows_step
-        ]
-        if pairs:
-            rows, sources = torch.tensor(pairs).T.to(token_ids.device, non_blocking=True)
-            token_ids.index_copy_(0, rows, self._last_choices.index_select(0, sources).int())
+        rows = [row for row, piece in enumerate(step) if piece.follows_step]
+        if rows:
+            sources = [self._last_row_of[step[row].sequence] for row in rows]
+            to, from_ = upload(np.array([rows, sources], np.int64), token_ids.device)
+            token_ids.index_copy_(0, to, self._last_choices.index_select(0, from_).int())
 
 
 def _row(piece: Slice) -> Row:

@@ -1,97 +1,127 @@
 """Builds an engine from a model and an operator's settings."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
-from phasesplit.core.errors import StartupError
+from phasesplit.core.blocks import blocks_for
+from phasesplit.core.errors import StartupError, first_line
 from phasesplit.core.events import Job
 from phasesplit.core.machine import format_bytes, free_memory_bytes, keep_freed_memory
 from phasesplit.core.sampling import Sampling
-from phasesplit.engine.core_share import CoreShare
+from phasesplit.engine.backends import Backend, choose_backend
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.executor import Executor
+from phasesplit.engine.neighbours import Neighbours
+from phasesplit.engine.pool_size import host_pool_bytes, pool_blocks
+from phasesplit.engine.runtime import Runtime
 from phasesplit.engine.scheduler import Scheduler
+from phasesplit.engine.self_check import CROWDED_SPANS, SPANS, check_kernels
 from phasesplit.engine.settings import EngineSettings, KernelChoice, LoadFormat
-from phasesplit.kernels.interface import Kernels, KvShape
-from phasesplit.kernels.reference import ReferenceKernels
+from phasesplit.kernels.interface import KvShape
 from phasesplit.model import source
-from phasesplit.model.config import read_config
+from phasesplit.model.config import ModelConfig, read_config
 from phasesplit.model.decoder import Decoder
 from phasesplit.model.weights import DummyWeights, FileWeights, Weights
 from phasesplit.rpc.kv_frames import LAYOUT
 
 MAX_SEQUENCES = 256
-CPU_STEP_TOKENS = 512
-# The host's memory is shared with everything else on the machine.
-_CPU_POOL_SHARE = 0.5
 
 
-def load_engine(model: str, settings: EngineSettings) -> Engine:
+def load_engine(model: str, settings: EngineSettings, backend: Backend | None = None) -> Engine:
+    """`backend` stands in for the one that the settings would choose."""
     folder = source.locate(model)
     config = read_config(folder)
+    dtype = getattr(torch, settings.dtype_for(config))
+    backend = backend or choose_backend(settings.device, settings.kernels, dtype, config.head_size)
+    try:
+        return _build(model, folder, config, settings, backend)
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            f"Too little memory on {backend.runtime.device} for "
+            f"{format_bytes(settings.weights_bytes(config))} of weights, a step and a KV pool. "
+            "Use a smaller model, fewer workers on it, or a lower --step-tokens."
+        ) from None
+
+
+def _build(
+    model: str, folder: Path, config: ModelConfig, settings: EngineSettings, backend: Backend
+) -> Engine:
+    kernels, runtime = backend
     max_model_len = settings.context_tokens(config)
-    settings.check_host_memory(config)
-    dtype = settings.dtype_for(config)
-    share = CoreShare()
+    on_cpu = runtime.device.type == "cpu"
+    if on_cpu:
+        settings.check_host_memory(config)
+    neighbours = Neighbours() if on_cpu else None
 
     def count_threads() -> int:
-        return settings.threads or share.threads()
+        return settings.threads or (neighbours.threads() if neighbours else 1)
 
-    kernels = _choose_kernels(settings, getattr(torch, dtype))
-    kernels.use_threads(count_threads())
     weights: Weights
     if settings.load_format == LoadFormat.DUMMY:
-        weights = DummyWeights(kernels.device)
+        weights = DummyWeights(runtime.device)
     else:
         weights = FileWeights(source.fetch_weights(model, folder))
+    if settings.kernels != KernelChoice.REFERENCE:
+        _compile_and_check(backend, config)
+    kernels.use_threads(count_threads())
     decoder = Decoder(config, weights, kernels, max_model_len)
     shape = KvShape(config.layers, config.kv_heads, config.head_size, kernels.dtype)
-    blocks = _pool_blocks(settings, shape, max_model_len)
-    executor = Executor(decoder, kernels.new_cache(shape, blocks))
-    _warm_up(executor)
+    step_tokens = settings.step_tokens or runtime.default_step_tokens
+    # A CPU's step takes seconds, and little memory beside the margin that its pool leaves.
+    _warm_up(decoder, runtime, shape, 1 if on_cpu else step_tokens)
+    free_bytes = runtime.free_bytes(settings.memory_share)
+    default_bytes = min(
+        host_pool_bytes(free_memory_bytes(), neighbours.pools()) if neighbours else free_bytes,
+        free_bytes,
+        MAX_SEQUENCES * blocks_for(max_model_len) * shape.block_bytes,
+    )
+    blocks = pool_blocks(
+        settings.kv_cache_tokens, default_bytes, free_bytes, shape.block_bytes, runtime.device
+    )
+    if neighbours:
+        neighbours.claim_pool(blocks * shape.block_bytes)
+    executor = Executor(decoder, runtime, shape, blocks)
+    if runtime.pads_decode:
+        executor.capture_graphs()
     keep_freed_memory()
     fingerprint = {
         **config.fingerprint(),
         "weights": weights.digest(),
-        "dtype": str(dtype),
+        "dtype": str(settings.dtype_for(config)),
         "max_model_len": str(max_model_len),
         "kv_layout": LAYOUT,
     }
-    scheduler = Scheduler(blocks, settings.step_tokens or CPU_STEP_TOKENS, MAX_SEQUENCES)
-    return Engine(scheduler, executor, fingerprint, max_model_len, count_threads)
+    scheduler = Scheduler(blocks, step_tokens, MAX_SEQUENCES)
+    return Engine(scheduler, executor, fingerprint, count_threads)
 
 
-def _choose_kernels(settings: EngineSettings, dtype: torch.dtype) -> Kernels[Any, Any, Any]:
-    if settings.kernels == KernelChoice.REFERENCE:
-        return ReferenceKernels(torch.device("cpu"), dtype)
-    from phasesplit.kernels.cpu.backend import CpuKernels  # Only this path needs numba.
-
-    return CpuKernels(dtype)
-
-
-def _pool_blocks(settings: EngineSettings, shape: KvShape, max_model_len: int) -> int:
-    free_bytes = int(free_memory_bytes() * settings.memory_share)
-    if settings.kv_cache_tokens:
-        blocks = blocks_for(settings.kv_cache_tokens)
-    else:
-        affordable = int(free_bytes * _CPU_POOL_SHARE) // shape.block_bytes
-        blocks = max(1, min(affordable, MAX_SEQUENCES * blocks_for(max_model_len)))
-    if blocks * shape.block_bytes > free_bytes:
+def _compile_and_check(backend: Backend, config: ModelConfig) -> None:
+    kernels, runtime = backend
+    try:
+        # Two passes, to reach every form that a kernel is compiled in.
+        kernels.use_threads(2)
+        check_kernels(kernels, config)
+        kernels.use_threads(1)
+        check_kernels(kernels, config, CROWDED_SPANS if runtime.device.type == "cuda" else SPANS)
+    except (StartupError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # Compilers and drivers raise many kinds.
         raise StartupError(
-            f"Too little memory: a KV pool of {blocks * BLOCK_TOKENS:,} tokens takes "
-            f"{format_bytes(blocks * shape.block_bytes)}, and {format_bytes(free_bytes)} is free "
-            f"for this worker. Set --kv-cache-tokens below "
-            f"{free_bytes // shape.block_bytes * BLOCK_TOKENS:,}."
-        )
-    return blocks
+            f"The kernels cannot run on {runtime.device}: {first_line(error)} "
+            "--kernels reference runs without them, more slowly."
+        ) from error
 
 
-def _warm_up(executor: Executor) -> None:
-    """Compile every kernel now, so that no request waits for it."""
-    for threads in (1, 2):
-        executor.kernels.use_threads(threads)
-        scheduler = Scheduler(total_blocks=1, step_tokens=1, max_sequences=1)
-        scheduler.admit(Job(0, [0], [], Sampling(max_tokens=1, top_p=0.5)))
-        executor.collect(executor.launch(scheduler.plan(), lambda layer: None))
+def _warm_up(
+    decoder: Decoder[Any, Any, Any], runtime: Runtime, shape: KvShape, tokens: int
+) -> None:
+    """Run a step of this many tokens, in as many sequences as allowed, with the dearest options."""
+    sequences = min(tokens, MAX_SEQUENCES)
+    length = min(-(-tokens // sequences), decoder.max_positions)
+    blocks = sequences * blocks_for(length)
+    scheduler = Scheduler(blocks, sequences * length, sequences)
+    for attempt_id in range(sequences):
+        scheduler.admit(Job(attempt_id, [0] * length, [], Sampling(1, top_p=0.5, logprobs=1)))
+    Executor(decoder, runtime, shape, blocks).launch(scheduler.plan(), lambda layer: None).collect()

@@ -14,6 +14,7 @@ import xxhash
 from torch import Tensor
 
 from phasesplit.core.sampling import Sampled, Sampling, TokenLogprob
+from phasesplit.engine.runtime import upload
 
 # Below this, dividing by the temperature overflows, and the choice is the greedy one anyway.
 _GREEDY_BELOW = 1e-5
@@ -37,6 +38,10 @@ class Choices:
     logprobs: Tensor
     """For each row that asked: the chosen token's, then those of the likeliest."""
     likeliest_ids: Tensor
+
+    def start_download(self) -> "Choices":
+        """The copies are valid once the device has reached this point."""
+        return Choices(*(tensor.to("cpu", non_blocking=True) for tensor in vars(self).values()))
 
     def read(self, rows: Sequence[Row]) -> list[Sampled]:
         asked = zip(self.logprobs.tolist(), self.likeliest_ids.tolist(), strict=True)
@@ -66,8 +71,9 @@ def _sample(
 ) -> tuple[Tensor, Tensor, Tensor]:
     logits = logits.float()
     asking = [index for index, row in enumerate(rows) if row.sampling.logprobs is not None]
-    asked = _beside(logits, asking, np.int64)
-    logprobs = logits.index_select(0, asked).log_softmax(1)
+    if asking:
+        asked = _beside(logits, asking, np.int64)
+        logprobs = logits.index_select(0, asked).log_softmax(1)
     _penalize(logits, rows, last_ids)
     _bias(logits, rows)
     token_ids = _best(logits)
@@ -76,6 +82,8 @@ def _sample(
         drawn = _beside(logits, drawing, np.int64)
         weights = probabilities(logits.index_select(0, drawn), [rows[i].sampling for i in drawing])
         token_ids.index_copy_(0, drawn, _draw(weights, [rows[index] for index in drawing]))
+    if not asking:
+        return token_ids, logits.new_empty(0, 1 + likeliest), token_ids.new_empty(0, likeliest)
     top = logprobs.topk(likeliest)
     chosen = logprobs.gather(1, token_ids.index_select(0, asked)[:, None])
     return token_ids, torch.cat([chosen, top.values], 1), top.indices
@@ -153,4 +161,4 @@ def _best(logits: Tensor) -> Tensor:
 
 
 def _beside(other: Tensor, values: Sequence[float], dtype: Any) -> Tensor:
-    return torch.from_numpy(np.array(values, dtype)).to(other.device, non_blocking=True)
+    return upload(np.array(values, dtype), other.device)

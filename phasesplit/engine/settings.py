@@ -28,14 +28,10 @@ class KernelChoice(StrEnum):
     REFERENCE = "reference"
 
 
-class Device(StrEnum):
-    AUTO = "auto"
-    CPU = "cpu"
-
-
 @dataclass(frozen=True)
 class EngineSettings:
-    device: Device = Device.AUTO
+    device: str = "auto"
+    """Or any name that torch knows."""
     dtype: Dtype = Dtype.AUTO
     kernels: KernelChoice = KernelChoice.AUTO
     load_format: LoadFormat = LoadFormat.AUTO
@@ -44,7 +40,7 @@ class EngineSettings:
     step_tokens: int | None = None
     threads: int | None = None
     memory_share: float = 1.0
-    """The part of the free memory that is this engine's, when several start together."""
+    """The part of the device's memory that is this engine's, when several share it."""
 
     def dtype_for(self, config: ModelConfig) -> Dtype:
         """Default to the checkpoint's own 16-bit type, or to bfloat16 if it is wider."""

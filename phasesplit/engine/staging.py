@@ -1,31 +1,83 @@
-"""Moves KV between the cache and the bytes of a frame."""
+"""Moves KV between the cache and the bytes of a frame, while the device goes on computing."""
 
-import warnings
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import asyncio
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from queue import SimpleQueue
+from typing import TypeVar
 
+import numpy as np
 import torch
 
 from phasesplit.engine.batch import Ints
+from phasesplit.engine.runtime import Runtime, upload
 from phasesplit.kernels.interface import KvCache
 from phasesplit.rpc.kv_frames import FRAME_BYTES
 
-# A frame is wrapped in a tensor only to be read.
-warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
+Result = TypeVar("Result")
 
 
 class Staging:
-    def __init__(self, cache: KvCache) -> None:
+    """A ring of buffers, one for each copy thread, whose copies go on the device's side lane.
+
+    `read` and `write` block until their copy is done, so call them through `run`.
+    """
+
+    def __init__(self, cache: KvCache, runtime: Runtime) -> None:
         self.shape = cache.shape
         self._cache = cache
-        self._buffer = torch.empty(max(FRAME_BYTES, cache.shape.row_bytes), dtype=torch.uint8)
+        self._runtime = runtime
+        threads = runtime.copy_threads
+        self._threads = ThreadPoolExecutor(threads, "kv-copy") if threads else None
+        self._ring: SimpleQueue[tuple[torch.Tensor, torch.Tensor]] = SimpleQueue()
+        for _ in range(max(1, threads)):
+            self._ring.put(runtime.staging_pair(max(FRAME_BYTES, self.shape.row_bytes)))
 
-    @asynccontextmanager
-    async def read(self, layers: range, slots: Ints) -> AsyncIterator[memoryview]:
-        rows = self._buffer[: len(layers) * len(slots) * self.shape.row_bytes]
-        self._cache.gather(layers, torch.from_numpy(slots), rows)
-        yield rows.numpy().data
+    async def run(self, copy: Callable[[], Result]) -> Result:
+        """Do the work on one frame. If cancelled, it has stopped touching blocks on return."""
+        if self._threads is None:
+            return copy()
+        running = self._threads.submit(copy)
+        try:
+            return await asyncio.wrap_future(running)
+        finally:
+            # Blocking for the rest of one frame is brief, and a second cancel cannot cut it short.
+            if not running.cancel():
+                wait([running])
 
-    async def write(self, layers: range, slots: Ints, payload: memoryview | bytes) -> None:
-        rows = torch.frombuffer(payload, dtype=torch.uint8)
-        self._cache.scatter(layers, torch.from_numpy(slots), rows)
+    @contextmanager
+    def read(self, layers: range, slots: Ints) -> Iterator[memoryview]:
+        """Lend out rows that the device has finished storing."""
+        with self._buffers(layers, slots) as (host, device):
+
+            def copy_out() -> None:
+                self._cache.gather(layers, upload(slots, device.device), device)
+                _copy(device, host)
+
+            self._runtime.copy.submit(copy_out).result()
+            yield host.numpy().data
+
+    def write(self, layers: range, slots: Ints, payload: memoryview | bytes) -> None:
+        with self._buffers(layers, slots) as (host, device):
+
+            def copy_in() -> None:
+                _copy(host, device)
+                self._cache.scatter(layers, upload(slots, device.device), device)
+
+            np.copyto(host.numpy(), np.frombuffer(payload, np.uint8))  # Releases the GIL.
+            self._runtime.copy.submit(copy_in).result()
+
+    @contextmanager
+    def _buffers(self, layers: range, slots: Ints) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        size_bytes = len(layers) * len(slots) * self.shape.row_bytes
+        host, device = self._ring.get()
+        try:
+            yield host[:size_bytes], device[:size_bytes]
+        finally:
+            self._ring.put((host, device))
+
+
+def _copy(source: torch.Tensor, target: torch.Tensor) -> None:
+    if source.data_ptr() != target.data_ptr():
+        target.copy_(source, non_blocking=source.is_cuda or target.is_cuda)

@@ -1,7 +1,8 @@
 """What the decoder and the KV transfer ask of a kernel back end."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
@@ -42,6 +43,7 @@ class KvCache(Protocol):
 # The CPU kernels pass NumPy arrays between them: wrapping each in a tensor would cost a
 # noticeable share of a small model's step.
 Array = TypeVar("Array")
+Other = TypeVar("Other")
 Matrix = TypeVar("Matrix")
 Cache = TypeVar("Cache", bound=KvCache)
 
@@ -60,6 +62,16 @@ class Batch(Generic[Array]):
     """Each sequence's tokens in the cache, this step's included."""
     block_tables: Array
     logit_rows: Array
+    decoding_sequences: int
+    """How many sequences at the front have a single token."""
+    longest_query: int
+
+    def map(self, convert: Callable[[Array], Other]) -> "Batch[Other]":
+        fields: dict[str, Any] = {
+            name: value if isinstance(value, int) else convert(value)
+            for name, value in vars(self).items()
+        }
+        return Batch(**fields)
 
 
 class Kernels(Protocol[Array, Matrix, Cache]):
@@ -67,6 +79,8 @@ class Kernels(Protocol[Array, Matrix, Cache]):
 
     device: torch.device
     dtype: torch.dtype
+    """Of weights and KV."""
+    activation_dtype: torch.dtype
 
     def use_threads(self, threads: int) -> None: ...
 
@@ -98,5 +112,7 @@ class Kernels(Protocol[Array, Matrix, Cache]):
     ) -> Array:
         """Apply RoPE, put keys and values in the cache, and return the queries for `attend`."""
 
-    def attend(self, queries: Array, batch: Batch[Array], cache: Cache, layer: int) -> Array:
-        """Causal attention of each token over its sequence's cached KV."""
+    def attend(
+        self, queries: Array, batch: Batch[Array], cache: Cache, layer: int, window: int = 0
+    ) -> Array:
+        """Causal attention over the cached KV. A window counts the token itself."""

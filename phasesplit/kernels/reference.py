@@ -40,7 +40,7 @@ class TorchCache:
 class ReferenceKernels:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
-        self.dtype = dtype
+        self.dtype = self.activation_dtype = dtype
 
     def use_threads(self, threads: int) -> None:
         torch.set_num_threads(threads)
@@ -91,7 +91,7 @@ class ReferenceKernels:
         return heads[:, : -2 * kv_heads]
 
     def attend(
-        self, queries: Tensor, batch: Batch[Tensor], cache: TorchCache, layer: int
+        self, queries: Tensor, batch: Batch[Tensor], cache: TorchCache, layer: int, window: int = 0
     ) -> Tensor:
         out = torch.empty_like(queries, memory_format=torch.contiguous_format)
         blocks = cache.rows[layer].unflatten(0, (-1, BLOCK_TOKENS))
@@ -100,7 +100,8 @@ class ReferenceKernels:
             rows = slice(starts[sequence], starts[sequence + 1])
             context = blocks[batch.block_tables[sequence, : blocks_for(length)]].flatten(0, 1)
             keys, values = context[:length].permute(1, 2, 0, 3)
-            visible = torch.arange(length, device=self.device) <= batch.positions[rows, None]
+            ages = batch.positions[rows, None] - torch.arange(length, device=self.device)
+            visible = (ages >= 0) & (ages < (window or length))
             out[rows] = functional.scaled_dot_product_attention(
                 queries[None, rows].transpose(1, 2),
                 keys[None],

@@ -11,6 +11,14 @@ from phasesplit.model.rope import Rope, read_rope
 from phasesplit.model.source import read_json
 
 ARCHITECTURE = "LlamaForCausalLM"
+_DEFAULT_TYPES = {
+    "temperature": float,
+    "top_k": int,
+    "top_p": float,
+    "min_p": float,
+    "repetition_penalty": float,
+    "max_new_tokens": int,
+}
 
 
 @dataclass(frozen=True)
@@ -96,11 +104,17 @@ def read_generation_defaults(folder: Path) -> GenerationDefaults:
     path = folder / "generation_config.json"
     raw = read_json(path) if path.exists() else {}
     eos_token_ids: set[int] = set()
-    for source in (raw, read_json(folder / "config.json")):
-        eos = source.get("eos_token_id")
-        eos_token_ids.update([eos] if isinstance(eos, int) else eos or [])
-    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
-    options = {name.replace("_new", ""): raw[name] for name in names if raw.get(name) is not None}
+    try:
+        for source in (raw, read_json(folder / "config.json")):
+            eos = source.get("eos_token_id")
+            eos_token_ids.update(map(int, [eos] if isinstance(eos, int | float) else eos or []))
+        options = {
+            name.replace("_new", ""): kind(raw[name])
+            for name, kind in _DEFAULT_TYPES.items()
+            if raw.get(name) is not None
+        }
+    except (TypeError, ValueError, OverflowError) as error:
+        raise StartupError(f"{path} has a setting of the wrong type: {error}.") from None
     if raw.get("do_sample") is False:
         options["temperature"] = 0.0
     return GenerationDefaults(frozenset(eos_token_ids), options)

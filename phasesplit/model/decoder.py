@@ -31,6 +31,7 @@ class Decoder(Generic[Array, Matrix, Cache]):
     ) -> None:
         self.config = config
         self.kernels = kernels
+        self.max_positions = max_positions
         self._weights = weights
         # The largest tensors go first, while there is most room for a passing second copy.
         vocabulary = config.vocab_size

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from phasesplit.core.errors import StartupError
+from phasesplit.core.errors import StartupError, first_line
 
 WEIGHTS_FILE = "model.safetensors"
 WEIGHTS_INDEX_FILE = "model.safetensors.index.json"
@@ -22,14 +22,18 @@ _SMALL_FILES = [
 ]
 
 
+def is_path(model: str) -> bool:
+    return model.startswith(("/", ".", "~")) or Path(model).exists()
+
+
 def locate(model: str) -> Path:
     """Return a folder with the model's config and tokenizer, but perhaps not yet its weights."""
+    if not is_path(model):
+        return _download(model, _SMALL_FILES)
     folder = Path(model).expanduser()
-    if folder.is_dir():
-        return folder.resolve()
-    if folder.exists() or model.startswith(("/", ".", "~")):
+    if not folder.is_dir():
         raise StartupError(f"{model} is not a folder. Give the folder that holds config.json.")
-    return _download(model, _SMALL_FILES)
+    return folder.resolve()
 
 
 def fetch_weights(model: str, folder: Path) -> list[Path]:
@@ -40,7 +44,7 @@ def fetch_weights(model: str, folder: Path) -> list[Path]:
     else:
         names = [WEIGHTS_FILE]
     files = [folder / name for name in names]
-    if not all(map(Path.exists, files)) and not Path(model).expanduser().is_dir():
+    if not all(map(Path.exists, files)) and not is_path(model):
         # The snapshot's folder is named after its commit, so weights and config belong together.
         _download(model, names, revision=folder.name)
     for file in files:
@@ -76,10 +80,10 @@ def _download(model: str, names: list[str], revision: str | None = None) -> Path
             "then run `hf auth login` or set HF_TOKEN."
         ) from None
     except Exception as error:  # The hub's client lets its HTTP library's errors through.
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise StartupError(
             f"{model} is not a folder, and could not be downloaded from the Hugging Face hub. "
-            f"Check the name and the network, and set HF_TOKEN if it is private. ({cause})"
+            f"Check the name and the network, and set HF_TOKEN if it is private. "
+            f"({first_line(error)})"
         ) from None
     finally:
         close_session()  # Or the connection to the hub would stay open for as long as we serve.

@@ -316,18 +316,25 @@ class FetchKvRequest(google.protobuf.message.Message):
     ATTEMPT_ID_FIELD_NUMBER: builtins.int
     START_TOKEN_FIELD_NUMBER: builtins.int
     END_TOKEN_FIELD_NUMBER: builtins.int
+    FIRST_LAYER_FIELD_NUMBER: builtins.int
+    LAYER_STEP_FIELD_NUMBER: builtins.int
     attempt_id: builtins.int
     start_token: builtins.int
     """The tokens [start_token, end_token)."""
     end_token: builtins.int
+    first_layer: builtins.int
+    """The layers first_layer, first_layer + layer_step, and so on: one stripe of the transfer."""
+    layer_step: builtins.int
     def __init__(
         self,
         *,
         attempt_id: builtins.int = ...,
         start_token: builtins.int = ...,
         end_token: builtins.int = ...,
+        first_layer: builtins.int = ...,
+        layer_step: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "end_token", b"end_token", "start_token", b"start_token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "end_token", b"end_token", "first_layer", b"first_layer", "layer_step", b"layer_step", "start_token", b"start_token"]) -> None: ...
 
 global___FetchKvRequest = FetchKvRequest
 

@@ -60,12 +60,20 @@ def chat(
     chosen = Options(max_tokens=max_tokens, temperature=temperature, seed=seed)
     history = [{"role": "system", "content": system}] if system else []
     with Client(address) as client:
-        if message is None:
-            say(f"Talking to {client.status().model}. Ctrl-D ends the chat.", style="dim")
-        for line in _typed_lines() if message is None else [message]:
-            history.append({"role": "user", "content": line})
-            reply = _print_reply(client, history, chosen)
-            history.append({"role": "assistant", "content": reply.text})
+        if message is not None:
+            _print_reply(client, [*history, {"role": "user", "content": message}], chosen)
+            return
+        say(f"Talking to {client.status().model}. Ctrl-D ends the chat.", style="dim")
+        for line in _typed_lines():
+            asked = [*history, {"role": "user", "content": line}]
+            try:
+                reply = _print_reply(client, asked, chosen)
+            except InvalidRequest as error:
+                if not sys.stdin.isatty():
+                    raise
+                say(f"error: {error} That message was left out.", style="red")
+            else:
+                history = [*asked, {"role": "assistant", "content": reply.text}]
 
 
 def _typed_lines() -> Iterator[str]:

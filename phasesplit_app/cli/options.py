@@ -15,7 +15,12 @@ Host = Annotated[str, Option(help="The address to listen on.")]
 Port = Annotated[int, Option(min=0, max=65535, help="The gRPC port. 0 picks a free one.")]
 Address = Annotated[str, Option(metavar="HOST:PORT", help="The server's gRPC address.")]
 
-Device = Annotated[settings.Device, Option(help="Where to compute.", rich_help_panel=_ENGINE)]
+Device = Annotated[
+    str,
+    Option(
+        help="auto, cpu or cuda. With reference kernels, any torch device.", rich_help_panel=_ENGINE
+    ),
+]
 Dtype = Annotated[
     settings.Dtype,
     Option(help="For weights and KV. auto is 16 bits wide.", rich_help_panel=_ENGINE),
@@ -51,7 +56,7 @@ StepTokens = Annotated[
     Option(
         min=1,
         help="The most tokens in one step. Longer prompts go in chunks.",
-        show_default="512",
+        show_default="512 on a CPU, 2048 on a GPU",
         rich_help_panel=_ENGINE,
     ),
 ]

@@ -10,7 +10,7 @@ from typer import Option
 
 from phasesplit import AsyncClient, InvalidRequest
 from phasesplit.core.errors import StartupError
-from phasesplit.engine.settings import Device, Dtype, EngineSettings, KernelChoice, LoadFormat
+from phasesplit.engine.settings import Dtype, EngineSettings, KernelChoice, LoadFormat
 from phasesplit.model import source
 from phasesplit.model.config import read_config
 from phasesplit.rpc.channels import DEFAULT_ADDRESS, check_port_free, join_address
@@ -18,6 +18,7 @@ from phasesplit_app.cli import options
 from phasesplit_app.cli.signals import interrupt_on_stop_signals, run_until_stopped
 from phasesplit_app.cli.terminal import announce_ready, describe, say, stage
 from phasesplit_app.cluster.embedded import embedded_ray
+from phasesplit_app.cluster.seats import Seat, embedded_seats
 from router.ledger import Role
 from router.settings import RouterSettings
 
@@ -34,7 +35,7 @@ def serve(
     port: options.Port = RouterSettings.port,
     policy: options.Policy = RouterSettings.policy,
     max_queued: options.MaxQueued = RouterSettings.max_queued,
-    device: options.Device = Device.AUTO,
+    device: options.Device = "auto",
     dtype: options.Dtype = Dtype.AUTO,
     kernels: options.Kernels = KernelChoice.AUTO,
     load_format: options.LoadFormat = LoadFormat.AUTO,
@@ -60,31 +61,37 @@ def serve(
         kv_cache_tokens=kv_cache_tokens,
         step_tokens=step_tokens,
         threads=threads,
-        memory_share=1 / workers,
     )
     interrupt_on_stop_signals()
     check_port_free(host, port)
-    with stage(f"Fetching {model}"):
-        folder = source.locate(model)
-        config = read_config(folder)
-        engine.context_tokens(config)
-        engine.check_host_memory(config, workers)
-        if load_format != LoadFormat.DUMMY:
-            source.fetch_weights(model, folder)
+    folder = source.locate(model)
+    config = read_config(folder)
+    engine.context_tokens(config)
     say("Starting Ray ...")
-    with embedded_ray(actors=workers + 1):
+    with embedded_ray(actors=workers + 1) as gpus:
+        seats = embedded_seats(workers, gpus, device)
+        if seats[0].device == "cpu":
+            engine.check_host_memory(config, workers)
+        if load_format != LoadFormat.DUMMY:
+            with stage(f"Fetching the weights of {model}"):
+                source.fetch_weights(model, folder)
         router = RouterSettings(host, port, policy, max_queued)
-        run_until_stopped(_deploy(str(folder), model, pools, engine, router))
+        run_until_stopped(_deploy(str(folder), model, pools, seats, engine, router))
         say("Stopping ...")
 
 
 async def _deploy(
-    folder: str, name: str, pools: dict[Role, int], engine: EngineSettings, router: RouterSettings
+    folder: str,
+    name: str,
+    pools: dict[Role, int],
+    seats: list[Seat],
+    engine: EngineSettings,
+    router: RouterSettings,
 ) -> None:
     from phasesplit_app.cluster.deployment import Deployment  # Ray may be imported only now.
 
     with stage("Loading the model (the first start on a machine also compiles kernels)"):
-        deployment = Deployment(folder, name, pools, engine, router)
+        deployment = Deployment(folder, name, pools, seats, engine, router)
         port = await deployment.start(on_ready=lambda actor: say(f"  {actor} is up"))
     address = join_address(router.host, port)
     await _show_first_request(address)

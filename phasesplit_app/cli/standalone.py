@@ -6,11 +6,11 @@ from typing import Annotated
 from typer import Option
 
 from phasesplit.core.errors import StartupError
-from phasesplit.engine.settings import Device, Dtype, EngineSettings, KernelChoice, LoadFormat
+from phasesplit.engine.settings import Dtype, EngineSettings, KernelChoice, LoadFormat
 from phasesplit.rpc.channels import check_port_free, join_address
 from phasesplit_app.cli import options
 from phasesplit_app.cli.signals import run_until_stopped
-from phasesplit_app.cli.terminal import announce_ready, stage
+from phasesplit_app.cli.terminal import announce_ready, say, stage
 from router.ledger import Role
 from router.settings import RouterSettings
 
@@ -26,7 +26,7 @@ def worker(
     model: options.Model,
     host: options.Host = "127.0.0.1",
     port: options.Port = WORKER_PORT,
-    device: options.Device = Device.AUTO,
+    device: options.Device = "auto",
     dtype: options.Dtype = Dtype.AUTO,
     kernels: options.Kernels = KernelChoice.AUTO,
     load_format: options.LoadFormat = LoadFormat.AUTO,
@@ -34,6 +34,9 @@ def worker(
     kv_cache_tokens: options.KvCacheTokens = None,
     step_tokens: options.StepTokens = None,
     threads: options.Threads = None,
+    memory_share: Annotated[
+        float, Option(min=0.01, max=1, help="This worker's part of a device that several share.")
+    ] = 1.0,
 ) -> None:
     """Run one worker without Ray. The router gives it its role."""
     check_port_free(host, port)
@@ -46,12 +49,14 @@ def worker(
         kv_cache_tokens=kv_cache_tokens,
         step_tokens=step_tokens,
         threads=threads,
+        memory_share=memory_share,
     )
     with stage(f"Loading {model}"):
         from phasesplit.engine.loading import load_engine
         from phasesplit_app.worker import Worker
 
         engine = load_engine(model, settings)
+    say(engine.describe())
 
     async def run() -> None:
         server = Worker(engine, host, port)

@@ -44,7 +44,7 @@ def stage(description: str) -> Iterator[None]:
 def describe(reply: Reply) -> str:
     route, timing, usage = reply.route, reply.timing, reply.usage
     path = route.prefill_worker
-    if route.decode_worker != path:
+    if route.kv_bytes:
         path += f" -> {format_bytes(route.kv_bytes)} of KV -> {route.decode_worker}"
     stages = ", ".join(
         f"{name.removesuffix('_s')} {seconds * 1e3:.0f} ms"

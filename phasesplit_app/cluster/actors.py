@@ -7,10 +7,14 @@ import asyncio
 import logging
 import os
 from collections.abc import Coroutine
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
+
+import ray
 
 from phasesplit.engine.settings import EngineSettings
 from phasesplit.rpc.channels import join_address
+from phasesplit_app.cluster.seats import Seat
 from phasesplit_app.logs import configure_logging
 from router.ledger import Role
 from router.settings import RouterSettings
@@ -66,6 +70,16 @@ class RouterActor:
             self._router = Router(*self._arguments)
             self._task = asyncio.create_task(_exit_after(self._router.run()))
         return self._router
+
+
+def spawn_worker(seat: Seat, model: str, engine: EngineSettings) -> Any:
+    settings = replace(engine, device=seat.device, memory_share=seat.memory_share)
+    return spawn(WorkerActor, seat, model, settings)
+
+
+def spawn(actor: type, seat: Seat, *arguments: object) -> Any:
+    needs = {"num_cpus": seat.cpus, "num_gpus": seat.gpus, "resources": dict(seat.labels)}
+    return ray.remote(actor).options(**needs, max_restarts=-1).remote(*arguments)
 
 
 async def _exit_after(service: Coroutine[Any, Any, None]) -> None:

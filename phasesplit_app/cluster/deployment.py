@@ -2,16 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from phasesplit.core.errors import StartupError
 from phasesplit.engine.settings import EngineSettings
-from phasesplit_app.cluster.actors import RouterActor, WorkerActor
+from phasesplit_app.cluster.actors import RouterActor, spawn, spawn_worker
+from phasesplit_app.cluster.seats import Seat
 from router.ledger import Role
 from router.settings import RouterSettings
 
@@ -35,14 +35,15 @@ class Deployment:
         model: str,
         name: str,
         pools: Mapping[Role, int],
+        seats: Sequence[Seat],
         engine: EngineSettings,
         router: RouterSettings,
     ) -> None:
-        self._router = _spawn(RouterActor, model, name, router)
+        self._router = spawn(RouterActor, Seat("cpu"), model, name, router)
+        names = [(f"{role}-{i}", role) for role, count in pools.items() for i in range(count)]
         self._workers = [
-            _Worker(f"{role}-{index}", role, _spawn(WorkerActor, model, engine))
-            for role, count in pools.items()
-            for index in range(count)
+            _Worker(name, role, spawn_worker(seat, model, engine))
+            for (name, role), seat in zip(names, seats, strict=True)
         ]
 
     async def start(self, on_ready: Callable[[str], None]) -> int:
@@ -76,10 +77,6 @@ class Deployment:
                 pass  # Ray is restarting it.
             except RayTaskError as error:
                 _log.warning("%s cannot start again: %s", worker.name, error.cause)
-
-
-def _spawn(actor: type, *arguments: object) -> Any:
-    return ray.remote(actor).options(num_cpus=0, max_restarts=-1).remote(*arguments)
 
 
 async def _explained(name: str, call: Awaitable[Result]) -> Result:

@@ -1,16 +1,21 @@
 """Starts a private Ray that contacts nothing outside this machine."""
 
+import contextlib
+import ctypes
 import logging
 import os
+import signal
 import site
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+
+import psutil
 
 from phasesplit.core.machine import cache_folder, cache_home
 
 # No tensor goes through Ray, so its object store gets about the least that it accepts.
 _OBJECT_STORE_BYTES = 80 << 20
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 def offline_environment() -> dict[str, str]:
@@ -34,12 +39,16 @@ def offline_environment() -> dict[str, str]:
     }
 
 
-@contextmanager
-def embedded_ray(actors: int) -> Iterator[None]:
+@contextlib.contextmanager
+def embedded_ray(actors: int) -> Iterator[int]:
+    """Yield the number of GPUs that it found."""
     assert "ray" not in sys.modules, "Ray reads these variables when it is imported"
     os.environ.update(offline_environment())
     import ray
 
+    if sys.platform == "linux":
+        # Ray's orphans then become our children, where they can be found.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     try:
         ray.init(
             address="local",
@@ -48,6 +57,19 @@ def embedded_ray(actors: int) -> Iterator[None]:
             object_store_memory=_OBJECT_STORE_BYTES,
             logging_level=logging.ERROR,
         )
-        yield
+        yield int(ray.cluster_resources().get("GPU", 0))
     finally:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
         ray.shutdown(wait_for_processes=True)
+        _kill_descendants()
+
+
+def _kill_descendants() -> None:
+    """Ray's own shutdown misses processes if it is interrupted while it starts."""
+    for _ in range(3):  # One may have started another just before it was killed.
+        descendants = psutil.Process().children(recursive=True)
+        for process in descendants:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(descendants, timeout=5)

@@ -15,7 +15,7 @@ from router.ledger import Role
 from router.server import Router
 from router.settings import RouterSettings
 
-SETTINGS = EngineSettings(dtype=Dtype.FLOAT32, kv_cache_tokens=4096, threads=1)
+SETTINGS = EngineSettings("cpu", dtype=Dtype.FLOAT32, kv_cache_tokens=4096, threads=1)
 
 
 @cache
@@ -59,7 +59,11 @@ class Gate:
 
 
 class Cluster:
-    def __init__(self, model, prefill=1, decode=1, mixed=0, max_queued=1024, **settings):
+    def __init__(
+        self, model, prefill=1, decode=1, mixed=0, max_queued=1024, backend=None, **settings
+    ):
+        """`backend()` makes each worker's kernels and runtime."""
+        self._backend = backend or (lambda: None)
         self.model = str(model)
         self.settings = replace(SETTINGS, **settings)
         self.workers, self.gates, self._tasks = {}, {}, {}
@@ -81,7 +85,9 @@ class Cluster:
 
     def add_worker(self, name, model=None, **settings):
         """Start a worker in the role that its name begins with."""
-        engine = load_engine(str(model or self.model), replace(self.settings, **settings))
+        engine = load_engine(
+            str(model or self.model), replace(self.settings, **settings), self._backend()
+        )
 
         async def start():
             worker = Worker(engine, "127.0.0.1", 0)

@@ -1,5 +1,7 @@
 """Runs the decoder directly, so that a test chooses the batches and sees logits and KV."""
 
+from dataclasses import replace
+
 import torch
 
 from phasesplit.core.blocks import blocks_for
@@ -7,7 +9,7 @@ from phasesplit.core.events import Job
 from phasesplit.core.sampling import Sampling
 from phasesplit.engine.batch import lay_out, slots_of
 from phasesplit.engine.sequence import Sequence, Slice
-from phasesplit.kernels.interface import Batch, KvShape
+from phasesplit.kernels.interface import KvShape
 from phasesplit.model import source
 from phasesplit.model.config import read_config
 from phasesplit.model.decoder import Decoder
@@ -45,9 +47,9 @@ class Forward:
                 for sequence in sequences
                 if start < sequence.length
             ]
-            arrays = {name: torch.from_numpy(array) for name, array in vars(lay_out(step)).items()}
-            arrays["logit_rows"] = torch.arange(len(arrays["token_ids"]), dtype=torch.int32)
-            batch = Batch(**{name: self.kernels.adopt(array) for name, array in arrays.items()})
+            batch = lay_out(step).map(torch.from_numpy)
+            every_row = torch.arange(len(batch.token_ids), dtype=torch.int32)
+            batch = replace(batch, logit_rows=every_row).map(self.kernels.adopt)
             rows = self.decoder.forward(batch, self.cache, lambda layer: None).float().cpu()
             for piece, own in zip(step, rows.split([p.end - p.start for p in step]), strict=True):
                 logits[piece.sequence].append(own)

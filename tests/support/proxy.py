@@ -14,7 +14,7 @@ class KvProxy:
     """`tamper(frame, data, attempt_id)` returns what to send for a ROWS frame, and may await."""
 
     def __init__(self, cluster, tamper, name="prefill-0"):
-        self.fetches = 0
+        self.peers = set()
         self._tamper = tamper
         port = run(self._start(cluster.workers[name].port))
         cluster.point(name, port)
@@ -47,7 +47,7 @@ class KvProxy:
             call.cancel()
 
     async def _fetch(self, request, context):
-        self.fetches += 1
+        self.peers.add(context.peer())
         attempt_id = FetchKvRequest.FromString(request).attempt_id
         call = self._channel.unary_stream(f"/{KV_SERVICE}/{KV_METHOD}")(request)
         try:

@@ -12,6 +12,11 @@ _PREFETCH_BLOCKS = 2
 
 
 @kernel
+def _oldest(position: int, window: int) -> int:
+    return max(position + 1 - window, 0) if window else 0
+
+
+@kernel
 def _score(
     queries: Pointer, size: int, rows: int, keys: Stored, table: Ints, scores: Floats
 ) -> None:
@@ -24,15 +29,20 @@ def _score(
 
 
 @kernel
-def _exponentiate(scores: Pointer, visible: int, length: int, scale: float) -> float:
+def _exponentiate(
+    scores: Floats, row: int, start: int, end: int, length: int, scale: float
+) -> float:
     """Turn scores into unnormalised weights and return their sum. Hidden tokens weigh zero."""
-    largest = largest_of(scores, visible)
+    seen, count = at(scores, row * scores.shape[1] + start), end - start
+    largest = largest_of(seen, count)
     # Whole vectors are quicker than a scalar tail, and what they spoil is zeroed or never read.
-    for index in range(visible + -visible % LANES):
-        scores[index] = exp((scores[index] - largest) * scale)
-    for index in range(visible, length):
-        scores[index] = 0
-    total: float = total_of(scores, visible)
+    for index in range(count + -count % LANES):
+        seen[index] = exp((seen[index] - largest) * scale)
+    for index in range(-start, 0):
+        seen[index] = 0
+    for index in range(count, length - start):
+        seen[index] = 0
+    total: float = total_of(seen, count)
     return total
 
 
@@ -66,6 +76,7 @@ def attend(
     query_starts: Ints,
     positions: Ints,
     block_tables: Ints,
+    window: int,
     out: Floats,
     part: int,
     parts: int,
@@ -86,14 +97,17 @@ def attend(
                 if tile % parts != part:
                     continue
                 rows = min(TILE_ROWS, end_row - first_row)
-                length = positions[(first_row + rows - 1) // group] + 1
-                table = block_tables[sequence, : -(-length // BLOCK_TOKENS)]
+                # Tokens count from the first block that any row of the tile sees.
+                skipped = _oldest(positions[first_row // group], window) // BLOCK_TOKENS
+                origin = skipped * BLOCK_TOKENS
+                length = positions[(first_row + rows - 1) // group] + 1 - origin
+                table = block_tables[sequence, skipped : skipped - (-length // BLOCK_TOKENS)]
                 tile_queries = at(queries, (head * tokens * group + first_row) * size)
                 _score(tile_queries, size, rows, keys[head], table, scores)
                 for row in range(rows):
-                    visible = positions[(first_row + row) // group] + 1
-                    row_scores = at(scores, row * scores.shape[1])
-                    totals[row] = _exponentiate(row_scores, visible, length, scale)
+                    position = positions[(first_row + row) // group]
+                    start, end = _oldest(position, window) - origin, position + 1 - origin
+                    totals[row] = _exponentiate(scores, row, start, end, length, scale)
                 _mix(scores, rows, length, values[head], table, mixed)
                 for row in range(rows):
                     token, member = divmod(first_row + row, group)
@@ -111,9 +125,12 @@ def attend_in_parallel(
     query_starts: Ints,
     positions: Ints,
     block_tables: Ints,
+    window: int,
     out: Floats,
     parts: int,
 ) -> None:
     for index in numba.prange(parts):
         part = numba.int64(index)
-        attend(queries, keys, values, query_starts, positions, block_tables, out, part, parts)
+        attend(
+            queries, keys, values, query_starts, positions, block_tables, window, out, part, parts
+        )

@@ -21,6 +21,7 @@ class CpuKernels:
     def __init__(self, dtype: torch.dtype, bf16_dot: bool = HAS_BF16_DOT) -> None:
         self.device = torch.device("cpu")
         self.dtype = dtype
+        self.activation_dtype = torch.float32
         self._bf16_dot = bf16_dot and dtype == torch.bfloat16
         self._packer = Packer(dtype)
         self._threads = 1
@@ -85,13 +86,15 @@ class CpuKernels:
             qkv, rope, batch.positions, batch.slots, cache.keys[layer], cache.values[layer]
         )
 
-    def attend(self, queries: Array, batch: Batch[Array], cache: CpuCache, layer: int) -> Array:
+    def attend(
+        self, queries: Array, batch: Batch[Array], cache: CpuCache, layer: int, window: int = 0
+    ) -> Array:
         tokens = len(batch.positions)
         out = np.empty((tokens, queries.size // tokens), np.float32)
-        context = (cache.keys[layer], cache.values[layer])
-        layout = (batch.query_starts, batch.positions, batch.block_tables)
+        keys, values = cache.keys[layer], cache.values[layer]
+        layout = (batch.query_starts, batch.positions, batch.block_tables, window)
         if self._threads == 1:
-            attention.attend(queries, *context, *layout, out, 0, 1)
+            attention.attend(queries, keys, values, *layout, out, 0, 1)
         else:
-            attention.attend_in_parallel(queries, *context, *layout, out, self._threads)
+            attention.attend_in_parallel(queries, keys, values, *layout, out, self._threads)
         return out

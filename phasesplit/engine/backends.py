@@ -1,0 +1,78 @@
+"""Chooses the device and its kernels, or says why they cannot be used."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from phasesplit.core.errors import StartupError, first_line
+from phasesplit.engine.runtime import CudaRuntime, Runtime
+from phasesplit.engine.settings import KernelChoice
+from phasesplit.kernels.interface import Kernels
+from phasesplit.kernels.reference import ReferenceKernels
+
+_USE_REFERENCE = "--kernels reference runs without them, more slowly."
+
+
+class Backend(NamedTuple):
+    kernels: Kernels[Any, Any, Any]
+    runtime: Runtime
+
+
+def choose_backend(
+    device_name: str, choice: KernelChoice, dtype: torch.dtype, head_size: int
+) -> Backend:
+    device = _open_device(device_name)
+    tuned = choice != KernelChoice.REFERENCE
+    runtime = CudaRuntime(device, graphs=tuned) if device.type == "cuda" else Runtime(device)
+    if not tuned:
+        return Backend(ReferenceKernels(device, dtype), runtime)
+    if device.type == "cuda":
+        return Backend(_cuda_kernels(device, dtype, head_size), runtime)
+    if device.type == "cpu":
+        from phasesplit.kernels.cpu.backend import CpuKernels  # Only this path needs numba.
+
+        return Backend(CpuKernels(dtype), runtime)
+    raise StartupError(f"There are no tuned kernels for {device}. {_USE_REFERENCE}")
+
+
+def _open_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name.startswith("cuda") and not torch.backends.cuda.is_built():
+        raise StartupError(
+            f"torch {torch.__version__} was built without CUDA. "
+            "Install a CUDA build of torch, or pass --device cpu."
+        )
+    try:
+        device = torch.empty(1, device=name).device  # Starts the driver, and settles the index.
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise StartupError(
+            f"Cannot use the device {name!r}: {first_line(error)} "
+            "Check its name and its driver, or pass --device cpu."
+        ) from None
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def _cuda_kernels(
+    device: torch.device, dtype: torch.dtype, head_size: int
+) -> Kernels[Any, Any, Any]:
+    try:
+        from phasesplit.kernels.cuda.backend import MAX_HEAD_SIZE, CudaKernels, Gpu
+    except ImportError as error:
+        raise StartupError(f"The GPU kernels need Triton: {error}. {_USE_REFERENCE}") from None
+    card = torch.cuda.get_device_properties(device)
+    if card.major < 8:
+        raise StartupError(
+            f"The GPU kernels need compute capability 8.0, and the {card.name} has "
+            f"{card.major}.{card.minor}. {_USE_REFERENCE}"
+        )
+    if head_size > MAX_HEAD_SIZE:
+        raise StartupError(
+            f"The GPU kernels take heads of up to {MAX_HEAD_SIZE}, and this model's are "
+            f"{head_size}. {_USE_REFERENCE}"
+        )
+    shared_bytes = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    gpu = Gpu(card.multi_processor_count, shared_bytes)
+    return CudaKernels(device, dtype, gpu)

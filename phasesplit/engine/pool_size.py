@@ -1,0 +1,30 @@
+"""How many KV blocks a worker gets."""
+
+from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
+from phasesplit.core.errors import StartupError
+from phasesplit.core.machine import format_bytes
+
+# The host's memory is shared with everything else on the machine.
+_HOST_POOL_SHARE = 0.5
+
+
+def host_pool_bytes(free_bytes: int, neighbours_pools: list[int]) -> int:
+    """Half of what no pool has claimed, divided among the workers that are still starting."""
+    unclaimed_bytes = max(0, free_bytes - sum(neighbours_pools))
+    return int(unclaimed_bytes * _HOST_POOL_SHARE / max(1, neighbours_pools.count(0)))
+
+
+def pool_blocks(
+    asked_tokens: int | None, default_bytes: int, free_bytes: int, block_bytes: int, device: object
+) -> int:
+    blocks = blocks_for(asked_tokens) if asked_tokens else max(1, default_bytes // block_bytes)
+    if blocks * block_bytes > free_bytes:
+        advice = "Use a smaller model, or fewer workers there"
+        if fitting_tokens := free_bytes // block_bytes * BLOCK_TOKENS:
+            advice = f"Set --kv-cache-tokens below {fitting_tokens:,}"
+        raise StartupError(
+            f"Too little memory on {device}: a KV pool of {blocks * BLOCK_TOKENS:,} tokens takes "
+            f"{format_bytes(blocks * block_bytes)}, and {format_bytes(free_bytes)} is left for "
+            f"this worker. {advice}."
+        )
+    return blocks

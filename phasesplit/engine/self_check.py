@@ -1,0 +1,100 @@
+"""Compares a back end's kernels with the reference, on the real device and the model's shapes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
+from phasesplit.core.errors import StartupError
+from phasesplit.core.events import Job
+from phasesplit.core.sampling import Sampling
+from phasesplit.engine.batch import lay_out, slots_of
+from phasesplit.engine.runtime import upload
+from phasesplit.engine.sequence import Sequence, Slice
+from phasesplit.kernels.interface import Kernels, KvShape
+from phasesplit.kernels.reference import ReferenceKernels
+from phasesplit.model.config import ModelConfig
+from phasesplit.model.decoder import rope_table
+
+# The (cached, new) tokens of each sequence: two that decode, a prompt, and a later chunk of one.
+SPANS = ((16, 1), (150, 1), (0, 17), (70, 131))
+CROWDED_SPANS = tuple((cached % 40, 1) for cached in range(256))
+"""So many streams that a GPU does not divide their contexts."""
+_TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+
+
+def check_kernels(
+    kernels: Kernels[Any, Any, Any],
+    config: ModelConfig,
+    spans: tuple[tuple[int, int], ...] = SPANS,
+    window: int = 0,
+) -> None:
+    reference = ReferenceKernels(torch.device("cpu"), torch.float32)
+    results = (kernel_results(each, config, spans, window) for each in (kernels, reference))
+    for (name, actual), (_, expected) in zip(*results, strict=True):
+        # By row, so that a single wrong token cannot hide among the right ones.
+        errors = (actual.cpu().float() - expected).norm(dim=1) / expected.norm(dim=1)
+        if not (error := errors.max().item()) <= _TOLERANCES[kernels.dtype]:
+            raise StartupError(
+                f"The {name} kernel is wrong on {kernels.device}: its relative error against the "
+                f"reference is {error:.2g}, and the limit is {_TOLERANCES[kernels.dtype]:g}. "
+                "Please report this. --kernels reference serves meanwhile."
+            )
+
+
+def kernel_results(
+    kernels: Kernels[Any, Any, Any],
+    config: ModelConfig,
+    spans: tuple[tuple[int, int], ...],
+    window: int,
+) -> Iterator[tuple[str, torch.Tensor]]:
+    generator, device, expose = torch.Generator().manual_seed(0), kernels.device, kernels.expose
+
+    def random(*shape: int) -> torch.Tensor:
+        # Every dtype holds these values exactly.
+        return torch.randint(-64, 65, shape, generator=generator, dtype=torch.int8) / 32
+
+    def activations(width: int) -> Any:
+        inputs = random(len(batch.token_ids), width)
+        return kernels.adopt(inputs.to(kernels.activation_dtype))
+
+    blocks = sum(blocks_for(cached + new) for cached, new in spans)
+    free = torch.randperm(blocks, generator=generator).tolist()
+    step = []
+    for cached, new in spans:
+        own = [free.pop() for _ in range(blocks_for(cached + new))]
+        sequence = Sequence(Job(0, [0] * (cached + new), [], Sampling(1)), own, awaiting_kv=False)
+        step.append(Slice(sequence, cached, cached + new, samples=True, follows_step=False))
+    arrays = lay_out(step)
+    batch = arrays.map(lambda array: kernels.adopt(upload(array, device)))
+
+    hidden, size, kv_width = (
+        config.hidden_size,
+        config.head_size,
+        2 * config.kv_heads * config.head_size,
+    )
+    matrix = kernels.pack(random(80, hidden), None)
+    yield "matrix product", expose(kernels.linear(activations(hidden), matrix))
+    gain = kernels.adopt(random(hidden))
+    normed, total = kernels.add_norm(
+        activations(hidden), activations(hidden), gain, config.norm_eps
+    )
+    yield "norm", expose(normed)
+    yield "residual", expose(total)
+    yield "activation", expose(kernels.gated_silu(activations(2 * config.intermediate_size)))
+
+    cache = kernels.new_cache(KvShape(1, config.kv_heads, size, kernels.dtype), blocks)
+    stored = torch.full((blocks * BLOCK_TOKENS, kv_width), torch.nan)
+    for piece in step:
+        stored[slots_of(piece.sequence.blocks)[: piece.start]] = random(piece.start, kv_width)
+    stored = stored.to(device, kernels.dtype)
+    every_slot = torch.arange(len(stored), dtype=torch.int32, device=device)
+    cache.scatter(range(1), every_slot, stored.view(-1).view(torch.uint8))
+    rope = kernels.adopt(rope_table(config, max(piece.end for piece in step)))
+    qkv = activations(config.heads * size + kv_width)
+    queries = kernels.rotate_and_store(qkv, rope, batch, cache, 0)
+    written = stored[: len(arrays.slots)]
+    cache.gather(range(1), upload(arrays.slots, device), written.view(-1).view(torch.uint8))
+    yield "RoPE and cache write", written
+    yield "attention", expose(kernels.attend(queries, batch, cache, 0, window))

@@ -1,0 +1,150 @@
+"""The Triton kernels behind the common interface. Products and lookups stay torch's own."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from phasesplit.kernels.cuda import attention, pointwise
+from phasesplit.kernels.interface import Batch, KvShape
+from phasesplit.kernels.reference import ReferenceKernels, TorchCache
+
+MAX_HEAD_SIZE = 256
+_MAX_SHARES = 32
+_SMALLEST_DOT = 16
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """What tile sizes depend on. The defaults are an H100's."""
+
+    multiprocessors: int = 132
+    shared_memory_bytes: int = 227 << 10
+
+
+class CudaKernels(ReferenceKernels):
+    def __init__(self, device: torch.device, dtype: torch.dtype, gpu: Gpu) -> None:
+        super().__init__(device, dtype)
+        self._gpu = gpu
+
+    def add_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        if residual is None:
+            residual = torch.zeros_like(x)
+        tokens, width = x.shape
+        block = next_power_of_2(width)
+        warps = min(max(block // 512, 1), 16)
+        pointwise.add_norm[(tokens,)](x, residual, weight, eps, width, block, num_warps=warps)
+        return x, residual
+
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        tokens, width, block = len(gate_up), gate_up.shape[1] // 2, 1024
+        out = gate_up.new_empty(tokens, width)
+        pointwise.gated_silu[tokens, cdiv(width, block)](gate_up, out, width, block)
+        return out
+
+    def rotate_and_store(
+        self, qkv: Tensor, rope: Tensor, batch: Batch[Tensor], cache: TorchCache, layer: int
+    ) -> Tensor:
+        kv_heads, pairs, block_heads = cache.shape.kv_heads, cache.shape.head_size // 2, 16
+        all_heads = qkv.shape[1] // cache.shape.head_size
+        pointwise.rotate_and_store[len(qkv), cdiv(all_heads, block_heads)](
+            qkv,
+            rope,
+            batch.positions,
+            batch.slots,
+            cache.rows[layer],
+            HEADS=all_heads - 2 * kv_heads,
+            KV_HEADS=kv_heads,
+            PAIRS=pairs,
+            BLOCK_HEADS=block_heads,
+            BLOCK_PAIRS=next_power_of_2(pairs),
+        )
+        return qkv
+
+    def attend(
+        self, queries: Tensor, batch: Batch[Tensor], cache: TorchCache, layer: int, window: int = 0
+    ) -> Tensor:
+        shape = cache.shape
+        heads = queries.shape[1] // shape.head_size - 2 * shape.kv_heads
+        out = queries.new_empty(len(queries), heads * shape.head_size)
+        sizes = {
+            "HEADS": heads,
+            "KV_HEADS": shape.kv_heads,
+            "SIZE": shape.head_size,
+            "WINDOW": window,
+            "BLOCK_SIZE": _padded(shape.head_size),
+        }
+        if batch.decoding_sequences:
+            self._decode(
+                queries, batch, cache.rows[layer], out, sizes | _decode_tiles(shape, heads)
+            )
+        if prompts := len(batch.context_lengths) - batch.decoding_sequences:
+            tiles = self._prefill_tiles(shape)
+            attention.prefill[heads, cdiv(batch.longest_query, tiles["BLOCK_ROWS"]), prompts](
+                queries,
+                cache.rows[layer],
+                out,
+                batch.query_starts,
+                batch.context_lengths,
+                batch.block_tables,
+                batch.block_tables.stride(0),
+                batch.decoding_sequences,
+                **sizes,
+                **tiles,
+            )
+        return out
+
+    def _decode(
+        self, qkv: Tensor, batch: Batch[Tensor], rows: Tensor, out: Tensor, sizes: dict[str, int]
+    ) -> None:
+        sequences, heads, kv_heads = batch.decoding_sequences, sizes["HEADS"], sizes["KV_HEADS"]
+        # Few sequences cannot keep the memory busy, so their contexts are cut into shares.
+        shares = min(max(4 * self._gpu.multiprocessors // (sequences * kv_heads), 1), _MAX_SHARES)
+        parts, log_totals = out, None
+        if shares > 1:
+            parts = out.new_empty(sequences, heads, shares, sizes["SIZE"], dtype=torch.float32)
+            log_totals = parts.new_empty(sequences, heads, shares)
+        tables = batch.block_tables
+        attention.decode[kv_heads, shares, sequences](
+            qkv, rows, parts, log_totals, batch.context_lengths, tables, tables.stride(0), **sizes
+        )
+        if shares > 1:
+            attention.join_shares[(sequences * heads,)](
+                parts, log_totals, out, shares, sizes["SIZE"], sizes["BLOCK_SIZE"], _MAX_SHARES
+            )
+
+    def _prefill_tiles(self, shape: KvShape) -> dict[str, int]:
+        narrow = _head_bytes(shape) <= 256 and shape.dtype != torch.float32
+        roomy = self._gpu.shared_memory_bytes >= 160 << 10
+        return {
+            "BLOCK_ROWS": 128 if narrow else 64 if _head_bytes(shape) <= 512 else 32,
+            "BLOCK_KEYS": _block_keys(shape),
+            "num_warps": 8,
+            # Reading the block table takes up half the stages, so 5 loads two tiles ahead.
+            "num_stages": 5 if roomy else 3,
+        }
+
+
+def _decode_tiles(shape: KvShape, heads: int) -> dict[str, int]:
+    return {
+        "BLOCK_ROWS": _padded(heads // shape.kv_heads),
+        "BLOCK_KEYS": _block_keys(shape),
+        "num_warps": 4,
+        "num_stages": 3,
+    }
+
+
+def _block_keys(shape: KvShape) -> int:
+    """As many as make a tile of 16 KiB."""
+    return min(64, (16 << 10) // _head_bytes(shape))
+
+
+def _head_bytes(shape: KvShape) -> int:
+    return _padded(shape.head_size) * shape.dtype.itemsize
+
+
+def _padded(size: int) -> int:
+    return max(int(next_power_of_2(size)), _SMALLEST_DOT)

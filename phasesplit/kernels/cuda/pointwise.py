@@ -1,0 +1,73 @@
+"""The kernels that look at one token at a time: norm, activation and RoPE."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def add_norm(
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Add x to the residual, and replace x with the sum's norm. A program takes one token."""
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    total = tl.load(x + offsets, inside, 0).to(tl.float32)
+    total += tl.load(residual + offsets, inside, 0).to(tl.float32)
+    tl.store(residual + offsets, total, inside)
+    scale = tl.rsqrt(tl.sum(total * total) / WIDTH + eps)
+    tl.store(x + offsets, total * scale * tl.load(weight + columns, inside, 0), inside)
+
+
+@triton.jit
+def gated_silu(
+    gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    gate = tl.load(gate_up + 2 * token * WIDTH + columns, inside, 0).to(tl.float32)
+    up = tl.load(gate_up + (2 * token + 1) * WIDTH + columns, inside, 0).to(tl.float32)
+    tl.store(out + token * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+
+
+@triton.jit
+def rotate_and_store(
+    qkv: tl.tensor,
+    rope: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    cache: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    PAIRS: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
+) -> None:
+    """Rotate queries in place, and send keys and values to the cache. A few heads a program."""
+    token = tl.program_id(0).to(tl.int64)
+    heads = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
+    pairs = tl.arange(0, BLOCK_PAIRS)[None, :]
+    inside = (heads < HEADS + 2 * KV_HEADS) & (pairs < PAIRS)
+    angles = rope + tl.load(positions + token).to(tl.int64) * (2 * PAIRS) + pairs
+    cos = tl.load(angles, pairs < PAIRS, 0)
+    sin = tl.load(angles + PAIRS, pairs < PAIRS, 0)
+    source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * (2 * PAIRS) + pairs
+    low = tl.load(source, inside, 0).to(tl.float32)
+    high = tl.load(source + PAIRS, inside, 0).to(tl.float32)
+    is_value = heads >= HEADS + KV_HEADS
+    new_low = tl.where(is_value, low, low * cos - high * sin)
+    new_high = tl.where(is_value, high, high * cos + low * sin)
+    tl.store(source, new_low, inside & (heads < HEADS))
+    tl.store(source + PAIRS, new_high, inside & (heads < HEADS))
+    slot = tl.load(slots + token).to(tl.int64)
+    target = cache + (slot * (2 * KV_HEADS) + heads - HEADS) * (2 * PAIRS) + pairs
+    tl.store(target, new_low, inside & (heads >= HEADS))
+    tl.store(target + PAIRS, new_high, inside & (heads >= HEADS))

@@ -1,0 +1,105 @@
+"""Each Triton kernel against the reference: on the GPU if there is one, or else interpreted."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from phasesplit.core.errors import StartupError
+from phasesplit.engine.backends import Backend
+from phasesplit.engine.self_check import check_kernels
+from phasesplit.kernels.cuda.backend import CudaKernels, Gpu
+from phasesplit.kernels.interface import Batch, KvShape
+from phasesplit.kernels.reference import ReferenceKernels
+from phasesplit.model.config import read_config
+from tests.support.checkpoints import random_prompt
+from tests.support.cluster import Cluster
+from tests.support.gpu_like import GpuLikeRuntime
+
+HAS_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda:0" if HAS_GPU else "cpu")
+LLAMA = read_config(Path(__file__).parents[2] / "configs/llama-3-8b")
+SMALL = replace(LLAMA, heads=2, kv_heads=1, head_size=64, hidden_size=100, intermediate_size=1100)
+
+# (cached, new) tokens. Blocks hold 16 tokens, and tiles 16 to 128. Free slots hold NaN.
+DECODING = ((0, 1), (15, 1), (16, 1), (63, 1), (64, 1), (300, 1))
+RAGGED = ((17, 1), (0, 2), (15, 17), (40, 1), (64, 16), (100, 129))
+SHORT = ((70, 1), (3, 1), (60, 9), (0, 17))
+
+
+def kernels_for(dtype, multiprocessors=4):
+    return CudaKernels(DEVICE, dtype, Gpu(multiprocessors, 99 << 10))
+
+
+@pytest.fixture(params=[torch.float32, torch.float16, torch.bfloat16], ids=str)
+def dtype(request):
+    if request.param == torch.bfloat16 and not HAS_GPU:
+        pytest.skip("Triton's interpreter cannot multiply bfloat16")
+    return request.param
+
+
+@pytest.mark.parametrize("window", [0, 50])
+def test_a_ragged_batch_with_cached_context(dtype, window):
+    check_kernels(kernels_for(dtype), SMALL, RAGGED, window)
+
+
+@pytest.mark.parametrize("window", [0, 1, 64, 200])
+@pytest.mark.parametrize("multiprocessors", [1, 5], ids=["whole", "in shares"])
+def test_decoding_at_block_edges(dtype, multiprocessors, window):
+    check_kernels(kernels_for(dtype, multiprocessors), SMALL, DECODING, window)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size"),
+    [(6, 2, 80), (2, 2, 128), (2, 1, 256), (20, 1, 64), (2, 1, 10)],
+)
+def test_head_sizes_and_groups(dtype, heads, kv_heads, head_size):
+    config = replace(SMALL, heads=heads, kv_heads=kv_heads, head_size=head_size)
+    check_kernels(kernels_for(dtype), config, SHORT)
+
+
+@pytest.mark.parametrize(
+    ("method", "name"),
+    [("linear", "matrix product"), ("gated_silu", "activation"), ("attend", "attention")],
+)
+@pytest.mark.parametrize("factor", [1.01, torch.nan])
+def test_control_one_wrong_row_fails_the_check_by_name(method, name, factor):
+    kernels = ReferenceKernels(DEVICE, torch.float32)
+    right = getattr(kernels, method)
+
+    def wrong(*arguments):
+        out = right(*arguments)
+        out[-1] *= factor
+        return out
+
+    setattr(kernels, method, wrong)
+    with pytest.raises(StartupError, match=f"The {name} kernel is wrong"):
+        check_kernels(kernels, SMALL, SHORT)
+
+
+def test_the_references_window_holds_that_many_tokens_with_the_newest():
+    kernels = ReferenceKernels(torch.device("cpu"), torch.float32)
+    cache = kernels.new_cache(KvShape(1, 1, 2, torch.float32), blocks=1)
+    cache.rows[0, :, 0], cache.rows[0, :, 1] = 0, torch.arange(16.0)[:, None, None]
+    last = [torch.tensor(each) for each in ([0], [9], [9], [0, 1], [10], [[0]], [0])]
+    # Equal keys weigh equally, so the result is the mean of the positions in the window.
+    out = kernels.attend(torch.ones(1, 1, 2), Batch(*last, 1, 1), cache, 0, window=4)
+    assert out.tolist() == [[(6 + 7 + 8 + 9) / 4] * 2]
+
+
+@pytest.mark.skipif(HAS_GPU, reason="test_on_gpu.py does this for real")
+def test_a_tiny_model_generates_transformers_tokens_through_the_kernels(tiny, monkeypatch):
+    # The tests above have done the start-up check, which is slow in the interpreter.
+    monkeypatch.setattr("phasesplit.engine.loading.check_kernels", lambda *_: None)
+
+    def backend():
+        return Backend(kernels_for(torch.float32), GpuLikeRuntime())
+
+    prompts = [random_prompt(length) for length in (30, 5, 14)]
+    options = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
+    # One worker, because the interpreter is not safe on two threads.
+    with Cluster(tiny, 0, 0, 1, backend=backend, step_tokens=24) as cluster:
+        streams = [cluster.client.stream(prompt, **options) for prompt in prompts]
+        replies = [[token for chunk in each for token in chunk.token_ids] for each in streams]
+    assert replies == [tiny.greedy(prompt, 6) for prompt in prompts]

@@ -1,0 +1,141 @@
+"""Bucket padding, the overlapped loop, stripes and the staging ring, run on a CPU."""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from decode_worker import service as decode_service
+from phasesplit.core.sampling import Sampling
+from phasesplit.engine.backends import Backend
+from phasesplit.engine.sampler import Row, sample
+from phasesplit.engine.staging import Staging
+from phasesplit.kernels.cpu.backend import CpuKernels
+from phasesplit.kernels.interface import KvShape
+from phasesplit.rpc import kv_frames
+from tests.support.checkpoints import random_prompt
+from tests.support.cluster import Cluster, eventually, run
+from tests.support.gpu_like import GpuLikeRuntime
+from tests.support.proxy import KvProxy
+
+GREEDY = {"temperature": 0, "ignore_eos": True}
+
+
+def gpu_like():
+    return Backend(CpuKernels(torch.float32), GpuLikeRuntime())
+
+
+@pytest.fixture(autouse=True)
+def _many_frames_and_stripes(monkeypatch):
+    monkeypatch.setattr(kv_frames, "FRAME_BYTES", 4096)
+    monkeypatch.setattr(decode_service, "STRIPE_BYTES", 20_000)
+
+
+def together(cluster, requests):
+    with cluster, ThreadPoolExecutor(len(requests)) as pool:
+        return list(pool.map(lambda each: cluster.client.generate(each[0], **each[1]), requests))
+
+
+def test_padded_overlapped_steps_give_transformers_tokens(tiny):
+    cluster = Cluster(tiny, backend=gpu_like, step_tokens=48)
+    executor, seen = cluster.workers["decode-0"].engine.executor, set()
+    launch, replay = executor.launch, executor.graphs.replay
+
+    def watched_launch(step, on_layer_stored):
+        seen.update("overlap" for piece in step if piece.follows_step)
+        return launch(step, on_layer_stored)
+
+    executor.launch = watched_launch
+    executor.graphs.replay = lambda rows: seen.add(rows) or replay(rows)
+    requests = [
+        (random_prompt(1 + 13 * i), {"max_tokens": 90 - 5 * i, **GREEDY}) for i in range(11)
+    ]
+    replies = together(cluster, requests)
+    for (prompt, options), reply in zip(requests, replies, strict=True):
+        assert reply.token_ids == tiny.greedy(prompt, options["max_tokens"])
+    assert "overlap" in seen
+    assert seen & {3, 5, 6, 7, 9, 10, 11}, "no step needed padding"
+    assert executor.runtime.staging_buffers == executor.runtime.copy_threads
+
+
+@pytest.mark.parametrize("pools", [(1, 1, 0), (0, 0, 1)], ids=["split", "mixed"])
+def test_overlap_changes_no_token_under_penalties_stops_and_preemption(tiny, pools):
+    options = {"max_tokens": 80, "min_tokens": 30, "stop_token_ids": range(10), "logprobs": 2}
+    options |= {"frequency_penalty": 1.5, "repetition_penalty": 1.2, "top_p": 0.9}
+    requests = [(random_prompt(5 + 7 * seed), {"seed": seed, **options}) for seed in range(9)]
+    plain = together(Cluster(tiny), requests)
+    tight = {"kv_cache_tokens": 192, "step_tokens": 20}
+    overlapped = together(Cluster(tiny, *pools, backend=gpu_like, **tight), requests)
+    assert [(r.token_ids, r.logprobs) for r in overlapped] == [
+        (r.token_ids, r.logprobs) for r in plain
+    ]
+    assert {reply.finish_reason for reply in overlapped} == {"stop", "length"}
+    assert any(reply.route.recoveries for reply in overlapped)
+
+
+def test_a_large_transfer_is_striped_and_one_bad_stripe_fails_it_whole(tiny):
+    dropped = []
+
+    async def drop_one(frame, data, attempt):
+        if frame.layers.start == 1 and not dropped:
+            dropped.append(frame)
+            return []
+        return [data]
+
+    prompt = random_prompt(200)
+    with Cluster(tiny, backend=gpu_like) as cluster, KvProxy(cluster, drop_one) as proxy:
+        reply = cluster.client.generate(prompt, max_tokens=9, **GREEDY)
+    assert (reply.token_ids, reply.route.recoveries) == (tiny.greedy(prompt, 9), 1)
+    assert len(proxy.peers) == 3, "each stripe has a connection of its own"
+
+
+def test_a_cancelled_copy_has_stopped_by_the_time_that_its_task_ends():
+    shape = KvShape(1, 1, 16, torch.float32)
+    cache = CpuKernels(torch.float32).new_cache(shape, 1)
+    began, may_finish, order = threading.Event(), threading.Event(), []
+
+    def slow_scatter(*_):
+        began.set()
+        may_finish.wait()
+        order.append("copied")
+
+    cache.scatter = slow_scatter
+    staging = Staging(cache, GpuLikeRuntime())
+
+    async def cancel_midway():
+        slots, payload = np.zeros(1, np.int32), bytes(shape.row_bytes)
+        task = asyncio.create_task(staging.run(lambda: staging.write(range(1), slots, payload)))
+        await asyncio.to_thread(began.wait)
+        threading.Timer(0.1, may_finish.set).start()
+        task.cancel()
+        await asyncio.wait([task])
+        order.append("ended")
+
+    run(cancel_midway())
+    assert order == ["copied", "ended"]
+
+
+def test_no_kv_is_sent_before_the_device_has_stored_it(tiny):
+    with Cluster(tiny, backend=gpu_like) as cluster:
+        engine, device_runs = cluster.workers["prefill-0"].engine, threading.Event()
+        engine.executor.runtime.compute.hold_until(device_runs)
+        stream = cluster.client.stream(random_prompt(20), max_tokens=3, **GREEDY)
+        eventually(lambda: engine.executor._last_row_of)  # The whole step has been queued.
+        run(asyncio.sleep(0))
+        stored_while_held = [each.stored_tokens[:] for each in engine.progress.values()]
+        device_runs.set()
+        list(stream)
+    assert stored_while_held == [[0, 0, 0]]
+
+
+def test_sampling_never_reads_a_value_back_from_the_device():
+    # A meta tensor has no values, so anything that would wait for a GPU raises here.
+    options = {"top_k": 9, "top_p": 0.9, "min_p": 0.1, "frequency_penalty": 1, "logprobs": 3}
+    options |= {"logit_bias": {4: 1}, "min_tokens": 9, "stop_token_ids": {2}}
+    rows = [Row(Sampling(9, **each), 1, 2, [5, 6]) for each in (options, {"temperature": 0})]
+    logits = torch.empty(2, 100, dtype=torch.bfloat16, device="meta")
+    choices = sample(logits, rows, torch.empty(2, dtype=torch.int32, device="meta"))
+    assert (choices.token_ids.shape, choices.logprobs.shape) == ((2,), (1, 4))

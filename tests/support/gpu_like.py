@@ -1,0 +1,50 @@
+"""Makes a CPU behave as a GPU does, for the code that the two share."""
+
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from phasesplit.engine.runtime import Runtime
+
+
+class LateLane:
+    """Does its work in order, but later and on another thread."""
+
+    def __init__(self):
+        self._thread = ThreadPoolExecutor(1)
+        self._chance = random.Random(0)
+
+    def submit(self, work):
+        def later():
+            time.sleep(self._chance.uniform(0, 0.002))
+            work()
+
+        return self._thread.submit(later)
+
+
+class LateSignalLane(LateLane):
+    """Does its work at once, and says so later."""
+
+    def submit(self, work):
+        work()
+        return super().submit(lambda: None)
+
+    def hold_until(self, event):
+        self._thread.submit(event.wait)
+
+
+class GpuLikeRuntime(Runtime):
+    steps_in_flight = 2
+    copy_threads = 2
+    pads_decode = True
+
+    def __init__(self):
+        super().__init__(torch.device("cpu"))
+        self.compute, self.copy = LateSignalLane(), LateLane()
+        self.staging_buffers = 0
+
+    def staging_pair(self, size_bytes):
+        self.staging_buffers += 1
+        return tuple(torch.full((size_bytes,), 0xFF, dtype=torch.uint8) for _ in range(2))

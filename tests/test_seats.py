@@ -1,0 +1,65 @@
+"""Which GPU each worker gets."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from phasesplit.core.errors import StartupError
+from phasesplit_app.cluster.seats import cluster_seat, embedded_seats
+
+ASK_RAY = """
+import json, os, time
+from phasesplit.engine.settings import EngineSettings
+from phasesplit_app.cluster.embedded import embedded_ray
+from phasesplit_app.cluster.seats import embedded_seats
+
+def own(actor):
+    return os.environ["CUDA_VISIBLE_DEVICES"], actor._settings.device, actor._settings.memory_share
+
+with embedded_ray(actors=3) as gpus:
+    import ray
+    from phasesplit_app.cluster.actors import spawn_worker
+
+    for workers in (2, 3):
+        seats = embedded_seats(workers, gpus, "auto")
+        actors = [spawn_worker(seat, "unused", EngineSettings()) for seat in seats]
+        print(json.dumps(ray.get([actor.__ray_call__.remote(own) for actor in actors])))
+        for actor in actors:
+            ray.kill(actor)
+        while ray.available_resources().get("GPU", 0) < gpus:
+            time.sleep(0.1)
+"""
+
+
+def test_ray_gives_each_worker_its_own_gpu_and_shares_only_when_it_must():
+    pretend = {"RAY_OVERRIDE_RESOURCES": '{"GPU": 2}', "CUDA_VISIBLE_DEVICES": "5,7"}
+    output = subprocess.check_output([sys.executable, "-c", ASK_RAY], env=os.environ | pretend)
+    two, (first, second, third) = map(json.loads, output.splitlines())
+    assert sorted(two) == [["5", "cuda", 1.0], ["7", "cuda", 1.0]]
+    assert first == second
+    assert ({first[0], third[0]}, first[2], third[2]) == ({"5", "7"}, 0.5, 1.0)
+
+
+@pytest.mark.parametrize("gpus", range(1, 9))
+@pytest.mark.parametrize("workers", [1, 2, 3, 5, 6, 7, 12])
+def test_seats_fit_the_gpus_and_leave_none_idle_while_another_is_shared(workers, gpus):
+    seats = embedded_seats(workers, gpus, "auto")
+    assert len(seats) == workers
+    assert min(workers, gpus) - 1 < sum(seat.gpus for seat in seats) <= gpus
+
+
+def test_without_gpus_auto_is_the_cpu_and_cuda_is_an_error():
+    assert {(seat.device, seat.gpus) for seat in embedded_seats(2, 0, "auto")} == {("cpu", 0)}
+    assert {(seat.device, seat.gpus) for seat in embedded_seats(2, 4, "cpu")} == {("cpu", 0)}
+    with pytest.raises(StartupError, match="driver"):
+        embedded_seats(2, 0, "cuda")
+
+
+@pytest.mark.parametrize("head", [{"CPU": 4}, {"CPU": 4, "GPU": 8}])
+def test_on_a_cluster_the_pools_own_nodes_decide(head):
+    nodes = [head, {"prefill": 1, "GPU": 1}, {"decode": 1, "CPU": 8}]
+    seats = [cluster_seat(label, nodes, "auto") for label in ("prefill", "decode")]
+    assert [(seat.device, seat.gpus) for seat in seats] == [("cuda", 1), ("cpu", 0)]
