@@ -29,7 +29,11 @@ class Phasesplit:
         self._running = self._runner.get_loop().create_task(engine.run())
 
     def seconds(self, streams: int, prompt_tokens: int, steps: int) -> tuple[float, float]:
-        return self._runner.run(self._time(streams, prompt_tokens, steps))
+        timing = self._runner.get_loop().create_task(self._time(streams, prompt_tokens, steps))
+        self._runner.run(asyncio.wait([timing, self._running], return_when="FIRST_COMPLETED"))
+        if self._running.done():
+            self._running.result()  # The engine ends only by raising.
+        return timing.result()
 
     async def _time(self, streams: int, prompt_tokens: int, steps: int) -> tuple[float, float]:
         engine = self._engine

@@ -135,10 +135,13 @@ def measure_hand_off(model: str, device: str) -> None:
 
         next_step()
         # Calm before and after, since the contexts grow as it goes.
-        before, loaded, after = map(steps_per_s, (next_step, hand_off.once, next_step))
+        before, moved, began_s = steps_per_s(next_step), [], time.perf_counter()
+        loaded = steps_per_s(lambda: moved.append(hand_off.once()))
+        loaded_rate = sum(moved) / (time.perf_counter() - began_s)
+        after = steps_per_s(next_step)
     where = "two cards" if second != device else "one device"
     print(f"\nKV hand-off of {hand_off.kv_bytes / 1e6:.0f} MB between two processes on {where}:")
-    print(f"  {idle_rate / 1e9:.2f} GB/s (target 4)")
+    print(f"  {idle_rate / 1e9:.2f} GB/s idle, {loaded_rate / 1e9:.2f} while decoding (target 4)")
     slowdown = (before + after) / 2 / loaded - 1
     print(
         f"  back to back, it slows {STREAMS} decoding streams by {slowdown:.1%} (target under 10%)"

@@ -10,6 +10,7 @@ from phasesplit.core.sampling import Sampled
 from phasesplit.engine.batch import slots_of
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.sequence import Sequence
+from phasesplit.rpc.credentials import Metadata
 from phasesplit.rpc.kv_frames import (
     KV_METHOD,
     KV_SERVICE,
@@ -38,11 +39,11 @@ class Receiver:
         tokens = range(sequence.known_tokens)
         self._coverage = Coverage(layers, tokens, engine.staging.shape.row_bytes)
 
-    async def fetch(self, channel: grpc.aio.Channel) -> Sampled:
+    async def fetch(self, channel: grpc.aio.Channel, metadata: Metadata) -> Sampled:
         """Return the first token, once all the stripe's KV is in the cache."""
         method: grpc.aio.UnaryStreamMultiCallable[bytes, bytes]
         method = channel.unary_stream(f"/{KV_SERVICE}/{KV_METHOD}")
-        call = method(self._request.SerializeToString(), wait_for_ready=True)
+        call = method(self._request.SerializeToString(), metadata=metadata, wait_for_ready=True)
         try:
             self._check_header(await _read(call))
             while True:

@@ -9,7 +9,8 @@ from decode_worker.receiver import Receiver
 from phasesplit.core.events import EndReason, Job
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.sequence import Sequence
-from phasesplit.rpc.channels import open_channel
+from phasesplit.rpc.channels import open_worker_channel
+from phasesplit.rpc.credentials import WorkerAccess
 from phasesplit.rpc.kv_frames import TransferError
 
 MAX_STRIPES = 4
@@ -20,7 +21,8 @@ _log = logging.getLogger(__name__)
 
 
 class DecodeService:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, access: WorkerAccess) -> None:
+        self._access = access
         self._engine = engine
         self._channels: dict[tuple[str, int], grpc.aio.Channel] = {}
 
@@ -45,7 +47,7 @@ class DecodeService:
                         self._engine, sequence, range(stripe, shape.layers, stripes)
                     )
                     channel = self._channel(sequence.job.kv_source, stripe)
-                    first_token = group.create_task(receiver.fetch(channel))
+                    first_token = group.create_task(receiver.fetch(channel, self._access.metadata))
         except ExceptionGroup as failures:
             # Whatever went wrong, the job must end, or its request would wait for ever.
             error = failures.exceptions[0]
@@ -57,5 +59,5 @@ class DecodeService:
 
     def _channel(self, address: str, stripe: int) -> grpc.aio.Channel:
         if (address, stripe) not in self._channels:
-            self._channels[address, stripe] = open_channel(address)
+            self._channels[address, stripe] = open_worker_channel(address, self._access)
         return self._channels[address, stripe]

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import secrets
 import sys
 
 import grpc
@@ -10,6 +11,8 @@ from decode_worker.service import DecodeService
 from phasesplit.core.events import Cancel
 from phasesplit.engine.engine import Engine
 from phasesplit.rpc.channels import open_server
+from phasesplit.rpc.credentials import WorkerAccess
+from phasesplit.rpc.guard import Guard, Lock
 from phasesplit.rpc.link_messages import decode_command, encode_report
 from phasesplit.v1 import worker_pb2, worker_pb2_grpc
 from prefill_worker.service import PrefillService
@@ -21,12 +24,15 @@ LinkContext = grpc.aio.ServicerContext[worker_pb2.Commands, worker_pb2.WorkerMes
 
 
 class Worker:
-    def __init__(self, engine: Engine, host: str, port: int) -> None:
+    def __init__(self, engine: Engine, host: str, port: int, access: WorkerAccess) -> None:
         self.engine = engine
         self._prefill = PrefillService(engine)
-        self._decode = DecodeService(engine)
+        self._decode = DecodeService(engine, access)
+        self._incarnation = secrets.randbits(63)
         self._link_tasks: list[asyncio.Task[None]] = []
-        self._server, self.port = open_server(host, port)
+        lock = Lock(access.secrets, "The cluster secret is missing or wrong.")
+        guard = Guard(lock if access.secrets else None)
+        self._server, self.port = open_server(host, port, guard, access.identity)
         self._prefill.add_to(self._server)
         worker_pb2_grpc.add_WorkerServicer_to_server(self, self._server)  # type: ignore[arg-type]
 
@@ -84,6 +90,7 @@ class Worker:
     def _hello(self) -> worker_pb2.Hello:
         return worker_pb2.Hello(
             fingerprint=self.engine.fingerprint,
+            incarnation=self._incarnation,
             pid=os.getpid(),
             total_blocks=self.engine.scheduler.pool.total_blocks,
             max_sequences=self.engine.scheduler.max_sequences,

@@ -74,7 +74,7 @@ class _Sender:
             # Take all that has reached the first layer, and follow it through the others.
             await self._until_stored(layers[0], tokens.start + 1)
             chunk = tokens[: self._progress.stored_tokens[layers[0]] - tokens.start]
-            for extent in frame_extents(layers, chunk, self._engine.staging.shape.row_bytes):
+            for extent in frame_extents(layers, chunk, self._engine.staging.frame_rows):
                 await self._send_rows(*extent)
             tokens = tokens[len(chunk) :]
         await self._until(lambda: self._sequence.first_sampled)

@@ -46,6 +46,8 @@ class Dispatcher:
         self.queue: deque[Request] = deque()
         self.active: dict[int, Request] = {}
         """By the id of the attempt that is under way."""
+        self.peak_capacity_tokens = 0
+        """The most that the pools have been able to serve. A worker's restart does not lower it."""
         self._policy = policy
         self._send = send
         self._clock_s = clock_s
@@ -69,18 +71,31 @@ class Dispatcher:
 
     def worker_joined(self, worker: WorkerLoad) -> None:
         self.ledger.workers[worker.name] = worker
+        self.peak_capacity_tokens = max(self.peak_capacity_tokens, self.ledger.capacity_tokens)
         self._dispatch()
 
     def worker_left(self, name: str) -> None:
         worker = self.ledger.workers.pop(name)
+        for request in self.active.values():
+            if request.attempt and worker in request.attempt.holders:
+                request.attempt.holders.remove(worker)
+        self.evict(worker, failure=f"the link to {name} closed")
+
+    def set_draining(self, worker: WorkerLoad, draining: bool) -> None:
+        worker.draining = draining
+        self._dispatch()
+
+    def evict(self, worker: WorkerLoad, failure: str = "") -> None:
+        """Resubmit every request that still needs this worker."""
         # Youngest first, so that the oldest ends up at the head of the queue.
         for request in reversed(list(self.active.values())):
-            assert request.attempt
-            if worker in request.attempt.holders:
-                request.attempt.holders.remove(worker)
-            if request.attempt.needs(worker):
-                self._recover(request, failure=f"the link to {name} closed")
+            if request.attempt and request.attempt.needs(worker):
+                self._recover(request, failure)
         self._dispatch()
+
+    def uses(self, worker: WorkerLoad) -> bool:
+        attempts = (request.attempt for request in self.active.values())
+        return bool(worker.running) or any(each and each.needs(worker) for each in attempts)
 
     def worker_reported(self, name: str, report: Report) -> None:
         worker = self.ledger.workers[name]

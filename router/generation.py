@@ -25,7 +25,6 @@ class Generation:
     def __init__(
         self, valid: ValidRequest, dispatcher: Dispatcher, tokenizer: Tokenizer | None
     ) -> None:
-        self.seed = valid.sampling.seed
         self._dispatcher = dispatcher
         self._changed = asyncio.Event()
         self._request = Request(valid.prompt_ids, valid.sampling, self._changed.set)

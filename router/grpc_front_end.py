@@ -2,12 +2,10 @@
 
 import grpc
 
-from phasesplit.core.errors import PhasesplitError
-from phasesplit.rpc.status_codes import CODE_OF
+from phasesplit.rpc.status_codes import errors_as_status
 from phasesplit.v1.inference_pb2 import (
     GenerateRequest,
     GenerateResponse,
-    Started,
     StatusRequest,
     StatusResponse,
 )
@@ -24,14 +22,8 @@ class GrpcFrontEnd:
         context: grpc.aio.ServicerContext[GenerateRequest, GenerateResponse],
     ) -> None:
         # gRPC cancels this coroutine when the caller leaves or its deadline passes.
-        try:
-            with await self._service.prepare(request) as generation:
-                await context.write(GenerateResponse(started=Started(seed=generation.seed)))
-                async for chunk in generation.chunks():
-                    await context.write(GenerateResponse(chunk=chunk))
-                await context.write(GenerateResponse(finished=generation.summary()))
-        except PhasesplitError as error:
-            await context.abort(CODE_OF[type(error)], str(error))
+        async with errors_as_status(context):
+            await self._service.generate(request, context.write)
 
     async def Status(self, request: StatusRequest, context: object) -> StatusResponse:
         return self._service.status()

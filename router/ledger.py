@@ -22,6 +22,7 @@ class WorkerLoad:
     address: str
     total_blocks: int
     max_sequences: int
+    draining: bool = False
     used_blocks: int = 0
     running: int = 0
     promised_blocks: dict[int, int] = field(default_factory=dict)
@@ -59,11 +60,11 @@ class Ledger:
 
     @property
     def prefill_pool(self) -> list[WorkerLoad]:
-        return [worker for worker in self.workers.values() if worker.role != Role.DECODE]
+        return self._pool(without=Role.DECODE)
 
     @property
     def decode_pool(self) -> list[WorkerLoad]:
-        return [worker for worker in self.workers.values() if worker.role != Role.PREFILL]
+        return self._pool(without=Role.PREFILL)
 
     @property
     def capacity_tokens(self) -> int:
@@ -75,3 +76,7 @@ class Ledger:
             max((worker.capacity_tokens for worker in pool), default=0)
             for pool in (self.prefill_pool, self.decode_pool)
         )
+
+    def _pool(self, without: Role) -> list[WorkerLoad]:
+        workers = self.workers.values()
+        return [worker for worker in workers if worker.role != without and not worker.draining]

@@ -8,32 +8,38 @@ from grpc_reflection.v1alpha import reflection
 from phasesplit.core.errors import StartupError
 from phasesplit.model import source
 from phasesplit.rpc.channels import MAX_REQUEST_BYTES, open_server
-from phasesplit.v1 import inference_pb2, inference_pb2_grpc
+from phasesplit.v1 import admin_pb2_grpc, inference_pb2_grpc
+from router.access import guard_for
+from router.admin import AdminFrontEnd, Resize
 from router.grpc_front_end import GrpcFrontEnd
-from router.policy import POLICIES
 from router.service import RouterService
 from router.settings import RouterSettings
 
-_SERVICE = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
+_INFERENCE, _ADMIN = "phasesplit.v1.Inference", "phasesplit.v1.Admin"
 _TICK_S = 0.25
 _LATECOMERS_S = 5.0
 
 
 class Router:
-    def __init__(self, model: str, settings: RouterSettings, name: str | None = None) -> None:
+    def __init__(
+        self, model: str, settings: RouterSettings, name: str = "", resize: Resize | None = None
+    ) -> None:
         """`name` is what status calls the model, if `model` is only where its files are."""
-        self._server, self.port = open_server(settings.host, settings.port, MAX_REQUEST_BYTES)
-        self.service = RouterService(
-            name or model, source.locate(model), POLICIES[settings.policy], settings.max_queued
+        self.service = RouterService(name or model, source.locate(model), settings)
+        self.membership = self.service.membership
+        guard, identity = guard_for(settings.callers, settings.host), settings.callers.identity
+        server, self.port = open_server(
+            settings.host, settings.port, guard, identity, MAX_REQUEST_BYTES
         )
-        self.links = self.service.links
+        self._server = server
         self._health = health.aio.HealthServicer()
         self._healthy: bool | None = None
-        front_end = GrpcFrontEnd(self.service)
-        inference_pb2_grpc.add_InferenceServicer_to_server(front_end, self._server)  # type: ignore[arg-type]
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        services = (_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
-        reflection.enable_server_reflection(services, self._server)
+        front_end, admin = GrpcFrontEnd(self.service), AdminFrontEnd(self.membership, resize)
+        inference_pb2_grpc.add_InferenceServicer_to_server(front_end, server)  # type: ignore[arg-type]
+        admin_pb2_grpc.add_AdminServicer_to_server(admin, server)  # type: ignore[arg-type]
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        services = (_INFERENCE, _ADMIN, health.SERVICE_NAME, reflection.SERVICE_NAME)
+        reflection.enable_server_reflection(services, server)
 
     async def run(self) -> None:
         """Serve until cancelled."""
@@ -43,20 +49,28 @@ class Router:
             while True:
                 await asyncio.sleep(_TICK_S)
                 await self._update_health()
-                self.links.dispatcher.fail_stranded()
+                self.membership.tick()
         finally:
             await self._server.stop(None)
-            await self.links.close()
+            await self.membership.update([])
+
+    async def finish_requests(self, timeout_s: float) -> None:
+        """Refuse new calls, and give those under way this long to end."""
+        await self._health.enter_graceful_shutdown()
+        await self._server.stop(timeout_s)
 
     async def wait_until_ready(self) -> None:
         """Wait for every worker, or for enough to serve and then a little for the others."""
         waited_s = 0.0
         while waited_s < _LATECOMERS_S:
-            members = self.links.members.values()
-            if refusals := [member.refusal for member in members if member.refusal]:
-                raise StartupError(f"{refusals[0]} Start all workers alike.")
+            links = self.membership.links
+            for name, link in links.items():
+                if link.state == "refused":
+                    raise StartupError(
+                        f"Cannot use {name} at {link.listing.address}: {link.detail}."
+                    )
             if self.service.can_serve:
-                if all(member.state == "ready" for member in members):
+                if all(link.state == "ready" for link in links.values()):
                     break
                 waited_s += 0.02
             await asyncio.sleep(0.02)
@@ -66,7 +80,7 @@ class Router:
         if self._healthy != self.service.can_serve:
             self._healthy = self.service.can_serve
             states = health_pb2.HealthCheckResponse
-            for name in ("", _SERVICE):
+            for name in ("", _INFERENCE):
                 await self._health.set(
                     name, states.SERVING if self._healthy else states.NOT_SERVING
                 )

@@ -1,45 +1,62 @@
 """What the router does for a caller, whichever front end the caller came through."""
 
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from phasesplit.core.errors import Unavailable
-from phasesplit.v1 import inference_pb2
+from phasesplit.v1.inference_pb2 import GenerateRequest, GenerateResponse, Started, StatusResponse
 from router.generation import Generation
-from router.links import Links
-from router.policy import Policy
+from router.membership import Membership
+from router.policy import POLICIES
+from router.settings import RouterSettings
 from router.validation import Validator
 
 
 class RouterService:
-    def __init__(self, model: str, folder: Path, policy: Policy, max_queued: int) -> None:
+    def __init__(self, model: str, folder: Path, settings: RouterSettings) -> None:
         self._model = model
         self._validator = Validator(folder)
-        self.links = Links(self._validator.config.fingerprint(), policy, max_queued)
+        self.membership = Membership(
+            self._validator.config.fingerprint(),
+            POLICIES[settings.policy],
+            settings.max_queued,
+            settings.workers,
+        )
+        self._dispatcher = self.membership.dispatcher
 
     @property
     def can_serve(self) -> bool:
-        return self.links.dispatcher.ledger.capacity_tokens > 0
+        return self._dispatcher.ledger.capacity_tokens > 0
 
-    async def prepare(self, request: inference_pb2.GenerateRequest) -> Generation:
-        links, encoder = self.links, self._validator.encoder
-        if not links.capacity_tokens:
+    async def generate(
+        self, request: GenerateRequest, send: Callable[[GenerateResponse], Awaitable[object]]
+    ) -> None:
+        """Cancelling this stops the work."""
+        dispatcher, encoder = self._dispatcher, self._validator.encoder
+        if not dispatcher.peak_capacity_tokens:
             raise Unavailable("The router is still waiting for its first workers.")
-        links.dispatcher.check_room()  # Before the cost of tokenizing.
-        valid = await self._validator.validate(request, links.max_model_len, links.capacity_tokens)
-        return Generation(valid, links.dispatcher, encoder.tokenizer if encoder else None)
+        dispatcher.check_room()  # Before the cost of tokenizing.
+        valid = await self._validator.validate(
+            request, self.membership.max_model_len, dispatcher.peak_capacity_tokens
+        )
+        with Generation(valid, dispatcher, encoder.tokenizer if encoder else None) as generation:
+            await send(GenerateResponse(started=Started(seed=valid.sampling.seed)))
+            async for chunk in generation.chunks():
+                await send(GenerateResponse(chunk=chunk))
+            await send(GenerateResponse(finished=generation.summary()))
 
-    def status(self) -> inference_pb2.StatusResponse:
-        dispatcher = self.links.dispatcher
-        status = inference_pb2.StatusResponse(model=self._model, queued=len(dispatcher.queue))
-        for member in self.links.members.values():
+    def status(self) -> StatusResponse:
+        status = StatusResponse(model=self._model, queued=len(self._dispatcher.queue))
+        for name, link in self.membership.links.items():
             worker = status.workers.add(
-                name=member.name,
-                role=member.role,
-                state=member.state,
-                address=member.address,
-                pid=member.pid,
+                name=name,
+                role=link.listing.role,
+                state=link.state,
+                detail=link.detail,
+                address=link.listing.address,
+                pid=link.hello.pid,
             )
-            if load := dispatcher.ledger.workers.get(member.name):
+            if load := link.load:
                 worker.running = load.running + len(load.promised_blocks)
                 worker.used_blocks = load.claimed_blocks
                 worker.total_blocks = load.total_blocks

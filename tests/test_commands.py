@@ -13,16 +13,10 @@ import pytest
 from phasesplit import Client
 from tests.support.checkpoints import REAL_MODEL, edit_json, random_prompt
 from tests.support.cluster import eventually
-from tests.support.processes import COMMAND, Server, is_alive, phasesplit
+from tests.support.processes import COMMAND, Server, assert_short_error, is_alive, phasesplit
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 LOOPBACK = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
-
-
-def assert_short_error(result, message):
-    assert result.returncode == 1
-    assert "Traceback" not in result.stderr
-    assert re.search(f"^error: .*{message}", result.stderr, re.M), result.stderr
 
 
 def test_serve_answers_every_command_on_loopback_and_ctrl_c_leaves_nothing():

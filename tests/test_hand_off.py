@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 from decode_worker import receiver
 from phasesplit import InvalidRequest, Unavailable
 from phasesplit.core.errors import StartupError
+from phasesplit.engine.runtime import Runtime
 from phasesplit.engine.settings import Dtype
-from phasesplit.rpc import kv_frames
 from phasesplit.rpc.kv_frames import KV_METHOD, KV_SERVICE, Kind, decode_frame
 from phasesplit.v1.worker_pb2 import FetchKvRequest
 from prefill_worker import service as prefill_service
@@ -55,7 +55,7 @@ def fetch(worker, attempt_id, end_token):
 @pytest.mark.parametrize("nth_frame", [0, 2], ids=["first", "last"])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_bad_frame_is_detected_and_the_request_still_matches(tiny, monkeypatch, fault, nth_frame):
-    monkeypatch.setattr(kv_frames, "FRAME_BYTES", 70 * 256)  # A frame for each layer.
+    monkeypatch.setattr(Runtime, "frame_bytes", 70 * 256)  # A frame for each layer.
     frames = iter(range(1000))
 
     async def tamper(frame, data, attempt):
@@ -92,7 +92,7 @@ def test_a_stalled_transfer_is_abandoned_but_a_slow_prefill_is_not(tiny, monkeyp
 
 
 def test_kv_of_the_first_layer_arrives_while_the_prompt_is_still_being_computed(tiny, monkeypatch):
-    monkeypatch.setattr(kv_frames, "FRAME_BYTES", 70 * 256)
+    monkeypatch.setattr(Runtime, "frame_bytes", 70 * 256)
     arrived = threading.Event()
     arrived_in_time = []
 
@@ -218,7 +218,7 @@ def test_a_worker_that_differs_is_refused_with_the_fields_name(tiny, tmp_path, f
     with Cluster(tiny, dtype=Dtype.BFLOAT16) as cluster:
         cluster.add_worker("decode-1", model, **settings.get(field, {}))
         with pytest.raises(
-            StartupError, match=f"decode-1.*differs from the rest: {field} is [^;]*$"
+            StartupError, match=f"decode-1.*(router's|other workers): {field} is [^;]*$"
         ):
             run(cluster.router.wait_until_ready())
         assert cluster.state_of("decode-1").state == "refused"

@@ -14,18 +14,21 @@ ASK_RAY = """
 import json, os, time
 from phasesplit.engine.settings import EngineSettings
 from phasesplit_app.cluster.embedded import embedded_ray
+from phasesplit_app.cluster.launch import Launch
 from phasesplit_app.cluster.seats import embedded_seats
 
 def own(actor):
-    return os.environ["CUDA_VISIBLE_DEVICES"], actor._settings.device, actor._settings.memory_share
+    engine = actor._launch.engine
+    return os.environ["CUDA_VISIBLE_DEVICES"], engine.device, engine.memory_share
 
 with embedded_ray(actors=3) as gpus:
     import ray
-    from phasesplit_app.cluster.actors import spawn_worker
+    from phasesplit_app.cluster.actors import WorkerActor, spawn
 
     for workers in (2, 3):
         seats = embedded_seats(workers, gpus, "auto")
-        actors = [spawn_worker(seat, "unused", EngineSettings()) for seat in seats]
+        launch = Launch("", "", EngineSettings(), None)
+        actors = [spawn(WorkerActor, seat, launch) for seat in seats]
         print(json.dumps(ray.get([actor.__ray_call__.remote(own) for actor in actors])))
         for actor in actors:
             ray.kill(actor)

@@ -7,6 +7,7 @@ from typing import Any, Self, Unpack
 
 import grpc
 
+from phasesplit.client.connection import Connection, Tls
 from phasesplit.client.replies import (
     Chunk,
     Reply,
@@ -23,7 +24,7 @@ from phasesplit.client.requests import (
     checked_timeout,
     require_messages,
 )
-from phasesplit.rpc.channels import DEFAULT_ADDRESS, open_channel
+from phasesplit.rpc.channels import DEFAULT_ADDRESS
 from phasesplit.v1.inference_pb2 import StatusRequest
 from phasesplit.v1.inference_pb2_grpc import InferenceStub
 
@@ -74,8 +75,11 @@ class AsyncStream:
 class AsyncClient:
     """A connection to a router. It belongs to the event loop in which it is first used."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._address = address
+    def __init__(
+        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls = False
+    ) -> None:
+        """The key defaults to PHASESPLIT_API_KEY. `tls` is True, or a CA certificate's path."""
+        self._connection = Connection(address, api_key, tls)
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
         """Continue a text or a list of token ids."""
@@ -88,12 +92,18 @@ class AsyncClient:
     def stream(self, prompt: Prompt | Messages, **options: Unpack[Options]) -> AsyncStream:
         """Send a text, token ids or messages, and read the reply as it is generated."""
         timeout = checked_timeout(options.get("timeout"))
-        call = self._stub.Generate(build_request(prompt, options), timeout=timeout)
-        return AsyncStream(call, self._address)
+        call = self._stub.Generate(
+            build_request(prompt, options), timeout=timeout, metadata=self._connection.metadata
+        )
+        return AsyncStream(call, self._connection.address)
 
     async def status(self, *, timeout: float | None = 10) -> Status:
-        with typed_errors(self._address):
-            message = await self._stub.Status(StatusRequest(), timeout=checked_timeout(timeout))
+        with typed_errors(self._connection.address):
+            message = await self._stub.Status(
+                StatusRequest(),
+                timeout=checked_timeout(timeout),
+                metadata=self._connection.metadata,
+            )
         return decode_status(message)
 
     async def close(self) -> None:
@@ -107,7 +117,7 @@ class AsyncClient:
 
     @cached_property
     def _channel(self) -> grpc.aio.Channel:
-        return open_channel(self._address)
+        return self._connection.open_async()
 
     @cached_property
     def _stub(self) -> Any:

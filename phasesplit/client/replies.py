@@ -70,6 +70,7 @@ class WorkerStatus:
     running: int
     used_blocks: int
     total_blocks: int
+    detail: str
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from typing import Any, Self, Unpack
 
 import grpc
 
+from phasesplit.client.connection import Connection, Tls
 from phasesplit.client.replies import (
     Chunk,
     Reply,
@@ -21,7 +22,7 @@ from phasesplit.client.requests import (
     checked_timeout,
     require_messages,
 )
-from phasesplit.rpc.channels import CHANNEL_OPTIONS, DEFAULT_ADDRESS
+from phasesplit.rpc.channels import DEFAULT_ADDRESS
 from phasesplit.v1.inference_pb2 import StatusRequest
 from phasesplit.v1.inference_pb2_grpc import InferenceStub
 
@@ -70,9 +71,12 @@ class Stream:
 class Client:
     """A connection to a router. Threads may share one."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._address = address
-        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+    def __init__(
+        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls = False
+    ) -> None:
+        """The key defaults to PHASESPLIT_API_KEY. `tls` is True, or a CA certificate's path."""
+        self._connection = Connection(address, api_key, tls)
+        self._channel = self._connection.open()
         self._stub = InferenceStub(self._channel)
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
@@ -86,12 +90,18 @@ class Client:
     def stream(self, prompt: Prompt | Messages, **options: Unpack[Options]) -> Stream:
         """Send a text, token ids or messages, and read the reply as it is generated."""
         timeout = checked_timeout(options.get("timeout"))
-        call = self._stub.Generate(build_request(prompt, options), timeout=timeout)
-        return Stream(call, self._address)
+        call = self._stub.Generate(
+            build_request(prompt, options), timeout=timeout, metadata=self._connection.metadata
+        )
+        return Stream(call, self._connection.address)
 
     def status(self, *, timeout: float | None = 10) -> Status:
-        with typed_errors(self._address):
-            message = self._stub.Status(StatusRequest(), timeout=checked_timeout(timeout))
+        with typed_errors(self._connection.address):
+            message = self._stub.Status(
+                StatusRequest(),
+                timeout=checked_timeout(timeout),
+                metadata=self._connection.metadata,
+            )
         return decode_status(message)
 
     def close(self) -> None:

@@ -1,5 +1,7 @@
 """Chooses the device and its kernels, or says why they cannot be used."""
 
+import os
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -37,7 +39,11 @@ def choose_backend(
 
 def _open_device(name: str) -> torch.device:
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        # A card that torch cannot use is a fault to report, not a reason to serve slowly.
+        has_card = any(Path("/dev").glob("nvidia[0-9]*")) and os.environ.get(
+            "CUDA_VISIBLE_DEVICES"
+        ) not in ("", "-1")
+        name = "cuda" if has_card or torch.cuda.is_available() else "cpu"
     if name.startswith("cuda") and not torch.backends.cuda.is_built():
         raise StartupError(
             f"torch {torch.__version__} was built without CUDA. "

@@ -1,5 +1,6 @@
 """Builds an engine from a model and an operator's settings."""
 
+import subprocess
 from pathlib import Path
 from typing import Any
 
@@ -109,9 +110,18 @@ def _compile_and_check(backend: Backend, config: ModelConfig) -> None:
         raise
     except Exception as error:  # Compilers and drivers raise many kinds.
         raise StartupError(
-            f"The kernels cannot run on {runtime.device}: {first_line(error)} "
+            f"The kernels cannot run on {runtime.device}: {_root_cause(error)} "
             "--kernels reference runs without them, more slowly."
         ) from error
+
+
+def _root_cause(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    if isinstance(error, subprocess.CalledProcessError):
+        return "the C compiler failed. Triton needs one, and Python's headers."
+    # Triton's own errors begin with a source listing, and keep the cause apart.
+    return first_line(RuntimeError(getattr(error, "error_message", None) or error))
 
 
 def _warm_up(

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from phasesplit.core.machine import free_memory_bytes
+from phasesplit.rpc.kv_frames import FRAME_BYTES, MAX_FRAME_BYTES
 
 Work = Callable[[], object]
 
@@ -38,9 +39,11 @@ class _ImmediateLane:
 class _CudaLane:
     def __init__(self, stream: torch.cuda.Stream) -> None:
         self._stream = stream
-        self._waiter = ThreadPoolExecutor(1, "cuda-events")
+        self._waiter = ThreadPoolExecutor(1, "cuda-events", torch.cuda.set_device, (stream.device,))
 
     def submit(self, work: Work) -> Future[None]:
+        # Each thread starts on GPU 0, and would take memory there for a context.
+        torch.cuda.set_device(self._stream.device)
         with torch.cuda.stream(self._stream):
             work()
         # A blocking event sleeps where the default would spin. Both release the GIL.
@@ -56,6 +59,7 @@ class Runtime:
     """With 2, a step launches before the last one's tokens are read."""
     copy_threads = 0
     """With none, KV is copied on the event loop, which suits a machine with no core to spare."""
+    frame_bytes = FRAME_BYTES
     pads_decode = False
     default_step_tokens = 512
 
@@ -82,6 +86,7 @@ class Runtime:
 class CudaRuntime(Runtime):
     steps_in_flight = 2
     copy_threads = 4
+    frame_bytes = MAX_FRAME_BYTES  # Each frame also costs launches and hand-overs between threads.
     default_step_tokens = 2048
 
     def __init__(self, device: torch.device, graphs: bool) -> None:

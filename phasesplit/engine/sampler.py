@@ -99,7 +99,7 @@ def probabilities(logits: Tensor, options: Sequence[Sampling]) -> Tensor:
     vocabulary = weights.shape[1]
     if any(each.top_k or each.top_p < 1 for each in options):
         ranked = _descending(weights)
-        mass = ranked.cumsum(1)
+        mass = ranked.cumsum(1, dtype=torch.float64)
         last = column([min(each.top_k or vocabulary, vocabulary) - 1 for each in options], np.int64)
         # A top-p of 1 must keep everything, even the tail that rounding hides from the sum.
         wanted = column([each.top_p if each.top_p < 1 else 2 for each in options])

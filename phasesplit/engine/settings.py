@@ -59,11 +59,13 @@ class EngineSettings:
             )
         return self.max_model_len or config.max_positions
 
-    def check_host_memory(self, config: ModelConfig, workers: int = 1) -> None:
-        needed_bytes = workers * (self.weights_bytes(config) + WORKER_OVERHEAD_BYTES)
-        if needed_bytes > (free_bytes := free_memory_bytes()):
+    def check_host_memory(self, config: ModelConfig, workers: int = 1) -> int:
+        """Return how many workers would fit."""
+        worker_bytes = self.weights_bytes(config) + WORKER_OVERHEAD_BYTES
+        if (needed_bytes := workers * worker_bytes) > (free_bytes := free_memory_bytes()):
             raise StartupError(
                 f"Too little memory: {workers} worker(s) need {format_bytes(needed_bytes)} for "
                 f"this model, and {format_bytes(free_bytes)} is free. "
                 "Use a smaller model or fewer workers."
             )
+        return free_bytes // worker_bytes

@@ -13,7 +13,7 @@ import torch
 from phasesplit.engine.batch import Ints
 from phasesplit.engine.runtime import Runtime, upload
 from phasesplit.kernels.interface import KvCache
-from phasesplit.rpc.kv_frames import FRAME_BYTES
+from phasesplit.rpc.kv_frames import MAX_FRAME_BYTES
 
 Result = TypeVar("Result")
 
@@ -26,13 +26,14 @@ class Staging:
 
     def __init__(self, cache: KvCache, runtime: Runtime) -> None:
         self.shape = cache.shape
+        self.frame_rows = max(1, runtime.frame_bytes // cache.shape.row_bytes)
         self._cache = cache
         self._runtime = runtime
         threads = runtime.copy_threads
         self._threads = ThreadPoolExecutor(threads, "kv-copy") if threads else None
         self._ring: SimpleQueue[tuple[torch.Tensor, torch.Tensor]] = SimpleQueue()
         for _ in range(max(1, threads)):
-            self._ring.put(runtime.staging_pair(max(FRAME_BYTES, self.shape.row_bytes)))
+            self._ring.put(runtime.staging_pair(max(MAX_FRAME_BYTES, self.shape.row_bytes)))
 
     async def run(self, copy: Callable[[], Result]) -> Result:
         """Do the work on one frame. If cancelled, it has stopped touching blocks on return."""

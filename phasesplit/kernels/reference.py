@@ -9,6 +9,9 @@ from torch.nn import functional
 from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
 from phasesplit.kernels.interface import Batch, KvShape
 
+# With a mask, torch may hold every score at once.
+_MAX_SCORES = 1 << 24
+
 
 class TorchMatrix(NamedTuple):
     weight: Tensor
@@ -97,16 +100,17 @@ class ReferenceKernels:
         blocks = cache.rows[layer].unflatten(0, (-1, BLOCK_TOKENS))
         starts = batch.query_starts.tolist()
         for sequence, length in enumerate(batch.context_lengths.tolist()):
-            rows = slice(starts[sequence], starts[sequence + 1])
             context = blocks[batch.block_tables[sequence, : blocks_for(length)]].flatten(0, 1)
             keys, values = context[:length].permute(1, 2, 0, 3)
-            ages = batch.positions[rows, None] - torch.arange(length, device=self.device)
-            visible = (ages >= 0) & (ages < (window or length))
-            out[rows] = functional.scaled_dot_product_attention(
-                queries[None, rows].transpose(1, 2),
-                keys[None],
-                values[None],
-                attn_mask=visible,
-                enable_gqa=True,
-            )[0].transpose(0, 1)
+            end, most_rows = starts[sequence + 1], max(1, _MAX_SCORES // (length * out.shape[1]))
+            for first in range(starts[sequence], end, most_rows):
+                rows = slice(first, min(first + most_rows, end))
+                ages = batch.positions[rows, None] - torch.arange(length, device=self.device)
+                out[rows] = functional.scaled_dot_product_attention(
+                    queries[None, rows].transpose(1, 2),
+                    keys[None],
+                    values[None],
+                    attn_mask=(ages >= 0) & (ages < (window or length)),
+                    enable_gqa=True,
+                )[0].transpose(0, 1)
         return out.flatten(1)

@@ -1,11 +1,14 @@
 """The gRPC settings of every channel and server."""
 
 import errno
+import ipaddress
 import socket
 
 import grpc
 
 from phasesplit.core.errors import StartupError
+from phasesplit.rpc.credentials import WORKER_TLS_NAME, Identity, WorkerAccess
+from phasesplit.rpc.guard import Guard
 
 DEFAULT_PORT = 50051
 DEFAULT_ADDRESS = f"127.0.0.1:{DEFAULT_PORT}"
@@ -49,11 +52,23 @@ def check_port_free(host: str, port: int) -> None:
         raise StartupError(f"Cannot listen on {join_address(host, port)}: {advice}.") from None
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
-def open_server(host: str, port: int, max_message_bytes: int = -1) -> tuple[grpc.aio.Server, int]:
+def open_worker_channel(address: str, access: WorkerAccess) -> grpc.aio.Channel:
+    if access.authority is None:
+        return grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+    options = [*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", WORKER_TLS_NAME)]
+    return grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(access.authority), options)
+
+
+def open_server(
+    host: str, port: int, guard: Guard, identity: Identity | None, max_message_bytes: int = -1
+) -> tuple[grpc.aio.Server, int]:
     """Return a server that is bound but not started, and its port."""
     options = [
         *_KEEPALIVE,
@@ -62,9 +77,13 @@ def open_server(host: str, port: int, max_message_bytes: int = -1) -> tuple[grpc
         ("grpc.so_reuseport", 0),
         ("grpc.max_receive_message_length", max_message_bytes),
     ]
-    server = grpc.aio.server(options=options)
+    server = grpc.aio.server(options=options, interceptors=[guard])
     address = join_address(host, port)
     try:
-        return server, server.add_insecure_port(address)
+        if identity is None:
+            return server, server.add_insecure_port(address)
+        credentials = grpc.ssl_server_credentials([(identity.key, identity.certificate)])
+        return server, server.add_secure_port(address, credentials)
     except RuntimeError:
+        check_port_free(host, port)
         raise StartupError(f"Cannot listen on {address}. Choose another --port.") from None

@@ -5,12 +5,14 @@ follows it, then as 32-bit numbers the kind, the layers (start, stop, step) and 
 stop). The checksum is seeded with the attempt's id, so a frame of another attempt fails it.
 """
 
+import ctypes
 import math
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 
+import numpy as np
 import xxhash
 
 from phasesplit.core.errors import PhasesplitError
@@ -20,10 +22,14 @@ KV_METHOD = "FetchKv"
 LAYOUT = "layers, tokens, keys then values, heads, head size; frame version 1"
 FRAME_BYTES = 1 << 20
 """The payload size at which Python's gRPC is quickest."""
+MAX_FRAME_BYTES = 4 << 20
 
 _CHECKSUM = struct.Struct("<Q")
 _FIELDS = struct.Struct("<6I")
 _PREFIX_BYTES = _CHECKSUM.size + _FIELDS.size
+_unfilled_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
 
 
 class TransferError(PhasesplitError):
@@ -55,7 +61,16 @@ class Frame:
         )
         checksum = xxhash.xxh3_64(fields, seed=attempt_id)
         checksum.update(self.payload)
-        return b"".join((_CHECKSUM.pack(checksum.intdigest()), fields, self.payload))
+        return _joined(_CHECKSUM.pack(checksum.intdigest()) + fields, self.payload)
+
+
+def _joined(prefix: bytes, payload: memoryview | bytes) -> bytes:
+    """gRPC takes only `bytes`, and Python's own ways to build them hold the GIL while they copy."""
+    joined: bytes = _unfilled_bytes(None, len(prefix) + len(payload))
+    target, source = (np.frombuffer(each, np.uint8).ctypes.data for each in (joined, payload))
+    ctypes.memmove(target, prefix, len(prefix))
+    ctypes.memmove(target + len(prefix), source, len(payload))
+    return joined
 
 
 def decode_frame(data: bytes, attempt_id: int) -> Frame:
@@ -73,9 +88,8 @@ def decode_frame(data: bytes, attempt_id: int) -> Frame:
         raise TransferError(f"a frame is malformed: {error}") from None
 
 
-def frame_extents(layers: range, tokens: range, row_bytes: int) -> Iterator[tuple[range, range]]:
+def frame_extents(layers: range, tokens: range, frame_rows: int) -> Iterator[tuple[range, range]]:
     """Cut layers x tokens into frames, in the order in which a step computes them."""
-    frame_rows = max(1, FRAME_BYTES // row_bytes)
     pieces = math.ceil(len(tokens) / frame_rows)
     frame_tokens = math.ceil(len(tokens) / pieces)
     frame_layers = frame_rows // frame_tokens
@@ -95,7 +109,7 @@ class Coverage:
     def add(self, frame: Frame) -> None:
         layers, tokens, size = frame.layers, frame.tokens, len(frame.payload)
         expected = len(layers) * len(tokens) * self._row_bytes
-        if size != expected or not 0 < size <= max(FRAME_BYTES, self._row_bytes):
+        if size != expected or not 0 < size <= max(MAX_FRAME_BYTES, self._row_bytes):
             raise TransferError(f"a frame holds {size} bytes of KV, and its range takes {expected}")
         for layer in layers:
             if self._next_token.get(layer) != tokens.start or tokens.stop > self._end_token:

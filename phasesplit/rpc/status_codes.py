@@ -1,6 +1,10 @@
 """Which gRPC status carries which error."""
 
-from grpc import StatusCode
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from grpc import StatusCode, aio
 
 from phasesplit.core import errors
 
@@ -12,3 +16,11 @@ CODE_OF: dict[type[errors.PhasesplitError], StatusCode] = {
     errors.Unauthenticated: StatusCode.UNAUTHENTICATED,
 }
 ERROR_OF = {code: error for error, code in CODE_OF.items()}
+
+
+@asynccontextmanager
+async def errors_as_status(context: aio.ServicerContext[Any, Any]) -> AsyncIterator[None]:
+    try:
+        yield
+    except errors.PhasesplitError as error:
+        await context.abort(CODE_OF[type(error)], str(error))

@@ -459,17 +459,20 @@ class WorkerStatus(google.protobuf.message.Message):
     RUNNING_FIELD_NUMBER: builtins.int
     USED_BLOCKS_FIELD_NUMBER: builtins.int
     TOTAL_BLOCKS_FIELD_NUMBER: builtins.int
+    DETAIL_FIELD_NUMBER: builtins.int
     name: builtins.str
     role: builtins.str
     """"prefill", "decode" or "mixed"."""
     state: builtins.str
-    """"ready", "connecting" or "refused"."""
+    """"starting", "failed", "connecting", "refused", "ready", "draining" or "drained"."""
     address: builtins.str
     pid: builtins.int
     running: builtins.int
     """Requests that hold blocks on it."""
     used_blocks: builtins.int
     total_blocks: builtins.int
+    detail: builtins.str
+    """For people: what a worker that is not ready is waiting for, or what went wrong."""
     def __init__(
         self,
         *,
@@ -481,7 +484,8 @@ class WorkerStatus(google.protobuf.message.Message):
         running: builtins.int = ...,
         used_blocks: builtins.int = ...,
         total_blocks: builtins.int = ...,
+        detail: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "name", b"name", "pid", b"pid", "role", b"role", "running", b"running", "state", b"state", "total_blocks", b"total_blocks", "used_blocks", b"used_blocks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "detail", b"detail", "name", b"name", "pid", b"pid", "role", b"role", "running", b"running", "state", b"state", "total_blocks", b"total_blocks", "used_blocks", b"used_blocks"]) -> None: ...
 
 global___WorkerStatus = WorkerStatus

@@ -27,7 +27,8 @@ if _version_not_supported:
 
 class InferenceStub(object):
     """Errors: INVALID_ARGUMENT (the request is wrong), RESOURCE_EXHAUSTED (the queue is full),
-    UNAVAILABLE (no worker can serve it) and DEADLINE_EXCEEDED.
+    UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED and UNAUTHENTICATED.
+    If the server has API keys, calls carry one as `authorization: Bearer KEY`.
     """
 
     def __init__(self, channel):
@@ -50,7 +51,8 @@ class InferenceStub(object):
 
 class InferenceServicer(object):
     """Errors: INVALID_ARGUMENT (the request is wrong), RESOURCE_EXHAUSTED (the queue is full),
-    UNAVAILABLE (no worker can serve it) and DEADLINE_EXCEEDED.
+    UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED and UNAUTHENTICATED.
+    If the server has API keys, calls carry one as `authorization: Bearer KEY`.
     """
 
     def Generate(self, request, context):
@@ -91,7 +93,8 @@ def add_InferenceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Inference(object):
     """Errors: INVALID_ARGUMENT (the request is wrong), RESOURCE_EXHAUSTED (the queue is full),
-    UNAVAILABLE (no worker can serve it) and DEADLINE_EXCEEDED.
+    UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED and UNAUTHENTICATED.
+    If the server has API keys, calls carry one as `authorization: Bearer KEY`.
     """
 
     @staticmethod

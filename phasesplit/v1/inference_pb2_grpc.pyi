@@ -19,7 +19,8 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 
 class InferenceStub:
     """Errors: INVALID_ARGUMENT (the request is wrong), RESOURCE_EXHAUSTED (the queue is full),
-    UNAVAILABLE (no worker can serve it) and DEADLINE_EXCEEDED.
+    UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED and UNAUTHENTICATED.
+    If the server has API keys, calls carry one as `authorization: Bearer KEY`.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -39,7 +40,8 @@ class InferenceStub:
 
 class InferenceAsyncStub:
     """Errors: INVALID_ARGUMENT (the request is wrong), RESOURCE_EXHAUSTED (the queue is full),
-    UNAVAILABLE (no worker can serve it) and DEADLINE_EXCEEDED.
+    UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED and UNAUTHENTICATED.
+    If the server has API keys, calls carry one as `authorization: Bearer KEY`.
     """
 
     Generate: grpc.aio.UnaryStreamMultiCallable[
@@ -58,7 +60,8 @@ class InferenceAsyncStub:
 
 class InferenceServicer(metaclass=abc.ABCMeta):
     """Errors: INVALID_ARGUMENT (the request is wrong), RESOURCE_EXHAUSTED (the queue is full),
-    UNAVAILABLE (no worker can serve it) and DEADLINE_EXCEEDED.
+    UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED and UNAUTHENTICATED.
+    If the server has API keys, calls carry one as `authorization: Bearer KEY`.
     """
 
     @abc.abstractmethod

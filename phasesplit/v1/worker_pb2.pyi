@@ -147,10 +147,13 @@ class Hello(google.protobuf.message.Message):
     TOTAL_BLOCKS_FIELD_NUMBER: builtins.int
     MAX_SEQUENCES_FIELD_NUMBER: builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: builtins.int
+    INCARNATION_FIELD_NUMBER: builtins.int
     pid: builtins.int
     total_blocks: builtins.int
     max_sequences: builtins.int
     max_model_len: builtins.int
+    incarnation: builtins.int
+    """Random, and new with each process. In containers the pid is not."""
     @property
     def fingerprint(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Weights, config, dtype, length limit and KV layout, by name."""
@@ -163,8 +166,9 @@ class Hello(google.protobuf.message.Message):
         total_blocks: builtins.int = ...,
         max_sequences: builtins.int = ...,
         max_model_len: builtins.int = ...,
+        incarnation: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["fingerprint", b"fingerprint", "max_model_len", b"max_model_len", "max_sequences", b"max_sequences", "pid", b"pid", "total_blocks", b"total_blocks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fingerprint", b"fingerprint", "incarnation", b"incarnation", "max_model_len", b"max_model_len", "max_sequences", b"max_sequences", "pid", b"pid", "total_blocks", b"total_blocks"]) -> None: ...
 
 global___Hello = Hello
 

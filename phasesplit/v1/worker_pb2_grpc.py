@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class WorkerStub(object):
-    """Missing associated documentation comment in .proto file."""
+    """Every call carries the cluster secret, if there is one, as `authorization: Bearer SECRET`.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -42,7 +43,8 @@ class WorkerStub(object):
 
 
 class WorkerServicer(object):
-    """Missing associated documentation comment in .proto file."""
+    """Every call carries the cluster secret, if there is one, as `authorization: Bearer SECRET`.
+    """
 
     def Link(self, request_iterator, context):
         """One long-lived stream for all requests. The worker says `hello`, and the router claims it
@@ -69,7 +71,8 @@ def add_WorkerServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Worker(object):
-    """Missing associated documentation comment in .proto file."""
+    """Every call carries the cluster secret, if there is one, as `authorization: Bearer SECRET`.
+    """
 
     @staticmethod
     def Link(request_iterator,

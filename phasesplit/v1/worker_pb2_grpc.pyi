@@ -18,6 +18,8 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class WorkerStub:
+    """Every call carries the cluster secret, if there is one, as `authorization: Bearer SECRET`."""
+
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
     Link: grpc.StreamStreamMultiCallable[
         phasesplit.v1.worker_pb2.Commands,
@@ -28,6 +30,8 @@ class WorkerStub:
     """
 
 class WorkerAsyncStub:
+    """Every call carries the cluster secret, if there is one, as `authorization: Bearer SECRET`."""
+
     Link: grpc.aio.StreamStreamMultiCallable[
         phasesplit.v1.worker_pb2.Commands,
         phasesplit.v1.worker_pb2.WorkerMessage,
@@ -37,6 +41,8 @@ class WorkerAsyncStub:
     """
 
 class WorkerServicer(metaclass=abc.ABCMeta):
+    """Every call carries the cluster secret, if there is one, as `authorization: Bearer SECRET`."""
+
     @abc.abstractmethod
     def Link(
         self,

@@ -9,8 +9,7 @@ from typer import Argument, Option
 
 from phasesplit import Client, InvalidRequest, Options, Reply
 from phasesplit.client.requests import Messages
-from phasesplit.rpc.channels import DEFAULT_ADDRESS
-from phasesplit_app.cli import options
+from phasesplit_app.cli import access
 from phasesplit_app.cli.terminal import describe, say, write_result
 
 _USUAL_MAX_TOKENS = 256
@@ -27,7 +26,8 @@ Stop = Annotated[list[str] | None, Option(help="End before this text. May be rep
 
 def generate(
     prompt: Annotated[str, Argument(help="The text to continue, or - for standard input.")],
-    address: options.Address = DEFAULT_ADDRESS,
+    *,
+    client: access.Caller,
     max_tokens: MaxTokens = None,
     temperature: Temperature = None,
     top_k: TopK = None,
@@ -44,13 +44,14 @@ def generate(
         seed=seed,
         stop=stop,
     )
-    with Client(address) as client:
+    with client:
         _print_reply(client, sys.stdin.read() if prompt == "-" else prompt, chosen)
 
 
 def chat(
     message: Annotated[str | None, Argument(help="Ask just this, and exit.")] = None,
-    address: options.Address = DEFAULT_ADDRESS,
+    *,
+    client: access.Caller,
     system: Annotated[str | None, Option(help="The system message.")] = None,
     max_tokens: MaxTokens = None,
     temperature: Temperature = None,
@@ -59,7 +60,7 @@ def chat(
     """Hold a conversation, a line at a time."""
     chosen = Options(max_tokens=max_tokens, temperature=temperature, seed=seed)
     history = [{"role": "system", "content": system}] if system else []
-    with Client(address) as client:
+    with client:
         if message is not None:
             _print_reply(client, [*history, {"role": "user", "content": message}], chosen)
             return

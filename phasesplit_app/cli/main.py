@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from phasesplit.core.errors import PhasesplitError
-from phasesplit_app.cli import ask, serve, standalone, status
+from phasesplit_app.cli import admin, ask, serve, standalone, status
+from phasesplit_app.cli.groups import with_groups
 from phasesplit_app.cli.terminal import say
 from phasesplit_app.logs import configure_logging
 
@@ -39,10 +40,12 @@ for command in (
     ask.generate,
     ask.chat,
     status.status,
+    admin.scale,
+    admin.drain,
     standalone.worker,
     standalone.router,
 ):
-    app.command()(command)
+    app.command()(with_groups(command))
 
 
 def main() -> None:

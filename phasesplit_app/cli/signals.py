@@ -1,43 +1,55 @@
-"""Makes SIGTERM and a closed terminal stop a server as cleanly as Ctrl-C does."""
+"""Ctrl-C and a closed terminal stop a server at once. SIGTERM lets it finish its requests first."""
 
 import asyncio
 import contextlib
 import signal
-from collections.abc import Coroutine
-from typing import Any
+from collections.abc import Awaitable, Callable
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+from phasesplit_app.cli.terminal import say
 
 
-def _wanted_signals() -> list[signal.Signals]:
+def _stop_signals() -> list[signal.Signals]:
     # nohup ignores SIGHUP on purpose.
-    keep_ignoring = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    return [each for each in STOP_SIGNALS if not (each == signal.SIGHUP and keep_ignoring)]
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGINT, signal.SIGTERM, *hang_up]
 
 
 def interrupt_on_stop_signals() -> None:
-    for number in _wanted_signals():
+    for number in _stop_signals():
         signal.signal(number, signal.default_int_handler)
 
 
-def run_until_stopped(server: Coroutine[Any, Any, None]) -> None:
-    """Run a server, and cancel it on a signal. Further signals cannot cut the clean-up short."""
-    numbers = _wanted_signals()
+class Stopper:
+    def __init__(self) -> None:
+        self.finish_requests: Callable[[], Awaitable[None]] | None = None
+        """Set by a server once it has requests worth finishing."""
 
-    async def run() -> None:
-        task = asyncio.create_task(server)
+    def run(self, server: Callable[[], Awaitable[None]]) -> None:
+        """Run a server until a signal cancels it. Further signals cannot cut its clean-up short."""
+        numbers = _stop_signals()
 
-        def stop() -> None:
-            if not task.cancelling():
-                task.cancel()
+        async def serve() -> None:
+            self._server = asyncio.ensure_future(server())
+            for number in numbers:
+                asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+            with contextlib.suppress(asyncio.CancelledError):
+                await self._server
 
-        for number in numbers:
-            asyncio.get_running_loop().add_signal_handler(number, stop)
-        with contextlib.suppress(asyncio.CancelledError):
-            await task
+        try:
+            asyncio.run(serve())
+        finally:
+            for number in numbers:
+                signal.signal(number, signal.SIG_IGN)
 
-    try:
-        asyncio.run(run())
-    finally:
-        for number in numbers:
-            signal.signal(number, signal.SIG_IGN)
+    def _on_signal(self, number: int) -> None:
+        finish, self.finish_requests = self.finish_requests, None
+        if finish and number == signal.SIGTERM:
+            say("Finishing the requests under way. Another signal stops at once.")
+            self._finishing = asyncio.ensure_future(finish())
+            self._finishing.add_done_callback(self._cancel)
+        else:
+            self._cancel()
+
+    def _cancel(self, *_: object) -> None:
+        if not self._server.cancelling():
+            self._server.cancel()

@@ -1,18 +1,21 @@
 """`phasesplit worker` and `phasesplit router`: one process each, with no Ray."""
 
 import asyncio
+from collections import Counter
+from dataclasses import replace
+from functools import partial
 from typing import Annotated
 
 from typer import Option
 
 from phasesplit.core.errors import StartupError
-from phasesplit.engine.settings import Dtype, EngineSettings, KernelChoice, LoadFormat
 from phasesplit.rpc.channels import check_port_free, join_address
-from phasesplit_app.cli import options
-from phasesplit_app.cli.signals import run_until_stopped
+from phasesplit.rpc.credentials import API_KEY_VARIABLE, CLUSTER_SECRET_VARIABLE
+from phasesplit_app.cli import access, options
+from phasesplit_app.cli.signals import Stopper
 from phasesplit_app.cli.terminal import announce_ready, say, stage
 from router.ledger import Role
-from router.settings import RouterSettings
+from router.members import Listing, missing_phase
 
 WORKER_PORT = 50061
 
@@ -26,44 +29,30 @@ def worker(
     model: options.Model,
     host: options.Host = "127.0.0.1",
     port: options.Port = WORKER_PORT,
-    device: options.Device = "auto",
-    dtype: options.Dtype = Dtype.AUTO,
-    kernels: options.Kernels = KernelChoice.AUTO,
-    load_format: options.LoadFormat = LoadFormat.AUTO,
-    max_model_len: options.MaxModelLen = None,
-    kv_cache_tokens: options.KvCacheTokens = None,
-    step_tokens: options.StepTokens = None,
-    threads: options.Threads = None,
+    *,
+    settings: options.Engine,
     memory_share: Annotated[
         float, Option(min=0.01, max=1, help="This worker's part of a device that several share.")
     ] = 1.0,
+    workers: access.BetweenWorkers,
+    allow_no_key: access.AllowNoKey = False,
 ) -> None:
     """Run one worker without Ray. The router gives it its role."""
+    access.require_key(host, bool(workers.secrets), CLUSTER_SECRET_VARIABLE, allow_no_key)
     check_port_free(host, port)
-    settings = EngineSettings(
-        device=device,
-        dtype=dtype,
-        kernels=kernels,
-        load_format=load_format,
-        max_model_len=max_model_len,
-        kv_cache_tokens=kv_cache_tokens,
-        step_tokens=step_tokens,
-        threads=threads,
-        memory_share=memory_share,
-    )
     with stage(f"Loading {model}"):
         from phasesplit.engine.loading import load_engine
         from phasesplit_app.worker import Worker
 
-        engine = load_engine(model, settings)
+        engine = load_engine(model, replace(settings, memory_share=memory_share))
     say(engine.describe())
 
     async def run() -> None:
-        server = Worker(engine, host, port)
+        server = Worker(engine, host, port, workers)
         announce_ready(join_address(host, server.port))
         await server.run()
 
-    run_until_stopped(run())
+    Stopper().run(run)
 
 
 def router(
@@ -71,49 +60,51 @@ def router(
     prefill: Addresses = None,
     decode: Addresses = None,
     mixed: Addresses = None,
-    host: options.Host = RouterSettings.host,
-    port: options.Port = RouterSettings.port,
-    policy: options.Policy = RouterSettings.policy,
-    max_queued: options.MaxQueued = RouterSettings.max_queued,
+    *,
+    routing: options.Routing,
+    drain_timeout: options.DrainTimeout = options.DRAIN_TIMEOUT_S,
+    callers: access.Callers,
+    workers: access.ToWorkers,
+    allow_no_key: access.AllowNoKey = False,
 ) -> None:
     """Run the router without Ray, in front of workers at known addresses."""
-    members = _members({Role.PREFILL: prefill, Role.DECODE: decode, Role.MIXED: mixed})
-    check_port_free(host, port)
+    listings = _listings({Role.PREFILL: prefill, Role.DECODE: decode, Role.MIXED: mixed})
+    access.require_key(routing.host, bool(callers.api_keys), API_KEY_VARIABLE, allow_no_key)
+    check_port_free(routing.host, routing.port)
 
     async def run() -> None:
         with stage(f"Loading the tokenizer of {model}"):
             from router.server import Router
 
-            server = Router(model, RouterSettings(host, port, policy, max_queued))
+            server = Router(model, replace(routing, callers=callers, workers=workers))
         serving = asyncio.create_task(server.run())
         try:
-            with stage("Waiting for " + ", ".join(address for _, _, address in members)):
-                for member in members:
-                    await server.links.set_worker(*member)
+            with stage("Waiting for " + ", ".join(listing.address for listing in listings)):
+                await server.membership.update(listings)
                 await server.wait_until_ready()
-            announce_ready(join_address(host, server.port))
+            stopper.finish_requests = partial(server.finish_requests, drain_timeout)
+            announce_ready(join_address(routing.host, server.port))
             await asyncio.shield(serving)
         finally:
             serving.cancel()
             await asyncio.wait([serving])
 
-    run_until_stopped(run())
+    stopper = Stopper()
+    stopper.run(run)
 
 
-def _members(pools: dict[Role, list[str] | None]) -> list[tuple[str, Role, str]]:
-    members = [
-        (f"{role}-{index}", role, address)
+def _listings(pools: dict[Role, list[str] | None]) -> list[Listing]:
+    listings = [
+        Listing(f"{role}-{index}", role, address)
         for role, values in pools.items()
         for index, address in enumerate(" ".join(values or ()).replace(",", " ").split())
     ]
-    addresses = [address for _, _, address in members]
-    for _, role, address in members:
+    for address, times in Counter(listing.address for listing in listings).items():
         host, _, port = address.rpartition(":")
         if not host or not port.isdecimal() or not 0 < int(port) < 65536:
-            raise StartupError(f"--{role} takes a worker's HOST:PORT, not {address!r}.")
-        if addresses.count(address) > 1:
+            raise StartupError(f"A worker's address is HOST:PORT, not {address!r}.")
+        if times > 1:
             raise StartupError(f"{address} is listed twice. For both phases, use --mixed once.")
-    roles = {role for _, role, _ in members}
-    if Role.MIXED not in roles and len(roles) < 2:
+    if missing_phase(Counter(listing.role for listing in listings)):
         raise StartupError("Give --prefill HOST:PORT and --decode HOST:PORT, or --mixed HOST:PORT.")
-    return members
+    return listings

@@ -8,18 +8,17 @@ from rich.console import Console
 from rich.table import Table
 from typer import Option
 
-from phasesplit import Client
-from phasesplit.rpc.channels import DEFAULT_ADDRESS
-from phasesplit_app.cli import options
+from phasesplit_app.cli import access
 from phasesplit_app.cli.terminal import printable
 
 
 def status(
-    address: options.Address = DEFAULT_ADDRESS,
+    *,
+    client: access.Caller,
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """Show the queue and every worker's load."""
-    with Client(address) as client:
+    with client:
         current = client.status()
     if as_json:
         print(json.dumps(asdict(current), indent=2))
@@ -31,3 +30,6 @@ def status(
         table.add_row(*(printable(str(cell)) for cell in cells), blocks)
     console = Console(markup=False, emoji=False, highlight=False)
     console.print(f"{printable(current.model)}: {current.queued} queued", table)
+    for worker in current.workers:
+        if worker.detail:
+            console.print(printable(f"{worker.name}: {worker.detail}"))

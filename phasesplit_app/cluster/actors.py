@@ -1,23 +1,27 @@
 """The worker and the router as Ray actors.
 
-`ensure_started` is safe to repeat, and brings back an actor that Ray has restarted.
+Their methods are safe to repeat, and the first call after Ray restarts one brings it back.
 """
 
 import asyncio
 import logging
 import os
-from collections.abc import Coroutine
-from dataclasses import replace
+import socket
+from collections.abc import Coroutine, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import ray
 
-from phasesplit.engine.settings import EngineSettings
+from phasesplit import Reply
+from phasesplit.core.errors import InvalidRequest
 from phasesplit.rpc.channels import join_address
+from phasesplit_app.cluster.launch import Launch
 from phasesplit_app.cluster.seats import Seat
+from phasesplit_app.first_request import send_first_request
 from phasesplit_app.logs import configure_logging
 from router.ledger import Role
-from router.settings import RouterSettings
+from router.members import Listing, State, missing_phase
 
 if TYPE_CHECKING:
     from router.server import Router
@@ -25,67 +29,109 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 
-class WorkerActor:
-    def __init__(self, model: str, settings: EngineSettings) -> None:
+@dataclass(frozen=True)
+class RouterView:
+    states: Mapping[str, State]
+    asked_sizes: Mapping[Role, int] | None
+    """Set once after each `scale`."""
+
+
+class _Actor:
+    def __init__(self, launch: Launch) -> None:
         configure_logging()
-        self._model = model
-        self._settings = settings
-        self._address = ""
+        self._launch = launch
+        if launch.hub_token:
+            os.environ["HF_TOKEN"] = launch.hub_token
+
+    async def node(self) -> tuple[str, str]:
+        """Return the address of the actor's node, and how to name that node to a person."""
+        ip, node_id = ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id()
+        return ip, f"{socket.gethostname()} ({ip}, node {node_id[:8]})"
+
+    def _keep_running(self, service: Coroutine[Any, Any, None]) -> None:
+        async def run() -> None:
+            try:
+                await service
+            except Exception:
+                _log.exception("The service failed")
+                os._exit(1)  # It must not live on as an actor that seems healthy.
+
+        self._task = asyncio.create_task(run())
+
+
+class WorkerActor(_Actor):
+    _address = ""
 
     async def ensure_started(self) -> str:
-        """Return the address at which the worker listens."""
+        """Return the address at which the other nodes reach the worker."""
         if not self._address:
             # Imported here, so that only workers load torch.
             from phasesplit.engine.loading import load_engine
             from phasesplit_app.worker import Worker
 
-            worker = Worker(load_engine(self._model, self._settings), "127.0.0.1", 0)
-            self._task = asyncio.create_task(_exit_after(worker.run()))
-            self._address = join_address("127.0.0.1", worker.port)
+            launch, (host, _) = self._launch, await self.node()
+            worker = Worker(
+                load_engine(launch.model, launch.engine), host, 0, launch.router.workers
+            )
+            self._keep_running(worker.run())
+            self._address = join_address(host, worker.port)
         return self._address
 
 
-class RouterActor:
-    def __init__(self, model: str, name: str, settings: RouterSettings) -> None:
-        configure_logging()
-        self._arguments = (model, settings, name)
-        self._router: Router | None = None
+class RouterActor(_Actor):
+    _router: "Router | None" = None
+    _asked_sizes: Mapping[Role, int] | None = None
 
-    async def ensure_started(self) -> int:
+    async def ensure_started(self, port: int) -> int:
         """Return the port on which the router listens."""
-        return self._started().port
-
-    async def set_worker(self, name: str, role: Role, address: str) -> None:
-        links = self._started().links
-        if name not in links.members or links.members[name].address != address:
-            await links.set_worker(name, role, address)
-
-    async def wait_until_ready(self) -> None:
-        await self._started().wait_until_ready()
-
-    def _started(self) -> "Router":
         if self._router is None:
             from router.server import Router
 
-            self._router = Router(*self._arguments)
-            self._task = asyncio.create_task(_exit_after(self._router.run()))
+            launch = self._launch
+            settings = replace(launch.router, port=port)
+            self._router = Router(launch.model, settings, launch.model_name, self._resize)
+            self._keep_running(self._router.run())
+        return self._router.port
+
+    async def exchange(
+        self, port: int, listings: Sequence[Listing], sizes: Mapping[Role, int], max_workers: int
+    ) -> RouterView:
+        """Tell the router of the workers, and hear what it knows."""
+        self._sizes, self._max_workers = sizes, max_workers
+        await self.ensure_started(port)
+        membership = self._started.membership
+        await membership.update(listings)
+        asked, self._asked_sizes = self._asked_sizes, None
+        self._sizes = asked or sizes
+        return RouterView({name: link.state for name, link in membership.links.items()}, asked)
+
+    async def first_request(self) -> tuple[str, Reply]:
+        await self._started.wait_until_ready()
+        return await send_first_request(self._started.service)
+
+    async def finish_requests(self, timeout_s: float) -> None:
+        if self._router:
+            await self._router.finish_requests(timeout_s)
+
+    @property
+    def _started(self) -> "Router":
+        assert self._router
         return self._router
 
+    def _resize(self, changes: Mapping[Role, int]) -> Mapping[Role, int]:
+        sizes = {**(self._asked_sizes or self._sizes), **changes}
+        if phase := missing_phase(sizes):
+            raise InvalidRequest(f"That would leave no worker to {phase}.")
+        if (workers := sum(sizes.values())) > self._max_workers:
+            raise InvalidRequest(
+                f"That makes {workers} workers, and there is room for {self._max_workers}."
+            )
+        self._asked_sizes = sizes
+        return sizes
 
-def spawn_worker(seat: Seat, model: str, engine: EngineSettings) -> Any:
-    settings = replace(engine, device=seat.device, memory_share=seat.memory_share)
-    return spawn(WorkerActor, seat, model, settings)
 
-
-def spawn(actor: type, seat: Seat, *arguments: object) -> Any:
+def spawn(actor: type[_Actor], seat: Seat, launch: Launch) -> Any:
+    engine = replace(launch.engine, device=seat.device, memory_share=seat.memory_share)
     needs = {"num_cpus": seat.cpus, "num_gpus": seat.gpus, "resources": dict(seat.labels)}
-    return ray.remote(actor).options(**needs, max_restarts=-1).remote(*arguments)
-
-
-async def _exit_after(service: Coroutine[Any, Any, None]) -> None:
-    """A service that has stopped must not live on as an actor that seems healthy."""
-    try:
-        await service
-    except Exception:
-        _log.exception("The service failed")
-        os._exit(1)
+    remote: Any = ray.remote(actor)
+    return remote.options(**needs, max_restarts=-1).remote(replace(launch, engine=engine))

@@ -1,93 +1,149 @@
-"""Starts the actors of one server, and keeps the router's list of workers current."""
+"""The actors of one server: starts them, resizes the pools, and keeps the router informed."""
 
 import asyncio
-import logging
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+import itertools
+import time
+from collections.abc import Callable, Mapping
 
-from ray.exceptions import RayActorError, RayError, RayTaskError
+from ray.exceptions import RayError
 
+from phasesplit import Reply
 from phasesplit.core.errors import StartupError
-from phasesplit.engine.settings import EngineSettings
-from phasesplit_app.cluster.actors import RouterActor, spawn, spawn_worker
-from phasesplit_app.cluster.seats import Seat
+from phasesplit.rpc.channels import join_address
+from phasesplit_app.cluster.actors import RouterActor, RouterView, spawn
+from phasesplit_app.cluster.keeper import Keeper, explained
+from phasesplit_app.cluster.launch import Launch
+from phasesplit_app.cluster.sites import Site
 from router.ledger import Role
-from router.settings import RouterSettings
+from router.members import State
 
-Result = TypeVar("Result")
-
-_CHECK_EVERY_S = 1.0
-
-_log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class _Worker:
-    name: str
-    role: Role
-    actor: Any
+_TICK_S = 0.25
+_ROUTER_GONE_AFTER_S = 60.0
+_CONNECT_WITHIN_S = 30.0
 
 
 class Deployment:
+    """Lives in the `serve` process. Ray ends the actors when that process ends."""
+
     def __init__(
-        self,
-        model: str,
-        name: str,
-        pools: Mapping[Role, int],
-        seats: Sequence[Seat],
-        engine: EngineSettings,
-        router: RouterSettings,
+        self, site: Site, launch: Launch, timeout_s: float, say: Callable[[str], None]
     ) -> None:
-        self._router = spawn(RouterActor, Seat("cpu"), model, name, router)
-        names = [(f"{role}-{i}", role) for role, count in pools.items() for i in range(count)]
-        self._workers = [
-            _Worker(name, role, spawn_worker(seat, model, engine))
-            for (name, role), seat in zip(names, seats, strict=True)
-        ]
+        self._site = site
+        self._launch = launch
+        self._timeout_s = timeout_s
+        self._say = say
+        self._router = spawn(RouterActor, site.router_seat, launch)
+        self._port = launch.router.port
+        self._sizes: Mapping[Role, int] = {}
+        self._keepers: dict[str, Keeper] = {}
+        self._numbers = {role: itertools.count() for role in Role}
+        self._said: dict[str, str] = {}
+        self._serving = False
 
-    async def start(self, on_ready: Callable[[str], None]) -> int:
-        """Wait until the server can serve, and return its port."""
+    async def start(self, sizes: Mapping[Role, int]) -> str:
+        """Wait until every actor is up, and return the address for callers."""
+        self._resize(sizes, {})
+        router = asyncio.create_task(self._start_router())
+        try:
+            while not (router.done() and router.result() and self._all_started()):
+                await asyncio.sleep(_TICK_S)
+                self._narrate()
+                for name, keeper in self._keepers.items():
+                    if keeper.listing.failed:
+                        raise StartupError(f"{name} {keeper.listing.detail}")
+        finally:
+            router.cancel()
+        return router.result()
 
-        async def started(name: str, actor: Any) -> Any:
-            result = await _explained(name, actor.ensure_started.remote())
-            on_ready(name)
-            return result
-
-        port, *addresses = await asyncio.gather(
-            started("router", self._router),
-            *(started(worker.name, worker.actor) for worker in self._workers),
+    async def first_request(self) -> tuple[str, Reply]:
+        deadline_s = time.monotonic() + _CONNECT_WITHIN_S
+        while "connecting" in (await self._exchange()).states.values():
+            if time.monotonic() > deadline_s:
+                raise StartupError(
+                    "The router cannot reach every worker; the lines above say why. "
+                    "Check the firewall between the nodes, and the workers' certificate."
+                )
+            await asyncio.sleep(0.05)
+        first: tuple[str, Reply] = await explained(
+            "the router", self._router.first_request.remote()
         )
-        for worker, address in zip(self._workers, addresses, strict=True):
-            await self._router.set_worker.remote(worker.name, worker.role, address)
-        await _explained("router", self._router.wait_until_ready.remote())
-        return int(port)
+        self._serving = True
+        return first
 
     async def supervise(self) -> None:
         """Run until cancelled."""
-        await asyncio.gather(*map(self._keep_known, self._workers))
-
-    async def _keep_known(self, worker: _Worker) -> None:
-        while True:
-            await asyncio.sleep(_CHECK_EVERY_S)
+        heard_at_s = time.monotonic()
+        while time.monotonic() - heard_at_s < _ROUTER_GONE_AFTER_S:
+            await asyncio.sleep(_TICK_S)
+            self._narrate()
             try:
-                address = await worker.actor.ensure_started.remote()
-                await self._router.set_worker.remote(worker.name, worker.role, address)
-            except RayActorError:
-                pass  # Ray is restarting it.
-            except RayTaskError as error:
-                _log.warning("%s cannot start again: %s", worker.name, error.cause)
-
-
-async def _explained(name: str, call: Awaitable[Result]) -> Result:
-    try:
-        return await call
-    except RayError as error:
-        if isinstance(error, RayTaskError):
-            if isinstance(error.cause, StartupError):
-                raise StartupError(f"{name}: {error.cause}") from None
-            raise
+                view = await asyncio.wait_for(self._exchange(), _ROUTER_GONE_AFTER_S)
+            except (RayError, TimeoutError):
+                continue  # Ray is restarting it.
+            heard_at_s = time.monotonic()
+            if view.asked_sizes is not None:
+                self._resize(view.asked_sizes, view.states)
+            self._remove_those_gone(view.states)
         raise StartupError(
-            f"{name} died while it was starting. The usual cause is too little memory: "
-            "use a smaller model, fewer workers or a lower --kv-cache-tokens."
-        ) from None
+            f"The router has been gone for {_ROUTER_GONE_AFTER_S:g} s. Is Ray still up?"
+        )
+
+    async def finish_requests(self, timeout_s: float) -> None:
+        if self._serving:
+            await self._router.finish_requests.remote(timeout_s)
+
+    async def _start_router(self) -> str:
+        try:
+            ip, node = await explained("the head node", self._router.node.remote())
+            self._port = await explained(node, self._router.ensure_started.remote(self._port))
+        except StartupError as error:
+            raise StartupError(f"router {error}") from None
+        self._say("router is up")
+        host = self._launch.router.host
+        return join_address(ip if host in ("0.0.0.0", "::") else host, self._port)
+
+    async def _exchange(self) -> RouterView:
+        listings = [keeper.listing for keeper in self._keepers.values()]
+        view: RouterView = await self._router.exchange.remote(
+            self._port, listings, self._sizes, self._site.max_workers
+        )
+        return view
+
+    def _all_started(self) -> bool:
+        return all(keeper.listing.address for keeper in self._keepers.values())
+
+    def _resize(self, sizes: Mapping[Role, int], states: Mapping[str, State]) -> None:
+        self._sizes = sizes
+        for role, size in sizes.items():
+            pool = [name for name, keeper in self._keepers.items() if keeper.listing.role == role]
+            fit = [
+                name
+                for name in pool
+                if states[name] in ("ready", "starting", "connecting")
+                and not self._keepers[name].listing.leaving
+            ]
+            # Those that serve already are kept first, and of them the oldest.
+            kept = sorted(fit, key=lambda name: states[name] != "ready")[:size]
+            for name in set(pool) - set(kept):
+                self._keepers[name].leave()
+            for number in itertools.islice(self._numbers[role], size - len(kept)):
+                name = f"{role}-{number}"
+                self._keepers[name] = Keeper(name, role, self._site, self._launch, self._timeout_s)
+
+    def _remove_those_gone(self, states: Mapping[str, State]) -> None:
+        for name, state in states.items():
+            if self._keepers[name].listing.leaving and state not in ("ready", "draining"):
+                self._keepers.pop(name).task.cancel()
+                self._said.pop(name, None)
+                self._say(f"{name} has left")
+
+    def _narrate(self) -> None:
+        for name, keeper in self._keepers.items():
+            if keeper.task.done():
+                keeper.task.result()  # It ends only through a bug, which must not stay hidden.
+            listing = keeper.listing
+            news = f"{name} is up" if listing.address else f"{name}: {listing.detail}"
+            if (listing.address or listing.detail) and news != self._said.get(name):
+                self._said[name] = news
+                if self._serving or not listing.failed:
+                    self._say(news)

@@ -11,11 +11,11 @@ import torch
 from decode_worker import service as decode_service
 from phasesplit.core.sampling import Sampling
 from phasesplit.engine.backends import Backend
+from phasesplit.engine.runtime import Runtime
 from phasesplit.engine.sampler import Row, sample
 from phasesplit.engine.staging import Staging
 from phasesplit.kernels.cpu.backend import CpuKernels
 from phasesplit.kernels.interface import KvShape
-from phasesplit.rpc import kv_frames
 from tests.support.checkpoints import random_prompt
 from tests.support.cluster import Cluster, eventually, run
 from tests.support.gpu_like import GpuLikeRuntime
@@ -30,7 +30,7 @@ def gpu_like():
 
 @pytest.fixture(autouse=True)
 def _many_frames_and_stripes(monkeypatch):
-    monkeypatch.setattr(kv_frames, "FRAME_BYTES", 4096)
+    monkeypatch.setattr(Runtime, "frame_bytes", 4096)
     monkeypatch.setattr(decode_service, "STRIPE_BYTES", 20_000)
 
 

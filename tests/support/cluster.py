@@ -10,9 +10,10 @@ from functools import cache
 from phasesplit import Client
 from phasesplit.engine.loading import load_engine
 from phasesplit.engine.settings import Dtype, EngineSettings
+from phasesplit.rpc.credentials import CallerAccess, WorkerAccess
 from phasesplit_app.worker import Worker
 from router.ledger import Role
-from router.server import Router
+from router.members import Listing
 from router.settings import RouterSettings
 
 SETTINGS = EngineSettings("cpu", dtype=Dtype.FLOAT32, kv_cache_tokens=4096, threads=1)
@@ -60,37 +61,52 @@ class Gate:
 
 class Cluster:
     def __init__(
-        self, model, prefill=1, decode=1, mixed=0, max_queued=1024, backend=None, **settings
+        self,
+        model,
+        prefill=1,
+        decode=1,
+        mixed=0,
+        max_queued=1024,
+        backend=None,
+        callers=None,
+        workers=None,
+        **settings,
     ):
         """`backend()` makes each worker's kernels and runtime."""
         self._backend = backend or (lambda: None)
         self.model = str(model)
+        self.access, self.listings = workers or WorkerAccess(), {}
+        routing = RouterSettings(
+            port=0, max_queued=max_queued, callers=callers or CallerAccess(), workers=self.access
+        )
         self.settings = replace(SETTINGS, **settings)
         self.workers, self.gates, self._tasks = {}, {}, {}
 
         async def start_router():
-            router = Router(self.model, RouterSettings(port=0, max_queued=max_queued))
+            from router.server import Router  # The kernels' tests run without its dependencies.
+
+            router = Router(self.model, routing)
             self._tasks["router"] = asyncio.create_task(router.run())
             return router
 
         self.router = run(start_router())
         self.address = f"127.0.0.1:{self.router.port}"
-        self.client = Client(self.address)
-        self.dispatcher = self.router.links.dispatcher
+        self.client = Client(self.address, api_key=next(iter(routing.callers.api_keys), ""))
+        self.dispatcher = self.router.membership.dispatcher
         for role, count in zip(Role, (prefill, decode, mixed), strict=True):
             for index in range(count):
                 self.add_worker(f"{role}-{index}")
         if prefill or decode or mixed:
             run(self.router.wait_until_ready())
 
-    def add_worker(self, name, model=None, **settings):
+    def add_worker(self, name, model=None, access=None, port=0, **settings):
         """Start a worker in the role that its name begins with."""
         engine = load_engine(
             str(model or self.model), replace(self.settings, **settings), self._backend()
         )
 
         async def start():
-            worker = Worker(engine, "127.0.0.1", 0)
+            worker = Worker(engine, "127.0.0.1", port, access or self.access)
             self._tasks[name] = asyncio.create_task(worker.run())
             return worker
 
@@ -101,7 +117,8 @@ class Cluster:
 
     def point(self, name, port):
         role = Role(name.partition("-")[0])
-        run(self.router.links.set_worker(name, role, f"127.0.0.1:{port}"))
+        self.listings[name] = Listing(name, role, f"127.0.0.1:{port}")
+        run(self.router.membership.update(list(self.listings.values())))
 
     def stop(self, name):
         async def cancel():
@@ -113,11 +130,14 @@ class Cluster:
         run(cancel())
         self.workers.pop(name, None)
 
+    async def _status(self):
+        return self.router.service.status()
+
     def state_of(self, name):
-        return next(worker for worker in self.client.status().workers if worker.name == name)
+        return next(worker for worker in run(self._status()).workers if worker.name == name)
 
     def is_idle(self):
-        status = self.client.status()
+        status = run(self._status())
         loads = list(self.dispatcher.ledger.workers.values())
         schedulers = [worker.engine.scheduler for worker in self.workers.values()]
         return not (

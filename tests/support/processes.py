@@ -1,6 +1,7 @@
 """Runs the `phasesplit` command as users do."""
 
 import contextlib
+import re
 import signal
 import subprocess
 import sys
@@ -15,6 +16,12 @@ COMMAND = [sys.executable, "-m", "phasesplit_app"]
 def phasesplit(*arguments, command=COMMAND, **options):
     line = [*command, *map(str, arguments)]
     return subprocess.run(line, capture_output=True, text=True, timeout=240, check=False, **options)
+
+
+def assert_short_error(result, message):
+    assert result.returncode == 1
+    assert "Traceback" not in result.stderr
+    assert re.search(f"^error: .*{message}", result.stderr, re.M), result.stderr
 
 
 class Server:

@@ -4,7 +4,9 @@ import asyncio
 
 import grpc
 
-from phasesplit.rpc.channels import open_channel, open_server
+from phasesplit.rpc.channels import open_server, open_worker_channel
+from phasesplit.rpc.credentials import WorkerAccess
+from phasesplit.rpc.guard import Guard
 from phasesplit.rpc.kv_frames import KV_METHOD, KV_SERVICE, Kind, decode_frame
 from phasesplit.v1.worker_pb2 import FetchKvRequest
 from tests.support.cluster import eventually, run
@@ -21,8 +23,8 @@ class KvProxy:
         eventually(lambda: cluster.state_of(name).state == "ready")
 
     async def _start(self, worker_port):
-        self._channel = open_channel(f"127.0.0.1:{worker_port}")
-        self._server, port = open_server("127.0.0.1", 0)
+        self._channel = open_worker_channel(f"127.0.0.1:{worker_port}", WorkerAccess())
+        self._server, port = open_server("127.0.0.1", 0, Guard(None), None)
         handlers = grpc.method_handlers_generic_handler
         self._server.add_generic_rpc_handlers(
             [

@@ -1,0 +1,37 @@
+"""Where a client connects, and how the two sides know each other."""
+
+import os
+from pathlib import Path
+
+import grpc
+
+from phasesplit.core.errors import InvalidRequest, StartupError
+from phasesplit.rpc.channels import CHANNEL_OPTIONS
+from phasesplit.rpc.credentials import API_KEY_VARIABLE, bearer, read_authority, read_keys
+
+Tls = bool | str | os.PathLike[str]
+
+
+class Connection:
+    def __init__(self, address: str, api_key: str | None, tls: Tls) -> None:
+        self.address = address
+        self._credentials = None
+        try:
+            if api_key is None and os.environ.get(API_KEY_VARIABLE):
+                api_key = read_keys(API_KEY_VARIABLE)[0]
+            self.metadata = bearer(api_key)
+            if tls:
+                authority = None if tls is True else read_authority(Path(tls))
+                self._credentials = grpc.ssl_channel_credentials(authority)
+        except StartupError as error:
+            raise InvalidRequest(str(error)) from None
+
+    def open(self) -> grpc.Channel:
+        if self._credentials:
+            return grpc.secure_channel(self.address, self._credentials, CHANNEL_OPTIONS)
+        return grpc.insecure_channel(self.address, CHANNEL_OPTIONS)
+
+    def open_async(self) -> grpc.aio.Channel:
+        if self._credentials:
+            return grpc.aio.secure_channel(self.address, self._credentials, CHANNEL_OPTIONS)
+        return grpc.aio.insecure_channel(self.address, CHANNEL_OPTIONS)

@@ -1,0 +1,48 @@
+"""Checks the key of every call on a server, before any of its messages is read."""
+
+import hashlib
+import hmac
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any
+
+import grpc
+
+
+class Lock:
+    """The keys that open a method."""
+
+    def __init__(self, keys: Iterable[str], refusal: str) -> None:
+        self.refusal = refusal
+        self._digests = [_digest(f"Bearer {key}") for key in keys]
+
+    def opens_for(self, authorization: str) -> bool:
+        # Digests hide the keys' lengths, and the sum tries every key whichever one matches.
+        offered = _digest(authorization)
+        return sum(hmac.compare_digest(offered, digest) for digest in self._digests) > 0
+
+
+class Guard(grpc.aio.ServerInterceptor):
+    """A method that no prefix names gets the default lock, so a new one is never left open."""
+
+    def __init__(
+        self, default: Lock | None, by_prefix: Mapping[str, Lock | None] | None = None
+    ) -> None:
+        self._locks = [*(by_prefix or {}).items(), ("", default)]
+
+    async def intercept_service(
+        self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
+    ) -> Any:
+        method = handler_call_details.method
+        lock = next(lock for prefix, lock in self._locks if method.startswith(prefix))
+        authorization = dict(handler_call_details.invocation_metadata).get("authorization", "")
+        if lock is None or lock.opens_for(authorization):
+            return await continuation(handler_call_details)
+
+        async def refuse(requests: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, lock.refusal)
+
+        return grpc.stream_stream_rpc_method_handler(refuse)
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.sha256(text.encode(errors="replace")).digest()

@@ -1,0 +1,112 @@
+"""The flags for keys and TLS. A secret is never a flag's value, which any process could read."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from phasesplit import Client
+from phasesplit.client.connection import Connection
+from phasesplit.core.errors import StartupError
+from phasesplit.rpc.channels import DEFAULT_ADDRESS, is_loopback
+from phasesplit.rpc.credentials import (
+    ADMIN_KEY_VARIABLE,
+    API_KEY_VARIABLE,
+    CLUSTER_SECRET_VARIABLE,
+    WORKER_TLS_NAME,
+    CallerAccess,
+    WorkerAccess,
+    read_authority,
+    read_identity,
+    read_keys,
+)
+from phasesplit_app.cli.groups import Group
+
+_access = partial(Option, rich_help_panel="Access", show_default=False)
+
+AllowNoKey = Annotated[
+    bool, _access("--allow-no-key", help="Listen beyond loopback although anyone could call.")
+]
+_ApiKeyFile = Annotated[Path | None, _access(help=f"API keys. Or set {API_KEY_VARIABLE}.")]
+_AdminKeyFile = Annotated[
+    Path | None, _access(help=f"The key for scale and drain. Or set {ADMIN_KEY_VARIABLE}.")
+]
+_SecretFile = Annotated[
+    Path | None, _access(help=f"The secret on calls to workers. Or set {CLUSTER_SECRET_VARIABLE}.")
+]
+_WorkerCa = Annotated[Path | None, _access(help="The CA of the workers' certificate, in PEM.")]
+_Address = Annotated[str, Option(metavar="HOST:PORT", help="The server's gRPC address.")]
+_Tls = Annotated[bool, _access("--tls", help="Use TLS, with the public authorities.")]
+_TlsCa = Annotated[Path | None, _access(help="Use TLS, with the CA in this PEM file.")]
+
+
+def require_key(host: str, has_key: bool, variable: str, allow_no_key: bool) -> None:
+    if not (has_key or allow_no_key or is_loopback(host)):
+        raise StartupError(
+            f"On {host}, anyone who can reach this machine could call. "
+            f"Set {variable}, or pass --allow-no-key if that is what you want."
+        )
+
+
+def _callers(
+    api_key_file: _ApiKeyFile = None,
+    admin_key_file: _AdminKeyFile = None,
+    tls_cert: Annotated[Path | None, _access(help="The router's certificate, in PEM.")] = None,
+    tls_key: Annotated[Path | None, _access(help="Its private key.")] = None,
+) -> CallerAccess:
+    api_keys = read_keys(API_KEY_VARIABLE, api_key_file)
+    admin_keys = read_keys(ADMIN_KEY_VARIABLE, admin_key_file)
+    if set(api_keys) & set(admin_keys):
+        raise StartupError("The admin key is also an API key. Give it one of its own.")
+    return CallerAccess(api_keys, admin_keys, read_identity(tls_cert, tls_key, "--tls"))
+
+
+def _to_workers(
+    cluster_secret_file: _SecretFile = None, worker_tls_ca: _WorkerCa = None
+) -> WorkerAccess:
+    authority = read_authority(worker_tls_ca) if worker_tls_ca else None
+    return WorkerAccess(read_keys(CLUSTER_SECRET_VARIABLE, cluster_secret_file), None, authority)
+
+
+def _between_workers(
+    cluster_secret_file: _SecretFile = None,
+    worker_tls_cert: Annotated[
+        Path | None, _access(help=f"The workers' certificate, for the name {WORKER_TLS_NAME}.")
+    ] = None,
+    worker_tls_key: Annotated[Path | None, _access(help="Its private key.")] = None,
+    worker_tls_ca: _WorkerCa = None,
+) -> WorkerAccess:
+    identity = read_identity(worker_tls_cert, worker_tls_key, "--worker-tls")
+    if worker_tls_ca and not identity:
+        raise StartupError("--worker-tls-ca needs --worker-tls-cert and --worker-tls-key.")
+    # A self-signed certificate is its own authority.
+    calling = _to_workers(cluster_secret_file, worker_tls_ca or worker_tls_cert)
+    return WorkerAccess(calling.secrets, identity, calling.authority)
+
+
+def _caller(
+    address: _Address = DEFAULT_ADDRESS,
+    api_key_file: _ApiKeyFile = None,
+    tls: _Tls = False,
+    tls_ca: _TlsCa = None,
+) -> Client:
+    api_key = read_keys(API_KEY_VARIABLE, api_key_file)[0] if api_key_file else None
+    return Client(address, api_key=api_key, tls=tls_ca or tls)
+
+
+def _operator(
+    address: _Address = DEFAULT_ADDRESS,
+    admin_key_file: _AdminKeyFile = None,
+    tls: _Tls = False,
+    tls_ca: _TlsCa = None,
+) -> Connection:
+    keys = read_keys(ADMIN_KEY_VARIABLE, admin_key_file)
+    return Connection(address, keys[0] if keys else "", tls_ca or tls)
+
+
+Callers = Annotated[CallerAccess, Group(_callers)]
+ToWorkers = Annotated[WorkerAccess, Group(_to_workers)]
+BetweenWorkers = Annotated[WorkerAccess, Group(_between_workers)]
+Caller = Annotated[Client, Group(_caller)]
+Operator = Annotated[Connection, Group(_operator)]

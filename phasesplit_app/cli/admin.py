@@ -1,0 +1,81 @@
+"""`phasesplit scale` and `phasesplit drain`."""
+
+import time
+from collections import Counter
+from typing import Annotated
+
+from typer import Argument, Option
+
+from phasesplit import PhasesplitError
+from phasesplit.client.replies import typed_errors
+from phasesplit.v1.admin_pb2 import DrainRequest, PoolSizes
+from phasesplit.v1.admin_pb2_grpc import AdminStub
+from phasesplit.v1.inference_pb2 import StatusRequest
+from phasesplit.v1.inference_pb2_grpc import InferenceStub
+from phasesplit_app.cli import access
+from phasesplit_app.cli.terminal import say, stage
+
+_CALL_TIMEOUT_S = 10
+_POLL_EVERY_S = 0.5
+
+Size = Annotated[
+    int | None, Option(min=0, max=2**31, help="The pool's new size.", show_default="unchanged")
+]
+
+
+def scale(
+    prefill: Size = None,
+    decode: Size = None,
+    mixed: Size = None,
+    wait: Annotated[bool, Option(help="Return only when the pools have those sizes.")] = True,
+    *,
+    operator: access.Operator,
+) -> None:
+    """Resize the pools of a running server. Drained and failed workers are replaced."""
+    with operator.open() as channel, typed_errors(operator.address):
+        asked = PoolSizes(prefill=prefill, decode=decode, mixed=mixed)
+        sizes = AdminStub(channel).Scale(asked, _CALL_TIMEOUT_S, operator.metadata)
+        wanted = Counter({(field.name, "ready"): size for field, size in sizes.ListFields()})
+        summary = ", ".join(f"{size} {role}" for (role, _), size in wanted.items() if size)
+        say(f"Scaling to {summary} ...")
+        shown: set[str] = set()
+        # Those that had failed before are about to be replaced.
+        failed_before: set[str] | None = None
+        while wait:
+            status = InferenceStub(channel).Status(
+                StatusRequest(), _CALL_TIMEOUT_S, operator.metadata
+            )
+            if Counter((worker.role, worker.state) for worker in status.workers) == wanted:
+                print(summary)
+                return
+            failed = {
+                worker.name for worker in status.workers if worker.state in ("failed", "refused")
+            }
+            failed_before = failed if failed_before is None else failed_before
+            for worker in status.workers:
+                news = f"{worker.name} is {worker.state}" + (worker.detail and f": {worker.detail}")
+                if worker.name in failed - failed_before:
+                    raise PhasesplitError(f"{news} The server keeps trying until the next scale.")
+                if worker.state != "ready" and news not in shown:
+                    shown.add(news)
+                    say(f"  {news}")
+            time.sleep(_POLL_EVERY_S)
+
+
+def drain(
+    worker: Annotated[str, Argument(help="A name from `phasesplit status`.")],
+    grace: Annotated[
+        float | None,
+        Option(help="Seconds before its requests are moved elsewhere.", show_default="30"),
+    ] = None,
+    undo: Annotated[bool, Option("--undo", help="Put the worker back to work.")] = False,
+    *,
+    operator: access.Operator,
+) -> None:
+    """Empty a worker without failing a request, and send it no more."""
+    request = DrainRequest(
+        worker=worker.encode(errors="replace").decode(), grace_s=grace, undo=undo
+    )
+    with stage(f"{'Restoring' if undo else 'Draining'} {worker}"):
+        with operator.open() as channel, typed_errors(operator.address):
+            AdminStub(channel).Drain(request, metadata=operator.metadata)

@@ -1,0 +1,38 @@
+"""Lets commands share a set of flags, which reach them as one value."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Group:
+    """In `Annotated[Value, Group(build)]`, the parameters of `build` become the command's flags."""
+
+    build: Callable[..., Any]
+
+
+def with_groups(command: Callable[..., Any]) -> Callable[..., Any]:
+    flags: list[inspect.Parameter] = []
+    builders: dict[str, Callable[..., Any]] = {}
+    for name, parameter in inspect.signature(command).parameters.items():
+        marker = getattr(parameter.annotation, "__metadata__", [None])[0]
+        if isinstance(marker, Group):
+            builders[name] = marker.build
+            flags += inspect.signature(marker.build).parameters.values()
+        else:
+            flags.append(parameter)
+
+    @functools.wraps(command)
+    def run(**values: Any) -> Any:
+        for name, build in builders.items():
+            values[name] = build(
+                **{flag: values.pop(flag) for flag in inspect.signature(build).parameters}
+            )
+        return command(**values)
+
+    run.__signature__ = inspect.Signature([flag.replace(kind=flag.KEYWORD_ONLY) for flag in flags])  # type: ignore[attr-defined]
+    run.__annotations__ = {flag.name: flag.annotation for flag in flags}
+    return run

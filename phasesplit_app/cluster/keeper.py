@@ -1,0 +1,123 @@
+"""Keeps one worker running: places it, starts it, and follows it through Ray's restarts."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import ray
+from ray.exceptions import RayActorError, RayError, RayTaskError
+
+from phasesplit.core.errors import StartupError, first_line
+from phasesplit_app.cluster.actors import WorkerActor, spawn
+from phasesplit_app.cluster.launch import Launch
+from phasesplit_app.cluster.seats import Seat
+from phasesplit_app.cluster.sites import Site
+from router.ledger import Role
+from router.members import Listing
+
+Result = TypeVar("Result")
+
+_CHECK_EVERY_S = 1.0
+_RETRY_AFTER_S = 15.0
+# Ray takes a few seconds to start a process even where there is room.
+_PATIENCE_S = 8.0
+
+_log = logging.getLogger(__name__)
+
+
+class Keeper:
+    def __init__(self, name: str, role: Role, site: Site, launch: Launch, timeout_s: float) -> None:
+        self.listing = Listing(name, role, address="")
+        self._site = site
+        self._launch = launch
+        self._timeout_s = timeout_s
+        self._seat: Seat | None = None
+        self.task = asyncio.create_task(self._keep())
+
+    def leave(self) -> None:
+        self.listing = replace(self.listing, leaving=True)
+
+    async def _keep(self) -> None:
+        while True:
+            try:
+                await self._run_one_actor()
+            except StartupError as error:
+                self.listing = replace(self.listing, address="", detail=str(error), failed=True)
+            await asyncio.sleep(_RETRY_AFTER_S)
+            _log.warning("Trying %s again. It failed: %s", self.listing.name, self.listing.detail)
+
+    async def _run_one_actor(self) -> None:
+        deadline_s = time.monotonic() + self._timeout_s
+        if self._seat is None:
+            self._seat = await self._placed(self._site.seat(self.listing.role), deadline_s, 0)
+        actor = spawn(WorkerActor, self._seat, self._launch)
+        try:
+            placed = explained("its node", actor.node.remote())
+            _, node = await self._placed(placed, deadline_s, _PATIENCE_S)
+            self.listing = replace(self.listing, detail=f"loading on {node}", failed=False)
+            while True:
+                try:
+                    address = await explained(node, actor.ensure_started.remote())
+                    self.listing = replace(self.listing, address=address, detail="")
+                except ActorDied:
+                    if not self.listing.address:
+                        raise
+                    _, node = await self._restarted(actor)
+                await asyncio.sleep(_CHECK_EVERY_S)
+        finally:
+            ray.kill(actor)
+
+    async def _restarted(self, actor: Any) -> tuple[str, str]:
+        self.listing = replace(self.listing, address="", detail="restarting")
+        call: Awaitable[tuple[str, str]] = actor.node.options(max_task_retries=-1).remote()
+        deadline_s = time.monotonic() + self._timeout_s
+        return await self._placed(explained("its node", call), deadline_s, _PATIENCE_S)
+
+    async def _placed(
+        self, call: Awaitable[Result], deadline_s: float, patience_s: float
+    ) -> Result:
+        """Wait for something that needs a node, and say what is missing meanwhile."""
+        waiting = asyncio.ensure_future(call)
+        try:
+            await asyncio.wait([waiting], timeout=patience_s or _CHECK_EVERY_S)
+            while not waiting.done():
+                shortage = await asyncio.to_thread(
+                    self._site.shortage, self.listing.role, self._seat
+                )
+                if time.monotonic() >= deadline_s:
+                    raise StartupError(
+                        f"found no place in {self._timeout_s:g} s: {shortage}. "
+                        "Add such a node, ask for fewer workers, or raise --startup-timeout."
+                    )
+                self.listing = replace(self.listing, detail=shortage, failed=False)
+                await asyncio.wait([waiting], timeout=_CHECK_EVERY_S)
+            return waiting.result()
+        finally:
+            waiting.cancel()
+
+
+class ActorDied(StartupError):
+    pass
+
+
+async def explained(node: str, call: Awaitable[Result]) -> Result:
+    """Turn Ray's errors from an actor on `node` into short ones that name it."""
+    try:
+        return await call
+    except RayTaskError as error:
+        if isinstance(error.cause, StartupError):
+            raise StartupError(f"on {node}: {error.cause}") from None
+        _log.error("%s", error)
+        raise StartupError(f"on {node}: {first_line(error.cause)}") from None
+    except RayActorError as error:
+        if getattr(error, "actor_init_failed", False):
+            raise StartupError(f"cannot start on {node}: {error}") from None
+        raise ActorDied(
+            f"died while it was starting on {node}. The usual cause is too little memory: "
+            "use a smaller model, fewer workers or a lower --kv-cache-tokens."
+        ) from None
+    except RayError as error:
+        raise StartupError(f"cannot start on {node}: {first_line(error)}") from None

@@ -1,0 +1,32 @@
+"""Which key opens which of the router's methods."""
+
+from grpc_health.v1 import health
+
+from phasesplit.rpc.channels import is_loopback
+from phasesplit.rpc.credentials import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, CallerAccess
+from phasesplit.rpc.guard import Guard, Lock
+
+
+def guard_for(access: CallerAccess, host: str) -> Guard:
+    use = read = administer = None
+    if access.api_keys:
+        refusal = f"The API key is missing or wrong. Set {API_KEY_VARIABLE}."
+        use, read = (
+            Lock(access.api_keys, refusal),
+            Lock(access.api_keys + access.admin_keys, refusal),
+        )
+    if access.admin_keys:
+        administer = Lock(
+            access.admin_keys, f"The admin key is missing or wrong. Set {ADMIN_KEY_VARIABLE}."
+        )
+    elif access.api_keys or not is_loopback(host):
+        # Only a server that is open anyway, and only to this machine, needs no admin key.
+        administer = Lock((), f"The server has no admin key. Start it with {ADMIN_KEY_VARIABLE}.")
+    return Guard(
+        use,
+        {
+            f"/{health.SERVICE_NAME}/": None,
+            "/phasesplit.v1.Admin/": administer,
+            "/phasesplit.v1.Inference/Status": read,
+        },
+    )

@@ -1,0 +1,34 @@
+"""Runs a real Ray head and two pool nodes on loopback, until its standard input closes.
+
+Start it under `offline_environment()`. It prints the addresses and each pool's node as JSON.
+"""
+
+import json
+import os
+import sys
+
+from ray.cluster_utils import Cluster
+
+if __name__ == "__main__":
+    assert os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
+    small = {"object_store_memory": 80 << 20}
+    head = {"num_cpus": 0, "num_gpus": 0, "include_dashboard": True, "dashboard_port": 0, **small}
+    cluster = Cluster(initialize_head=True, head_node_args=head)
+    try:
+        # The GPUs are pretended, so serving on this cluster takes --device cpu.
+        nodes = {
+            "head": cluster.head_node,
+            "prefill": cluster.add_node(num_cpus=2, num_gpus=2, resources={"prefill": 1}, **small),
+            "decode": cluster.add_node(num_cpus=2, num_gpus=0, resources={"decode": 1}, **small),
+        }
+        raylets = {
+            name: node.all_processes["raylet"][0].process.pid for name, node in nodes.items()
+        }
+        dashboard = f"http://{cluster.head_node.webui_url}"
+        print(
+            json.dumps({"gcs": cluster.address, "dashboard": dashboard, "raylets": raylets}),
+            flush=True,
+        )
+        sys.stdin.read()
+    finally:
+        cluster.shutdown()
