@@ -20,7 +20,8 @@ available_node_types:
     resources: {CPU: 0}
     node_config:
       InstanceType: m7i.2xlarge
-      # AWS's Ubuntu image with the NVIDIA driver and a C compiler. EC2 looks up its current id.
+      # AWS's Ubuntu image with the NVIDIA driver and a C compiler. Pin it to an id before
+      # `ray up`, as docs/cluster.md shows: Ray's default role for the head may not look it up.
       ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
       # Each node keeps its own copy of the weights.
       BlockDeviceMappings: &disk

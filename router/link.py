@@ -134,7 +134,7 @@ class Link:
             await asyncio.Future()  # The reader meets the same failure, and knows its cause.
 
     def _note(self, trouble: str, refused: bool) -> None:
-        if trouble != self._trouble:
+        if trouble != self._trouble and not self.listing.leaving:
             _log.warning(
                 "Cannot use %s at %s: %s", self.listing.name, self.listing.address, trouble
             )

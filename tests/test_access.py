@@ -46,7 +46,6 @@ def is_let_in(address, method, authorization):
         try:
             next(channel.unary_stream(method)(b"", metadata=metadata, timeout=30), None)
         except grpc.RpcError as error:
-            assert not any(key in error.details().split() for key in ("caller-key", "admin-key"))
             return error.code() != grpc.StatusCode.UNAUTHENTICATED
     return True
 

@@ -120,7 +120,7 @@ def test_a_job_serves_scales_drains_survives_restarts_and_stops_gently(ray_clust
 
     def ready_line():
         log = ray_cluster.job("logs", "it")
-        assert "error:" not in log
+        assert not re.search("^(error:|Traceback)", log, re.M), log
         time.sleep(2)
         return re.search(r"^ready grpc=(\S+)", log, re.M)
 

@@ -22,7 +22,7 @@ class Timeout(PhasesplitError):
 
 
 class Unauthenticated(PhasesplitError):
-    """The server, or a proxy in front of it, refused the caller's credentials."""
+    """The key is missing or wrong."""
 
 
 class StartupError(PhasesplitError):

@@ -114,6 +114,9 @@ def _on_cluster(
     """Each node finds the model for itself, with this process's Hugging Face token."""
     from huggingface_hub import get_token
 
+    # Before joining: nodes that share this machine then unpack the job's folder over it again.
+    import phasesplit_app.cluster.deployment  # noqa: F401
+
     if (wait_s := sites.job_stop_wait_s()) is not None and wait_s < drain_timeout_s:
         say(
             f"`ray job stop` will cut off requests after {wait_s} s. To let them finish, set "

@@ -5,20 +5,7 @@ import subprocess
 
 def write_certificate(folder, name, kind="DNS"):
     certificate, key = folder / f"{name}.crt", folder / f"{name}.key"
-    command = [
-        "openssl",
-        "req",
-        "-x509",
-        "-newkey",
-        "ec",
-        "-pkeyopt",
-        "ec_paramgen_curve:P-256",
-        "-nodes",
-        "-days",
-        "2",
-    ]
-    naming = ["-subj", f"/CN={name}", "-addext", f"subjectAltName={kind}:{name}"]
-    subprocess.run(
-        [*command, *naming, "-out", certificate, "-keyout", key], check=True, capture_output=True
-    )
+    options = f"-x509 -newkey rsa:2048 -nodes -subj /CN={name} -addext subjectAltName={kind}:{name}"
+    command = ["openssl", "req", *options.split(), "-out", certificate, "-keyout", key]
+    subprocess.run(command, check=True, capture_output=True)
     return certificate, key
