@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.processes import running
-from benchmarks.transfer import HandOff, linked, tcp_bytes_per_s
+from benchmarks.transfer import HandOff, grpc_bytes_per_s, linked, tcp_bytes_per_s
 from phasesplit import AsyncClient
 from phasesplit.engine.settings import WORKER_OVERHEAD_BYTES, Dtype, EngineSettings
 from phasesplit.model import source
@@ -87,13 +87,15 @@ def compare_transfer(model: str, rounds: int) -> None:
                     hand_off.bytes_per_s(10**9),
                     tcp_bytes_per_s(10**9, hand_off.kv_bytes),
                     tcp_bytes_per_s(10**9, FRAME_BYTES),
+                    grpc_bytes_per_s(10**9),
                 )
                 for _ in range(3 * rounds)
             ]
     ours, *baselines = map(median, zip(*samples, strict=True))
     print(f"\nKV hand-off of {hand_off.kv_bytes / 1e6:.0f} MB: {ours / 1e9:.2f} GB/s")
-    for name, tcp in zip(("a buffer of that size", "1 MiB in cache"), baselines, strict=True):
-        print(f"  {ours / tcp:.2f} of plain TCP sending {name} ({tcp / 1e9:.2f} GB/s)")
+    names = ("plain TCP, a buffer of that size", "plain TCP, 1 MiB in cache", "bare gRPC")
+    for name, rate in zip(names, baselines, strict=True):
+        print(f"  {ours / rate:.2f} of {name} ({rate / 1e9:.2f} GB/s)")
 
 
 def measure_memory(model: str) -> None:

@@ -106,6 +106,14 @@ def test_a_port_in_use_is_reported_at_once(tiny):
         assert_short_error(phasesplit("serve", tiny, "--port", port), f"{port}.*in use.*--port")
 
 
+def test_a_ray_address_where_nothing_listens_is_reported_at_once(tiny):
+    with socket.socket() as unlistening:
+        unlistening.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unlistening.getsockname()[1]}"
+        result = phasesplit("serve", tiny, "--ray-address", address)
+    assert_short_error(result, f"Cannot join the Ray cluster at {address}")
+
+
 def test_an_unknown_model_says_what_to_check():
     result = phasesplit(
         "serve", "nobody/nothing", "--port", 0, env=os.environ | {"HF_HUB_OFFLINE": "1"}

@@ -53,7 +53,7 @@ def scale(
             }
             failed_before = failed if failed_before is None else failed_before
             for worker in status.workers:
-                news = f"{worker.name} is {worker.state}" + (worker.detail and f": {worker.detail}")
+                news = f"{worker.name}: {worker.detail or worker.state}"
                 if worker.name in failed - failed_before:
                     raise PhasesplitError(f"{news} The server keeps trying until the next scale.")
                 if worker.state != "ready" and news not in shown:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import socket
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -83,8 +84,12 @@ def joined_ray(address: str) -> Iterator[None]:
     import ray
 
     try:
+        if address != "auto":
+            # Ray itself would try for many minutes.
+            host, _, port = address.rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         ray.init(address=address, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError, RuntimeError) as error:
+    except (OSError, ValueError, OverflowError, RuntimeError) as error:
         raise StartupError(
             f"Cannot join the Ray cluster at {address}: {first_line(error)}"
         ) from None
