@@ -39,7 +39,7 @@ class Link:
         self.hello = worker_pb2.Hello()
         self.load: WorkerLoad | None = None
         """Set while it is connected."""
-        self.evict_at_s: float | None = None
+        self.evict_at_s = 0.0 if listing.drained else None
         """Set while it drains."""
         self.outbox: asyncio.Queue[Command] = asyncio.Queue()
         self._dispatcher = dispatcher
@@ -102,7 +102,7 @@ class Link:
         if objection := self._objection_to(first.hello):
             self._note(objection, refused=True)
             return
-        if first.hello.incarnation != self.hello.incarnation:
+        if self.hello.incarnation not in (0, first.hello.incarnation):
             self.evict_at_s = None  # A drain ends with the process that it was meant for.
         self.hello, self._trouble, self._refused = first.hello, "", False
         self.outbox = asyncio.Queue()

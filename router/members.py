@@ -22,6 +22,8 @@ class Listing:
     failed: bool = False
     leaving: bool = False
     """Drain it as soon as the others can serve without it."""
+    drained: bool = False
+    """An earlier router drained it."""
 
 
 def missing_phase(sizes: Mapping[Role, int]) -> Role | None:

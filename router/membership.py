@@ -43,6 +43,8 @@ class Membership:
         for listing in listings:
             known = self.links.get(listing.name)
             if known and known.listing.address == listing.address:
+                if known.listing.leaving and not listing.leaving:
+                    known.drain(None)
                 known.listing = listing
             else:
                 link = Link(listing, self.dispatcher, self._access, self._objection_to)

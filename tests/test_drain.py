@@ -2,6 +2,7 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import grpc
 import pytest
@@ -94,3 +95,20 @@ def test_a_stopping_router_finishes_its_requests_and_takes_no_more(tiny):
         cluster.gates["decode-0"].open()
         assert [token for chunk in stream for token in chunk.token_ids] == tiny.greedy(PROMPT, 30)
         eventually(stopping.done)
+
+
+def test_a_new_router_keeps_a_drain_and_a_leaving_worker_can_be_asked_to_stay(tiny):
+    with Cluster(tiny, decode=2) as cluster:
+        *others, last = cluster.listings.values()
+
+        def tell(**flags):
+            run(cluster.router.membership.update([*others, replace(last, **flags)]))
+
+        tell(leaving=True)
+        eventually(lambda: cluster.state_of(last.name).state == "drained")
+        tell(leaving=False)
+        assert cluster.state_of(last.name).state == "ready"
+
+        run(cluster.router.membership.update([]))
+        tell(drained=True)
+        eventually(lambda: cluster.state_of(last.name).state == "drained")

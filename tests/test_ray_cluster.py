@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import threading
@@ -11,11 +12,16 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import grpc
 import psutil
 import pytest
 
 from phasesplit import Client, Unavailable
+from phasesplit.rpc.channels import CHANNEL_OPTIONS
+from phasesplit.v1.worker_pb2_grpc import WorkerStub
 from phasesplit_app.cluster.embedded import offline_environment
+from phasesplit_app.cluster.sites import describe_autoscaler
+from tests.support.certificates import write_certificate
 from tests.support.checkpoints import random_prompt
 from tests.support.cluster import eventually
 from tests.support.processes import assert_short_error, is_alive, phasesplit
@@ -110,8 +116,10 @@ def steady_load(client, tiny):
 def test_a_job_serves_scales_drains_survives_restarts_and_stops_gently(ray_cluster, tiny, tmp_path):
     (tmp_path / "api").write_text(API_KEY)
     (tmp_path / "admin").write_text(ADMIN_KEY)
+    worker_cert, worker_key = write_certificate(tmp_path, "phasesplit-worker")
     keys = ("--api-key-file", tmp_path / "api", "--admin-key-file", tmp_path / "admin")
     serve = ("serve", tiny, "--port", 0, "--device", "cpu", "--dtype", "float32", *keys)
+    serve += ("--worker-tls-cert", worker_cert, "--worker-tls-key", worker_key)
     patient = json.dumps({"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": "70"}})
     submit = ("--submission-id", "it", "--no-wait", "--runtime-env-json", patient)
     ray_cluster.job(
@@ -133,6 +141,14 @@ def test_a_job_serves_scales_drains_survives_restarts_and_stops_gently(ray_clust
 
         def processes():
             return {each.name: psutil.Process(each.pid) for each in client.status().workers}
+
+        # `serve` was given no cluster secret, and has made one.
+        worker = json.loads(admin("status", "--json").stdout)["workers"][0]["address"]
+        tls = grpc.ssl_channel_credentials(worker_cert.read_bytes())
+        name = [("grpc.ssl_target_name_override", "phasesplit-worker"), *CHANNEL_OPTIONS]
+        with grpc.secure_channel(worker, tls, name) as channel:
+            with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
+                next(WorkerStub(channel).Link(iter(())))
 
         with steady_load(client, tiny) as used:
             assert admin("scale", "--prefill", 2, "--decode", 2).stdout == "2 prefill, 2 decode\n"
@@ -177,12 +193,33 @@ def test_gpus_follow_the_pools_nodes_and_not_the_head(ray_cluster):
 
 
 def test_a_pool_that_no_node_can_hold_is_reported_and_then_fails(ray_cluster, tiny):
-    joined = ("--ray-address", ray_cluster.gcs, "--port", 0, "--startup-timeout", 15)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    joined = ("--ray-address", ray_cluster.gcs, "--port", port, "--startup-timeout", 20)
     pools = ("--decode", 3, "--device", "cpu")
-    result = phasesplit("serve", tiny, *joined, *pools, env=ray_cluster.environment)
     shortage = "no node with the resource 'decode' has 1 CPU free; no autoscaler is adding one"
+
+    def status_tells():
+        with contextlib.suppress(Unavailable), Client(f"127.0.0.1:{port}") as client:
+            return shortage in [worker.detail for worker in client.status().workers]
+
+    with ThreadPoolExecutor() as pool:
+        serving = pool.submit(
+            phasesplit, "serve", tiny, *joined, *pools, env=ray_cluster.environment
+        )
+        eventually(lambda: time.sleep(0.2) or status_tells(), timeout_s=60)
+        result = serving.result()
     assert re.search(rf"^  decode-\d: {shortage}", result.stderr, re.M)
-    assert_short_error(result, f"found no place in 15 s: {shortage}.*--startup-timeout")
+    assert_short_error(result, f"found no place in 20 s: {shortage}.*--startup-timeout")
+
+
+def test_the_autoscalers_launches_and_failures_are_told():
+    from ray.autoscaler.v2.schema import ClusterStatus, LaunchRequest
+
+    launch = LaunchRequest("g6e.4xlarge", "decode", 1, LaunchRequest.Status.PENDING, 0, 0, "quota")
+
+    assert "adding decode" in describe_autoscaler(ClusterStatus(pending_launches=[launch]))
+    assert "add decode: quota" in describe_autoscaler(ClusterStatus(failed_launches=[launch]))
 
 
 def test_a_model_folder_that_a_node_lacks_is_reported_with_the_node(ray_cluster, tmp_path):

@@ -36,6 +36,11 @@ def locate(model: str) -> Path:
     return folder.resolve()
 
 
+def pinned(model: str) -> str:
+    """Name a hub model by its commit, so that a node which joins later gets the same one."""
+    return model if is_path(model) else f"{model.partition('@')[0]}@{locate(model).name}"
+
+
 def fetch_weights(model: str, folder: Path) -> list[Path]:
     """Return the weights files of a located model, downloading those that the cache lacks."""
     index = folder / WEIGHTS_INDEX_FILE
@@ -72,6 +77,8 @@ def _download(model: str, names: list[str], revision: str | None = None) -> Path
     # Imported here so that a worker given a folder never pays for it.
     from huggingface_hub import close_session, errors, snapshot_download
 
+    model, _, named_revision = model.partition("@")
+    revision = revision or named_revision or None
     try:
         return Path(snapshot_download(model, allow_patterns=names, revision=revision))
     except errors.GatedRepoError:

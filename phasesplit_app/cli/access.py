@@ -95,6 +95,20 @@ def _caller(
     return Client(address, api_key=api_key, tls=tls_ca or tls)
 
 
+def _observer(
+    address: _Address = DEFAULT_ADDRESS,
+    api_key_file: _ApiKeyFile = None,
+    admin_key_file: _AdminKeyFile = None,
+    tls: _Tls = False,
+    tls_ca: _TlsCa = None,
+) -> Client:
+    """Either kind of key opens status."""
+    admin_keys = () if api_key_file else read_keys(ADMIN_KEY_VARIABLE, admin_key_file)
+    if admin_keys:
+        return Client(address, api_key=admin_keys[0], tls=tls_ca or tls)
+    return _caller(address, api_key_file, tls, tls_ca)
+
+
 def _operator(
     address: _Address = DEFAULT_ADDRESS,
     admin_key_file: _AdminKeyFile = None,
@@ -109,4 +123,5 @@ Callers = Annotated[CallerAccess, Group(_callers)]
 ToWorkers = Annotated[WorkerAccess, Group(_to_workers)]
 BetweenWorkers = Annotated[WorkerAccess, Group(_between_workers)]
 Caller = Annotated[Client, Group(_caller)]
+Observer = Annotated[Client, Group(_observer)]
 Operator = Annotated[Connection, Group(_operator)]

@@ -123,9 +123,10 @@ def _on_cluster(
             f"RAY_JOB_STOP_WAIT_TIME_S={drain_timeout_s + 10:.0f} in the job's environment.",
             style="yellow",
         )
+    launch = replace(launch, model=source.pinned(launch.model), hub_token=get_token())
     say(f"Joining the Ray cluster at {address} ...")
     with sites.joined_ray(address):
-        yield sites.Cluster(launch.engine.device), replace(launch, hub_token=get_token())
+        yield sites.Cluster(launch.engine.device), launch
 
 
 def _suggest_commands(address: str, settings: RouterSettings) -> None:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from phasesplit import Reply
-from phasesplit.core.errors import InvalidRequest
+from phasesplit.core.errors import InvalidRequest, Unavailable
 from phasesplit.rpc.channels import join_address
 from phasesplit_app.cluster.launch import Launch
 from phasesplit_app.cluster.seats import Seat
@@ -80,6 +80,7 @@ class WorkerActor(_Actor):
 
 class RouterActor(_Actor):
     _router: "Router | None" = None
+    _sizes: Mapping[Role, int] | None = None
     _asked_sizes: Mapping[Role, int] | None = None
 
     async def ensure_started(self, port: int) -> int:
@@ -94,9 +95,13 @@ class RouterActor(_Actor):
         return self._router.port
 
     async def exchange(
-        self, port: int, listings: Sequence[Listing], sizes: Mapping[Role, int], max_workers: int
+        self,
+        port: int,
+        listings: Sequence[Listing],
+        sizes: Mapping[Role, int] | None,
+        max_workers: int,
     ) -> RouterView:
-        """Tell the router of the workers, and hear what it knows."""
+        """Tell the router of the workers, and hear what it knows. No `sizes` during start-up."""
         self._sizes, self._max_workers = sizes, max_workers
         await self.ensure_started(port)
         membership = self._started.membership
@@ -119,6 +124,8 @@ class RouterActor(_Actor):
         return self._router
 
     def _resize(self, changes: Mapping[Role, int]) -> Mapping[Role, int]:
+        if self._sizes is None:
+            raise Unavailable("It is still starting. Scale it once it is ready.")
         sizes = {**(self._asked_sizes or self._sizes), **changes}
         if phase := missing_phase(sizes):
             raise InvalidRequest(f"That would leave no worker to {phase}.")

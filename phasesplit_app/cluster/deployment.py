@@ -4,12 +4,14 @@ import asyncio
 import itertools
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from ray.exceptions import RayError
 
 from phasesplit import Reply
-from phasesplit.core.errors import StartupError
+from phasesplit.core.errors import StartupError, first_line
 from phasesplit.rpc.channels import join_address
+from phasesplit.rpc.credentials import CallerAccess
 from phasesplit_app.cluster.actors import RouterActor, RouterView, spawn
 from phasesplit_app.cluster.keeper import Keeper, explained
 from phasesplit_app.cluster.launch import Launch
@@ -29,10 +31,11 @@ class Deployment:
         self, site: Site, launch: Launch, timeout_s: float, say: Callable[[str], None]
     ) -> None:
         self._site = site
-        self._launch = launch
         self._timeout_s = timeout_s
         self._say = say
         self._router = spawn(RouterActor, site.router_seat, launch)
+        # Workers have no use for callers' keys.
+        self._launch = replace(launch, router=replace(launch.router, callers=CallerAccess()))
         self._port = launch.router.port
         self._sizes: Mapping[Role, int] = {}
         self._keepers: dict[str, Keeper] = {}
@@ -48,6 +51,8 @@ class Deployment:
             while not (router.done() and router.result() and self._all_started()):
                 await asyncio.sleep(_TICK_S)
                 self._narrate()
+                if router.done() and router.result():
+                    await explained("the head node", self._exchange())  # For `status`.
                 for name, keeper in self._keepers.items():
                     if keeper.listing.failed:
                         raise StartupError(f"{name} {keeper.listing.detail}")
@@ -72,21 +77,20 @@ class Deployment:
 
     async def supervise(self) -> None:
         """Run until cancelled."""
-        heard_at_s = time.monotonic()
+        heard_at_s, trouble = time.monotonic(), ""
         while time.monotonic() - heard_at_s < _ROUTER_GONE_AFTER_S:
             await asyncio.sleep(_TICK_S)
             self._narrate()
             try:
                 view = await asyncio.wait_for(self._exchange(), _ROUTER_GONE_AFTER_S)
-            except (RayError, TimeoutError):
+            except (RayError, TimeoutError) as error:
+                trouble = first_line(getattr(error, "cause", None) or error)
                 continue  # Ray is restarting it.
             heard_at_s = time.monotonic()
             if view.asked_sizes is not None:
                 self._resize(view.asked_sizes, view.states)
             self._remove_those_gone(view.states)
-        raise StartupError(
-            f"The router has been gone for {_ROUTER_GONE_AFTER_S:g} s. Is Ray still up?"
-        )
+        raise StartupError(f"The router has been gone for {_ROUTER_GONE_AFTER_S:g} s: {trouble}")
 
     async def finish_requests(self, timeout_s: float) -> None:
         if self._serving:
@@ -105,8 +109,10 @@ class Deployment:
     async def _exchange(self) -> RouterView:
         listings = [keeper.listing for keeper in self._keepers.values()]
         view: RouterView = await self._router.exchange.remote(
-            self._port, listings, self._sizes, self._site.max_workers
+            self._port, listings, self._sizes if self._serving else None, self._site.max_workers
         )
+        for listing in listings:
+            self._keepers[listing.name].note_state(listing.address, view.states[listing.name])
         return view
 
     def _all_started(self) -> bool:
@@ -116,16 +122,11 @@ class Deployment:
         self._sizes = sizes
         for role, size in sizes.items():
             pool = [name for name, keeper in self._keepers.items() if keeper.listing.role == role]
-            fit = [
-                name
-                for name in pool
-                if states[name] in ("ready", "starting", "connecting")
-                and not self._keepers[name].listing.leaving
-            ]
+            fit = [name for name in pool if states[name] in ("ready", "starting", "connecting")]
             # Those that serve already are kept first, and of them the oldest.
             kept = sorted(fit, key=lambda name: states[name] != "ready")[:size]
-            for name in set(pool) - set(kept):
-                self._keepers[name].leave()
+            for name in pool:
+                self._keepers[name].set_leaving(name not in kept)
             for number in itertools.islice(self._numbers[role], size - len(kept)):
                 name = f"{role}-{number}"
                 self._keepers[name] = Keeper(name, role, self._site, self._launch, self._timeout_s)

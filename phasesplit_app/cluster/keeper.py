@@ -16,7 +16,7 @@ from phasesplit_app.cluster.launch import Launch
 from phasesplit_app.cluster.seats import Seat
 from phasesplit_app.cluster.sites import Site
 from router.ledger import Role
-from router.members import Listing
+from router.members import Listing, State
 
 Result = TypeVar("Result")
 
@@ -37,8 +37,13 @@ class Keeper:
         self._seat: Seat | None = None
         self.task = asyncio.create_task(self._keep())
 
-    def leave(self) -> None:
-        self.listing = replace(self.listing, leaving=True)
+    def set_leaving(self, leaving: bool) -> None:
+        self.listing = replace(self.listing, leaving=leaving)
+
+    def note_state(self, address: str, state: State) -> None:
+        """Remember a drain, in case the router restarts."""
+        if address == self.listing.address and state in ("ready", "draining", "drained"):
+            self.listing = replace(self.listing, drained=state != "ready")
 
     async def _keep(self) -> None:
         while True:
@@ -50,18 +55,20 @@ class Keeper:
             _log.warning("Trying %s again. It failed: %s", self.listing.name, self.listing.detail)
 
     async def _run_one_actor(self) -> None:
-        deadline_s = time.monotonic() + self._timeout_s
         if self._seat is None:
-            self._seat = await self._placed(self._site.seat(self.listing.role), deadline_s, 0)
+            self._seat = await self._placed(self._site.seat(self.listing.role), 0)
         actor = spawn(WorkerActor, self._seat, self._launch)
         try:
             placed = explained("its node", actor.node.remote())
-            _, node = await self._placed(placed, deadline_s, _PATIENCE_S)
+            _, node = await self._placed(placed, _PATIENCE_S)
             self.listing = replace(self.listing, detail=f"loading on {node}", failed=False)
             while True:
                 try:
                     address = await explained(node, actor.ensure_started.remote())
-                    self.listing = replace(self.listing, address=address, detail="")
+                    drained = self.listing.drained and address == self.listing.address
+                    self.listing = replace(
+                        self.listing, address=address, detail="", drained=drained
+                    )
                 except ActorDied:
                     if not self.listing.address:
                         raise
@@ -73,13 +80,11 @@ class Keeper:
     async def _restarted(self, actor: Any) -> tuple[str, str]:
         self.listing = replace(self.listing, address="", detail="restarting")
         call: Awaitable[tuple[str, str]] = actor.node.options(max_task_retries=-1).remote()
-        deadline_s = time.monotonic() + self._timeout_s
-        return await self._placed(explained("its node", call), deadline_s, _PATIENCE_S)
+        return await self._placed(explained("its node", call), _PATIENCE_S)
 
-    async def _placed(
-        self, call: Awaitable[Result], deadline_s: float, patience_s: float
-    ) -> Result:
+    async def _placed(self, call: Awaitable[Result], patience_s: float) -> Result:
         """Wait for something that needs a node, and say what is missing meanwhile."""
+        deadline_s = time.monotonic() + self._timeout_s
         waiting = asyncio.ensure_future(call)
         try:
             await asyncio.wait([waiting], timeout=patience_s or _CHECK_EVERY_S)

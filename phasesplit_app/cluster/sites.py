@@ -55,11 +55,10 @@ class Cluster:
         import ray
 
         label = POOL_RESOURCES.get(role)
-        if label and not self._has_node(label):
+        if not self._has_node(label or "CPU"):
             # Only a node can tell whether the pool has GPUs. This asks the autoscaler for one.
-            demand: Any = (
-                ray.remote(_nothing).options(num_cpus=0, resources={label: LABEL_AMOUNT}).remote()
-            )
+            needs: Any = {"num_cpus": 0, "resources": {label: LABEL_AMOUNT}} if label else {}
+            demand: Any = ray.remote(_nothing).options(**{"num_cpus": 1} | needs).remote()
             try:
                 await demand
             finally:
@@ -69,7 +68,7 @@ class Cluster:
     def shortage(self, role: Role, seat: Seat | None) -> str:
         label = POOL_RESOURCES.get(role)
         if seat is None or (label and not self._has_node(label)):
-            missing = f"no node has the resource {label!r}"
+            missing = f"no node has the resource {label or 'CPU'!r}"
         else:
             where = f"with the resource {label!r} " if label else ""
             missing = f"no node {where}has {'1 GPU and ' if seat.gpus else ''}1 CPU free"
@@ -131,7 +130,14 @@ def _autoscaler_news() -> str:
     import ray
     from ray.autoscaler.v2.sdk import get_cluster_status
 
-    status: Any = get_cluster_status(ray.get_runtime_context().gcs_address)
+    try:
+        status = get_cluster_status(ray.get_runtime_context().gcs_address)
+    except Exception:  # Of several kinds. A lost diagnosis must not stop a server.
+        return "the autoscaler's state is unknown"
+    return describe_autoscaler(status)
+
+
+def describe_autoscaler(status: Any) -> str:
     coming = {each.ray_node_type_name for each in (*status.pending_launches, *status.pending_nodes)}
     if coming:
         return f"waiting for the autoscaler, which is adding {', '.join(sorted(coming))}"
