@@ -30,7 +30,7 @@ def compare_engines(model: str, rounds: int) -> None:
     from benchmarks.engines import Contender, Phasesplit, Transformers
     from phasesplit.engine.loading import load_engine
 
-    program = llama_cpp.build()
+    program = llama_cpp.build("llama-batched-bench")
     cpus = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {max(cpus)})  # Threads and processes started from here inherit it.
     torch.set_num_threads(1)

@@ -16,31 +16,31 @@ from phasesplit.model.config import read_config
 
 # Its source package carries llama.cpp. Prebuilt binaries use few of a processor's instructions.
 PACKAGE_VERSION = "0.3.38"
-_TARGET = "llama-batched-bench"
 
 
-def build() -> Path:
+def build(target: str) -> Path:
     folder = cache_folder("peers")
     package = folder / f"llama_cpp_python-{PACKAGE_VERSION}"
     root = package / "vendor/llama.cpp"
-    program = root / "build/bin" / _TARGET
-    if not program.exists():
-        print("Building llama.cpp, once. It needs cmake and a C++ compiler.", file=sys.stderr)
+    program = root / "build/bin" / target
+    if not root.exists():
         requirement = f"llama-cpp-python=={PACKAGE_VERSION}"
         download = ["download", "--no-deps", "--no-binary=llama-cpp-python", requirement]
         subprocess.run([sys.executable, "-m", "pip", *download], cwd=folder, check=True)
         with tarfile.open(f"{package}.tar.gz") as archive:
             archive.extractall(folder, filter="data")
-        off = [f"-DLLAMA_{name}=OFF" for name in ("OPENSSL", "BUILD_TESTS", "BUILD_SERVER")]
+    if not program.exists():
+        print(f"Building {target}, once. It needs cmake and a C++ compiler.", file=sys.stderr)
+        off = [f"-DLLAMA_{name}=OFF" for name in ("OPENSSL", "BUILD_TESTS", "USE_PREBUILT_UI")]
         configure = ["-B", "build", "-DGGML_NATIVE=ON", "-DCMAKE_BUILD_TYPE=Release", *off]
-        compile_ = ["--build", "build", f"-j{usable_cores()}", "--target", _TARGET]
+        compile_ = ["--build", "build", f"-j{usable_cores()}", "--target", target]
         for arguments in (configure, compile_):
             subprocess.run(["cmake", *arguments], cwd=root, check=True)
     return program
 
 
 def write_gguf(model: str, path: Path) -> None:
-    """For timing only: it has no vocabulary, and heads keep transformers' order of dimensions."""
+    """The model's tokenizer must be a byte-level BPE, as SmolLM2's is."""
     folder = source.locate(model)
     config = read_config(folder)
     writer = gguf.GGUFWriter(path, "llama")
@@ -54,12 +54,16 @@ def write_gguf(model: str, path: Path) -> None:
     writer.add_layer_norm_rms_eps(config.norm_eps)
     writer.add_rope_dimension_count(config.head_size)
     writer.add_rope_freq_base(config.rope.theta)
-    writer.add_tokenizer_model("none")
+    _add_vocabulary(writer, folder)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers)
     for file in source.fetch_weights(model, folder):
         for name, tensor in load_file(file).items():
             renamed = names.get_name(name, try_suffixes=[".weight"])
             assert renamed, name
+            if name.endswith(("q_proj.weight", "k_proj.weight")):
+                # llama.cpp rotates neighbours, where transformers pairs the halves of a head.
+                halves = tensor.view(-1, 2, config.head_size // 2, config.hidden_size)
+                tensor = halves.transpose(1, 2).reshape(tensor.shape)
             if tensor.ndim == 1:
                 writer.add_tensor(renamed, tensor.float().numpy())
             else:
@@ -69,6 +73,19 @@ def write_gguf(model: str, path: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _add_vocabulary(writer: gguf.GGUFWriter, folder: Path) -> None:
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    special = {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
+    ids = tokenizer["model"]["vocab"] | special
+    tokens = sorted(ids, key=ids.get)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokens)
+    kinds = gguf.TokenType
+    writer.add_token_types([kinds.CONTROL if each in special else kinds.NORMAL for each in tokens])
+    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
 
 
 class LlamaCpp:

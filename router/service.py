@@ -47,6 +47,7 @@ class RouterService:
 
     def status(self) -> StatusResponse:
         status = StatusResponse(model=self._model, queued=len(self._dispatcher.queue))
+        status.vocab_size = self._validator.config.vocab_size
         for name, link in self.membership.links.items():
             worker = status.workers.add(
                 name=name,

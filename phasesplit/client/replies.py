@@ -78,6 +78,7 @@ class Status:
     model: str
     queued: int
     workers: list[WorkerStatus]
+    vocab_size: int
 
 
 class ReplyBuilder:
@@ -119,7 +120,7 @@ class ReplyBuilder:
 
 def decode_status(message: inference_pb2.StatusResponse) -> Status:
     workers = [_copy(WorkerStatus, worker) for worker in message.workers]
-    return Status(message.model, message.queued, workers)
+    return Status(message.model, message.queued, workers, message.vocab_size)
 
 
 @contextmanager

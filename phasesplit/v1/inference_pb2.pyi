@@ -431,9 +431,12 @@ class StatusResponse(google.protobuf.message.Message):
     MODEL_FIELD_NUMBER: builtins.int
     QUEUED_FIELD_NUMBER: builtins.int
     WORKERS_FIELD_NUMBER: builtins.int
+    VOCAB_SIZE_FIELD_NUMBER: builtins.int
     model: builtins.str
     queued: builtins.int
     """Requests waiting in the router for room."""
+    vocab_size: builtins.int
+    """Token ids run from 0 to one less than this."""
     @property
     def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WorkerStatus]: ...
     def __init__(
@@ -442,8 +445,9 @@ class StatusResponse(google.protobuf.message.Message):
         model: builtins.str = ...,
         queued: builtins.int = ...,
         workers: collections.abc.Iterable[global___WorkerStatus] | None = ...,
+        vocab_size: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["model", b"model", "queued", b"queued", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "queued", b"queued", "vocab_size", b"vocab_size", "workers", b"workers"]) -> None: ...
 
 global___StatusResponse = StatusResponse
 

@@ -20,8 +20,8 @@ def with_groups(command: Callable[..., Any]) -> Callable[..., Any]:
     for name, parameter in inspect.signature(command).parameters.items():
         marker = getattr(parameter.annotation, "__metadata__", [None])[0]
         if isinstance(marker, Group):
-            builders[name] = marker.build
-            flags += inspect.signature(marker.build).parameters.values()
+            builders[name] = with_groups(marker.build)
+            flags += inspect.signature(builders[name]).parameters.values()
         else:
             flags.append(parameter)
 

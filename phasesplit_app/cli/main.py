@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from phasesplit.core.errors import PhasesplitError
-from phasesplit_app.cli import admin, ask, serve, standalone, status
+from phasesplit_app.cli import admin, ask, loadtest, serve, standalone, status
 from phasesplit_app.cli.groups import with_groups
 from phasesplit_app.cli.terminal import say
 from phasesplit_app.logs import configure_logging
@@ -42,6 +42,8 @@ for command in (
     status.status,
     admin.scale,
     admin.drain,
+    loadtest.loadtest,
+    loadtest.report,
     standalone.worker,
     standalone.router,
 ):

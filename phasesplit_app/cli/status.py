@@ -4,17 +4,15 @@ import json
 from dataclasses import asdict
 from typing import Annotated
 
-from rich.console import Console
-from rich.table import Table
 from typer import Option
 
 from phasesplit_app.cli import access
-from phasesplit_app.cli.terminal import printable
+from phasesplit_app.cli.terminal import printable, show_table
 
 
 def status(
     *,
-    client: access.Caller,
+    client: access.Observer,
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """Show the queue and every worker's load."""
@@ -23,13 +21,13 @@ def status(
     if as_json:
         print(json.dumps(asdict(current), indent=2))
         return
-    table = Table("worker", "role", "state", "address", "pid", "running", "KV blocks", box=None)
+    print(printable(f"{current.model}: {current.queued} queued"))
+    rows = []
     for worker in current.workers:
         cells = (worker.name, worker.role, worker.state, worker.address, worker.pid, worker.running)
         blocks = f"{worker.used_blocks}/{worker.total_blocks}"
-        table.add_row(*(printable(str(cell)) for cell in cells), blocks)
-    console = Console(markup=False, emoji=False, highlight=False)
-    console.print(f"{printable(current.model)}: {current.queued} queued", table)
+        rows.append((*map(str, cells), blocks))
+    show_table(("worker", "role", "state", "address", "pid", "running", "KV blocks"), rows)
     for worker in current.workers:
         if worker.detail:
-            console.print(printable(f"{worker.name}: {worker.detail}"))
+            print(printable(f"{worker.name}: {worker.detail}"))

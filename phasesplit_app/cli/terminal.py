@@ -3,10 +3,12 @@
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 from phasesplit import Reply
 from phasesplit.core.machine import format_bytes
@@ -27,6 +29,19 @@ def say(text: str, style: str | None = None) -> None:
 
 def write_result(text: str) -> None:
     print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def show_table(
+    header: Sequence[str], rows: Iterable[Sequence[str]], to_stderr: bool = False
+) -> None:
+    table = Table(box=None, pad_edge=False)
+    for cell in header:
+        table.add_column(Text(printable(cell)), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    console = Console(stderr=to_stderr)
+    console.width = console.width if console.is_terminal else 200
+    console.print(table, "")
 
 
 def announce_ready(address: str) -> None:

@@ -1,0 +1,203 @@
+"""`phasesplit loadtest` and `phasesplit report`."""
+
+import asyncio
+import contextlib
+import signal
+import ssl
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+from urllib.parse import urlsplit
+
+from typer import Argument, BadParameter, Exit, Option
+
+from phasesplit import AsyncClient, PhasesplitError
+from phasesplit.rpc.credentials import API_KEY_VARIABLE, read_authority, read_keys
+from phasesplit_app.cli.groups import Group
+from phasesplit_app.cli.load_options import ChosenLoad, positive
+from phasesplit_app.cli.terminal import say, show_table, stage
+from phasesplit_app.files.outputs import STANDARD_OUTPUT, check_outputs, write_output
+from phasesplit_app.loadtest.arrivals import Load
+from phasesplit_app.loadtest.objective import NamedObjective, Objective
+from phasesplit_app.loadtest.prompts import USUAL_VOCAB_SIZE
+from phasesplit_app.loadtest.target import Target
+
+if TYPE_CHECKING:
+    from phasesplit_app.loadtest.result import Result
+
+OBJECTIVE_MISSED, INTERRUPTED = 3, 130
+
+_server = partial(Option, rich_help_panel="Server")
+_goal = partial(Option, rich_help_panel="Objective")
+_output = partial(Option, rich_help_panel="Output")
+
+
+def _target(
+    target: Annotated[
+        str | None, Argument(help="grpc://HOST:PORT, or an OpenAI base URL.", show_default=False)
+    ] = None,
+    model: Annotated[str | None, _server(help="For a URL that serves several.")] = None,
+    vocab_size: Annotated[
+        int, _server(min=1, max=2**31, help="For a URL: made-up token ids stay below this.")
+    ] = USUAL_VOCAB_SIZE,
+    temperature: Annotated[float, _server(help="0 is greedy.")] = 0,
+    api_key_file: Annotated[
+        Path | None, _server(help=f"Or set {API_KEY_VARIABLE}; for a URL, OPENAI_API_KEY.")
+    ] = None,
+    tls_ca: Annotated[Path | None, _server(help="Use TLS, with the CA in this PEM file.")] = None,
+) -> Target | None:
+    if target is None:
+        return None
+    try:
+        url = urlsplit(target)
+        has_host = url.hostname and url.port != 0 and not (url.username or url.query)
+    except ValueError:
+        has_host = False
+    if not has_host or url.scheme not in ("grpc", "grpcs", "http", "https"):
+        raise BadParameter("TARGET is grpc://HOST:PORT, or a URL such as http://HOST:PORT/v1.")
+    is_grpc = url.scheme.startswith("grpc")
+    # A key meant for one of our servers is never sent to someone else's unasked.
+    key = next(iter(read_keys(API_KEY_VARIABLE if is_grpc else "OPENAI_API_KEY", api_key_file)), "")
+    if is_grpc:
+        from phasesplit_app.loadtest.grpc_target import GrpcTarget
+
+        client = AsyncClient(url.netloc, api_key=key, tls=tls_ca or url.scheme == "grpcs")
+        return GrpcTarget(target, client, temperature)
+    from phasesplit_app.loadtest.openai_target import OpenAiTarget
+
+    path = url.path.rstrip("/").removesuffix("/completions").removesuffix("/chat") or "/v1"
+    tls = ssl.create_default_context(cadata=read_authority(tls_ca).decode()) if tls_ca else None
+    return OpenAiTarget(
+        f"{url.scheme}://{url.netloc}{path}", model, key, tls, vocab_size, temperature
+    )
+
+
+def loadtest(
+    *,
+    target: Annotated[Target | None, Group(_target)],
+    load: ChosenLoad,
+    ttft: Annotated[
+        float | None, _goal(callback=positive, help="Seconds to the first token, at p90.")
+    ] = None,
+    token_gap: Annotated[
+        float | None, _goal(callback=positive, help="Seconds between tokens, at p99.")
+    ] = None,
+    objective: Annotated[
+        NamedObjective | None, _goal(help="The paper's slowdowns over the idle server.")
+    ] = None,
+    sweep: Annotated[
+        bool, _goal("--sweep", help="Find the highest rate that meets it, from --rate.")
+    ] = False,
+    timeout: Annotated[float, _server(callback=positive, help="Seconds for a request.")] = 600,
+    dry_run: Annotated[
+        bool, _output("--dry-run", help="Describe the workload, and contact nothing.")
+    ] = False,
+    json: Annotated[Path | None, _output(help="Save every request here. - is stdout.")] = None,
+    report: Annotated[Path | None, _output(help="Write an HTML report here.")] = None,
+    label: Annotated[str | None, _output(help="Its name in reports.")] = None,
+    price_per_hour: Annotated[
+        float | None, _output(callback=positive, help="What the whole deployment costs.")
+    ] = None,
+) -> None:
+    """Measure how many requests a second a server takes within a latency objective."""
+    from phasesplit_app.loadtest.result import Result, describe, description_json
+    from phasesplit_app.loadtest.summary import workload_table
+
+    check_outputs([json, report], [load.workload.file])
+    description, to_stderr = describe(load), STANDARD_OUTPUT in (json, report)
+    if dry_run:
+        show_table(*workload_table(description), to_stderr)
+        if json:
+            write_output(json, description_json(description))
+        return
+    if target is None:
+        raise BadParameter("Give a TARGET, such as grpc://127.0.0.1:50051, or --dry-run.")
+    if sweep and not (ttft or token_gap or objective):
+        raise BadParameter("--sweep needs an objective: --ttft, --token-gap or --objective.")
+    if sweep and not (load.pattern and load.pattern.own_rate):
+        raise BadParameter("--sweep varies the rate, so it needs several requests and a --rate.")
+    show_table(*workload_table(description), to_stderr)
+    result = Result(
+        label=label or target.url,
+        target=target.url,
+        model="",
+        began_at=datetime.now(UTC).isoformat(timespec="seconds"),
+        workload=description,
+        objective=Objective(ttft, token_gap),
+        price_per_hour=price_per_hour,
+        is_sweep=sweep,
+    )
+    finished = asyncio.run(_measure(target, load, result, timeout, objective is not None))
+    if result.runs:
+        _present(result, json, report)
+    if not finished:
+        raise Exit(INTERRUPTED)
+    if result.objective_met is False:
+        raise Exit(OBJECTIVE_MISSED)
+    if not any(record.succeeded for record in result.headline.records):
+        raise PhasesplitError("Every request failed.")
+
+
+def report(
+    results: Annotated[list[Path], Argument(help="Files from `loadtest --json`.")],
+    output: Annotated[Path | None, Option(help="Write an HTML report here.")] = None,
+) -> None:
+    """Compare saved load tests, as a table and in one report."""
+    from phasesplit_app.loadtest.result import read_result
+    from phasesplit_app.loadtest.summary import comparison_table
+
+    check_outputs([output], results)
+    loaded = [read_result(path) for path in results]
+    show_table(*comparison_table(loaded), to_stderr=output == STANDARD_OUTPUT)
+    if output:
+        _write_report(output, loaded)
+
+
+async def _measure(
+    target: Target, load: Load, result: "Result", timeout_s: float, over_idle: bool
+) -> bool:
+    """Return whether it ran to its end."""
+    from phasesplit_app.loadtest.progress import watch
+    from phasesplit_app.loadtest.session import Session
+
+    session, task = Session(target, load, result, timeout_s, watch), asyncio.current_task()
+    assert task
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    try:
+        with contextlib.suppress(asyncio.CancelledError):
+            with stage(f"Trying {target.url}"):
+                await session.connect()
+            if over_idle:
+                await session.measure_idle()
+            await (session.sweep() if result.is_sweep else session.run_at(load.rate))
+            return True
+        return False
+    finally:
+        await target.close()
+
+
+def _present(result: "Result", json: Path | None, report: Path | None) -> None:
+    from phasesplit_app.loadtest import summary
+    from phasesplit_app.loadtest.result import as_json
+
+    try:
+        if json:
+            write_output(json, as_json(result))
+    finally:  # A full disk must not cost the figures too.
+        to_stderr = STANDARD_OUTPUT in (json, report)
+        for table in summary.result_tables(result):
+            show_table(*table, to_stderr)
+        show_table([summary.verdict(result)], [], to_stderr)
+        for warning in summary.warnings_of(result):
+            say(f"warning: {warning}", style="yellow")
+    if report:
+        _write_report(report, [result])
+
+
+def _write_report(path: Path, results: "list[Result]") -> None:
+    from phasesplit_app.loadtest.report import render_report
+
+    write_output(path, render_report(results).encode(errors="replace"))
+    say(f"The report is in {path}.")

@@ -1,0 +1,116 @@
+"""Rows of named values, from CSV or from JSON lines."""
+
+import csv
+import itertools
+import re
+import reprlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import from_json
+
+from phasesplit_app.files.lines import MAX_LINE_BYTES, FileError, text_lines
+
+MAX_TITLE_LINES = 50
+
+_GROUPED = re.compile(r"\d{1,3}([,.'\s])\d{3}(\1\d{3})*")
+_NUMBER = re.compile(r"\+?\d+([.,]00?|([.,]\d+)?[eE]\+?\d+)?")
+
+
+@lru_cache(maxsize=1024)
+def plain_name(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+@dataclass(frozen=True)
+class Row:
+    path: Path
+    line: int
+    values: Mapping[str, Any]
+    """By plain name."""
+
+    def error(self, problem: str) -> FileError:
+        return FileError(self.path, self.line, problem)
+
+    def find(self, names: Sequence[str]) -> str | None:
+        """Return the first of these names under which the row has a value."""
+        return next((n for n in names if self.values.get(plain_name(n)) not in (None, "")), None)
+
+    def require(self, names: Sequence[str]) -> str:
+        if name := self.find(names):
+            return name
+        if empty := next((name for name in names if plain_name(name) in self.values), None):
+            raise self.error(f"{empty} is empty.")
+        raise self.error(f"there is no column or field {' or '.join(names)}.")
+
+    def __getitem__(self, name: str) -> Any:
+        return self.values[plain_name(name)]
+
+    def count(self, name: str, highest: int) -> int:
+        text = str(self[name])
+        # A count has no fraction, so three digits after any mark can only be thousands.
+        if isinstance(self[name], str) and _GROUPED.fullmatch(text):
+            text = re.sub(r"\D", "", text)
+        number = float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else 0.0
+        if number.is_integer() and 1 <= number <= highest:
+            return int(number)
+        shown = reprlib.repr(self[name])
+        raise self.error(f"{name} is {shown}. It must be a whole number from 1 to {highest:,}.")
+
+
+def read_rows(path: Path, known_names: Collection[str]) -> Iterator[Row]:
+    """The table begins at the first JSON object, or the first line that has a known column."""
+    lines, known = text_lines(path), set(map(plain_name, known_names))
+    for number, line in enumerate(itertools.islice(lines, MAX_TITLE_LINES), 1):
+        if line.lstrip().startswith("{"):
+            return _json_rows(path, number, itertools.chain([line], lines))
+        if re.match(r"\s*\[\s*(\{|$)", line):
+            advice = "Put one record on each line, as `jq -c '.[]'` does"
+            raise FileError(path, number, f"this is one JSON array. {advice}.")
+        for separator in ",;\t|":
+            names = [plain_name(cell) for cell in line.split(separator, 1000)]
+            if len(names) > 1 and known.intersection(names):
+                if twice := [name for name in known if names.count(name) > 1]:
+                    raise FileError(path, number, f"the column {twice[0]} is there twice.")
+                return _csv_rows(path, number, names, separator, lines)
+    problem = f"no line of the first {MAX_TITLE_LINES} is a JSON object, or a header with any of"
+    raise FileError(path, None, f"{problem} {', '.join(known_names)}.")
+
+
+def json_object(path: Path, number: int, line: str) -> dict[str, Any]:
+    try:
+        record = from_json(line.strip().lstrip("\ufeff").removesuffix(","), allow_inf_nan=False)
+    except ValueError as error:
+        cause = str(error).replace("line 1 ", "")
+        raise FileError(path, number, f"it is not JSON: {cause}.") from None
+    if not isinstance(record, dict):
+        raise FileError(path, number, f"it is {reprlib.repr(record)}, not a JSON object.")
+    return record
+
+
+def _json_rows(path: Path, first_number: int, lines: Iterator[str]) -> Iterator[Row]:
+    for number, line in enumerate(lines, first_number):
+        if line.strip():
+            record = json_object(path, number, line)
+            yield Row(path, number, {plain_name(name): value for name, value in record.items()})
+
+
+def _csv_rows(
+    path: Path, header_number: int, names: list[str], separator: str, lines: Iterator[str]
+) -> Iterator[Row]:
+    csv.field_size_limit(MAX_LINE_BYTES)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    try:
+        for cells in reader:
+            number, cells = header_number + reader.line_num, [cell.strip() for cell in cells]
+            if any(cells[len(names) :]):
+                problem = f"it has {len(cells)} cells, and the header has {len(names)}."
+                raise FileError(path, number, problem)
+            # Files that were joined end to end repeat their header.
+            if any(cells) and not all(plain_name(c) == n for c, n in zip(cells, names)):  # noqa: B905
+                yield Row(path, number, dict(itertools.zip_longest(names, cells[: len(names)])))
+    except csv.Error as error:
+        raise FileError(path, header_number + reader.line_num, f"{error}.") from None

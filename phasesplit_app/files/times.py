@@ -1,0 +1,74 @@
+"""A column of times, however a spreadsheet spelled them."""
+
+import math
+import re
+import reprlib
+import warnings
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+from dateutil import parser
+
+from phasesplit_app.files.lines import FileError
+
+_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?")
+_DAY_AND_MONTH = re.compile(r"(\d{1,2})[./-](\d{1,2})[./-]\d{2}")
+_MINUTES_AND_SECONDS = re.compile(r"\d+:\d+[.,]\d+")
+_SPREADSHEET_DAYS = range(36_526, 73_051)  # The years 2000 to 2099.
+_EPOCH_MILLISECONDS_FROM = 1e11
+
+
+def seconds_from_start(
+    path: Path, cells: Sequence[tuple[int, str]], number_unit_s: float | None
+) -> list[float]:
+    """`cells` have their line. With no unit, the column is one of dates, and may be numbers too."""
+    if _NUMBER.fullmatch(cells[0][1]):
+        times = [_number(path, *cell) for cell in cells]
+        if times[0] >= _EPOCH_MILLISECONDS_FROM:
+            number_unit_s = 1e-3
+        unit_s = number_unit_s or (86_400 if int(times[0]) in _SPREADSHEET_DAYS else 1)
+    else:
+        day_first = _is_day_first(path, cells)
+        times, unit_s = [_date_s(path, *cell, day_first) for cell in cells], 1
+    start = min(times)
+    return [round((time - start) * unit_s, 6) for time in times]
+
+
+def _number(path: Path, line: int, text: str) -> float:
+    if _NUMBER.fullmatch(text) and math.isfinite(number := float(text.replace(",", "."))):
+        return number
+    raise FileError(path, line, f"the time {reprlib.repr(text)} is not a number, as others are.")
+
+
+def _is_day_first(path: Path, cells: Sequence[tuple[int, str]]) -> bool:
+    pairs = {
+        (int(found[1]), int(found[2])): (line, text)
+        for line, text in reversed(cells)
+        if (found := _DAY_AND_MONTH.match(text))
+    }
+    day_first, month_first = (any(pair[place] > 12 for pair in pairs) for place in (0, 1))
+    # Within one date, either reading gives the same times from the start.
+    if day_first == month_first and len(pairs) > 1:
+        line, text = min(pairs.values())
+        problem = f"{reprlib.repr(text)} could have the day or the month first."
+        raise FileError(path, line, f"{problem} Write dates as 2023-11-16.")
+    return day_first
+
+
+def _date_s(path: Path, line: int, text: str, day_first: bool) -> float:
+    if _MINUTES_AND_SECONDS.fullmatch(text):
+        problem = f"the time {reprlib.repr(text)} has lost its date and hour in a spreadsheet."
+        raise FileError(path, line, f"{problem} Format the column as yyyy-mm-dd hh:mm:ss.000.")
+    try:
+        try:
+            moment = datetime.fromisoformat(text)  # A hundred times quicker.
+        except ValueError:
+            if ":" not in text or len(text) > 100:
+                raise
+            with warnings.catch_warnings(action="ignore"):  # Of zones that it does not know.
+                moment = parser.parse(text, dayfirst=day_first)
+        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+    except (ValueError, ArithmeticError):
+        problem = f"{reprlib.repr(text)} is not a time such as 2023-11-16 18:17:03.5."
+        raise FileError(path, line, problem) from None

@@ -1,0 +1,1 @@
+"""Measures how many requests a second a server takes within a latency objective."""

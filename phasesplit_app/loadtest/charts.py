@@ -1,0 +1,144 @@
+"""The report's charts, as SVG."""
+
+import io
+import warnings
+from collections.abc import Sequence
+
+import matplotlib
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from phasesplit_app.loadtest.figures import LATENCY_NAMES, STAGES, figures_of, latencies_s
+from phasesplit_app.loadtest.records import Record, Run
+from phasesplit_app.loadtest.result import Result
+
+MAX_TIMELINE_ROWS = 300
+
+# Okabe and Ito's colours, which stay apart under colour blindness.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_STAGE_COLOURS = {
+    "outside the server": "#444444",
+    "queue": "#cc79a7",
+    "prefill": "#e69f00",
+    "to first token": "#e69f00",
+    "transfer": "#009e73",
+    "decode": "#56b4e9",
+    "failed": "#d50000",
+}
+_SHORTEST_S = 1e-4
+
+matplotlib.rcParams.update(
+    {
+        "svg.fonttype": "none",
+        "svg.hashsalt": "phasesplit",
+        "text.parse_math": False,  # Labels are users' text.
+        "font.size": 10,
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "axes.grid": True,
+        "axes.axisbelow": True,
+        "grid.color": "#e6e6e6",
+        "legend.frameon": False,
+    }
+)
+
+
+def latency_against_rate(results: Sequence[Result]) -> str:
+    figure, panels = _figure(columns=2)
+    for axes, (name, rank) in zip(panels, (("ttft_s", "p90"), ("token_gap_s", "p99")), strict=True):
+        axes.set(title=f"{LATENCY_NAMES[name]}, {rank}", xlabel="requests a second", yscale="log")
+        for index, result in enumerate(results):
+            points = [
+                (run.rate or figures.requests_per_s, value, result.objective.met_by(run))
+                for run in result.runs
+                if (value := getattr(getattr(figures := figures_of(run), name), rank))
+            ]
+            rates, values, met = np.array(sorted(points)).reshape(-1, 3).T
+            colour = _colour(index)
+            axes.plot(rates, values, "o-", color=colour, markerfacecolor="white")
+            axes.scatter(rates[met > 0], values[met > 0], color=colour, zorder=3)
+        for limit_s in {getattr(result.objective, name) for result in results} - {None}:
+            axes.axhline(limit_s, color="#666666", linestyle="--", linewidth=1)
+        axes.set_xlim(left=0)
+        _label_in_seconds(axes, "y")
+    return _svg(figure, panels[0].lines, results)
+
+
+def distributions(results: Sequence[Result]) -> str:
+    figure, panels = _figure(columns=2, rows=2)
+    shares = np.concatenate([np.linspace(0, 0.95, 96), np.linspace(0.95, 1, 51)])
+    for index, result in enumerate(results):
+        for axes, (name, samples) in zip(panels, latencies_s(result.headline).items(), strict=True):
+            values = np.quantile(samples, shares).clip(_SHORTEST_S) if samples else shares * np.nan
+            axes.plot(values, shares * 100, color=_colour(index))
+            axes.set(title=LATENCY_NAMES[name], ylabel="% within", xscale="log")
+    for axes in panels:
+        _label_in_seconds(axes, "x")
+    return _svg(figure, panels[0].lines, results)
+
+
+def timeline(run: Run) -> str:
+    figure, (axes,) = _figure(columns=1, row_inches=4.5)
+    every = max(1, -(-len(run.records) // MAX_TIMELINE_ROWS))
+    bars: dict[str, list[tuple[int, float, float]]] = {stage: [] for stage in _STAGE_COLOURS}
+    for row, record in list(enumerate(run.records))[::every]:
+        start_s = record.planned_s
+        for stage, spent_s in _stages(record).items():
+            bars[stage].append((row, spent_s, start_s))
+            start_s += spent_s
+    for stage, spans in bars.items():
+        if spans:
+            rows, widths, lefts = zip(*spans, strict=True)
+            axes.barh(rows, widths, 0.85 * every, lefts, color=_STAGE_COLOURS[stage], label=stage)
+    axes.set(xlabel="seconds", ylabel="request" + f" (one in {every})" * (every > 1))
+    axes.invert_yaxis()
+    if any(bars.values()):
+        axes.legend(loc="upper right")
+    return _svg(figure)
+
+
+def _stages(record: Record) -> dict[str, float]:
+    if record.ended_s is None:
+        return {}
+    if not record.succeeded:
+        return {"failed": record.e2e_s}
+    if record.timing is None:
+        return {"to first token": record.ttft_s, "decode": record.e2e_s - record.ttft_s}
+    inside = {stage[:-2]: getattr(record.timing, stage) for stage in STAGES}
+    return {"outside the server": max(0, record.e2e_s - sum(inside.values())), **inside}
+
+
+def _colour(index: int) -> str:
+    return _COLOURS[index % len(_COLOURS)]
+
+
+def _figure(columns: int, rows: int = 1, row_inches: float = 3.3) -> tuple[Figure, list[Axes]]:
+    figure = Figure((9.5, row_inches * rows), layout="constrained")
+    return figure, list(figure.subplots(rows, columns, squeeze=False).flat)
+
+
+def _label_in_seconds(axes: Axes, which: str) -> None:
+    axis = axes.xaxis if which == "x" else axes.yaxis
+    if not np.isfinite(axis.get_data_interval()).all():
+        axes.set(**{f"{which}lim": (0.01, 1)})
+    low, high = axis.get_view_interval()
+    # At least two ticks, however narrow the range.
+    axes.set(**{f"{which}lim": (low / 1.3, max(high * 1.3, low * 5))})
+    axis.set_major_locator(LogLocator(subs=(1,) if high > 300 * low else (1, 2, 5)))
+    axis.set_major_formatter(
+        FuncFormatter(lambda s, _: f"{s:g} s" if s >= 1 else f"{s * 1e3:g} ms")
+    )
+    axis.set_minor_formatter(NullFormatter())
+
+
+def _svg(figure: Figure, lines: Sequence[Artist] = (), results: Sequence[Result] = ()) -> str:
+    if results:
+        labels = [result.label for result in results]
+        figure.legend(lines[: len(labels)], labels, loc="outside lower center", ncols=3)
+    text = io.StringIO()
+    with warnings.catch_warnings(action="ignore"):  # Of glyphs that the browser's fonts will have.
+        figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
+    return text.getvalue()

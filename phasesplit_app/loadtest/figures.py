@@ -1,0 +1,157 @@
+"""The figures of one run, and the reasons to doubt them."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+
+import numpy as np
+
+from phasesplit import Timing
+from phasesplit_app.loadtest.records import Record, Run
+
+STAGES = tuple(field.name for field in fields(Timing))
+LATENCY_NAMES = {
+    "ttft_s": "Time to first token",
+    "token_gap_s": "Gap between tokens",
+    "tpot_s": "Time per output token",
+    "e2e_s": "End to end",
+}
+
+_BUSY_CPU_SHARE = 0.9
+_LATE_S = 0.02
+
+
+@dataclass(frozen=True)
+class Percentiles:
+    """None if there is no sample."""
+
+    p50: float | None
+    p90: float | None
+    p99: float | None
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Latencies and tokens are those of the requests that succeeded."""
+
+    requests: int
+    failed: int
+    failures: dict[str, int]
+    prompt_tokens: int
+    output_tokens: int
+    duration_s: float
+    requests_per_s: float
+    output_tokens_per_s: float
+    ttft_s: Percentiles
+    token_gap_s: Percentiles
+    tpot_s: Percentiles
+    e2e_s: Percentiles
+    stages: dict[str, Percentiles]
+    prefix_hit_rate: float | None
+    cost_per_million_tokens: float | None
+    cost_per_million_output_tokens: float | None
+    warnings: list[str]
+
+
+def percentiles(samples: Iterable[float]) -> Percentiles:
+    values = np.fromiter(samples, float)
+    return Percentiles(
+        *(np.percentile(values, [50, 90, 99]).tolist() if len(values) else [None] * 3)
+    )
+
+
+def latencies_s(run: Run) -> dict[str, list[float]]:
+    good = [record for record in run.records if record.succeeded]
+    return {
+        "ttft_s": [record.ttft_s for record in good],
+        "token_gap_s": [gap_s for record in good for gap_s in record.gaps_s],
+        "tpot_s": [record.tpot_s for record in good if record.tpot_s is not None],
+        "e2e_s": [record.e2e_s for record in good],
+    }
+
+
+def figures_of(run: Run, price_per_hour: float | None = None) -> Figures:
+    ended = [record for record in run.records if record.ended_s is not None]
+    good = [record for record in ended if record.succeeded]
+    duration_s = max((record.ended_s or 0 for record in ended), default=0)
+    prompt_tokens = sum(record.prompt_tokens for record in good)
+    output_tokens = sum(record.output_tokens for record in good)
+    cached = [record.cached_tokens for record in good if record.cached_tokens is not None]
+    timings = [record.timing for record in good if record.timing]
+
+    def cost_per_million(tokens: int) -> float | None:
+        if price_per_hour is None or not tokens:
+            return None
+        return price_per_hour * duration_s / 3600 / tokens * 1e6
+
+    return Figures(
+        requests=len(ended),
+        failed=len(ended) - len(good),
+        failures=dict(Counter(record.failure for record in ended if record.failure)),
+        prompt_tokens=prompt_tokens,
+        output_tokens=output_tokens,
+        duration_s=duration_s,
+        requests_per_s=len(good) / duration_s if duration_s else 0,
+        output_tokens_per_s=output_tokens / duration_s if duration_s else 0,
+        **{name: percentiles(samples) for name, samples in latencies_s(run).items()},
+        stages={
+            stage: percentiles(getattr(timing, stage) for timing in timings)
+            for stage in (STAGES if timings else ())
+        },
+        prefix_hit_rate=sum(cached) / prompt_tokens if cached and prompt_tokens else None,
+        cost_per_million_tokens=cost_per_million(prompt_tokens + output_tokens),
+        cost_per_million_output_tokens=cost_per_million(output_tokens),
+        warnings=_failure_warnings(ended) + _harness_warnings(run) + _size_warnings(good),
+    )
+
+
+def _failure_warnings(records: list[Record]) -> list[str]:
+    warnings = []
+    for kind, count in Counter(record.failure for record in records if record.failure).items():
+        detail = next(record.detail for record in records if record.failure == kind)
+        warnings.append(f"{count} failed as {kind}. The first: {detail}")
+        if kind == "too_long":
+            warnings.append("Nothing was cut to fit. See --prompt-scale and --skip-longer-than.")
+    return warnings
+
+
+def _harness_warnings(run: Run) -> list[str]:
+    warnings = []
+    if run.interrupted:
+        unfinished = sum(record.ended_s is None for record in run.records)
+        warnings.append(f"Interrupted. The figures leave out {unfinished} unfinished requests.")
+    if run.held_by_cap:
+        warnings.append(
+            f"{run.held_by_cap} requests were sent late, at the cap on open streams. "
+            "Their latency counts from the planned time."
+        )
+    if run.harness_cpu_share > _BUSY_CPU_SHARE or run.harness_delay_p99_s > _LATE_S:
+        warnings.append(
+            f"The harness itself was a bottleneck: it used {run.harness_cpu_share:.0%} of a core "
+            f"and ran {run.harness_delay_p99_s * 1e3:.0f} ms late at p99. Latency counts from the "
+            "planned time, so it includes that. Give the harness a core of its own, or less load."
+        )
+    return warnings
+
+
+def _size_warnings(records: list[Record]) -> list[str]:
+    warnings = []
+    if uncounted := sum(not record.counted_by_server for record in records):
+        warnings.append(
+            f"The server gave no token counts for {uncounted} requests. "
+            "They count the prompt as asked, and one token for each chunk."
+        )
+    if short := sum(record.output_tokens < record.asked_output_tokens for record in records):
+        warnings.append(
+            f"{short} replies were shorter than asked. "
+            "The server ignores ignore_eos, or cut them at the end of its context."
+        )
+    asked = sum(record.asked_prompt_tokens for record in records)
+    counted = sum(record.prompt_tokens for record in records)
+    # A server may add BOS.
+    if abs(counted - asked) > 0.02 * asked + len(records):
+        warnings.append(
+            f"The workload has about {asked:,} prompt tokens, and the server counted {counted:,}. "
+            "The figures use the server's count."
+        )
+    return warnings

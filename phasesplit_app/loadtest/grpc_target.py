@@ -1,0 +1,47 @@
+"""A phasesplit server, through the client library."""
+
+from collections.abc import Callable
+
+from phasesplit import AsyncClient, InvalidRequest, Overloaded, PhasesplitError, Unavailable
+from phasesplit.client.requests import Messages, Prompt
+from phasesplit_app.loadtest.records import FailureKind
+from phasesplit_app.loadtest.target import Counts, Failure
+
+_KINDS: dict[type[PhasesplitError], FailureKind] = {
+    InvalidRequest: "refused",
+    Overloaded: "overloaded",
+    Unavailable: "unavailable",
+}
+
+
+class GrpcTarget:
+    model = ""
+    vocab_size: int | None = None
+
+    def __init__(self, url: str, client: AsyncClient, temperature: float) -> None:
+        self.url = url
+        self._client = client
+        self._temperature = temperature
+
+    async def connect(self) -> None:
+        status = await self._client.status()
+        self.model, self.vocab_size = status.model, status.vocab_size
+        await self.send([0], 2, lambda: None)
+
+    async def send(
+        self, prompt: Prompt | Messages, output_tokens: int, on_tokens: Callable[[], None]
+    ) -> Counts:
+        try:
+            stream = self._client.stream(
+                prompt, max_tokens=output_tokens, ignore_eos=True, temperature=self._temperature
+            )
+            async with stream:
+                while await anext(stream, None):
+                    on_tokens()
+            usage, timing = stream.reply.usage, stream.reply.timing
+        except PhasesplitError as error:
+            raise Failure(_KINDS.get(type(error), "server_error"), str(error)) from None
+        return Counts(usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens, timing)
+
+    async def close(self) -> None:
+        await self._client.close()

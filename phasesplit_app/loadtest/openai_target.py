@@ -1,0 +1,147 @@
+"""Any server with OpenAI's API."""
+
+import asyncio
+import itertools
+import ssl
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from functools import cached_property
+from typing import Any
+
+import aiohttp
+from pydantic_core import from_json, to_json
+
+from phasesplit import PhasesplitError
+from phasesplit.client.requests import Messages, Prompt
+from phasesplit_app.loadtest.records import FailureKind
+from phasesplit_app.loadtest.target import Counts, Failure
+
+_CONNECT_TIMEOUT_S = 10
+_KINDS: dict[int, FailureKind] = {429: "overloaded", 502: "unavailable", 503: "unavailable"}
+_OUTPUT_FIELDS = ("content", "reasoning_content", "reasoning", "tool_calls")
+
+
+class OpenAiTarget:
+    def __init__(
+        self,
+        url: str,
+        model: str | None,
+        api_key: str | None,
+        tls: ssl.SSLContext | None,
+        vocab_size: int,
+        temperature: float,
+    ) -> None:
+        self.model = model or ""
+        self.vocab_size: int | None = vocab_size
+        self.url = url
+        self._headers = {"Content-Type": "application/json"}
+        if api_key:
+            self._headers["Authorization"] = f"Bearer {api_key}"
+        self._tls = tls
+        self._options: dict[str, Any] = {"temperature": temperature, "stream": True}
+        self._has_completions = True
+
+    async def connect(self) -> None:
+        """Find the most exact kind of request that the server takes."""
+        self.model = self.model or await self._only_model()
+        usage = {**self._options, "stream_options": {"include_usage": True}}
+        option_sets = ({**usage, "ignore_eos": True}, usage, self._options)
+        forms = ((True, self.vocab_size), (True, None), (False, None))
+        refusals = []
+        for self._options, form in itertools.product(option_sets, forms):
+            self._has_completions, self.vocab_size = form
+            try:
+                prompt: Prompt = [self.vocab_size // 2] * 2 if self.vocab_size else "Hello"
+                await self.send(prompt, 2, lambda: None)
+                return
+            except Failure as failure:
+                if failure.kind in ("unavailable", "overloaded"):
+                    raise
+                refusals.append(failure)
+        telling = next((each for each in refusals[::-1] if "404" not in str(each)), refusals[-1])
+        raise PhasesplitError(f"{self.url} refuses a small request: {telling}")
+
+    async def send(
+        self, prompt: Prompt | Messages, output_tokens: int, on_tokens: Callable[[], None]
+    ) -> Counts | None:
+        body = {"model": self.model, "max_tokens": output_tokens, **self._options}
+        if isinstance(prompt, str) and not self._has_completions:
+            prompt = [{"role": "user", "content": prompt}]
+        is_chat = isinstance(prompt[0], dict)
+        body["messages" if is_chat else "prompt"] = prompt
+        path = "/chat/completions" if is_chat else "/completions"
+        async with self._call("POST", path, to_json(body)) as response:
+            try:
+                return await _read_events(response.content, on_tokens)
+            except (ValueError, TypeError, AttributeError, LookupError) as error:
+                raise Failure("broken_stream", f"An event is malformed: {error!r}") from None
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    @cached_property
+    def _session(self) -> aiohttp.ClientSession:
+        # A server may close an idle connection just as it is reused, which would fail a request.
+        connector = aiohttp.TCPConnector(limit=0, ssl=self._tls or True, keepalive_timeout=1)
+        timeout = aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_TIMEOUT_S)
+        return aiohttp.ClientSession(connector=connector, headers=self._headers, timeout=timeout)
+
+    @asynccontextmanager
+    async def _call(
+        self, method: str, path: str, body: bytes | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        url = self.url + path
+        try:
+            async with self._session.request(
+                method, url, data=body, allow_redirects=False
+            ) as response:
+                if (status := response.status) != 200:
+                    text = (await response.content.read(1000)).decode(errors="replace")
+                    kind = _KINDS.get(status, "refused" if status < 500 else "server_error")
+                    hint = " Set OPENAI_API_KEY, or pass --api-key-file." * (status == 401)
+                    raise Failure(kind, f"HTTP {status} from {path}.{hint} {text}")
+                yield response
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
+            raise Failure("unavailable", f"Cannot reach {url}: {error}") from None
+
+    async def _only_model(self) -> str:
+        try:
+            async with (
+                asyncio.timeout(_CONNECT_TIMEOUT_S),
+                self._call("GET", "/models") as response,
+            ):
+                names = [str(model["id"]) for model in from_json(await response.read())["data"]]
+        except (ValueError, TypeError, LookupError, TimeoutError):
+            names = []
+        if len(names) != 1:
+            listed = ", ".join(names[:10]) or "none"
+            raise PhasesplitError(f"Pass --model. The models at {self.url} are: {listed}.")
+        return names[0]
+
+
+async def _read_events(lines: aiohttp.StreamReader, on_tokens: Callable[[], None]) -> Counts | None:
+    usage, began, finished = None, False, False
+    async for line in lines:
+        if not line.startswith(b"data:") or (data := line[5:].strip()) in (b"", b"[DONE]"):
+            continue
+        event = from_json(data)
+        if event.get("error"):
+            raise Failure("broken_stream", str(event["error"]))
+        usage = event.get("usage") or usage
+        for choice in event.get("choices") or ():
+            delta, reason = choice.get("delta") or {}, choice.get("finish_reason")
+            if reason in ("error", "abort"):
+                raise Failure("broken_stream", f"The finish reason is {reason}.")
+            has_output = choice.get("text") or any(map(delta.get, _OUTPUT_FIELDS))
+            # A role is no first token. Later on, a token may have no text, such as a special one.
+            if has_output or (not reason if began else reason):
+                began = True
+                on_tokens()
+            finished = finished or bool(reason)
+    if not finished:
+        raise Failure("broken_stream", "The stream ended with no finish reason.")
+    if not usage:
+        return None
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+    tokens = int(usage["prompt_tokens"]), int(usage["completion_tokens"])
+    return Counts(*tokens, None if cached is None else int(cached))

@@ -1,0 +1,55 @@
+"""Makes up prompts that share exactly what the workload says they share."""
+
+import hashlib
+import secrets
+
+import numpy as np
+
+from phasesplit.client.requests import Messages, Prompt
+from phasesplit_app.loadtest.workload import Item, Workload
+
+USUAL_VOCAB_SIZE = 32_000
+
+# After a space, each is one token in the usual vocabularies.
+_WORDS = (  # noqa: SIM905
+    "time year day way man thing world life hand part child eye place work week case point number "
+    "group problem fact water room mother area money story month right study book job word side "
+    "kind head house service friend father power hour game line end member law car city name team "
+    "idea body back face level office door health person art war history"
+).split()
+
+
+class Prompts:
+    """Each instance has a random salt, so no run finds another's prompts in a server's cache."""
+
+    def __init__(self, workload: Workload, vocab_size: int | None) -> None:
+        """With no `vocab_size`, made-up prompts are words and not token ids."""
+        self._workload = workload
+        self._vocab_size = vocab_size
+        self._salt = secrets.token_hex(16)
+
+    def make(self, index: int, item: Item) -> Prompt | Messages:
+        if item.prompt is not None:
+            tag = " ".join(_as_words(self._noise(f"tag {item.lap}", 4))) + "\n"
+            if isinstance(item.prompt, str):
+                return tag + item.prompt
+            first, *others = item.prompt
+            return [{**first, "content": tag + first["content"]}, *others]
+        lengths = self._workload.block_lengths(item)
+        blocks = zip(item.prefix_blocks, lengths, strict=True)
+        noise = b"".join(self._noise(f"block {item.lap} {block}", size) for block, size in blocks)
+        noise += self._noise(f"own {index}", item.prompt_tokens - sum(lengths))
+        if self._vocab_size is None:
+            return " ".join(_as_words(noise))
+        # Special tokens lie at either end of a vocabulary.
+        lowest, span = self._vocab_size // 32, max(1, self._vocab_size * 29 // 32)
+        token_ids: list[int] = (np.frombuffer(noise, np.uint32) % span + lowest).tolist()
+        return token_ids
+
+    def _noise(self, key: str, tokens: int) -> bytes:
+        """Four bytes a token. A shorter draw under one key is the start of a longer one."""
+        return hashlib.shake_128(f"{self._salt} {key}".encode()).digest(4 * tokens)
+
+
+def _as_words(noise: bytes) -> list[str]:
+    return [_WORDS[byte % len(_WORDS)] for byte in noise[::4]]

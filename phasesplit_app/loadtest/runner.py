@@ -1,0 +1,111 @@
+"""Sends a workload on schedule, and records what happens to each request."""
+
+import asyncio
+import contextlib
+import resource
+import time
+from collections.abc import Sequence
+
+from phasesplit.client.requests import Messages, Prompt
+from phasesplit_app.loadtest.figures import percentiles
+from phasesplit_app.loadtest.prompts import Prompts
+from phasesplit_app.loadtest.records import Record, Run
+from phasesplit_app.loadtest.target import Failure, Target
+from phasesplit_app.loadtest.workload import Workload
+
+MAX_STREAMS = 20_000
+_SPARE_FILES = 64
+_PULSE_S = 0.01
+
+
+def most_streams() -> int:
+    """Each may need a socket, and the usual soft limit on open files is only 1,024."""
+    wanted = MAX_STREAMS + _SPARE_FILES
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    if 0 <= soft < allowed:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+    return allowed - _SPARE_FILES
+
+
+class Runner:
+    """Fills `run` as it goes, so that whatever stops it, what was measured is there."""
+
+    def __init__(self, target: Target, run: Run, timeout_s: float) -> None:
+        self._target = target
+        self._run = run
+        self._timeout_s = timeout_s
+        self._clock_s = asyncio.get_running_loop().time
+        self._began_s = self._clock_s()
+
+    async def send(self, workload: Workload, times_s: Sequence[float] | None) -> None:
+        """With no times, a request is due as soon as another ends."""
+        run, prompts = self._run, Prompts(workload, self._target.vocab_size)
+        slots = asyncio.Semaphore(min(run.concurrency or MAX_STREAMS, most_streams()))
+        watching = asyncio.create_task(self._watch_self())
+        run.interrupted = True
+        try:
+            async with asyncio.TaskGroup() as group:
+                for index, item in enumerate(workload.items):
+                    prompt = prompts.make(index, item)  # Ahead of its time, where there is any.
+                    await asyncio.sleep(times_s[index] - self._now_s() if times_s else 0)
+                    run.held_by_cap += bool(times_s) and slots.locked()
+                    await slots.acquire()
+                    planned_s = times_s[index] if times_s else self._now_s()
+                    record = Record(item.prompt_tokens, item.output_tokens, planned_s)
+                    run.records.append(record)
+                    task = group.create_task(self._request(record, prompt))
+                    task.add_done_callback(lambda _: slots.release())
+            run.interrupted = False
+        finally:
+            watching.cancel()
+            await asyncio.wait([watching])
+
+    def _now_s(self) -> float:
+        return round(self._clock_s() - self._began_s, 6)
+
+    async def _request(self, record: Record, prompt: Prompt | Messages) -> None:
+        last_s = record.sent_s = self._now_s()
+
+        def on_tokens() -> None:
+            nonlocal last_s
+            now_s = self._now_s()
+            if record.first_token_s is None:
+                record.first_token_s = now_s
+            else:
+                record.gaps_s.append(round(now_s - last_s, 6))
+            last_s = now_s
+
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                counts = await self._target.send(prompt, record.asked_output_tokens, on_tokens)
+        except TimeoutError:
+            record.failure, record.detail = "timeout", f"It took over {self._timeout_s:g} s."
+        except Failure as failure:
+            began = record.first_token_s is not None
+            record.failure, record.detail = "broken_stream" if began else failure.kind, str(failure)
+        else:
+            record.prompt_tokens = record.asked_prompt_tokens
+            record.output_tokens = len(record.gaps_s) + 1
+            if counts:
+                record.prompt_tokens, record.cached_tokens = (
+                    counts.prompt_tokens,
+                    counts.cached_tokens,
+                )
+                record.output_tokens, record.timing = counts.output_tokens, counts.timing
+                record.counted_by_server = True
+        record.ended_s = self._now_s()
+
+    async def _watch_self(self) -> None:
+        """A harness that wakes late also sends late and reads late."""
+        delays_s, cpu_began_s = [], time.process_time()
+        with contextlib.suppress(asyncio.CancelledError):
+            while True:
+                due_s = self._now_s() + _PULSE_S
+                await asyncio.sleep(_PULSE_S)
+                delay_s = self._now_s() - due_s
+                # A stall counts for every pulse that it swallowed.
+                delays_s += [delay_s] * (1 + int(max(0, delay_s) / _PULSE_S))
+        # A run too short to sample says nothing about the harness.
+        self._run.harness_cpu_share = (time.process_time() - cpu_began_s) / max(1, self._now_s())
+        self._run.harness_delay_p99_s = percentiles(delays_s).p99 or 0

@@ -1,0 +1,121 @@
+"""One load test from start to end: the idle server, then one run or a sweep."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from statistics import median
+
+from phasesplit import PhasesplitError
+from phasesplit_app.loadtest import sweep
+from phasesplit_app.loadtest.arrivals import Load
+from phasesplit_app.loadtest.figures import figures_of
+from phasesplit_app.loadtest.objective import IdlePoint
+from phasesplit_app.loadtest.records import Run
+from phasesplit_app.loadtest.result import Result
+from phasesplit_app.loadtest.runner import Runner, most_streams
+from phasesplit_app.loadtest.target import Target
+from phasesplit_app.loadtest.workload import Workload
+
+_FIRST_ANSWER_WITHIN_S = 60
+_IDLE_SHARES = (0, 0.25, 0.5, 0.75, 0.9, 1)
+_IDLE_REPEATS = 3
+_IDLE_OUTPUT_TOKENS = 32
+
+Watch = Callable[[str, Run, int], AbstractContextManager[object]]
+"""Shows a run's progress, given its title and its number of requests."""
+
+
+class Session:
+    """Fills `result` as it goes, so that Ctrl-C keeps what was measured."""
+
+    def __init__(
+        self, target: Target, load: Load, result: Result, timeout_s: float, watch: Watch
+    ) -> None:
+        self._target = target
+        self._load = load
+        self._result = result
+        self._timeout_s = timeout_s
+        self._watch = watch
+
+    async def connect(self) -> None:
+        if (concurrency := self._load.concurrency or 0) > most_streams():
+            raise PhasesplitError(
+                f"--concurrency is {concurrency}, and the limit here is {most_streams()}."
+            )
+        timeout_s = min(self._timeout_s, _FIRST_ANSWER_WITHIN_S)
+        try:
+            async with asyncio.timeout(timeout_s):
+                await self._target.connect()
+        except TimeoutError:
+            problem = f"did not answer a small request in {timeout_s:g} s."
+            raise PhasesplitError(f"{self._target.url} {problem}") from None
+        self._result.model = self._target.model
+        if self._target.vocab_size is None and not self._load.workload.has_real_prompts:
+            self._result.notes.append(
+                "The server took no token ids, so prompts were sent as words."
+            )
+
+    async def measure_idle(self) -> None:
+        """Send prompts across the workload's lengths, one at a time."""
+        by_length = sorted(self._load.workload.items, key=lambda item: item.prompt_tokens)
+        spread = (by_length[round(share * (len(by_length) - 1))] for share in _IDLE_SHARES)
+        chosen = list({item.prompt_tokens: item for item in spread}.values())
+        items = [
+            replace(
+                item, lap=lap, output_tokens=max(2, min(item.output_tokens, _IDLE_OUTPUT_TOKENS))
+            )
+            for lap, item in enumerate(chosen * _IDLE_REPEATS)
+        ]
+        run = Run(None, concurrency=1)
+        await self._send("Idle server", run, replace(self._load.workload, items=items), None)
+        if failed := [record for record in run.records if not record.succeeded]:
+            raise PhasesplitError(f"Even alone, a request failed: {failed[0].detail}")
+        points = [
+            IdlePoint(
+                round(median(record.prompt_tokens for record in repeats)),
+                median(record.ttft_s for record in repeats),
+                median(record.tpot_s or 0 for record in repeats),
+            )
+            for repeats in (run.records[index :: len(chosen)] for index in range(len(chosen)))
+        ]
+        points.sort(key=lambda point: point.prompt_tokens)
+        self._result.objective = replace(self._result.objective, idle=tuple(points))
+
+    async def run_at(self, rate: float | None) -> Run:
+        load = self._load
+        run = Run(rate, load.concurrency)
+        self._result.runs.append(run)
+        times_s = load.pattern.times_s(rate or 1) if load.pattern else None
+        await self._send(run.name, run, load.workload, times_s)
+        return run
+
+    async def sweep(self) -> None:
+        result = self._result
+        rate: float | None = self._load.rate or 1
+        while rate:
+            figures = figures_of(await self.run_at(rate))
+            if figures.failures.keys() & {"too_long", "refused"}:
+                result.notes.append("The sweep stopped, as no rate will cure a refused request.")
+                return
+            arriving_s = (figures.requests - 1) / rate
+            if all(result.met_at.values()) and arriving_s < (figures.e2e_s.p50 or 0):
+                result.notes.append(
+                    "The server met the objective with nearly every request open at once, so "
+                    "these are too few to find its limit. Raise --requests."
+                )
+                return
+            rate = sweep.next_rate(result.met_at)
+        if not result.goodput:
+            result.notes.append("No rate met the objective. Loosen it, or start at a lower --rate.")
+        elif figures_of(result.headline).requests_per_s < 0.75 * result.goodput:
+            result.notes.append(
+                "At the goodput, requests ended well below the rate at which they arrived, so a "
+                "longer test may find less. Raise --requests."
+            )
+
+    async def _send(
+        self, title: str, run: Run, workload: Workload, times_s: list[float] | None
+    ) -> None:
+        with self._watch(title, run, len(workload.items)):
+            await Runner(self._target, run, self._timeout_s).send(workload, times_s)

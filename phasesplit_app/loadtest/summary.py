@@ -1,0 +1,141 @@
+"""A result as tables of text, which the terminal and the report both show."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from phasesplit_app.loadtest.figures import LATENCY_NAMES, Figures, Percentiles, figures_of
+from phasesplit_app.loadtest.objective import Check
+from phasesplit_app.loadtest.result import Description, Result
+
+
+class Table(NamedTuple):
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+def format_seconds(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    return f"{seconds:,.2f} s" if seconds >= 1 else f"{seconds * 1e3:.{int(seconds < 0.1)}f} ms"
+
+
+def verdict(result: Result) -> str:
+    if result.goodput:
+        bound = "at least " * all(result.met_at.values())
+        return f"Goodput: {bound}{result.goodput:.3g} requests a second."
+    if result.headline.interrupted:
+        return "Interrupted."
+    if result.objective_met is None:
+        return "No objective was set. See --ttft, --token-gap and --objective."
+    if result.is_sweep:
+        return "No rate that was tried met the objective."
+    return f"The objective was {'met' if result.objective_met else 'missed'}."
+
+
+def workload_table(workload: Description) -> Table:
+    def lengths(total: int, spread: Percentiles) -> str:
+        return f"{total:,} (p50 {spread.p50:,.0f}, p90 {spread.p90:,.0f}, p99 {spread.p99:,.0f})"
+
+    about = "about " * workload.prompt_tokens_are_estimated
+    left_out = f", and {workload.left_out:,} left out as too long" * bool(workload.left_out)
+    rows = [
+        ("Requests", f"{workload.requests:,}{left_out}"),
+        ("Prompt tokens", about + lengths(workload.prompt_tokens, workload.prompt_length)),
+        ("Output tokens", lengths(workload.output_tokens, workload.output_length)),
+        ("Longest request", f"{about}{workload.longest_request_tokens:,} tokens"),
+        ("Arrivals", f"{workload.arrivals}, seed {workload.seed}"),
+    ]
+    if rate := workload.rate:
+        span = format_seconds((workload.requests - 1) / rate)
+        rows.append(("Rate", f"{rate:.3g} a second, over {span}"))
+    if workload.reusable_prefix_share:
+        rows.append(("Prefixes seen before", f"{workload.reusable_prefix_share:.1%} of the tokens"))
+    return Table(("Workload", workload.name), rows)
+
+
+def result_tables(result: Result) -> list[Table]:
+    run = result.headline
+    figures = figures_of(run, result.price_per_hour)
+    tables = [_sweep_table(result)] if result.is_sweep else []
+    spreads = [(label, getattr(figures, name)) for name, label in LATENCY_NAMES.items()]
+    spreads += [(f"  in {name[:-2]}", spread) for name, spread in figures.stages.items()]
+    rows = [(label, *map(format_seconds, vars(spread).values())) for label, spread in spreads]
+    tables.append(Table((run.name, "p50", "p90", "p99"), rows))
+    tables.append(Table(("Totals", ""), _totals(figures)))
+    if result.objective:
+        rows = [_check_row(check) for check in result.objective.checks(run)]
+        tables.append(Table(("Objective", "measured", "limit", ""), rows))
+    return tables
+
+
+def comparison_table(results: Sequence[Result]) -> Table:
+    rows = [
+        (
+            result.label,
+            "-" if result.goodput is None else f"{result.goodput:.3g}",
+            result.headline.name,
+            *_key_figures(figures_of(result.headline)),
+            {True: "met", False: "missed", None: "-"}[result.objective_met],
+        )
+        for result in results
+    ]
+    return Table(("Server", "goodput", "load", *_KEY_FIGURES, "objective"), rows)
+
+
+def warnings_of(result: Result) -> list[str]:
+    return result.notes + [
+        f"At {run.name}: {warning}" if result.is_sweep else warning
+        for run in result.runs
+        for warning in figures_of(run).warnings
+    ]
+
+
+_KEY_FIGURES = ("TTFT p90", "gap p99", "tokens/s", "prefix hits", "failed")
+
+
+def _key_figures(figures: Figures) -> tuple[str, ...]:
+    return (
+        format_seconds(figures.ttft_s.p90),
+        format_seconds(figures.token_gap_s.p99),
+        f"{figures.output_tokens_per_s:,.0f}",
+        "-" if figures.prefix_hit_rate is None else f"{figures.prefix_hit_rate:.1%}",
+        str(figures.failed),
+    )
+
+
+def _sweep_table(result: Result) -> Table:
+    outcomes = {True: "met", False: "missed", None: "interrupted"}
+    met_at = result.met_at
+    rows = [
+        (f"{run.rate:.3g}", *_key_figures(figures_of(run)), outcomes[met_at.get(run.rate or 0)])
+        for run in sorted(result.runs, key=lambda run: run.rate or 0)
+    ]
+    return Table(("Rate", *_KEY_FIGURES, "objective"), rows)
+
+
+def _totals(figures: Figures) -> list[tuple[str, str]]:
+    kinds = ", ".join(f"{count} {kind}" for kind, count in figures.failures.items())
+    hit_rate = figures.prefix_hit_rate
+    rows = [
+        ("Requests", f"{figures.requests:,} in {format_seconds(figures.duration_s)}"),
+        ("Failed", kinds or "0"),
+        ("Tokens", f"{figures.prompt_tokens:,} in, {figures.output_tokens:,} out"),
+        (
+            "Throughput",
+            f"{figures.requests_per_s:,.2f} requests and "
+            f"{figures.output_tokens_per_s:,.0f} output tokens a second",
+        ),
+        ("Prefix hit rate", "not reported" if hit_rate is None else f"{hit_rate:.1%}"),
+    ]
+    if (cost := figures.cost_per_million_tokens) is not None:
+        per_output = figures.cost_per_million_output_tokens or 0
+        rows.append(("Cost of a million", f"{cost:,.3f}, or {per_output:,.3f} for output alone"))
+    return rows
+
+
+def _check_row(check: Check) -> tuple[str, ...]:
+    values = (
+        format_seconds(value) if check.unit == "s" else f"{round(value, 2):g} {check.unit}".strip()
+        for value in (check.measured, check.limit)
+    )
+    return (check.name, *values, "met" if check.met else "missed")

@@ -1,0 +1,110 @@
+"""A server with OpenAI's API and known delays."""
+
+import asyncio
+import contextlib
+import json
+import os
+from dataclasses import dataclass, field
+
+from aiohttp import web
+
+
+@dataclass
+class MockOpenAi:
+    ttft_s: float = 0.2
+    gap_s: float = 0.05
+    prefill_s_per_token: float = 0
+    """Prompts take this in turn, one at a time."""
+    stall: tuple[int, float] = (0, 0)
+    """Before this token, wait this much longer."""
+    takes_token_ids: bool = True
+    has_completions: bool = True
+    gives_usage: bool = True
+    tokens_per_word: int = 1
+    context_tokens: int = 10**6
+    faults: dict = field(default_factory=dict)
+    """By the request's number, with 0 for the probe: an HTTP status, "cut", "quiet" or "error"."""
+    bodies: list = field(default_factory=list)
+    arrivals_s: list = field(default_factory=list)
+    headers: list = field(default_factory=list)
+    most_open: int = 0
+    open: int = 0
+
+    async def __aenter__(self):
+        app = web.Application()
+        app.router.add_get("/v1/models", self._models)
+        app.router.add_post("/v1/chat/completions", self._complete)
+        if self.has_completions:
+            app.router.add_post("/v1/completions", self._complete)
+        self._prefill = asyncio.Lock()
+        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", 0).start()
+        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}/v1"
+        return self
+
+    async def __aexit__(self, *_):
+        await self._runner.cleanup()
+
+    @property
+    def prompts(self):
+        return [body.get("prompt") or json.dumps(body["messages"]) for body in self.bodies]
+
+    async def _models(self, request):
+        return web.json_response({"data": [{"id": "mock"}]})
+
+    async def _complete(self, request):
+        body = await request.json()
+        if isinstance(body.get("prompt"), list) and not self.takes_token_ids:
+            return web.json_response({"error": {"message": "prompt must be text"}}, status=400)
+        fault = self.faults.get(len(self.bodies))
+        earlier = self.prompts
+        self.bodies.append(body)
+        self.headers.append(request.headers)
+        self.arrivals_s.append(asyncio.get_running_loop().time())
+        prompt = self.prompts[-1]
+        tokens = len(prompt.split()) * self.tokens_per_word if type(prompt) is str else len(prompt)
+        alike = [each for each in earlier if type(each) is type(prompt) is list]
+        cached = max((len(os.path.commonprefix([each, prompt])) for each in alike), default=0)
+        if tokens + body["max_tokens"] > self.context_tokens:
+            message = f"This model's maximum context length is {self.context_tokens} tokens."
+            return web.json_response({"error": {"message": message}}, status=400)
+        if isinstance(fault, int):
+            return web.json_response({"error": {"message": "no"}}, status=fault)
+        self.open += 1
+        self.most_open = max(self.most_open, self.open)
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        with contextlib.suppress(ConnectionError):
+            try:
+                await self._stream(request, response, body, fault, tokens, cached // 16 * 16)
+            finally:
+                self.open -= 1
+        return response
+
+    async def _stream(self, request, response, body, fault, prompt_tokens, cached_tokens):
+        async def send(**event):
+            await response.write(f"data: {json.dumps(event)}\r\n\r\n".encode())
+
+        is_chat = "messages" in body
+        await response.write(b": a comment\n\n")
+        if is_chat:
+            await send(choices=[{"delta": {"role": "assistant", "content": ""}}])
+        async with self._prefill:
+            await asyncio.sleep(prompt_tokens * self.prefill_s_per_token)
+        for position in range(body["max_tokens"]):
+            stall_s = self.stall[1] if position == self.stall[0] else 0
+            await asyncio.sleep((self.gap_s if position else self.ttft_s) + stall_s)
+            await send(choices=[{"delta": {"content": "x"}} if is_chat else {"text": "x"}])
+            if fault == "cut":
+                request.transport.abort()
+            elif fault == "error":
+                await send(error={"message": "the engine died"})
+            if fault:
+                return
+        await send(choices=[{"delta": {}, "text": "", "finish_reason": "length"}])
+        if self.gives_usage:
+            counts = {"prompt_tokens": prompt_tokens, "completion_tokens": body["max_tokens"]}
+            details = {"cached_tokens": cached_tokens}
+            await send(choices=[], usage={**counts, "prompt_tokens_details": details})
+        await response.write(b"data: [DONE]\n\n")

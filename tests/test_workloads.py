@@ -1,0 +1,177 @@
+import json
+from datetime import datetime, timedelta
+
+import numpy as np
+import pytest
+from pytest import approx  # noqa: PT013
+
+from phasesplit import InvalidRequest
+from phasesplit_app.files.lines import FileError
+from phasesplit_app.loadtest.arrivals import Arrivals, Pattern
+from phasesplit_app.loadtest.presets import Preset, preset_workload
+from phasesplit_app.loadtest.prompts import Prompts
+from phasesplit_app.loadtest.traces import read_trace
+from phasesplit_app.loadtest.workload import Item, Workload, synthetic
+
+START = datetime(2023, 11, 12, 23, 59, 58)
+ROWS = [(0, 4808, 10), (1.5, 31, 1200), (3.25, 110, 27)]
+
+
+def azure(when="%Y-%m-%d %H:%M:%S.%f0", separator=",", number="{}"):
+    lines = [("TIMESTAMP", "ContextTokens", "GeneratedTokens")]
+    for seconds, *sizes in ROWS:
+        lines.append(
+            ((START + timedelta(seconds=seconds)).strftime(when), *map(number.format, sizes))
+        )
+    return "".join(separator.join(line) + "\r\n" for line in lines)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def write_and_read(content, requests=None):
+        path = tmp_path / "trace"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_trace(path, requests, default_output_tokens=77)
+
+    return write_and_read
+
+
+def jsonl(*records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+AZURE_FORMS = {
+    "clean": azure(),
+    "semicolons and decimal commas": azure("%d.%m.%Y %H:%M:%S,%f", ";"),
+    "tabs": azure(separator="\t"),
+    "BOM": "\ufeff" + azure(),
+    "letter case": azure().lower().replace("tokens", " Tokens"),
+    "American dates": azure("%m/%d/%Y %I:%M:%S.%f %p"),
+    "month names": azure("%d-%b-%Y %H:%M:%S.%f"),
+    "zones": azure("%Y-%m-%dT%H:%M:%S.%fZ"),
+    "title": "sep=,\nAzure trace, November,\n,,\n" + azure(),
+    "empty rows": azure().replace("\r\n", "\r\n,,\r\n\r\n"),
+    "old Mac line ends": azure().replace("\r\n", "\r"),
+    "thousands": azure(number='"{:,}"'),
+    "exponents": azure(number="{:E}"),
+    "floats": azure(number="{}.0"),
+    "newest first": "".join(np.array(azure().splitlines(True))[[0, 3, 2, 1]]),
+    "joined files": azure().replace("10\r\n", "10\r\nTIMESTAMP,ContextTokens,GeneratedTokens\r\n"),
+    "spreadsheet days": "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+    + "".join(f"{45242.5 + s / 86400!r},{p},{o}\n" for s, p, o in ROWS),
+    "Mooncake": jsonl(
+        *({"timestamp": s * 1000, "input_length": p, "output_length": o} for s, p, o in ROWS)
+    ),
+}
+
+
+@pytest.mark.parametrize("form", AZURE_FORMS)
+def test_a_trace_reads_the_same_however_it_was_saved(read, form):
+    items = read(AZURE_FORMS[form]).items
+
+    assert [(item.prompt_tokens, item.output_tokens) for item in items] == [r[1:] for r in ROWS]
+    assert [item.arrival_s for item in items] == approx([row[0] for row in ROWS], abs=1e-5)
+
+
+HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("TIMESTAMP,ContextTokens\n0,5\n", "line 2: there is no column or field GeneratedTokens"),
+        (f"title\n{HEADER}0,5,5\n\n1,-5,5\n", "line 5: ContextTokens is '-5'. It must be"),
+        (f"{HEADER}0,5.5,5\n", "line 2: ContextTokens is '5.5'"),
+        (f"{HEADER}0,5\n", "line 2: GeneratedTokens is empty"),
+        (f"{HEADER}0,4,808,10\n", "line 2: it has 4 cells, and the header has 3"),
+        (f"{HEADER}0,5,5\n,5,5\n", "line 3: it has no timestamp"),
+        (f"{HEADER}soon,5,5\n", "line 2: 'soon' is not a time"),
+        (f"{HEADER}17:04.0,5,5\n", "line 2: .* lost its date and hour"),
+        (f"{HEADER}01/02/2024 10:00,5,5\n01/03/2024 10:00,5,5\n", "line 2: .* day or the month"),
+        (HEADER, "holds no request"),
+        ("a,b\n1,2\n", "no line .* header with any of ContextTokens"),
+        (azure().encode("utf-16"), "line 1: it is not UTF-8"),
+        (
+            '{"input_length": 5, "output_length": 5}\n{"input_length": 5,\n',
+            "line 2: it is not JSON",
+        ),
+        ('{"input_length": true, "output_length": 5}', "line 1: input_length is True"),
+        ('{"input_length": 5, "output_length": 5, "hash_ids": [[1]]}', "line 1: hash_ids is"),
+        ('{"a": ' + "[" * 100_000, "line 1: it is not JSON: recursion limit"),
+        ('[\n{"prompt": "a"}\n]', "line 1: this is one JSON array"),
+        ('{"messages": [{"role": "user"}]}', "line 1: messages has {'role': 'user'}"),
+        ('{"prompt": "' + "a" * (17 << 20), "line 1: it is over the limit of 16 MiB"),
+    ],
+    ids=lambda value: repr(value[-30:]),
+)
+def test_a_bad_trace_is_refused_with_the_cause_and_the_line(read, content, message):
+    with pytest.raises(FileError, match=message):
+        read(content)
+
+
+def test_only_the_rows_that_are_wanted_are_read(read):
+    assert len(read(f"{HEADER}0,5,5\n1,5,5\nbroken\n", requests=2).items) == 2
+
+
+def test_real_prompts_and_conversations(read):
+    asked = {"role": "user", "content": "Hi"}
+    items = read(
+        jsonl(
+            {"prompt": "Once upon a time", "max_tokens": 9},
+            {"messages": [asked]},
+            {
+                "conversations": [
+                    {"from": "human", "value": "Hi"},
+                    {"from": "gpt", "value": "x" * 40},
+                ]
+            },
+        )
+    ).items
+
+    assert [item.prompt for item in items] == ["Once upon a time", [asked], [asked]]
+    assert [item.output_tokens for item in items] == [9, 77, 10]
+
+
+@pytest.mark.parametrize("scale", [1, 0.25, 0.1])
+@pytest.mark.parametrize("as_csv", [False, True])
+def test_mooncakes_equal_hashes_give_equal_prefixes(read, scale, as_csv):
+    rows = [(1500, [0, 1, 2]), (1300, [0, 1, 3]), (600, [0, 4]), (900, [5, 6]), (1500, [0, 1, 2])]
+    content = jsonl(*({"input_length": n, "output_length": 1, "hash_ids": h} for n, h in rows))
+    if as_csv:
+        content = "Input_Length;Output_Length;Hash_Ids\n" + "".join(f"{n};1;{h}\n" for n, h in rows)
+    workload = read(content).scaled(scale, 1)
+
+    prompts = Prompts(workload, vocab_size=2**31)
+    first, *others = (prompts.make(index, item) for index, item in enumerate(workload.items))
+
+    shared = [sum(a == b for a, b in zip(first, other, strict=False)) for other in others]
+    assert shared == [round(tokens * scale) for tokens in (1024, 512, 0, 1500)]
+    assert workload.reusable_tokens() == sum(shared)
+    assert [len(prompt) for prompt in (first, *others)] == [round(n * scale) for n, _ in rows]
+
+
+@pytest.mark.parametrize(
+    ("preset", "medians"), [(Preset.CODING, (1469, 13)), (Preset.CONVERSATION, (1020, 129))]
+)
+def test_presets_have_the_medians_of_the_published_traces(preset, medians):
+    one, same, other = (preset_workload(preset, 101, seed).items for seed in (1, 1, 2))
+
+    lengths = [(item.prompt_tokens, item.output_tokens) for item in one]
+    assert tuple(np.median(lengths, axis=0)) == medians
+    assert one == same != other
+
+
+@pytest.mark.parametrize(("arrivals", "spread"), [(Arrivals.POISSON, 1), (Arrivals.BURSTY, 3)])
+def test_gaps_have_the_rate_and_the_spread_of_their_distribution(arrivals, spread):
+    gaps_s = np.diff(Pattern(synthetic(50_000, 1, 1, 0), arrivals).times_s(rate=4))
+
+    assert gaps_s.mean() == approx(0.25)
+    assert gaps_s.std() / gaps_s.mean() == approx(spread, rel=0.05)
+
+
+def test_a_short_trace_is_repeated_with_fresh_prefixes_and_cannot_be_replayed():
+    workload = Workload("", [Item(8, 1, 0, (1,))], block_tokens=8).repeated_to(3)
+
+    assert (len(workload.items), workload.reusable_tokens()) == (3, 0)
+    with pytest.raises(InvalidRequest, match="a time for each"):
+        Pattern(workload, Arrivals.REPLAY)
