@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 from dataclasses import replace
 from itertools import pairwise
 
@@ -166,6 +167,16 @@ def test_absolute_objectives(limit_s, met):
         assert measure(MockOpenAi(ttft_s=0.2, gap_s=0.2), load, objective).objective_met is met
 
 
+def test_replies_that_come_whole_miss_a_limit_on_gaps():
+    load = evenly(synthetic(3, 10, 9, 0), rate=1)
+
+    result = measure(MockOpenAi(buffers=True), load, Objective(token_gap_s=1))
+
+    assert result.objective_met is False
+    assert figures_of(result.headline).tpot_s.p50 is None
+    assert "27 tokens came in 3 chunks" in " ".join(warnings_of(result))
+
+
 def test_slowdowns_compare_each_request_with_an_idle_one_of_its_length():
     workload = Workload("lengths", [Item(tokens, 3) for tokens in range(100, 1100, 100)])
 
@@ -201,7 +212,11 @@ def test_a_sweep_finds_the_goodput_of_a_queue(first_rate):
 def test_a_sweep_says_when_it_cannot_find_the_limit():
     load = evenly(synthetic(5, 10, 2, 0), rate=1)
 
-    assert "at least" in verdict(measure(MockOpenAi(), load, Objective(ttft_s=1), sweep=True))
+    too_few = measure(MockOpenAi(), load, Objective(ttft_s=1), sweep=True)
+    assert re.match(r"Goodput: perhaps 32 .* but only 13.3 a second ended", verdict(too_few))
+    assert not json.loads(as_json(too_few))["goodput_is_settled"]
+    del too_few.runs[2:]  # As Ctrl-C would have left it.
+    assert "at least 2 " in verdict(too_few)
     hopeless = measure(MockOpenAi(), load, Objective(ttft_s=0.1), sweep=True)
     assert (hopeless.goodput, hopeless.objective_met) == (0, False)
 

@@ -59,6 +59,11 @@ AZURE_FORMS = {
     "joined files": azure().replace("10\r\n", "10\r\nTIMESTAMP,ContextTokens,GeneratedTokens\r\n"),
     "spreadsheet days": "TIMESTAMP,ContextTokens,GeneratedTokens\n"
     + "".join(f"{45242.5 + s / 86400!r},{p},{o}\n" for s, p, o in ROWS),
+    "a column's name in the title": "Timestamp:,2023-11-12\n" + azure(),
+    "microseconds": "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+    + "".join(f"{int((1.7e9 + s) * 1e6)},{p},{o}\n" for s, p, o in ROWS),
+    "Mooncake with thousands": "timestamp;input_length;output_length\n"
+    + "".join(f"{int(s * 1000):,};{p};{o}\n" for s, p, o in ROWS),
     "Mooncake": jsonl(
         *({"timestamp": s * 1000, "input_length": p, "output_length": o} for s, p, o in ROWS)
     ),
@@ -88,6 +93,10 @@ HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
         (f"{HEADER}soon,5,5\n", "line 2: 'soon' is not a time"),
         (f"{HEADER}17:04.0,5,5\n", "line 2: .* lost its date and hour"),
         (f"{HEADER}01/02/2024 10:00,5,5\n01/03/2024 10:00,5,5\n", "line 2: .* day or the month"),
+        (f"{HEADER}2024-01-02 10:00,5,5\n2024-01-02 10:00,5,6\n", "line 2: .* lost their seconds"),
+        (f"{HEADER}23:59:59,5,5\n00:00:01,5,5\n", "line 3: .* on another day"),
+        (f'{HEADER}0,5,5\n"1,500",5,5\n', "line 3: .* thousands or for decimals"),
+        ('prompt,max_tokens\n"open,5\nnext,5\n', "unexpected end of data"),
         (HEADER, "holds no request"),
         ("a,b\n1,2\n", "no line .* header with any of ContextTokens"),
         (azure().encode("utf-16"), "line 1: it is not UTF-8"),
@@ -111,6 +120,12 @@ def test_a_bad_trace_is_refused_with_the_cause_and_the_line(read, content, messa
 
 def test_only_the_rows_that_are_wanted_are_read(read):
     assert len(read(f"{HEADER}0,5,5\n1,5,5\nbroken\n", requests=2).items) == 2
+
+
+def test_a_spreadsheet_of_prompts_may_have_one_column(read):
+    items = read('Prompt\n"Well, hello"\n{braces}\n').items
+
+    assert [item.prompt for item in items] == ["Well, hello", "{braces}"]
 
 
 def test_real_prompts_and_conversations(read):

@@ -83,8 +83,15 @@ def _load(
         Arrivals | None, _when(show_default="replay for a trace with no --rate, else poisson")
     ] = None,
     burstiness: Annotated[
-        float, _when(callback=positive, min=0.01, max=20, help="Bursty gaps' deviation over mean.")
-    ] = BURSTINESS,
+        float | None,
+        _when(
+            callback=positive,
+            min=0.01,
+            max=20,
+            help="Bursty gaps' deviation over mean.",
+            show_default=f"{BURSTINESS:g}",
+        ),
+    ] = None,
     time_scale: Annotated[
         float, _when(callback=positive, help="Multiplies every time. 0.5 is twice as fast.")
     ] = 1,
@@ -93,12 +100,16 @@ def _load(
         _when(min=1, help="Keep this many open. With --rate or --arrivals, at most this many."),
     ] = None,
 ) -> Load:
+    if burstiness and arrivals != Arrivals.BURSTY:
+        raise BadParameter("--burstiness needs --arrivals bursty.")
     if concurrency and not (rate or arrivals):
+        if time_scale != 1:
+            raise BadParameter("At a fixed --concurrency there are no times for --time-scale.")
         return Load(workload, None, None, concurrency)
     if arrivals is None:
         is_timed = workload.items[0].arrival_s is not None
         arrivals = Arrivals.REPLAY if is_timed and not rate else Arrivals.POISSON
-    pattern = Pattern(workload, arrivals, burstiness)
+    pattern = Pattern(workload, arrivals, burstiness or BURSTINESS)
     if arrivals == Arrivals.REPLAY and rate and not pattern.own_rate:
         raise BadParameter("These requests all have one time, so --rate cannot stretch them.")
     rate = rate or (pattern.own_rate if arrivals == Arrivals.REPLAY else 1)

@@ -16,6 +16,7 @@ from phasesplit import AsyncClient, PhasesplitError
 from phasesplit.rpc.credentials import API_KEY_VARIABLE, read_authority, read_keys
 from phasesplit_app.cli.groups import Group
 from phasesplit_app.cli.load_options import ChosenLoad, positive
+from phasesplit_app.cli.signals import INTERRUPTED
 from phasesplit_app.cli.terminal import say, show_table, stage
 from phasesplit_app.files.outputs import STANDARD_OUTPUT, check_outputs, write_output
 from phasesplit_app.loadtest.arrivals import Load
@@ -26,7 +27,7 @@ from phasesplit_app.loadtest.target import Target
 if TYPE_CHECKING:
     from phasesplit_app.loadtest.result import Result
 
-OBJECTIVE_MISSED, INTERRUPTED = 3, 130
+OBJECTIVE_MISSED = 3
 
 _server = partial(Option, rich_help_panel="Server")
 _goal = partial(Option, rich_help_panel="Objective")
@@ -57,6 +58,10 @@ def _target(
     if not has_host or url.scheme not in ("grpc", "grpcs", "http", "https"):
         raise BadParameter("TARGET is grpc://HOST:PORT, or a URL such as http://HOST:PORT/v1.")
     is_grpc = url.scheme.startswith("grpc")
+    if tls_ca and url.scheme == "http":
+        raise BadParameter("--tls-ca needs an https:// URL. With http://, nothing is encrypted.")
+    if is_grpc and model:
+        raise BadParameter("--model is for a URL. Over gRPC, a server has one model.")
     # A key meant for one of our servers is never sent to someone else's unasked.
     key = next(iter(read_keys(API_KEY_VARIABLE if is_grpc else "OPENAI_API_KEY", api_key_file)), "")
     if is_grpc:
@@ -107,6 +112,8 @@ def loadtest(
     check_outputs([json, report], [load.workload.file])
     description, to_stderr = describe(load), STANDARD_OUTPUT in (json, report)
     if dry_run:
+        if report:
+            raise BadParameter("--dry-run measures nothing, so it has no --report.")
         show_table(*workload_table(description), to_stderr)
         if json:
             write_output(json, description_json(description))
@@ -133,10 +140,10 @@ def loadtest(
         _present(result, json, report)
     if not finished:
         raise Exit(INTERRUPTED)
+    if not any(record.succeeded for run in result.runs for record in run.records):
+        raise PhasesplitError("Every request failed.")
     if result.objective_met is False:
         raise Exit(OBJECTIVE_MISSED)
-    if not any(record.succeeded for record in result.headline.records):
-        raise PhasesplitError("Every request failed.")
 
 
 def report(
@@ -144,12 +151,15 @@ def report(
     output: Annotated[Path | None, Option(help="Write an HTML report here.")] = None,
 ) -> None:
     """Compare saved load tests, as a table and in one report."""
+    from phasesplit_app.loadtest import summary
     from phasesplit_app.loadtest.result import read_result
-    from phasesplit_app.loadtest.summary import comparison_table
 
     check_outputs([output], results)
     loaded = [read_result(path) for path in results]
-    show_table(*comparison_table(loaded), to_stderr=output == STANDARD_OUTPUT)
+    show_table(*summary.comparison_table(loaded), to_stderr=output == STANDARD_OUTPUT)
+    warnings = [f"{each.label}: {text}" for each in loaded for text in summary.warnings_of(each)]
+    for warning in filter(None, [summary.unlike(loaded), *warnings]):
+        say(f"warning: {warning}", style="yellow")
     if output:
         _write_report(output, loaded)
 

@@ -7,6 +7,9 @@ from collections.abc import Awaitable, Callable
 
 from phasesplit_app.cli.terminal import say
 
+INTERRUPTED = 130
+"""The exit status of a job that a signal cut short."""
+
 
 def _stop_signals() -> list[signal.Signals]:
     # nohup ignores SIGHUP on purpose.

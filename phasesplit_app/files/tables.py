@@ -62,22 +62,33 @@ class Row:
 
 
 def read_rows(path: Path, known_names: Collection[str]) -> Iterator[Row]:
-    """The table begins at the first JSON object, or the first line that has a known column."""
+    """The table begins at the first JSON object, or at the line with the most known columns."""
     lines, known = text_lines(path), set(map(plain_name, known_names))
+    seen: list[str] = []
+    header: tuple[int, list[str], str] | None = None
+    most_known = 0
     for number, line in enumerate(itertools.islice(lines, MAX_TITLE_LINES), 1):
-        if line.lstrip().startswith("{"):
+        seen.append(line)
+        if not header and line.lstrip().startswith("{"):
             return _json_rows(path, number, itertools.chain([line], lines))
-        if re.match(r"\s*\[\s*(\{|$)", line):
+        if not header and re.match(r"\s*\[\s*(\{|$)", line):
             advice = "Put one record on each line, as `jq -c '.[]'` does"
             raise FileError(path, number, f"this is one JSON array. {advice}.")
         for separator in ",;\t|":
             names = [plain_name(cell) for cell in line.split(separator, 1000)]
-            if len(names) > 1 and known.intersection(names):
-                if twice := [name for name in known if names.count(name) > 1]:
-                    raise FileError(path, number, f"the column {twice[0]} is there twice.")
-                return _csv_rows(path, number, names, separator, lines)
-    problem = f"no line of the first {MAX_TITLE_LINES} is a JSON object, or a header with any of"
-    raise FileError(path, None, f"{problem} {', '.join(known_names)}.")
+            if len(known.intersection(names)) > most_known:
+                header, most_known = (number, names, separator), len(known.intersection(names))
+        if most_known > 1:  # One alone may be a word in a title.
+            break
+    if not header:
+        problem = (
+            f"no line of the first {MAX_TITLE_LINES} is a JSON object, or a header with any of"
+        )
+        raise FileError(path, None, f"{problem} {', '.join(known_names)}.")
+    number, names, separator = header
+    if twice := [name for name in known if names.count(name) > 1]:
+        raise FileError(path, number, f"the column {twice[0]} is there twice.")
+    return _csv_rows(path, number, names, separator, itertools.chain(seen[number:], lines))
 
 
 def json_object(path: Path, number: int, line: str) -> dict[str, Any]:
@@ -102,7 +113,7 @@ def _csv_rows(
     path: Path, header_number: int, names: list[str], separator: str, lines: Iterator[str]
 ) -> Iterator[Row]:
     csv.field_size_limit(MAX_LINE_BYTES)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     try:
         for cells in reader:
             number, cells = header_number + reader.line_num, [cell.strip() for cell in cells]

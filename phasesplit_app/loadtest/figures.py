@@ -146,6 +146,13 @@ def _size_warnings(records: list[Record]) -> list[str]:
             f"{short} replies were shorter than asked. "
             "The server ignores ignore_eos, or cut them at the end of its context."
         )
+    chunks = sum(len(record.gaps_s) + 1 for record in records)
+    tokens = sum(record.output_tokens for record in records)
+    if abs(chunks - tokens) > 0.2 * tokens + len(records):
+        warnings.append(
+            f"{tokens:,} tokens came in {chunks:,} chunks, and gaps are timed between chunks. "
+            "If there are fewer chunks, the server or a proxy is holding tokens back."
+        )
     asked = sum(record.asked_prompt_tokens for record in records)
     counted = sum(record.prompt_tokens for record in records)
     # A server may add BOS.

@@ -28,13 +28,13 @@ class IdlePoint:
 @dataclass(frozen=True)
 class Check:
     name: str
-    measured: float
+    measured: float | None
     limit: float
     unit: str
 
     @property
     def met(self) -> bool:
-        return self.measured <= self.limit
+        return self.measured is not None and self.measured <= self.limit
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,8 @@ class Objective:
         if self.ttft_s and ttft_s is not None:
             checks.append(Check("Time to first token, p90", ttft_s, self.ttft_s, "s"))
         gap_s = percentiles(gap_s for record in good for gap_s in record.gaps_s).p99
-        if self.token_gap_s and gap_s is not None:
+        # Replies that came whole have no gaps, and must not pass for steady streams.
+        if self.token_gap_s and any(record.output_tokens > 1 for record in good):
             checks.append(Check("Gap between tokens, p99", gap_s, self.token_gap_s, "s"))
         slowdowns = [self._slowdowns(record) for record in good] if self.idle else []
         for name, limits in _SPLITWISE_SLOWDOWNS.items():

@@ -126,15 +126,18 @@ async def _read_events(lines: aiohttp.StreamReader, on_tokens: Callable[[], None
             continue
         event = from_json(data)
         if event.get("error"):
-            raise Failure("broken_stream", str(event["error"]))
+            raise Failure("broken_stream" if began else "server_error", str(event["error"]))
         usage = event.get("usage") or usage
         for choice in event.get("choices") or ():
             delta, reason = choice.get("delta") or {}, choice.get("finish_reason")
             if reason in ("error", "abort"):
                 raise Failure("broken_stream", f"The finish reason is {reason}.")
             has_output = choice.get("text") or any(map(delta.get, _OUTPUT_FIELDS))
-            # A role is no first token. Later on, a token may have no text, such as a special one.
-            if has_output or (not reason if began else reason):
+            # A token may have no text, such as a special one. A role or a bare end is no token.
+            is_blank_token = choice.get("text", delta.get("content")) == "" and not delta.get(
+                "role"
+            )
+            if has_output or (not began if reason else is_blank_token):
                 began = True
                 on_tokens()
             finished = finished or bool(reason)

@@ -45,7 +45,7 @@ class Record:
 
     @property
     def tpot_s(self) -> float | None:
-        return sum(self.gaps_s) / (self.output_tokens - 1) if self.output_tokens > 1 else None
+        return sum(self.gaps_s) / max(1, self.output_tokens - 1) if self.gaps_s else None
 
 
 @dataclass

@@ -16,6 +16,7 @@ from phasesplit_app.loadtest.records import Run
 
 FORMAT_VERSION = 1
 MAX_RESULT_BYTES = 4 << 30
+_KEPT_UP_SHARE = 0.75
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,16 @@ class Result:
     def headline(self) -> Run:
         """The run at the goodput or, if there is none, at the lowest rate."""
         goodput = self.goodput
-        return min(self.runs, key=lambda run: (run.rate != goodput, run.rate or 0))
+        return min(self.runs, key=lambda run: (run.interrupted, run.rate != goodput, run.rate or 0))
+
+    @property
+    def goodput_is_settled(self) -> bool:
+        return sweep.is_settled(self.met_at)
+
+    @property
+    def fell_behind(self) -> bool:
+        """A short test can meet the objective at a rate that the server could not keep up."""
+        return figures_of(self.headline).requests_per_s < _KEPT_UP_SHARE * (self.goodput or 0)
 
     @property
     def objective_met(self) -> bool | None:
@@ -108,7 +118,8 @@ def as_json(result: Result) -> bytes:
             "checks": checks,
         }
 
-    saved = {"format_version": FORMAT_VERSION, "goodput": result.goodput}
+    saved: dict[str, Any] = {"format_version": FORMAT_VERSION, "goodput": result.goodput}
+    saved["goodput_is_settled"] = result.goodput_is_settled and not result.fell_behind
     saved |= figures(result.headline) | vars(result)
     return to_json(saved | {"runs": [figures(run) | vars(run) for run in result.runs]})
 

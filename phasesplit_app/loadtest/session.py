@@ -70,7 +70,8 @@ class Session:
         run = Run(None, concurrency=1)
         await self._send("Idle server", run, replace(self._load.workload, items=items), None)
         if failed := [record for record in run.records if not record.succeeded]:
-            raise PhasesplitError(f"Even alone, a request failed: {failed[0].detail}")
+            hint = " See --prompt-scale and --skip-longer-than." * (failed[0].failure == "too_long")
+            raise PhasesplitError(f"Even alone, a request failed: {failed[0].detail}{hint}")
         points = [
             IdlePoint(
                 round(median(record.prompt_tokens for record in repeats)),
@@ -108,11 +109,6 @@ class Session:
             rate = sweep.next_rate(result.met_at)
         if not result.goodput:
             result.notes.append("No rate met the objective. Loosen it, or start at a lower --rate.")
-        elif figures_of(result.headline).requests_per_s < 0.75 * result.goodput:
-            result.notes.append(
-                "At the goodput, requests ended well below the rate at which they arrived, so a "
-                "longer test may find less. Raise --requests."
-            )
 
     async def _send(
         self, title: str, run: Run, workload: Workload, times_s: list[float] | None

@@ -20,9 +20,13 @@ def format_seconds(seconds: float | None) -> str:
 
 
 def verdict(result: Result) -> str:
+    if result.fell_behind:
+        ended = figures_of(result.headline).requests_per_s
+        return (
+            f"Goodput: {_goodput(result)} requests a second, but only {ended:.3g} a second ended."
+        )
     if result.goodput:
-        bound = "at least " * all(result.met_at.values())
-        return f"Goodput: {bound}{result.goodput:.3g} requests a second."
+        return f"Goodput: {_goodput(result)} requests a second."
     if result.headline.interrupted:
         return "Interrupted."
     if result.objective_met is None:
@@ -72,7 +76,7 @@ def comparison_table(results: Sequence[Result]) -> Table:
     rows = [
         (
             result.label,
-            "-" if result.goodput is None else f"{result.goodput:.3g}",
+            _goodput(result),
             result.headline.name,
             *_key_figures(figures_of(result.headline)),
             {True: "met", False: "missed", None: "-"}[result.objective_met],
@@ -83,11 +87,55 @@ def comparison_table(results: Sequence[Result]) -> Table:
 
 
 def warnings_of(result: Result) -> list[str]:
-    return result.notes + [
-        f"At {run.name}: {warning}" if result.is_sweep else warning
-        for run in result.runs
-        for warning in figures_of(run).warnings
-    ]
+    return (
+        result.notes
+        + _doubts_about_goodput(result)
+        + [
+            f"At {run.name}: {warning}" if result.is_sweep else warning
+            for run in result.runs
+            for warning in figures_of(run).warnings
+        ]
+    )
+
+
+def unlike(results: Sequence[Result]) -> str:
+    """What makes a comparison unfair, if anything does."""
+    aspects: dict[str, set[object]] = {
+        "workloads or seeds": {
+            (each.requests, each.prompt_tokens, each.output_tokens, each.arrivals, each.seed)
+            for each in (result.workload for result in results)
+        },
+        "objectives": {
+            (each.ttft_s, each.token_gap_s, bool(each.idle))
+            for each in (result.objective for result in results)
+        },
+        "model names": {result.model for result in results},
+        "loads": {result.headline.name for result in results if not result.is_sweep},
+    }
+    names = [name for name, values in aspects.items() if len(values) > 1]
+    return f"These results have different {', and different '.join(names)}." if names else ""
+
+
+def _goodput(result: Result) -> str:
+    if not result.goodput:
+        return "-" if result.goodput is None else "0"
+    bound = "perhaps " if result.fell_behind else "" if result.goodput_is_settled else "at least "
+    return f"{bound}{result.goodput:.3g}"
+
+
+def _doubts_about_goodput(result: Result) -> list[str]:
+    doubts = []
+    if result.fell_behind:
+        doubts.append(
+            "At the goodput, requests ended well below the rate at which they arrived, so a "
+            "longer test may find less. Raise --requests."
+        )
+    missed = [run for run in result.runs if result.met_at.get(run.rate or 0) is False]
+    if result.goodput and missed:
+        failures, *latencies = result.objective.checks(min(missed, key=lambda run: run.rate or 0))
+        if not failures.met and all(check.met for check in latencies):
+            doubts.append("The next rate missed only through failed requests, and not latency.")
+    return doubts
 
 
 _KEY_FIGURES = ("TTFT p90", "gap p99", "tokens/s", "prefix hits", "failed")
@@ -135,7 +183,9 @@ def _totals(figures: Figures) -> list[tuple[str, str]]:
 
 def _check_row(check: Check) -> tuple[str, ...]:
     values = (
-        format_seconds(value) if check.unit == "s" else f"{round(value, 2):g} {check.unit}".strip()
+        format_seconds(value)
+        if check.unit == "s" or value is None
+        else f"{round(value, 2):g} {check.unit}".strip()
         for value in (check.measured, check.limit)
     )
     return (check.name, *values, "met" if check.met else "missed")

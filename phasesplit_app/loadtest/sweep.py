@@ -15,7 +15,12 @@ def goodput(met_at: Mapping[float, bool]) -> float:
     return max((rate for rate, met in met_at.items() if met and rate < lowest_miss), default=0)
 
 
-def next_rate(met_at: Mapping[float, bool], precision: float = PRECISION) -> float | None:
+def is_settled(met_at: Mapping[float, bool]) -> bool:
+    """Whether a rate just above the goodput is known to miss."""
+    return _lowest_miss(met_at) <= goodput(met_at) * (1 + PRECISION)
+
+
+def next_rate(met_at: Mapping[float, bool]) -> float | None:
     """Double or halve until the answer is between two rates, then close in. None when done."""
     low, high = goodput(met_at), _lowest_miss(met_at)
     if len(met_at) >= MAX_RUNS:
@@ -24,7 +29,7 @@ def next_rate(met_at: Mapping[float, bool], precision: float = PRECISION) -> flo
         return low * 2
     if not low:
         return high / 2 if len(met_at) <= _MAX_HALVINGS else None
-    return float(f"{math.sqrt(low * high):.3g}") if high > low * (1 + precision) else None
+    return None if is_settled(met_at) else float(f"{math.sqrt(low * high):.3g}")
 
 
 def _lowest_miss(met_at: Mapping[float, bool]) -> float:

@@ -10,15 +10,16 @@ from phasesplit.client.requests import Messages, Prompt
 from phasesplit_app.loadtest.records import FailureKind
 
 # No API has a code for this, so it is told by the wording of phasesplit, vLLM, SGLang and others.
-_TOO_LONG = re.compile(r"context|too (long|large)|limit (is|of) \d|holds \d|max\w*.len", re.I)
+_TOO_LONG = re.compile(
+    r"context (size|length|window)|too (long|large)|limit (is|of) \d|holds \d|max\w*.len", re.I
+)
 
 
 class Failure(PhasesplitError):
     def __init__(self, kind: FailureKind, detail: str) -> None:
         super().__init__(" ".join(detail[:1000].split())[:300])
-        self.kind: FailureKind = (
-            "too_long" if kind == "refused" and _TOO_LONG.search(detail) else kind
-        )
+        is_too_long = kind in ("refused", "server_error") and _TOO_LONG.search(detail)
+        self.kind: FailureKind = "too_long" if is_too_long else kind
 
 
 @dataclass(frozen=True)

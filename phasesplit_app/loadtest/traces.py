@@ -50,9 +50,9 @@ def read_trace(path: Path, requests: int | None, default_output_tokens: int) -> 
 
 
 def _time_unit_s(row: Row) -> float | None:
-    if row.find(["ContextTokens"]):
-        return None
-    return 1e-3 if row.find(["input_length"]) and row.find(["timestamp"]) else 1
+    if not row.find(["timestamp"]):
+        return 1
+    return None if row.find(["ContextTokens"]) else 1e-3 if row.find(["input_length"]) else 1
 
 
 def _sized(row: Row) -> Item:

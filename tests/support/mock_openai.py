@@ -20,6 +20,8 @@ class MockOpenAi:
     takes_token_ids: bool = True
     has_completions: bool = True
     gives_usage: bool = True
+    buffers: bool = False
+    """The reply comes whole, with its last token."""
     tokens_per_word: int = 1
     context_tokens: int = 10**6
     faults: dict = field(default_factory=dict)
@@ -95,6 +97,9 @@ class MockOpenAi:
         for position in range(body["max_tokens"]):
             stall_s = self.stall[1] if position == self.stall[0] else 0
             await asyncio.sleep((self.gap_s if position else self.ttft_s) + stall_s)
+            if self.buffers and position + 1 < body["max_tokens"]:
+                continue
+            await send(choices=[{"delta": {}}])  # Some gateways keep a stream alive like this.
             await send(choices=[{"delta": {"content": "x"}} if is_chat else {"text": "x"}])
             if fault == "cut":
                 request.transport.abort()
