@@ -7,7 +7,7 @@ STUBS_OUT ?= .
 USE ?= $(BIN)/python
 NEEDS := $(if $(filter $(BIN)/python,$(USE)),install)
 
-.PHONY: install serve test lint check-cuda bench bench-harness bench-cuda stubs check-stubs
+.PHONY: install serve test lint check-cuda bench bench-router bench-goodput bench-harness bench-cuda stubs check-stubs
 
 install: .venv/installed
 
@@ -37,6 +37,9 @@ bench-cuda: $(NEEDS)
 
 bench: install
 	$(BIN)/python -m benchmarks.cpu --model $(MODEL) $(ARGS)
+
+bench-router bench-goodput: bench-%: install
+	$(BIN)/python -m benchmarks.$* --model $(MODEL) $(ARGS)
 
 bench-harness: install
 	$(BIN)/python -m benchmarks.harness

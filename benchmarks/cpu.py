@@ -3,13 +3,12 @@
 import argparse
 import asyncio
 import os
-import re
 import tempfile
 from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
-from benchmarks.processes import running
+from benchmarks.processes import peak_bytes, running
 from benchmarks.transfer import HandOff, grpc_bytes_per_s, linked, tcp_bytes_per_s
 from phasesplit import AsyncClient
 from phasesplit.engine.settings import WORKER_OVERHEAD_BYTES, Dtype, EngineSettings
@@ -80,7 +79,7 @@ def _print_rates(rates: dict[str, dict[str, list[float]]]) -> None:
 def compare_transfer(model: str, rounds: int) -> None:
     worker = ("worker", model, *_ON_CPU)
     with running(*worker) as first, running(*worker) as second:
-        with linked(first) as prefill, linked(second) as decode:
+        with linked(first.grpc) as prefill, linked(second.grpc) as decode:
             hand_off = HandOff(prefill, decode, prompt_tokens=2048)
             samples = [
                 (
@@ -111,27 +110,29 @@ def measure_memory(model: str) -> None:
                         for _ in range(requests)
                     )
                 )
-            return {each.name: _peak_bytes(each.pid) for each in (await client.status()).workers}
+            return {each.name: peak_bytes(each.pid) for each in (await client.status()).workers}
 
     folder = source.locate(model)
     config = read_config(folder)
     source.fetch_weights(model, folder)
     with tempfile.TemporaryDirectory() as cold_cache:
-        serve = ("serve", str(folder), *_ON_CPU, "--kv-cache-tokens", str(_POOL_TOKENS))
-        with running(*serve, environment=os.environ | {"XDG_CACHE_HOME": cold_cache}) as address:
-            peaks = asyncio.run(peaks_under_load(address))
+        serve = (
+            "serve",
+            str(folder),
+            *_ON_CPU,
+            "--kv-cache-tokens",
+            str(_POOL_TOKENS),
+            "--no-log-requests",
+        )
+        with running(*serve, environment=os.environ | {"XDG_CACHE_HOME": cold_cache}) as server:
+            peaks = asyncio.run(peaks_under_load(server.grpc))
     weights_mb = config.parameters * 2 / 1e6
     pool_mb = _POOL_TOKENS * config.layers * 2 * config.kv_heads * config.head_size * 2 / 1e6
     print(f"\nPeak memory, with {weights_mb:.0f} MB of weights and a KV pool of {pool_mb:.0f} MB:")
-    for name, peak_bytes in peaks.items():
-        rest_mb = peak_bytes / 1e6 - weights_mb - pool_mb
+    for name, size_bytes in peaks.items():
+        rest_mb = size_bytes / 1e6 - weights_mb - pool_mb
         limit = f"the limit is {WORKER_OVERHEAD_BYTES / 1e6:.0f}"
-        print(f"  {name}: {peak_bytes / 1e6:.0f} MB, so {rest_mb:.0f} MB beside them ({limit})")
-
-
-def _peak_bytes(pid: int) -> int:
-    (kibibytes,) = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
-    return int(kibibytes) * 1024
+        print(f"  {name}: {size_bytes / 1e6:.0f} MB, so {rest_mb:.0f} MB beside them ({limit})")
 
 
 def main() -> None:

@@ -112,8 +112,8 @@ def measure_hand_off(model: str, device: str) -> None:
     with (
         running(*worker, str(2 * PROMPT_TOKENS), "--device", second) as sender,
         running(*worker, str(_POOL_TOKENS), "--device", device) as receiver,
-        linked(sender) as prefill,
-        linked(receiver) as decode,
+        linked(sender.grpc) as prefill,
+        linked(receiver.grpc) as decode,
     ):
         hand_off = HandOff(prefill, decode, PROMPT_TOKENS)
         idle_rate = median(hand_off.bytes_per_s(8 * hand_off.kv_bytes) for _ in range(3))

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import grpc
-import uvloop
 from aiohttp import web
 
 from phasesplit.v1 import inference_pb2, inference_pb2_grpc
@@ -72,7 +71,7 @@ def _serve_mocks(cpu: int, targets: "multiprocessing.SimpleQueue[list[str]]") ->
         await asyncio.Future()
 
     os.sched_setaffinity(0, {cpu})
-    uvloop.run(serve())
+    asyncio.run(serve())
 
 
 def hold_streams() -> None:

@@ -1,21 +1,37 @@
 """Starts the product's own commands for a benchmark."""
 
+import re
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+COMMAND = (sys.executable, "-m", "phasesplit_app")
+
+
+class Running(NamedTuple):
+    pid: int
+    grpc: str
+    http: str = ""
 
 
 @contextmanager
-def running(*arguments: str, environment: Mapping[str, str] | None = None) -> Iterator[str]:
-    """Run a `phasesplit` server command on a free port, and yield its address."""
-    command = [sys.executable, "-m", "phasesplit_app", *arguments, "--port", "0"]
+def running(*arguments: str, environment: Mapping[str, str] | None = None) -> Iterator[Running]:
+    """Run a `phasesplit` server command on free ports."""
+    command = [*COMMAND, *arguments, "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
         try:
             assert process.stdout
             ready = process.stdout.readline().split()
             if not ready:
                 sys.exit(f"`phasesplit {arguments[0]}` did not start.")
-            yield ready[1].removeprefix("grpc=")
+            yield Running(process.pid, **dict(word.split("=") for word in ready[1:]))
         finally:
             process.terminate()
+
+
+def peak_bytes(pid: int) -> int:
+    (kibibytes,) = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(kibibytes) * 1024

@@ -1,12 +1,34 @@
 """One log format for every process."""
 
+import contextlib
 import logging
 import os
 import sys
+from logging.handlers import QueueHandler, QueueListener
+from queue import Full, Queue
+
+_MAX_UNWRITTEN_LINES = 10_000
+
+
+class _DroppingHandler(QueueHandler):
+    """If nothing reads the log, lines are lost, and no stream waits."""
+
+    def enqueue(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(Full):
+            super().enqueue(record)
 
 
 def configure_logging() -> None:
     logging.basicConfig(stream=sys.stderr, format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    requests = logging.getLogger("phasesplit.requests")
+    if not requests.handlers:
+        lines: Queue[logging.LogRecord] = Queue(_MAX_UNWRITTEN_LINES)
+        QueueListener(lines, logging.StreamHandler(sys.stderr)).start()
+        requests.addHandler(_DroppingHandler(lines))
+        requests.setLevel(logging.INFO)
+        requests.propagate = False
+    # Ray would merge lines that differ only in their numbers.
+    os.environ.setdefault("RAY_DEDUP_LOGS", "0")
     # Advice about libraries that serving does not use.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     # Ray repeats these several times a second, and `serve` says the same thing once.

@@ -1,4 +1,7 @@
-"""Which key opens which of the router's methods."""
+"""Which key opens what."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 from grpc_health.v1 import health
 
@@ -7,7 +10,15 @@ from phasesplit.rpc.credentials import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, Cal
 from phasesplit.rpc.guard import Guard, Lock
 
 
-def guard_for(access: CallerAccess, host: str) -> Guard:
+class Locks(NamedTuple):
+    """None is open to all."""
+
+    use: Lock | None
+    read: Lock | None
+    administer: Lock | None
+
+
+def locks_for(access: CallerAccess, host: str) -> Locks:
     use = read = administer = None
     if access.api_keys:
         refusal = f"The API key is missing or wrong. Set {API_KEY_VARIABLE}."
@@ -22,11 +33,13 @@ def guard_for(access: CallerAccess, host: str) -> Guard:
     elif access.api_keys or not is_loopback(host):
         # Only a server that is open anyway, and only to this machine, needs no admin key.
         administer = Lock((), f"The server has no admin key. Start it with {ADMIN_KEY_VARIABLE}.")
-    return Guard(
-        use,
-        {
-            f"/{health.SERVICE_NAME}/": None,
-            "/phasesplit.v1.Admin/": administer,
-            "/phasesplit.v1.Inference/Status": read,
-        },
-    )
+    return Locks(use, read, administer)
+
+
+def grpc_guard(locks: Locks, on_refusal: Callable[[], None]) -> Guard:
+    by_prefix = {
+        f"/{health.SERVICE_NAME}/": None,
+        "/phasesplit.v1.Admin/": locks.administer,
+        "/phasesplit.v1.Inference/Status": locks.read,
+    }
+    return Guard(locks.use, by_prefix, on_refusal)

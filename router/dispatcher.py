@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 
 from phasesplit.core.blocks import blocks_for
-from phasesplit.core.errors import Overloaded, PhasesplitError, Unavailable
+from phasesplit.core.errors import InvalidRequest, Overloaded, PhasesplitError, Unavailable
 from phasesplit.core.events import (
     Accepted,
     Cancel,
@@ -48,6 +48,8 @@ class Dispatcher:
         """By the id of the attempt that is under way."""
         self.peak_capacity_tokens = 0
         """The most that the pools have been able to serve. A worker's restart does not lower it."""
+        self.kv_bytes = self.recoveries = 0
+        """Totals since the start."""
         self._policy = policy
         self._send = send
         self._clock_s = clock_s
@@ -59,7 +61,7 @@ class Dispatcher:
             raise Overloaded(f"The queue is full at {self._max_queued} requests. Try again later.")
 
     def submit(self, request: Request) -> None:
-        self.check_room()
+        """The caller has checked for room, once for all the choices of a call."""
         request.enter("queue_s", self._clock_s())
         self.queue.append(request)
         self._dispatch()
@@ -171,12 +173,16 @@ class Dispatcher:
                 self._send_job(request, attempt, attempt.decode)
             case KvReceived():
                 attempt.kv_bytes = event.kv_bytes
+                self.kv_bytes += event.kv_bytes
                 request.enter("decode_s", self._clock_s())
                 self._release(attempt, attempt.prefill)
             case Ended() if attempt.needs(worker):
                 attempt.holders.remove(worker)
                 if event.reason == EndReason.REFUSED:
                     self._requeue(request)
+                elif event.reason == EndReason.REJECTED:
+                    problem = f"The reply's format cannot be followed: {event.detail}"
+                    self._fail(request, InvalidRequest(problem))
                 elif event.reason == EndReason.PREEMPTED:
                     self._recover(request)
                 else:
@@ -184,6 +190,7 @@ class Dispatcher:
 
     def _recover(self, request: Request, failure: str = "") -> None:
         request.recoveries += 1
+        self.recoveries += 1
         if failure:
             request.failures += 1
             _log.warning("A request's attempt %d failed: %s", request.recoveries, failure)

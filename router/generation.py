@@ -1,19 +1,26 @@
-"""One request as a front end sees it: chunks of text, and then a summary."""
+"""One reply as a front end sees it: pieces of text, and then a summary."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
+from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
 from phasesplit.core.sampling import FinishReason, Sampled
-from phasesplit.rpc.link_messages import encode_logprob
 from phasesplit.v1 import inference_pb2
 from router.dispatcher import Dispatcher
+from router.monitor import Monitor
 from router.request import Request
 from router.text import Detokenizer, StopStrings
 from router.validation import ValidRequest
 
-_MAX_CHUNK_TOKENS = 64
+_MAX_PIECE_TOKENS = 64
+
+
+class Piece(NamedTuple):
+    text: str
+    tokens: list[Sampled]
 
 
 class Generation:
@@ -23,29 +30,41 @@ class Generation:
     """
 
     def __init__(
-        self, valid: ValidRequest, dispatcher: Dispatcher, tokenizer: Tokenizer | None
+        self,
+        valid: ValidRequest,
+        dispatcher: Dispatcher,
+        tokenizer: Tokenizer | None,
+        monitor: Monitor,
+        arrived_s: float,
     ) -> None:
+        self.request = Request(valid.prompt_ids, valid.sampling, self._on_change)
+        self.read_tokens = 0
+        self.finish_reason: FinishReason | None = None
+        """Set with the last piece."""
         self._dispatcher = dispatcher
+        self._monitor = monitor
         self._changed = asyncio.Event()
-        self._request = Request(valid.prompt_ids, valid.sampling, self._changed.set)
         preceding_ids = valid.prompt_ids if valid.continues_prompt else []
         self._detokenizer = Detokenizer(tokenizer, preceding_ids) if tokenizer else None
         self._stops = StopStrings(valid.stop)
-        self._read_tokens = 0
-        self._finish_reason: FinishReason | None = None
+        self._last_token_s = arrived_s
+        self._ttft_s: float | None = None
 
     def __enter__(self) -> "Generation":
-        self._dispatcher.submit(self._request)
+        self._dispatcher.submit(self.request)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._dispatcher.cancel(self._request)
+        self._dispatcher.cancel(self.request)
+        if self.finish_reason:
+            for stage, spent_s in self.request.seconds_in.items():
+                self._monitor.stages_s[stage].observe(spent_s)
 
-    async def chunks(self) -> AsyncIterator[inference_pb2.Chunk]:
-        request = self._request
-        while not self._finish_reason:
-            if self._read_tokens < len(request.tokens):
-                yield self._next_chunk()
+    async def pieces(self) -> AsyncIterator[Piece]:
+        request = self.request
+        while not self.finish_reason:
+            if self.read_tokens < len(request.tokens):
+                yield self._next_piece()
             elif request.error:
                 raise request.error
             else:
@@ -53,48 +72,66 @@ class Generation:
                 await self._changed.wait()
 
     def summary(self) -> inference_pb2.Finished:
-        request, attempt = self._request, self._request.attempt
-        assert attempt
-        assert self._finish_reason
+        request = self.request
         return inference_pb2.Finished(
-            finish_reason=self._finish_reason,
+            finish_reason=self.finish_reason or "",
             usage=inference_pb2.Usage(
-                prompt_tokens=len(request.prompt_ids), completion_tokens=self._read_tokens
+                prompt_tokens=len(request.prompt_ids), completion_tokens=self.read_tokens
             ),
-            route=inference_pb2.Route(
-                prefill_worker=attempt.prefill.name,
-                decode_worker=attempt.decode.name,
-                kv_bytes=attempt.kv_bytes,
-                recoveries=request.recoveries,
-            ),
+            route=inference_pb2.Route(**self._route()),
             timing=inference_pb2.Timing(**request.seconds_in),
         )
 
-    def _next_chunk(self) -> inference_pb2.Chunk:
-        chunk = inference_pb2.Chunk()
-        unread = self._request.tokens[self._read_tokens : self._read_tokens + _MAX_CHUNK_TOKENS]
-        for token in unread:
-            chunk.token_ids.append(token.token_id)
-            if token.logprob:
-                chunk.logprobs.append(encode_logprob(token.logprob))
-            chunk.text += self._read(token)
-            if self._finish_reason:
-                self._dispatcher.cancel(self._request)
+    def describe(self) -> dict[str, Any]:
+        times_s = [("ttft_s", self._ttft_s), *self.request.seconds_in.items()]
+        rounded = {name: round(time_s, 4) for name, time_s in times_s if time_s is not None}
+        return {"finish_reason": self.finish_reason, **rounded, **self._route()}
+
+    def _route(self) -> dict[str, Any]:
+        if (attempt := self.request.attempt) is None:
+            return {}
+        return {
+            "prefill_worker": attempt.prefill.name,
+            "decode_worker": attempt.decode.name,
+            "kv_bytes": attempt.kv_bytes,
+            "recoveries": self.request.recoveries,
+        }
+
+    def _on_change(self) -> None:
+        self._changed.set()
+        if self.request.error:
+            return
+        monitor, now_s = self._monitor, time.monotonic()
+        waited_s, self._last_token_s = now_s - self._last_token_s, now_s
+        monitor.output_tokens.inc()
+        if self._ttft_s is None:
+            self._ttft_s = waited_s
+            monitor.ttft_s.observe(waited_s)
+            monitor.prompt_tokens.inc(len(self.request.prompt_ids))
+        else:
+            monitor.token_gap_s.observe(waited_s)
+
+    def _next_piece(self) -> Piece:
+        start, text = self.read_tokens, ""
+        for token in self.request.tokens[start : start + _MAX_PIECE_TOKENS]:
+            text += self._read(token)
+            if self.finish_reason:
+                self._dispatcher.cancel(self.request)
                 break
-        return chunk
+        return Piece(text, self.request.tokens[start : self.read_tokens])
 
     def _read(self, token: Sampled) -> str:
-        request = self._request
-        self._read_tokens += 1
-        if self._read_tokens == len(request.tokens):
-            self._finish_reason = request.finish_reason
+        request = self.request
+        self.read_tokens += 1
+        if self.read_tokens == len(request.tokens):
+            self.finish_reason = request.finish_reason
         if self._detokenizer is None:
             return ""
         # The token that stops a reply is no part of its text.
-        text = "" if self._finish_reason == "stop" else self._detokenizer.add(token.token_id)
-        if self._finish_reason:
+        text = "" if self.finish_reason == "stop" else self._detokenizer.add(token.token_id)
+        if self.finish_reason:
             text += self._detokenizer.flush()
-        text = self._stops.add(text, may_stop=self._read_tokens > request.sampling.min_tokens)
+        text = self._stops.add(text, may_stop=self.read_tokens > request.sampling.min_tokens)
         if self._stops.matched:
-            self._finish_reason = "stop"
-        return text + self._stops.flush() if self._finish_reason else text
+            self.finish_reason = "stop"
+        return text + self._stops.flush() if self.finish_reason else text

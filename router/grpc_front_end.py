@@ -1,15 +1,21 @@
 """The public gRPC API."""
 
+from collections.abc import Awaitable, Callable
+
 import grpc
 
+from phasesplit.rpc.link_messages import encode_logprob
 from phasesplit.rpc.status_codes import errors_as_status
 from phasesplit.v1.inference_pb2 import (
     GenerateRequest,
     GenerateResponse,
+    Started,
     StatusRequest,
     StatusResponse,
 )
+from router.prompts import Conversation, Prompt, check_message_count
 from router.service import RouterService
+from router.validation import Ask
 
 
 class GrpcFrontEnd:
@@ -23,7 +29,33 @@ class GrpcFrontEnd:
     ) -> None:
         # gRPC cancels this coroutine when the caller leaves or its deadline passes.
         async with errors_as_status(context):
-            await self._service.generate(request, context.write)
+            await self.generate(request, context.write)
 
     async def Status(self, request: StatusRequest, context: object) -> StatusResponse:
         return self._service.status()
+
+    async def generate(
+        self, request: GenerateRequest, send: Callable[[GenerateResponse], Awaitable[object]]
+    ) -> None:
+        with self._service.call("grpc") as call:
+            await self._service.start(call, [_prompt(request)], Ask(request.options))
+            (generation,) = call.generations
+            started = Started(seed=generation.request.sampling.seed, request_id=call.id)
+            await send(GenerateResponse(started=started))
+            async for text, tokens in generation.pieces():
+                response = GenerateResponse()
+                chunk = response.chunk
+                chunk.text = text
+                for token in tokens:
+                    chunk.token_ids.append(token.token_id)
+                    if token.logprob:
+                        chunk.logprobs.append(encode_logprob(token.logprob))
+                await send(response)
+            await send(GenerateResponse(finished=generation.summary()))
+
+
+def _prompt(request: GenerateRequest) -> Prompt:
+    if request.HasField("conversation"):
+        check_message_count(len(messages := request.conversation.messages))
+        return Conversation([{"role": each.role, "content": each.content} for each in messages])
+    return request.tokens.ids if request.HasField("tokens") else request.text

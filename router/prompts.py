@@ -1,16 +1,32 @@
 """Turns text and conversations into token ids."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import jinja2
 from tokenizers import Tokenizer
 
 from phasesplit.core.errors import InvalidRequest, StartupError
 from phasesplit.model.source import TOKENIZER_FILES
-from phasesplit.v1.inference_pb2 import ChatMessage
+from router.tool_prompts import spelled_out
 
 MAX_MESSAGES = 10_000
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None = None
+
+
+Prompt = str | Sequence[int] | Conversation
+
+
+def check_message_count(count: int) -> None:
+    if not 1 <= count <= MAX_MESSAGES:
+        raise InvalidRequest(f"There are {count} messages. Send 1 to {MAX_MESSAGES}.")
 
 
 class PromptEncoder:
@@ -29,25 +45,28 @@ class PromptEncoder:
         self.tokenizer.no_padding()
         self._longest_token_chars = max(map(len, self.tokenizer.get_vocab()))
 
-    def encode_text(self, text: str, limit_tokens: int) -> list[int]:
-        token_ids = self._encode(text, limit_tokens, add_special_tokens=True)
+    def encode_text(
+        self, text: str, limit_tokens: int, add_special_tokens: bool = True
+    ) -> list[int]:
+        token_ids = self._encode(text, limit_tokens, add_special_tokens)
         # A caller who rendered the template has written BOS already.
         doubled = token_ids[:2] == [self._templates.bos_token_id] * 2
-        return token_ids[1:] if doubled else token_ids
+        return token_ids[1:] if doubled and add_special_tokens else token_ids
 
-    def encode_conversation(self, messages: Iterable[ChatMessage], limit_tokens: int) -> list[int]:
+    def encode_conversation(self, conversation: Conversation, limit_tokens: int) -> list[int]:
         if not self._templates.chat_template:
             raise InvalidRequest("This model has no chat template. Send text, not messages.")
-        turns = [{"role": message.role, "content": message.content} for message in messages]
-        if not 1 <= len(turns) <= MAX_MESSAGES:
-            raise InvalidRequest(f"There are {len(turns)} messages. Send 1 to {MAX_MESSAGES}.")
+        turns, tools = conversation.messages, conversation.tools
+        check_message_count(len(turns))
         if not all(turn["role"] for turn in turns):
             raise InvalidRequest('Every message needs a role, such as "user".')
+        if "tools" not in str(self._templates.chat_template):
+            turns, tools = spelled_out(turns, tools), None
         try:
             text = self._templates.apply_chat_template(
-                turns, tokenize=False, add_generation_prompt=True
+                turns, tools, tokenize=False, add_generation_prompt=True
             )
-        except (jinja2.TemplateError, ValueError, TypeError) as error:
+        except (jinja2.TemplateError, ValueError, TypeError, RecursionError) as error:
             raise InvalidRequest(f"The chat template refused: {str(error)[:300]}") from None
         # The template writes its own special tokens.
         return self._encode(text, limit_tokens, add_special_tokens=False)

@@ -1,4 +1,4 @@
-"""A router process: the service behind its port, with health checks and reflection."""
+"""A router process: the service behind its two ports, with health checks and reflection."""
 
 import asyncio
 
@@ -6,14 +6,16 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from phasesplit.core.errors import StartupError
+from phasesplit.core.machine import allow_many_files
 from phasesplit.model import source
 from phasesplit.rpc.channels import MAX_REQUEST_BYTES, open_server
 from phasesplit.v1 import admin_pb2_grpc, inference_pb2_grpc
-from router.access import guard_for
+from router.access import grpc_guard, locks_for
 from router.admin import AdminFrontEnd, Resize
 from router.grpc_front_end import GrpcFrontEnd
+from router.http.front_end import HttpFrontEnd
 from router.service import RouterService
-from router.settings import RouterSettings
+from router.settings import Ports, RouterSettings
 
 _INFERENCE, _ADMIN = "phasesplit.v1.Inference", "phasesplit.v1.Admin"
 _TICK_S = 0.25
@@ -27,15 +29,18 @@ class Router:
         """`name` is what status calls the model, if `model` is only where its files are."""
         self.service = RouterService(name or model, source.locate(model), settings)
         self.membership = self.service.membership
-        guard, identity = guard_for(settings.callers, settings.host), settings.callers.identity
-        server, self.port = open_server(
-            settings.host, settings.port, guard, identity, MAX_REQUEST_BYTES
+        locks, identity = locks_for(settings.callers, settings.host), settings.callers.identity
+        guard = grpc_guard(locks, lambda: self.service.monitor.count("unauthenticated"))
+        server, port = open_server(
+            settings.host, settings.ports.grpc, guard, identity, MAX_REQUEST_BYTES
         )
         self._server = server
+        self._http = HttpFrontEnd(self.service, settings, locks)
+        self.ports = Ports(port, self._http.port)
         self._health = health.aio.HealthServicer()
         self._healthy: bool | None = None
-        front_end, admin = GrpcFrontEnd(self.service), AdminFrontEnd(self.membership, resize)
-        inference_pb2_grpc.add_InferenceServicer_to_server(front_end, server)  # type: ignore[arg-type]
+        self.front_end, admin = GrpcFrontEnd(self.service), AdminFrontEnd(self.membership, resize)
+        inference_pb2_grpc.add_InferenceServicer_to_server(self.front_end, server)  # type: ignore[arg-type]
         admin_pb2_grpc.add_AdminServicer_to_server(admin, server)  # type: ignore[arg-type]
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         services = (_INFERENCE, _ADMIN, health.SERVICE_NAME, reflection.SERVICE_NAME)
@@ -43,21 +48,23 @@ class Router:
 
     async def run(self) -> None:
         """Serve until cancelled."""
+        allow_many_files()
         await self._update_health()
         await self._server.start()
         try:
+            await self._http.start()
             while True:
                 await asyncio.sleep(_TICK_S)
                 await self._update_health()
                 self.membership.tick()
         finally:
-            await self._server.stop(None)
+            await asyncio.gather(self._server.stop(None), self._http.stop())
             await self.membership.update([])
 
     async def finish_requests(self, timeout_s: float) -> None:
         """Refuse new calls, and give those under way this long to end."""
         await self._health.enter_graceful_shutdown()
-        await self._server.stop(timeout_s)
+        await asyncio.gather(self._server.stop(timeout_s), self._http.finish_requests(timeout_s))
 
     async def wait_until_ready(self) -> None:
         """Wait for every worker, or for enough to serve and then a little for the others."""

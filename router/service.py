@@ -1,53 +1,66 @@
 """What the router does for a caller, whichever front end the caller came through."""
 
-from collections.abc import Awaitable, Callable
+import asyncio
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from phasesplit.core.errors import Unavailable
-from phasesplit.v1.inference_pb2 import GenerateRequest, GenerateResponse, Started, StatusResponse
+from phasesplit.v1.inference_pb2 import StatusResponse
+from router.call import Call
 from router.generation import Generation
 from router.membership import Membership
+from router.monitor import Monitor
 from router.policy import POLICIES
+from router.prompts import Prompt
 from router.settings import RouterSettings
-from router.validation import Validator
+from router.validation import Ask, Validator
 
 
 class RouterService:
     def __init__(self, model: str, folder: Path, settings: RouterSettings) -> None:
-        self._model = model
-        self._validator = Validator(folder)
+        self.model_names = settings.model_names or (model,)
+        self.validator = Validator(folder)
         self.membership = Membership(
-            self._validator.config.fingerprint(),
+            self.validator.config.fingerprint(),
             POLICIES[settings.policy],
             settings.max_queued,
             settings.workers,
         )
         self._dispatcher = self.membership.dispatcher
+        self.monitor = Monitor(self._dispatcher, self.status, settings.log_requests)
 
     @property
     def can_serve(self) -> bool:
         return self._dispatcher.ledger.capacity_tokens > 0
 
-    async def generate(
-        self, request: GenerateRequest, send: Callable[[GenerateResponse], Awaitable[object]]
+    def call(self, api: str) -> Call:
+        return Call(api, self.monitor)
+
+    async def start(
+        self, call: Call, prompts: Sequence[Prompt], ask: Ask, choices: int = 1
     ) -> None:
-        """Cancelling this stops the work."""
-        dispatcher, encoder = self._dispatcher, self._validator.encoder
+        """Queue `choices` replies to each prompt in turn, once every one is known to be valid."""
+        dispatcher, encoder = self._dispatcher, self.validator.encoder
         if not dispatcher.peak_capacity_tokens:
             raise Unavailable("The router is still waiting for its first workers.")
         dispatcher.check_room()  # Before the cost of tokenizing.
-        valid = await self._validator.validate(
-            request, self.membership.max_model_len, dispatcher.peak_capacity_tokens
-        )
-        with Generation(valid, dispatcher, encoder.tokenizer if encoder else None) as generation:
-            await send(GenerateResponse(started=Started(seed=valid.sampling.seed)))
-            async for chunk in generation.chunks():
-                await send(GenerateResponse(chunk=chunk))
-            await send(GenerateResponse(finished=generation.summary()))
+        limits = (self.membership.max_model_len, dispatcher.peak_capacity_tokens)
+        tokenizer = encoder.tokenizer if encoder else None
+        requests = await self.validator.validate(prompts, ask, *limits)
+        dispatcher.check_room()
+        for valid in requests:
+            call.prompt_tokens += len(valid.prompt_ids)
+            for choice in range(choices):
+                seed = (valid.sampling.seed + choice + 2**63) % 2**64 - 2**63
+                own = replace(valid, sampling=replace(valid.sampling, seed=seed))
+                if call.generations:
+                    await asyncio.sleep(0)  # Many choices must not pause the other streams.
+                call.start(Generation(own, dispatcher, tokenizer, self.monitor, call.began_s))
 
     def status(self) -> StatusResponse:
-        status = StatusResponse(model=self._model, queued=len(self._dispatcher.queue))
-        status.vocab_size = self._validator.config.vocab_size
+        status = StatusResponse(model=self.model_names[0], queued=len(self._dispatcher.queue))
+        status.vocab_size = self.validator.config.vocab_size
         for name, link in self.membership.links.items():
             worker = status.workers.add(
                 name=name,

@@ -1,18 +1,34 @@
 """What an operator chooses for a router. Light enough for a command line to import."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from phasesplit.rpc.channels import DEFAULT_PORT
+from phasesplit.rpc.channels import DEFAULT_PORT, check_port_free, join_address
 from phasesplit.rpc.credentials import CallerAccess, WorkerAccess
 from router.dispatcher import MAX_QUEUED
 from router.policy import PolicyName
 
 
+class Ports(NamedTuple):
+    grpc: int = DEFAULT_PORT
+    http: int = 8000
+
+    def on(self, host: str) -> dict[str, str]:
+        return {name: join_address(host, port) for name, port in self._asdict().items()}
+
+    def check_free(self, host: str) -> None:
+        check_port_free(host, self.grpc)
+        check_port_free(host, self.http, "--http-port")
+
+
 @dataclass(frozen=True)
 class RouterSettings:
     host: str = "127.0.0.1"
-    port: int = DEFAULT_PORT
+    ports: Ports = field(default_factory=Ports)
     policy: PolicyName = PolicyName.STATIC
     max_queued: int = MAX_QUEUED
+    model_names: tuple[str, ...] = ()
+    """What callers call the model, if not by the name that it was loaded by."""
+    log_requests: bool = True
     callers: CallerAccess = field(default_factory=CallerAccess)
     workers: WorkerAccess = field(default_factory=WorkerAccess)

@@ -2,15 +2,17 @@
 
 import asyncio
 import secrets
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from phasesplit.core.errors import InvalidRequest
 from phasesplit.core.sampling import Sampling
 from phasesplit.model.config import read_config, read_generation_defaults
-from phasesplit.v1.inference_pb2 import GenerateRequest, Options
-from router.prompts import load_encoder
+from phasesplit.model.vocabulary import load_vocabulary
+from phasesplit.v1.inference_pb2 import Options
+from router.grammars import GrammarChecker, grammar_of
+from router.prompts import Conversation, Prompt, load_encoder
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1024
@@ -30,7 +32,17 @@ _RANGES = {
     "logprobs": (0, 20),
 }
 # Smaller prompts take less time to tokenize than to hand to a thread.
-_INLINE_BYTES = 2048
+_INLINE_SIZE = 2048
+
+
+@dataclass(frozen=True)
+class Ask:
+    """A request apart from its prompts. The gRPC API has only the options."""
+
+    options: Options
+    prompt_logprobs: int | None = None
+    grammar: str = ""
+    add_special_tokens: bool = True
 
 
 @dataclass(frozen=True)
@@ -46,68 +58,96 @@ class Validator:
     def __init__(self, folder: Path) -> None:
         self.config = read_config(folder)
         self.encoder = load_encoder(folder)
+        self.vocabulary = load_vocabulary(folder)
+        self._grammars = GrammarChecker(self.vocabulary)
         self._defaults = read_generation_defaults(folder)
 
     async def validate(
-        self, request: GenerateRequest, context_tokens: int, capacity_tokens: int
-    ) -> ValidRequest:
-        options = request.options
+        self, prompts: Sequence[Prompt], ask: Ask, context_tokens: int, capacity_tokens: int
+    ) -> list[ValidRequest]:
+        limits = (context_tokens, capacity_tokens)
+        if ask.options.ByteSize() + sum(map(_size, prompts)) <= _INLINE_SIZE:
+            requests = self._validate(prompts, ask, *limits)
+        else:
+            requests = await asyncio.to_thread(self._validate, prompts, ask, *limits)
+        if grammar := requests[0].sampling.grammar:
+            await self._grammars.check(grammar)
+        return requests
+
+    def prompt_ids(self, prompt: Prompt, limit_tokens: int, add_special_tokens: bool) -> list[int]:
+        if not isinstance(prompt, str | Conversation):
+            if (count := len(prompt)) > 2 * limit_tokens:
+                raise InvalidRequest(f"The prompt has {count} tokens. The limit is {limit_tokens}.")
+            prompt_ids = list(prompt)
+        elif self.encoder is None:
+            raise InvalidRequest("This model has no tokenizer. Send the prompt as token ids.")
+        elif isinstance(prompt, Conversation):
+            prompt_ids = self.encoder.encode_conversation(prompt, limit_tokens)
+        else:
+            prompt_ids = self.encoder.encode_text(prompt, limit_tokens, add_special_tokens)
+        self._check_token_ids("The prompt", prompt_ids)
+        return prompt_ids
+
+    def _validate(
+        self, prompts: Sequence[Prompt], ask: Ask, context_tokens: int, capacity_tokens: int
+    ) -> list[ValidRequest]:
+        options, sampling = ask.options, self._sampling(ask)
+        limit_tokens, is_limited = (
+            min(context_tokens, capacity_tokens),
+            options.HasField("max_tokens"),
+        )
+        requests = []
+        for prompt in prompts:
+            prompt_ids = self.prompt_ids(prompt, limit_tokens, ask.add_special_tokens)
+            if not prompt_ids or prompt == "":
+                raise InvalidRequest("The prompt is empty.")
+            room_tokens, max_tokens = limit_tokens - len(prompt_ids), sampling.max_tokens
+            if not is_limited:
+                max_tokens = max(1, min(max(max_tokens, options.min_tokens), room_tokens))
+            if max_tokens > room_tokens:
+                limit = "the context" if limit_tokens == context_tokens else "a worker's KV pool"
+                reply = "max_tokens" if is_limited else "a reply"
+                raise InvalidRequest(
+                    f"The prompt's {len(prompt_ids)} tokens plus {reply} of {max_tokens} "
+                    f"make {len(prompt_ids) + max_tokens}, but {limit} holds {limit_tokens}."
+                )
+            _check_range("min_tokens", options.min_tokens, 0, max_tokens)
+            seed = options.seed if options.HasField("seed") else secrets.randbits(53)
+            own = replace(sampling, max_tokens=max_tokens, seed=seed)
+            # A grammar has seen a SentencePiece reply's leading space, so the text must keep it.
+            continues_prompt = bool(sampling.grammar) or not isinstance(prompt, Conversation)
+            requests.append(ValidRequest(prompt_ids, own, tuple(options.stop), continues_prompt))
+        return requests
+
+    def _sampling(self, ask: Ask) -> Sampling:
+        options = ask.options
         self._check_collections(options)
         given = {
             field.name: value for field, value in options.ListFields() if field.name in _RANGES
         }
-        values = {**self._defaults.options, **given}
+        values = {"max_tokens": _LARGEST, **self._defaults.options, **given}
         for name, value in values.items():
             _check_range(name, value, *_RANGES[name])
-        limit_tokens = min(context_tokens, capacity_tokens)
-        if request.ByteSize() <= _INLINE_BYTES:
-            prompt_ids = self._prompt_ids(request, limit_tokens)
-        else:
-            prompt_ids = await asyncio.to_thread(self._prompt_ids, request, limit_tokens)
-        room_tokens = limit_tokens - len(prompt_ids)
-        if "max_tokens" not in given:
-            wanted = max(values.get("max_tokens", _LARGEST), options.min_tokens)
-            values["max_tokens"] = max(1, min(wanted, room_tokens))
-        if values["max_tokens"] > room_tokens:
-            limit = "the context" if limit_tokens == context_tokens else "a worker's KV pool"
-            reply = "max_tokens" if "max_tokens" in given else "a reply"
-            raise InvalidRequest(
-                f"The prompt's {len(prompt_ids)} tokens plus {reply} of {values['max_tokens']} "
-                f"make {len(prompt_ids) + values['max_tokens']}, but {limit} holds {limit_tokens}."
-            )
-        self._check_token_ids("The prompt", prompt_ids)
-        _check_range("min_tokens", options.min_tokens, 0, values["max_tokens"])
         values["top_k"] = max(values.get("top_k", 0), 0)
+        grammar = grammar_of(options)
+        if grammar and ask.grammar:
+            raise InvalidRequest("A forced tool call cannot have a response format too.")
+        if (grammar := grammar or ask.grammar) and (options.ignore_eos or options.min_tokens):
+            raise InvalidRequest(
+                "Structured output ends when it is whole, so it takes no ignore_eos or min_tokens."
+            )
         eos_token_ids = () if options.ignore_eos else self._defaults.eos_token_ids
-        sampling = Sampling(
+        return Sampling(
             **values,
-            seed=options.seed if options.HasField("seed") else secrets.randbits(53),
             logit_bias=dict(options.logit_bias),
             stop_token_ids=frozenset(
                 token
                 for token in (*options.stop_token_ids, *eos_token_ids)
                 if 0 <= token < self.config.vocab_size  # A config may name an EOS that is none.
             ),
+            prompt_logprobs=ask.prompt_logprobs,
+            grammar=grammar,
         )
-        is_chat = request.HasField("conversation")
-        return ValidRequest(prompt_ids, sampling, tuple(options.stop), not is_chat)
-
-    def _prompt_ids(self, request: GenerateRequest, limit_tokens: int) -> list[int]:
-        prompt_ids = []
-        if request.HasField("tokens"):
-            if (count := len(request.tokens.ids)) > 2 * limit_tokens:
-                raise InvalidRequest(f"The prompt has {count} tokens. The limit is {limit_tokens}.")
-            prompt_ids = list(request.tokens.ids)
-        elif self.encoder is None:
-            raise InvalidRequest("This model has no tokenizer. Send the prompt as token ids.")
-        elif request.HasField("conversation"):
-            messages = request.conversation.messages
-            prompt_ids = self.encoder.encode_conversation(messages, limit_tokens)
-        elif request.text:
-            prompt_ids = self.encoder.encode_text(request.text, limit_tokens)
-        if not prompt_ids:
-            raise InvalidRequest("The prompt is empty.")
-        return prompt_ids
 
     def _check_collections(self, options: Options) -> None:
         _check_range("The number of stop strings", len(options.stop), 0, MAX_STOP_STRINGS)
@@ -135,3 +175,11 @@ class Validator:
 def _check_range(name: str, value: float, lowest: float, highest: float) -> None:
     if not lowest <= value <= highest:  # NaN fails this too.
         raise InvalidRequest(f"{name} is {value}. It must be from {lowest} to {highest}.")
+
+
+def _size(prompt: Prompt) -> int:
+    if not isinstance(prompt, Conversation):
+        return len(prompt)
+    if prompt.tools or any("tool_calls" in message for message in prompt.messages):
+        return _INLINE_SIZE + 1
+    return sum(len(message["role"]) + len(message["content"]) + 16 for message in prompt.messages)

@@ -28,3 +28,9 @@ def split(_shared_cluster):
     for gate in _shared_cluster.gates.values():
         gate.open()
     eventually(_shared_cluster.is_idle)
+
+
+@pytest.fixture
+def openai(split):
+    with split.openai() as client:
+        yield client

@@ -9,6 +9,7 @@ import socket
 
 import psutil
 import pytest
+from openai import OpenAI
 
 from phasesplit import Client
 from tests.support.checkpoints import REAL_MODEL, edit_json, random_prompt
@@ -35,6 +36,10 @@ def test_serve_answers_every_command_on_loopback_and_ctrl_c_leaves_nothing():
             ("decode-0", "ready"),
         ]
         assert "decode-0" in phasesplit("status", *at).stdout
+        with OpenAI(base_url=f"{server.url}/v1", api_key="none") as openai:
+            answer = openai.completions.create(model=REAL_MODEL, prompt="A secret", max_tokens=2)
+        eventually(lambda: answer.id.removeprefix("cmpl-") in server.log)
+        assert "A secret" not in server.log
         assert_short_error(phasesplit("generate", "a", "--top-p", 7, *at), "top_p is 7")
 
         family = server.family()

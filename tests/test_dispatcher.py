@@ -114,7 +114,7 @@ def test_the_queue_is_bounded_and_a_large_request_is_not_overtaken():
     harness.report("mixed-0", used_blocks=5)
     large, small = harness.submit(100), harness.submit(1)
     with pytest.raises(Overloaded, match="full at 2"):
-        harness.submit()
+        harness.dispatcher.check_room()
     assert not harness.sent
     harness.report("mixed-0", used_blocks=0)
     assert (large.attempt.id, small.attempt.id) == (0, 1)

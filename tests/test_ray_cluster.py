@@ -21,6 +21,7 @@ from phasesplit.rpc.channels import CHANNEL_OPTIONS
 from phasesplit.v1.worker_pb2_grpc import WorkerStub
 from phasesplit_app.cluster.embedded import offline_environment
 from phasesplit_app.cluster.sites import describe_autoscaler
+from tests.support.batches import assert_answered, request_lines
 from tests.support.certificates import write_certificate
 from tests.support.checkpoints import random_prompt
 from tests.support.cluster import eventually
@@ -184,6 +185,28 @@ def test_a_job_serves_scales_drains_survives_restarts_and_stops_gently(ray_clust
     shown = ray_cluster.job("logs", "it") + ray_cluster.job("list")
     assert "Stopping ..." in shown
     assert not any(word in shown for word in (API_KEY, ADMIN_KEY, "Traceback"))
+
+
+def test_a_batch_runs_as_a_job(ray_cluster, tiny, tmp_path):
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text("".join(request_lines(20)))
+    batch = ("batch", tiny, "--input", source, "--output", output, "--device", "cpu")
+
+    log = ray_cluster.job(
+        "submit",
+        "--working-dir",
+        ".",
+        "--",
+        "python",
+        "-m",
+        "phasesplit_app",
+        *batch,
+        "--dtype",
+        "float32",
+    )
+
+    assert "20 of 20 lines done" in log
+    assert_answered([json.loads(line) for line in output.read_text().splitlines()], tiny, 20)
 
 
 def test_gpus_follow_the_pools_nodes_and_not_the_head(ray_cluster):

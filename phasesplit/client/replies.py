@@ -58,6 +58,7 @@ class Reply:
     usage: Usage
     route: Route
     timing: Timing
+    request_id: str
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class ReplyBuilder:
 
     def __init__(self) -> None:
         self._chunks: list[Chunk] = []
-        self._seed = 0
+        self._started = inference_pb2.Started()
         self._finished: inference_pb2.Finished | None = None
 
     def add(self, response: inference_pb2.GenerateResponse) -> Chunk | None:
@@ -97,7 +98,7 @@ class ReplyBuilder:
                 self._chunks.append(Chunk(message.text, list(message.token_ids), logprobs or None))
                 return self._chunks[-1]
             case "started":
-                self._seed = response.started.seed
+                self._started = response.started
             case "finished":
                 self._finished = response.finished
         return None
@@ -111,7 +112,8 @@ class ReplyBuilder:
             token_ids=[token_id for chunk in chunks for token_id in chunk.token_ids],
             finish_reason=cast(FinishReason, finished.finish_reason),
             logprobs=[entry for chunk in chunks for entry in chunk.logprobs or ()] or None,
-            seed=self._seed,
+            seed=self._started.seed,
+            request_id=self._started.request_id,
             usage=_copy(Usage, finished.usage),
             route=_copy(Route, finished.route),
             timing=_copy(Timing, finished.timing),

@@ -1,5 +1,6 @@
 """Turns a caller's arguments into a request message."""
 
+import json
 import math
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -33,6 +34,9 @@ class Options(TypedDict, total=False):
     repetition_penalty: float | None
     logit_bias: Mapping[int, float] | None
     logprobs: int | None
+    json_schema: Mapping[str, Any] | str | None
+    regex: str | None
+    choice: Sequence[str] | None
     timeout: float | None
     """Seconds for the whole request."""
 
@@ -51,7 +55,7 @@ def build_request(prompt: Prompt | Messages, options: Options) -> inference_pb2.
             known = ", ".join(Options.__annotations__)
             raise InvalidRequest(f"There is no option {name!r}. The options are {known}.")
         if name != "timeout":
-            _set_option(request, name, value)
+            set_option(request.options, name, value)
     if (size := request.ByteSize()) > MAX_REQUEST_BYTES:
         raise InvalidRequest(f"The request has {size} bytes. The limit is {MAX_REQUEST_BYTES}.")
     return request
@@ -89,12 +93,16 @@ def _set_prompt(request: inference_pb2.GenerateRequest, prompt: Any) -> None:
         request.tokens.CopyFrom(inference_pb2.TokenIds(ids=items))
 
 
-def _set_option(request: inference_pb2.GenerateRequest, name: str, value: Any) -> None:
+def set_option(options: inference_pb2.Options, name: str, value: Any) -> None:
     if name == "stop" and isinstance(value, str):
         value = [value]
     elif name == "logprobs" and isinstance(value, bool):
         value = 0 if value else None
     try:
-        request.options.MergeFrom(inference_pb2.Options(**{name: value}))
-    except (TypeError, ValueError, AttributeError, OverflowError) as error:
+        if name == "choice" and value is not None and (isinstance(value, str) or not value):
+            raise TypeError("it takes a list of one or more texts")
+        is_schema = name == "json_schema" and isinstance(value, Mapping)
+        field: dict[str, Any] = {name: json.dumps(value) if is_schema else value}
+        options.MergeFrom(inference_pb2.Options(**field))
+    except (TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
         raise InvalidRequest(f"{name} cannot be {reprlib.repr(value)}: {error}") from None

@@ -56,6 +56,8 @@ class EndReason(IntEnum):
     REFUSED = 2
     PREEMPTED = 3
     TRANSFER_FAILED = 4
+    REJECTED = 5
+    """Its grammar failed, as it would on any worker."""
 
 
 @dataclass(frozen=True)

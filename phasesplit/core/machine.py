@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import resource
 import tempfile
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from phasesplit.core.errors import StartupError
 
 _CGROUP = Path("/sys/fs/cgroup")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MANY_FILES = 65_536
 
 
 def cache_home() -> Path:
@@ -51,6 +53,15 @@ def usable_cores() -> int:
     if quota := _cgroup_numbers("cpu.max"):
         cores = min(cores, quota[0] // quota[1])
     return max(1, cores)
+
+
+def allow_many_files() -> int:
+    """Each HTTP stream takes a socket, and the usual limit is 1,024. Return the new one."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    allowed = _MANY_FILES if hard == resource.RLIM_INFINITY else min(_MANY_FILES, hard)
+    if 0 <= soft < allowed:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+    return allowed
 
 
 def keep_freed_memory() -> None:

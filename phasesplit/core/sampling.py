@@ -24,6 +24,9 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     stop_token_ids: frozenset[int] = frozenset()
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    grammar: str = ""
+    """In llguidance's form."""
 
     @property
     def has_penalty(self) -> bool:
@@ -44,3 +47,6 @@ class TokenLogprob:
 class Sampled:
     token_id: int
     logprob: TokenLogprob | None = None
+    prompt_scores: bytes = b""
+    """With a reply's first token, if asked for. Each prompt token but the first has a row of
+    float32: its log-probability, those of the likeliest tokens, and then their ids."""

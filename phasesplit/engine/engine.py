@@ -10,10 +10,13 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from llguidance import LLTokenizer
+
 from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.events import EndReason, Job, Report
 from phasesplit.core.fingerprint import Fingerprint
 from phasesplit.engine.executor import Executor, Launched
+from phasesplit.engine.guides import Guides
 from phasesplit.engine.progress import Progress
 from phasesplit.engine.scheduler import Scheduler
 from phasesplit.engine.sequence import Sequence, Step
@@ -27,6 +30,7 @@ class Engine:
         executor: Executor,
         fingerprint: Fingerprint,
         count_threads: Callable[[], int],
+        vocabulary: LLTokenizer | None,
     ) -> None:
         self.scheduler = scheduler
         self.executor = executor
@@ -35,6 +39,7 @@ class Engine:
         self.progress: dict[Sequence, Progress] = {}
         """Of each hand-off that has not been cancelled."""
         self._count_threads = count_threads
+        self._guides = Guides(vocabulary, self._reject, self._wake)
         self._transfers: dict[asyncio.Task[None], Sequence] = {}
         self._thread = ThreadPoolExecutor(1, "engine")
         self._has_work = asyncio.Event()
@@ -48,17 +53,14 @@ class Engine:
         sequence = self.scheduler.admit(job)
         if sequence and job.hands_off:
             self.progress[sequence] = Progress(self.executor.cache.shape.layers)
+        if sequence and job.sampling.grammar:
+            self._guides.add(sequence)
         self._wake()
         return sequence
 
     def cancel(self, attempt_id: int) -> None:
         if sequence := self.scheduler.sequences.get(attempt_id):
-            self.scheduler.end(sequence, EndReason.CANCELLED)
-            self.progress.pop(sequence, None)
-            for task, owner in self._transfers.items():
-                if owner is sequence:
-                    task.cancel()
-            self._wake()
+            self._stop(sequence, EndReason.CANCELLED)
 
     def cancel_all(self) -> None:
         for attempt_id in list(self.scheduler.sequences):
@@ -86,6 +88,7 @@ class Engine:
         try:
             while True:
                 self._has_work.clear()
+                await self._guides.catch_up()
                 step = self.scheduler.plan()
                 self._has_news.set()
                 if step:
@@ -126,9 +129,21 @@ class Engine:
         if not launched.done.done():
             await asyncio.wrap_future(launched.done)
         self.scheduler.commit(launched.step, launched.collect())
+        self._has_news.set()
         for piece in launched.step:
             if progress := self.progress.get(piece.sequence):
                 progress.notify()
+
+    def _reject(self, sequence: Sequence, detail: str) -> None:
+        self._stop(sequence, EndReason.REJECTED, detail)
+
+    def _stop(self, sequence: Sequence, reason: EndReason, detail: str = "") -> None:
+        self.scheduler.end(sequence, reason, detail)
+        self.progress.pop(sequence, None)
+        for task, owner in self._transfers.items():
+            if owner is sequence:
+                task.cancel()
+        self._wake()
 
     def _finish_transfer(self, task: asyncio.Task[None]) -> None:
         self.scheduler.finish_transfer(self._transfers.pop(task))

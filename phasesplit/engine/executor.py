@@ -13,6 +13,7 @@ from phasesplit.engine.batch import lay_out
 from phasesplit.engine.decode_graphs import DecodeGraphs
 from phasesplit.engine.runtime import Runtime, upload
 from phasesplit.engine.sampler import Choices, Row, sample
+from phasesplit.engine.scoring import score
 from phasesplit.engine.sequence import Sequence, Slice, Step
 from phasesplit.kernels.interface import KvShape
 from phasesplit.model.decoder import Decoder
@@ -24,10 +25,13 @@ class Launched:
     rows: list[Row]
     choices: Choices
     """On the host, and valid once `done` is."""
+    scores: list[tuple[Sequence, torch.Tensor]]
     done: Future[None]
 
     def collect(self) -> list[Sampled]:
         self.done.result()
+        for sequence, rows in self.scores:
+            sequence.prompt_scores += rows.numpy().tobytes()
         return self.choices.read(self.rows)
 
 
@@ -52,20 +56,24 @@ class Executor:
         sampling = [piece for piece in step if piece.samples]
         rows = [_row(piece) for piece in sampling]
         on_host: list[Choices] = []
+        scores: list[tuple[Sequence, torch.Tensor]] = []
 
         def compute() -> None:
             where = self.runtime.sampling_device
-            logits, last_ids = self._forward(step, on_layer_stored)
+            logits, last_ids = self._forward(step, on_layer_stored, scores)
             choices = sample(logits.to(where), rows, last_ids.to(where))
             self._last_choices = choices.token_ids
             self._last_row_of = {piece.sequence: row for row, piece in enumerate(sampling)}
             on_host.append(choices.start_download())
 
         done = self.runtime.compute.submit(compute)
-        return Launched(step, rows, on_host[0], done)
+        return Launched(step, rows, on_host[0], scores, done)
 
     def _forward(
-        self, step: Step, on_layer_stored: Callable[[int], None]
+        self,
+        step: Step,
+        on_layer_stored: Callable[[int], None],
+        scores: list[tuple[Sequence, torch.Tensor]],
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the logits of the slices that sample, and the last token of each."""
         arrays = lay_out(step)
@@ -78,7 +86,17 @@ class Executor:
             return logits, token_ids
         batch = arrays.map(lambda array: upload(array, self.runtime.device))
         self._fill_in_last_tokens(step, batch.token_ids)
-        logits = self.decoder.forward(batch.map(self.kernels.adopt), self.cache, on_layer_stored)
+        hidden = self.decoder.hidden_states(
+            batch.map(self.kernels.adopt), self.cache, on_layer_stored
+        )
+
+        def logits_of(rows: range) -> torch.Tensor:
+            chosen = upload(np.array(rows, np.int32), self.runtime.device)
+            return self.decoder.logits(hidden, self.kernels.adopt(chosen))
+
+        for piece, first_row in zip(step, arrays.query_starts.tolist(), strict=False):
+            scores += [(piece.sequence, rows) for rows in score(piece, first_row, logits_of)]
+        logits = self.decoder.logits(hidden, self.kernels.adopt(batch.logit_rows))
         return logits, batch.token_ids.index_select(0, batch.logit_rows)
 
     def _fill_in_last_tokens(self, step: Step, token_ids: torch.Tensor) -> None:
@@ -93,4 +111,5 @@ class Executor:
 def _row(piece: Slice) -> Row:
     sequence = piece.sequence
     earlier_ids = sequence.token_ids[: piece.end - 1] if piece.sampling.has_penalty else ()
-    return Row(piece.sampling, piece.next_position, len(sequence.job.prompt_ids), earlier_ids)
+    prompt_tokens = len(sequence.job.prompt_ids)
+    return Row(piece.sampling, piece.next_position, prompt_tokens, earlier_ids, sequence.token_mask)

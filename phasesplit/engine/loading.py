@@ -24,6 +24,7 @@ from phasesplit.kernels.interface import KvShape
 from phasesplit.model import source
 from phasesplit.model.config import ModelConfig, read_config
 from phasesplit.model.decoder import Decoder
+from phasesplit.model.vocabulary import load_vocabulary
 from phasesplit.model.weights import DummyWeights, FileWeights, Weights
 from phasesplit.rpc.kv_frames import LAYOUT
 
@@ -86,6 +87,7 @@ def _build(
     executor = Executor(decoder, runtime, shape, blocks)
     if runtime.pads_decode:
         executor.capture_graphs()
+    vocabulary = load_vocabulary(folder)
     keep_freed_memory()
     fingerprint = {
         **config.fingerprint(),
@@ -95,7 +97,7 @@ def _build(
         "kv_layout": LAYOUT,
     }
     scheduler = Scheduler(blocks, step_tokens, MAX_SEQUENCES)
-    return Engine(scheduler, executor, fingerprint, count_threads)
+    return Engine(scheduler, executor, fingerprint, count_threads, vocabulary)
 
 
 def _compile_and_check(backend: Backend, config: ModelConfig) -> None:

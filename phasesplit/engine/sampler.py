@@ -30,6 +30,7 @@ class Row:
     prompt_tokens: int
     earlier_ids: Sequence[int]
     """The sequence before its last token, which may still be on the device. For penalties only."""
+    token_mask: bytes = b""
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ def _sample(
         logprobs = logits.index_select(0, asked).log_softmax(1)
     _penalize(logits, rows, last_ids)
     _bias(logits, rows)
+    _mask(logits, rows)
     token_ids = _best(logits)
     drawing = [index for index, row in enumerate(rows) if row.sampling.temperature >= _GREEDY_BELOW]
     if drawing:
@@ -147,6 +149,14 @@ def _bias(logits: Tensor, rows: Sequence[Row]) -> None:
     if offsets:
         places = _beside(logits, list(offsets), np.int64)
         logits.view(-1).index_add_(0, places, _beside(logits, list(offsets.values()), np.float32))
+
+
+def _mask(logits: Tensor, rows: Sequence[Row]) -> None:
+    for index, row in enumerate(rows):
+        if row.token_mask:
+            packed = np.frombuffer(row.token_mask, np.uint8)
+            allowed = np.unpackbits(packed, count=logits.shape[1], bitorder="little")
+            logits[index].masked_fill_(upload(allowed == 0, logits.device), -np.inf)
 
 
 # On a CPU, NumPy's vectorized sort and argmax are many times quicker than torch's.

@@ -1,6 +1,7 @@
 """Decides what each step computes and who holds which blocks."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from phasesplit.core.blocks import blocks_for
 from phasesplit.core.events import (
@@ -106,6 +107,9 @@ class Scheduler:
         job = sequence.job
         position = len(sequence.token_ids) - len(job.prompt_ids)
         sequence.token_ids.append(sampled.token_id)
+        if sequence.prompt_scores:
+            sampled = replace(sampled, prompt_scores=bytes(sequence.prompt_scores))
+            sequence.prompt_scores.clear()
         sequence.first_sampled = sequence.first_sampled or sampled
         finish_reason: FinishReason | None = None
         if sampled.token_id in job.sampling.stop_token_ids:

@@ -22,6 +22,10 @@ class Sequence:
     steps_in_flight: int = 0
     transfers: int = 0
     ended: Ended | None = None
+    token_mask: bytes = b""
+    """A bit for each token that its grammar allows after the first `masked_length`."""
+    masked_length: int = 0
+    prompt_scores: bytearray = field(default_factory=bytearray)
 
     def __post_init__(self) -> None:
         self.token_ids = [*self.job.prompt_ids, *self.job.generated_ids]
@@ -32,13 +36,21 @@ class Sequence:
         return len(self.token_ids) + self.unknown_tokens
 
     @property
+    def last_length(self) -> int:
+        if self.job.hands_off:
+            return self.known_tokens + 1
+        return len(self.job.prompt_ids) + self.job.sampling.max_tokens
+
+    @property
+    def needs_mask(self) -> bool:
+        return self.masked_length < len(self.token_ids) < self.last_length
+
+    @property
     def tokens_behind(self) -> int:
         """How many tokens must be computed before the next can be sampled, if one is wanted."""
-        if self.job.hands_off:
-            last_length = self.known_tokens + 1
-        else:
-            last_length = len(self.job.prompt_ids) + self.job.sampling.max_tokens
-        if self.ended or self.awaiting_kv or self.length >= last_length:
+        if self.ended or self.awaiting_kv or self.length >= self.last_length:
+            return 0
+        if self.job.sampling.grammar and self.masked_length < self.length:
             return 0
         return self.length - self.computed_tokens
 

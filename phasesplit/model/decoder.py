@@ -47,6 +47,15 @@ class Decoder(Generic[Array, Matrix, Cache]):
         self, batch: Batch[Array], cache: Cache, on_layer_stored: Callable[[int], None]
     ) -> torch.Tensor:
         """Store the batch's KV, and return the logits of its `logit_rows`."""
+        return self.logits(self.hidden_states(batch, cache, on_layer_stored), batch.logit_rows)
+
+    def logits(self, hidden: Array, rows: Array) -> torch.Tensor:
+        kernels = self.kernels
+        return kernels.expose(kernels.linear(kernels.take_rows(hidden, rows), self._head))
+
+    def hidden_states(
+        self, batch: Batch[Array], cache: Cache, on_layer_stored: Callable[[int], None]
+    ) -> Array:
         kernels, eps = self.kernels, self.config.norm_eps
         hidden = kernels.embed(batch.token_ids, self._embedding)
         residual = None
@@ -60,9 +69,7 @@ class Decoder(Generic[Array, Matrix, Cache]):
             hidden, residual = kernels.add_norm(hidden, residual, layer.mlp_norm, eps)
             hidden = kernels.gated_silu(kernels.linear(hidden, layer.gate_up))
             hidden = kernels.linear(hidden, layer.down)
-        hidden, _ = kernels.add_norm(hidden, residual, self._final_norm, eps)
-        hidden = kernels.take_rows(hidden, batch.logit_rows)
-        return kernels.expose(kernels.linear(hidden, self._head))
+        return kernels.add_norm(hidden, residual, self._final_norm, eps)[0]
 
     def _layer(self, prefix: str) -> _Layer[Array, Matrix]:
         config = self.config

@@ -39,16 +39,20 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def check_port_free(host: str, port: int) -> None:
+def check_port_free(host: str, port: int, flag: str = "--port") -> None:
     """Fail before a slow start-up rather than after it, and with the system's own reason."""
+    listen(host, port, flag).close()
+
+
+def listen(host: str, port: int, flag: str) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        socket.create_server((host, port), family=family).close()
+        return socket.create_server((host, port), family=family)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
-            advice = "the port is in use. Stop what is using it, or choose another with --port"
+            advice = f"the port is in use. Stop what is using it, or choose another with {flag}"
         else:
-            advice = f"{str(error.strerror).partition(' (')[0]}. Check --host and --port"
+            advice = f"{str(error.strerror).partition(' (')[0]}. Check --host and {flag}"
         raise StartupError(f"Cannot listen on {join_address(host, port)}: {advice}.") from None
 
 

@@ -25,8 +25,12 @@ class Guard(grpc.aio.ServerInterceptor):
     """A method that no prefix names gets the default lock, so a new one is never left open."""
 
     def __init__(
-        self, default: Lock | None, by_prefix: Mapping[str, Lock | None] | None = None
+        self,
+        default: Lock | None,
+        by_prefix: Mapping[str, Lock | None] | None = None,
+        on_refusal: Callable[[], None] = lambda: None,
     ) -> None:
+        self._on_refusal = on_refusal
         self._locks = [*(by_prefix or {}).items(), ("", default)]
 
     async def intercept_service(
@@ -37,6 +41,7 @@ class Guard(grpc.aio.ServerInterceptor):
         authorization = dict(handler_call_details.invocation_metadata).get("authorization", "")
         if lock is None or lock.opens_for(authorization):
             return await continuation(handler_call_details)
+        self._on_refusal()
 
         async def refuse(requests: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, lock.refusal)

@@ -8,16 +8,21 @@ from phasesplit.core import events
 from phasesplit.core.sampling import FinishReason, Sampled, Sampling, TokenLogprob
 from phasesplit.v1 import inference_pb2, worker_pb2
 
+_OPTIONS = {field.name for field in fields(Sampling)} - {"grammar", "prompt_logprobs"}
+
 
 def encode_commands(commands: Iterable[events.Command]) -> worker_pb2.Commands:
     message = worker_pb2.Commands()
     for command in commands:
         job = None
         if isinstance(command, events.Job):
+            values = vars(command.sampling)
             job = worker_pb2.Job(
                 prompt_ids=command.prompt_ids,
                 generated_ids=command.generated_ids,
-                options=inference_pb2.Options(**vars(command.sampling)),
+                options=inference_pb2.Options(**{name: values[name] for name in _OPTIONS}),
+                grammar=command.sampling.grammar,
+                prompt_logprobs=command.sampling.prompt_logprobs,
                 hands_off=command.hands_off,
                 kv_source=command.kv_source,
             )
@@ -29,15 +34,16 @@ def decode_command(message: worker_pb2.Command) -> events.Command:
     if not message.HasField("job"):
         return events.Cancel(message.attempt_id)
     job, options = message.job, message.job.options
-    values = {field.name: getattr(options, field.name) for field in fields(Sampling)}
+    values = {name: getattr(options, name) for name in _OPTIONS}
     values["logit_bias"] = dict(options.logit_bias)
     values["stop_token_ids"] = frozenset(options.stop_token_ids)
     values["logprobs"] = options.logprobs if options.HasField("logprobs") else None
+    values["prompt_logprobs"] = job.prompt_logprobs if job.HasField("prompt_logprobs") else None
     return events.Job(
         message.attempt_id,
         list(job.prompt_ids),
         list(job.generated_ids),
-        Sampling(**values),
+        Sampling(**values, grammar=job.grammar),
         job.hands_off,
         job.kv_source,
     )
@@ -83,13 +89,16 @@ def _decode_event(event: worker_pb2.Event) -> events.Event:
 
 def encode_sampled(sampled: Sampled) -> worker_pb2.Sampled:
     logprob = encode_logprob(sampled.logprob) if sampled.logprob else None
-    return worker_pb2.Sampled(token_id=sampled.token_id, logprob=logprob)
+    return worker_pb2.Sampled(
+        token_id=sampled.token_id, logprob=logprob, prompt_scores=sampled.prompt_scores
+    )
 
 
 def decode_sampled(message: worker_pb2.Sampled) -> Sampled:
-    if not message.HasField("logprob"):
-        return Sampled(message.token_id)
-    return Sampled(message.token_id, decode_logprob(message.token_id, message.logprob))
+    logprob = None
+    if message.HasField("logprob"):
+        logprob = decode_logprob(message.token_id, message.logprob)
+    return Sampled(message.token_id, logprob, message.prompt_scores)
 
 
 def encode_logprob(entry: TokenLogprob) -> inference_pb2.TokenLogprob:

@@ -72,10 +72,16 @@ class Job(google.protobuf.message.Message):
     OPTIONS_FIELD_NUMBER: builtins.int
     HANDS_OFF_FIELD_NUMBER: builtins.int
     KV_SOURCE_FIELD_NUMBER: builtins.int
+    GRAMMAR_FIELD_NUMBER: builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
     hands_off: builtins.bool
     """Stop after one token, and hold the KV until cancelled."""
     kv_source: builtins.str
     """If set, fetch the KV and the first token from the worker at this address."""
+    grammar: builtins.str
+    """In llguidance's form."""
+    prompt_logprobs: builtins.int
+    """If set, score the prompt's tokens, each with this many of the likeliest."""
     @property
     def prompt_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -94,9 +100,12 @@ class Job(google.protobuf.message.Message):
         options: phasesplit.v1.inference_pb2.Options | None = ...,
         hands_off: builtins.bool = ...,
         kv_source: builtins.str = ...,
+        grammar: builtins.str = ...,
+        prompt_logprobs: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["generated_ids", b"generated_ids", "hands_off", b"hands_off", "kv_source", b"kv_source", "options", b"options", "prompt_ids", b"prompt_ids"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "options", b"options", "prompt_logprobs", b"prompt_logprobs"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "generated_ids", b"generated_ids", "grammar", b"grammar", "hands_off", b"hands_off", "kv_source", b"kv_source", "options", b"options", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]) -> typing.Literal["prompt_logprobs"] | None: ...
 
 global___Job = Job
 
@@ -262,7 +271,10 @@ class Sampled(google.protobuf.message.Message):
 
     TOKEN_ID_FIELD_NUMBER: builtins.int
     LOGPROB_FIELD_NUMBER: builtins.int
+    PROMPT_SCORES_FIELD_NUMBER: builtins.int
     token_id: builtins.int
+    prompt_scores: builtins.bytes
+    """As in phasesplit/core/sampling.py."""
     @property
     def logprob(self) -> phasesplit.v1.inference_pb2.TokenLogprob: ...
     def __init__(
@@ -270,9 +282,10 @@ class Sampled(google.protobuf.message.Message):
         *,
         token_id: builtins.int = ...,
         logprob: phasesplit.v1.inference_pb2.TokenLogprob | None = ...,
+        prompt_scores: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["logprob", b"logprob"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["logprob", b"logprob", "token_id", b"token_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["logprob", b"logprob", "prompt_scores", b"prompt_scores", "token_id", b"token_id"]) -> None: ...
 
 global___Sampled = Sampled
 
@@ -291,6 +304,7 @@ class Ended(google.protobuf.message.Message):
         REFUSED: Ended._Reason.ValueType  # 2
         PREEMPTED: Ended._Reason.ValueType  # 3
         TRANSFER_FAILED: Ended._Reason.ValueType  # 4
+        REJECTED: Ended._Reason.ValueType  # 5
 
     class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper): ...
     FINISHED: Ended.Reason.ValueType  # 0
@@ -298,6 +312,7 @@ class Ended(google.protobuf.message.Message):
     REFUSED: Ended.Reason.ValueType  # 2
     PREEMPTED: Ended.Reason.ValueType  # 3
     TRANSFER_FAILED: Ended.Reason.ValueType  # 4
+    REJECTED: Ended.Reason.ValueType  # 5
 
     REASON_FIELD_NUMBER: builtins.int
     DETAIL_FIELD_NUMBER: builtins.int

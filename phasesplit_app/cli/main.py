@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from phasesplit.core.errors import PhasesplitError
-from phasesplit_app.cli import admin, ask, loadtest, serve, standalone, status
+from phasesplit_app.cli import admin, ask, batch, loadtest, serve, standalone, status
 from phasesplit_app.cli.groups import with_groups
 from phasesplit_app.cli.terminal import say
 from phasesplit_app.logs import configure_logging
@@ -40,6 +40,7 @@ for command in (
     ask.generate,
     ask.chat,
     status.status,
+    batch.batch,
     admin.scale,
     admin.drain,
     loadtest.loadtest,

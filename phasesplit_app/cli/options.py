@@ -8,7 +8,7 @@ from typer import Argument, Option
 from phasesplit.engine.settings import Dtype, EngineSettings, KernelChoice, LoadFormat
 from phasesplit_app.cli.groups import Group
 from router.policy import PolicyName
-from router.settings import RouterSettings
+from router.settings import Ports, RouterSettings
 
 _engine = partial(Option, rich_help_panel="Engine")
 _router = partial(Option, rich_help_panel="Router")
@@ -61,16 +61,34 @@ def _engine_settings(
     )
 
 
-def _router_settings(
-    host: Host = RouterSettings.host,
-    port: Port = RouterSettings.port,
-    policy: Annotated[PolicyName, _router(help="How workers are chosen.")] = RouterSettings.policy,
-    max_queued: Annotated[
-        int, _router(min=1, help="Requests that may wait for room. More are refused.")
-    ] = RouterSettings.max_queued,
-) -> RouterSettings:
-    return RouterSettings(host, port, policy, max_queued)
+def _router_settings(usual_port: int, logs: bool) -> Group:
+    def build(
+        host: Host = RouterSettings.host,
+        port: Port = usual_port,
+        http_port: Annotated[
+            int | None,
+            Option(
+                min=0, max=65535, help="The HTTP port.", show_default="8000, or 0 with --port 0"
+            ),
+        ] = None,
+        policy: Annotated[
+            PolicyName, _router(help="How workers are chosen.")
+        ] = RouterSettings.policy,
+        max_queued: Annotated[
+            int, _router(min=1, help="Requests that may wait for room. More are refused.")
+        ] = RouterSettings.max_queued,
+        served_model_name: Annotated[
+            list[str] | None, _router(help="What callers call the model. May be repeated.")
+        ] = None,
+        log_requests: Annotated[bool, _router(help="A line of JSON for each, on stderr.")] = logs,
+    ) -> RouterSettings:
+        ports = Ports(port, (port and Ports().http) if http_port is None else http_port)
+        names = tuple(served_model_name or ())
+        return RouterSettings(host, ports, policy, max_queued, names, log_requests)
+
+    return Group(build)
 
 
 Engine = Annotated[EngineSettings, Group(_engine_settings)]
-Routing = Annotated[RouterSettings, Group(_router_settings)]
+Routing = Annotated[RouterSettings, _router_settings(Ports().grpc, logs=True)]
+PrivateRouting = Annotated[RouterSettings, _router_settings(0, logs=False)]

@@ -49,7 +49,7 @@ def worker(
 
     async def run() -> None:
         server = Worker(engine, host, port, workers)
-        announce_ready(join_address(host, server.port))
+        announce_ready(grpc=join_address(host, server.port))
         await server.run()
 
     Stopper().run(run)
@@ -70,7 +70,7 @@ def router(
     """Run the router without Ray, in front of workers at known addresses."""
     listings = _listings({Role.PREFILL: prefill, Role.DECODE: decode, Role.MIXED: mixed})
     access.require_key(routing.host, bool(callers.api_keys), API_KEY_VARIABLE, allow_no_key)
-    check_port_free(routing.host, routing.port)
+    routing.ports.check_free(routing.host)
 
     async def run() -> None:
         with stage(f"Loading the tokenizer of {model}"):
@@ -83,7 +83,7 @@ def router(
                 await server.membership.update(listings)
                 await server.wait_until_ready()
             stopper.finish_requests = partial(server.finish_requests, drain_timeout)
-            announce_ready(join_address(routing.host, server.port))
+            announce_ready(**server.ports.on(routing.host))
             await asyncio.shield(serving)
         finally:
             serving.cancel()

@@ -44,8 +44,8 @@ def show_table(
     console.print(table, "")
 
 
-def announce_ready(address: str) -> None:
-    print(f"ready grpc={address}", flush=True)
+def announce_ready(**addresses: str) -> None:
+    print("ready", *(f"{name}={address}" for name, address in addresses.items()), flush=True)
 
 
 @contextmanager

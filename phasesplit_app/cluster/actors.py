@@ -22,6 +22,7 @@ from phasesplit_app.first_request import send_first_request
 from phasesplit_app.logs import configure_logging
 from router.ledger import Role
 from router.members import Listing, State, missing_phase
+from router.settings import Ports
 
 if TYPE_CHECKING:
     from router.server import Router
@@ -83,27 +84,27 @@ class RouterActor(_Actor):
     _sizes: Mapping[Role, int] | None = None
     _asked_sizes: Mapping[Role, int] | None = None
 
-    async def ensure_started(self, port: int) -> int:
-        """Return the port on which the router listens."""
+    async def ensure_started(self, ports: Ports) -> Ports:
+        """Return the ports on which the router listens."""
         if self._router is None:
             from router.server import Router
 
             launch = self._launch
-            settings = replace(launch.router, port=port)
+            settings = replace(launch.router, ports=ports)
             self._router = Router(launch.model, settings, launch.model_name, self._resize)
             self._keep_running(self._router.run())
-        return self._router.port
+        return self._router.ports
 
     async def exchange(
         self,
-        port: int,
+        ports: Ports,
         listings: Sequence[Listing],
         sizes: Mapping[Role, int] | None,
         max_workers: int,
     ) -> RouterView:
         """Tell the router of the workers, and hear what it knows. No `sizes` during start-up."""
         self._sizes, self._max_workers = sizes, max_workers
-        await self.ensure_started(port)
+        await self.ensure_started(ports)
         membership = self._started.membership
         await membership.update(listings)
         asked, self._asked_sizes = self._asked_sizes, None
@@ -112,7 +113,7 @@ class RouterActor(_Actor):
 
     async def first_request(self) -> tuple[str, Reply]:
         await self._started.wait_until_ready()
-        return await send_first_request(self._started.service)
+        return await send_first_request(self._started.front_end)
 
     async def finish_requests(self, timeout_s: float) -> None:
         if self._router:

@@ -10,7 +10,6 @@ from ray.exceptions import RayError
 
 from phasesplit import Reply
 from phasesplit.core.errors import StartupError, first_line
-from phasesplit.rpc.channels import join_address
 from phasesplit.rpc.credentials import CallerAccess
 from phasesplit_app.cluster.actors import RouterActor, RouterView, spawn
 from phasesplit_app.cluster.keeper import Keeper, explained
@@ -18,6 +17,7 @@ from phasesplit_app.cluster.launch import Launch
 from phasesplit_app.cluster.sites import Site
 from router.ledger import Role
 from router.members import State
+from router.settings import Ports
 
 _TICK_S = 0.25
 _ROUTER_GONE_AFTER_S = 60.0
@@ -36,15 +36,15 @@ class Deployment:
         self._router = spawn(RouterActor, site.router_seat, launch)
         # Workers have no use for callers' keys.
         self._launch = replace(launch, router=replace(launch.router, callers=CallerAccess()))
-        self._port = launch.router.port
+        self._ports = launch.router.ports
         self._sizes: Mapping[Role, int] = {}
         self._keepers: dict[str, Keeper] = {}
         self._numbers = {role: itertools.count() for role in Role}
         self._said: dict[str, str] = {}
         self._serving = False
 
-    async def start(self, sizes: Mapping[Role, int]) -> str:
-        """Wait until every actor is up, and return the address for callers."""
+    async def start(self, sizes: Mapping[Role, int]) -> dict[str, str]:
+        """Wait until every actor is up, and return the addresses for callers."""
         self._resize(sizes, {})
         router = asyncio.create_task(self._start_router())
         try:
@@ -96,20 +96,21 @@ class Deployment:
         if self._serving:
             await self._router.finish_requests.remote(timeout_s)
 
-    async def _start_router(self) -> str:
+    async def _start_router(self) -> dict[str, str]:
         try:
             ip, node = await explained("the head node", self._router.node.remote())
-            self._port = await explained(node, self._router.ensure_started.remote(self._port))
+            ports: Ports = await explained(node, self._router.ensure_started.remote(self._ports))
         except StartupError as error:
             raise StartupError(f"router {error}") from None
+        self._ports = ports
         self._say("router is up")
         host = self._launch.router.host
-        return join_address(ip if host in ("0.0.0.0", "::") else host, self._port)
+        return ports.on(ip if host in ("0.0.0.0", "::") else host)
 
     async def _exchange(self) -> RouterView:
         listings = [keeper.listing for keeper in self._keepers.values()]
         view: RouterView = await self._router.exchange.remote(
-            self._port, listings, self._sizes if self._serving else None, self._site.max_workers
+            self._ports, listings, self._sizes if self._serving else None, self._site.max_workers
         )
         for listing in listings:
             self._keepers[listing.name].note_state(listing.address, view.states[listing.name])

@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
-import resource
 import time
 from collections.abc import Sequence
 
 from phasesplit.client.requests import Messages, Prompt
+from phasesplit.core.machine import allow_many_files
 from phasesplit_app.loadtest.figures import percentiles
 from phasesplit_app.loadtest.prompts import Prompts
 from phasesplit_app.loadtest.records import Record, Run
@@ -19,13 +19,7 @@ _PULSE_S = 0.01
 
 
 def most_streams() -> int:
-    """Each may need a socket, and the usual soft limit on open files is only 1,024."""
-    wanted = MAX_STREAMS + _SPARE_FILES
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-    if 0 <= soft < allowed:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
-    return allowed - _SPARE_FILES
+    return min(MAX_STREAMS, allow_many_files() - _SPARE_FILES)
 
 
 class Runner:

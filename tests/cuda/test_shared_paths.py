@@ -10,7 +10,6 @@ import torch
 
 from decode_worker import service as decode_service
 from phasesplit.core.sampling import Sampling
-from phasesplit.engine.backends import Backend
 from phasesplit.engine.runtime import Runtime
 from phasesplit.engine.sampler import Row, sample
 from phasesplit.engine.staging import Staging
@@ -18,14 +17,10 @@ from phasesplit.kernels.cpu.backend import CpuKernels
 from phasesplit.kernels.interface import KvShape
 from tests.support.checkpoints import random_prompt
 from tests.support.cluster import Cluster, eventually, run
-from tests.support.gpu_like import GpuLikeRuntime
+from tests.support.gpu_like import GpuLikeRuntime, gpu_like
 from tests.support.proxy import KvProxy
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
-
-
-def gpu_like():
-    return Backend(CpuKernels(torch.float32), GpuLikeRuntime())
 
 
 @pytest.fixture(autouse=True)

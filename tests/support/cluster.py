@@ -2,10 +2,13 @@
 
 import asyncio
 import contextlib
+import json
 import threading
 import time
 from dataclasses import replace
 from functools import cache
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
 
 from phasesplit import Client
 from phasesplit.engine.loading import load_engine
@@ -14,7 +17,7 @@ from phasesplit.rpc.credentials import CallerAccess, WorkerAccess
 from phasesplit_app.worker import Worker
 from router.ledger import Role
 from router.members import Listing
-from router.settings import RouterSettings
+from router.settings import Ports, RouterSettings
 
 SETTINGS = EngineSettings("cpu", dtype=Dtype.FLOAT32, kv_cache_tokens=4096, threads=1)
 
@@ -77,7 +80,10 @@ class Cluster:
         self.model = str(model)
         self.access, self.listings = workers or WorkerAccess(), {}
         routing = RouterSettings(
-            port=0, max_queued=max_queued, callers=callers or CallerAccess(), workers=self.access
+            ports=Ports(0, 0),
+            max_queued=max_queued,
+            callers=callers or CallerAccess(),
+            workers=self.access,
         )
         self.settings = replace(SETTINGS, **settings)
         self.workers, self.gates, self._tasks = {}, {}, {}
@@ -90,7 +96,8 @@ class Cluster:
             return router
 
         self.router = run(start_router())
-        self.address = f"127.0.0.1:{self.router.port}"
+        self.address = f"127.0.0.1:{self.router.ports.grpc}"
+        self.url = f"http://127.0.0.1:{self.router.ports.http}"
         self.client = Client(self.address, api_key=next(iter(routing.callers.api_keys), ""))
         self.dispatcher = self.router.membership.dispatcher
         for role, count in zip(Role, (prefill, decode, mixed), strict=True):
@@ -114,6 +121,23 @@ class Cluster:
         self.gates[name] = Gate(worker)
         self.point(name, worker.port)
         return worker
+
+    def openai(self, api_key="none"):
+        from openai import OpenAI
+
+        return OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0)
+
+    def http(self, path, body=None, key="", context=None):
+        """Return the status, the headers and the text. A body that is not bytes goes as JSON."""
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        url = self.url.replace("http", "https") if context else self.url
+        try:
+            response = urlopen(Request(url + path, data, headers), context=context)
+        except HTTPError as error:
+            response = error
+        with response:
+            return response.status, response.headers, response.read().decode()
 
     def point(self, name, port):
         role = Role(name.partition("-")[0])

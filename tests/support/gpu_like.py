@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from phasesplit.engine.backends import Backend
 from phasesplit.engine.runtime import Runtime
+from phasesplit.kernels.cpu.backend import CpuKernels
 
 
 class LateLane:
@@ -48,3 +50,7 @@ class GpuLikeRuntime(Runtime):
     def staging_pair(self, size_bytes):
         self.staging_buffers += 1
         return tuple(torch.full((size_bytes,), 0xFF, dtype=torch.uint8) for _ in range(2))
+
+
+def gpu_like():
+    return Backend(CpuKernels(torch.float32), GpuLikeRuntime())

@@ -48,6 +48,7 @@ class Server:
             line = self.process.stdout.readline()
             assert line.startswith("ready grpc="), self.log
             self._address = line.split()[1].removeprefix("grpc=")
+            self.url = "http://" + line.split()[-1].removeprefix("http=")
         return self._address
 
     @property

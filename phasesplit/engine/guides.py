@@ -1,0 +1,71 @@
+"""Works out which tokens each grammar allows next, away from the steps.
+
+A sequence sits out until its mask is ready, so a slow grammar delays only its own stream.
+"""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from llguidance import LLMatcher, LLTokenizer
+
+from phasesplit.engine.sequence import Sequence
+from phasesplit.model.vocabulary import compile_grammar
+
+# Nearly every mask is ready in this time, and its stream then misses no step.
+_PATIENCE_S = 0.003
+
+
+class Guides:
+    def __init__(
+        self,
+        vocabulary: LLTokenizer | None,
+        reject: Callable[[Sequence, str], None],
+        wake: Callable[[], None],
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._reject = reject
+        self._wake = wake
+        self._matchers: dict[Sequence, LLMatcher | None] = {}
+        self._tasks: dict[Sequence, asyncio.Task[None]] = {}
+        self._compiling = ThreadPoolExecutor(2, "grammar-compile")
+        self._masking = ThreadPoolExecutor(4, "grammar-mask")
+
+    def add(self, sequence: Sequence) -> None:
+        self._matchers[sequence] = None
+
+    async def catch_up(self) -> None:
+        started = []
+        for sequence in list(self._matchers):
+            if sequence.ended:
+                del self._matchers[sequence]
+                if task := self._tasks.pop(sequence, None):
+                    task.cancel()
+            elif sequence not in self._tasks and sequence.needs_mask:
+                started.append(asyncio.create_task(self._update(sequence)))
+                self._tasks[sequence] = started[-1]
+        if started:
+            await asyncio.wait(started, timeout=_PATIENCE_S)
+
+    async def _update(self, sequence: Sequence) -> None:
+        job, vocabulary, matcher = sequence.job, self._vocabulary, self._matchers[sequence]
+        length = len(sequence.token_ids)
+        new_ids = sequence.token_ids[max(sequence.masked_length, len(job.prompt_ids)) :]
+
+        def advance() -> tuple[LLMatcher, bytes]:
+            assert vocabulary
+            own = matcher or compile_grammar(vocabulary, job.sampling.grammar)
+            own.consume_tokens(new_ids)
+            return own, own.compute_bitmask()
+
+        error = "this worker's copy of the model has no usable tokenizer.json"
+        if vocabulary:
+            threads = self._masking if matcher else self._compiling
+            matcher, mask = await asyncio.get_running_loop().run_in_executor(threads, advance)
+            self._matchers[sequence], error = matcher, matcher.get_error()
+        if error:
+            self._reject(sequence, " ".join(error[:300].split()))
+        else:
+            sequence.token_mask, sequence.masked_length = mask, length
+        del self._tasks[sequence]
+        self._wake()

@@ -1,0 +1,1 @@
+"""`phasesplit batch`: a file of requests in, and a file of replies out."""

@@ -1,0 +1,96 @@
+"""Reads OpenAI's batch input, in bounded memory."""
+
+import reprlib
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from pydantic_core import to_json
+
+from phasesplit_app.files.lines import FileError, numbered_lines
+from phasesplit_app.files.tables import json_object, plain_name
+
+MAX_CUSTOM_ID_CHARS = 1024
+_URLS = ("/v1/chat/completions", "/v1/completions")
+
+
+@dataclass(slots=True)
+class Entry:
+    """One line that is not empty."""
+
+    line: int
+    digest: str
+    """Of the model, the line and its number. It tells this job's output from any other file."""
+    custom_id: str | int | None = None
+    url: str = ""
+    body: bytes = b""
+    problem: str = ""
+
+
+def read_entries(path: Path, model: str) -> Iterator[Entry]:
+    if path.exists() and not path.is_file():
+        raise FileError(path, None, "it must be a plain file, as it is read more than once.")
+    # With no name, SQLite keeps a few pages in memory and the rest in a temporary file.
+    with closing(sqlite3.connect("", check_same_thread=False)) as seen:
+        seen.executescript(
+            "PRAGMA cache_size = -256; CREATE TABLE ids (id TEXT PRIMARY KEY, line) WITHOUT ROWID"
+        )
+        for number, line in numbered_lines(path):
+            text = line.problem if isinstance(line, FileError) else line.strip()
+            if not text:
+                continue
+            entry = Entry(number, xxhash.xxh3_128_hexdigest(to_json([model, number, text])))
+            try:
+                if isinstance(line, FileError):
+                    raise line
+                _fill(entry, json_object(path, number, text), seen)
+            except FileError as error:
+                entry.problem = error.problem
+            except ValueError as error:
+                entry.problem = str(error)
+            yield entry
+
+
+def count_entries(path: Path) -> int:
+    """A file with no request at all is the wrong file, and is refused."""
+    count, has_request, first = 0, False, None
+    for entry in read_entries(path, ""):
+        count, has_request, first = count + 1, has_request or not entry.problem, first or entry
+    if first is None:
+        raise FileError(path, None, "it holds no request.")
+    if not has_request:
+        advice = "No line is a request. Each needs one JSON object with custom_id, url and body."
+        raise FileError(path, first.line, f"{first.problem} {advice}")
+    return count
+
+
+def _fill(entry: Entry, record: dict[str, Any], seen: sqlite3.Connection) -> None:
+    fields = {plain_name(name[:100]): value for name, value in record.items()}
+
+    def wrong(name: str, wanted: str) -> ValueError:
+        value = fields.get(plain_name(name))
+        shown = "missing" if value is None else reprlib.repr(value)
+        return ValueError(f"{name} is {shown}. It must be {wanted}.")
+
+    custom_id = fields.get("customid")
+    if type(custom_id) not in (str, int) or not 0 < len(str(custom_id)) <= MAX_CUSTOM_ID_CHARS:
+        raise wrong("custom_id", f"text of 1 to {MAX_CUSTOM_ID_CHARS} characters")
+    entry.custom_id = custom_id
+    keep_first = (
+        "INSERT INTO ids VALUES (?, ?) ON CONFLICT DO UPDATE SET line = line RETURNING line"
+    )
+    (first_line,) = seen.execute(keep_first, (str(custom_id), entry.line)).fetchone()
+    if first_line != entry.line:
+        raise ValueError(f"line {first_line} has the same custom_id.")
+    if str(fields.get("method") or "POST").strip().upper() != "POST":
+        raise wrong("method", "POST")
+    entry.url = "/" + str(fields.get("url")).strip("/ ").lower()
+    if entry.url not in _URLS:
+        raise wrong("url", " or ".join(_URLS))
+    if not isinstance(body := fields.get("body"), dict):
+        raise wrong("body", "a JSON object")
+    entry.body = to_json(body | {"stream": False})

@@ -1,0 +1,107 @@
+"""OpenAI's batch output, in the order of the input, so that the file alone says how far it got."""
+
+import fcntl
+import itertools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from pydantic_core import from_json, to_json
+
+from phasesplit_app.batch.entries import Entry
+from phasesplit_app.files.lines import FileError
+
+FORMAT_VERSION = 1
+_SUCCESS_ENDING = b'"error":null}\n'
+
+
+@dataclass(frozen=True)
+class Response:
+    status_code: int
+    request_id: str
+    body: bytes
+    """JSON on one line."""
+
+
+def record_of(entry: Entry, response: Response | None) -> bytes:
+    error = None
+    if response is None:
+        error = {"code": "invalid_line", "message": f"Line {entry.line}: {entry.problem}"}
+    elif response.status_code != 200:
+        cause = from_json(response.body)["error"]
+        message = f"Line {entry.line}: {cause['message']}"
+        error = {"code": cause["code"] or cause["type"], "message": message}
+    reply = b"null"
+    if response:
+        values = (response.status_code, to_json(response.request_id), response.body)
+        reply = b'{"status_code":%d,"request_id":%b,"body":%b}' % values
+    rest = (entry.line, to_json(entry.custom_id), reply, to_json(error))
+    return _opening(entry) + b'"line":%d,"custom_id":%b,"response":%b,"error":%b}\n' % rest
+
+
+def _opening(entry: Entry) -> bytes:
+    return b'{"format_version":%d,"id":"batch_req_%b",' % (FORMAT_VERSION, entry.digest.encode())
+
+
+class Results:
+    def __init__(self, path: Path) -> None:
+        self.done = self.failed = 0
+        self._path = path
+        if path.exists() and not path.is_file():
+            raise FileError(path, None, "it must be a plain file, so that the job can resume.")
+        with self._explained():
+            self._file = path.open("ab+")
+            try:
+                # Unlike flock, this is not passed on to Ray's processes, which can outlive a kill.
+                fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError):
+                self._file.close()
+                raise FileError(path, None, "another job is writing to it.") from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._explained(), self._file:
+            os.fsync(self._file.fileno())
+
+    def skip_done(self, entries: Iterator[Entry]) -> Iterator[Entry]:
+        """Check the file against the input, and return the entries that have no record yet."""
+        file = self._file
+        with self._explained():
+            file.seek(0)
+            for entry in entries:
+                start, opening = file.tell(), _opening(entry)
+                if not opening.startswith(file.read(len(opening))):
+                    raise self._unrelated(f"is not the reply to line {entry.line} of this input")
+                if not (record := file.readline()).endswith(b"\n"):
+                    file.truncate(start)  # A kill may have cut it short.
+                    return itertools.chain([entry], entries)
+                self._count(record)
+            if file.read(1):
+                raise self._unrelated("is past the end of this input")
+        return iter(())
+
+    def write(self, record: bytes) -> None:
+        with self._explained():
+            self._file.write(record)
+            self._file.flush()
+        self._count(record)
+
+    def _count(self, record: bytes) -> None:
+        self.done += 1
+        self.failed += not record.endswith(_SUCCESS_ENDING)
+
+    def _unrelated(self, how: str) -> FileError:
+        problem = f"it {how} from this model. The file was left as it is. Choose another --output."
+        return FileError(self._path, self.done + 1, problem)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise FileError(self._path, None, f"it cannot be written: {error.strerror}.") from None

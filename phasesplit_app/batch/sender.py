@@ -1,0 +1,107 @@
+"""Keeps a server busy with a batch, and writes the replies in order."""
+
+import asyncio
+import contextlib
+import hashlib
+import ssl
+from collections import deque
+from collections.abc import Iterator
+
+import aiohttp
+
+from phasesplit.core.errors import Unavailable
+from phasesplit.core.machine import allow_many_files
+from phasesplit.rpc.credentials import CallerAccess, bearer
+from phasesplit_app.batch.entries import Entry
+from phasesplit_app.batch.results import Response, Results, record_of
+
+GIVE_UP_AFTER_S = 900.0
+_TRIES = 3
+_RETRY_AFTER_S = 1.0
+_HELD_BYTES = 64 << 20
+_LOOK_AHEAD = 2
+"""How many times the open requests may be under way or done behind one that is slow."""
+
+
+class Sender:
+    def __init__(self, address: str, callers: CallerAccess, concurrency: int) -> None:
+        self._url = f"{'https' if callers.identity else 'http'}://{address}"
+        self._callers = callers
+        self._concurrency = min(concurrency, allow_many_files() // 2)
+        self._held_bytes = 0
+
+    async def send(self, entries: Iterator[Entry], results: Results) -> None:
+        window: deque[asyncio.Task[bytes]] = deque()
+        slots = asyncio.Semaphore(self._concurrency)
+
+        async def answer(entry: Entry) -> bytes:
+            async with slots:
+                response = None if entry.problem else await self._post(session, entry)
+            record = record_of(entry, response)
+            self._held_bytes += len(record) - len(entry.body)
+            return record
+
+        async def write_oldest() -> None:
+            record = await window.popleft()
+            self._held_bytes -= len(record)
+            results.write(record)
+
+        async with self._session() as session:
+            try:
+                for entry in entries:
+                    self._held_bytes += len(entry.body)
+                    window.append(asyncio.create_task(answer(entry)))
+                    while window and (window[0].done() or self._is_full(len(window))):
+                        await write_oldest()
+                while window:
+                    await write_oldest()
+            finally:
+                for task in window:
+                    task.cancel()
+                await asyncio.gather(*window, return_exceptions=True)
+
+    def _is_full(self, held: int) -> bool:
+        return held >= _LOOK_AHEAD * self._concurrency or self._held_bytes > _HELD_BYTES
+
+    def _session(self) -> aiohttp.ClientSession:
+        headers = dict(bearer(next(iter(self._callers.api_keys), "")))
+        tls: aiohttp.Fingerprint | bool = True
+        if identity := self._callers.identity:
+            # It is our own server, at an address that its certificate need not name.
+            chain = identity.certificate.decode()
+            leaf = chain[chain.index(ssl.PEM_HEADER) : chain.index(ssl.PEM_FOOTER)] + ssl.PEM_FOOTER
+            tls = aiohttp.Fingerprint(hashlib.sha256(ssl.PEM_cert_to_DER_cert(leaf)).digest())
+        connector = aiohttp.TCPConnector(limit=0, ssl=tls)
+        timeout = aiohttp.ClientTimeout(total=None)
+        return aiohttp.ClientSession(
+            self._url, connector=connector, headers=headers, timeout=timeout
+        )
+
+    async def _post(self, session: aiohttp.ClientSession, entry: Entry) -> Response | None:
+        """An outage is waited out, so that it never becomes a line's lasting result."""
+        failures = 0
+        while failures < _TRIES:
+            response = None
+            with contextlib.suppress(aiohttp.ClientError):
+                async with session.post(entry.url, data=entry.body) as reply:
+                    request_id = reply.headers.get("X-Request-Id", "")
+                    response = Response(reply.status, request_id, await reply.read())
+            if response and response.status_code not in (429, 503):
+                break
+            await asyncio.sleep(_RETRY_AFTER_S)
+            if not (response and response.status_code == 429):
+                failures += await self._was_ready(session)
+        entry.problem = "" if response else f"the connection broke {_TRIES} times."
+        return response
+
+    async def _was_ready(self, session: aiohttp.ClientSession) -> bool:
+        """Wait until the server is ready."""
+        for waits in range(round(GIVE_UP_AFTER_S / _RETRY_AFTER_S)):
+            with contextlib.suppress(aiohttp.ClientError):
+                async with session.get("/ready") as reply:
+                    if reply.ok:
+                        return not waits
+            await asyncio.sleep(_RETRY_AFTER_S)
+        raise Unavailable(
+            f"{self._url} has not been ready for {GIVE_UP_AFTER_S:g} s. The same command resumes."
+        )

@@ -1,0 +1,80 @@
+"""`phasesplit batch`: starts a server, answers a file of requests, and stops."""
+
+import asyncio
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from typer import Exit, Option
+
+from phasesplit_app.cli import options
+from phasesplit_app.cli.launching import ChosenServer
+from phasesplit_app.cli.signals import INTERRUPTED, Stopper
+from phasesplit_app.cli.terminal import say
+from phasesplit_app.cluster import sites
+from phasesplit_app.files.outputs import check_outputs
+
+if TYPE_CHECKING:
+    from phasesplit_app.batch.results import Results
+    from phasesplit_app.cluster.deployment import Deployment
+
+_REQUESTS_FOR_A_WORKER = 128
+_LINE_EVERY_S = 15
+
+
+def batch(
+    *,
+    server: ChosenServer,
+    input: Annotated[Path, Option(help="OpenAI's batch JSONL.", show_default=False)],
+    output: Annotated[Path, Option(help="The replies. A rerun resumes it.", show_default=False)],
+    routing: options.PrivateRouting,
+) -> None:
+    """Answer a file of requests with MODEL, on this machine or as a Ray job."""
+    from phasesplit_app.batch.entries import count_entries, read_entries
+    from phasesplit_app.batch.results import Results
+    from phasesplit_app.batch.sender import Sender
+
+    check_outputs([output], [input])
+    total = count_entries(input)
+    if sites.job_stop_wait_s() is not None and not output.is_absolute():
+        say(f"Ray may delete {output.resolve()} with the job. Give an absolute --output.", "yellow")
+
+    async def use(deployment: "Deployment", addresses: dict[str, str], _: Stopper) -> None:
+        say(f"The live page is at {addresses['http']}.")
+        concurrency = min(routing.max_queued, _REQUESTS_FOR_A_WORKER * sum(server.sizes.values()))
+        sender = Sender(addresses["http"], server.callers, concurrency)
+        jobs = (sender.send(entries, results), deployment.supervise(), _watch(results, total))
+        await next(asyncio.as_completed(jobs))
+
+    with Results(output) as results:
+        entries = results.skip_done(read_entries(input, server.model))
+        if results.done < total:
+            if results.done:
+                say(f"Resuming after {results.done:,} of {total:,} lines.")
+            server.run(routing, use)
+    say(f"{_describe(results, total)}, in {output}.")
+    if results.done < total:
+        say("The same command resumes.")
+        raise Exit(INTERRUPTED)
+
+
+def _describe(results: "Results", total: int) -> str:
+    return f"{results.done:,} of {total:,} lines done, {results.failed:,} with an error"
+
+
+async def _watch(results: "Results", total: int) -> None:
+    """A bar on a terminal, and in a job's log a line now and then."""
+    console, said_s = Console(stderr=True), time.monotonic()
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=total, completed=results.done)
+        while True:
+            await asyncio.sleep(0.25)
+            bar.update(task, completed=results.done, description=f"{results.failed:,} errors")
+            if not console.is_terminal and time.monotonic() - said_s >= _LINE_EVERY_S:
+                said_s = time.monotonic()
+                say(_describe(results, total))

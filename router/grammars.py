@@ -1,0 +1,89 @@
+"""Turns the formats that a reply may be held to into grammars, and checks them at the door."""
+
+import asyncio
+import json
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import xxhash
+from llguidance import LLMatcher, LLTokenizer
+from pydantic_core import from_json
+
+from phasesplit.core.errors import InvalidRequest
+from phasesplit.model.vocabulary import compile_grammar
+from phasesplit.v1.inference_pb2 import Options
+
+MAX_FORMAT_CHARS = 1 << 20
+MAX_SCHEMA_DEPTH = 64
+_REMEMBERED = 4096
+# With whitespace left free, a model may write it for ever.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def grammar_of(options: Options) -> str:
+    has_schema, has_regex = options.HasField("json_schema"), options.HasField("regex")
+    if has_schema + has_regex + bool(options.choice) > 1:
+        raise InvalidRequest("Give only one of a JSON schema, a regex and a choice.")
+    check_size(len(options.json_schema) + len(options.regex) + sum(map(len, options.choice)))
+    if has_schema:
+        try:
+            schema = from_json(options.json_schema, allow_inf_nan=False)
+        except ValueError as error:
+            raise InvalidRequest(f"The schema is not JSON: {error}.") from None
+        return LLMatcher.grammar_from_lark(f"start: {json_rule(schema)}")
+    if has_regex:
+        return LLMatcher.grammar_from_regex(options.regex)
+    if options.choice:
+        return LLMatcher.grammar_from_lark("start: " + " | ".join(map(literal, options.choice)))
+    return ""
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def json_rule(schema: Any) -> str:
+    if not isinstance(schema, Mapping):
+        raise InvalidRequest("A schema must be a JSON object.")
+    level: list[Any] = [schema]
+    for _ in range(MAX_SCHEMA_DEPTH):
+        children = (each.values() if isinstance(each, Mapping) else each for each in level)
+        level = [each for values in children for each in values if isinstance(each, dict | list)]
+    if level:
+        raise InvalidRequest(f"The schema is nested deeper than the limit of {MAX_SCHEMA_DEPTH}.")
+    return f"%json {json.dumps({**schema, 'x-guidance': _LAYOUT})}"
+
+
+def check_size(characters: int) -> None:
+    if characters > MAX_FORMAT_CHARS:
+        raise InvalidRequest(
+            f"The reply's format has {characters} characters. The limit is {MAX_FORMAT_CHARS}."
+        )
+
+
+class GrammarChecker:
+    def __init__(self, vocabulary: LLTokenizer | None) -> None:
+        self._vocabulary = vocabulary
+        # Threads of its own, so that slow grammars cannot hold up tokenizing.
+        self._threads = ThreadPoolExecutor(2, "grammar-check")
+        self._good: set[bytes] = set()
+
+    async def check(self, grammar: str) -> None:
+        if (vocabulary := self._vocabulary) is None:
+            raise InvalidRequest("Structured output needs a model with tokenizer.json and an EOS.")
+        if (digest := xxhash.xxh3_128_digest(grammar.encode())) in self._good:
+            return
+
+        def first_error() -> str:
+            matcher = compile_grammar(vocabulary, grammar)
+            matcher.compute_bitmask()
+            return matcher.get_error().replace("NoExtensionBias", "nothing can match it")
+
+        if error := await asyncio.get_running_loop().run_in_executor(self._threads, first_error):
+            # The library follows the cause with a listing of the grammar.
+            cause = " ".join(error[:2000].partition("   1 | ")[0].split())[:300]
+            raise InvalidRequest(f"The reply's format cannot be used: {cause}")
+        if len(self._good) == _REMEMBERED:
+            self._good.clear()
+        self._good.add(digest)

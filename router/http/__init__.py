@@ -1,0 +1,1 @@
+"""The HTTP front end: OpenAI's API, metrics and the live page."""

@@ -1,0 +1,206 @@
+"""The routes of OpenAI's API, and vLLM's two for tokens."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from aiohttp import web
+from pydantic_core import to_json
+
+from phasesplit.core.errors import InvalidRequest, PhasesplitError
+from router.call import Call
+from router.http import asks, bodies
+from router.http.choices import ChatChoice, Choice, CompletionChoice, Part, Spelling
+from router.http.errors import TooLarge, UnknownModel, status_and_body
+from router.service import RouterService
+
+MAX_TOKENIZED = 1_000_000
+_INLINE_BYTES = 64 << 10
+
+CALL_ID = web.RequestKey("call_id", str)
+
+
+def json_response(content: object, status: int = 200) -> web.Response:
+    body = to_json(content, inf_nan_mode="null")
+    return web.Response(body=body, status=status, content_type="application/json")
+
+
+class OpenAiApi:
+    def __init__(self, service: RouterService) -> None:
+        self._service = service
+        self._spelling = Spelling(service.validator)
+        self._started_at = int(time.time())
+
+    async def chat(self, request: web.Request) -> web.StreamResponse:
+        async def start(call: Call) -> tuple[bodies.Generate, Sequence[Choice]]:
+            body = await self._read(request, bodies.Chat)
+            prompts, ask = await _inline_if_small(request, lambda: asks.from_chat(body))
+            await self._service.start(call, prompts, ask, body.n)
+            return body, [ChatChoice(body, each, self._spelling) for each in call.generations]
+
+        return await self._answer(request, "chat", start)
+
+    async def complete(self, request: web.Request) -> web.StreamResponse:
+        async def start(call: Call) -> tuple[bodies.Generate, Sequence[Choice]]:
+            body = await self._read(request, bodies.Completion)
+            prompts, ask = await _inline_if_small(request, lambda: asks.from_completion(body))
+            await self._service.start(call, prompts, ask, body.n)
+            return body, [
+                CompletionChoice(body, generation, self._spelling, prompts[index // body.n])
+                for index, generation in enumerate(call.generations)
+            ]
+
+        return await self._answer(request, "completions", start)
+
+    async def models(self, request: web.Request) -> web.Response:
+        common = {"object": "model", "created": self._started_at, "owned_by": "phasesplit"}
+        common["max_model_len"] = self._service.membership.max_model_len
+        if name := request.match_info.get("name"):
+            self._check_model(name)
+            return json_response({"id": name, **common})
+        listed = [{"id": name, **common} for name in self._service.model_names]
+        return json_response({"object": "list", "data": listed})
+
+    async def tokenize(self, request: web.Request) -> web.Response:
+        body = await self._read(request, bodies.Tokenize)
+        if (body.prompt is None) == (body.messages is None):
+            raise InvalidRequest("Give either prompt or messages.")
+
+        def encode() -> list[int]:
+            prompt = body.prompt or ""
+            return self._service.validator.prompt_ids(
+                prompt if body.messages is None else asks.conversation(body.messages, body.tools),
+                MAX_TOKENIZED,
+                body.add_special_tokens,
+            )
+
+        tokens = await asyncio.to_thread(encode)
+        limit_tokens = self._service.membership.max_model_len
+        return json_response(
+            {"count": len(tokens), "max_model_len": limit_tokens, "tokens": tokens}
+        )
+
+    async def detokenize(self, request: web.Request) -> web.Response:
+        body, validator = await self._read(request, bodies.Detokenize), self._service.validator
+        if validator.encoder is None:
+            raise InvalidRequest("This model has no tokenizer.")
+
+        def decode() -> str:
+            return self._spelling.decode(validator.prompt_ids(body.tokens, MAX_TOKENIZED, False))
+
+        return json_response({"prompt": await asyncio.to_thread(decode)})
+
+    async def _read(self, request: web.Request, shape: type[bodies.Parsed]) -> bodies.Parsed:
+        limit_bytes = request.client_max_size
+        try:
+            if (request.content_length or 0) > limit_bytes:
+                raise web.HTTPRequestEntityTooLarge(limit_bytes, request.content_length or 0)
+            data = await request.read()
+        except web.HTTPRequestEntityTooLarge:
+            size = max(request.content_length or 0, request.content.total_bytes)
+            raise TooLarge(
+                f"The body has {size} bytes or more. The limit is {limit_bytes}."
+            ) from None
+        except web.RequestPayloadError:
+            raise InvalidRequest("The body is cut short, or not encoded as it says.") from None
+        body = await _inline_if_small(request, lambda: bodies.parse_body(shape, data))
+        self._check_model(body.model)
+        return body
+
+    def _check_model(self, name: str | None) -> None:
+        if name and name not in (names := self._service.model_names):
+            raise UnknownModel(f"There is no model {name[:200]!r}. This serves {', '.join(names)}.")
+
+    async def _answer(
+        self,
+        request: web.Request,
+        api: str,
+        start: Callable[[Call], Awaitable[tuple[bodies.Generate, Sequence[Choice]]]],
+    ) -> web.StreamResponse:
+        stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        try:
+            with self._service.call(api) as call:
+                request[CALL_ID] = call.id
+                body, choices = await start(call)
+                chat_kind = "chat.completion.chunk" if body.stream else "chat.completion"
+                head = {
+                    "id": f"{'chatcmpl' if api == 'chat' else 'cmpl'}-{call.id}",
+                    "object": chat_kind if api == "chat" else "text_completion",
+                    "created": int(time.time()),
+                    "model": body.model or self._service.model_names[0],
+                }
+                if not body.stream:
+                    return await _whole(call, head, choices)
+                await stream.prepare(request)
+                await _stream(call, head, choices, body.stream_options, stream)
+        except PhasesplitError as error:
+            if not stream.prepared:
+                raise
+            await stream.write(_event(status_and_body(error)[1]))
+        except ConnectionError:
+            pass  # The caller has left.
+        return stream
+
+
+async def _inline_if_small(request: web.Request, work: Callable[[], bodies.Item]) -> bodies.Item:
+    return work() if request.content.total_bytes <= _INLINE_BYTES else await asyncio.to_thread(work)
+
+
+async def _whole(call: Call, head: Part, choices: Sequence[Choice]) -> web.Response:
+    wholes: dict[int, Part] = {}
+
+    async def add(index: int, part: Part) -> None:
+        wholes[index] = choices[index].join(wholes.get(index), part)
+
+    await _each_part(choices, add)
+    listed = [{"index": index, **wholes[index]} for index in range(len(choices))]
+    return json_response({**head, "choices": listed, "usage": _usage(call)})
+
+
+async def _stream(
+    call: Call,
+    head: Part,
+    choices: Sequence[Choice],
+    options: bodies.StreamOptions,
+    stream: web.StreamResponse,
+) -> None:
+    async def send(index: int, part: Part) -> None:
+        event = {**head, "choices": [{"index": index, **part}]}
+        if options.include_usage:
+            event["usage"] = _usage(call) if options.continuous_usage_stats else None
+        await stream.write(_event(event))
+
+    await _each_part(choices, send)
+    usage = _event({**head, "choices": [], "usage": _usage(call)}) if options.include_usage else b""
+    await stream.write_eof(usage + b"data: [DONE]\n\n")
+
+
+async def _each_part(
+    choices: Sequence[Choice], take: Callable[[int, Part], Awaitable[None]]
+) -> None:
+    """All are read at once, since a stop string is noticed only when it is read."""
+
+    async def follow(index: int) -> None:
+        async for part in choices[index].parts():
+            await take(index, part)
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for index in range(len(choices)):
+                group.create_task(follow(index))
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+
+
+def _usage(call: Call) -> dict[str, Any]:
+    return {
+        "prompt_tokens": call.prompt_tokens,
+        "completion_tokens": call.output_tokens,
+        "total_tokens": call.prompt_tokens + call.output_tokens,
+        "prompt_tokens_details": {"cached_tokens": 0},
+    }
+
+
+def _event(content: object) -> bytes:
+    return b"data: %b\n\n" % to_json(content, inf_nan_mode="null")

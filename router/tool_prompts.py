@@ -1,0 +1,40 @@
+"""Tells of tools in plain messages, in Hermes's format, for a chat template that knows of none."""
+
+import json
+from typing import Any
+
+Message = dict[str, Any]
+
+_INSTRUCTIONS = """You can call these functions:
+<tools>
+{tools}
+</tools>
+To call one, answer with:
+<tool_call>
+{{"name": "the function's name", "arguments": {{"an argument": "its value"}}}}
+</tool_call>"""
+
+
+def spelled_out(messages: list[Message], tools: list[dict[str, Any]] | None) -> list[Message]:
+    turns = [_plain(message) for message in messages]
+    if tools:
+        text = _INSTRUCTIONS.format(tools="\n".join(map(_json, tools)))
+        if turns[0]["role"] == "system":
+            text = f"{turns.pop(0)['content']}\n\n{text}"
+        turns.insert(0, {"role": "system", "content": text})
+    return turns
+
+
+def _plain(message: Message) -> Message:
+    if message["role"] == "tool":
+        return {
+            "role": "user",
+            "content": f"<tool_response>\n{message['content']}\n</tool_response>",
+        }
+    calls = (call["function"] for call in message.get("tool_calls", ()))
+    parts = [message["content"], *(f"<tool_call>\n{_json(call)}\n</tool_call>" for call in calls)]
+    return message | {"content": "\n".join(filter(None, parts))}
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,69 @@
+"""The operator's page in a real browser."""
+
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from phasesplit.core.sampling import Sampled
+from phasesplit.rpc.credentials import CallerAccess
+from tests.support.checkpoints import EOS, random_prompt
+from tests.support.cluster import Cluster
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on the PATH")
+
+
+@pytest.fixture
+def page():
+    expect.set_options(timeout=60_000)
+    # No name can be looked up, so the browser's own services reach nothing.
+    offline = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    with sync_playwright() as playwright:
+        page, errors = (
+            playwright.chromium.launch(executable_path=CHROMIUM, args=offline).new_page(),
+            [],
+        )
+        page.on("pageerror", lambda error: errors.append(error))
+        yield page
+    assert not errors
+
+
+def test_it_asks_for_the_key_and_shows_a_reply_as_text(tiny, page):
+    markup = '<img src=x onerror="document.title=1"><b>é</b>'
+    ids, urls = [*(3 + byte for byte in markup.encode()), EOS], []
+    page.on("request", lambda request: urls.append(request.url))
+    with Cluster(tiny, 0, 0, 1, callers=CallerAccess(("secret",))) as cluster:
+        scheduler = cluster.workers["mixed-0"].engine.scheduler
+        scheduler.commit = lambda step, _: type(scheduler).commit(
+            scheduler, step, [Sampled(ids[piece.next_position]) for piece in step if piece.samples]
+        )
+        page.goto(cluster.url)
+        for key, verdict in (("wrong", "That key is wrong."), ("secret", "Idle.")):
+            expect(page.get_by_label("API key")).to_be_visible()
+            assert "mixed-0" not in page.content()
+            page.get_by_label("API key").fill(key)
+            page.get_by_text("Open", exact=True).click()
+            expect(page.get_by_role("status")).to_have_text(verdict)
+        page.get_by_text("Send", exact=True).click()
+
+        expect(page.locator("#reply")).to_have_text(markup)
+        expect(page.locator("#recent tr").nth(1)).to_contain_text("chatok")
+        expect(page.locator("#ttft-now")).to_contain_text("s p90")
+        assert page.locator("#reply *").count() == 0
+        assert all(url.startswith(cluster.url) and "secret" not in url for url in urls)
+
+
+@pytest.mark.parametrize("phase", ["prefill", "decode"])
+def test_it_names_the_phase_that_holds_requests_up(tiny, page, phase):
+    with Cluster(tiny, kv_cache_tokens=320) as cluster:
+        page.goto(cluster.url)
+        expect(page.get_by_role("status")).to_have_text("Idle.")
+        cluster.gates[f"{phase}-0"].close()
+        streams = [cluster.client.stream(random_prompt(60), max_tokens=9) for _ in range(8)]
+
+        expect(page.get_by_role("status")).to_contain_text(f"{phase.title()} is the bottleneck")
+        expect(page.locator("#pools")).to_contain_text(f"{phase}-0ready4")
+        for stream in streams:
+            stream.close()
+    expect(page.get_by_role("status")).to_have_text("The router does not answer.")
