@@ -21,7 +21,7 @@ serve: install
 	$(BIN)/phasesplit serve $(MODEL) $(ARGS)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -44,13 +44,13 @@ class Phasesplit:
             assert engine.admit(Job(attempt_id, prompt, [], sampling))
         times_s: list[float] = []
         while len(times_s) <= steps:
-            for event in (await engine.next_report()).events:
+            for event in (await engine.next_report(1)).events:
                 assert not isinstance(event, Ended) or len(times_s) > steps
                 if isinstance(event, Token) and event.attempt_id == streams - 1:
                     times_s.append(time.perf_counter())
         engine.cancel_all()
         while engine.scheduler.sequences or engine.scheduler.events:
-            await engine.next_report()
+            await engine.next_report(1)
         return times_s[0] - began_s, times_s[steps] - times_s[0]
 
     def close(self) -> None:

@@ -29,7 +29,7 @@ class _FakeWorker:
         await context.write(WorkerMessage(hello=self._hello))
         positions: dict[int, Iterator[int]] = {}
         lengths: dict[int, int] = {}
-        writing = asyncio.Lock()
+        writing, sent_s = asyncio.Lock(), 0.0
 
         def add_token(report: Report, attempt_id: int) -> None:
             token = report.events.add(attempt_id=attempt_id).token
@@ -40,8 +40,10 @@ class _FakeWorker:
                 del positions[attempt_id]
 
         async def send(report: Report) -> None:
+            nonlocal sent_s
             async with writing:
-                if report.events:
+                if report.events or time.monotonic() - sent_s > 0.5:
+                    sent_s = time.monotonic()
                     await context.write(WorkerMessage(report=report))
 
         async def step() -> None:

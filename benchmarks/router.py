@@ -102,7 +102,7 @@ def _batch_peak_bytes(address: str, lines: int) -> int:
             for index in range(lines):
                 record = {"custom_id": f"request-{index}", "url": "/v1/completions", "body": body}
                 print(json.dumps(record), file=file)
-        count_entries(source)
+        count_entries(source, [""])
         with Results(Path(folder, "out")) as results:
             asyncio.run(
                 Sender(address, CallerAccess(), 256).send(read_entries(source, ""), results)

@@ -22,7 +22,7 @@ from phasesplit.rpc.kv_frames import (
 from phasesplit.rpc.link_messages import decode_sampled
 from phasesplit.v1 import worker_pb2
 
-STALL_AFTER_S = 10.0
+STALL_AFTER_S = 5.0
 """A live sender sends a frame every second, even while it has no KV."""
 
 

@@ -1,12 +1,14 @@
 """Takes over a request: fetches and verifies its KV, then lets the engine generate."""
 
 import asyncio
+import contextlib
 import logging
 
 import grpc
 
 from decode_worker.receiver import Receiver
 from phasesplit.core.events import EndReason, Job
+from phasesplit.core.sampling import Sampled
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.sequence import Sequence
 from phasesplit.rpc.channels import open_worker_channel
@@ -43,11 +45,8 @@ class DecodeService:
             async with asyncio.TaskGroup() as group:
                 for stripe in range(stripes):
                     # Layers are dealt out in turn, so every stripe has work from the start.
-                    receiver = Receiver(
-                        self._engine, sequence, range(stripe, shape.layers, stripes)
-                    )
-                    channel = self._channel(sequence.job.kv_source, stripe)
-                    first_token = group.create_task(receiver.fetch(channel, self._access.metadata))
+                    layers = range(stripe, shape.layers, stripes)
+                    first_token = group.create_task(self._fetch(sequence, layers))
         except ExceptionGroup as failures:
             # Whatever went wrong, the job must end, or its request would wait for ever.
             error = failures.exceptions[0]
@@ -56,6 +55,16 @@ class DecodeService:
                 _log.exception("Fetching KV failed")
         else:
             scheduler.receive_kv(sequence, first_token.result(), kv_bytes)
+
+    async def _fetch(self, sequence: Sequence, layers: range) -> Sampled:
+        channel, metadata = (
+            self._channel(sequence.job.kv_source, layers.start),
+            self._access.metadata,
+        )
+        # The sender still holds the KV, so a second try costs far less than computing it again.
+        with contextlib.suppress(TransferError):
+            return await Receiver(self._engine, sequence, layers).fetch(channel, metadata)
+        return await Receiver(self._engine, sequence, layers).fetch(channel, metadata)
 
     def _channel(self, address: str, stripe: int) -> grpc.aio.Channel:
         if (address, stripe) not in self._channels:

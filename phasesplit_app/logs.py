@@ -20,6 +20,7 @@ class _DroppingHandler(QueueHandler):
 
 def configure_logging() -> None:
     logging.basicConfig(stream=sys.stderr, format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("phasesplit.client").setLevel(logging.INFO)
     requests = logging.getLogger("phasesplit.requests")
     if not requests.handlers:
         lines: Queue[logging.LogRecord] = Queue(_MAX_UNWRITTEN_LINES)

@@ -1,6 +1,7 @@
 """A worker: one engine behind both services, so that its role is only a label in the router."""
 
 import asyncio
+import logging
 import os
 import secrets
 import sys
@@ -8,8 +9,10 @@ import sys
 import grpc
 
 from decode_worker.service import DecodeService
+from phasesplit.core.errors import first_line
 from phasesplit.core.events import Cancel
 from phasesplit.engine.engine import Engine
+from phasesplit.engine.watchdog import EngineHung
 from phasesplit.rpc.channels import open_server
 from phasesplit.rpc.credentials import WorkerAccess
 from phasesplit.rpc.guard import Guard, Lock
@@ -19,6 +22,9 @@ from prefill_worker.service import PrefillService
 
 # By default a thread may keep the GIL for 5 ms, which is a whole step on a GPU.
 _GIL_TURN_S = 0.0005
+_HEARTBEAT_S = 0.5
+
+_log = logging.getLogger(__name__)
 
 LinkContext = grpc.aio.ServicerContext[worker_pb2.Commands, worker_pb2.WorkerMessage]
 
@@ -45,6 +51,15 @@ class Worker:
         finally:
             await self._server.stop(None)
             await self._decode.close()
+
+    async def run_or_exit(self) -> None:
+        """End the process if the engine fails, so that whatever runs it starts a fresh one."""
+        try:
+            await self.run()
+        except Exception as error:
+            is_hung = isinstance(error, EngineHung)
+            _log.error("The worker is exiting: %s", first_line(error), exc_info=not is_hung)
+            os._exit(1)  # An orderly exit would wait for the engine's thread.
 
     async def Link(self, commands: object, context: LinkContext) -> None:
         await context.write(worker_pb2.WorkerMessage(hello=self._hello()))
@@ -84,7 +99,7 @@ class Worker:
 
     async def _report(self, context: LinkContext) -> None:
         while True:
-            report = encode_report(await self.engine.next_report())
+            report = encode_report(await self.engine.next_report(_HEARTBEAT_S))
             await context.write(worker_pb2.WorkerMessage(report=report))
 
     def _hello(self) -> worker_pb2.Hello:

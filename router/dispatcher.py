@@ -27,8 +27,12 @@ from router.policy import Placement, Policy
 from router.request import Attempt, Request
 
 MAX_QUEUED = 1024
-MAX_FAILURES = 5
-STRANDED_FOR_S = 60.0
+MAX_CRASHES = 5
+SUSPECT_AFTER_CRASHES = 2
+HEADWAY_TOKENS = 16
+"""A request that gets this far in one attempt did not cause the crashes before it."""
+STRANDED_FOR_S = 900.0
+CUT_OFF_FOR_S = 30.0
 
 _log = logging.getLogger(__name__)
 
@@ -55,6 +59,7 @@ class Dispatcher:
         self._clock_s = clock_s
         self._attempt_ids = itertools.count(first_attempt_id)
         self._max_queued = max_queued
+        self._suspect: Request | None = None
 
     def check_room(self) -> None:
         if len(self.queue) >= self._max_queued:
@@ -62,8 +67,10 @@ class Dispatcher:
 
     def submit(self, request: Request) -> None:
         """The caller has checked for room, once for all the choices of a call."""
+        if request.finish_reason:
+            return  # It was resumed after its last token.
         request.enter("queue_s", self._clock_s())
-        self.queue.append(request)
+        (self.queue.appendleft if request.tokens else self.queue.append)(request)
         self._dispatch()
 
     def cancel(self, request: Request) -> None:
@@ -81,18 +88,20 @@ class Dispatcher:
         for request in self.active.values():
             if request.attempt and worker in request.attempt.holders:
                 request.attempt.holders.remove(worker)
-        self.evict(worker, failure=f"the link to {name} closed")
+        self.evict(worker, crashed=True)
 
     def set_draining(self, worker: WorkerLoad, draining: bool) -> None:
         worker.draining = draining
         self._dispatch()
 
-    def evict(self, worker: WorkerLoad, failure: str = "") -> None:
+    def evict(self, worker: WorkerLoad, crashed: bool = False) -> None:
         """Resubmit every request that still needs this worker."""
         # Youngest first, so that the oldest ends up at the head of the queue.
         for request in reversed(list(self.active.values())):
-            if request.attempt and request.attempt.needs(worker):
-                self._recover(request, failure)
+            if (attempt := request.attempt) and attempt.needs(worker):
+                computing = attempt.prefill if request.stage == "prefill_s" else attempt.decode
+                request.crashes += crashed and worker is computing
+                self._recover(request)
         self._dispatch()
 
     def uses(self, worker: WorkerLoad) -> bool:
@@ -107,9 +116,12 @@ class Dispatcher:
                 self._handle(request, worker, event)
         self._dispatch()
 
-    def fail_stranded(self) -> None:
-        """Fail the requests that no connected worker has been able to serve for too long."""
+    def tick(self) -> None:
+        """Give broken pairs another try, and fail what has had no worker for too long."""
         now_s, capacity_tokens = self._clock_s(), self.ledger.capacity_tokens
+        for worker in self.ledger.workers.values():
+            cuts = worker.cut_off_until_s.items()
+            worker.cut_off_until_s = {peer: until_s for peer, until_s in cuts if until_s > now_s}
         for request in list(self.queue):
             if request.demand.total_tokens <= capacity_tokens:
                 request.stranded_since_s = None
@@ -124,7 +136,9 @@ class Dispatcher:
         index = 0
         while index < len(self.queue):
             request = self.queue[index]
-            if placement := self._policy(self.ledger, request.demand):
+            if self._must_wait_its_turn(request):
+                index += 1
+            elif placement := self._policy(self.ledger, request.demand):
                 del self.queue[index]
                 self._begin(request, placement)
             elif request.demand.total_tokens > self.ledger.capacity_tokens > 0:
@@ -132,7 +146,15 @@ class Dispatcher:
             else:
                 break
 
+    def _must_wait_its_turn(self, request: Request) -> bool:
+        """Suspects run one at a time, so that only the guilty one uses up its tries."""
+        suspect = self._suspect
+        is_taken = suspect and suspect.stage not in (None, "queue_s") and _is_suspect(suspect)
+        return bool(is_taken) and _is_suspect(request)
+
     def _begin(self, request: Request, placement: Placement) -> None:
+        if _is_suspect(request):
+            self._suspect = request
         generated_ids = [token.token_id for token in request.tokens]
         attempt = request.attempt = Attempt(next(self._attempt_ids), *placement, generated_ids)
         self.active[attempt.id] = request
@@ -164,6 +186,8 @@ class Dispatcher:
             case Token() if event.position == len(request.tokens):
                 request.tokens.append(event.sampled)
                 request.finish_reason = event.finish_reason
+                if len(request.tokens) - len(attempt.generated_ids) == HEADWAY_TOKENS:
+                    request.crashes = 0
                 if event.finish_reason:
                     self._stop(request)
                 elif request.stage == "prefill_s":
@@ -183,21 +207,25 @@ class Dispatcher:
                 elif event.reason == EndReason.REJECTED:
                     problem = f"The reply's format cannot be followed: {event.detail}"
                     self._fail(request, InvalidRequest(problem))
-                elif event.reason == EndReason.PREEMPTED:
-                    self._recover(request)
                 else:
-                    self._recover(request, f"{worker.name}: {event.detail or event.reason.name}")
+                    if event.reason == EndReason.TRANSFER_FAILED:
+                        request.failed_transfers += 1
+                        self._route_around(attempt, event.detail)
+                    self._recover(request)
 
-    def _recover(self, request: Request, failure: str = "") -> None:
+    def _route_around(self, attempt: Attempt, cause: str) -> None:
+        prefill, decode = attempt.prefill, attempt.decode
+        if prefill not in decode.cut_off_until_s:
+            _log.warning("%s cannot fetch KV from %s: %s", decode.name, prefill.name, cause)
+        decode.cut_off_until_s[prefill] = self._clock_s() + CUT_OFF_FOR_S
+
+    def _recover(self, request: Request) -> None:
         request.recoveries += 1
         self.recoveries += 1
-        if failure:
-            request.failures += 1
-            _log.warning("A request's attempt %d failed: %s", request.recoveries, failure)
-        if request.failures < MAX_FAILURES:
+        if request.crashes < MAX_CRASHES:
             self._requeue(request)
         else:
-            reason = f"The request failed {MAX_FAILURES} times. The last cause: {failure}."
+            reason = f"{MAX_CRASHES} workers in a row were lost while computing this request."
             self._fail(request, Unavailable(reason))
 
     def _requeue(self, request: Request) -> None:
@@ -226,3 +254,7 @@ class Dispatcher:
         if worker in attempt.holders:
             attempt.holders.remove(worker)
             self._send(worker.name, Cancel(attempt.id))
+
+
+def _is_suspect(request: Request) -> bool:
+    return request.crashes >= SUSPECT_AFTER_CRASHES

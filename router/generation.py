@@ -38,6 +38,8 @@ class Generation:
         arrived_s: float,
     ) -> None:
         self.request = Request(valid.prompt_ids, valid.sampling, self._on_change)
+        self.request.resume_after(valid.generated_ids)
+        self._resumed_tokens = len(valid.generated_ids)
         self.read_tokens = 0
         self.finish_reason: FinishReason | None = None
         """Set with the last piece."""
@@ -63,8 +65,12 @@ class Generation:
     async def pieces(self) -> AsyncIterator[Piece]:
         request = self.request
         while not self.finish_reason:
-            if self.read_tokens < len(request.tokens):
-                yield self._next_piece()
+            if self.read_tokens < self._resumed_tokens:
+                # The caller has these. Reading them again restores the text that was held back.
+                self._next_piece(min(self._resumed_tokens - self.read_tokens, _MAX_PIECE_TOKENS))
+                await asyncio.sleep(0)
+            elif self.read_tokens < len(request.tokens):
+                yield self._next_piece(_MAX_PIECE_TOKENS)
             elif request.error:
                 raise request.error
             else:
@@ -111,9 +117,9 @@ class Generation:
         else:
             monitor.token_gap_s.observe(waited_s)
 
-    def _next_piece(self) -> Piece:
+    def _next_piece(self, most_tokens: int) -> Piece:
         start, text = self.read_tokens, ""
-        for token in self.request.tokens[start : start + _MAX_PIECE_TOKENS]:
+        for token in self.request.tokens[start : start + most_tokens]:
             text += self._read(token)
             if self.finish_reason:
                 self._dispatcher.cancel(self.request)

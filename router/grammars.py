@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import xxhash
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 from pydantic_core import from_json
 
 from phasesplit.core.errors import InvalidRequest
@@ -31,12 +31,18 @@ def grammar_of(options: Options) -> str:
             schema = from_json(options.json_schema, allow_inf_nan=False)
         except ValueError as error:
             raise InvalidRequest(f"The schema is not JSON: {error}.") from None
-        return LLMatcher.grammar_from_lark(f"start: {json_rule(schema)}")
+        return from_rules(f"start: {json_rule(schema)}")
     if has_regex:
-        return LLMatcher.grammar_from_regex(options.regex)
+        return from_rules(f"start: /{regex_to_lark(options.regex)}/")
     if options.choice:
-        return LLMatcher.grammar_from_lark("start: " + " | ".join(map(literal, options.choice)))
+        # As one terminal, since a rule may have only 2,000 alternatives.
+        return from_rules("start: CHOICE", "CHOICE: " + " | ".join(map(literal, options.choice)))
     return ""
+
+
+def from_rules(*rules: str) -> str:
+    # Forced text would be tokenized, and any that spells a special token would become that token.
+    return LLMatcher.grammar_from_lark("\n".join(['%llguidance {"no_forcing": true}', *rules]))
 
 
 def literal(text: str) -> str:
@@ -83,6 +89,7 @@ class GrammarChecker:
         if error := await asyncio.get_running_loop().run_in_executor(self._threads, first_error):
             # The library follows the cause with a listing of the grammar.
             cause = " ".join(error[:2000].partition("   1 | ")[0].split())[:300]
+            cause = "oneOf cannot be enforced. Use anyOf." if "coerce_one_of" in cause else cause
             raise InvalidRequest(f"The reply's format cannot be used: {cause}")
         if len(self._good) == _REMEMBERED:
             self._good.clear()

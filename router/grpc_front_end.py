@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 import grpc
 
 from phasesplit.rpc.link_messages import encode_logprob
-from phasesplit.rpc.status_codes import errors_as_status
+from phasesplit.rpc.status_codes import FINAL_KEY, errors_as_status
 from phasesplit.v1.inference_pb2 import (
     GenerateRequest,
     GenerateResponse,
@@ -27,9 +27,14 @@ class GrpcFrontEnd:
         request: GenerateRequest,
         context: grpc.aio.ServicerContext[GenerateRequest, GenerateResponse],
     ) -> None:
+        async def send(response: GenerateResponse) -> None:
+            if response.HasField("started"):
+                context.set_trailing_metadata(((FINAL_KEY, "1"),))
+            await context.write(response)
+
         # gRPC cancels this coroutine when the caller leaves or its deadline passes.
         async with errors_as_status(context):
-            await self.generate(request, context.write)
+            await self.generate(request, send)
 
     async def Status(self, request: StatusRequest, context: object) -> StatusResponse:
         return self._service.status()
@@ -38,7 +43,8 @@ class GrpcFrontEnd:
         self, request: GenerateRequest, send: Callable[[GenerateResponse], Awaitable[object]]
     ) -> None:
         with self._service.call("grpc") as call:
-            await self._service.start(call, [_prompt(request)], Ask(request.options))
+            ask = Ask(request.options, generated_ids=request.generated_ids)
+            await self._service.start(call, [_prompt(request)], ask)
             (generation,) = call.generations
             started = Started(seed=generation.request.sampling.seed, request_id=call.id)
             await send(GenerateResponse(started=started))

@@ -29,6 +29,8 @@ class WorkerLoad:
     """By attempt, until the worker accepts or refuses it."""
     pending_prompt_tokens: dict[int, int] = field(default_factory=dict)
     """By attempt, until its first token."""
+    cut_off_until_s: dict["WorkerLoad", float] = field(default_factory=dict)
+    """The workers from which it has lately failed to fetch KV."""
 
     @property
     def claimed_blocks(self) -> int:

@@ -15,7 +15,8 @@ from router.dispatcher import Dispatcher
 from router.ledger import WorkerLoad
 from router.members import Listing, State
 
-_RETRY_AFTER_S = 0.25
+SILENT_FOR_S = 4.0
+_CHECK_EVERY_S = _RETRY_AFTER_S = 0.25
 _REFUSALS = {
     grpc.StatusCode.UNIMPLEMENTED: "it is not a phasesplit worker",
     grpc.StatusCode.UNAUTHENTICATED: "it has another cluster secret",
@@ -46,6 +47,7 @@ class Link:
         self._access = access
         self._objection_to = objection_to
         self._refused = False
+        self._silent_s = 0.0
         self._trouble = ""
         self._task = asyncio.create_task(self._stay_linked())
 
@@ -109,19 +111,29 @@ class Link:
         name, sizes = self.listing.name, (self.hello.total_blocks, self.hello.max_sequences)
         self.load = WorkerLoad(name, self.listing.role, self.listing.address, *sizes)
         self.load.draining = self.evict_at_s is not None
-        halves = [asyncio.create_task(self._write(call)), asyncio.create_task(self._read(messages))]
+        duties = (self._write(call), self._read(messages), self._listen_for_silence())
+        tasks = [asyncio.create_task(duty) for duty in duties]
         self._dispatcher.worker_joined(self.load)
         try:
-            await next(asyncio.as_completed(halves))
+            await next(asyncio.as_completed(tasks))
         finally:
-            for half in halves:
-                half.cancel()
+            for task in tasks:
+                task.cancel()
             self.load = None
             self._dispatcher.worker_left(name)
 
     async def _read(self, messages: AsyncIterator[worker_pb2.WorkerMessage]) -> None:
         async for message in messages:
+            self._silent_s = 0
             self._dispatcher.worker_reported(self.listing.name, decode_report(message.report))
+
+    async def _listen_for_silence(self) -> None:
+        # Checks are counted and not timed, or a router that had been frozen would blame them all.
+        self._silent_s = 0
+        while self._silent_s < SILENT_FOR_S:
+            await asyncio.sleep(_CHECK_EVERY_S)
+            self._silent_s += _CHECK_EVERY_S
+        self._note(f"it has been silent for {SILENT_FOR_S:g} s", refused=False)
 
     async def _write(self, call: Call) -> None:
         commands: list[Command] = []  # The first message is empty, and claims the worker.

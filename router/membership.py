@@ -70,7 +70,7 @@ class Membership:
                 self.drain(name, DRAIN_GRACE_S)
             if link.load and link.evict_at_s is not None and time.monotonic() >= link.evict_at_s:
                 self.dispatcher.evict(link.load)
-        self.dispatcher.fail_stranded()
+        self.dispatcher.tick()
 
     def _can_spare(self, link: Link) -> bool:
         others = (

@@ -13,6 +13,7 @@ class Demand(NamedTuple):
     """The tokens to prefill."""
     total_tokens: int
     """The length that the request may reach."""
+    may_split: bool = True
 
 
 class Placement(NamedTuple):
@@ -33,17 +34,19 @@ def place_static(ledger: Ledger, demand: Demand) -> Placement | None:
     def kv_in_use(worker: WorkerLoad) -> float:
         return worker.claimed_blocks / worker.total_blocks
 
-    prefill = min(
+    prefillers = sorted(
         with_room(ledger.prefill_pool, demand.known_tokens),
         key=lambda worker: (sum(worker.pending_prompt_tokens.values()), kv_in_use(worker)),
-        default=None,
     )
-    if prefill and demand.total_tokens == demand.known_tokens + 1:
-        return Placement(prefill, prefill)  # The first token is the last.
-    decoders = with_room(ledger.decode_pool, demand.total_tokens)
-    if not prefill or not decoders:
+    if prefillers and demand.total_tokens == demand.known_tokens + 1:
+        return Placement(prefillers[0], prefillers[0])  # The first token is the last.
+    decoders = sorted(with_room(ledger.decode_pool, demand.total_tokens), key=kv_in_use)
+    if not prefillers or not decoders:
         return None
-    decode = min(decoders, key=kv_in_use)
+    pairs = ((p, d) for p in prefillers for d in decoders if p not in d.cut_off_until_s)
+    if not (demand.may_split and (pair := next(pairs, None))):
+        return Placement(decoders[0], decoders[0])  # With no way to move KV, one does both.
+    prefill, decode = pair
     # Moving KV from one mixed worker to another would keep no phase apart from the other.
     if decode.role == Role.MIXED and prefill in decoders:
         decode = prefill

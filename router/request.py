@@ -1,6 +1,6 @@
 """A request's state in the router, across all its attempts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,6 +10,8 @@ from router.ledger import WorkerLoad
 from router.policy import Demand
 
 Stage = Literal["queue_s", "prefill_s", "transfer_s", "decode_s"]
+
+_MAX_FAILED_TRANSFERS = 2
 
 
 @dataclass(eq=False)
@@ -24,7 +26,9 @@ class Request:
     attempt: "Attempt | None" = None
     """The latest, which may be over."""
     recoveries: int = 0
-    failures: int = 0
+    crashes: int = 0
+    """Of workers that were computing it, since it last made headway."""
+    failed_transfers: int = 0
     seconds_in: dict[Stage, float] = field(default_factory=dict)
     stage: Stage | None = None
     stage_began_s: float = 0.0
@@ -33,7 +37,13 @@ class Request:
     @property
     def demand(self) -> Demand:
         prompt_tokens = len(self.prompt_ids)
-        return Demand(prompt_tokens + len(self.tokens), prompt_tokens + self.sampling.max_tokens)
+        lengths = (prompt_tokens + len(self.tokens), prompt_tokens + self.sampling.max_tokens)
+        return Demand(*lengths, may_split=self.failed_transfers < _MAX_FAILED_TRANSFERS)
+
+    def resume_after(self, token_ids: Sequence[int]) -> None:
+        self.tokens = [Sampled(token_id) for token_id in token_ids]
+        if token_ids:
+            self.finish_reason = self.sampling.finish_reason(token_ids[-1], len(token_ids) - 1)
 
     def enter(self, stage: Stage | None, now_s: float) -> None:
         if self.stage:

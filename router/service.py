@@ -1,6 +1,5 @@
 """What the router does for a caller, whichever front end the caller came through."""
 
-import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -48,14 +47,12 @@ class RouterService:
         limits = (self.membership.max_model_len, dispatcher.peak_capacity_tokens)
         tokenizer = encoder.tokenizer if encoder else None
         requests = await self.validator.validate(prompts, ask, *limits)
-        dispatcher.check_room()
+        dispatcher.check_room()  # Nothing is awaited from here on, so no other call can slip in.
         for valid in requests:
             call.prompt_tokens += len(valid.prompt_ids)
             for choice in range(choices):
                 seed = (valid.sampling.seed + choice + 2**63) % 2**64 - 2**63
                 own = replace(valid, sampling=replace(valid.sampling, seed=seed))
-                if call.generations:
-                    await asyncio.sleep(0)  # Many choices must not pause the other streams.
                 call.start(Generation(own, dispatcher, tokenizer, self.monitor, call.began_s))
 
     def status(self) -> StatusResponse:

@@ -43,6 +43,8 @@ class Ask:
     prompt_logprobs: int | None = None
     grammar: str = ""
     add_special_tokens: bool = True
+    generated_ids: Sequence[int] = ()
+    """What a caller who resumes has already."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class ValidRequest:
     stop: tuple[str, ...]
     continues_prompt: bool
     """False for a chat, whose reply is a text of its own."""
+    generated_ids: Sequence[int]
 
 
 class Validator:
@@ -66,7 +69,10 @@ class Validator:
         self, prompts: Sequence[Prompt], ask: Ask, context_tokens: int, capacity_tokens: int
     ) -> list[ValidRequest]:
         limits = (context_tokens, capacity_tokens)
-        if ask.options.ByteSize() + sum(map(_size, prompts)) <= _INLINE_SIZE:
+        if (
+            ask.options.ByteSize() + len(ask.generated_ids) + sum(map(_size, prompts))
+            <= _INLINE_SIZE
+        ):
             requests = self._validate(prompts, ask, *limits)
         else:
             requests = await asyncio.to_thread(self._validate, prompts, ask, *limits)
@@ -112,11 +118,17 @@ class Validator:
                     f"make {len(prompt_ids) + max_tokens}, but {limit} holds {limit_tokens}."
                 )
             _check_range("min_tokens", options.min_tokens, 0, max_tokens)
+            _check_range("The number of generated_ids", len(ask.generated_ids), 0, max_tokens)
+            self._check_token_ids("generated_ids", ask.generated_ids)
             seed = options.seed if options.HasField("seed") else secrets.randbits(53)
             own = replace(sampling, max_tokens=max_tokens, seed=seed)
             # A grammar has seen a SentencePiece reply's leading space, so the text must keep it.
             continues_prompt = bool(sampling.grammar) or not isinstance(prompt, Conversation)
-            requests.append(ValidRequest(prompt_ids, own, tuple(options.stop), continues_prompt))
+            requests.append(
+                ValidRequest(
+                    prompt_ids, own, tuple(options.stop), continues_prompt, ask.generated_ids
+                )
+            )
         return requests
 
     def _sampling(self, ask: Ask) -> Sampling:
@@ -129,10 +141,9 @@ class Validator:
         for name, value in values.items():
             _check_range(name, value, *_RANGES[name])
         values["top_k"] = max(values.get("top_k", 0), 0)
-        grammar = grammar_of(options)
-        if grammar and ask.grammar:
-            raise InvalidRequest("A forced tool call cannot have a response format too.")
-        if (grammar := grammar or ask.grammar) and (options.ignore_eos or options.min_tokens):
+        if (grammar := ask.grammar or grammar_of(options)) and (
+            options.ignore_eos or options.min_tokens
+        ):
             raise InvalidRequest(
                 "Structured output ends when it is whole, so it takes no ignore_eos or min_tokens."
             )

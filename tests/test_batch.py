@@ -41,9 +41,9 @@ def answer(cluster, source, output, model="model", callers=None):
     [
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "  \n\n\t\n").rstrip(),
-        CLEAN.replace("\n", ",\n"),
+        "[\n" + CLEAN.replace("\n", ",\n") + "]",
         CLEAN.replace("custom_id", "Custom ID").replace("url", "URL").replace("POST", "post"),
-        CLEAN.replace('"method": "POST", ', "").replace("/v1", "v1"),
+        CLEAN.replace('"method": "POST", ', "").replace("/v1", ""),
     ],
     ids=["Windows", "empty lines", "commas", "letter case", "shorthand"],
 )
@@ -88,7 +88,7 @@ def test_a_bad_line_gets_an_error_with_its_number_and_the_rest_are_answered(spli
 def test_a_file_with_no_request_is_refused(files, content):
     files[0].write_text(content)
     with pytest.raises(FileError, match=r"no request|No line is a request"):
-        count_entries(files[0])
+        count_entries(files[0], ["model"])
 
 
 def test_output_cut_at_any_byte_resumes_with_no_line_lost_or_doubled(split, tiny, files):
@@ -155,6 +155,9 @@ def test_mistakes_are_reported_before_a_server_starts(files):
     command = ("batch", "no-model", "--input", source, "--output")
 
     assert_short_error(phasesplit(*command, source), "already uses it")
+    source.write_text(CLEAN.replace('"body": {', '"body": {"model": "gpt", '))
+    assert_short_error(phasesplit(*command, output), "asks for 'gpt'.*--served-model-name")
+    source.write_text(CLEAN)
     with Results(output):
         assert_short_error(phasesplit(*command, output), "another job is writing")
 

@@ -97,7 +97,7 @@ def test_a_refusal_cancels_the_other_half_and_costs_the_request_nothing():
     )
     harness.report("decode-0", token(0, 1, 66))  # From an attempt that is over.
     assert harness.sent[-1][1].generated_ids == [41]
-    assert (len(request.tokens), request.recoveries, request.failures) == (1, 0, 0)
+    assert (len(request.tokens), request.recoveries, request.crashes) == (1, 0, 0)
 
 
 def test_losing_the_prefill_worker_after_the_hand_off_changes_nothing():
@@ -123,11 +123,11 @@ def test_the_queue_is_bounded_and_a_large_request_is_not_overtaken():
 def test_each_outage_gets_the_whole_wait():
     harness = Harness()
     request = harness.submit()
-    harness.dispatcher.fail_stranded()
+    harness.dispatcher.tick()
     harness.join("mixed-0")
     harness.now_s = 2 * STRANDED_FOR_S
     harness.dispatcher.worker_left("mixed-0")
-    harness.dispatcher.fail_stranded()
+    harness.dispatcher.tick()
     assert request.error is None
 
 
@@ -137,6 +137,6 @@ def test_a_request_with_no_worker_large_enough_lets_others_pass_and_fails_in_the
     assert small.attempt
     for harness.now_s in (0, STRANDED_FOR_S - 1, STRANDED_FOR_S):
         assert large.error is None
-        harness.dispatcher.fail_stranded()
+        harness.dispatcher.tick()
     assert isinstance(large.error, Unavailable)
     assert not harness.dispatcher.queue

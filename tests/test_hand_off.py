@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -10,13 +11,14 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from decode_worker import receiver
-from phasesplit import InvalidRequest, Unavailable
+from phasesplit import InvalidRequest
 from phasesplit.core.errors import StartupError
 from phasesplit.engine.runtime import Runtime
 from phasesplit.engine.settings import Dtype
 from phasesplit.rpc.kv_frames import KV_METHOD, KV_SERVICE, Kind, decode_frame
 from phasesplit.v1.worker_pb2 import FetchKvRequest
 from prefill_worker import service as prefill_service
+from router.dispatcher import CUT_OFF_FOR_S
 from tests.support.checkpoints import edit_json, random_prompt, write_checkpoint
 from tests.support.cluster import Cluster, eventually, run
 from tests.support.proxy import KvProxy, Pause
@@ -64,16 +66,27 @@ def test_a_bad_frame_is_detected_and_the_request_still_matches(tiny, monkeypatch
     with Cluster(tiny) as cluster, KvProxy(cluster, tamper):
         reply = cluster.client.generate(PROMPT, max_tokens=20, **GREEDY)
     assert reply.token_ids == tiny.greedy(PROMPT, 20)
-    assert reply.route.recoveries == 1
+    assert (reply.route.recoveries, next(frames) > 3) == (0, True), "it was not fetched again"
 
 
-def test_a_transfer_that_always_fails_ends_in_an_error_that_names_the_cause(tiny):
+@pytest.mark.parametrize(("prefill", "way_around"), [(2, "prefill-1"), (1, "decode-0")])
+def test_a_broken_pair_is_routed_around_and_later_tried_again(tiny, caplog, prefill, way_around):
     async def corrupt(frame, data, attempt):
-        return [flip(data, -1)]
+        return [data if is_mended else flip(data, -1)]
 
-    with Cluster(tiny) as cluster, KvProxy(cluster, corrupt):
-        with pytest.raises(Unavailable, match=r"failed 5 times.*checksum"):
-            cluster.client.generate(PROMPT, max_tokens=20, **GREEDY)
+    def route():
+        reply = cluster.client.generate(PROMPT, max_tokens=20, **GREEDY)
+        assert reply.token_ids == expected
+        return reply.route.prefill_worker, reply.route.recoveries
+
+    expected, is_mended = tiny.greedy(PROMPT, 20), False
+    with Cluster(tiny, prefill) as cluster, KvProxy(cluster, corrupt):
+        for name in list(cluster.dispatcher.ledger.workers)[:-1]:  # Ties go to the first.
+            cluster.dispatcher.ledger.workers[name] = cluster.dispatcher.ledger.workers.pop(name)
+        assert [route(), route()] == [(way_around, 1), (way_around, 0)]
+        assert "decode-0 cannot fetch KV from prefill-0: a frame failed its checksum" in caplog.text
+        is_mended, cluster.dispatcher._clock_s = True, lambda: time.monotonic() + CUT_OFF_FOR_S
+        eventually(lambda: route() == ("prefill-0", 0))
 
 
 def test_a_stalled_transfer_is_abandoned_but_a_slow_prefill_is_not(tiny, monkeypatch):
@@ -85,7 +98,8 @@ def test_a_stalled_transfer_is_abandoned_but_a_slow_prefill_is_not(tiny, monkeyp
         return [arguments[1]] if pause.held else await pause(*arguments)
 
     with Cluster(tiny) as cluster, KvProxy(cluster, stall_once):
-        assert cluster.client.generate(PROMPT, max_tokens=9, **GREEDY).route.recoveries == 1
+        assert cluster.client.generate(PROMPT, max_tokens=9, **GREEDY).route.kv_bytes
+        assert pause.held
         cluster.gates["prefill-0"].close()
         threading.Timer(2.5, cluster.gates["prefill-0"].open).start()
         assert cluster.client.generate(PROMPT, max_tokens=9, **GREEDY).route.recoveries == 0
@@ -225,12 +239,12 @@ def test_a_worker_that_differs_is_refused_with_the_fields_name(tiny, tmp_path, f
         assert cluster.client.generate([5], max_tokens=3).route.decode_worker == "decode-0"
 
 
-def test_kv_from_a_worker_with_another_fingerprint_is_not_used(tiny):
+def test_kv_from_a_worker_with_another_fingerprint_is_not_used(tiny, caplog):
     with Cluster(tiny) as cluster:
         sender = cluster.workers["prefill-0"].engine
         sender.fingerprint = {**sender.fingerprint, "dtype": "float16"}
-        with pytest.raises(Unavailable, match="another model: dtype is float16"):
-            cluster.client.generate(PROMPT, max_tokens=20, **GREEDY)
+        assert cluster.client.generate(PROMPT, max_tokens=20, **GREEDY).route.kv_bytes == 0
+    assert "another model: dtype is float16" in caplog.text
 
 
 @pytest.mark.parametrize("pools", [(1, 1, 0), (0, 0, 2), (1, 0, 1), (0, 1, 1), (1, 1, 2)])

@@ -84,6 +84,21 @@ def test_echo_scores_the_prompt_across_chunks(openai, tiny, max_tokens):
     assert reply.usage.completion_tokens == max_tokens
 
 
+def test_echoed_offsets_point_into_the_text(openai, tiny):
+    (choice,) = openai.completions.create(
+        model=str(tiny), prompt="the cat", echo=True, logprobs=0, logit_bias=LETTERS
+    ).choices
+
+    placed = list(zip(choice.logprobs.text_offset, choice.logprobs.tokens, strict=True))
+    assert all(choice.text.startswith(token, offset) for offset, token in placed[2:])
+
+
+def test_too_many_logprobs_for_one_body_must_be_streamed(openai, tiny, monkeypatch):
+    monkeypatch.setattr("router.http.openai_api.MAX_WHOLE_LOGPROBS", 100)
+    with pytest.raises(BadRequestError, match="over 100 log-probabilities"):
+        openai.completions.create(model=str(tiny), prompt=[5] * 50, echo=True, logprobs=2)
+
+
 def test_logprobs_go_to_the_one_that_asked_with_an_entry_for_each_token(
     split, openai, tiny, tokenizer
 ):

@@ -138,7 +138,7 @@ def test_a_job_serves_scales_drains_survives_restarts_and_stops_gently(ray_clust
     def admin(*arguments):
         return phasesplit(*arguments, "--address", address, *keys[2:])
 
-    with Client(address, api_key=API_KEY) as client:
+    with Client(address, api_key=API_KEY, resume_for=200) as client:
 
         def processes():
             return {each.name: psutil.Process(each.pid) for each in client.status().workers}
@@ -163,13 +163,11 @@ def test_a_job_serves_scales_drains_survives_restarts_and_stops_gently(ray_clust
         eventually(lambda: sum(map(is_alive, four.values())) == 2)
         assert_short_error(admin("scale", "--decode", 0), "no worker to decode")
 
-        def serves():
-            with contextlib.suppress(Unavailable):
-                return client.generate([5], max_tokens=9, **GREEDY).token_ids == tiny.greedy([5], 9)
-
-        ray_cluster.router().kill()
-        four["decode-1"].kill()
-        eventually(serves, timeout_s=120)
+        frozen = [ray_cluster.router(), four["decode-1"]]
+        with steady_load(client, tiny):
+            for process in frozen:
+                process.suspend()
+            eventually(lambda: not any(map(is_alive, frozen)), timeout_s=120)
 
         last = [*processes().values(), ray_cluster.router()]
         decoder = processes()["decode-1"]

@@ -53,6 +53,15 @@ def test_a_regex_and_a_choice(split, seed):
     assert split.client.generate("a", choice=choices, seed=seed).text in choices
 
 
+def test_text_that_spells_a_special_token_and_thousands_of_choices(split):
+    text, labels = "a</s>/b", [f"label {number}" for number in range(5000)]
+
+    assert split.client.generate("a", choice=[text]).text == text
+    assert split.client.generate("a", regex=text).text == text
+    assert json.loads(split.client.generate("a", json_schema={"const": text}).text) == text
+    assert split.client.generate("a", choice=labels).text in labels
+
+
 def test_greedy_takes_the_likeliest_token_that_is_allowed(split, tiny):
     digits = range(3 + ord("0"), 3 + ord("9") + 1)
     allowed = {"prefix_allowed_tokens_fn": lambda *_: list(digits)}

@@ -51,6 +51,8 @@ SCRIPTS = {
         "",
         [("time", {"a": 1})],
     ),
+    "a brace left out": (f"{hermes(*BOTH[0]).replace(']}}', ']}')}{hermes(*BOTH[1])}", "", BOTH),
+    "JSON about a function": ('{"name": "time", "is": 1}', '{"name": "time", "is": 1}', []),
     "an unknown function": (hermes("rm", {}), hermes("rm", {}), []),
     "other JSON": ('{"name": "Ada"} and 1 < 2 <tool', '{"name": "Ada"} and 1 < 2 <tool', []),
 }
@@ -139,6 +141,13 @@ def test_a_forced_call_is_valid_on_a_random_model(openai, tiny, name, seed):
 def test_forcing_a_function_that_is_not_offered_is_refused(openai, tiny):
     with pytest.raises(BadRequestError, match="not in tools"):
         openai.chat.completions.create(model=str(tiny), messages=ASK, tool_choice="required")
+
+
+def test_a_format_that_would_rule_out_every_call_is_refused(openai, tiny):
+    with pytest.raises(BadRequestError, match="tool_choice can only be"):
+        openai.chat.completions.create(
+            model=str(tiny), messages=ASK, tools=TOOLS, response_format={"type": "json_object"}
+        )
 
 
 @pytest.mark.parametrize("has_tool_template", [False, True])

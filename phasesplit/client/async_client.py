@@ -7,11 +7,11 @@ from typing import Any, Self, Unpack
 
 import grpc
 
-from phasesplit.client.connection import Connection, Tls
+from phasesplit.client.connection import RESUME_FOR_S, Connection, Tls
+from phasesplit.client.exchange import Exchange
 from phasesplit.client.replies import (
     Chunk,
     Reply,
-    ReplyBuilder,
     Status,
     decode_status,
     typed_errors,
@@ -20,7 +20,6 @@ from phasesplit.client.requests import (
     Messages,
     Options,
     Prompt,
-    build_request,
     checked_timeout,
     require_messages,
 )
@@ -32,16 +31,15 @@ from phasesplit.v1.inference_pb2_grpc import InferenceStub
 class AsyncStream:
     """The chunks of one reply. Leaving a loop over it, or closing it, cancels the request."""
 
-    def __init__(self, call: Any, address: str) -> None:
-        self._call = call
-        self._address = address
-        self._builder = ReplyBuilder()
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+        self._call = exchange.open_call()
         self._closed = False
 
     @property
     def reply(self) -> Reply:
         """The whole reply, once the stream has been read to its end."""
-        return self._builder.reply()
+        return self._exchange.reply()
 
     async def aclose(self) -> None:
         self._closed = True
@@ -53,16 +51,23 @@ class AsyncStream:
                 yield chunk
 
     async def __anext__(self) -> Chunk:
-        try:
-            with typed_errors(self._address):
-                while not self._closed and (response := await self._call.read()):
-                    if chunk := self._builder.add(response):
-                        return chunk
-        except asyncio.CancelledError:
-            # gRPC raises this too when another task closes the stream during the wait.
-            task = asyncio.current_task()
-            if not self._closed or (task and task.cancelling()):
-                raise
+        while not self._closed:
+            try:
+                if not (response := await self._call.read()):
+                    break
+                if chunk := self._exchange.add(response):
+                    return chunk
+            except grpc.RpcError as error:
+                if self._exchange.is_finished:
+                    break
+                await asyncio.sleep(self._exchange.pause_after(error))
+                self._call = self._exchange.open_call()
+            except asyncio.CancelledError:
+                # gRPC raises this too when another task closes the stream during the wait.
+                task = asyncio.current_task()
+                if not self._closed or (task and task.cancelling()):
+                    raise
+        self._call.cancel()
         raise StopAsyncIteration
 
     async def __aenter__(self) -> Self:
@@ -76,10 +81,18 @@ class AsyncClient:
     """A connection to a router. It belongs to the event loop in which it is first used."""
 
     def __init__(
-        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls = False
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        tls: Tls = False,
+        resume_for: float = RESUME_FOR_S,
     ) -> None:
-        """The key defaults to PHASESPLIT_API_KEY. `tls` is True, or a CA certificate's path."""
-        self._connection = Connection(address, api_key, tls)
+        """The key defaults to PHASESPLIT_API_KEY. `tls` is True, or a CA certificate's path.
+
+        A request waits up to `resume_for` seconds for a lost router, and then goes on where it was.
+        """
+        self._connection = Connection(address, api_key, tls, resume_for)
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
         """Continue a text or a list of token ids."""
@@ -91,11 +104,7 @@ class AsyncClient:
 
     def stream(self, prompt: Prompt | Messages, **options: Unpack[Options]) -> AsyncStream:
         """Send a text, token ids or messages, and read the reply as it is generated."""
-        timeout = checked_timeout(options.get("timeout"))
-        call = self._stub.Generate(
-            build_request(prompt, options), timeout=timeout, metadata=self._connection.metadata
-        )
-        return AsyncStream(call, self._connection.address)
+        return AsyncStream(Exchange(self._connection, self._stub, prompt, options))
 
     async def status(self, *, timeout: float | None = 10) -> Status:
         with typed_errors(self._connection.address):
@@ -104,9 +113,11 @@ class AsyncClient:
                 timeout=checked_timeout(timeout),
                 metadata=self._connection.metadata,
             )
+        self._connection.has_answered = True
         return decode_status(message)
 
     async def close(self) -> None:
+        self._connection.is_closed = True
         await self._channel.close()
 
     async def __aenter__(self) -> Self:

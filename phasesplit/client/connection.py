@@ -5,16 +5,22 @@ from pathlib import Path
 
 import grpc
 
+from phasesplit.client.requests import checked_timeout
 from phasesplit.core.errors import InvalidRequest, StartupError
 from phasesplit.rpc.channels import CHANNEL_OPTIONS
 from phasesplit.rpc.credentials import API_KEY_VARIABLE, bearer, read_authority, read_keys
 
 Tls = bool | str | os.PathLike[str]
+RESUME_FOR_S = 60.0
 
 
 class Connection:
-    def __init__(self, address: str, api_key: str | None, tls: Tls) -> None:
+    def __init__(
+        self, address: str, api_key: str | None, tls: Tls, resume_for_s: float = 0
+    ) -> None:
         self.address = address
+        self.resume_for_s = checked_timeout(resume_for_s, "resume_for") or 0
+        self.has_answered = self.is_closed = False
         self._credentials = None
         try:
             if api_key is None and os.environ.get(API_KEY_VARIABLE):

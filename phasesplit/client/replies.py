@@ -90,6 +90,14 @@ class ReplyBuilder:
         self._started = inference_pb2.Started()
         self._finished: inference_pb2.Finished | None = None
 
+    @property
+    def is_finished(self) -> bool:
+        return self._finished is not None
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [token_id for chunk in self._chunks for token_id in chunk.token_ids]
+
     def add(self, response: inference_pb2.GenerateResponse) -> Chunk | None:
         match response.WhichOneof("event"):
             case "chunk":
@@ -109,7 +117,7 @@ class ReplyBuilder:
             raise PhasesplitError("There is no reply until the stream has been read to its end.")
         return Reply(
             text="".join(chunk.text for chunk in chunks),
-            token_ids=[token_id for chunk in chunks for token_id in chunk.token_ids],
+            token_ids=self.token_ids,
             finish_reason=cast(FinishReason, finished.finish_reason),
             logprobs=[entry for chunk in chunks for entry in chunk.logprobs or ()] or None,
             seed=self._started.seed,
@@ -125,17 +133,21 @@ def decode_status(message: inference_pb2.StatusResponse) -> Status:
     return Status(message.model, message.queued, workers, message.vocab_size)
 
 
+def typed_error(error: grpc.RpcError, address: str) -> PhasesplitError:
+    kind, detail = ERROR_OF.get(error.code(), PhasesplitError), error.details()
+    if kind is Unavailable:
+        detail = f"The server at {address} is unavailable: {detail}"
+    elif kind is Timeout:
+        detail = "The request did not finish within its timeout."
+    return kind(detail)
+
+
 @contextmanager
 def typed_errors(address: str) -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
-        kind, detail = ERROR_OF.get(error.code(), PhasesplitError), error.details()
-        if kind is Unavailable:
-            detail = f"The server at {address} is unavailable: {detail}"
-        elif kind is Timeout:
-            detail = "The request did not finish within its timeout."
-        raise kind(detail) from None
+        raise typed_error(error, address) from None
 
 
 def _copy(record: type[Record], message: Any) -> Record:

@@ -61,11 +61,11 @@ def build_request(prompt: Prompt | Messages, options: Options) -> inference_pb2.
     return request
 
 
-def checked_timeout(timeout: float | None) -> float | None:
+def checked_timeout(timeout: float | None, name: str = "timeout") -> float | None:
     if timeout is None:
         return None
     if not isinstance(timeout, int | float) or math.isnan(timeout) or timeout < 0:
-        raise InvalidRequest(f"timeout is {timeout!r}. It must be 0 or more seconds, or None.")
+        raise InvalidRequest(f"{name} is {timeout!r}. It must be 0 or more seconds, or None.")
     # gRPC takes a deadline that overflows for one that has passed.
     return min(timeout, _MAX_TIMEOUT_S)
 

@@ -1,15 +1,16 @@
 """The blocking client."""
 
+import time
 from collections.abc import Iterator
-from typing import Any, Self, Unpack
+from typing import Self, Unpack
 
 import grpc
 
-from phasesplit.client.connection import Connection, Tls
+from phasesplit.client.connection import RESUME_FOR_S, Connection, Tls
+from phasesplit.client.exchange import Exchange
 from phasesplit.client.replies import (
     Chunk,
     Reply,
-    ReplyBuilder,
     Status,
     decode_status,
     typed_errors,
@@ -18,7 +19,6 @@ from phasesplit.client.requests import (
     Messages,
     Options,
     Prompt,
-    build_request,
     checked_timeout,
     require_messages,
 )
@@ -30,16 +30,15 @@ from phasesplit.v1.inference_pb2_grpc import InferenceStub
 class Stream:
     """The chunks of one reply. Leaving a loop over it, or closing it, cancels the request."""
 
-    def __init__(self, call: Any, address: str) -> None:
-        self._call = call
-        self._address = address
-        self._builder = ReplyBuilder()
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+        self._call = exchange.open_call()
         self._closed = False
 
     @property
     def reply(self) -> Reply:
         """The whole reply, once the stream has been read to its end."""
-        return self._builder.reply()
+        return self._exchange.reply()
 
     def close(self) -> None:
         self._closed = True
@@ -51,14 +50,17 @@ class Stream:
                 yield chunk
 
     def __next__(self) -> Chunk:
-        with typed_errors(self._address):
-            while not self._closed:
-                try:
-                    if chunk := self._builder.add(next(self._call)):
-                        return chunk
-                except grpc.RpcError:
-                    if not self._closed:  # Another thread may close it during the wait.
-                        raise
+        while not self._closed:
+            try:
+                if chunk := self._exchange.add(next(self._call)):
+                    return chunk
+            except grpc.RpcError as error:
+                # Another thread may close it during either wait.
+                if self._closed or self._exchange.is_finished:
+                    break
+                time.sleep(self._exchange.pause_after(error))
+                self._call = self._exchange.open_call()
+        self._call.cancel()
         raise StopIteration
 
     def __enter__(self) -> Self:
@@ -72,10 +74,18 @@ class Client:
     """A connection to a router. Threads may share one."""
 
     def __init__(
-        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls = False
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        tls: Tls = False,
+        resume_for: float = RESUME_FOR_S,
     ) -> None:
-        """The key defaults to PHASESPLIT_API_KEY. `tls` is True, or a CA certificate's path."""
-        self._connection = Connection(address, api_key, tls)
+        """The key defaults to PHASESPLIT_API_KEY. `tls` is True, or a CA certificate's path.
+
+        A request waits up to `resume_for` seconds for a lost router, and then goes on where it was.
+        """
+        self._connection = Connection(address, api_key, tls, resume_for)
         self._channel = self._connection.open()
         self._stub = InferenceStub(self._channel)
 
@@ -89,11 +99,7 @@ class Client:
 
     def stream(self, prompt: Prompt | Messages, **options: Unpack[Options]) -> Stream:
         """Send a text, token ids or messages, and read the reply as it is generated."""
-        timeout = checked_timeout(options.get("timeout"))
-        call = self._stub.Generate(
-            build_request(prompt, options), timeout=timeout, metadata=self._connection.metadata
-        )
-        return Stream(call, self._connection.address)
+        return Stream(Exchange(self._connection, self._stub, prompt, options))
 
     def status(self, *, timeout: float | None = 10) -> Status:
         with typed_errors(self._connection.address):
@@ -102,9 +108,11 @@ class Client:
                 timeout=checked_timeout(timeout),
                 metadata=self._connection.metadata,
             )
+        self._connection.has_answered = True
         return decode_status(message)
 
     def close(self) -> None:
+        self._connection.is_closed = True
         self._channel.close()
 
     def __enter__(self) -> Self:

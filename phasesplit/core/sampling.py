@@ -28,6 +28,11 @@ class Sampling:
     grammar: str = ""
     """In llguidance's form."""
 
+    def finish_reason(self, token_id: int, position: int) -> FinishReason | None:
+        if token_id in self.stop_token_ids:
+            return "stop"
+        return "length" if position + 1 >= self.max_tokens else None
+
     @property
     def has_penalty(self) -> bool:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)

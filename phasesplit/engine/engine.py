@@ -5,6 +5,8 @@ its own, and admission, cancellation and transfers go on while it computes.
 """
 
 import asyncio
+import contextlib
+import threading
 from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +23,7 @@ from phasesplit.engine.progress import Progress
 from phasesplit.engine.scheduler import Scheduler
 from phasesplit.engine.sequence import Sequence, Step
 from phasesplit.engine.staging import Staging
+from phasesplit.engine.watchdog import Watchdog
 
 
 class Engine:
@@ -38,6 +41,7 @@ class Engine:
         self.fingerprint = fingerprint
         self.progress: dict[Sequence, Progress] = {}
         """Of each hand-off that has not been cancelled."""
+        self.watchdog = Watchdog()
         self._count_threads = count_threads
         self._guides = Guides(vocabulary, self._reject, self._wake)
         self._transfers: dict[asyncio.Task[None], Sequence] = {}
@@ -76,29 +80,40 @@ class Engine:
         task.add_done_callback(self._finish_transfer)
         return task
 
-    async def next_report(self) -> Report:
-        while not self.scheduler.events:
-            self._has_news.clear()
-            await self._has_news.wait()
+    async def next_report(self, within_s: float) -> Report:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(within_s):
+                while not self.scheduler.events:
+                    self._has_news.clear()
+                    await self._has_news.wait()
         return self.scheduler.report()
 
     async def run(self) -> None:
         """Run steps until cancelled. An exception means that the engine is beyond use."""
-        launched: deque[Launched] = deque()
         try:
-            while True:
-                self._has_work.clear()
-                await self._guides.catch_up()
-                step = self.scheduler.plan()
-                self._has_news.set()
-                if step:
-                    launched.append(await self._launch(step))
-                if len(launched) >= (self.executor.runtime.steps_in_flight if step else 1):
-                    await self._collect(launched.popleft())
-                elif not step:
-                    await self._has_work.wait()
+            thread_id = await asyncio.wrap_future(self._thread.submit(threading.get_ident))
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self.watchdog.watch(thread_id))
+                group.create_task(self._run_steps())
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
         finally:
             self._thread.shutdown(wait=False)
+
+    async def _run_steps(self) -> None:
+        launched: deque[Launched] = deque()
+        while True:
+            self._has_work.clear()
+            await self._guides.catch_up()
+            step = self.scheduler.plan()
+            self._has_news.set()
+            self.watchdog.is_busy = bool(step or launched)
+            if step:
+                launched.append(await self._launch(step))
+            if len(launched) >= (self.executor.runtime.steps_in_flight if step else 1):
+                await self._collect(launched.popleft())
+            elif not step:
+                await self._has_work.wait()
 
     async def _launch(self, step: Step) -> Launched:
         loop = asyncio.get_running_loop()
@@ -108,14 +123,18 @@ class Engine:
             if piece.sequence in self.progress
         ]
 
+        has_prompt = any(piece.end - piece.start > 1 for piece in step)
+
         def advance(layer: int) -> None:
+            self.watchdog.advance()
             for progress, end in watched:
                 progress.stored_tokens[layer] = max(end, progress.stored_tokens[layer])
                 progress.notify()
 
         def on_layer_stored(layer: int) -> None:
-            if watched:
-                # The layer has only been queued. Senders hear of it once the device has run it.
+            self.watchdog.advance()
+            if watched or has_prompt:
+                # The layer has only been queued. It is news again once the device has run it.
                 stored = self.executor.runtime.compute.submit(lambda: None)
                 stored.add_done_callback(lambda _: loop.call_soon_threadsafe(advance, layer))
 

@@ -14,7 +14,7 @@ from phasesplit.core.events import (
     Report,
     Token,
 )
-from phasesplit.core.sampling import FinishReason, Sampled
+from phasesplit.core.sampling import Sampled
 from phasesplit.engine.block_pool import BlockPool
 from phasesplit.engine.sequence import Sequence, Slice, Step
 
@@ -111,11 +111,7 @@ class Scheduler:
             sampled = replace(sampled, prompt_scores=bytes(sequence.prompt_scores))
             sequence.prompt_scores.clear()
         sequence.first_sampled = sequence.first_sampled or sampled
-        finish_reason: FinishReason | None = None
-        if sampled.token_id in job.sampling.stop_token_ids:
-            finish_reason = "stop"
-        elif position + 1 >= job.sampling.max_tokens:
-            finish_reason = "length"
+        finish_reason = job.sampling.finish_reason(sampled.token_id, position)
         self.events.append(Token(job.attempt_id, position, sampled, finish_reason))
         # A hand-off lasts until the router cancels it, so its fetch never fails without cause.
         if finish_reason and not job.hands_off:

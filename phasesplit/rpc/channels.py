@@ -13,6 +13,7 @@ from phasesplit.rpc.guard import Guard
 DEFAULT_PORT = 50051
 DEFAULT_ADDRESS = f"127.0.0.1:{DEFAULT_PORT}"
 MAX_REQUEST_BYTES = 16 << 20
+_MAX_BURST_CALLS = 50_000
 
 ChannelOptions = list[tuple[str, int]]
 
@@ -80,6 +81,9 @@ def open_server(
         # Otherwise a second server shares a used port without any error.
         ("grpc.so_reuseport", 0),
         ("grpc.max_receive_message_length", max_message_bytes),
+        # Past 1,000 calls in one burst, gRPC would cancel some before we could answer or refuse.
+        ("grpc.server.max_pending_requests", _MAX_BURST_CALLS),
+        ("grpc.server.max_pending_requests_hard_limit", _MAX_BURST_CALLS),
     ]
     server = grpc.aio.server(options=options, interceptors=[guard])
     address = join_address(host, port)

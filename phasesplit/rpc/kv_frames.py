@@ -33,7 +33,7 @@ _unfilled_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_
 
 
 class TransferError(PhasesplitError):
-    """KV did not arrive whole, so the request must be recomputed."""
+    """KV did not arrive whole."""
 
 
 class Kind(IntEnum):

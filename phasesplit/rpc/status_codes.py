@@ -16,6 +16,8 @@ CODE_OF: dict[type[errors.PhasesplitError], StatusCode] = {
     errors.Unauthenticated: StatusCode.UNAUTHENTICATED,
 }
 ERROR_OF = {code: error for error, code in CODE_OF.items()}
+FINAL_KEY = "phasesplit-final"
+"""Trailing metadata on a router's own verdict, which a broken connection never has."""
 
 
 @asynccontextmanager

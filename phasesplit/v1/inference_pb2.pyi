@@ -20,6 +20,7 @@ class GenerateRequest(google.protobuf.message.Message):
     TOKENS_FIELD_NUMBER: builtins.int
     CONVERSATION_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
+    GENERATED_IDS_FIELD_NUMBER: builtins.int
     text: builtins.str
     """Tokenized with the tokenizer's own special tokens, such as BOS, and continued."""
     @property
@@ -32,6 +33,12 @@ class GenerateRequest(google.protobuf.message.Message):
 
     @property
     def options(self) -> global___Options: ...
+    @property
+    def generated_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """To resume a broken stream, send the same request with the seed from `started`, and here every
+        token received so far. The chunks go on from there, and `finished` counts the whole reply.
+        """
+
     def __init__(
         self,
         *,
@@ -39,9 +46,10 @@ class GenerateRequest(google.protobuf.message.Message):
         tokens: global___TokenIds | None = ...,
         conversation: global___Conversation | None = ...,
         options: global___Options | None = ...,
+        generated_ids: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["conversation", b"conversation", "options", b"options", "prompt", b"prompt", "text", b"text", "tokens", b"tokens"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["conversation", b"conversation", "options", b"options", "prompt", b"prompt", "text", b"text", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["conversation", b"conversation", "generated_ids", b"generated_ids", "options", b"options", "prompt", b"prompt", "text", b"text", "tokens", b"tokens"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["prompt", b"prompt"]) -> typing.Literal["text", "tokens", "conversation"] | None: ...
 
 global___GenerateRequest = GenerateRequest

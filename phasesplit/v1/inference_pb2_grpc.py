@@ -28,6 +28,7 @@ if _version_not_supported:
 class InferenceStub(object):
     """Errors: INVALID_ARGUMENT (the request is wrong), RESOURCE_EXHAUSTED (the queue is full),
     UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED and UNAUTHENTICATED.
+    An error with the trailing metadata `phasesplit-final` is a verdict, and not worth resuming.
     If the server has API keys, calls carry one as `authorization: Bearer KEY`.
     """
 
@@ -52,6 +53,7 @@ class InferenceStub(object):
 class InferenceServicer(object):
     """Errors: INVALID_ARGUMENT (the request is wrong), RESOURCE_EXHAUSTED (the queue is full),
     UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED and UNAUTHENTICATED.
+    An error with the trailing metadata `phasesplit-final` is a verdict, and not worth resuming.
     If the server has API keys, calls carry one as `authorization: Bearer KEY`.
     """
 
@@ -94,6 +96,7 @@ def add_InferenceServicer_to_server(servicer, server):
 class Inference(object):
     """Errors: INVALID_ARGUMENT (the request is wrong), RESOURCE_EXHAUSTED (the queue is full),
     UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED and UNAUTHENTICATED.
+    An error with the trailing metadata `phasesplit-final` is a verdict, and not worth resuming.
     If the server has API keys, calls carry one as `authorization: Bearer KEY`.
     """
 

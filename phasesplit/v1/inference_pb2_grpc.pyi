@@ -20,6 +20,7 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 class InferenceStub:
     """Errors: INVALID_ARGUMENT (the request is wrong), RESOURCE_EXHAUSTED (the queue is full),
     UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED and UNAUTHENTICATED.
+    An error with the trailing metadata `phasesplit-final` is a verdict, and not worth resuming.
     If the server has API keys, calls carry one as `authorization: Bearer KEY`.
     """
 
@@ -41,6 +42,7 @@ class InferenceStub:
 class InferenceAsyncStub:
     """Errors: INVALID_ARGUMENT (the request is wrong), RESOURCE_EXHAUSTED (the queue is full),
     UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED and UNAUTHENTICATED.
+    An error with the trailing metadata `phasesplit-final` is a verdict, and not worth resuming.
     If the server has API keys, calls carry one as `authorization: Bearer KEY`.
     """
 
@@ -61,6 +63,7 @@ class InferenceAsyncStub:
 class InferenceServicer(metaclass=abc.ABCMeta):
     """Errors: INVALID_ARGUMENT (the request is wrong), RESOURCE_EXHAUSTED (the queue is full),
     UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED and UNAUTHENTICATED.
+    An error with the trailing metadata `phasesplit-final` is a verdict, and not worth resuming.
     If the server has API keys, calls carry one as `authorization: Bearer KEY`.
     """
 

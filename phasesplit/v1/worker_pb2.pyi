@@ -183,7 +183,9 @@ global___Hello = Hello
 
 @typing.final
 class Report(google.protobuf.message.Message):
-    """Everything since the last report, usually one step, and the load after it."""
+    """Everything since the last report, usually one step, and the load after it.
+    With nothing to tell, a worker still sends two a second, as its heartbeat.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

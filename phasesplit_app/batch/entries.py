@@ -2,7 +2,7 @@
 
 import reprlib
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +27,7 @@ class Entry:
     """Of the model, the line and its number. It tells this job's output from any other file."""
     custom_id: str | int | None = None
     url: str = ""
+    model: str = ""
     body: bytes = b""
     problem: str = ""
 
@@ -41,7 +42,7 @@ def read_entries(path: Path, model: str) -> Iterator[Entry]:
         )
         for number, line in numbered_lines(path):
             text = line.problem if isinstance(line, FileError) else line.strip()
-            if not text:
+            if text in ("", "[", "]"):
                 continue
             entry = Entry(number, xxhash.xxh3_128_hexdigest(to_json([model, number, text])))
             try:
@@ -55,16 +56,21 @@ def read_entries(path: Path, model: str) -> Iterator[Entry]:
             yield entry
 
 
-def count_entries(path: Path) -> int:
-    """A file with no request at all is the wrong file, and is refused."""
-    count, has_request, first = 0, False, None
+def count_entries(path: Path, model_names: Sequence[str]) -> int:
+    """A file of which no line could be answered is refused."""
+    count, is_for_us, first, request = 0, False, None, None
     for entry in read_entries(path, ""):
-        count, has_request, first = count + 1, has_request or not entry.problem, first or entry
+        count, first = count + 1, first or entry
+        if not entry.problem:
+            request, is_for_us = request or entry, is_for_us or entry.model in ("", *model_names)
     if first is None:
         raise FileError(path, None, "it holds no request.")
-    if not has_request:
+    if request is None:
         advice = "No line is a request. Each needs one JSON object with custom_id, url and body."
         raise FileError(path, first.line, f"{first.problem} {advice}")
+    if not is_for_us:
+        advice = f"To have {model_names[0]} answer, pass that name as --served-model-name."
+        raise FileError(path, request.line, f"it asks for {request.model[:200]!r}. {advice}")
     return count
 
 
@@ -88,9 +94,10 @@ def _fill(entry: Entry, record: dict[str, Any], seen: sqlite3.Connection) -> Non
         raise ValueError(f"line {first_line} has the same custom_id.")
     if str(fields.get("method") or "POST").strip().upper() != "POST":
         raise wrong("method", "POST")
-    entry.url = "/" + str(fields.get("url")).strip("/ ").lower()
+    entry.url = "/v1/" + str(fields.get("url")).strip("/ ").lower().removeprefix("v1/")
     if entry.url not in _URLS:
         raise wrong("url", " or ".join(_URLS))
     if not isinstance(body := fields.get("body"), dict):
         raise wrong("body", "a JSON object")
+    entry.model = str(body.get("model") or "")
     entry.body = to_json(body | {"stream": False})

@@ -49,6 +49,7 @@ def _opening(entry: Entry) -> bytes:
 class Results:
     def __init__(self, path: Path) -> None:
         self.done = self.failed = 0
+        self.first_error = ""
         self._path = path
         if path.exists() and not path.is_file():
             raise FileError(path, None, "it must be a plain file, so that the job can resume.")
@@ -93,7 +94,10 @@ class Results:
 
     def _count(self, record: bytes) -> None:
         self.done += 1
-        self.failed += not record.endswith(_SUCCESS_ENDING)
+        if not record.endswith(_SUCCESS_ENDING):
+            self.failed += 1
+            ending = record.rpartition(b'"message":"')[2].removesuffix(b'"}}\n')
+            self.first_error = self.first_error or ending.decode(errors="replace")
 
     def _unrelated(self, how: str) -> FileError:
         problem = f"it {how} from this model. The file was left as it is. Choose another --output."

@@ -25,7 +25,7 @@ _LOOK_AHEAD = 2
 
 class Sender:
     def __init__(self, address: str, callers: CallerAccess, concurrency: int) -> None:
-        self._url = f"{'https' if callers.identity else 'http'}://{address}"
+        self.url = f"{'https' if callers.identity else 'http'}://{address}"
         self._callers = callers
         self._concurrency = min(concurrency, allow_many_files() // 2)
         self._held_bytes = 0
@@ -74,7 +74,7 @@ class Sender:
         connector = aiohttp.TCPConnector(limit=0, ssl=tls)
         timeout = aiohttp.ClientTimeout(total=None)
         return aiohttp.ClientSession(
-            self._url, connector=connector, headers=headers, timeout=timeout
+            self.url, connector=connector, headers=headers, timeout=timeout
         )
 
     async def _post(self, session: aiohttp.ClientSession, entry: Entry) -> Response | None:
@@ -103,5 +103,5 @@ class Sender:
                         return not waits
             await asyncio.sleep(_RETRY_AFTER_S)
         raise Unavailable(
-            f"{self._url} has not been ready for {GIVE_UP_AFTER_S:g} s. The same command resumes."
+            f"{self.url} has not been ready for {GIVE_UP_AFTER_S:g} s. The same command resumes."
         )

@@ -1,6 +1,7 @@
 """`phasesplit batch`: starts a server, answers a file of requests, and stops."""
 
 import asyncio
+import os
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -37,24 +38,26 @@ def batch(
     from phasesplit_app.batch.sender import Sender
 
     check_outputs([output], [input])
-    total = count_entries(input)
+    total = count_entries(input, routing.model_names or (server.model,))
     if sites.job_stop_wait_s() is not None and not output.is_absolute():
         say(f"Ray may delete {output.resolve()} with the job. Give an absolute --output.", "yellow")
 
     async def use(deployment: "Deployment", addresses: dict[str, str], _: Stopper) -> None:
-        say(f"The live page is at {addresses['http']}.")
         concurrency = min(routing.max_queued, _REQUESTS_FOR_A_WORKER * sum(server.sizes.values()))
         sender = Sender(addresses["http"], server.callers, concurrency)
+        say(f"The live page is at {sender.url}/")
         jobs = (sender.send(entries, results), deployment.supervise(), _watch(results, total))
         await next(asyncio.as_completed(jobs))
 
     with Results(output) as results:
-        entries = results.skip_done(read_entries(input, server.model))
+        entries = results.skip_done(read_entries(input, os.path.normpath(server.model)))
         if results.done < total:
             if results.done:
                 say(f"Resuming after {results.done:,} of {total:,} lines.")
             server.run(routing, use)
     say(f"{_describe(results, total)}, in {output}.")
+    if results.first_error:
+        say(f"The first error: {results.first_error}", "yellow")
     if results.done < total:
         say("The same command resumes.")
         raise Exit(INTERRUPTED)

@@ -67,7 +67,10 @@ def _target(
     if is_grpc:
         from phasesplit_app.loadtest.grpc_target import GrpcTarget
 
-        client = AsyncClient(url.netloc, api_key=key, tls=tls_ca or url.scheme == "grpcs")
+        # A broken stream is a failure here, as it is over HTTP.
+        client = AsyncClient(
+            url.netloc, api_key=key, tls=tls_ca or url.scheme == "grpcs", resume_for=0
+        )
         return GrpcTarget(target, client, temperature)
     from phasesplit_app.loadtest.openai_target import OpenAiTarget
 

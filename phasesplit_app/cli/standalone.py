@@ -50,7 +50,7 @@ def worker(
     async def run() -> None:
         server = Worker(engine, host, port, workers)
         announce_ready(grpc=join_address(host, server.port))
-        await server.run()
+        await server.run_or_exit()
 
     Stopper().run(run)
 

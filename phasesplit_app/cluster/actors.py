@@ -1,6 +1,6 @@
 """The worker and the router as Ray actors.
 
-Their methods are safe to repeat, and the first call after Ray restarts one brings it back.
+Their methods are safe to repeat, and `ensure_started` brings one back after Ray restarts it.
 """
 
 import asyncio
@@ -63,6 +63,10 @@ class _Actor:
 class WorkerActor(_Actor):
     _address = ""
 
+    async def address(self) -> str:
+        """Empty after a restart."""
+        return self._address
+
     async def ensure_started(self) -> str:
         """Return the address at which the other nodes reach the worker."""
         if not self._address:
@@ -74,7 +78,7 @@ class WorkerActor(_Actor):
             worker = Worker(
                 load_engine(launch.model, launch.engine), host, 0, launch.router.workers
             )
-            self._keep_running(worker.run())
+            self._keep_running(worker.run_or_exit())
             self._address = join_address(host, worker.port)
         return self._address
 
@@ -97,15 +101,15 @@ class RouterActor(_Actor):
 
     async def exchange(
         self,
-        ports: Ports,
         listings: Sequence[Listing],
         sizes: Mapping[Role, int] | None,
         max_workers: int,
-    ) -> RouterView:
-        """Tell the router of the workers, and hear what it knows. No `sizes` during start-up."""
-        self._sizes, self._max_workers = sizes, max_workers
-        await self.ensure_started(ports)
-        membership = self._started.membership
+    ) -> RouterView | None:
+        """Tell the router of the workers, and hear what it knows, or None if it is not started."""
+        if self._router is None:
+            return None
+        self._sizes, self._max_workers = sizes, max_workers  # No sizes during start-up.
+        membership = self._router.membership
         await membership.update(listings)
         asked, self._asked_sizes = self._asked_sizes, None
         self._sizes = asked or sizes

@@ -5,6 +5,7 @@ import itertools
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import cast
 
 from ray.exceptions import RayError
 
@@ -12,7 +13,7 @@ from phasesplit import Reply
 from phasesplit.core.errors import StartupError, first_line
 from phasesplit.rpc.credentials import CallerAccess
 from phasesplit_app.cluster.actors import RouterActor, RouterView, spawn
-from phasesplit_app.cluster.keeper import Keeper, explained
+from phasesplit_app.cluster.keeper import Keeper, explained, unless_frozen
 from phasesplit_app.cluster.launch import Launch
 from phasesplit_app.cluster.sites import Site
 from router.ledger import Role
@@ -109,12 +110,14 @@ class Deployment:
 
     async def _exchange(self) -> RouterView:
         listings = [keeper.listing for keeper in self._keepers.values()]
-        view: RouterView = await self._router.exchange.remote(
-            self._ports, listings, self._sizes if self._serving else None, self._site.max_workers
-        )
+        news = (listings, self._sizes if self._serving else None, self._site.max_workers)
+        router = self._router
+        while not (view := await unless_frozen("router", router, router.exchange.remote(*news))):
+            await router.ensure_started.remote(self._ports)
+            self._say("router is up again")
         for listing in listings:
             self._keepers[listing.name].note_state(listing.address, view.states[listing.name])
-        return view
+        return cast(RouterView, view)
 
     def _all_started(self) -> bool:
         return all(keeper.listing.address for keeper in self._keepers.values())

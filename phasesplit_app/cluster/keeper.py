@@ -22,6 +22,7 @@ Result = TypeVar("Result")
 
 _CHECK_EVERY_S = 1.0
 _RETRY_AFTER_S = 15.0
+_FROZEN_AFTER_S = 10
 # Ray takes a few seconds to start a process even where there is room.
 _PATIENCE_S = 8.0
 
@@ -64,6 +65,11 @@ class Keeper:
             self.listing = replace(self.listing, detail=f"loading on {node}", failed=False)
             while True:
                 try:
+                    # Loading may take any time, so only a worker that is up has to be prompt.
+                    if self.listing.address:
+                        ping = unless_frozen(self.listing.name, actor, actor.address.remote())
+                        if not await explained(node, ping):
+                            raise ActorDied
                     address = await explained(node, actor.ensure_started.remote())
                     drained = self.listing.drained and address == self.listing.address
                     self.listing = replace(
@@ -106,6 +112,21 @@ class Keeper:
 
 class ActorDied(StartupError):
     pass
+
+
+async def unless_frozen(name: str, actor: Any, call: Awaitable[Result]) -> Result:
+    """If the actor does not answer, have Ray restart it, which fails the call."""
+    answer = asyncio.ensure_future(call)
+    try:
+        # Second by second, or a pause of this process would be blamed on the actor.
+        for _ in range(_FROZEN_AFTER_S):
+            if (await asyncio.wait([answer], timeout=1))[0]:
+                return answer.result()
+        _log.warning("%s has not answered for %d s. Restarting it.", name, _FROZEN_AFTER_S)
+        ray.kill(actor, no_restart=False)
+        return await answer
+    finally:
+        answer.cancel()
 
 
 async def explained(node: str, call: Awaitable[Result]) -> Result:

@@ -1,9 +1,9 @@
 """Turns OpenAI's request bodies into the router's own terms."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, cast
 
-from llguidance import LLMatcher
 from pydantic_core import from_json
 
 from phasesplit.client.requests import set_option
@@ -37,6 +37,8 @@ def from_chat(body: bodies.Chat) -> tuple[Sequence[Prompt], Ask]:
         raise InvalidRequest("top_logprobs needs logprobs to be true.")
     options = _options(body, (body.top_logprobs or 0) if body.logprobs else None)
     tools = [] if body.tool_choice == "none" else body.tools
+    if tools and _formats(body):
+        raise InvalidRequest('With a format for the reply, tool_choice can only be "none".')
     return [conversation(body.messages, tools)], Ask(options, grammar=_forced_call(body))
 
 
@@ -79,6 +81,8 @@ def _formats(body: bodies.Generate) -> list[tuple[str, Any]]:
 
 def _turn(message: bodies.Message) -> dict[str, Any]:
     content = message.content
+    if message.function_call:
+        raise InvalidRequest("function_call is not supported. Use tool_calls.")
     if content is None and message.role != "assistant":
         raise InvalidRequest("Only an assistant's message may have no content.")
     turn = message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
@@ -88,22 +92,18 @@ def _turn(message: bodies.Message) -> dict[str, Any]:
     )
     if message.tool_calls:
         turn["tool_calls"] = [
-            {"id": call.id, "type": "function", "function": _called(call.function)}
+            {"id": call.id or "", "type": "function", "function": _called(call.function)}
             for call in message.tool_calls
         ]
     return turn
 
 
 def _called(function: bodies.CalledFunction) -> dict[str, Any]:
-    """Templates take the arguments as an object."""
+    """Templates take the arguments as an object. Those that a model got wrong stay text."""
     arguments = function.arguments or {}
-    try:
-        parsed = from_json(arguments) if isinstance(arguments, str) else arguments
-    except ValueError as error:
-        raise InvalidRequest(
-            f"The arguments of an earlier tool call are not JSON: {error}."
-        ) from None
-    return {"name": function.name, "arguments": parsed}
+    with contextlib.suppress(ValueError):
+        arguments = from_json(arguments) if isinstance(arguments, str) else arguments
+    return {"name": function.name, "arguments": arguments}
 
 
 def _forced_call(body: bodies.Chat) -> str:
@@ -120,6 +120,8 @@ def _forced_call(body: bodies.Chat) -> str:
         opening = grammars.literal(f'{{"name": "{function.name}", "arguments": ')
         calls.append(f'{opening} arguments_{index} "}}"')
         schema = _ANY_OBJECT | (function.parameters or _NO_ARGUMENTS)
+        if schema["type"] != "object":
+            raise InvalidRequest(f"The parameters of {function.name} must have the type object.")
         rules.append(f"arguments_{index}: {grammars.json_rule(schema)}")
     grammars.check_size(sum(map(len, rules)))
-    return LLMatcher.grammar_from_lark("\n".join([f"start: {' | '.join(calls)}", *rules]))
+    return grammars.from_rules(f"start: {' | '.join(calls)}", *rules)

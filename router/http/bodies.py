@@ -6,7 +6,7 @@ These check only shapes. Ranges and limits belong to the validator that gRPC use
 import reprlib
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, ValidationError
 from pydantic_core import from_json
 
 from phasesplit.core.errors import InvalidRequest
@@ -60,7 +60,7 @@ class CalledFunction(BaseModel):
 
 
 class ToolCall(BaseModel):
-    id: str = ""
+    id: str | None = None
     function: CalledFunction
 
 
@@ -72,6 +72,7 @@ class Message(BaseModel):
     name: str | None = None
     tool_calls: Many[ToolCall] | None = None
     tool_call_id: str | None = None
+    function_call: Json | None = None
 
 
 class Function(BaseModel):
@@ -146,7 +147,9 @@ class Generate(Sampled):
 class Completion(Generate):
     prompt: Many[StrictInt] | Many[str] | Many[Many[StrictInt]] | str
     echo: bool = False
-    logprobs: int | None = None
+    logprobs: Annotated[
+        int | None, BeforeValidator(lambda value: None if value is False else value)
+    ] = None
     add_special_tokens: bool = True
 
 

@@ -37,6 +37,10 @@ class Spelling:
             return self._vocabulary.decode_bytes([token_id])
         return (self.decode([token_id]) or f"token_id:{token_id}").encode()
 
+    def characters_in(self, token_id: int) -> int:
+        # Bytes that continue a character begin none.
+        return sum(byte >> 6 != 2 for byte in self.bytes_of(token_id))
+
     def text_of(self, token_id: int) -> str:
         try:
             return (spelled := self.bytes_of(token_id)).decode()
@@ -56,8 +60,7 @@ class ChatChoice:
         self._generation = generation
         self._spelling = spelling
         self._parser = None
-        is_formatted = generation.request.sampling.grammar and body.tool_choice == "auto"
-        if body.tools and body.tool_choice != "none" and not is_formatted:
+        if body.tools and body.tool_choice != "none":
             names = {tool.function.name for tool in body.tools}
             self._parser = ToolCallParser(names, None if body.parallel_tool_calls else 1)
 
@@ -68,7 +71,7 @@ class ChatChoice:
         async for text, tokens in generation.pieces():
             reason: str | None = generation.finish_reason
             delta = self._parse(parser, text, bool(reason)) if parser else {"content": text}
-            if reason == "stop" and parser and parser.calls:
+            if reason == "stop" and parser and parser.has_whole_calls:
                 reason = "tool_calls"
             logprobs = None
             if self._body.logprobs:
@@ -156,6 +159,10 @@ class CompletionChoice:
         text = self._prompt
         if not isinstance(text, str):
             text = await asyncio.to_thread(self._spelling.decode, prompt_ids)
+        if self._body.logprobs is not None:
+            # Tokens may begin with what the text lacks, such as BOS or SentencePiece's space.
+            spelled = await asyncio.to_thread(sum, map(self._spelling.characters_in, prompt_ids))
+            self._offset = len(text) - spelled
         yield self._part(text, [(first_id, None)], None)
         if not scores:
             return
@@ -181,9 +188,8 @@ class CompletionChoice:
                     ranked = {**entry.top, token_id: entry.logprob}.items()
                     top = {self._spelling.text_of(id_): value for id_, value in reversed(ranked)}
                     top = dict(reversed(top.items()))
-                values = (spelled, entry and entry.logprob, top, self._offset)
+                values = (spelled, entry and entry.logprob, top, max(0, self._offset))
                 for column, value in zip(logprobs.values(), values, strict=True):
                     column.append(value)
-                # Bytes that continue a character begin none.
-                self._offset += sum(byte >> 6 != 2 for byte in self._spelling.bytes_of(token_id))
+                self._offset += self._spelling.characters_in(token_id)
         return {"text": text, "logprobs": logprobs, "finish_reason": reason}

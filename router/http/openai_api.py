@@ -16,6 +16,7 @@ from router.http.errors import TooLarge, UnknownModel, status_and_body
 from router.service import RouterService
 
 MAX_TOKENIZED = 1_000_000
+MAX_WHOLE_LOGPROBS = 1_000_000
 _INLINE_BYTES = 64 << 10
 
 CALL_ID = web.RequestKey("call_id", str)
@@ -150,12 +151,31 @@ async def _inline_if_small(request: web.Request, work: Callable[[], bodies.Item]
 async def _whole(call: Call, head: Part, choices: Sequence[Choice]) -> web.Response:
     wholes: dict[int, Part] = {}
 
+    logprobs = 0
+
     async def add(index: int, part: Part) -> None:
+        nonlocal logprobs
+        if (logprobs := logprobs + _logprobs_in(part)) > MAX_WHOLE_LOGPROBS:
+            raise InvalidRequest(
+                f"The reply has over {MAX_WHOLE_LOGPROBS} log-probabilities. "
+                "Stream it, or ask for fewer."
+            )
         wholes[index] = choices[index].join(wholes.get(index), part)
 
     await _each_part(choices, add)
-    listed = [{"index": index, **wholes[index]} for index in range(len(choices))]
-    return json_response({**head, "choices": listed, "usage": _usage(call)})
+    listed: list[bytes] = []
+    for index in range(len(choices)):
+        listed.append(to_json({"index": index, **wholes.pop(index)}, inf_nan_mode="null"))
+        await asyncio.sleep(0)  # Many long choices must not pause the other streams.
+    rest = to_json({**head, "usage": _usage(call)}).removesuffix(b"}")
+    body = b'%b,"choices":[%b]}' % (rest, b",".join(listed))
+    return web.Response(body=body, content_type="application/json")
+
+
+def _logprobs_in(part: Part) -> int:
+    logprobs = part["logprobs"] or {}
+    tops = logprobs.get("top_logprobs") or (e["top_logprobs"] for e in logprobs.get("content", ()))
+    return sum(1 + len(top or ()) for top in tops)
 
 
 async def _stream(

@@ -44,6 +44,10 @@ class ToolCallParser:
         self._object_start = self._depth = 0
         self._in_string = self._escaped = False
 
+    @property
+    def has_whole_calls(self) -> bool:
+        return self.calls > 0 and self._take != self._in_arguments
+
     def add(self, text: str, is_last: bool) -> list[Found]:
         for character in text:
             self._take(character)
@@ -88,7 +92,10 @@ class ToolCallParser:
             self._take = self._in_tail
 
     def _in_tail(self, character: str) -> None:
-        if not self._track(character):
+        if character == "<" and not self._in_string:  # The model left the last brace out.
+            self._depth, self._take = 0, self._between
+            self._between(character)
+        elif not self._track(character):
             self._take = self._between
 
     def _take_whole(self, text: str) -> None:
@@ -96,7 +103,9 @@ class ToolCallParser:
         self._take = self._between
         try:
             call = from_json(text)
-            arguments = call.get("arguments", call.get("parameters", {}))
+            arguments = call.get(
+                "arguments", call.get("parameters", {} if len(call) == 1 else None)
+            )
             arguments = from_json(arguments) if isinstance(arguments, str) else arguments
         except ValueError:
             call = arguments = {}

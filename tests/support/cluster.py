@@ -44,7 +44,7 @@ def eventually(condition, timeout_s=30):
 
 
 class Gate:
-    """Holds a worker's engine thread at the start of a step while closed."""
+    """While closed, holds a worker's engine thread at the start of a step, as a slow step would."""
 
     def __init__(self, worker):
         self.waiting = False
@@ -55,7 +55,8 @@ class Gate:
 
         def gated_launch(*arguments):
             self.waiting = not self._open.is_set()
-            self._open.wait()
+            while not self._open.wait(0.2):
+                worker.engine.watchdog.advance()
             self.waiting = False
             return launch(*arguments)
 
@@ -88,23 +89,29 @@ class Cluster:
         self.settings = replace(SETTINGS, **settings)
         self.workers, self.gates, self._tasks = {}, {}, {}
 
-        async def start_router():
-            from router.server import Router  # The kernels' tests run without its dependencies.
-
-            router = Router(self.model, routing)
-            self._tasks["router"] = asyncio.create_task(router.run())
-            return router
-
-        self.router = run(start_router())
+        self._routing = routing
+        self.start_router()
         self.address = f"127.0.0.1:{self.router.ports.grpc}"
         self.url = f"http://127.0.0.1:{self.router.ports.http}"
         self.client = Client(self.address, api_key=next(iter(routing.callers.api_keys), ""))
-        self.dispatcher = self.router.membership.dispatcher
         for role, count in zip(Role, (prefill, decode, mixed), strict=True):
             for index in range(count):
                 self.add_worker(f"{role}-{index}")
-        if prefill or decode or mixed:
+        if mixed or (prefill and decode):
             run(self.router.wait_until_ready())
+
+    def start_router(self):
+        """After `stop("router")`, the new one takes the same ports."""
+        from router.server import Router  # The kernels' tests run without its dependencies.
+
+        async def start():
+            self.router = Router(self.model, self._routing)
+            self._tasks["router"] = asyncio.create_task(self.router.run())
+            await self.router.membership.update(list(self.listings.values()))
+
+        run(start())
+        self._routing = replace(self._routing, ports=self.router.ports)
+        self.dispatcher = self.router.membership.dispatcher
 
     def add_worker(self, name, model=None, access=None, port=0, **settings):
         """Start a worker in the role that its name begins with."""

@@ -1,0 +1,84 @@
+"""One request from its first try to its last, apart from whether the client blocks or awaits."""
+
+import logging
+import random
+import time
+from dataclasses import replace
+from typing import Any
+
+import grpc
+
+from phasesplit.client.connection import Connection
+from phasesplit.client.replies import Chunk, Reply, ReplyBuilder, typed_error
+from phasesplit.client.requests import Messages, Options, Prompt, build_request, checked_timeout
+from phasesplit.core.errors import PhasesplitError
+from phasesplit.rpc.status_codes import FINAL_KEY
+from phasesplit.v1.inference_pb2 import GenerateResponse
+
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 2.0
+
+_log = logging.getLogger(__name__)
+
+
+class Exchange:
+    def __init__(
+        self, connection: Connection, stub: Any, prompt: Prompt | Messages, options: Options
+    ) -> None:
+        timeout_s = checked_timeout(options.get("timeout"))
+        self._deadline_s = None if timeout_s is None else time.monotonic() + timeout_s
+        self._request = build_request(prompt, options)
+        self._connection = connection
+        self._stub = stub
+        self._builder = ReplyBuilder()
+        self._starts = 0
+        self._paused_s = 0.0
+        """Since the last token."""
+
+    @property
+    def is_finished(self) -> bool:
+        return self._builder.is_finished
+
+    def open_call(self) -> Any:
+        if self._connection.is_closed:
+            raise PhasesplitError("The client is closed.")
+        self._request.generated_ids[:] = self._builder.token_ids
+        metadata = self._connection.metadata
+        return self._stub.Generate(self._request, timeout=self._left_s(), metadata=metadata)
+
+    def add(self, response: GenerateResponse) -> Chunk | None:
+        if chunk := self._builder.add(response):
+            self._paused_s = 0
+        elif response.HasField("started"):
+            self._request.options.seed = response.started.seed
+            self._connection.has_answered = True
+            self._starts += 1
+        return chunk
+
+    def reply(self) -> Reply:
+        reply = self._builder.reply()
+        recoveries = reply.route.recoveries + self._starts - 1
+        return replace(reply, route=replace(reply.route, recoveries=recoveries))
+
+    def pause_after(self, error: grpc.RpcError) -> float:
+        """Return the seconds to wait before the next call, or raise if there is to be none."""
+        connection = self._connection
+        if not self._may_pass(error) or self._paused_s >= connection.resume_for_s:
+            raise typed_error(error, connection.address) from None
+        if not self._paused_s:
+            _log.info("Lost the server at %s. Trying to resume.", connection.address)
+        # At random, so that a router's callers do not all come back at once.
+        pause_s = min(_FIRST_PAUSE_S + self._paused_s, _LONGEST_PAUSE_S) * random.uniform(0.5, 1)
+        self._paused_s += pause_s
+        left_s = self._left_s()
+        return pause_s if left_s is None else min(pause_s, left_s)
+
+    def _may_pass(self, error: grpc.RpcError) -> bool:
+        if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
+            return self._starts > 0
+        # An address that has never answered is more likely wrong than restarting.
+        is_outage = error.code() == grpc.StatusCode.UNAVAILABLE and self._connection.has_answered
+        trailers: Any = error.trailing_metadata() or ()
+        return is_outage and all(key != FINAL_KEY for key, _ in trailers)
+
+    def _left_s(self) -> float | None:
+        return None if self._deadline_s is None else max(0, self._deadline_s - time.monotonic())

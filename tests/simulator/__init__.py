@@ -1,0 +1,1 @@
+"""The real dispatcher, ledger, policy, schedulers and block pools, on a fake clock and network."""

@@ -1,0 +1,155 @@
+"""A real scheduler around a toy model, whose every token depends on all the KV in its blocks."""
+
+from collections import deque
+
+from phasesplit.core.blocks import BLOCK_TOKENS
+from phasesplit.core.events import Cancel, EndReason
+from phasesplit.core.sampling import Sampled
+from phasesplit.engine.scheduler import Scheduler
+
+POISON = 999
+STOP = 0
+_VOCABULARY = 60
+_FRAME_TOKENS = 24
+
+
+def _kv_of(token_id, earlier_kv):
+    return hash((token_id, earlier_kv))
+
+
+def _choose(kv, sampling, position):
+    return hash((*kv, sampling.seed, position)) % _VOCABULARY
+
+
+def undisturbed(prompt_ids, sampling):
+    """The reply, computed with no cache, scheduler or network."""
+    kv, ids = [], list(prompt_ids)
+    for position in range(sampling.max_tokens):
+        for token_id in ids[len(kv) :]:
+            kv.append(_kv_of(token_id, kv[-1] if kv else 0))
+        ids.append(_choose(kv, sampling, position))
+        if ids[-1] == STOP:
+            break
+    return ids[len(prompt_ids) :]
+
+
+class Worker:
+    """One life of a worker's process."""
+
+    def __init__(self, world, name):
+        chance = world.chance
+        self.name, self.is_alive, self.link = name, True, None
+        self.scheduler = Scheduler(
+            world.blocks[name], chance.choice([5, 16, 64]), chance.choice([2, 4, 16])
+        )
+        self._world = world
+        self._cache = [-1] * (world.blocks[name] * BLOCK_TOKENS)
+        self._steps_in_flight = chance.choice([1, 2])
+        self._is_stepping = self._is_reporting = False
+        self._stored_tokens, self._last_choice = {}, {}
+
+    def relink(self, link):
+        self.link = link
+        for attempt_id in list(self.scheduler.sequences):
+            self.obey(Cancel(attempt_id))
+
+    def obey(self, command):
+        if isinstance(command, Cancel):
+            if sequence := self.scheduler.sequences.get(command.attempt_id):
+                self.scheduler.end(sequence, EndReason.CANCELLED)
+        elif (sequence := self.scheduler.admit(command)) and sequence.awaiting_kv:
+            self._world.clock.run_process(self._take_over(sequence))
+        self._wake()
+
+    def _wake(self):
+        if not self._is_stepping:
+            self._is_stepping = True
+            self._world.clock.after(0, self._world.clock.run_process, self._run_steps())
+        self._report_soon()
+
+    def _report_soon(self):
+        def report():
+            self._is_reporting = False
+            if self.link and self.is_alive:
+                self._world.report(self, self.link, self.scheduler.report())
+
+        if self.scheduler.events and not self._is_reporting:
+            self._is_reporting = True
+            self._world.clock.after(self._world.delay_s() / 4, report)
+
+    def _run_steps(self):
+        launched = deque()
+        while self.is_alive and ((step := self.scheduler.plan()) or launched):
+            self._report_soon()
+            launched += [step] if step else []
+            if len(launched) >= (self._steps_in_flight if step else 1):
+                yield 4 * self._world.delay_s()
+                if self.is_alive:
+                    self._compute(launched.popleft())
+        self._is_stepping = False
+        self._report_soon()
+
+    def _compute(self, step):
+        if any(POISON in piece.sequence.token_ids and piece.samples for piece in step):
+            self._world.crash(self, by_poison=True)
+            return
+        sampled = []
+        for piece in step:
+            sequence, cache = piece.sequence, self._cache
+            slots = _slots(sequence)[: piece.end]
+            for position in range(piece.start, piece.end):
+                token_id = (
+                    self._last_choice[sequence]
+                    if piece.follows_step
+                    else sequence.token_ids[position]
+                )
+                cache[slots[position]] = _kv_of(
+                    token_id, cache[slots[position - 1]] if position else 0
+                )
+            self._stored_tokens[sequence] = piece.end
+            if piece.samples:
+                choice = _choose(
+                    [cache[slot] for slot in slots], piece.sampling, piece.next_position
+                )
+                self._last_choice[sequence] = choice
+                sampled.append(Sampled(choice))
+        self.scheduler.commit(step, sampled)
+
+    def _take_over(self, sequence):
+        """As with copy threads, a frame that has begun is finished even after a cancel."""
+        world, job = self._world, sequence.job
+        self.scheduler.begin_transfer(sequence)
+        yield world.delay_s()
+        sender = world.workers[job.kv_source]
+        source, done_tokens = sender.scheduler.sequences.get(job.attempt_id), 0
+        if source:
+            sender.scheduler.begin_transfer(source)
+
+        def is_flowing():
+            is_wanted = source and not (source.ended or sequence.ended)
+            return is_wanted and sender.is_alive and self.is_alive and world.can_fetch(self, sender)
+
+        while is_flowing() and not (done_tokens == sequence.known_tokens and source.first_sampled):
+            end = min(done_tokens + _FRAME_TOKENS, sender._stored_tokens.get(source, 0))
+            yield 2 * world.delay_s()
+            frame = [sender._cache[slot] for slot in _slots(source)[done_tokens:end]]
+            yield world.delay_s()
+            for slot, kv in zip(_slots(sequence)[done_tokens:end], frame, strict=True):
+                self._cache[slot] = kv
+            done_tokens = end
+        is_whole = done_tokens == sequence.known_tokens and source.first_sampled
+        if source:
+            sender.scheduler.finish_transfer(source)
+            sender._wake()
+        if is_whole and not sequence.ended:
+            self.scheduler.receive_kv(sequence, source.first_sampled, done_tokens)
+        elif not sequence.ended:
+            yield world.chance.choice([0, 10])  # An error, or a stall.
+            self.scheduler.end(sequence, EndReason.TRANSFER_FAILED)
+        self.scheduler.finish_transfer(sequence)
+        self._wake()
+
+
+def _slots(sequence):
+    starts = (block * BLOCK_TOKENS for block in sequence.blocks)
+    return [slot for start in starts for slot in range(start, start + BLOCK_TOKENS)]

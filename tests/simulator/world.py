@@ -1,0 +1,218 @@
+"""A cluster, its callers and its faults, all drawn from one seed."""
+
+import random
+from collections import Counter
+
+from phasesplit import Unavailable
+from phasesplit.core.blocks import BLOCK_TOKENS
+from phasesplit.core.sampling import Sampling
+from router.dispatcher import MAX_CRASHES, SUSPECT_AFTER_CRASHES, Dispatcher
+from router.ledger import Role, WorkerLoad
+from router.policy import POLICIES
+from router.request import Request
+from tests.simulator.network import Clock, Link
+from tests.simulator.worker import POISON, STOP, Worker, undisturbed
+
+_POOLS = [(1, 1, 0), (2, 2, 0), (1, 3, 0), (0, 0, 1), (0, 0, 2), (1, 1, 1), (2, 0, 1)]
+_FAULTS_END_S = 12
+_ALL_DONE_BY_S = 800
+
+
+class Caller:
+    """Keeps the tokens that it has read, and resumes from them, as the client library does."""
+
+    def __init__(self, world):
+        chance, self._world = world.chance, world
+        total_tokens = chance.randint(2, min(world.blocks.values()) * BLOCK_TOKENS)
+        max_tokens = chance.randint(1, min(total_tokens - 1, 45))
+        self.prompt_ids = [chance.randrange(1, 50) for _ in range(total_tokens - max_tokens)]
+        self.sampling = Sampling(
+            max_tokens, seed=chance.getrandbits(32), stop_token_ids=frozenset([STOP])
+        )
+        self.token_ids, self.outcome, self.request = [], None, None
+
+    def send(self):
+        if self.outcome is None and (dispatcher := self._world.dispatcher) is None:
+            self.request = None
+            self._world.clock.after(1, self.send)
+        elif self.outcome is None:
+            self.request = Request(self.prompt_ids, self.sampling, self._read)
+            self.request.resume_after(self.token_ids)
+            dispatcher.submit(self.request)
+            if self.request.finish_reason:
+                self._end("finished")
+
+    def leave(self):
+        if self.outcome is None:
+            self._end("left")
+            if self.request:
+                self._world.dispatcher.cancel(self.request)
+
+    def lose_router(self):
+        if self.request and self.outcome is None:
+            del self.token_ids[max(0, len(self.token_ids) - self._world.chance.randrange(3)) :]
+            self.send()
+
+    def _read(self):
+        assert self.outcome is None, f"a request that had {self.outcome} was heard from again"
+        if self.request.error:
+            assert isinstance(self.request.error, Unavailable)
+            self._end("failed")
+        else:
+            self.token_ids.append(self.request.tokens[-1].token_id)
+            if self.request.finish_reason:
+                self._end("finished")
+
+    def _end(self, outcome):
+        self.outcome = outcome
+        self._world.seen[outcome] += 1
+
+
+class World:
+    def __init__(self, seed):
+        chance = self.chance = random.Random(seed)
+        self.clock, self.seen = Clock(), Counter()
+        sizes = zip(Role, chance.choice(_POOLS), strict=True)
+        names = [f"{role}-{index}" for role, size in sizes for index in range(size)]
+        self.blocks = {name: chance.choice([2, 3, 5, 8]) for name in names}
+        self.workers = {name: Worker(self, name) for name in names}
+        self.callers = [Caller(self) for _ in range(chance.randint(1, 14))]
+        self.dispatcher = None
+        self._links, self._broken_pairs = {}, set()
+        self._policy = chance.choice(list(POLICIES.values()))
+
+    def run(self):
+        """Return what happened, or raise AssertionError."""
+        chance, clock = self.chance, self.clock
+        self._start_router()
+        clock.run_process(self._tick())
+        if chance.random() < 0.15:
+            self.callers[0].prompt_ids[0] = POISON
+        for caller in self.callers:
+            clock.after(sent_s := chance.uniform(0, chance.choice([0.1, 5])), caller.send)
+            if chance.random() < 0.15:
+                clock.after(sent_s + chance.expovariate(2), caller.leave)
+        faults = [
+            self._kill_worker,
+            self._cut_link,
+            self._kill_router,
+            self._break_pair,
+            self._drain,
+        ]
+        for fault in chance.choices(faults, k=chance.choice([0, 1, 3, 8])):
+            clock.after(chance.uniform(0, chance.choice([2, _FAULTS_END_S])), fault)
+        assert clock.run_until(_ALL_DONE_BY_S), "the system stopped making progress"
+        self._check()
+        return self.seen
+
+    def delay_s(self):
+        return self.chance.expovariate(100) * (20 if self.chance.random() < 0.02 else 1)
+
+    def can_fetch(self, receiver, sender):
+        is_broken = (receiver.name, sender.name) in self._broken_pairs
+        return not is_broken and self.chance.random() > 0.003
+
+    def report(self, worker, link, report):
+        def receive(report):
+            self.seen.update(e.reason.name for e in report.events if hasattr(e, "reason"))
+            self.dispatcher.worker_reported(worker.name, report)
+
+        link.send("up", receive, report)
+
+    def crash(self, worker, by_poison=False):
+        def restart():
+            self.workers[worker.name] = Worker(self, worker.name)
+            self._connect(worker.name)
+
+        worker.is_alive = False
+        self.seen["poisonings" if by_poison else "worker losses"] += 1
+        self._lose(worker.name, noticed_after_s=self.chance.choice([0.01, 4]))
+        self.clock.after(self.chance.uniform(0.1, 8), restart)
+
+    def _connect(self, name):
+        worker = self.workers[name]
+        if self.dispatcher and worker.is_alive and name not in self._links:
+            self._links[name] = link = Link(self.clock, self.delay_s)
+            link.send("down", worker.relink, link)
+            sizes = (self.blocks[name], worker.scheduler.max_sequences)
+            self.dispatcher.worker_joined(WorkerLoad(name, Role(name[:-2]), name, *sizes))
+
+    def _lose(self, name, noticed_after_s):
+        def notice():
+            if self._links.get(name) is link:
+                del self._links[name]
+                self.dispatcher.worker_left(name)
+                self.clock.after(self.chance.uniform(0, 2), self._connect, name)
+
+        if link := self._links.get(name):
+            link.is_cut = True
+            self.clock.after(noticed_after_s, notice)
+
+    def _send(self, name, command):
+        self._links[name].send("down", self.workers[name].obey, command)
+
+    def _start_router(self):
+        first_id = self.chance.getrandbits(62)
+        self.dispatcher = Dispatcher(self._policy, self._send, lambda: self.clock.now_s, first_id)
+        for name in self.workers:
+            self.clock.after(self.delay_s(), self._connect, name)
+
+    def _tick(self):
+        while any(caller.outcome is None for caller in self.callers):
+            yield 1
+            if self.dispatcher:
+                self.dispatcher.tick()
+
+    def _any_worker(self):
+        return self.chance.choice(list(self.workers.values()))
+
+    def _kill_worker(self):
+        if (worker := self._any_worker()).is_alive:
+            self.crash(worker)
+
+    def _cut_link(self):
+        self.seen["worker losses"] += 1
+        self._lose(self._any_worker().name, noticed_after_s=4)
+
+    def _kill_router(self):
+        if self.dispatcher:
+            self.seen["router losses"] += 1
+            for link in self._links.values():
+                link.is_cut = True
+            self.dispatcher, self._links = None, {}
+            for caller in self.callers:
+                caller.lose_router()
+            self.clock.after(self.chance.uniform(0.1, 3), self._start_router)
+
+    def _break_pair(self):
+        self._broken_pairs.add((self._any_worker().name, self._any_worker().name))
+
+    def _drain(self):
+        dispatcher = self.dispatcher
+        if dispatcher and (load := dispatcher.ledger.workers.get(self._any_worker().name)):
+            dispatcher.set_draining(load, True)
+            dispatcher.evict(load)
+            self.clock.after(
+                2, lambda: dispatcher is self.dispatcher and dispatcher.set_draining(load, False)
+            )
+
+    def _check(self):
+        # The poison may take this many of a bystander's tries before the two are kept apart.
+        shared = min(
+            self.seen["poisonings"], SUSPECT_AFTER_CRASHES * (1 + self.seen["router losses"])
+        )
+        for caller in self.callers:
+            expected = undisturbed(caller.prompt_ids, caller.sampling)
+            wanted = expected if caller.outcome == "finished" else expected[: len(caller.token_ids)]
+            assert caller.token_ids == wanted, "a request got the wrong tokens"
+            if caller.outcome == "failed" and POISON not in caller.prompt_ids:
+                assert self.seen["worker losses"] + shared >= MAX_CRASHES, "a bystander failed"
+        assert not self.dispatcher.queue, "a request leaked"
+        assert not self.dispatcher.active, "a request leaked"
+        for name, worker in self.workers.items():
+            load, pool = self.dispatcher.ledger.workers[name], worker.scheduler.pool
+            counts = (load.claimed_blocks, load.running, load.pending_prompt_tokens)
+            assert not any(counts), "a count leaked"
+            assert sorted(pool.take(pool.free_blocks)) == list(range(pool.total_blocks)), (
+                "a block leaked"
+            )

@@ -1,0 +1,47 @@
+"""`phasesplit worker`, with an engine that obeys a file.
+
+The first argument is a path. When a sequence gets its Nth token and the file reads "FAULT N", the
+file is emptied and the fault happens. A prompt that begins with POISON always crashes it.
+"""
+
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+POISON = [13, 13, 13]
+
+
+def fail(fault):
+    if fault == "hang":
+        threading.Event().wait()
+    elif fault == "device":
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+    elif fault == "compute":
+        busy_until_s = time.monotonic() + 6
+        while time.monotonic() < busy_until_s:
+            pass
+    else:
+        os.kill(os.getpid(), signal.Signals[fault])
+
+
+if __name__ == "__main__":
+    from phasesplit.engine.executor import Executor
+    from phasesplit_app.cli.main import main
+
+    orders, launch = Path(sys.argv.pop(1)), Executor.launch
+
+    def faulty_launch(self, step, on_layer_stored):
+        fault, _, position = orders.read_text().partition(" ")
+        if any(list(piece.sequence.job.prompt_ids[:3]) == POISON for piece in step):
+            fail("SIGKILL")
+        is_warm_up = threading.current_thread() is threading.main_thread()
+        if fault and not is_warm_up and any(piece.next_position == int(position) for piece in step):
+            orders.write_text("")
+            fail(fault)
+        return launch(self, step, on_layer_stored)
+
+    Executor.launch = faulty_launch
+    main()

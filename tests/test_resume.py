@@ -1,0 +1,150 @@
+"""Callers that lose the router, or stop reading."""
+
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+
+from phasesplit import AsyncClient, Client, Overloaded, Timeout, Unavailable
+from phasesplit.client.requests import build_request
+from phasesplit.rpc import channels
+from phasesplit.v1.inference_pb2_grpc import InferenceStub
+from tests.support.checkpoints import random_prompt
+from tests.support.cluster import Cluster, eventually, run
+from tests.support.processes import Server
+from tests.test_peers import LETTERS, PENALTIES, PROMPT, assert_same
+
+GREEDY = {"temperature": 0, "ignore_eos": True}
+
+
+def resumed(address, options, generated_ids):
+    request = build_request(PROMPT, options)
+    request.generated_ids.extend(generated_ids)
+    with grpc.insecure_channel(address) as channel:
+        _, *chunks, last = InferenceStub(channel).Generate(request)
+    return [each.chunk for each in chunks], last.finished
+
+
+@pytest.mark.parametrize("kind", ["split characters", "stop string", "grammar"])
+def test_a_reply_resumed_after_any_token_is_the_same(split, kind):
+    options = {"seed": 2, "max_tokens": 25, **PENALTIES}
+    if kind == "stop string":
+        options["logit_bias"] = LETTERS
+        options["stop"] = split.client.generate(PROMPT, **options).text[20:28]
+    elif kind == "grammar":
+        options["regex"] = "[é€]{4}[0-9]{3}"
+    whole = split.client.generate(PROMPT, **options)
+    ids, texts = whole.token_ids, []
+
+    for cut in range(len(ids) + 1):
+        chunks, finished = resumed(split.address, options, ids[:cut])
+        assert [token for chunk in chunks for token in chunk.token_ids] == ids[cut:]
+        assert finished.finish_reason == whole.finish_reason
+        assert finished.usage.completion_tokens == len(ids)
+        texts.append("".join(chunk.text for chunk in chunks))
+        # Where a chunk ended, the text before it and the text of a resumption make the whole.
+        sent = [(cut + len(chunk.token_ids), chunk.text) for chunk in chunks[:1]]
+        for end, text in sent:
+            rest, _ = resumed(split.address, options, ids[:end])
+            assert texts[-1] == text + "".join(chunk.text for chunk in rest)
+    assert (texts[0], texts[-1]) == (whole.text, "")
+
+
+@pytest.mark.parametrize("ids", [[-1], [320], [5] * 4])
+def test_generated_ids_are_checked(split, ids):
+    with pytest.raises(grpc.RpcError, match=r"(?s)INVALID_ARGUMENT.*generated_ids"):
+        resumed(split.address, {"max_tokens": 3}, ids)
+
+
+def test_both_clients_resume_when_the_router_is_killed_and_comes_back(tiny):
+    options = {"max_tokens": 60, "ignore_eos": True, "logprobs": 1, **PENALTIES}
+
+    async def ask_async(address):
+        async with AsyncClient(address, resume_for=200) as client:
+            return await client.generate(PROMPT, **options)
+
+    with Cluster(tiny) as cluster, ThreadPoolExecutor() as pool:
+        pools = [f"--{name[:-2]}={each.address}" for name, each in cluster.listings.items()]
+        gate = cluster.gates["decode-0"]
+        with Server("router", tiny, "--port", 0, *pools) as first:
+            client, port = Client(first.address, resume_for=200), first.address.split(":")[1]
+            gate.close()
+            stream = client.stream(PROMPT, **options)
+            next(stream)
+            waiting = pool.submit(run, ask_async(first.address))
+            eventually(lambda: client.status().workers[1].running == 2)
+            first.process.send_signal(signal.SIGKILL)
+        gate.open()
+        begun_in_the_outage = pool.submit(client.generate, PROMPT, **options)
+        with Server("router", tiny, "--port", port, "--http-port", 0, *pools), client:
+            list(stream)
+            for reply in (stream.reply, waiting.result(), begun_in_the_outage.result()):
+                assert_same(reply, client.generate(PROMPT, seed=reply.seed, **options))
+    assert stream.reply.route.recoveries == 1
+
+
+@pytest.mark.parametrize(
+    ("resume_for", "timeout", "error"),
+    [(0, None, Unavailable), (1, None, Unavailable), (200, 2, Timeout)],
+)
+def test_a_client_does_not_wait_for_ever(tiny, resume_for, timeout, error):
+    with Cluster(tiny) as cluster, Client(cluster.address, resume_for=resume_for) as client:
+        client.generate([5], max_tokens=2)
+        cluster.gates["decode-0"].close()
+        stream = client.stream([5], max_tokens=9, timeout=timeout, **GREEDY)
+        next(stream)
+        cluster.stop("router")
+        with pytest.raises(error):
+            list(stream)
+
+
+def test_a_resumed_stream_waits_out_a_full_queue_where_a_new_one_is_refused(tiny, monkeypatch):
+    refusals = []
+
+    def refuse():
+        refusals.append(1)
+        raise Overloaded("full")
+
+    with Cluster(tiny) as cluster, ThreadPoolExecutor() as pool:
+        cluster.gates["decode-0"].close()
+        stream = cluster.client.stream([5], max_tokens=9, **GREEDY)
+        next(stream)
+        cluster.stop("router")
+        cluster.start_router()
+        cluster.gates["decode-0"].open()
+        with monkeypatch.context() as patch:
+            patch.setattr(cluster.dispatcher, "check_room", refuse)
+            reading = pool.submit(list, stream)
+            eventually(lambda: len(refusals) > 1)
+            with pytest.raises(Overloaded):
+                cluster.client.generate([5])
+        reading.result()
+    assert stream.reply.token_ids == tiny.greedy([5], 9)
+
+
+def test_a_stream_that_is_silent_for_many_keepalive_periods_stays_up(tiny, monkeypatch):
+    brisk = {"grpc.keepalive_time_ms": 1200, "grpc.keepalive_timeout_ms": 5000}
+    options = [(name, brisk.get(name, value)) for name, value in channels.CHANNEL_OPTIONS]
+    monkeypatch.setattr("phasesplit.client.connection.CHANNEL_OPTIONS", options)
+    with Cluster(tiny) as cluster, Client(cluster.address, resume_for=0) as client:
+        cluster.gates["decode-0"].close()
+        stream = client.stream([5], max_tokens=9, **GREEDY)
+        next(stream)
+        time.sleep(8)
+        cluster.gates["decode-0"].open()
+        list(stream)
+    assert stream.reply.route.recoveries == 0
+
+
+def test_a_caller_who_stops_reading_holds_no_block_and_no_other_stream(split, tiny):
+    body = {"prompt": [5], "max_tokens": 2000, "n": 4, "logprobs": 20, "stream": True}
+    with split.openai() as openai:
+        options = {"model": str(tiny), "extra_body": {"ignore_eos": True}, **body}
+        with openai.completions.create(**options) as unread:
+            prompt = random_prompt(30)
+            beside = split.client.generate(prompt, max_tokens=9, **GREEDY)
+            eventually(split.is_idle, timeout_s=120)
+            tokens = sum(len(chunk.choices[0].logprobs.tokens) for chunk in unread)
+    assert (beside.token_ids, tokens) == (tiny.greedy(prompt, 9), 8000)

@@ -1,0 +1,57 @@
+import inspect
+import sys
+import textwrap
+
+import pytest
+
+from phasesplit.engine.scheduler import Scheduler
+from router.dispatcher import Dispatcher
+from tests.simulator.__main__ import run_seeds
+
+BUGS = {
+    "an early free": (
+        Scheduler._free_if_unused,
+        "if sequence.ended and not sequence.steps_in_flight and not sequence.transfers:",
+        "if sequence.ended and not sequence.steps_in_flight and not hasattr(sequence, 'freed'):\n"
+        "        sequence.freed = self.pool.release(sequence.blocks)\n"
+        "    if sequence.ended and not sequence.steps_in_flight and not sequence.transfers:\n"
+        "        sequence.blocks = []",
+        "wrong tokens",
+    ),
+    "a leaked count": (
+        Dispatcher._stop,
+        "attempt.decode.promised_blocks.pop(attempt.id, None)",
+        "pass",
+        "a count leaked|stopped making progress",
+    ),
+    "a repeated token": (
+        Dispatcher._handle,
+        "event.position == len(request.tokens)",
+        "event.position <= len(request.tokens)",
+        "wrong tokens",
+    ),
+}
+
+
+def test_500_seeds_pass_and_reach_every_kind_of_trouble():
+    seen = run_seeds(range(500))
+
+    endings = ("finished", "left", "failed", "REFUSED", "PREEMPTED", "TRANSFER_FAILED")
+    assert all(seen[kind] for kind in (*endings, "poisonings", "worker losses", "router losses"))
+
+
+def test_a_seed_replays():
+    assert run_seeds(range(20)) == run_seeds(range(20))
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_is_caught(monkeypatch, bug):
+    method, good, bad, complaint = BUGS[bug]
+    module, source = sys.modules[method.__module__], textwrap.dedent(inspect.getsource(method))
+    assert source.count(good) == 1
+    planted = {}
+    exec(source.replace(good, bad), vars(module), planted)
+    monkeypatch.setattr(f"{method.__module__}.{method.__qualname__}", planted[method.__name__])
+
+    with pytest.raises(AssertionError, match=complaint):
+        run_seeds(range(500))
