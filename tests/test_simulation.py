@@ -16,7 +16,7 @@ BUGS = {
         "        sequence.freed = self.pool.release(sequence.blocks)\n"
         "    if sequence.ended and not sequence.steps_in_flight and not sequence.transfers:\n"
         "        sequence.blocks = []",
-        "wrong tokens",
+        "a free block was used",
     ),
     "a leaked count": (
         Dispatcher._stop,

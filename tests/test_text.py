@@ -8,8 +8,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from phasesplit.model.source import locate
-from phasesplit.v1.inference_pb2 import ChatMessage
-from router.prompts import PromptEncoder
+from router.prompts import Conversation, PromptEncoder
 from router.text import Detokenizer, StopStrings
 from tests.support.checkpoints import BOS, REAL_MODEL, sentencepiece_tokenizer
 
@@ -85,7 +84,7 @@ def test_only_a_possible_stop_string_is_held_back():
 
 def test_a_prompt_has_one_bos_whoever_wrote_it(tiny):
     encoder, reference = PromptEncoder(tiny.folder), AutoTokenizer.from_pretrained(tiny.folder)
-    chat = encoder.encode_conversation([ChatMessage(role="user", content="hi")], 100)
+    chat = encoder.encode_conversation(Conversation([{"role": "user", "content": "hi"}]), 100)
     expected = reference.apply_chat_template([{"role": "user", "content": "hi"}], return_dict=False)
     assert chat == expected
     for ids in (chat, encoder.encode_text("hi", 100), encoder.encode_text("<s>hi", 100)):

@@ -96,7 +96,7 @@ class Worker:
         sampled = []
         for piece in step:
             sequence, cache = piece.sequence, self._cache
-            slots = _slots(sequence)[: piece.end]
+            slots = self._slots(sequence)[: piece.end]
             for position in range(piece.start, piece.end):
                 token_id = (
                     self._last_choice[sequence]
@@ -132,9 +132,9 @@ class Worker:
         while is_flowing() and not (done_tokens == sequence.known_tokens and source.first_sampled):
             end = min(done_tokens + _FRAME_TOKENS, sender._stored_tokens.get(source, 0))
             yield 2 * world.delay_s()
-            frame = [sender._cache[slot] for slot in _slots(source)[done_tokens:end]]
+            frame = [sender._cache[slot] for slot in sender._slots(source)[done_tokens:end]]
             yield world.delay_s()
-            for slot, kv in zip(_slots(sequence)[done_tokens:end], frame, strict=True):
+            for slot, kv in zip(self._slots(sequence)[done_tokens:end], frame, strict=True):
                 self._cache[slot] = kv
             done_tokens = end
         is_whole = done_tokens == sequence.known_tokens and source.first_sampled
@@ -149,7 +149,8 @@ class Worker:
         self.scheduler.finish_transfer(sequence)
         self._wake()
 
-
-def _slots(sequence):
-    starts = (block * BLOCK_TOKENS for block in sequence.blocks)
-    return [slot for start in starts for slot in range(start, start + BLOCK_TOKENS)]
+    def _slots(self, sequence):
+        # A late write changes a token only with very bad luck, so each access is checked.
+        assert not set(sequence.blocks) & set(self.scheduler.pool._free), "a free block was used"
+        starts = (block * BLOCK_TOKENS for block in sequence.blocks)
+        return [slot for start in starts for slot in range(start, start + BLOCK_TOKENS)]
