@@ -68,14 +68,17 @@ head_setup_commands:
   - ~/venv/bin/pip install boto3
 
 # `ray job stop` kills a job after 3 s unless told otherwise, and `serve` drains for up to 60.
+# Ray would otherwise run its actors at a low priority.
 # The dashboard stays on loopback: `ray dashboard cluster.yaml` tunnels to it.
 head_start_ray_commands:
   - ray stop
   - >-
-    ulimit -n 65536; RAY_JOB_STOP_WAIT_TIME_S=70
+    ulimit -n 65536; RAY_JOB_STOP_WAIT_TIME_S=70 RAY_worker_niceness=0
     ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
     --disable-usage-stats
 
 worker_start_ray_commands:
   - ray stop
-  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats
+  - >-
+    ulimit -n 65536; RAY_worker_niceness=0
+    ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats

@@ -59,11 +59,15 @@ async def _complete(request: web.Request) -> web.StreamResponse:
 
 
 def _serve_mocks(cpu: int, targets: "multiprocessing.SimpleQueue[list[str]]") -> None:
+    async def models(request: web.Request) -> web.Response:
+        return web.json_response({"data": [{"id": "mock"}]})
+
     async def serve() -> None:
         server, app = grpc.aio.server(), web.Application()
         inference_pb2_grpc.add_InferenceServicer_to_server(_GrpcMock(), server)
         grpc_port = server.add_insecure_port("127.0.0.1:0")
         await server.start()
+        app.router.add_get("/v1/models", models)
         app.router.add_post("/v1/completions", _complete)
         await (runner := web.AppRunner(app)).setup()
         await web.TCPSite(runner, "127.0.0.1", 0).start()
@@ -85,7 +89,7 @@ def hold_streams() -> None:
     sizes = f"--prompt-tokens 128 --output-tokens {OUTPUT_TOKENS} --requests {3 * STREAMS}"
     print("| Protocol | Open streams | Tokens/s | Gap p99 (true: 100 ms) | Core used | Warnings |")
     for target in targets.get():
-        flags = f"{target} --model mock {sizes} --rate {rate} --json -".split()
+        flags = f"{target} {sizes} --rate {rate} --json -".split()
         command = [sys.executable, "-m", "phasesplit_app", "loadtest", *flags]
         saved = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
         (run,) = saved["runs"]

@@ -91,8 +91,17 @@ async def chaos(server: Running, client: AsyncClient) -> None:
             process.send_signal(fault)
             faults[f"{fault.name} to {name.partition('-')[0]}"] += 1
             print(f"{fault.name} to {name}, after {seen['equal']} replies", file=sys.stderr)
+            if name != "router":
+                began_s = time.monotonic()
+                while any(
+                    each.pid == process.pid and each.state == "ready"
+                    for each in (await client.status()).workers
+                ):
+                    await asyncio.sleep(0.05)
+                noticed_s.append(time.monotonic() - began_s)
 
     twins: dict[int, object] = {}
+    noticed_s: list[float] = []
     seen: Counter[str] = Counter()
     faults: Counter[str] = Counter()
     await _in_streams(_DISTINCT_REQUESTS, record_twin)
@@ -107,6 +116,7 @@ async def chaos(server: Running, client: AsyncClient) -> None:
     held_blocks = sum(worker.used_blocks for worker in (await client.status()).workers)
     print(f"Chaos: {_REQUESTS} requests in {elapsed_s:.0f} s: {dict(seen)}")
     print(f"  {faults.total()} faults: {dict(faults)}\n  Blocks held afterwards: {held_blocks}")
+    print(f"  The router noticed each lost worker within {max(noticed_s):.1f} s")
     if seen["equal"] != _REQUESTS or held_blocks:
         sys.exit("The chaos run failed.")
 

@@ -28,7 +28,7 @@ from phasesplit_app.batch.entries import count_entries, read_entries
 from phasesplit_app.batch.results import Results
 from phasesplit_app.batch.sender import Sender
 
-STREAMS, STEP_S, OUTPUT_TOKENS = 256, 0.025, 600
+STREAMS, STEP_S, OUTPUT_TOKENS = 280, 0.025, 600
 _MESSAGES = [{"role": "user", "content": "What is the capital of France, and why there?"}]
 _TTFT_SAMPLES = 300
 

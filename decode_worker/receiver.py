@@ -26,6 +26,10 @@ STALL_AFTER_S = 5.0
 """A live sender sends a frame every second, even while it has no KV."""
 
 
+class NeverAnswered(TransferError):
+    pass
+
+
 class Receiver:
     def __init__(self, engine: Engine, sequence: Sequence, layers: range) -> None:
         self._engine = engine
@@ -45,7 +49,7 @@ class Receiver:
         method = channel.unary_stream(f"/{KV_SERVICE}/{KV_METHOD}")
         call = method(self._request.SerializeToString(), metadata=metadata, wait_for_ready=True)
         try:
-            self._check_header(await _read(call))
+            self._check_header(await _read(call, NeverAnswered))
             while True:
                 if first := await self._engine.staging.run(partial(self._take, await _read(call))):
                     return first
@@ -72,12 +76,14 @@ class Receiver:
         return None
 
 
-async def _read(call: "grpc.aio.UnaryStreamCall[bytes, bytes]") -> bytes:
+async def _read(
+    call: "grpc.aio.UnaryStreamCall[bytes, bytes]", on_stall: type[TransferError] = TransferError
+) -> bytes:
     try:
         async with asyncio.timeout(STALL_AFTER_S):
             data = await call.read()
     except TimeoutError:
-        raise TransferError(f"no frame came for {STALL_AFTER_S:g} s") from None
+        raise on_stall(f"no frame came for {STALL_AFTER_S:g} s") from None
     except grpc.aio.AioRpcError as error:
         raise TransferError(error.details()) from None
     if not isinstance(data, bytes):

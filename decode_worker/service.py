@@ -1,12 +1,11 @@
 """Takes over a request: fetches and verifies its KV, then lets the engine generate."""
 
 import asyncio
-import contextlib
 import logging
 
 import grpc
 
-from decode_worker.receiver import Receiver
+from decode_worker.receiver import NeverAnswered, Receiver
 from phasesplit.core.events import EndReason, Job
 from phasesplit.core.sampling import Sampled
 from phasesplit.engine.engine import Engine
@@ -61,10 +60,13 @@ class DecodeService:
             self._channel(sequence.job.kv_source, layers.start),
             self._access.metadata,
         )
-        # The sender still holds the KV, so a second try costs far less than computing it again.
-        with contextlib.suppress(TransferError):
+        try:
             return await Receiver(self._engine, sequence, layers).fetch(channel, metadata)
-        return await Receiver(self._engine, sequence, layers).fetch(channel, metadata)
+        except NeverAnswered:
+            raise
+        except TransferError:
+            # The sender still holds the KV, so a second try costs far less than computing it again.
+            return await Receiver(self._engine, sequence, layers).fetch(channel, metadata)
 
     def _channel(self, address: str, stripe: int) -> grpc.aio.Channel:
         if (address, stripe) not in self._channels:

@@ -61,8 +61,9 @@ class Dispatcher:
         self._max_queued = max_queued
         self._suspect: Request | None = None
 
-    def check_room(self) -> None:
-        if len(self.queue) >= self._max_queued:
+    def check_room(self, is_resumed: bool = False) -> None:
+        """New requests cannot take the room of those that a lost router was serving."""
+        if len(self.queue) >= self._max_queued * (2 if is_resumed else 1):
             raise Overloaded(f"The queue is full at {self._max_queued} requests. Try again later.")
 
     def submit(self, request: Request) -> None:

@@ -43,10 +43,14 @@ class GrpcFrontEnd:
         self, request: GenerateRequest, send: Callable[[GenerateResponse], Awaitable[object]]
     ) -> None:
         with self._service.call("grpc") as call:
-            ask = Ask(request.options, generated_ids=request.generated_ids)
-            await self._service.start(call, [_prompt(request)], ask)
+            await self._service.start(call, [_prompt(request)], _ask(request))
             (generation,) = call.generations
-            started = Started(seed=generation.request.sampling.seed, request_id=call.id)
+            started = Started(
+                seed=generation.request.sampling.seed,
+                request_id=call.id,
+                max_tokens=generation.request.sampling.max_tokens,
+                model_digest=self._service.membership.model_digest,
+            )
             await send(GenerateResponse(started=started))
             async for text, tokens in generation.pieces():
                 response = GenerateResponse()
@@ -58,6 +62,14 @@ class GrpcFrontEnd:
                         chunk.logprobs.append(encode_logprob(token.logprob))
                 await send(response)
             await send(GenerateResponse(finished=generation.summary()))
+
+
+def _ask(request: GenerateRequest) -> Ask:
+    if not request.HasField("resume"):
+        return Ask(request.options)
+    started = request.resume.started
+    request.options.seed, request.options.max_tokens = started.seed, started.max_tokens
+    return Ask(request.options, resume=request.resume)
 
 
 def _prompt(request: GenerateRequest) -> Prompt:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from phasesplit.core.errors import InvalidRequest
 from phasesplit.core.events import Command
-from phasesplit.core.fingerprint import Fingerprint, differences
+from phasesplit.core.fingerprint import Fingerprint, differences, digest
 from phasesplit.rpc.credentials import WorkerAccess
 from phasesplit.v1 import worker_pb2
 from router.dispatcher import Dispatcher
@@ -24,6 +24,7 @@ class Membership:
     ) -> None:
         self.links: dict[str, Link] = {}
         self.max_model_len = 0
+        self.model_digest = ""
         # A random start keeps a restarted router's attempts apart from its predecessor's.
         self.dispatcher = Dispatcher(
             policy, self._send, time.monotonic, secrets.randbits(62), max_queued
@@ -88,4 +89,5 @@ class Membership:
         if mismatch := differences(self._first_worker, hello.fingerprint):
             return f"it differs from the other workers: {mismatch}"
         self._first_worker, self.max_model_len = dict(hello.fingerprint), hello.max_model_len
+        self.model_digest = digest(self._first_worker)
         return ""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from phasesplit.core.errors import Unavailable
+from phasesplit.core.errors import InvalidRequest, Unavailable
 from phasesplit.v1.inference_pb2 import StatusResponse
 from router.call import Call
 from router.generation import Generation
@@ -43,11 +43,16 @@ class RouterService:
         dispatcher, encoder = self._dispatcher, self.validator.encoder
         if not dispatcher.peak_capacity_tokens:
             raise Unavailable("The router is still waiting for its first workers.")
-        dispatcher.check_room()  # Before the cost of tokenizing.
-        limits = (self.membership.max_model_len, dispatcher.peak_capacity_tokens)
+        is_resumed, context_tokens = bool(ask.resume), self.membership.max_model_len
+        if ask.resume and ask.resume.started.model_digest != self.membership.model_digest:
+            raise InvalidRequest("The stream cannot be resumed, as it began on another model.")
+        dispatcher.check_room(is_resumed)  # Before the cost of tokenizing.
+        # A resumed request has fitted before, perhaps on a worker that has not rejoined yet.
+        limits = (context_tokens, context_tokens if is_resumed else dispatcher.peak_capacity_tokens)
         tokenizer = encoder.tokenizer if encoder else None
         requests = await self.validator.validate(prompts, ask, *limits)
-        dispatcher.check_room()  # Nothing is awaited from here on, so no other call can slip in.
+        # Nothing is awaited from here on, so no other call can slip in.
+        dispatcher.check_room(is_resumed)
         for valid in requests:
             call.prompt_tokens += len(valid.prompt_ids)
             for choice in range(choices):

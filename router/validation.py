@@ -10,7 +10,7 @@ from phasesplit.core.errors import InvalidRequest
 from phasesplit.core.sampling import Sampling
 from phasesplit.model.config import read_config, read_generation_defaults
 from phasesplit.model.vocabulary import load_vocabulary
-from phasesplit.v1.inference_pb2 import Options
+from phasesplit.v1.inference_pb2 import Options, Resume
 from router.grammars import GrammarChecker, grammar_of
 from router.prompts import Conversation, Prompt, load_encoder
 
@@ -43,8 +43,11 @@ class Ask:
     prompt_logprobs: int | None = None
     grammar: str = ""
     add_special_tokens: bool = True
-    generated_ids: Sequence[int] = ()
-    """What a caller who resumes has already."""
+    resume: Resume | None = None
+
+    @property
+    def generated_ids(self) -> Sequence[int]:
+        return self.resume.generated_ids if self.resume else ()
 
 
 @dataclass(frozen=True)
@@ -120,6 +123,8 @@ class Validator:
             _check_range("min_tokens", options.min_tokens, 0, max_tokens)
             _check_range("The number of generated_ids", len(ask.generated_ids), 0, max_tokens)
             self._check_token_ids("generated_ids", ask.generated_ids)
+            if not sampling.stop_token_ids.isdisjoint(ask.generated_ids[:-1]):
+                raise InvalidRequest("generated_ids goes on after a token that ends the reply.")
             seed = options.seed if options.HasField("seed") else secrets.randbits(53)
             own = replace(sampling, max_tokens=max_tokens, seed=seed)
             # A grammar has seen a SentencePiece reply's leading space, so the text must keep it.

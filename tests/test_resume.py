@@ -11,7 +11,7 @@ from phasesplit import AsyncClient, Client, Overloaded, Timeout, Unavailable
 from phasesplit.client.requests import build_request
 from phasesplit.rpc import channels
 from phasesplit.v1.inference_pb2_grpc import InferenceStub
-from tests.support.checkpoints import random_prompt
+from tests.support.checkpoints import EOS, random_prompt
 from tests.support.cluster import Cluster, eventually, run
 from tests.support.processes import Server
 from tests.test_peers import LETTERS, PENALTIES, PROMPT, assert_same
@@ -21,8 +21,11 @@ GREEDY = {"temperature": 0, "ignore_eos": True}
 
 def resumed(address, options, generated_ids):
     request = build_request(PROMPT, options)
-    request.generated_ids.extend(generated_ids)
     with grpc.insecure_channel(address) as channel:
+        call = InferenceStub(channel).Generate(request)
+        request.resume.started.CopyFrom(next(call).started)
+        call.cancel()
+        request.resume.generated_ids.extend(generated_ids)
         _, *chunks, last = InferenceStub(channel).Generate(request)
     return [each.chunk for each in chunks], last.finished
 
@@ -52,7 +55,7 @@ def test_a_reply_resumed_after_any_token_is_the_same(split, kind):
     assert (texts[0], texts[-1]) == (whole.text, "")
 
 
-@pytest.mark.parametrize("ids", [[-1], [320], [5] * 4])
+@pytest.mark.parametrize("ids", [[-1], [320], [5] * 4, [EOS, 5]])
 def test_generated_ids_are_checked(split, ids):
     with pytest.raises(grpc.RpcError, match=r"(?s)INVALID_ARGUMENT.*generated_ids"):
         resumed(split.address, {"max_tokens": 3}, ids)
@@ -103,7 +106,7 @@ def test_a_client_does_not_wait_for_ever(tiny, resume_for, timeout, error):
 def test_a_resumed_stream_waits_out_a_full_queue_where_a_new_one_is_refused(tiny, monkeypatch):
     refusals = []
 
-    def refuse():
+    def refuse(is_resumed):
         refusals.append(1)
         raise Overloaded("full")
 
@@ -122,6 +125,65 @@ def test_a_resumed_stream_waits_out_a_full_queue_where_a_new_one_is_refused(tiny
                 cluster.client.generate([5])
         reading.result()
     assert stream.reply.token_ids == tiny.greedy([5], 9)
+
+
+def test_a_stream_keeps_its_length_when_a_smaller_worker_rejoins_first(tiny):
+    with Cluster(tiny, kv_cache_tokens=128) as cluster, ThreadPoolExecutor() as pool:
+        cluster.gates["decode-0"].close()
+        stream = cluster.client.stream([5], **GREEDY)
+        next(stream)
+        cluster.add_worker("decode-1", kv_cache_tokens=64)
+        cluster.stop("router")
+        del cluster.listings["decode-0"]
+        cluster.gates["decode-0"].open()
+        cluster.start_router()
+        reading = pool.submit(list, stream)
+        eventually(lambda: cluster.dispatcher.queue or reading.done())
+        cluster.point("decode-0", cluster.workers["decode-0"].port)
+        reading.result()
+    assert stream.reply.token_ids == tiny.greedy([5], 127)
+
+
+def test_a_stream_is_not_resumed_on_another_model(split, tiny):
+    request = build_request(PROMPT, {"max_tokens": 3})
+    with grpc.insecure_channel(split.address) as channel:
+        request.resume.started.CopyFrom(next(InferenceStub(channel).Generate(request)).started)
+    with (
+        Cluster(tiny, 0, 0, 1, max_model_len=100) as other,
+        grpc.insecure_channel(other.address) as channel,
+        pytest.raises(grpc.RpcError, match="began on another model"),
+    ):
+        list(InferenceStub(channel).Generate(request))
+
+
+def test_a_long_reply_under_a_costly_grammar_resumes_and_harms_no_other(split):
+    a_and_b = dict.fromkeys((3 + ord("a"), 3 + ord("b")), 100)
+    options = {"regex": "[ab]*a[ab]{600}c", "seed": 1, "logit_bias": a_and_b, "temperature": 20}
+    whole = split.client.generate(PROMPT, max_tokens=822, **options).token_ids
+
+    chunks, _ = resumed(split.address, options | {"max_tokens": 822}, whole[:817])
+
+    assert [token for chunk in chunks for token in chunk.token_ids] == whole[817:] != []
+    assert split.client.generate(PROMPT, max_tokens=5, **options).token_ids == whole[:5]
+
+
+def test_calls_that_race_a_routers_orderly_stop_are_served_by_the_next(tiny):
+    def ask_until_over():
+        while not is_over:
+            replies.append(cluster.client.generate([5], max_tokens=1, **GREEDY).token_ids)
+
+    is_over, replies = False, []
+    with Cluster(tiny, 0, 0, 1) as cluster, ThreadPoolExecutor(8) as pool:
+        callers = [pool.submit(ask_until_over) for _ in range(8)]
+        try:
+            for _ in range(4):
+                replies.clear()
+                eventually(lambda: len(replies) > 50)
+                cluster.stop("router")
+                cluster.start_router()
+        finally:
+            is_over = True
+        assert [caller.exception() for caller in callers] == [None] * 8
 
 
 def test_a_stream_that_is_silent_for_many_keepalive_periods_stays_up(tiny, monkeypatch):

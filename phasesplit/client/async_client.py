@@ -58,7 +58,7 @@ class AsyncStream:
                 if chunk := self._exchange.add(response):
                     return chunk
             except grpc.RpcError as error:
-                if self._exchange.is_finished:
+                if self._closed or self._exchange.is_finished:
                     break
                 await asyncio.sleep(self._exchange.pause_after(error))
                 self._call = self._exchange.open_call()
@@ -86,7 +86,7 @@ class AsyncClient:
         *,
         api_key: str | None = None,
         tls: Tls = False,
-        resume_for: float = RESUME_FOR_S,
+        resume_for: float | None = RESUME_FOR_S,
     ) -> None:
         """The key defaults to PHASESPLIT_API_KEY. `tls` is True, or a CA certificate's path.
 

@@ -1,5 +1,6 @@
 """Where a client connects, and how the two sides know each other."""
 
+import math
 import os
 from pathlib import Path
 
@@ -16,10 +17,11 @@ RESUME_FOR_S = 60.0
 
 class Connection:
     def __init__(
-        self, address: str, api_key: str | None, tls: Tls, resume_for_s: float = 0
+        self, address: str, api_key: str | None, tls: Tls, resume_for_s: float | None = 0
     ) -> None:
         self.address = address
-        self.resume_for_s = checked_timeout(resume_for_s, "resume_for") or 0
+        limit_s = checked_timeout(resume_for_s, "resume_for")
+        self.resume_for_s = math.inf if limit_s is None else limit_s
         self.has_answered = self.is_closed = False
         self._credentials = None
         try:

@@ -11,8 +11,8 @@ import grpc
 from phasesplit.client.connection import Connection
 from phasesplit.client.replies import Chunk, Reply, ReplyBuilder, typed_error
 from phasesplit.client.requests import Messages, Options, Prompt, build_request, checked_timeout
-from phasesplit.core.errors import PhasesplitError
-from phasesplit.rpc.status_codes import FINAL_KEY
+from phasesplit.core.errors import PhasesplitError, Unavailable
+from phasesplit.rpc.status_codes import ERROR_OF, FINAL_KEY
 from phasesplit.v1.inference_pb2 import GenerateResponse
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 2.0
@@ -39,9 +39,9 @@ class Exchange:
         return self._builder.is_finished
 
     def open_call(self) -> Any:
-        if self._connection.is_closed:
-            raise PhasesplitError("The client is closed.")
-        self._request.generated_ids[:] = self._builder.token_ids
+        self._check_open()
+        if self._starts:
+            self._request.resume.generated_ids[:] = self._builder.token_ids
         metadata = self._connection.metadata
         return self._stub.Generate(self._request, timeout=self._left_s(), metadata=metadata)
 
@@ -49,7 +49,7 @@ class Exchange:
         if chunk := self._builder.add(response):
             self._paused_s = 0
         elif response.HasField("started"):
-            self._request.options.seed = response.started.seed
+            self._request.resume.started.CopyFrom(response.started)
             self._connection.has_answered = True
             self._starts += 1
         return chunk
@@ -61,6 +61,7 @@ class Exchange:
 
     def pause_after(self, error: grpc.RpcError) -> float:
         """Return the seconds to wait before the next call, or raise if there is to be none."""
+        self._check_open()
         connection = self._connection
         if not self._may_pass(error) or self._paused_s >= connection.resume_for_s:
             raise typed_error(error, connection.address) from None
@@ -72,11 +73,15 @@ class Exchange:
         left_s = self._left_s()
         return pause_s if left_s is None else min(pause_s, left_s)
 
+    def _check_open(self) -> None:
+        if self._connection.is_closed:
+            raise PhasesplitError("The client is closed.") from None
+
     def _may_pass(self, error: grpc.RpcError) -> bool:
         if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
             return self._starts > 0
         # An address that has never answered is more likely wrong than restarting.
-        is_outage = error.code() == grpc.StatusCode.UNAVAILABLE and self._connection.has_answered
+        is_outage = ERROR_OF.get(error.code()) is Unavailable and self._connection.has_answered
         trailers: Any = error.trailing_metadata() or ()
         return is_outage and all(key != FINAL_KEY for key, _ in trailers)
 

@@ -79,7 +79,7 @@ class Client:
         *,
         api_key: str | None = None,
         tls: Tls = False,
-        resume_for: float = RESUME_FOR_S,
+        resume_for: float | None = RESUME_FOR_S,
     ) -> None:
         """The key defaults to PHASESPLIT_API_KEY. `tls` is True, or a CA certificate's path.
 

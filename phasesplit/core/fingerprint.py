@@ -1,8 +1,14 @@
 """What two workers must have in common for one to use the other's KV."""
 
+import hashlib
+import json
 from collections.abc import Mapping
 
 Fingerprint = Mapping[str, str]
+
+
+def digest(fingerprint: Fingerprint) -> str:
+    return hashlib.sha256(json.dumps(sorted(fingerprint.items())).encode()).hexdigest()[:16]
 
 
 def differences(expected: Fingerprint, actual: Fingerprint) -> str:

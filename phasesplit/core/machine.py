@@ -1,6 +1,8 @@
-"""The memory, cores and cache folder that this process may use."""
+"""The memory, cores and cache folder that this process may use, and how it uses them."""
 
+import contextlib
 import ctypes
+import gc
 import os
 import platform
 import resource
@@ -71,6 +73,18 @@ def keep_freed_memory() -> None:
         libc.malloc_trim(0)  # What start-up has freed will not be wanted again.
         libc.mallopt(_M_MMAP_THRESHOLD, 8 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 16 << 20)
+
+
+def tune_for_many_streams() -> None:
+    """For a process that has finished its imports, and will handle a message for every token."""
+    # A full collection would pause every stream.
+    gc.freeze()
+    gc.set_threshold(20_000)
+    if len(allowed_cpus()) == 1 and hasattr(os, "SCHED_BATCH"):
+        # Or gRPC's thread would interrupt the event loop for each message, only to await the GIL.
+        for thread in psutil.Process().threads():
+            with contextlib.suppress(OSError):
+                os.sched_setscheduler(thread.id, os.SCHED_BATCH, os.sched_param(0))
 
 
 def format_bytes(size_bytes: float) -> str:

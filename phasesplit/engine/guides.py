@@ -5,8 +5,8 @@ A sequence sits out until its mask is ready, so a slow grammar delays no stream 
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import lru_cache
+from concurrent.futures import ThreadPoolExecutor
+from weakref import WeakValueDictionary
 
 from llguidance import LLMatcher, LLTokenizer
 
@@ -15,7 +15,8 @@ from phasesplit.model.vocabulary import compile_grammar
 
 # Nearly every mask is ready in this time, and its stream then misses no step.
 _PATIENCE_S = 0.003
-_KEPT_GRAMMARS = 16
+# The lexer's budget is renewed with each mask, so a recovered reply is replayed in slices.
+_REPLAY_TOKENS = 16
 
 
 class Guides:
@@ -31,9 +32,9 @@ class Guides:
         self._matchers: dict[Sequence, LLMatcher | None] = {}
         self._tasks: dict[Sequence, asyncio.Task[None]] = {}
         self._compiling = ThreadPoolExecutor(2, "grammar-compile")
-        self._copying = ThreadPoolExecutor(1, "grammar-copy")
         self._masking = ThreadPoolExecutor(4, "grammar-mask")
-        self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        """The requests of one slow grammar take one thread, and leave the other free."""
 
     def add(self, sequence: Sequence) -> None:
         self._matchers[sequence] = None
@@ -51,29 +52,28 @@ class Guides:
         if started:
             await asyncio.wait(started, timeout=_PATIENCE_S)
 
-    def _compile(self, grammar: str) -> Future[LLMatcher]:
-        assert self._vocabulary
-        return self._compiling.submit(compile_grammar, self._vocabulary, grammar)
-
     async def _update(self, sequence: Sequence) -> None:
-        job, matcher = sequence.job, self._matchers[sequence]
-        length = len(sequence.token_ids)
+        job, vocabulary, matcher = sequence.job, self._vocabulary, self._matchers[sequence]
+        grammar, length = job.sampling.grammar, len(sequence.token_ids)
         new_ids = sequence.token_ids[max(sequence.masked_length, len(job.prompt_ids)) :]
 
-        def advance(own: LLMatcher) -> bytes:
-            own.consume_tokens(new_ids)
-            return own.compute_bitmask()
+        def advance() -> tuple[LLMatcher, bytes]:
+            assert vocabulary
+            # Copies of one matcher would share a lexer, and so its limits and its errors.
+            own = matcher or compile_grammar(vocabulary, grammar)
+            for start in range(0, len(new_ids) or 1, _REPLAY_TOKENS):
+                own.consume_tokens(new_ids[start : start + _REPLAY_TOKENS])
+                mask = own.compute_bitmask()
+            return own, mask
 
         error = "this worker's copy of the model has no usable tokenizer.json"
-        if self._vocabulary:
-            if matcher is None:
-                # Other sequences may be waiting for it too, so a cancel must not reach it.
-                shared = await asyncio.shield(
-                    asyncio.wrap_future(self._compiled(job.sampling.grammar))
-                )
-                matcher = await asyncio.wrap_future(self._copying.submit(shared.deep_copy))
-            mask = await asyncio.wrap_future(self._masking.submit(advance, matcher))
-            self._matchers[sequence], error = matcher, matcher.get_error()
+        if vocabulary:
+            if matcher:
+                own, mask = await asyncio.wrap_future(self._masking.submit(advance))
+            else:
+                async with self._turns.setdefault(grammar, asyncio.Lock()):
+                    own, mask = await asyncio.wrap_future(self._compiling.submit(advance))
+            self._matchers[sequence], error = own, own.get_error()
         if error:
             self._reject(sequence, " ".join(error[:300].split()))
         else:

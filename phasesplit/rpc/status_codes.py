@@ -16,6 +16,7 @@ CODE_OF: dict[type[errors.PhasesplitError], StatusCode] = {
     errors.Unauthenticated: StatusCode.UNAUTHENTICATED,
 }
 ERROR_OF = {code: error for error, code in CODE_OF.items()}
+ERROR_OF[StatusCode.CANCELLED] = errors.Unavailable  # A call that raced the server's stop.
 FINAL_KEY = "phasesplit-final"
 """Trailing metadata on a router's own verdict, which a broken connection never has."""
 

@@ -20,7 +20,7 @@ class GenerateRequest(google.protobuf.message.Message):
     TOKENS_FIELD_NUMBER: builtins.int
     CONVERSATION_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
-    GENERATED_IDS_FIELD_NUMBER: builtins.int
+    RESUME_FIELD_NUMBER: builtins.int
     text: builtins.str
     """Tokenized with the tokenizer's own special tokens, such as BOS, and continued."""
     @property
@@ -34,10 +34,8 @@ class GenerateRequest(google.protobuf.message.Message):
     @property
     def options(self) -> global___Options: ...
     @property
-    def generated_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """To resume a broken stream, send the same request with the seed from `started`, and here every
-        token received so far. The chunks go on from there, and `finished` counts the whole reply.
-        """
+    def resume(self) -> global___Resume:
+        """To resume a broken stream, send the same request with this added."""
 
     def __init__(
         self,
@@ -46,13 +44,40 @@ class GenerateRequest(google.protobuf.message.Message):
         tokens: global___TokenIds | None = ...,
         conversation: global___Conversation | None = ...,
         options: global___Options | None = ...,
-        generated_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        resume: global___Resume | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["conversation", b"conversation", "options", b"options", "prompt", b"prompt", "text", b"text", "tokens", b"tokens"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["conversation", b"conversation", "generated_ids", b"generated_ids", "options", b"options", "prompt", b"prompt", "text", b"text", "tokens", b"tokens"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["conversation", b"conversation", "options", b"options", "prompt", b"prompt", "resume", b"resume", "text", b"text", "tokens", b"tokens"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["conversation", b"conversation", "options", b"options", "prompt", b"prompt", "resume", b"resume", "text", b"text", "tokens", b"tokens"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["prompt", b"prompt"]) -> typing.Literal["text", "tokens", "conversation"] | None: ...
 
 global___GenerateRequest = GenerateRequest
+
+@typing.final
+class Resume(google.protobuf.message.Message):
+    """The chunks go on after these tokens, and `finished` counts the whole reply."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STARTED_FIELD_NUMBER: builtins.int
+    GENERATED_IDS_FIELD_NUMBER: builtins.int
+    @property
+    def started(self) -> global___Started:
+        """As it was received."""
+
+    @property
+    def generated_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Every token received so far."""
+
+    def __init__(
+        self,
+        *,
+        started: global___Started | None = ...,
+        generated_ids: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["started", b"started"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["generated_ids", b"generated_ids", "started", b"started"]) -> None: ...
+
+global___Resume = Resume
 
 @typing.final
 class TokenIds(google.protobuf.message.Message):
@@ -271,16 +296,24 @@ class Started(google.protobuf.message.Message):
 
     SEED_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    MAX_TOKENS_FIELD_NUMBER: builtins.int
+    MODEL_DIGEST_FIELD_NUMBER: builtins.int
     seed: builtins.int
     request_id: builtins.str
     """Names the request in the router's log."""
+    max_tokens: builtins.int
+    """The limit in force, also if the request gave none."""
+    model_digest: builtins.str
+    """Changes with the weights and their settings. A stream is not resumed on another model."""
     def __init__(
         self,
         *,
         seed: builtins.int = ...,
         request_id: builtins.str = ...,
+        max_tokens: builtins.int = ...,
+        model_digest: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["request_id", b"request_id", "seed", b"seed"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["max_tokens", b"max_tokens", "model_digest", b"model_digest", "request_id", b"request_id", "seed", b"seed"]) -> None: ...
 
 global___Started = Started
 

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from typer import Argument, BadParameter, Exit, Option
 
 from phasesplit import AsyncClient, PhasesplitError
+from phasesplit.core.machine import tune_for_many_streams
 from phasesplit.rpc.credentials import API_KEY_VARIABLE, read_authority, read_keys
 from phasesplit_app.cli.groups import Group
 from phasesplit_app.cli.load_options import ChosenLoad, positive
@@ -138,6 +139,7 @@ def loadtest(
         price_per_hour=price_per_hour,
         is_sweep=sweep,
     )
+    tune_for_many_streams()
     finished = asyncio.run(_measure(target, load, result, timeout, objective is not None))
     if result.runs:
         _present(result, json, report)

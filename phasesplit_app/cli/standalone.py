@@ -9,6 +9,7 @@ from typing import Annotated
 from typer import Option
 
 from phasesplit.core.errors import StartupError
+from phasesplit.core.machine import tune_for_many_streams
 from phasesplit.rpc.channels import check_port_free, join_address
 from phasesplit.rpc.credentials import API_KEY_VARIABLE, CLUSTER_SECRET_VARIABLE
 from phasesplit_app.cli import access, options
@@ -77,6 +78,7 @@ def router(
             from router.server import Router
 
             server = Router(model, replace(routing, callers=callers, workers=workers))
+        tune_for_many_streams()
         serving = asyncio.create_task(server.run())
         try:
             with stage("Waiting for " + ", ".join(listing.address for listing in listings)):

@@ -15,6 +15,7 @@ import ray
 
 from phasesplit import Reply
 from phasesplit.core.errors import InvalidRequest, Unavailable
+from phasesplit.core.machine import tune_for_many_streams
 from phasesplit.rpc.channels import join_address
 from phasesplit_app.cluster.launch import Launch
 from phasesplit_app.cluster.seats import Seat
@@ -96,6 +97,7 @@ class RouterActor(_Actor):
             launch = self._launch
             settings = replace(launch.router, ports=ports)
             self._router = Router(launch.model, settings, launch.model_name, self._resize)
+            tune_for_many_streams()
             self._keep_running(self._router.run())
         return self._router.ports
 

@@ -44,6 +44,8 @@ def embedded_ray(actors: int) -> Iterator[int]:
     """Yield the number of GPUs that it found."""
     assert "ray" not in sys.modules, "Ray reads these variables when it is imported"
     os.environ.update(offline_environment())
+    # Ray would give its actors so low a priority that any other busy process starves them.
+    os.environ.setdefault("RAY_worker_niceness", "0")
     import ray
 
     if sys.platform == "linux":

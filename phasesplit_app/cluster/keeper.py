@@ -70,11 +70,11 @@ class Keeper:
                         ping = unless_frozen(self.listing.name, actor, actor.address.remote())
                         if not await explained(node, ping):
                             raise ActorDied
-                    address = await explained(node, actor.ensure_started.remote())
-                    drained = self.listing.drained and address == self.listing.address
-                    self.listing = replace(
-                        self.listing, address=address, detail="", drained=drained
-                    )
+                    else:
+                        address = await explained(node, actor.ensure_started.remote())
+                        self.listing = replace(
+                            self.listing, address=address, detail="", drained=False
+                        )
                 except ActorDied:
                     if not self.listing.address:
                         raise
