@@ -71,19 +71,21 @@ def test_overlap_changes_no_token_under_penalties_stops_and_preemption(tiny, poo
     assert any(reply.route.recoveries for reply in overlapped)
 
 
-def test_a_large_transfer_is_striped_and_one_bad_stripe_fails_it_whole(tiny):
-    dropped = []
+def test_a_large_transfer_is_striped_and_a_bad_stripe_is_fetched_again(tiny):
+    dropped, sent = [], []
 
     async def drop_one(frame, data, attempt):
         if frame.layers.start == 1 and not dropped:
-            dropped.append(frame)
+            dropped.append(frame.layers)
             return []
+        sent.append(frame.layers)
         return [data]
 
     prompt = random_prompt(200)
     with Cluster(tiny, backend=gpu_like) as cluster, KvProxy(cluster, drop_one) as proxy:
         reply = cluster.client.generate(prompt, max_tokens=9, **GREEDY)
-    assert (reply.token_ids, reply.route.recoveries) == (tiny.greedy(prompt, 9), 1)
+    assert (reply.token_ids, reply.route.recoveries) == (tiny.greedy(prompt, 9), 0)
+    assert dropped[0] in sent
     assert len(proxy.peers) == 3, "each stripe has a connection of its own"
 
 
