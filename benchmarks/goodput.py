@@ -48,7 +48,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True)
     parser.add_argument("--requests", default="60")
-    parser.add_argument("--rate", default="0.5")
+    parser.add_argument("--rate", default="1")
     parser.add_argument("--folder", type=Path, default=Path("build/goodput"))
     arguments = parser.parse_args()
     model, folder = arguments.model, arguments.folder

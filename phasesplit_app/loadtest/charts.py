@@ -127,7 +127,9 @@ def _label_in_seconds(axes: Axes, which: str) -> None:
     low, high = axis.get_view_interval()
     # At least two ticks, however narrow the range.
     axes.set(**{f"{which}lim": (low / 1.3, max(high * 1.3, low * 5))})
-    axis.set_major_locator(LogLocator(subs=(1,) if high > 300 * low else (1, 2, 5)))
+    # Labels side by side need more room than labels above each other.
+    crowded = high > (30 if which == "x" else 300) * low
+    axis.set_major_locator(LogLocator(subs=(1,) if crowded else (1, 2, 5)))
     axis.set_major_formatter(
         FuncFormatter(lambda s, _: f"{s:g} s" if s >= 1 else f"{s * 1e3:g} ms")
     )
