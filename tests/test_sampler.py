@@ -19,13 +19,17 @@ def distribution(logits, **options):
     return weights / weights.sum()
 
 
+def choices(logits, rows, last_ids):
+    return sample(logits.__getitem__, rows, last_ids)
+
+
 def choose(logits, history=(0,), prompt_tokens=1, **options):
     position = len(history) - prompt_tokens
     rows = [
         Row(Sampling(9, **{"temperature": 0, **options}), position, prompt_tokens, history[:-1])
     ]
     logits = torch.tensor([logits])
-    (sampled,) = sample(logits, rows, torch.tensor(history[-1:], dtype=torch.int32)).read(rows)
+    (sampled,) = choices(logits, rows, torch.tensor(history[-1:], dtype=torch.int32)).read(rows)
     return sampled, logits[0]
 
 
@@ -46,7 +50,7 @@ def test_known_distributions_are_computed_and_drawn_from(options, expected):
     rows = [
         Row(Sampling(1, seed=draw % 100, **options), draw // 100, 1, ()) for draw in range(10**4)
     ]
-    drawn = sample(torch.tensor([LOGITS] * len(rows)), rows, torch.zeros(len(rows))).token_ids
+    drawn = choices(torch.tensor([LOGITS] * len(rows)), rows, torch.zeros(len(rows))).token_ids
     counts = Counter(drawn.tolist())
     assert [counts[token] / len(rows) for token in range(3)] == pytest.approx(expected, abs=0.02)
     assert all(expected[token] for token in counts)
@@ -100,14 +104,14 @@ def test_logprobs_are_the_models_own_whatever_the_options():
 def test_a_row_is_sampled_alike_alone_and_among_other_kinds():
     kinds = [{}, {"top_k": 5}, {"top_p": 0.7}, {"min_p": 0.1}, {"temperature": 0}, {"logprobs": 3}]
     kinds += [{"frequency_penalty": 1.0}, {"logprobs": 0, "logit_bias": {3: 5}}]
-    rows = [Row(Sampling(9, seed=i, **kind), 2, 1, [1, 2]) for i, kind in enumerate(kinds * 4)]
+    rows = [Row(Sampling(9, seed=i, **kind), 2, 1, [1, 2]) for i, kind in enumerate(kinds * 7)]
     logits = torch.randn(len(rows), 50_001, generator=torch.Generator().manual_seed(0))
     last_ids = torch.full((len(rows),), 2)
     alone = [
-        sample(logits[i : i + 1].clone(), [row], last_ids[:1]).read([row])[0]
+        choices(logits[i : i + 1].clone(), [row], last_ids[:1]).read([row])[0]
         for i, row in enumerate(rows)
     ]
-    assert sample(logits, rows, last_ids).read(rows) == alone
+    assert choices(logits, rows, last_ids).read(rows) == alone
 
 
 @pytest.mark.parametrize("options", [{"temperature": 1, "top_p": 0.5}, {"temperature": 1e-30}])

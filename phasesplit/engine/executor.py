@@ -60,8 +60,8 @@ class Executor:
 
         def compute() -> None:
             where = self.runtime.sampling_device
-            logits, last_ids = self._forward(step, on_layer_stored, scores)
-            choices = sample(logits.to(where), rows, last_ids.to(where))
+            logits_of, last_ids = self._forward(step, on_layer_stored, scores)
+            choices = sample(lambda span: logits_of(span).to(where), rows, last_ids.to(where))
             self._last_choices = choices.token_ids
             self._last_row_of = {piece.sequence: row for row, piece in enumerate(sampling)}
             on_host.append(choices.start_download())
@@ -74,8 +74,8 @@ class Executor:
         step: Step,
         on_layer_stored: Callable[[int], None],
         scores: list[tuple[Sequence, torch.Tensor]],
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the logits of the slices that sample, and the last token of each."""
+    ) -> tuple[Callable[[slice], torch.Tensor], torch.Tensor]:
+        """Return a way to get the logits of the slices that sample, and the last token of each."""
         arrays = lay_out(step)
         if self.graphs and self.graphs.can_run(arrays):
             token_ids = self.graphs.load(arrays)
@@ -83,7 +83,7 @@ class Executor:
             logits = self.graphs.replay(len(step))
             for layer in range(self.cache.shape.layers):
                 on_layer_stored(layer)
-            return logits, token_ids
+            return logits.__getitem__, token_ids
         batch = arrays.map(lambda array: upload(array, self.runtime.device))
         self._fill_in_last_tokens(step, batch.token_ids)
         hidden = self.decoder.hidden_states(
@@ -96,8 +96,10 @@ class Executor:
 
         for piece, first_row in zip(step, arrays.query_starts.tolist(), strict=False):
             scores += [(piece.sequence, rows) for rows in score(piece, first_row, logits_of)]
-        logits = self.decoder.logits(hidden, self.kernels.adopt(batch.logit_rows))
-        return logits, batch.token_ids.index_select(0, batch.logit_rows)
+        return (
+            lambda span: self.decoder.logits(hidden, self.kernels.adopt(batch.logit_rows[span])),
+            batch.token_ids.index_select(0, batch.logit_rows),
+        )
 
     def _fill_in_last_tokens(self, step: Step, token_ids: torch.Tensor) -> None:
         # Slices of one token come first in a step, so a slice's index is also its row.

@@ -4,7 +4,7 @@ A row's choice depends on its own logits, options, seed and position, and on not
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,8 @@ from phasesplit.engine.runtime import upload
 _GREEDY_BELOW = 1e-5
 # Sampling makes several copies of its rows. A few at a time stay small and in the CPU's cache.
 _CPU_GROUP_ROWS = 8
+# A full batch's logits take 50 MB or more. This many rows still share one read of the weights.
+_CPU_LOGIT_ROWS = 40
 
 
 @dataclass(frozen=True)
@@ -57,20 +59,29 @@ class Choices:
         return sampled
 
 
-def sample(logits: Tensor, rows: Sequence[Row], last_ids: Tensor) -> Choices:
-    """Choose a token for each row of `logits`, which this overwrites."""
-    likeliest = min(max((row.sampling.logprobs or 0 for row in rows), default=0), logits.shape[1])
-    if not logits.is_cpu or len(rows) <= _CPU_GROUP_ROWS:
-        return Choices(*_sample(logits, rows, last_ids, likeliest))
-    groups = [slice(row, row + _CPU_GROUP_ROWS) for row in range(0, len(rows), _CPU_GROUP_ROWS)]
-    parts = [_sample(logits[group], rows[group], last_ids[group], likeliest) for group in groups]
+def sample(logits_of: Callable[[slice], Tensor], rows: Sequence[Row], last_ids: Tensor) -> Choices:
+    """Choose a token for each row. This overwrites the logits that it is given."""
+    likeliest = max((row.sampling.logprobs or 0 for row in rows), default=0)
+    if not last_ids.is_cpu or len(rows) <= _CPU_GROUP_ROWS:
+        return Choices(*_sample(logits_of(slice(None)), rows, last_ids, likeliest))
+    parts = []
+    for held in _spans(len(rows), _CPU_LOGIT_ROWS):
+        logits = logits_of(held)
+        for group in _spans(len(logits), _CPU_GROUP_ROWS):
+            parts += [_sample(logits[group], rows[held][group], last_ids[held][group], likeliest)]
+        del logits
     return Choices(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def _spans(rows: int, rows_each: int) -> list[slice]:
+    return [slice(row, row + rows_each) for row in range(0, rows, rows_each)]
 
 
 def _sample(
     logits: Tensor, rows: Sequence[Row], last_ids: Tensor, likeliest: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     logits = logits.float()
+    likeliest = min(likeliest, logits.shape[1])
     asking = [index for index, row in enumerate(rows) if row.sampling.logprobs is not None]
     if asking:
         asked = _beside(logits, asking, np.int64)

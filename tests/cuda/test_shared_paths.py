@@ -134,5 +134,5 @@ def test_sampling_never_reads_a_value_back_from_the_device():
     options |= {"logit_bias": {4: 1}, "min_tokens": 9, "stop_token_ids": {2}}
     rows = [Row(Sampling(9, **each), 1, 2, [5, 6]) for each in (options, {"temperature": 0})]
     logits = torch.empty(2, 100, dtype=torch.bfloat16, device="meta")
-    choices = sample(logits, rows, torch.empty(2, dtype=torch.int32, device="meta"))
+    choices = sample(logits.__getitem__, rows, torch.empty(2, dtype=torch.int32, device="meta"))
     assert (choices.token_ids.shape, choices.logprobs.shape) == ((2,), (1, 4))
