@@ -83,7 +83,8 @@ class Deployment:
             await asyncio.sleep(_TICK_S)
             self._narrate()
             try:
-                view = await asyncio.wait_for(self._exchange(), _ROUTER_GONE_AFTER_S)
+                async with asyncio.timeout(_ROUTER_GONE_AFTER_S):
+                    view = await self._exchange()
             except (RayError, TimeoutError) as error:
                 trouble = first_line(getattr(error, "cause", None) or error)
                 continue  # Ray is restarting it.
