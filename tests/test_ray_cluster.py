@@ -25,7 +25,7 @@ from tests.support.batches import assert_answered, request_lines
 from tests.support.certificates import write_certificate
 from tests.support.checkpoints import random_prompt
 from tests.support.cluster import eventually
-from tests.support.processes import assert_short_error, is_alive, phasesplit
+from tests.support.processes import Server, assert_short_error, is_alive, phasesplit
 
 ROOT = Path(__file__).parents[1]
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -216,21 +216,18 @@ def test_gpus_follow_the_pools_nodes_and_not_the_head(ray_cluster):
 def test_a_pool_that_no_node_can_hold_is_reported_and_then_fails(ray_cluster, tiny):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    joined = ("--ray-address", ray_cluster.gcs, "--port", port, "--startup-timeout", 20)
-    pools = ("--decode", 3, "--device", "cpu")
+    serve = ("serve", tiny, "--ray-address", ray_cluster.gcs, "--decode", 3, "--device", "cpu")
     shortage = "no node with the resource 'decode' has 1 CPU free; no autoscaler is adding one"
 
     def status_tells():
         with contextlib.suppress(Unavailable), Client(f"127.0.0.1:{port}") as client:
             return shortage in [worker.detail for worker in client.status().workers]
 
-    with ThreadPoolExecutor() as pool:
-        serving = pool.submit(
-            phasesplit, "serve", tiny, *joined, *pools, env=ray_cluster.environment
-        )
-        eventually(lambda: time.sleep(0.2) or status_tells(), timeout_s=60)
-        result = serving.result()
-    assert re.search(rf"^  decode-\d: {shortage}", result.stderr, re.M)
+    # Two runs, since on a busy machine a short timeout would end before the router is up.
+    with Server(*serve, "--port", port, "--http-port", 0, env=ray_cluster.environment) as server:
+        eventually(lambda: time.sleep(0.2) or status_tells(), timeout_s=150)
+        eventually(lambda: re.search(rf"^  decode-\d: {shortage}", server.log, re.M))
+    result = phasesplit(*serve, "--port", 0, "--startup-timeout", 20, env=ray_cluster.environment)
     assert_short_error(result, f"found no place in 20 s: {shortage}.*--startup-timeout")
 
 

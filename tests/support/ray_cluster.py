@@ -13,6 +13,8 @@ if __name__ == "__main__":
     assert os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
     small = {"object_store_memory": 80 << 20}
     head = {"num_cpus": 0, "num_gpus": 0, "include_dashboard": True, "dashboard_port": 0, **small}
+    # Any other Ray on this machine holds the usual port, and jobs cannot start without the agent.
+    head["dashboard_agent_listen_port"] = 0
     cluster = Cluster(initialize_head=True, head_node_args=head)
     try:
         # The GPUs are pretended, so serving on this cluster takes --device cpu.
