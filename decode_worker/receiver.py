@@ -36,11 +36,12 @@ class Receiver:
         self._slots = slots_of(sequence.blocks)
         self._request = worker_pb2.FetchKvRequest(
             attempt_id=sequence.job.attempt_id,
+            start_token=sequence.cached_tokens,
             end_token=sequence.known_tokens,
             first_layer=layers.start,
             layer_step=layers.step,
         )
-        tokens = range(sequence.known_tokens)
+        tokens = range(sequence.cached_tokens, sequence.known_tokens)
         self._coverage = Coverage(layers, tokens, engine.staging.shape.row_bytes)
 
     async def fetch(self, channel: grpc.aio.Channel, metadata: Metadata) -> Sampled:

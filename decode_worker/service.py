@@ -38,7 +38,7 @@ class DecodeService:
 
     async def _take_over(self, sequence: Sequence) -> None:
         scheduler, shape = self._engine.scheduler, self._engine.staging.shape
-        kv_bytes = sequence.known_tokens * shape.layers * shape.row_bytes
+        kv_bytes = (sequence.known_tokens - sequence.cached_tokens) * shape.layers * shape.row_bytes
         stripes = min(1 + kv_bytes // STRIPE_BYTES, MAX_STRIPES, shape.layers)
         try:
             async with asyncio.TaskGroup() as group:

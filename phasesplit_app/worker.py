@@ -11,6 +11,7 @@ import grpc
 from decode_worker.service import DecodeService
 from phasesplit.core.errors import first_line
 from phasesplit.core.events import Cancel
+from phasesplit.core.pace import StepRules
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.watchdog import EngineHung
 from phasesplit.rpc.channels import open_server
@@ -67,6 +68,7 @@ class Worker:
         if not await context.read():
             return
         self._close_link()
+        self.engine.scheduler.pool.report_again()  # The cache outlives a router.
         tasks = self._link_tasks = [
             asyncio.create_task(self._obey(context)),
             asyncio.create_task(self._report(context)),
@@ -92,6 +94,8 @@ class Worker:
             for command in map(decode_command, message.commands):
                 if isinstance(command, Cancel):
                     self.engine.cancel(command.attempt_id)
+                elif isinstance(command, StepRules):
+                    self.engine.scheduler.rules = command
                 elif command.hands_off:
                     self._prefill.start(command)
                 else:
@@ -110,4 +114,5 @@ class Worker:
             total_blocks=self.engine.scheduler.pool.total_blocks,
             max_sequences=self.engine.scheduler.max_sequences,
             max_model_len=self.engine.executor.decoder.max_positions,
+            warm_up_pace=self.engine.warm_up_pace,
         )

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 import grpc
 
 from phasesplit.core.events import Job
-from phasesplit.engine.batch import slots_of
+from phasesplit.engine.batch import Ints, slots_of
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.sequence import Sequence
 from phasesplit.rpc import kv_frames
@@ -64,7 +64,6 @@ class _Sender:
         self._engine = engine
         self._sequence = sequence
         self._progress = engine.progress[sequence]
-        self._slots = slots_of(sequence.blocks)
         self._write = write
 
     async def send(self, layers: range, tokens: range) -> None:
@@ -74,20 +73,22 @@ class _Sender:
             # Take all that has reached the first layer, and follow it through the others.
             await self._until_stored(layers[0], tokens.start + 1)
             chunk = tokens[: self._progress.stored_tokens[layers[0]] - tokens.start]
+            # Only now, since a block that is not stored yet may be swapped for a cached one.
+            slots = slots_of(self._sequence.blocks)
             for extent in frame_extents(layers, chunk, self._engine.staging.frame_rows):
-                await self._send_rows(*extent)
+                await self._send_rows(*extent, slots)
             tokens = tokens[len(chunk) :]
         await self._until(lambda: self._sequence.first_sampled)
         assert self._sequence.first_sampled
         first = encode_sampled(self._sequence.first_sampled)
         await self._send(Frame(Kind.FIRST_TOKEN, first.SerializeToString()))
 
-    async def _send_rows(self, layers: range, tokens: range) -> None:
+    async def _send_rows(self, layers: range, tokens: range, slots: Ints) -> None:
         await self._until_stored(layers[-1], tokens.stop)
         staging = self._engine.staging
 
         def encode() -> bytes:
-            with staging.read(layers, self._slots[tokens.start : tokens.stop]) as rows:
+            with staging.read(layers, slots[tokens.start : tokens.stop]) as rows:
                 return Frame(Kind.ROWS, rows, layers, tokens).encode(self._sequence.job.attempt_id)
 
         await self._write(await staging.run(encode))

@@ -7,7 +7,7 @@ from grpc_health.v1 import health
 
 from phasesplit.rpc.channels import is_loopback
 from phasesplit.rpc.credentials import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, CallerAccess
-from phasesplit.rpc.guard import Guard, Lock
+from phasesplit.rpc.guard import Guard, Lock, digest
 
 
 class Locks(NamedTuple):
@@ -16,6 +16,10 @@ class Locks(NamedTuple):
     use: Lock | None
     read: Lock | None
     administer: Lock | None
+
+    def tenant_of(self, authorization: str) -> bytes:
+        """Each API key is a tenant. Where there are none, all callers are one."""
+        return digest(authorization) if self.use else b""
 
 
 def locks_for(access: CallerAccess, host: str) -> Locks:

@@ -14,6 +14,7 @@ from router.monitor import Monitor
 _OUTCOMES = {
     errors.InvalidRequest: "invalid",
     errors.Overloaded: "overloaded",
+    errors.Timeout: "overloaded",
     errors.Unauthenticated: "unauthenticated",
     errors.Unavailable: "unavailable",
     asyncio.CancelledError: "cancelled",
@@ -24,12 +25,15 @@ _OUTCOMES = {
 class Call:
     """Leaving it stops whatever work remains, and logs and counts the outcome."""
 
-    def __init__(self, api: str, monitor: Monitor) -> None:
+    def __init__(self, api: str, monitor: Monitor, tenant: bytes, timeout_s: float | None) -> None:
         self.id = secrets.token_hex(12)
         self.began_s = time.monotonic()
+        self.deadline_s = None if timeout_s is None else self.began_s + timeout_s
+        self.tenant = tenant
         self.generations: list[Generation] = []
         self.prompt_tokens = 0
         """Each prompt counts once, however many choices it has."""
+        self._firsts: list[Generation] = []
         self._api = api
         self._monitor = monitor
         self._running = ExitStack()
@@ -38,7 +42,14 @@ class Call:
     def output_tokens(self) -> int:
         return sum(generation.read_tokens for generation in self.generations)
 
-    def start(self, generation: Generation) -> None:
+    @property
+    def cached_tokens(self) -> int:
+        return sum(generation.request.cached_tokens for generation in self._firsts)
+
+    def start(self, generation: Generation, is_first_choice: bool) -> None:
+        if is_first_choice:
+            self.prompt_tokens += len(generation.request.prompt_ids)
+            self._firsts.append(generation)
         self.generations.append(self._running.enter_context(generation))
 
     def __enter__(self) -> Self:
@@ -59,5 +70,6 @@ class Call:
             slowest = max(self.generations, key=lambda each: sum(each.request.seconds_in.values()))
             entry["choices"] = len(self.generations)
             entry |= {"prompt_tokens": self.prompt_tokens, "output_tokens": self.output_tokens}
+            entry["cached_tokens"] = self.cached_tokens
             entry |= slowest.describe()
         self._monitor.record(entry)

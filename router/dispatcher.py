@@ -5,11 +5,10 @@ Every failure has one remedy: the request goes back to the head of the queue wit
 
 import itertools
 import logging
-from collections import deque
+import math
 from collections.abc import Callable
 
-from phasesplit.core.blocks import blocks_for
-from phasesplit.core.errors import InvalidRequest, Overloaded, PhasesplitError, Unavailable
+from phasesplit.core.errors import InvalidRequest, PhasesplitError, Unavailable
 from phasesplit.core.events import (
     Accepted,
     Cancel,
@@ -22,11 +21,14 @@ from phasesplit.core.events import (
     Report,
     Token,
 )
-from router.ledger import Ledger, WorkerLoad
-from router.policy import Placement, Policy
+from router.bookkeeping import Bookkeeper
+from router.deadlines import check_deadline
+from router.fair_queue import MAX_QUEUED, FairQueue
+from router.ledger import Objective, Role, WorkerLoad
+from router.placement import Placement
+from router.policies import Policy
 from router.request import Attempt, Request
 
-MAX_QUEUED = 1024
 MAX_CRASHES = 5
 SUSPECT_AFTER_CRASHES = 2
 HEADWAY_TOKENS = 16
@@ -45,9 +47,11 @@ class Dispatcher:
         clock_s: Callable[[], float],
         first_attempt_id: int,
         max_queued: int = MAX_QUEUED,
+        objective: Objective | None = None,
     ) -> None:
-        self.ledger = Ledger()
-        self.queue: deque[Request] = deque()
+        self.books = Bookkeeper(policy, objective or Objective(), send, clock_s())
+        self.ledger = self.books.ledger
+        self.queue = FairQueue(max_queued)
         self.active: dict[int, Request] = {}
         """By the id of the attempt that is under way."""
         self.peak_capacity_tokens = 0
@@ -58,29 +62,33 @@ class Dispatcher:
         self._send = send
         self._clock_s = clock_s
         self._attempt_ids = itertools.count(first_attempt_id)
-        self._max_queued = max_queued
         self._suspect: Request | None = None
 
-    def check_room(self, is_resumed: bool = False) -> None:
-        """New requests cannot take the room of those that a lost router was serving."""
-        if len(self.queue) >= self._max_queued * (2 if is_resumed else 1):
-            raise Overloaded(f"The queue is full at {self._max_queued} requests. Try again later.")
+    def check_deadline(self, request: Request, left_s: float, least_tokens: int) -> None:
+        self._size_up(request)
+        request.rank = self.queue.rank_for(request)
+        others = itertools.chain(self.queue, self.active.values())
+        check_deadline(self.ledger, request, others, left_s, least_tokens)
 
     def submit(self, request: Request) -> None:
-        """The caller has checked for room, once for all the choices of a call."""
+        """The caller has checked the room and the deadline, once for all the choices of a call."""
         if request.finish_reason:
             return  # It was resumed after its last token.
         request.enter("queue_s", self._clock_s())
-        (self.queue.appendleft if request.tokens else self.queue.append)(request)
+        if request.tokens:
+            self.queue.add_first(request)
+        else:
+            self._size_up(request)
+            self.queue.add(request, len(self.ledger.workers))
         self._dispatch()
 
     def cancel(self, request: Request) -> None:
         """Stop all work on a request. Harmless if it is over."""
-        self._stop(request)
+        self._end(request)
         self._dispatch()
 
     def worker_joined(self, worker: WorkerLoad) -> None:
-        self.ledger.workers[worker.name] = worker
+        self.books.add_worker(worker)
         self.peak_capacity_tokens = max(self.peak_capacity_tokens, self.ledger.capacity_tokens)
         self._dispatch()
 
@@ -107,22 +115,26 @@ class Dispatcher:
 
     def uses(self, worker: WorkerLoad) -> bool:
         attempts = (request.attempt for request in self.active.values())
-        return bool(worker.running) or any(each and each.needs(worker) for each in attempts)
+        return bool(worker.reported.sequences) or any(
+            each and each.needs(worker) for each in attempts
+        )
 
     def worker_reported(self, name: str, report: Report) -> None:
         worker = self.ledger.workers[name]
+        blocks_before = worker.load.blocks
         worker.record(report)
         for event in report.events:
             if request := self.active.get(event.attempt_id):
                 self._handle(request, worker, event)
-        self._dispatch()
+        # Most reports only carry tokens, and a full cluster would ask the policy in vain for each.
+        is_routine = all(type(each) is Token and not each.finish_reason for each in report.events)
+        if not is_routine or worker.load.blocks < blocks_before:
+            self._dispatch()
 
     def tick(self) -> None:
-        """Give broken pairs another try, and fail what has had no worker for too long."""
+        """Let the books age, and fail what has had no worker for too long."""
         now_s, capacity_tokens = self._clock_s(), self.ledger.capacity_tokens
-        for worker in self.ledger.workers.values():
-            cuts = worker.cut_off_until_s.items()
-            worker.cut_off_until_s = {peer: until_s for peer, until_s in cuts if until_s > now_s}
+        self.books.tick(now_s)
         for request in list(self.queue):
             if request.demand.total_tokens <= capacity_tokens:
                 request.stranded_since_s = None
@@ -131,6 +143,10 @@ class Dispatcher:
             elif now_s - request.stranded_since_s >= STRANDED_FOR_S:
                 reason = f"No worker could serve the request for {STRANDED_FOR_S:g} s."
                 self._fail(request, Unavailable(reason))
+        self._dispatch()
+
+    def _size_up(self, request: Request) -> None:
+        request.new_tokens = len(request.prompt_ids) - self.ledger.most_cached_tokens(request.tags)
 
     def _dispatch(self) -> None:
         """Place requests in order. One that waits for room holds the rest, so it never starves."""
@@ -139,8 +155,8 @@ class Dispatcher:
             request = self.queue[index]
             if self._must_wait_its_turn(request):
                 index += 1
-            elif placement := self._policy(self.ledger, request.demand):
-                del self.queue[index]
+            elif placement := self._policy.place(self.ledger, request.demand):
+                self.queue.remove(request)
                 self._begin(request, placement)
             elif request.demand.total_tokens > self.ledger.capacity_tokens > 0:
                 index += 1  # It waits for a larger worker to come back, not for room.
@@ -157,14 +173,14 @@ class Dispatcher:
         if _is_suspect(request):
             self._suspect = request
         generated_ids = [token.token_id for token in request.tokens]
-        attempt = request.attempt = Attempt(next(self._attempt_ids), *placement, generated_ids)
+        attempt, demand = Attempt(next(self._attempt_ids), placement, generated_ids), request.demand
+        prefill_has_tokens, decode_has_tokens = self.books.book(attempt.id, demand, placement)
+        attempt.fetched_tokens = demand.known_tokens - decode_has_tokens
+        if request.attempt is None:
+            request.first_cached_tokens = prefill_has_tokens
+        request.attempt, request.stranded_since_s = attempt, None
         self.active[attempt.id] = request
-        request.stranded_since_s = None
         request.enter("prefill_s", self._clock_s())
-        # Both are promised at once, so two requests can never each hold what the other needs.
-        for worker in placement:
-            worker.promised_blocks[attempt.id] = blocks_for(request.demand.known_tokens)
-        attempt.prefill.pending_prompt_tokens[attempt.id] = request.demand.known_tokens
         self._send_job(request, attempt, attempt.prefill)
 
     def _send_job(self, request: Request, attempt: Attempt, worker: WorkerLoad) -> None:
@@ -175,6 +191,9 @@ class Dispatcher:
             request.sampling,
             hands_off=worker is not attempt.decode,
             kv_source="" if worker is attempt.prefill else attempt.prefill.address,
+            cache_scope=request.cache_scope,
+            is_spare_copy=worker is attempt.placement.spare_copy_on,
+            turn=request.turn,
         )
         attempt.holders.append(worker)
         self._send(worker.name, job)
@@ -185,21 +204,16 @@ class Dispatcher:
         match event:
             # Both workers report the first token. Whichever comes second is dropped here.
             case Token() if event.position == len(request.tokens):
-                request.tokens.append(event.sampled)
-                request.finish_reason = event.finish_reason
-                if len(request.tokens) - len(attempt.generated_ids) == HEADWAY_TOKENS:
-                    request.crashes = 0
-                if event.finish_reason:
-                    self._stop(request)
-                elif request.stage == "prefill_s":
-                    request.enter("transfer_s" if attempt.is_split else "decode_s", self._clock_s())
-                request.on_change()
+                self._add_token(request, attempt, event)
             case Accepted() if worker is not attempt.decode:
                 self._send_job(request, attempt, attempt.decode)
             case KvReceived():
-                attempt.kv_bytes = event.kv_bytes
+                attempt.kv_bytes, attempt.has_kv = event.kv_bytes, True
                 self.kv_bytes += event.kv_bytes
-                request.enter("decode_s", self._clock_s())
+                now_s, has_waited = self._clock_s(), request.stage == "transfer_s"
+                waited_s = now_s - request.stage_began_s if has_waited else 0
+                worker.record_fetch(attempt.fetched_tokens, waited_s)
+                request.enter("decode_s", now_s)
                 self._release(attempt, attempt.prefill)
             case Ended() if attempt.needs(worker):
                 attempt.holders.remove(worker)
@@ -213,6 +227,32 @@ class Dispatcher:
                         request.failed_transfers += 1
                         self._route_around(attempt, event.detail)
                     self._recover(request)
+
+    def _add_token(self, request: Request, attempt: Attempt, token: Token) -> None:
+        request.tokens.append(token.sampled)
+        request.finish_reason = token.finish_reason
+        attempt_tokens = len(request.tokens) - len(attempt.generated_ids)
+        if attempt_tokens == 1:
+            self._finish_prefill(request, attempt, token)
+        if attempt_tokens == HEADWAY_TOKENS:
+            request.crashes = 0
+        if token.finish_reason:
+            self._end(request)
+        elif request.stage == "prefill_s":
+            request.enter("transfer_s" if attempt.is_split else "decode_s", self._clock_s())
+        request.on_change()
+
+    def _finish_prefill(self, request: Request, attempt: Attempt, token: Token) -> None:
+        worker = attempt.prefill
+        if worker.role is Role.DECODE:
+            worker.borrowed_for.discard(attempt.id)
+        if token.position == 0:
+            self.queue.end_turn(request)
+            request.cached_tokens = token.sampled.cached_tokens
+            if request.turn == -math.inf:  # It was resubmitted, and has also found its own work.
+                request.cached_tokens = min(request.cached_tokens, request.first_cached_tokens)
+            worker.prompt_tokens += len(request.prompt_ids)
+            worker.cached_tokens += request.cached_tokens
 
     def _route_around(self, attempt: Attempt, cause: str) -> None:
         prefill, decode = attempt.prefill, attempt.decode
@@ -232,12 +272,19 @@ class Dispatcher:
     def _requeue(self, request: Request) -> None:
         self._stop(request)
         request.enter("queue_s", self._clock_s())
-        self.queue.appendleft(request)
+        self.queue.add_first(request)
 
     def _fail(self, request: Request, error: PhasesplitError) -> None:
-        self._stop(request)
+        self._end(request)
         request.error = error
         request.on_change()
+
+    def _end(self, request: Request) -> None:
+        if request.stage:
+            self.queue.end_turn(request)
+            self.queue.charge(request.tenant, len(request.tokens), len(self.ledger.workers))
+            self.ledger.record_reply(len(request.tokens))
+        self._stop(request)
 
     def _stop(self, request: Request) -> None:
         if request.stage == "queue_s":
@@ -246,9 +293,10 @@ class Dispatcher:
             del self.active[attempt.id]
             if attempt.decode not in attempt.holders:
                 # It was never asked, so no report of its own will settle the promise.
-                attempt.decode.promised_blocks.pop(attempt.id, None)
-            self._release(attempt, attempt.decode)
-            self._release(attempt, attempt.prefill)
+                attempt.decode.withdraw(attempt.id)
+            for worker in (attempt.decode, attempt.prefill):
+                worker.borrowed_for.discard(attempt.id)
+                self._release(attempt, worker)
         request.enter(None, self._clock_s())
 
     def _release(self, attempt: Attempt, worker: WorkerLoad) -> None:

@@ -37,7 +37,14 @@ class Generation:
         monitor: Monitor,
         arrived_s: float,
     ) -> None:
-        self.request = Request(valid.prompt_ids, valid.sampling, self._on_change)
+        self.request = Request(
+            valid.prompt_ids,
+            valid.sampling,
+            self._on_change,
+            valid.tenant,
+            valid.cache_scope,
+            valid.tags,
+        )
         self.request.resume_after(valid.generated_ids)
         self._resumed_tokens = len(valid.generated_ids)
         self.read_tokens = 0
@@ -82,7 +89,9 @@ class Generation:
         return inference_pb2.Finished(
             finish_reason=self.finish_reason or "",
             usage=inference_pb2.Usage(
-                prompt_tokens=len(request.prompt_ids), completion_tokens=self.read_tokens
+                prompt_tokens=len(request.prompt_ids),
+                completion_tokens=self.read_tokens,
+                cached_tokens=request.cached_tokens,
             ),
             route=inference_pb2.Route(**self._route()),
             timing=inference_pb2.Timing(**request.seconds_in),
@@ -101,6 +110,7 @@ class Generation:
             "decode_worker": attempt.decode.name,
             "kv_bytes": attempt.kv_bytes,
             "recoveries": self.request.recoveries,
+            "reason": attempt.placement.reason.value,
         }
 
     def _on_change(self) -> None:
@@ -114,6 +124,9 @@ class Generation:
             self._ttft_s = waited_s
             monitor.ttft_s.observe(waited_s)
             monitor.prompt_tokens.inc(len(self.request.prompt_ids))
+            monitor.cached_tokens.inc(self.request.cached_tokens)
+            if attempt := self.request.attempt:
+                monitor.routes[attempt.placement.reason].inc()
         else:
             monitor.token_gap_s.observe(waited_s)
 

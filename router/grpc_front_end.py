@@ -13,13 +13,15 @@ from phasesplit.v1.inference_pb2 import (
     StatusRequest,
     StatusResponse,
 )
+from router.access import Locks
 from router.prompts import Conversation, Prompt, check_message_count
 from router.service import RouterService
 from router.validation import Ask
 
 
 class GrpcFrontEnd:
-    def __init__(self, service: RouterService) -> None:
+    def __init__(self, service: RouterService, locks: Locks) -> None:
+        self._locks = locks
         self._service = service
 
     async def Generate(
@@ -32,17 +34,23 @@ class GrpcFrontEnd:
                 context.set_trailing_metadata(((FINAL_KEY, "1"),))
             await context.write(response)
 
+        authorization = dict(context.invocation_metadata() or ()).get("authorization", "")
+        tenant = self._locks.tenant_of(str(authorization))
         # gRPC cancels this coroutine when the caller leaves or its deadline passes.
         async with errors_as_status(context):
-            await self.generate(request, send)
+            await self.generate(request, send, tenant, context.time_remaining())
 
     async def Status(self, request: StatusRequest, context: object) -> StatusResponse:
         return self._service.status()
 
     async def generate(
-        self, request: GenerateRequest, send: Callable[[GenerateResponse], Awaitable[object]]
+        self,
+        request: GenerateRequest,
+        send: Callable[[GenerateResponse], Awaitable[object]],
+        tenant: bytes = b"",
+        timeout_s: float | None = None,
     ) -> None:
-        with self._service.call("grpc") as call:
+        with self._service.call("grpc", tenant, timeout_s) as call:
             await self._service.start(call, [_prompt(request)], _ask(request))
             (generation,) = call.generations
             started = Started(

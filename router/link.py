@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable
 import grpc
 
 from phasesplit.core.events import Command
+from phasesplit.core.pace import Pace
 from phasesplit.rpc.channels import open_worker_channel
 from phasesplit.rpc.credentials import WorkerAccess
 from phasesplit.rpc.link_messages import decode_report, encode_commands
@@ -109,7 +110,8 @@ class Link:
         self.hello, self._trouble, self._refused = first.hello, "", False
         self.outbox = asyncio.Queue()
         name, sizes = self.listing.name, (self.hello.total_blocks, self.hello.max_sequences)
-        self.load = WorkerLoad(name, self.listing.role, self.listing.address, *sizes)
+        pace = Pace(*self.hello.warm_up_pace)
+        self.load = WorkerLoad(name, self.listing.role, self.listing.address, *sizes, pace)
         self.load.draining = self.evict_at_s is not None
         duties = (self._write(call), self._read(messages), self._listen_for_silence())
         tasks = [asyncio.create_task(duty) for duty in duties]

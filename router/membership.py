@@ -8,30 +8,33 @@ from collections.abc import Sequence
 from phasesplit.core.errors import InvalidRequest
 from phasesplit.core.events import Command
 from phasesplit.core.fingerprint import Fingerprint, differences, digest
-from phasesplit.rpc.credentials import WorkerAccess
 from phasesplit.v1 import worker_pb2
 from router.dispatcher import Dispatcher
 from router.link import Link
 from router.members import Listing, missing_phase
-from router.policy import Policy
+from router.policies import POLICIES
+from router.settings import RouterSettings
 
 DRAIN_GRACE_S = 30.0
 
 
 class Membership:
-    def __init__(
-        self, model: Fingerprint, policy: Policy, max_queued: int, access: WorkerAccess
-    ) -> None:
+    def __init__(self, model: Fingerprint, settings: RouterSettings) -> None:
         self.links: dict[str, Link] = {}
         self.max_model_len = 0
         self.model_digest = ""
         # A random start keeps a restarted router's attempts apart from its predecessor's.
         self.dispatcher = Dispatcher(
-            policy, self._send, time.monotonic, secrets.randbits(62), max_queued
+            POLICIES[settings.policy],
+            self._send,
+            time.monotonic,
+            secrets.randbits(62),
+            settings.max_queued,
+            settings.objective,
         )
         self._model = model
         self._first_worker: Fingerprint = {}
-        self._access = access
+        self._access = settings.workers
 
     async def update(self, listings: Sequence[Listing]) -> None:
         """Make the workers exactly these. One with a new address gets a new link."""
@@ -60,24 +63,25 @@ class Membership:
             )
         if grace_s is not None and not link.load:
             raise InvalidRequest(f"{name} is {link.state}, and has nothing to drain.")
-        if grace_s is not None and not self._can_spare(link):
+        if grace_s is not None and not self._can_spare(link, self.dispatcher.ledger.borrows):
             raise InvalidRequest(f"No other worker could take over from {name}. Add one first.")
         link.drain(None if grace_s is None else time.monotonic() + grace_s)
         return link
 
     def tick(self) -> None:
         for name, link in self.links.items():
-            if link.listing.leaving and link.state == "ready" and self._can_spare(link):
+            if link.listing.leaving and link.state == "ready" and self._can_spare(link, False):
                 self.drain(name, DRAIN_GRACE_S)
             if link.load and link.evict_at_s is not None and time.monotonic() >= link.evict_at_s:
                 self.dispatcher.evict(link.load)
         self.dispatcher.tick()
 
-    def _can_spare(self, link: Link) -> bool:
-        others = (
+    def _can_spare(self, link: Link, one_pool_will_do: bool) -> bool:
+        others = [
             each for each in self.links.values() if each is not link and each.state == "ready"
-        )
-        return missing_phase(Counter(each.listing.role for each in others)) is None
+        ]
+        has_both = missing_phase(Counter(each.listing.role for each in others)) is None
+        return has_both or (one_pool_will_do and bool(others))
 
     def _send(self, name: str, command: Command) -> None:
         self.links[name].outbox.put_nowait(command)

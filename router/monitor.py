@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 
 from phasesplit.v1.inference_pb2 import StatusResponse
 from router.dispatcher import Dispatcher
+from router.placement import Reason
 from router.request import Stage
 
 OUTCOMES = (
@@ -52,12 +53,15 @@ class Monitor(Collector):
         self.ttft_s = histogram("time_to_first_token", "From a request's arrival at the router.")
         self.token_gap_s = histogram("token_gap", "Between two tokens of one stream.")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens that were answered.")
+        self.cached_tokens = counter("cached_tokens", "Those of them that came from a cache.")
         self.output_tokens = counter("output_tokens", "Tokens generated.")
         stages_s = histogram("stage", "The time of a finished reply in each stage.", "stage")
         self.stages_s = {stage: stages_s.labels(stage[:-2]) for stage in get_args(Stage)}
         requests = counter("requests", "Requests that have ended, or were refused.", "outcome")
         # Every series is there from the start, or an alert would miss its first rise.
         self._requests = {outcome: requests.labels(outcome) for outcome in OUTCOMES}
+        routes = counter("routes", "Replies that have begun, by why they ran where.", "reason")
+        self.routes = {reason: routes.labels(reason) for reason in Reason}
         registry.register(self)
         ProcessCollector(registry=registry)
 
@@ -77,11 +81,16 @@ class Monitor(Collector):
         yield CounterMetricFamily(
             "phasesplit_recoveries", "Resubmissions, preemptions too.", dispatcher.recoveries
         )
+        yield CounterMetricFamily(
+            "phasesplit_role_changes", "Workers that changed pool.", dispatcher.books.role_changes
+        )
         yield GaugeMetricFamily("phasesplit_queued_requests", "Waiting for room.", status.queued)
         for name, help_ in (
             ("ready", "1 if it takes requests."),
             ("running", "Requests that hold blocks on it."),
             ("used_blocks", "KV blocks in use."),
+            ("cached_blocks", "KV blocks that are only kept for reuse."),
+            ("borrowed", "1 if it is helping the other phase."),
             ("total_blocks", "KV blocks in its pool."),
         ):
             gauge = GaugeMetricFamily(f"phasesplit_worker_{name}", help_, labels=("worker", "role"))
@@ -102,6 +111,7 @@ class Monitor(Collector):
             "ttft": values(self.ttft_s, "_bucket"),
             "token_gap": values(self.token_gap_s, "_bucket"),
             "prompt_tokens": values(self.prompt_tokens, "_total")[0],
+            "cached_tokens": values(self.cached_tokens, "_total")[0],
             "output_tokens": values(self.output_tokens, "_total")[0],
             "kv_bytes": self._dispatcher.kv_bytes,
             "recent": list(self._recent),

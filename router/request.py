@@ -7,7 +7,7 @@ from typing import Literal
 from phasesplit.core.errors import PhasesplitError
 from phasesplit.core.sampling import FinishReason, Sampled, Sampling
 from router.ledger import WorkerLoad
-from router.policy import Demand
+from router.placement import Demand, Placement
 
 Stage = Literal["queue_s", "prefill_s", "transfer_s", "decode_s"]
 
@@ -20,6 +20,17 @@ class Request:
     sampling: Sampling
     on_change: Callable[[], None]
     """Called when there is a new token or an error."""
+    tenant: bytes = b""
+    cache_scope: bytes = b""
+    tags: Sequence[int] = ()
+    turn: float = 0.0
+    rank: float = 0.0
+    """Its turn, put off in proportion to its size."""
+    new_tokens: int = 0
+    """Of its prompt, those that no worker had when it arrived."""
+    cached_tokens: int = 0
+    first_cached_tokens: int = 0
+    """What its first attempt was expected to find."""
     tokens: list[Sampled] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     error: PhasesplitError | None = None
@@ -38,7 +49,7 @@ class Request:
     def demand(self) -> Demand:
         prompt_tokens = len(self.prompt_ids)
         lengths = (prompt_tokens + len(self.tokens), prompt_tokens + self.sampling.max_tokens)
-        return Demand(*lengths, may_split=self.failed_transfers < _MAX_FAILED_TRANSFERS)
+        return Demand(*lengths, self.failed_transfers < _MAX_FAILED_TRANSFERS, self.tags)
 
     def resume_after(self, token_ids: Sequence[int]) -> None:
         self.tokens = [Sampled(token_id) for token_id in token_ids]
@@ -55,16 +66,20 @@ class Request:
 @dataclass(eq=False)
 class Attempt:
     id: int
-    prefill: WorkerLoad
-    decode: WorkerLoad
+    placement: Placement
     generated_ids: list[int]
     holders: list[WorkerLoad] = field(default_factory=list)
     """The workers that have been sent a job and have not ended it."""
     kv_bytes: int = 0
+    has_kv: bool = False
+    fetched_tokens: int = 0
+
+    def __post_init__(self) -> None:
+        self.prefill, self.decode = self.placement.prefill, self.placement.decode
 
     @property
     def is_split(self) -> bool:
         return self.prefill is not self.decode
 
     def needs(self, worker: WorkerLoad) -> bool:
-        return worker is self.decode or (worker is self.prefill and not self.kv_bytes)
+        return worker is self.decode or (worker is self.prefill and not self.has_kv)

@@ -39,7 +39,8 @@ class Router:
         self.ports = Ports(port, self._http.port)
         self._health = health.aio.HealthServicer()
         self._healthy: bool | None = None
-        self.front_end, admin = GrpcFrontEnd(self.service), AdminFrontEnd(self.membership, resize)
+        self.front_end = GrpcFrontEnd(self.service, locks)
+        admin = AdminFrontEnd(self.membership, resize)
         inference_pb2_grpc.add_InferenceServicer_to_server(self.front_end, server)  # type: ignore[arg-type]
         admin_pb2_grpc.add_AdminServicer_to_server(admin, server)  # type: ignore[arg-type]
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
@@ -76,7 +77,8 @@ class Router:
                     raise StartupError(
                         f"Cannot use {name} at {link.listing.address}: {link.detail}."
                     )
-            if self.service.can_serve:
+            ledger = self.membership.dispatcher.ledger
+            if ledger.prefill_pool and ledger.decode_pool:
                 if all(link.state == "ready" for link in links.values()):
                     break
                 waited_s += 0.02

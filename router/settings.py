@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from phasesplit.rpc.channels import DEFAULT_PORT, check_port_free, join_address
 from phasesplit.rpc.credentials import CallerAccess, WorkerAccess
-from router.dispatcher import MAX_QUEUED
-from router.policy import PolicyName
+from router.fair_queue import MAX_QUEUED
+from router.ledger import Objective
+from router.policies import PolicyName
 
 
 class Ports(NamedTuple):
@@ -25,10 +26,12 @@ class Ports(NamedTuple):
 class RouterSettings:
     host: str = "127.0.0.1"
     ports: Ports = field(default_factory=Ports)
-    policy: PolicyName = PolicyName.STATIC
+    policy: PolicyName = PolicyName.ADAPTIVE
     max_queued: int = MAX_QUEUED
     model_names: tuple[str, ...] = ()
     """What callers call the model, if not by the name that it was loaded by."""
     log_requests: bool = True
+    objective: Objective = field(default_factory=Objective)
+    prefix_cache: bool = True
     callers: CallerAccess = field(default_factory=CallerAccess)
     workers: WorkerAccess = field(default_factory=WorkerAccess)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from phasesplit.core.errors import InvalidRequest
+from phasesplit.core.prefixes import scope_of, tags_of
 from phasesplit.core.sampling import Sampling
 from phasesplit.model.config import read_config, read_generation_defaults
 from phasesplit.model.vocabulary import load_vocabulary
@@ -18,6 +19,7 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1024
 MAX_STOP_TOKEN_IDS = 1024
 MAX_LOGIT_BIASES = 4096
+MAX_SALT_CHARS = 1024
 _LARGEST = 2**31 - 1
 _RANGES = {
     "max_tokens": (1, _LARGEST),
@@ -58,10 +60,21 @@ class ValidRequest:
     continues_prompt: bool
     """False for a chat, whose reply is a text of its own."""
     generated_ids: Sequence[int]
+    tenant: bytes
+    cache_scope: bytes
+    tags: Sequence[int]
+
+    @property
+    def least_tokens(self) -> int:
+        """Nothing can end the reply sooner."""
+        sampling = self.sampling
+        may_stop = self.stop or sampling.stop_token_ids or sampling.grammar
+        return sampling.min_tokens if may_stop else sampling.max_tokens
 
 
 class Validator:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, prefix_cache: bool) -> None:
+        self._prefix_cache = prefix_cache
         self.config = read_config(folder)
         self.encoder = load_encoder(folder)
         self.vocabulary = load_vocabulary(folder)
@@ -69,16 +82,21 @@ class Validator:
         self._defaults = read_generation_defaults(folder)
 
     async def validate(
-        self, prompts: Sequence[Prompt], ask: Ask, context_tokens: int, capacity_tokens: int
+        self,
+        prompts: Sequence[Prompt],
+        ask: Ask,
+        tenant: bytes,
+        context_tokens: int,
+        capacity_tokens: int,
     ) -> list[ValidRequest]:
         limits = (context_tokens, capacity_tokens)
         if (
             ask.options.ByteSize() + len(ask.generated_ids) + sum(map(_size, prompts))
             <= _INLINE_SIZE
         ):
-            requests = self._validate(prompts, ask, *limits)
+            requests = self._validate(prompts, ask, tenant, *limits)
         else:
-            requests = await asyncio.to_thread(self._validate, prompts, ask, *limits)
+            requests = await asyncio.to_thread(self._validate, prompts, ask, tenant, *limits)
         if grammar := requests[0].sampling.grammar:
             await self._grammars.check(grammar)
         return requests
@@ -98,13 +116,21 @@ class Validator:
         return prompt_ids
 
     def _validate(
-        self, prompts: Sequence[Prompt], ask: Ask, context_tokens: int, capacity_tokens: int
+        self,
+        prompts: Sequence[Prompt],
+        ask: Ask,
+        tenant: bytes,
+        context_tokens: int,
+        capacity_tokens: int,
     ) -> list[ValidRequest]:
         options, sampling = ask.options, self._sampling(ask)
         limit_tokens, is_limited = (
             min(context_tokens, capacity_tokens),
             options.HasField("max_tokens"),
         )
+        # A cached token is not computed, so it could not be scored.
+        shares = self._prefix_cache and ask.prompt_logprobs is None
+        scope = scope_of(tenant, options.cache_salt) if shares else b""
         requests = []
         for prompt in prompts:
             prompt_ids = self.prompt_ids(prompt, limit_tokens, ask.add_special_tokens)
@@ -131,7 +157,14 @@ class Validator:
             continues_prompt = bool(sampling.grammar) or not isinstance(prompt, Conversation)
             requests.append(
                 ValidRequest(
-                    prompt_ids, own, tuple(options.stop), continues_prompt, ask.generated_ids
+                    prompt_ids,
+                    own,
+                    tuple(options.stop),
+                    continues_prompt,
+                    ask.generated_ids,
+                    tenant,
+                    scope,
+                    tags_of(scope, prompt_ids),
                 )
             )
         return requests
@@ -167,6 +200,7 @@ class Validator:
 
     def _check_collections(self, options: Options) -> None:
         _check_range("The number of stop strings", len(options.stop), 0, MAX_STOP_STRINGS)
+        _check_range("The length of cache_salt", len(options.cache_salt), 0, MAX_SALT_CHARS)
         for stop in options.stop:
             _check_range("The length of a stop string", len(stop), 1, MAX_STOP_CHARS)
         if options.stop and self.encoder is None:

@@ -3,51 +3,9 @@
 import pytest
 
 from phasesplit import Overloaded, Unavailable
-from phasesplit.core.events import (
-    Accepted,
-    Cancel,
-    Ended,
-    EndReason,
-    KvReceived,
-    Report,
-    Token,
-)
-from phasesplit.core.sampling import Sampled, Sampling
-from router.dispatcher import STRANDED_FOR_S, Dispatcher
-from router.ledger import Role, WorkerLoad
-from router.policy import place_static
-from router.request import Request
-
-
-class Harness:
-    def __init__(self, *names, blocks=100):
-        self.now_s, self.sent = 0.0, []
-        self.dispatcher = Dispatcher(
-            place_static, lambda *sent: self.sent.append(sent), lambda: self.now_s, 0, max_queued=2
-        )
-        for name in names:
-            self.join(name, blocks)
-
-    def join(self, name, blocks=100):
-        role = Role(name.partition("-")[0])
-        self.dispatcher.worker_joined(WorkerLoad(name, role, f"{name}:1", blocks, 8))
-
-    def submit(self, prompt_tokens=10, max_tokens=5):
-        request = Request([1] * prompt_tokens, Sampling(max_tokens), lambda: None)
-        self.dispatcher.submit(request)
-        return request
-
-    def report(self, name, *events, used_blocks=0, after_s=0):
-        self.now_s += after_s
-        self.dispatcher.worker_reported(name, Report(events, used_blocks, 0))
-
-
-def route(request):
-    return request.attempt.prefill.name, request.attempt.decode.name
-
-
-def token(attempt_id, position, token_id, finish_reason=None):
-    return Token(attempt_id, position, Sampled(token_id), finish_reason)
+from phasesplit.core.events import Accepted, Cancel, Ended, EndReason, KvReceived
+from router.dispatcher import STRANDED_FOR_S
+from tests.support.dispatching import Harness, route, token
 
 
 def test_prefill_goes_by_pending_tokens_and_decode_by_kv_in_use():
@@ -109,15 +67,15 @@ def test_losing_the_prefill_worker_after_the_hand_off_changes_nothing():
     assert (request.stage, request.recoveries) == ("decode_s", 0)
 
 
-def test_the_queue_is_bounded_and_a_large_request_is_not_overtaken():
-    harness = Harness("mixed-0", blocks=10)
+def test_the_queue_is_bounded_and_a_request_whose_turn_has_come_is_not_overtaken():
+    harness = Harness("mixed-0", blocks=10, max_queued=2)
     harness.report("mixed-0", used_blocks=5)
-    large, small = harness.submit(100), harness.submit(1)
+    large, smaller = harness.submit(81), harness.submit(80)
     with pytest.raises(Overloaded, match="full at 2"):
-        harness.dispatcher.check_room()
+        harness.dispatcher.queue.check_room(b"", is_resumed=False)
     assert not harness.sent
     harness.report("mixed-0", used_blocks=0)
-    assert (large.attempt.id, small.attempt.id) == (0, 1)
+    assert (large.attempt.id, smaller.attempt) == (0, None)
 
 
 def test_each_outage_gets_the_whole_wait():

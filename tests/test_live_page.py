@@ -35,8 +35,11 @@ def test_it_asks_for_the_key_and_shows_a_reply_as_text(tiny, page):
     page.on("request", lambda request: urls.append(request.url))
     with Cluster(tiny, 0, 0, 1, callers=CallerAccess(("secret",))) as cluster:
         scheduler = cluster.workers["mixed-0"].engine.scheduler
-        scheduler.commit = lambda step, _: type(scheduler).commit(
-            scheduler, step, [Sampled(ids[piece.next_position]) for piece in step if piece.samples]
+        scheduler.commit = lambda step, _, took_s: type(scheduler).commit(
+            scheduler,
+            step,
+            [Sampled(ids[piece.next_position]) for piece in step if piece.samples],
+            took_s,
         )
         page.goto(cluster.url)
         for key, verdict in (("wrong", "That key is wrong."), ("secret", "Idle.")):

@@ -118,7 +118,7 @@ def test_a_resumed_stream_waits_out_a_full_queue_where_a_new_one_is_refused(tiny
         cluster.start_router()
         cluster.gates["decode-0"].open()
         with monkeypatch.context() as patch:
-            patch.setattr(cluster.dispatcher, "check_room", refuse)
+            patch.setattr(cluster.dispatcher.queue, "check_room", refuse)
             reading = pool.submit(list, stream)
             eventually(lambda: len(refusals) > 1)
             with pytest.raises(Overloaded):

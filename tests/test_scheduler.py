@@ -14,7 +14,7 @@ def job(attempt_id, prompt_tokens, max_tokens=100, **fields):
 
 
 def commit(scheduler, step):
-    scheduler.commit(step, [Sampled(7) for piece in step if piece.samples])
+    scheduler.commit(step, [Sampled(7) for piece in step if piece.samples], 0.01)
 
 
 def advance(scheduler):
@@ -33,8 +33,8 @@ def test_streams_go_first_and_prompts_share_what_is_left_of_the_budget():
     scheduler.admit(job(1, 20))
     assert advance(scheduler) == [(0, 0, 4), (1, 0, 6)]
     scheduler.admit(job(2, 3))
-    assert advance(scheduler) == [(0, 4, 5), (1, 6, 15)]
-    assert advance(scheduler) == [(0, 5, 6), (1, 15, 20), (2, 0, 3)]
+    assert advance(scheduler) == [(0, 4, 5), (2, 0, 3), (1, 6, 12)]
+    assert advance(scheduler) == [(0, 5, 6), (2, 3, 4), (1, 12, 20)]
 
 
 def test_blocks_grow_with_the_sequence():

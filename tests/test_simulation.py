@@ -6,6 +6,8 @@ import pytest
 
 from phasesplit.engine.scheduler import Scheduler
 from router.dispatcher import Dispatcher
+from router.placement import Reason
+from router.policies import PolicyName
 from tests.simulator.__main__ import run_seeds
 
 BUGS = {
@@ -20,9 +22,23 @@ BUGS = {
     ),
     "a leaked count": (
         Dispatcher._stop,
-        "attempt.decode.promised_blocks.pop(attempt.id, None)",
+        "attempt.decode.withdraw(attempt.id)",
         "pass",
         "a count leaked|stopped making progress",
+    ),
+    "a block shared before it is whole": (
+        Scheduler.admit,
+        "self.sequences[job.attempt_id] = sequence",
+        "self.sequences[job.attempt_id] = sequence\n"
+        "    for block, key in zip(sequence.blocks, sequence.keys):\n"
+        "        self.pool.publish(block, key, False)",
+        "wrong tokens|a shared block was written",
+    ),
+    "a scope that is ignored": (
+        Dispatcher._send_job,
+        "cache_scope=request.cache_scope",
+        "cache_scope=b'one for all'",
+        "wrong tokens",
     ),
     "a repeated token": (
         Dispatcher._handle,
@@ -38,6 +54,7 @@ def test_500_seeds_pass_and_reach_every_kind_of_trouble():
 
     endings = ("finished", "left", "failed", "REFUSED", "PREEMPTED", "TRANSFER_FAILED")
     assert all(seen[kind] for kind in (*endings, "poisonings", "worker losses", "router losses"))
+    assert all(seen[kind] for kind in (*PolicyName, *Reason, "cache hits", "role changes"))
 
 
 def test_a_seed_replays():

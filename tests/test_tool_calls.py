@@ -83,9 +83,9 @@ def say(split, monkeypatch):
         for worker in split.workers.values():
             scheduler = worker.engine.scheduler
 
-            def commit(step, _, scheduler=scheduler):
+            def commit(step, _, took_s, scheduler=scheduler):
                 tokens = [Sampled(ids[piece.next_position]) for piece in step if piece.samples]
-                type(scheduler).commit(scheduler, step, tokens)
+                type(scheduler).commit(scheduler, step, tokens, took_s)
 
             monkeypatch.setattr(scheduler, "commit", commit)
 

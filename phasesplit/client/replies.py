@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, TypeVar, cast
 
 import grpc
 
-from phasesplit.core.errors import PhasesplitError, Timeout, Unavailable
+from phasesplit.core.errors import EARLY_REFUSAL, PhasesplitError, Timeout, Unavailable
 from phasesplit.core.sampling import FinishReason, TokenLogprob
 from phasesplit.rpc.link_messages import decode_logprob
 from phasesplit.rpc.status_codes import ERROR_OF
@@ -29,6 +29,7 @@ class Route:
     decode_worker: str
     kv_bytes: int
     recoveries: int
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,11 @@ class WorkerStatus:
     used_blocks: int
     total_blocks: int
     detail: str
+    pool: str
+    borrowed: bool
+    cached_blocks: int
+    prompt_tokens: int
+    cached_tokens: int
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,9 @@ class Status:
     queued: int
     workers: list[WorkerStatus]
     vocab_size: int
+    policy: str
+    ttft_s: float
+    token_gap_s: float
 
 
 class ReplyBuilder:
@@ -130,14 +139,14 @@ class ReplyBuilder:
 
 def decode_status(message: inference_pb2.StatusResponse) -> Status:
     workers = [_copy(WorkerStatus, worker) for worker in message.workers]
-    return Status(message.model, message.queued, workers, message.vocab_size)
+    return replace(_copy(Status, message), workers=workers)
 
 
 def typed_error(error: grpc.RpcError, address: str) -> PhasesplitError:
     kind, detail = ERROR_OF.get(error.code(), PhasesplitError), error.details()
     if kind is Unavailable:
         detail = f"The server at {address} is unavailable: {detail}"
-    elif kind is Timeout:
+    elif kind is Timeout and not (detail or "").startswith(EARLY_REFUSAL):
         detail = "The request did not finish within its timeout."
     return kind(detail)
 

@@ -37,6 +37,7 @@ class Options(TypedDict, total=False):
     json_schema: Mapping[str, Any] | str | None
     regex: str | None
     choice: Sequence[str] | None
+    cache_salt: str | None
     timeout: float | None
     """Seconds for the whole request."""
 

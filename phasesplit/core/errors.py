@@ -1,5 +1,8 @@
 """The errors that callers and operators see."""
 
+EARLY_REFUSAL = "The request was refused"
+"""How the router's own `Timeout` begins. gRPC words the others for no one to read."""
+
 
 class PhasesplitError(Exception):
     """The base of every error that phasesplit raises on purpose."""
@@ -18,7 +21,7 @@ class Unavailable(PhasesplitError):
 
 
 class Timeout(PhasesplitError):
-    """The request's deadline passed."""
+    """The request's deadline passed, or was clearly out of reach."""
 
 
 class Unauthenticated(PhasesplitError):

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
+from phasesplit.core.pace import Pace, StepRules
 from phasesplit.core.sampling import FinishReason, Sampled, Sampling
 
 
@@ -20,6 +22,12 @@ class Job:
     """Stop after one token and hold the KV for another worker."""
     kv_source: str = ""
     """The address to fetch the KV from, instead of computing it."""
+    cache_scope: bytes = b""
+    """Whose blocks it may share. If empty, it neither reads the cache nor adds to it."""
+    is_spare_copy: bool = False
+    """The other worker keeps this KV, so here it may be evicted early."""
+    turn: float = 0.0
+    """Its place in the router's fair queue, in tokens."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +35,7 @@ class Cancel:
     attempt_id: int
 
 
-Command = Job | Cancel
+Command = Job | Cancel | StepRules
 
 
 @dataclass(frozen=True)
@@ -72,10 +80,28 @@ class Ended:
 Event = Accepted | Token | KvReceived | Ended
 
 
+class Load(NamedTuple):
+    """What a worker has taken on, or one job's part of that."""
+
+    blocks: int = 0
+    sequences: int = 0
+    prompts: int = 0
+    """Still to be computed there."""
+    prompt_tokens: int = 0
+    prompt_s: float = 0.0
+    streams: int = 0
+    """Sequences that generate there, now or once they have their KV."""
+    stream_tokens: int = 0
+
+
 @dataclass(frozen=True)
 class Report:
-    """The events since the last report, and the worker's load after them."""
+    """The events since the last report, and the worker's state after them."""
 
     events: Sequence[Event]
-    used_blocks: int
-    running: int
+    load: Load
+    pace: Pace
+    cached_blocks: int = 0
+    """Kept for reuse, and held by no sequence."""
+    gained_tags: Sequence[int] = ()
+    lost_tags: Sequence[int] = ()

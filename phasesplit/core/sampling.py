@@ -55,3 +55,5 @@ class Sampled:
     prompt_scores: bytes = b""
     """With a reply's first token, if asked for. Each prompt token but the first has a row of
     float32: its log-probability, those of the likeliest tokens, and then their ids."""
+    cached_tokens: int = 0
+    """With a reply's first token: how much of the prompt did not have to be computed."""

@@ -7,6 +7,7 @@ its own, and admission, cancellation and transfers go on while it computes.
 import asyncio
 import contextlib
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
@@ -42,6 +43,8 @@ class Engine:
         self.progress: dict[Sequence, Progress] = {}
         """Of each hand-off that has not been cancelled."""
         self.watchdog = Watchdog()
+        self.warm_up_pace = scheduler.pace
+        self._step_began_s = 0.0
         self._count_threads = count_threads
         self._guides = Guides(vocabulary, self._reject, self._wake)
         self._transfers: dict[asyncio.Task[None], Sequence] = {}
@@ -56,7 +59,8 @@ class Engine:
     def admit(self, job: Job) -> Sequence | None:
         sequence = self.scheduler.admit(job)
         if sequence and job.hands_off:
-            self.progress[sequence] = Progress(self.executor.cache.shape.layers)
+            layers = self.executor.cache.shape.layers
+            self.progress[sequence] = Progress(layers, sequence.cached_tokens)
         if sequence and job.sampling.grammar:
             self._guides.add(sequence)
         self._wake()
@@ -83,7 +87,7 @@ class Engine:
     async def next_report(self, within_s: float) -> Report:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(within_s):
-                while not self.scheduler.events:
+                while not self.scheduler.has_news:
                     self._has_news.clear()
                     await self._has_news.wait()
         return self.scheduler.report()
@@ -108,6 +112,8 @@ class Engine:
             step = self.scheduler.plan()
             self._has_news.set()
             self.watchdog.is_busy = bool(step or launched)
+            if step and not launched:
+                self._step_began_s = time.monotonic()
             if step:
                 launched.append(await self._launch(step))
             if len(launched) >= (self.executor.runtime.steps_in_flight if step else 1):
@@ -147,7 +153,9 @@ class Engine:
     async def _collect(self, launched: Launched) -> None:
         if not launched.done.done():
             await asyncio.wrap_future(launched.done)
-        self.scheduler.commit(launched.step, launched.collect())
+        # A step that was launched early begins when the one before it ends.
+        began_s, self._step_began_s = self._step_began_s, time.monotonic()
+        self.scheduler.commit(launched.step, launched.collect(), self._step_began_s - began_s)
         self._has_news.set()
         for piece in launched.step:
             if progress := self.progress.get(piece.sequence):

@@ -2,24 +2,21 @@
 
 import subprocess
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from phasesplit.core.blocks import blocks_for
 from phasesplit.core.errors import StartupError, first_line
-from phasesplit.core.events import Job
 from phasesplit.core.machine import format_bytes, free_memory_bytes, keep_freed_memory
-from phasesplit.core.sampling import Sampling
 from phasesplit.engine.backends import Backend, choose_backend
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.executor import Executor
 from phasesplit.engine.neighbours import Neighbours
 from phasesplit.engine.pool_size import host_pool_bytes, pool_blocks
-from phasesplit.engine.runtime import Runtime
 from phasesplit.engine.scheduler import Scheduler
 from phasesplit.engine.self_check import CROWDED_SPANS, SPANS, check_kernels
 from phasesplit.engine.settings import EngineSettings, KernelChoice, LoadFormat
+from phasesplit.engine.warm_up import measure_pace, run_largest_step
 from phasesplit.kernels.interface import KvShape
 from phasesplit.model import source
 from phasesplit.model.config import ModelConfig, read_config
@@ -29,6 +26,7 @@ from phasesplit.model.weights import DummyWeights, FileWeights, Weights
 from phasesplit.rpc.kv_frames import LAYOUT
 
 MAX_SEQUENCES = 256
+_CPU_PROBE_TOKENS = 48
 
 
 def load_engine(model: str, settings: EngineSettings, backend: Backend | None = None) -> Engine:
@@ -72,7 +70,7 @@ def _build(
     shape = KvShape(config.layers, config.kv_heads, config.head_size, kernels.dtype)
     step_tokens = settings.step_tokens or runtime.default_step_tokens
     # A CPU's step takes seconds, and little memory beside the margin that its pool leaves.
-    _warm_up(decoder, runtime, shape, 1 if on_cpu else step_tokens)
+    run_largest_step(decoder, runtime, shape, 1 if on_cpu else step_tokens, MAX_SEQUENCES)
     free_bytes = runtime.free_bytes(settings.memory_share)
     default_bytes = min(
         host_pool_bytes(free_memory_bytes(), neighbours.pools()) if neighbours else free_bytes,
@@ -97,6 +95,8 @@ def _build(
         "kv_layout": LAYOUT,
     }
     scheduler = Scheduler(blocks, step_tokens, MAX_SEQUENCES)
+    probe_tokens = _CPU_PROBE_TOKENS if on_cpu else step_tokens
+    scheduler.pace = measure_pace(executor, config, blocks, min(probe_tokens, max_model_len - 2))
     return Engine(scheduler, executor, fingerprint, count_threads, vocabulary)
 
 
@@ -124,16 +124,3 @@ def _root_cause(error: BaseException) -> str:
         return "the C compiler failed. Triton needs one, and Python's headers."
     # Triton's own errors begin with a source listing, and keep the cause apart.
     return first_line(RuntimeError(getattr(error, "error_message", None) or error))
-
-
-def _warm_up(
-    decoder: Decoder[Any, Any, Any], runtime: Runtime, shape: KvShape, tokens: int
-) -> None:
-    """Run a step of this many tokens, in as many sequences as allowed, with the dearest options."""
-    sequences = min(tokens, MAX_SEQUENCES)
-    length = min(-(-tokens // sequences), decoder.max_positions)
-    blocks = sequences * blocks_for(length)
-    scheduler = Scheduler(blocks, sequences * length, sequences)
-    for attempt_id in range(sequences):
-        scheduler.admit(Job(attempt_id, [0] * length, [], Sampling(1, top_p=0.5, logprobs=1)))
-    Executor(decoder, runtime, shape, blocks).launch(scheduler.plan(), lambda layer: None).collect()

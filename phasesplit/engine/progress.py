@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 
 class Progress:
-    def __init__(self, layers: int) -> None:
-        self.stored_tokens = [0] * layers
+    def __init__(self, layers: int, cached_tokens: int) -> None:
+        self.stored_tokens = [cached_tokens] * layers
         self._changed = asyncio.Event()
 
     def notify(self) -> None:

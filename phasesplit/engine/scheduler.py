@@ -11,12 +11,19 @@ from phasesplit.core.events import (
     Event,
     Job,
     KvReceived,
+    Load,
     Report,
     Token,
 )
+from phasesplit.core.pace import Pace, StepRules
+from phasesplit.core.prefixes import tag_of
 from phasesplit.core.sampling import Sampled
+from phasesplit.engine import sharing
 from phasesplit.engine.block_pool import BlockPool
-from phasesplit.engine.sequence import Sequence, Slice, Step
+from phasesplit.engine.sequence import Sequence, Step
+from phasesplit.engine.step_plan import plan_step, work_of
+
+_MAX_REPORTED_KEYS = 16_384
 
 
 class Scheduler:
@@ -33,14 +40,23 @@ class Scheduler:
         self.sequences: dict[int, Sequence] = {}
         """By attempt, oldest first."""
         self.events: list[Event] = []
+        self.rules = StepRules()
+        self.pace = Pace()
+        self._has_stepped = False
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self.events) or self._has_stepped
 
     def admit(self, job: Job) -> Sequence | None:
         """Reserve blocks for the job's tokens at once, or refuse it."""
-        needed_blocks = blocks_for(len(job.prompt_ids) + len(job.generated_ids))
+        sequence = Sequence(job)
+        sharing.adopt(self.pool, sequence)
+        needed_blocks = blocks_for(sequence.known_tokens) - len(sequence.blocks)
         if needed_blocks > self.pool.free_blocks or len(self.sequences) >= self.max_sequences:
-            self.events.append(Ended(job.attempt_id, EndReason.REFUSED))
+            self._let_go(sequence, Ended(job.attempt_id, EndReason.REFUSED))
             return None
-        sequence = Sequence(job, self.pool.take(needed_blocks), awaiting_kv=bool(job.kv_source))
+        sequence.blocks += self.pool.take(needed_blocks)
         self.sequences[job.attempt_id] = sequence
         self.events.append(Accepted(job.attempt_id))
         return sequence
@@ -48,7 +64,8 @@ class Scheduler:
     def receive_kv(self, sequence: Sequence, first: Sampled, kv_bytes: int) -> None:
         """Take over a sequence whose KV and first token another worker computed."""
         sequence.awaiting_kv = False
-        sequence.computed_tokens = sequence.known_tokens
+        sequence.computed_tokens = sequence.stored_tokens = sequence.known_tokens
+        sharing.publish(self.pool, sequence)
         self.events.append(KvReceived(sequence.job.attempt_id, kv_bytes))
         self._append(sequence, first)
 
@@ -67,41 +84,46 @@ class Scheduler:
     def plan(self) -> Step:
         """Choose the next step. It may be planned while the one before is still running."""
         for sequence in list(self.sequences.values()):
+            if sequence.tokens_behind > 1:
+                sharing.adopt(self.pool, sequence)
             self._grow(sequence)
-        ready = [
-            sequence
-            for sequence in self.sequences.values()
-            if sequence.tokens_behind and blocks_for(sequence.length) <= len(sequence.blocks)
-        ]
-        # Running streams go before prompts. The sort is stable, so age decides the rest.
-        ready.sort(key=lambda sequence: sequence.tokens_behind > 1)
-        step, budget = [], self.step_tokens
-        for sequence in ready:
-            if not budget:
-                break
-            start = sequence.computed_tokens
-            end = min(sequence.length, start + budget)
-            samples = end == sequence.length
-            step.append(Slice(sequence, start, end, samples, sequence.unknown_tokens > 0))
-            budget -= end - start
-            sequence.computed_tokens = end
-            sequence.unknown_tokens += samples
-            sequence.steps_in_flight += 1
-        return step
+        return plan_step(self.sequences.values(), self.step_tokens, self.rules, self.pace)
 
-    def commit(self, step: Step, sampled: Iterable[Sampled]) -> None:
+    def commit(self, step: Step, sampled: Iterable[Sampled], took_s: float) -> None:
         """Record a finished step's tokens, one for each slice that samples."""
+        self.pace, self._has_stepped = self.pace.corrected(work_of(step), took_s), True
         for piece, token in zip((piece for piece in step if piece.samples), sampled, strict=True):
             piece.sequence.unknown_tokens -= 1
             if not piece.sequence.ended:
                 self._append(piece.sequence, token)
         for piece in step:
+            piece.sequence.stored_tokens = piece.end
+            sharing.publish(self.pool, piece.sequence)
             piece.sequence.steps_in_flight -= 1
             self._free_if_unused(piece.sequence)
 
     def report(self) -> Report:
-        events, self.events = self.events, []
-        return Report(events, self.pool.used_blocks, len(self.sequences))
+        events, self.events, self._has_stepped = self.events, [], False
+        changes = self.pool.changes(_MAX_REPORTED_KEYS)
+        gained = [tag_of(key) for key, is_here in changes.items() if is_here]
+        lost = [tag_of(key) for key, is_here in changes.items() if not is_here]
+        return Report(events, self._load(), self.pace, self.pool.cached_blocks, gained, lost)
+
+    def _load(self) -> Load:
+        live = [sequence for sequence in self.sequences.values() if not sequence.ended]
+        lengths = [len(each.token_ids) for each in live if not each.job.hands_off]
+        prompts = [s for s in live if s.stored_tokens < s.known_tokens and not s.awaiting_kv]
+        # Prompts that are about to share their next block count as one.
+        spans = {s.next_key or s: (s.stored_tokens, s.known_tokens) for s in prompts}.values()
+        return Load(
+            self.pool.used_blocks,
+            len(self.sequences),
+            len(prompts),
+            sum(end - start for start, end in spans),
+            sum(self.pace.prompt_s(*span) for span in spans),
+            len(lengths),
+            sum(lengths),
+        )
 
     def _append(self, sequence: Sequence, sampled: Sampled) -> None:
         job = sequence.job
@@ -110,6 +132,8 @@ class Scheduler:
         if sequence.prompt_scores:
             sampled = replace(sampled, prompt_scores=bytes(sequence.prompt_scores))
             sequence.prompt_scores.clear()
+        if position == 0 and not job.kv_source:
+            sampled = replace(sampled, cached_tokens=sequence.cached_tokens)
         sequence.first_sampled = sequence.first_sampled or sampled
         finish_reason = job.sampling.finish_reason(sampled.token_id, position)
         self.events.append(Token(job.attempt_id, position, sampled, finish_reason))
@@ -121,7 +145,8 @@ class Scheduler:
         """Give the sequence one more block if it needs one, preempting for it if that helps."""
         if not sequence.tokens_behind or blocks_for(sequence.length) <= len(sequence.blocks):
             return
-        if not self.pool.free_blocks and (victim := self._victim()):
+        # A victim frees nothing if others share all its blocks.
+        while not (self.pool.free_blocks or sequence.ended) and (victim := self._victim()):
             self.end(victim, EndReason.PREEMPTED)
         if self.pool.free_blocks and not sequence.ended:
             sequence.blocks += self.pool.take(1)
@@ -139,5 +164,10 @@ class Scheduler:
     def _free_if_unused(self, sequence: Sequence) -> None:
         if sequence.ended and not sequence.steps_in_flight and not sequence.transfers:
             del self.sequences[sequence.job.attempt_id]
-            self.pool.release(sequence.blocks)
-            self.events.append(sequence.ended)
+            self._let_go(sequence, sequence.ended)
+
+    def _let_go(self, sequence: Sequence, ended: Ended) -> None:
+        self.pool.release(sequence.blocks)
+        # The router counts on a prompt's blocks as soon as it sends the job.
+        self.pool.report_again(sequence.keys[sequence.settled_blocks :])
+        self.events.append(ended)

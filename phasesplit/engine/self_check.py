@@ -64,7 +64,7 @@ def kernel_results(
     step = []
     for cached, new in spans:
         own = [free.pop() for _ in range(blocks_for(cached + new))]
-        sequence = Sequence(Job(0, [0] * (cached + new), [], Sampling(1)), own, awaiting_kv=False)
+        sequence = Sequence(Job(0, [0] * (cached + new), [], Sampling(1)), own)
         step.append(Slice(sequence, cached, cached + new, samples=True, follows_step=False))
     arrays = lay_out(step)
     batch = arrays.map(lambda array: kernels.adopt(upload(array, device)))

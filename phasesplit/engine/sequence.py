@@ -2,20 +2,29 @@
 
 from dataclasses import dataclass, field
 
+from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.events import Ended, Job
+from phasesplit.core.prefixes import keys_after
 from phasesplit.core.sampling import Sampled, Sampling
 
 
 @dataclass(eq=False)
 class Sequence:
     job: Job
-    blocks: list[int]
-    awaiting_kv: bool
+    blocks: list[int] = field(default_factory=list)
+    awaiting_kv: bool = field(init=False)
     token_ids: list[int] = field(init=False)
     known_tokens: int = field(init=False)
     """The tokens that the job came with. Their KV is what a hand-off moves."""
     computed_tokens: int = 0
     """Counts steps that have been planned, whether or not they have run."""
+    stored_tokens: int = 0
+    """Those whose KV is complete."""
+    keys: list[bytes] = field(init=False)
+    """Of its full blocks, if it uses the cache."""
+    settled_blocks: int = 0
+    """How many came from the cache or have been offered to it."""
+    cached_tokens: int = 0
     unknown_tokens: int = 0
     """Tokens that steps in flight will sample."""
     first_sampled: Sampled | None = None
@@ -30,6 +39,29 @@ class Sequence:
     def __post_init__(self) -> None:
         self.token_ids = [*self.job.prompt_ids, *self.job.generated_ids]
         self.known_tokens = len(self.token_ids)
+        self.awaiting_kv = bool(self.job.kv_source)
+        self.keys = keys_after(scope, self.token_ids) if (scope := self.job.cache_scope) else []
+
+    @property
+    def adoptable_blocks(self) -> int:
+        """To sample, the last token must be computed, unless another worker does that."""
+        return min(len(self.keys), (self.known_tokens - (not self.job.kv_source)) // BLOCK_TOKENS)
+
+    @property
+    def is_between_blocks(self) -> bool:
+        return self.computed_tokens == self.settled_blocks * BLOCK_TOKENS
+
+    @property
+    def can_adopt(self) -> bool:
+        return self.is_between_blocks and self.settled_blocks < self.adoptable_blocks
+
+    @property
+    def next_key(self) -> bytes | None:
+        return self.keys[self.settled_blocks] if self.settled_blocks < len(self.keys) else None
+
+    @property
+    def is_streaming(self) -> bool:
+        return self.length > self.known_tokens and not (self.job.hands_off or self.ended)
 
     @property
     def length(self) -> int:

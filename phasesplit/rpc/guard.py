@@ -13,12 +13,12 @@ class Lock:
 
     def __init__(self, keys: Iterable[str], refusal: str) -> None:
         self.refusal = refusal
-        self._digests = [_digest(f"Bearer {key}") for key in keys]
+        self._digests = [digest(f"Bearer {key}") for key in keys]
 
     def opens_for(self, authorization: str) -> bool:
         # Digests hide the keys' lengths, and the sum tries every key whichever one matches.
-        offered = _digest(authorization)
-        return sum(hmac.compare_digest(offered, digest) for digest in self._digests) > 0
+        offered = digest(authorization)
+        return sum(hmac.compare_digest(offered, each) for each in self._digests) > 0
 
 
 class Guard(grpc.aio.ServerInterceptor):
@@ -49,5 +49,5 @@ class Guard(grpc.aio.ServerInterceptor):
         return grpc.stream_stream_rpc_method_handler(refuse)
 
 
-def _digest(text: str) -> bytes:
+def digest(text: str) -> bytes:
     return hashlib.sha256(text.encode(errors="replace")).digest()

@@ -5,6 +5,7 @@ from dataclasses import fields
 from typing import cast
 
 from phasesplit.core import events
+from phasesplit.core.pace import Pace, StepRules
 from phasesplit.core.sampling import FinishReason, Sampled, Sampling, TokenLogprob
 from phasesplit.v1 import inference_pb2, worker_pb2
 
@@ -14,6 +15,9 @@ _OPTIONS = {field.name for field in fields(Sampling)} - {"grammar", "prompt_logp
 def encode_commands(commands: Iterable[events.Command]) -> worker_pb2.Commands:
     message = worker_pb2.Commands()
     for command in commands:
+        if isinstance(command, StepRules):
+            message.commands.add(rules=worker_pb2.StepRules(**command._asdict()))
+            continue
         job = None
         if isinstance(command, events.Job):
             values = vars(command.sampling)
@@ -25,12 +29,17 @@ def encode_commands(commands: Iterable[events.Command]) -> worker_pb2.Commands:
                 prompt_logprobs=command.sampling.prompt_logprobs,
                 hands_off=command.hands_off,
                 kv_source=command.kv_source,
+                cache_scope=command.cache_scope,
+                is_spare_copy=command.is_spare_copy,
+                turn=command.turn,
             )
         message.commands.add(attempt_id=command.attempt_id, job=job)
     return message
 
 
 def decode_command(message: worker_pb2.Command) -> events.Command:
+    if message.HasField("rules"):
+        return StepRules._make(getattr(message.rules, name) for name in StepRules._fields)
     if not message.HasField("job"):
         return events.Cancel(message.attempt_id)
     job, options = message.job, message.job.options
@@ -46,11 +55,20 @@ def decode_command(message: worker_pb2.Command) -> events.Command:
         Sampling(**values, grammar=job.grammar),
         job.hands_off,
         job.kv_source,
+        job.cache_scope,
+        job.is_spare_copy,
+        job.turn,
     )
 
 
 def encode_report(report: events.Report) -> worker_pb2.Report:
-    message = worker_pb2.Report(used_blocks=report.used_blocks, running=report.running)
+    message = worker_pb2.Report(
+        load=worker_pb2.Load(**report.load._asdict()),
+        pace=report.pace,
+        cached_blocks=report.cached_blocks,
+        gained_tags=report.gained_tags,
+        lost_tags=report.lost_tags,
+    )
     for event in report.events:
         encoded = message.events.add(attempt_id=event.attempt_id)
         match event:
@@ -69,8 +87,15 @@ def encode_report(report: events.Report) -> worker_pb2.Report:
 
 
 def decode_report(message: worker_pb2.Report) -> events.Report:
-    decoded = [_decode_event(event) for event in message.events]
-    return events.Report(decoded, message.used_blocks, message.running)
+    load = message.load
+    return events.Report(
+        [_decode_event(event) for event in message.events],
+        events.Load._make([getattr(load, name) for name in events.Load._fields]),
+        Pace(*message.pace),
+        message.cached_blocks,
+        message.gained_tags,
+        message.lost_tags,
+    )
 
 
 def _decode_event(event: worker_pb2.Event) -> events.Event:
@@ -90,7 +115,10 @@ def _decode_event(event: worker_pb2.Event) -> events.Event:
 def encode_sampled(sampled: Sampled) -> worker_pb2.Sampled:
     logprob = encode_logprob(sampled.logprob) if sampled.logprob else None
     return worker_pb2.Sampled(
-        token_id=sampled.token_id, logprob=logprob, prompt_scores=sampled.prompt_scores
+        token_id=sampled.token_id,
+        logprob=logprob,
+        prompt_scores=sampled.prompt_scores,
+        cached_tokens=sampled.cached_tokens,
     )
 
 
@@ -98,7 +126,7 @@ def decode_sampled(message: worker_pb2.Sampled) -> Sampled:
     logprob = None
     if message.HasField("logprob"):
         logprob = decode_logprob(message.token_id, message.logprob)
-    return Sampled(message.token_id, logprob, message.prompt_scores)
+    return Sampled(message.token_id, logprob, message.prompt_scores, message.cached_tokens)
 
 
 def encode_logprob(entry: TokenLogprob) -> inference_pb2.TokenLogprob:

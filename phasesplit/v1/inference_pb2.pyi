@@ -170,6 +170,7 @@ class Options(google.protobuf.message.Message):
     JSON_SCHEMA_FIELD_NUMBER: builtins.int
     REGEX_FIELD_NUMBER: builtins.int
     CHOICE_FIELD_NUMBER: builtins.int
+    CACHE_SALT_FIELD_NUMBER: builtins.int
     max_tokens: builtins.int
     """Default: as many as fit."""
     min_tokens: builtins.int
@@ -199,6 +200,8 @@ class Options(google.protobuf.message.Message):
     """
     regex: builtins.str
     """A regular expression in the syntax of Rust's regex crate, for the whole reply."""
+    cache_salt: builtins.str
+    """Requests share cached KV only if they have the same salt and the same API key."""
     @property
     def stop(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The text ends before the first of these."""
@@ -236,9 +239,10 @@ class Options(google.protobuf.message.Message):
         json_schema: builtins.str | None = ...,
         regex: builtins.str | None = ...,
         choice: collections.abc.Iterable[builtins.str] | None = ...,
+        cache_salt: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_json_schema", b"_json_schema", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_regex", b"_regex", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "json_schema", b"json_schema", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_json_schema", b"_json_schema", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_regex", b"_regex", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "choice", b"choice", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_json_schema", b"_json_schema", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_regex", b"_regex", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "cache_salt", b"cache_salt", "choice", b"choice", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_json_schema", b"_json_schema"]) -> typing.Literal["json_schema"] | None: ...
     @typing.overload
@@ -432,12 +436,15 @@ class Route(google.protobuf.message.Message):
     DECODE_WORKER_FIELD_NUMBER: builtins.int
     KV_BYTES_FIELD_NUMBER: builtins.int
     RECOVERIES_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
     prefill_worker: builtins.str
     decode_worker: builtins.str
     kv_bytes: builtins.int
     """The KV that reached the decode worker. 0 if one worker did everything."""
     recoveries: builtins.int
     """How often the request was resubmitted after a preemption or a failure."""
+    reason: builtins.str
+    """Why it ran there, such as "split" or "history". docs/scheduling.md lists them; more may come."""
     def __init__(
         self,
         *,
@@ -445,8 +452,9 @@ class Route(google.protobuf.message.Message):
         decode_worker: builtins.str = ...,
         kv_bytes: builtins.int = ...,
         recoveries: builtins.int = ...,
+        reason: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["decode_worker", b"decode_worker", "kv_bytes", b"kv_bytes", "prefill_worker", b"prefill_worker", "recoveries", b"recoveries"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["decode_worker", b"decode_worker", "kv_bytes", b"kv_bytes", "prefill_worker", b"prefill_worker", "reason", b"reason", "recoveries", b"recoveries"]) -> None: ...
 
 global___Route = Route
 
@@ -497,11 +505,19 @@ class StatusResponse(google.protobuf.message.Message):
     QUEUED_FIELD_NUMBER: builtins.int
     WORKERS_FIELD_NUMBER: builtins.int
     VOCAB_SIZE_FIELD_NUMBER: builtins.int
+    POLICY_FIELD_NUMBER: builtins.int
+    TTFT_S_FIELD_NUMBER: builtins.int
+    TOKEN_GAP_S_FIELD_NUMBER: builtins.int
     model: builtins.str
     queued: builtins.int
     """Requests waiting in the router for room."""
     vocab_size: builtins.int
     """Token ids run from 0 to one less than this."""
+    policy: builtins.str
+    """"static", "splitwise" or "adaptive"."""
+    ttft_s: builtins.float
+    """The objective that the adaptive policy works to. 0 under the others."""
+    token_gap_s: builtins.float
     @property
     def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WorkerStatus]: ...
     def __init__(
@@ -511,8 +527,11 @@ class StatusResponse(google.protobuf.message.Message):
         queued: builtins.int = ...,
         workers: collections.abc.Iterable[global___WorkerStatus] | None = ...,
         vocab_size: builtins.int = ...,
+        policy: builtins.str = ...,
+        ttft_s: builtins.float = ...,
+        token_gap_s: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["model", b"model", "queued", b"queued", "vocab_size", b"vocab_size", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "policy", b"policy", "queued", b"queued", "token_gap_s", b"token_gap_s", "ttft_s", b"ttft_s", "vocab_size", b"vocab_size", "workers", b"workers"]) -> None: ...
 
 global___StatusResponse = StatusResponse
 
@@ -529,9 +548,14 @@ class WorkerStatus(google.protobuf.message.Message):
     USED_BLOCKS_FIELD_NUMBER: builtins.int
     TOTAL_BLOCKS_FIELD_NUMBER: builtins.int
     DETAIL_FIELD_NUMBER: builtins.int
+    POOL_FIELD_NUMBER: builtins.int
+    BORROWED_FIELD_NUMBER: builtins.int
+    CACHED_BLOCKS_FIELD_NUMBER: builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: builtins.int
     name: builtins.str
     role: builtins.str
-    """"prefill", "decode" or "mixed"."""
+    """"prefill", "decode" or "mixed". A policy may change it."""
     state: builtins.str
     """"starting", "failed", "connecting", "refused", "ready", "draining" or "drained"."""
     address: builtins.str
@@ -542,6 +566,15 @@ class WorkerStatus(google.protobuf.message.Message):
     total_blocks: builtins.int
     detail: builtins.str
     """For people: what a worker that is not ready is waiting for, or what went wrong."""
+    pool: builtins.str
+    """The role that it was started with. Admin.Scale counts by this."""
+    borrowed: builtins.bool
+    """It holds work of the other phase, because that phase was behind."""
+    cached_blocks: builtins.int
+    """Kept for reuse and held by no request. They do not count as used."""
+    prompt_tokens: builtins.int
+    """The prompt tokens that it has answered since it joined, and how many of them were cached."""
+    cached_tokens: builtins.int
     def __init__(
         self,
         *,
@@ -554,7 +587,12 @@ class WorkerStatus(google.protobuf.message.Message):
         used_blocks: builtins.int = ...,
         total_blocks: builtins.int = ...,
         detail: builtins.str = ...,
+        pool: builtins.str = ...,
+        borrowed: builtins.bool = ...,
+        cached_blocks: builtins.int = ...,
+        prompt_tokens: builtins.int = ...,
+        cached_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "detail", b"detail", "name", b"name", "pid", b"pid", "role", b"role", "running", b"running", "state", b"state", "total_blocks", b"total_blocks", "used_blocks", b"used_blocks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "borrowed", b"borrowed", "cached_blocks", b"cached_blocks", "cached_tokens", b"cached_tokens", "detail", b"detail", "name", b"name", "pid", b"pid", "pool", b"pool", "prompt_tokens", b"prompt_tokens", "role", b"role", "running", b"running", "state", b"state", "total_blocks", b"total_blocks", "used_blocks", b"used_blocks"]) -> None: ...
 
 global___WorkerStatus = WorkerStatus

@@ -27,7 +27,8 @@ if _version_not_supported:
 
 class InferenceStub(object):
     """Errors: INVALID_ARGUMENT (the request is wrong), RESOURCE_EXHAUSTED (the queue is full),
-    UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED and UNAUTHENTICATED.
+    UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED (at once, if the deadline is clearly out
+    of reach) and UNAUTHENTICATED.
     An error with the trailing metadata `phasesplit-final` is a verdict, and not worth resuming.
     If the server has API keys, calls carry one as `authorization: Bearer KEY`.
     """
@@ -52,7 +53,8 @@ class InferenceStub(object):
 
 class InferenceServicer(object):
     """Errors: INVALID_ARGUMENT (the request is wrong), RESOURCE_EXHAUSTED (the queue is full),
-    UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED and UNAUTHENTICATED.
+    UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED (at once, if the deadline is clearly out
+    of reach) and UNAUTHENTICATED.
     An error with the trailing metadata `phasesplit-final` is a verdict, and not worth resuming.
     If the server has API keys, calls carry one as `authorization: Bearer KEY`.
     """
@@ -95,7 +97,8 @@ def add_InferenceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Inference(object):
     """Errors: INVALID_ARGUMENT (the request is wrong), RESOURCE_EXHAUSTED (the queue is full),
-    UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED and UNAUTHENTICATED.
+    UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED (at once, if the deadline is clearly out
+    of reach) and UNAUTHENTICATED.
     An error with the trailing metadata `phasesplit-final` is a verdict, and not worth resuming.
     If the server has API keys, calls carry one as `authorization: Bearer KEY`.
     """

@@ -19,7 +19,8 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 
 class InferenceStub:
     """Errors: INVALID_ARGUMENT (the request is wrong), RESOURCE_EXHAUSTED (the queue is full),
-    UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED and UNAUTHENTICATED.
+    UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED (at once, if the deadline is clearly out
+    of reach) and UNAUTHENTICATED.
     An error with the trailing metadata `phasesplit-final` is a verdict, and not worth resuming.
     If the server has API keys, calls carry one as `authorization: Bearer KEY`.
     """
@@ -41,7 +42,8 @@ class InferenceStub:
 
 class InferenceAsyncStub:
     """Errors: INVALID_ARGUMENT (the request is wrong), RESOURCE_EXHAUSTED (the queue is full),
-    UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED and UNAUTHENTICATED.
+    UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED (at once, if the deadline is clearly out
+    of reach) and UNAUTHENTICATED.
     An error with the trailing metadata `phasesplit-final` is a verdict, and not worth resuming.
     If the server has API keys, calls carry one as `authorization: Bearer KEY`.
     """
@@ -62,7 +64,8 @@ class InferenceAsyncStub:
 
 class InferenceServicer(metaclass=abc.ABCMeta):
     """Errors: INVALID_ARGUMENT (the request is wrong), RESOURCE_EXHAUSTED (the queue is full),
-    UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED and UNAUTHENTICATED.
+    UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED (at once, if the deadline is clearly out
+    of reach) and UNAUTHENTICATED.
     An error with the trailing metadata `phasesplit-final` is a verdict, and not worth resuming.
     If the server has API keys, calls carry one as `authorization: Bearer KEY`.
     """

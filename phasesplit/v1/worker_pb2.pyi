@@ -46,22 +46,49 @@ class Command(google.protobuf.message.Message):
 
     ATTEMPT_ID_FIELD_NUMBER: builtins.int
     JOB_FIELD_NUMBER: builtins.int
+    RULES_FIELD_NUMBER: builtins.int
     attempt_id: builtins.int
     """One try at one request. Never reused."""
     @property
     def job(self) -> global___Job:
-        """Without a job, the command cancels the attempt."""
+        """With neither of these, the command cancels the attempt."""
 
+    @property
+    def rules(self) -> global___StepRules: ...
     def __init__(
         self,
         *,
         attempt_id: builtins.int = ...,
         job: global___Job | None = ...,
+        rules: global___StepRules | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "job", b"job"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["job", b"job", "rules", b"rules"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "job", b"job", "rules", b"rules"]) -> None: ...
 
 global___Command = Command
+
+@typing.final
+class StepRules(google.protobuf.message.Message):
+    """As in phasesplit/core/pace.py."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKEN_GAP_S_FIELD_NUMBER: builtins.int
+    PROMPT_STEP_S_FIELD_NUMBER: builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    token_gap_s: builtins.float
+    prompt_step_s: builtins.float
+    prompt_tokens: builtins.int
+    def __init__(
+        self,
+        *,
+        token_gap_s: builtins.float = ...,
+        prompt_step_s: builtins.float = ...,
+        prompt_tokens: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["prompt_step_s", b"prompt_step_s", "prompt_tokens", b"prompt_tokens", "token_gap_s", b"token_gap_s"]) -> None: ...
+
+global___StepRules = StepRules
 
 @typing.final
 class Job(google.protobuf.message.Message):
@@ -74,6 +101,9 @@ class Job(google.protobuf.message.Message):
     KV_SOURCE_FIELD_NUMBER: builtins.int
     GRAMMAR_FIELD_NUMBER: builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
+    CACHE_SCOPE_FIELD_NUMBER: builtins.int
+    IS_SPARE_COPY_FIELD_NUMBER: builtins.int
+    TURN_FIELD_NUMBER: builtins.int
     hands_off: builtins.bool
     """Stop after one token, and hold the KV until cancelled."""
     kv_source: builtins.str
@@ -82,6 +112,12 @@ class Job(google.protobuf.message.Message):
     """In llguidance's form."""
     prompt_logprobs: builtins.int
     """If set, score the prompt's tokens, each with this many of the likeliest."""
+    cache_scope: builtins.bytes
+    """Whose blocks it may share. If empty, it neither reads the cache nor adds to it."""
+    is_spare_copy: builtins.bool
+    """The other worker keeps this KV, so here it may be evicted early."""
+    turn: builtins.float
+    """Its place in the router's fair queue, in tokens."""
     @property
     def prompt_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -102,9 +138,12 @@ class Job(google.protobuf.message.Message):
         kv_source: builtins.str = ...,
         grammar: builtins.str = ...,
         prompt_logprobs: builtins.int | None = ...,
+        cache_scope: builtins.bytes = ...,
+        is_spare_copy: builtins.bool = ...,
+        turn: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "options", b"options", "prompt_logprobs", b"prompt_logprobs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "generated_ids", b"generated_ids", "grammar", b"grammar", "hands_off", b"hands_off", "kv_source", b"kv_source", "options", b"options", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "cache_scope", b"cache_scope", "generated_ids", b"generated_ids", "grammar", b"grammar", "hands_off", b"hands_off", "is_spare_copy", b"is_spare_copy", "kv_source", b"kv_source", "options", b"options", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "turn", b"turn"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]) -> typing.Literal["prompt_logprobs"] | None: ...
 
 global___Job = Job
@@ -157,6 +196,7 @@ class Hello(google.protobuf.message.Message):
     MAX_SEQUENCES_FIELD_NUMBER: builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: builtins.int
     INCARNATION_FIELD_NUMBER: builtins.int
+    WARM_UP_PACE_FIELD_NUMBER: builtins.int
     pid: builtins.int
     total_blocks: builtins.int
     max_sequences: builtins.int
@@ -167,6 +207,10 @@ class Hello(google.protobuf.message.Message):
     def fingerprint(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Weights, config, dtype, length limit and KV layout, by name."""
 
+    @property
+    def warm_up_pace(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """The fields of Pace in phasesplit/core/pace.py, as measured at start-up."""
+
     def __init__(
         self,
         *,
@@ -176,8 +220,9 @@ class Hello(google.protobuf.message.Message):
         max_sequences: builtins.int = ...,
         max_model_len: builtins.int = ...,
         incarnation: builtins.int = ...,
+        warm_up_pace: collections.abc.Iterable[builtins.float] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["fingerprint", b"fingerprint", "incarnation", b"incarnation", "max_model_len", b"max_model_len", "max_sequences", b"max_sequences", "pid", b"pid", "total_blocks", b"total_blocks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fingerprint", b"fingerprint", "incarnation", b"incarnation", "max_model_len", b"max_model_len", "max_sequences", b"max_sequences", "pid", b"pid", "total_blocks", b"total_blocks", "warm_up_pace", b"warm_up_pace"]) -> None: ...
 
 global___Hello = Hello
 
@@ -190,22 +235,75 @@ class Report(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     EVENTS_FIELD_NUMBER: builtins.int
-    USED_BLOCKS_FIELD_NUMBER: builtins.int
-    RUNNING_FIELD_NUMBER: builtins.int
-    used_blocks: builtins.int
-    running: builtins.int
+    LOAD_FIELD_NUMBER: builtins.int
+    PACE_FIELD_NUMBER: builtins.int
+    CACHED_BLOCKS_FIELD_NUMBER: builtins.int
+    GAINED_TAGS_FIELD_NUMBER: builtins.int
+    LOST_TAGS_FIELD_NUMBER: builtins.int
+    cached_blocks: builtins.int
     @property
     def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Event]: ...
+    @property
+    def load(self) -> global___Load: ...
+    @property
+    def pace(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """As in Hello, corrected by every step since."""
+
+    @property
+    def gained_tags(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The blocks that entered and left the cache. A new link is told of all that are in it."""
+
+    @property
+    def lost_tags(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
         self,
         *,
         events: collections.abc.Iterable[global___Event] | None = ...,
-        used_blocks: builtins.int = ...,
-        running: builtins.int = ...,
+        load: global___Load | None = ...,
+        pace: collections.abc.Iterable[builtins.float] | None = ...,
+        cached_blocks: builtins.int = ...,
+        gained_tags: collections.abc.Iterable[builtins.int] | None = ...,
+        lost_tags: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["events", b"events", "running", b"running", "used_blocks", b"used_blocks"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["load", b"load"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cached_blocks", b"cached_blocks", "events", b"events", "gained_tags", b"gained_tags", "load", b"load", "lost_tags", b"lost_tags", "pace", b"pace"]) -> None: ...
 
 global___Report = Report
+
+@typing.final
+class Load(google.protobuf.message.Message):
+    """As in phasesplit/core/events.py."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BLOCKS_FIELD_NUMBER: builtins.int
+    SEQUENCES_FIELD_NUMBER: builtins.int
+    PROMPTS_FIELD_NUMBER: builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    PROMPT_S_FIELD_NUMBER: builtins.int
+    STREAMS_FIELD_NUMBER: builtins.int
+    STREAM_TOKENS_FIELD_NUMBER: builtins.int
+    blocks: builtins.int
+    sequences: builtins.int
+    prompts: builtins.int
+    prompt_tokens: builtins.int
+    prompt_s: builtins.float
+    streams: builtins.int
+    stream_tokens: builtins.int
+    def __init__(
+        self,
+        *,
+        blocks: builtins.int = ...,
+        sequences: builtins.int = ...,
+        prompts: builtins.int = ...,
+        prompt_tokens: builtins.int = ...,
+        prompt_s: builtins.float = ...,
+        streams: builtins.int = ...,
+        stream_tokens: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "prompt_s", b"prompt_s", "prompt_tokens", b"prompt_tokens", "prompts", b"prompts", "sequences", b"sequences", "stream_tokens", b"stream_tokens", "streams", b"streams"]) -> None: ...
+
+global___Load = Load
 
 @typing.final
 class Event(google.protobuf.message.Message):
@@ -274,9 +372,11 @@ class Sampled(google.protobuf.message.Message):
     TOKEN_ID_FIELD_NUMBER: builtins.int
     LOGPROB_FIELD_NUMBER: builtins.int
     PROMPT_SCORES_FIELD_NUMBER: builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: builtins.int
     token_id: builtins.int
     prompt_scores: builtins.bytes
     """As in phasesplit/core/sampling.py."""
+    cached_tokens: builtins.int
     @property
     def logprob(self) -> phasesplit.v1.inference_pb2.TokenLogprob: ...
     def __init__(
@@ -285,9 +385,10 @@ class Sampled(google.protobuf.message.Message):
         token_id: builtins.int = ...,
         logprob: phasesplit.v1.inference_pb2.TokenLogprob | None = ...,
         prompt_scores: builtins.bytes = ...,
+        cached_tokens: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["logprob", b"logprob"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["logprob", b"logprob", "prompt_scores", b"prompt_scores", "token_id", b"token_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "logprob", b"logprob", "prompt_scores", b"prompt_scores", "token_id", b"token_id"]) -> None: ...
 
 global___Sampled = Sampled
 

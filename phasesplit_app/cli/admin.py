@@ -45,7 +45,7 @@ def scale(
             status = InferenceStub(channel).Status(
                 StatusRequest(), _CALL_TIMEOUT_S, operator.metadata
             )
-            if Counter((worker.role, worker.state) for worker in status.workers) == wanted:
+            if Counter((worker.pool, worker.state) for worker in status.workers) == wanted:
                 print(summary)
                 return
             failed = {

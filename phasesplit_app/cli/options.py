@@ -3,11 +3,12 @@
 from functools import partial
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from phasesplit.engine.settings import Dtype, EngineSettings, KernelChoice, LoadFormat
 from phasesplit_app.cli.groups import Group
-from router.policy import PolicyName
+from router.ledger import Objective
+from router.policies import PolicyName
 from router.settings import Ports, RouterSettings
 
 _engine = partial(Option, rich_help_panel="Engine")
@@ -61,7 +62,16 @@ def _engine_settings(
     )
 
 
-def _router_settings(usual_port: int, logs: bool) -> Group:
+def _seconds(value: float | None) -> float | None:
+    if value is not None and not 0.001 <= value <= 86_400:  # NaN fails this too.
+        raise BadParameter(f"It is {value}, and must be from 0.001 to 86400 seconds.")
+    return value
+
+
+def _router_settings(usual_port: int, logs: bool, usual_gap_s: float = 0) -> Group:
+    objective = partial(_router, callback=_seconds, metavar="SECONDS", show_default="from warm-up")
+    shown_gap = f"{usual_gap_s:g}" if usual_gap_s else "from warm-up"
+
     def build(
         host: Host = RouterSettings.host,
         port: Port = usual_port,
@@ -74,6 +84,14 @@ def _router_settings(usual_port: int, logs: bool) -> Group:
         policy: Annotated[
             PolicyName, _router(help="How workers are chosen.")
         ] = RouterSettings.policy,
+        ttft: Annotated[
+            float | None, objective(help="The adaptive policy's aim for the first token.")
+        ] = None,
+        token_gap: Annotated[
+            float | None,
+            objective(help="Its aim for the gap between tokens.", show_default=shown_gap),
+        ] = None,
+        prefix_cache: Annotated[bool, _router(help="Reuse the KV of earlier requests.")] = True,
         max_queued: Annotated[
             int, _router(min=1, help="Requests that may wait for room. More are refused.")
         ] = RouterSettings.max_queued,
@@ -84,11 +102,17 @@ def _router_settings(usual_port: int, logs: bool) -> Group:
     ) -> RouterSettings:
         ports = Ports(port, (port and Ports().http) if http_port is None else http_port)
         names = tuple(served_model_name or ())
-        return RouterSettings(host, ports, policy, max_queued, names, log_requests)
+        if (ttft or token_gap) and policy is not PolicyName.ADAPTIVE:
+            raise BadParameter(f"--policy {policy} takes no --ttft or --token-gap. adaptive does.")
+        aims = Objective(ttft or 0, token_gap or usual_gap_s)
+        return RouterSettings(
+            host, ports, policy, max_queued, names, log_requests, aims, prefix_cache
+        )
 
     return Group(build)
 
 
 Engine = Annotated[EngineSettings, Group(_engine_settings)]
 Routing = Annotated[RouterSettings, _router_settings(Ports().grpc, logs=True)]
-PrivateRouting = Annotated[RouterSettings, _router_settings(0, logs=False)]
+# No one watches the streams of a batch, and larger steps get through it sooner.
+PrivateRouting = Annotated[RouterSettings, _router_settings(0, logs=False, usual_gap_s=2)]

@@ -21,13 +21,19 @@ def status(
     if as_json:
         print(json.dumps(asdict(current), indent=2))
         return
-    print(printable(f"{current.model}: {current.queued} queued"))
+    policy = f"{current.policy} policy"
+    if current.ttft_s:
+        policy += f" for {current.ttft_s:.3g} s to the first token"
+        policy += f" and {current.token_gap_s * 1e3:.3g} ms between tokens"
+    print(printable(f"{current.model}: {current.queued} queued, {policy}"))
     rows = []
     for worker in current.workers:
-        cells = (worker.name, worker.role, worker.state, worker.address, worker.pid, worker.running)
+        role = f"{worker.role} (borrowed)" if worker.borrowed else worker.role
+        cells = (worker.name, role, worker.state, worker.address, worker.pid, worker.running)
         blocks = f"{worker.used_blocks}/{worker.total_blocks}"
-        rows.append((*map(str, cells), blocks))
-    show_table(("worker", "role", "state", "address", "pid", "running", "KV blocks"), rows)
+        hits = f"{worker.cached_tokens / worker.prompt_tokens:.0%}" if worker.prompt_tokens else "-"
+        rows.append((*map(str, cells), blocks, hits))
+    show_table(("worker", "role", "state", "address", "pid", "running", "KV blocks", "hits"), rows)
     for worker in current.workers:
         if worker.detail:
             print(printable(f"{worker.name}: {worker.detail}"))

@@ -59,13 +59,16 @@ def stage(description: str) -> Iterator[None]:
 def describe(reply: Reply) -> str:
     route, timing, usage = reply.route, reply.timing, reply.usage
     path = route.prefill_worker
-    if route.kv_bytes:
+    if route.decode_worker != route.prefill_worker:
         path += f" -> {format_bytes(route.kv_bytes)} of KV -> {route.decode_worker}"
+    else:
+        path += f" ({route.reason.replace('_', ' ')})"
+    cached = f" ({usage.cached_tokens} cached)" if usage.cached_tokens else ""
     stages = ", ".join(
         f"{name.removesuffix('_s')} {seconds * 1e3:.0f} ms"
         for name, seconds in vars(timing).items()
     )
     return (
-        f"{path} | {usage.prompt_tokens} tokens in, {usage.completion_tokens} out "
+        f"{path} | {usage.prompt_tokens} tokens in{cached}, {usage.completion_tokens} out "
         f"({reply.finish_reason}) | {stages}"
     )

@@ -25,7 +25,7 @@ Json = dict[str, Any]
 # Accepted with any value, as they change no reply.
 _IGNORED = frozenset(
     "user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention "  # noqa: SIM905
-    "prediction request_id cache_salt cache_prompt".split()
+    "prediction request_id cache_prompt".split()
 )
 # Accepted only with the value that this server behaves by.
 _FIXED = {
@@ -126,6 +126,7 @@ class Sampled(Named):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     logit_bias: Annotated[dict[int, float], Field(fail_fast=True)] | None = None
+    cache_salt: str | None = None
 
 
 class Generate(Sampled):

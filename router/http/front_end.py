@@ -17,11 +17,12 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from phasesplit.core.blocks import blocks_for
 from phasesplit.core.errors import PhasesplitError, Unauthenticated, Unavailable
+from phasesplit.core.events import Load
 from phasesplit.rpc.channels import MAX_REQUEST_BYTES, listen
 from phasesplit.rpc.credentials import Identity
 from router.access import Locks
 from router.http.errors import NotFound, WrongMethod, status_and_body
-from router.http.openai_api import CALL_ID, OpenAiApi, json_response
+from router.http.openai_api import CALL_ID, TENANT, OpenAiApi, json_response
 from router.service import RouterService
 from router.settings import RouterSettings
 
@@ -115,18 +116,21 @@ class HttpFrontEnd:
 
     def _check_key(self, request: web.Request) -> None:
         lock = self._locks.read if request.path in _READ_PATHS else self._locks.use
-        if lock and request.path not in _OPEN_PATHS:
-            scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-            if not lock.opens_for(f"{scheme.title()} {key}"):
-                self._service.monitor.count("unauthenticated")
-                raise Unauthenticated("The API key is missing or wrong. Send it as a bearer token.")
+        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+        authorization = f"{scheme.title()} {key}"
+        if lock and request.path not in _OPEN_PATHS and not lock.opens_for(authorization):
+            self._service.monitor.count("unauthenticated")
+            raise Unauthenticated("The API key is missing or wrong. Send it as a bearer token.")
+        request[TENANT] = self._locks.tenant_of(authorization)
 
     async def _health(self, request: web.Request) -> web.Response:
         return json_response({"status": "ok"})
 
     async def _ready(self, request: web.Request) -> web.Response:
         if self._stopping or not self._service.can_serve:
-            raise Unavailable("The server is stopping." if self._stopping else "A pool is empty.")
+            raise Unavailable(
+                "The server is stopping." if self._stopping else "A phase has no worker."
+            )
         return json_response({"status": "ok"})
 
     async def _metrics(self, request: web.Request) -> web.Response:
@@ -142,10 +146,10 @@ class HttpFrontEnd:
         )
         next_blocks = blocks_for(queue[0].demand.known_tokens) if queue else 0
         for worker in status["workers"]:
-            load = loads.get(worker["name"])
-            pending = load.pending_prompt_tokens.values() if load else ()
-            worker |= {"pending_prompts": len(pending), "pending_tokens": sum(pending)}
-            worker["is_full"] = bool(load and not load.has_room(next_blocks))
+            known = loads.get(worker["name"])
+            load = known.load if known else Load()
+            worker |= {"pending_prompts": load.prompts, "pending_tokens": load.prompt_tokens}
+            worker["is_full"] = bool(known and not known.has_room(next_blocks, generates=True))
         return json_response({"now_s": time.monotonic(), **status, **service.monitor.snapshot()})
 
 

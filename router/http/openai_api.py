@@ -20,6 +20,7 @@ MAX_WHOLE_LOGPROBS = 1_000_000
 _INLINE_BYTES = 64 << 10
 
 CALL_ID = web.RequestKey("call_id", str)
+TENANT = web.RequestKey("tenant", bytes)
 
 
 def json_response(content: object, status: int = 200) -> web.Response:
@@ -121,7 +122,7 @@ class OpenAiApi:
     ) -> web.StreamResponse:
         stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         try:
-            with self._service.call(api) as call:
+            with self._service.call(api, request[TENANT]) as call:
                 request[CALL_ID] = call.id
                 body, choices = await start(call)
                 chat_kind = "chat.completion.chunk" if body.stream else "chat.completion"
@@ -218,7 +219,7 @@ def _usage(call: Call) -> dict[str, Any]:
         "prompt_tokens": call.prompt_tokens,
         "completion_tokens": call.output_tokens,
         "total_tokens": call.prompt_tokens + call.output_tokens,
-        "prompt_tokens_details": {"cached_tokens": 0},
+        "prompt_tokens_details": {"cached_tokens": call.cached_tokens},
     }
 
 

@@ -43,7 +43,7 @@ def generate(executor, sampling, before_launch=lambda: None):
             launched.append(executor.launch(step, lambda layer: None))
         if len(launched) > bool(step):
             oldest = launched.pop(0)
-            scheduler.commit(oldest.step, oldest.collect())
+            scheduler.commit(oldest.step, oldest.collect(), 0.01)
     tokens = [event for event in scheduler.events if isinstance(event, Token)]
     return [[t.sampled for t in tokens if t.attempt_id == each] for each in range(len(PROMPTS))]
 

@@ -1,4 +1,4 @@
-"""`python -m tests.simulator FIRST [COUNT]` runs these seeds. A failure replays from its own."""
+"""`python -m tests.simulator FIRST [COUNT [POLICY]]` runs these seeds. A failure replays."""
 
 import logging
 import sys
@@ -7,13 +7,13 @@ from collections import Counter
 from tests.simulator.world import World
 
 
-def run_seeds(seeds):
+def run_seeds(seeds, policy=None):
     seen = Counter()
     for seed in seeds:
         try:
-            seen += World(seed).run()
+            seen += World(seed, policy).run()
         except Exception as error:
-            error.add_note(f"To replay it: python -m tests.simulator {seed}")
+            error.add_note(f"To replay it: python -m tests.simulator {seed} 1 {policy or ''}")
             raise
     return seen
 
@@ -21,4 +21,4 @@ def run_seeds(seeds):
 if __name__ == "__main__":
     first, count = map(int, [*sys.argv[1:], "1"][:2])
     logging.disable(logging.WARNING if count > 1 else logging.NOTSET)
-    print(f"{count} seeds passed: {dict(run_seeds(range(first, first + count)))}")
+    print(f"{count} seeds passed: {dict(run_seeds(range(first, first + count), *sys.argv[3:]))}")

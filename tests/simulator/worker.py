@@ -1,9 +1,13 @@
-"""A real scheduler around a toy model, whose every token depends on all the KV in its blocks."""
+"""A real scheduler around a toy model, whose every token depends on all the KV in its blocks.
+
+The KV also depends on the tenant, whose number is in the seed, so a block of another is wrong.
+"""
 
 from collections import deque
 
 from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.events import Cancel, EndReason
+from phasesplit.core.pace import Pace, StepRules
 from phasesplit.core.sampling import Sampled
 from phasesplit.engine.scheduler import Scheduler
 
@@ -11,6 +15,10 @@ POISON = 999
 STOP = 0
 _VOCABULARY = 60
 _FRAME_TOKENS = 24
+
+
+def tenant_of(sampling):
+    return sampling.seed >> 32
 
 
 def _kv_of(token_id, earlier_kv):
@@ -26,7 +34,7 @@ def undisturbed(prompt_ids, sampling):
     kv, ids = [], list(prompt_ids)
     for position in range(sampling.max_tokens):
         for token_id in ids[len(kv) :]:
-            kv.append(_kv_of(token_id, kv[-1] if kv else 0))
+            kv.append(_kv_of(token_id, kv[-1] if kv else tenant_of(sampling)))
         ids.append(_choose(kv, sampling, position))
         if ids[-1] == STOP:
             break
@@ -42,21 +50,26 @@ class Worker:
         self.scheduler = Scheduler(
             world.blocks[name], chance.choice([5, 16, 64]), chance.choice([2, 4, 16])
         )
+        self.scheduler.pace = Pace(*(price_s * chance.uniform(0.5, 2) for price_s in Pace()[:-1]))
         self._world = world
         self._cache = [-1] * (world.blocks[name] * BLOCK_TOKENS)
         self._steps_in_flight = chance.choice([1, 2])
         self._is_stepping = self._is_reporting = False
-        self._stored_tokens, self._last_choice = {}, {}
+        self._last_choice = {}
 
     def relink(self, link):
         self.link = link
+        self.scheduler.pool.report_again()
         for attempt_id in list(self.scheduler.sequences):
             self.obey(Cancel(attempt_id))
+        self._report_soon(is_heartbeat=True)
 
     def obey(self, command):
         if isinstance(command, Cancel):
             if sequence := self.scheduler.sequences.get(command.attempt_id):
                 self.scheduler.end(sequence, EndReason.CANCELLED)
+        elif isinstance(command, StepRules):
+            self.scheduler.rules = command
         elif (sequence := self.scheduler.admit(command)) and sequence.awaiting_kv:
             self._world.clock.run_process(self._take_over(sequence))
         self._wake()
@@ -67,13 +80,13 @@ class Worker:
             self._world.clock.after(0, self._world.clock.run_process, self._run_steps())
         self._report_soon()
 
-    def _report_soon(self):
+    def _report_soon(self, is_heartbeat=False):
         def report():
             self._is_reporting = False
             if self.link and self.is_alive:
                 self._world.report(self, self.link, self.scheduler.report())
 
-        if self.scheduler.events and not self._is_reporting:
+        if (self.scheduler.has_news or is_heartbeat) and not self._is_reporting:
             self._is_reporting = True
             self._world.clock.after(self._world.delay_s() / 4, report)
 
@@ -83,13 +96,13 @@ class Worker:
             self._report_soon()
             launched += [step] if step else []
             if len(launched) >= (self._steps_in_flight if step else 1):
-                yield 4 * self._world.delay_s()
+                yield (took_s := 4 * self._world.delay_s())
                 if self.is_alive:
-                    self._compute(launched.popleft())
+                    self._compute(launched.popleft(), took_s)
         self._is_stepping = False
         self._report_soon()
 
-    def _compute(self, step):
+    def _compute(self, step, took_s):
         if any(POISON in piece.sequence.token_ids and piece.samples for piece in step):
             self._world.crash(self, by_poison=True)
             return
@@ -97,6 +110,7 @@ class Worker:
         for piece in step:
             sequence, cache = piece.sequence, self._cache
             slots = self._slots(sequence)[: piece.end]
+            self._check_private(slots[piece.start :])
             for position in range(piece.start, piece.end):
                 token_id = (
                     self._last_choice[sequence]
@@ -104,16 +118,15 @@ class Worker:
                     else sequence.token_ids[position]
                 )
                 cache[slots[position]] = _kv_of(
-                    token_id, cache[slots[position - 1]] if position else 0
+                    token_id, cache[slots[position - 1]] if position else tenant_of(piece.sampling)
                 )
-            self._stored_tokens[sequence] = piece.end
             if piece.samples:
                 choice = _choose(
                     [cache[slot] for slot in slots], piece.sampling, piece.next_position
                 )
                 self._last_choice[sequence] = choice
                 sampled.append(Sampled(choice))
-        self.scheduler.commit(step, sampled)
+        self.scheduler.commit(step, sampled, took_s)
 
     def _take_over(self, sequence):
         """As with copy threads, a frame that has begun is finished even after a cancel."""
@@ -121,7 +134,7 @@ class Worker:
         self.scheduler.begin_transfer(sequence)
         yield world.delay_s()
         sender = world.workers[job.kv_source]
-        source, done_tokens = sender.scheduler.sequences.get(job.attempt_id), 0
+        source, done_tokens = sender.scheduler.sequences.get(job.attempt_id), sequence.cached_tokens
         if source:
             sender.scheduler.begin_transfer(source)
 
@@ -130,27 +143,38 @@ class Worker:
             return is_wanted and sender.is_alive and self.is_alive and world.can_fetch(self, sender)
 
         while is_flowing() and not (done_tokens == sequence.known_tokens and source.first_sampled):
-            end = min(done_tokens + _FRAME_TOKENS, sender._stored_tokens.get(source, 0))
+            end = max(done_tokens, min(done_tokens + _FRAME_TOKENS, source.stored_tokens))
             yield 2 * world.delay_s()
             frame = [sender._cache[slot] for slot in sender._slots(source)[done_tokens:end]]
             yield world.delay_s()
-            for slot, kv in zip(self._slots(sequence)[done_tokens:end], frame, strict=True):
+            self._check_private(slots := self._slots(sequence)[done_tokens:end])
+            for slot, kv in zip(slots, frame, strict=True):
                 self._cache[slot] = kv
             done_tokens = end
-        is_whole = done_tokens == sequence.known_tokens and source.first_sampled
+        is_whole = source and done_tokens == sequence.known_tokens and source.first_sampled
         if source:
             sender.scheduler.finish_transfer(source)
             sender._wake()
         if is_whole and not sequence.ended:
-            self.scheduler.receive_kv(sequence, source.first_sampled, done_tokens)
+            self.scheduler.receive_kv(
+                sequence, source.first_sampled, done_tokens - sequence.cached_tokens
+            )
         elif not sequence.ended:
             yield world.chance.choice([0, 10])  # An error, or a stall.
             self.scheduler.end(sequence, EndReason.TRANSFER_FAILED)
         self.scheduler.finish_transfer(sequence)
         self._wake()
 
+    def _check_private(self, slots):
+        shared = self.scheduler.pool._key_of
+        assert not any(slot // BLOCK_TOKENS in shared for slot in slots), (
+            "a shared block was written"
+        )
+
     def _slots(self, sequence):
         # A late write changes a token only with very bad luck, so each access is checked.
-        assert not set(sequence.blocks) & set(self.scheduler.pool._free), "a free block was used"
+        assert all(self.scheduler.pool._holders[b] for b in sequence.blocks), (
+            "a free block was used"
+        )
         starts = (block * BLOCK_TOKENS for block in sequence.blocks)
         return [slot for start in starts for slot in range(start, start + BLOCK_TOKENS)]

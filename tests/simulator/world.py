@@ -5,13 +5,14 @@ from collections import Counter
 
 from phasesplit import Unavailable
 from phasesplit.core.blocks import BLOCK_TOKENS
+from phasesplit.core.prefixes import scope_of, tag_of, tags_of
 from phasesplit.core.sampling import Sampling
 from router.dispatcher import MAX_CRASHES, SUSPECT_AFTER_CRASHES, Dispatcher
-from router.ledger import Role, WorkerLoad
-from router.policy import POLICIES
+from router.ledger import Objective, Role, WorkerLoad
+from router.policies import POLICIES
 from router.request import Request
 from tests.simulator.network import Clock, Link
-from tests.simulator.worker import POISON, STOP, Worker, undisturbed
+from tests.simulator.worker import POISON, STOP, Worker, tenant_of, undisturbed
 
 _POOLS = [(1, 1, 0), (2, 2, 0), (1, 3, 0), (0, 0, 1), (0, 0, 2), (1, 1, 1), (2, 0, 1)]
 _FAULTS_END_S = 12
@@ -26,9 +27,14 @@ class Caller:
         total_tokens = chance.randint(2, min(world.blocks.values()) * BLOCK_TOKENS)
         max_tokens = chance.randint(1, min(total_tokens - 1, 45))
         self.prompt_ids = [chance.randrange(1, 50) for _ in range(total_tokens - max_tokens)]
-        self.sampling = Sampling(
-            max_tokens, seed=chance.getrandbits(32), stop_token_ids=frozenset([STOP])
-        )
+        seed = chance.getrandbits(32) + (chance.random() < 0.2) * 2**32
+        self.sampling = Sampling(max_tokens, seed=seed, stop_token_ids=frozenset([STOP]))
+        if world.callers and chance.random() < 0.6:  # It repeats or continues another's text.
+            earlier = chance.choice(world.callers)
+            text = earlier.prompt_ids + undisturbed(earlier.prompt_ids, earlier.sampling)
+            shared = min(len(text), len(self.prompt_ids))
+            self.prompt_ids[:shared] = text[:shared]
+        self._uses_cache = chance.random() < 0.9
         self.token_ids, self.outcome, self.request = [], None, None
 
     def send(self):
@@ -36,7 +42,10 @@ class Caller:
             self.request = None
             self._world.clock.after(1, self.send)
         elif self.outcome is None:
-            self.request = Request(self.prompt_ids, self.sampling, self._read)
+            tenant = bytes([tenant_of(self.sampling)])
+            scope = scope_of(tenant, "") if self._uses_cache else b""
+            sharing = (tenant, scope, tags_of(scope, self.prompt_ids))
+            self.request = Request(self.prompt_ids, self.sampling, self._read, *sharing)
             self.request.resume_after(self.token_ids)
             dispatcher.submit(self.request)
             if self.request.finish_reason:
@@ -61,6 +70,8 @@ class Caller:
         else:
             self.token_ids.append(self.request.tokens[-1].token_id)
             if self.request.finish_reason:
+                self._world.seen[self.request.attempt.placement.reason] += 1
+                self._world.seen["cache hits"] += self.request.cached_tokens > 0
                 self._end("finished")
 
     def _end(self, outcome):
@@ -69,17 +80,22 @@ class Caller:
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, policy=None):
         chance = self.chance = random.Random(seed)
         self.clock, self.seen = Clock(), Counter()
         sizes = zip(Role, chance.choice(_POOLS), strict=True)
         names = [f"{role}-{index}" for role, size in sizes for index in range(size)]
-        self.blocks = {name: chance.choice([2, 3, 5, 8]) for name in names}
+        self.blocks = {name: chance.choice([2, 3, 5, 8, 20]) for name in names}
         self.workers = {name: Worker(self, name) for name in names}
-        self.callers = [Caller(self) for _ in range(chance.randint(1, 14))]
+        self.callers = []
+        for _ in range(chance.randint(1, 14)):
+            self.callers.append(Caller(self))
         self.dispatcher = None
         self._links, self._broken_pairs = {}, set()
-        self._policy = chance.choice(list(POLICIES.values()))
+        drawn_policy = chance.choice(list(POLICIES))
+        self._policy = POLICIES[policy or drawn_policy]
+        self.seen[policy or drawn_policy] += 1
+        self._objective = Objective(chance.choice([0, 0.01, 1]), chance.choice([0, 0.01, 0.2]))
 
     def run(self):
         """Return what happened, or raise AssertionError."""
@@ -98,6 +114,7 @@ class World:
             self._kill_router,
             self._break_pair,
             self._drain,
+            self._change_role,
         ]
         for fault in chance.choices(faults, k=chance.choice([0, 1, 3, 8])):
             clock.after(chance.uniform(0, chance.choice([2, _FAULTS_END_S])), fault)
@@ -134,7 +151,7 @@ class World:
         if self.dispatcher and worker.is_alive and name not in self._links:
             self._links[name] = link = Link(self.clock, self.delay_s)
             link.send("down", worker.relink, link)
-            sizes = (self.blocks[name], worker.scheduler.max_sequences)
+            sizes = (self.blocks[name], worker.scheduler.max_sequences, worker.scheduler.pace)
             self.dispatcher.worker_joined(WorkerLoad(name, Role(name[:-2]), name, *sizes))
 
     def _lose(self, name, noticed_after_s):
@@ -153,7 +170,9 @@ class World:
 
     def _start_router(self):
         first_id = self.chance.getrandbits(62)
-        self.dispatcher = Dispatcher(self._policy, self._send, lambda: self.clock.now_s, first_id)
+        self.dispatcher = Dispatcher(
+            self._policy, self._send, lambda: self.clock.now_s, first_id, objective=self._objective
+        )
         for name in self.workers:
             self.clock.after(self.delay_s(), self._connect, name)
 
@@ -196,6 +215,14 @@ class World:
                 2, lambda: dispatcher is self.dispatcher and dispatcher.set_draining(load, False)
             )
 
+    def _change_role(self):
+        """Demand does this too, but these runs are too short for that."""
+        ledger = self.dispatcher and self.dispatcher.ledger
+        load = ledger and ledger.borrows and ledger.workers.get(self._any_worker().name)
+        if load and load.role is not Role.MIXED:
+            self.seen["role changes"] += 1
+            self.dispatcher.books._move(load)
+
     def _check(self):
         # The poison may take this many of a bystander's tries before the two are kept apart.
         shared = min(
@@ -209,10 +236,11 @@ class World:
                 assert self.seen["worker losses"] + shared >= MAX_CRASHES, "a bystander failed"
         assert not self.dispatcher.queue, "a request leaked"
         assert not self.dispatcher.active, "a request leaked"
+        assert not any(self.dispatcher.queue._unanswered.values()), "a turn leaked"
         for name, worker in self.workers.items():
             load, pool = self.dispatcher.ledger.workers[name], worker.scheduler.pool
-            counts = (load.claimed_blocks, load.running, load.pending_prompt_tokens)
-            assert not any(counts), "a count leaked"
+            assert not any((*load.load, *load.borrowed_for)), "a count leaked"
+            assert load.tags == set(map(tag_of, pool._block_of)), "the ledger has another cache"
             assert sorted(pool.take(pool.free_blocks)) == list(range(pool.total_blocks)), (
                 "a block leaked"
             )

@@ -15,8 +15,9 @@ from phasesplit.engine.loading import load_engine
 from phasesplit.engine.settings import Dtype, EngineSettings
 from phasesplit.rpc.credentials import CallerAccess, WorkerAccess
 from phasesplit_app.worker import Worker
-from router.ledger import Role
+from router.ledger import Objective, Role
 from router.members import Listing
+from router.policies import PolicyName
 from router.settings import Ports, RouterSettings
 
 SETTINGS = EngineSettings("cpu", dtype=Dtype.FLOAT32, kv_cache_tokens=4096, threads=1)
@@ -74,15 +75,24 @@ class Cluster:
         backend=None,
         callers=None,
         workers=None,
+        policy="static",
+        prefix_cache=False,
+        objective=(0, 0),
         **settings,
     ):
-        """`backend()` makes each worker's kernels and runtime."""
+        """`backend()` makes each worker's kernels and runtime.
+
+        Unless told otherwise, every request is split and moves all its KV, whatever came before.
+        """
         self._backend = backend or (lambda: None)
         self.model = str(model)
         self.access, self.listings = workers or WorkerAccess(), {}
         routing = RouterSettings(
             ports=Ports(0, 0),
             max_queued=max_queued,
+            policy=PolicyName(policy),
+            prefix_cache=prefix_cache,
+            objective=Objective(*objective),
             callers=callers or CallerAccess(),
             workers=self.access,
         )
@@ -175,7 +185,7 @@ class Cluster:
             status.queued
             or self.dispatcher.active
             or any(worker.running or worker.used_blocks for worker in status.workers)
-            or any(load.promised_blocks or load.pending_prompt_tokens for load in loads)
+            or any(any(load.load) or load.borrowed_for for load in loads)
             or any(each.sequences or each.pool.used_blocks for each in schedulers)
             or any(worker.engine.progress for worker in self.workers.values())
         )

@@ -36,7 +36,6 @@ class Forward:
             Sequence(
                 Job(0, prompt, [], Sampling(1)),
                 [free.pop() for _ in range(blocks_for(len(prompt)))],
-                awaiting_kv=False,
             )
             for prompt in prompts
         ]
