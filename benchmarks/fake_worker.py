@@ -10,6 +10,7 @@ from typing import Any
 
 import grpc
 
+from phasesplit.core.pace import Pace
 from phasesplit.model import source
 from phasesplit.model.config import read_config
 from phasesplit.v1 import worker_pb2, worker_pb2_grpc
@@ -22,7 +23,7 @@ class _FakeWorker:
     def __init__(self, model: str, step_s: float) -> None:
         fingerprint = read_config(source.locate(model)).fingerprint()
         sizes = {"total_blocks": 10**6, "max_sequences": 10**4, "max_model_len": 8192}
-        self._hello = worker_pb2.Hello(fingerprint=fingerprint, **sizes)
+        self._hello = worker_pb2.Hello(fingerprint=fingerprint, warm_up_pace=Pace(), **sizes)
         self._step_s = step_s
 
     async def Link(self, commands: object, context: Any) -> None:

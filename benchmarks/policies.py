@@ -6,7 +6,7 @@ import random
 import statistics
 import time
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -26,67 +26,80 @@ from router.dispatcher import Dispatcher
 from router.ledger import Objective, Role, WorkerLoad
 from router.policies import POLICIES, PolicyName
 from router.request import Request
-from tests.simulator.timed import Machine, Reply, TimedCluster, pools
+from tests.simulator.timed import Machine, TimedCluster, pools
 
-_WORKERS, _PHASE_REQUESTS, _PRECISION = 8, 1000, 0.03
+_WORKERS, _PRECISION, _LOWEST_RATE = 8, 0.03, 2
 _OBJECTIVE = Objective(ttft_s=2, token_gap_s=0.1)
 _TRACE_SCALE = 1 / 16
 
 Setup = tuple[PolicyName, tuple[int, int, int]]
 
 
-def _simulate(
-    workload: Workload, times_s: list[float], setup: Setup, machine: Machine, objective: Objective
-) -> list[Reply]:
+def _meets(workload: Workload, setup: Setup, objective: Objective, rate: float) -> bool:
     policy, sizes = setup
-    prompts = Prompts(workload, 32_000)
-    cluster = TimedCluster(pools(*sizes, machine), policy, objective, workload.seed)
-    return cluster.run(
-        (time_s, prompts.make(index, item), item.output_tokens, b"")
-        for index, (time_s, item) in enumerate(zip(times_s, workload.items, strict=True))
+    # No two prompts of this workload share a block, and hashing them would double the time.
+    cluster = TimedCluster(pools(*sizes), policy, objective, workload.seed, prefix_cache=False)
+    times_s = Pattern(workload, Arrivals.POISSON).times_s(rate)
+
+    def arrivals() -> Iterator[tuple[float, list[int], int, bytes]]:
+        for index, (time_s, item) in enumerate(zip(times_s, workload.items, strict=True)):
+            if not index % 500 and late_replies() > len(times_s) / 10:
+                return  # It has missed already.
+            yield time_s, [0] * item.prompt_tokens, item.output_tokens, b""
+
+    def late_replies() -> int:
+        begun = (reply for reply in cluster.replies if reply.token_times_s)
+        return sum(reply.ttft_s > objective.ttft_s for reply in begun)
+
+    gaps_s = np.concatenate([np.diff(reply.token_times_s) for reply in cluster.run(arrivals())])
+    return (
+        late_replies() <= len(times_s) / 10 and np.percentile(gaps_s, 99) <= objective.token_gap_s
     )
 
 
-def _meets(workload: Workload, setup: Setup, objective: Objective, rate: float) -> bool:
-    times_s = Pattern(workload, Arrivals.POISSON).times_s(rate)
-    replies = _simulate(workload, times_s, setup, Machine(), objective)
-    ttft_s = np.percentile([reply.ttft_s for reply in replies], 90)
-    gap_s = np.percentile(np.concatenate([np.diff(each.token_times_s) for each in replies]), 99)
-    return bool(ttft_s <= objective.ttft_s and gap_s <= objective.token_gap_s)
-
-
-def _goodput(workload: Workload, setup: Setup, objective: Objective, low: float = 4) -> float:
-    """By bisection between `low` and a rate that the machines cannot compute. 0 if under `low`."""
-    if not _meets(workload, setup, objective, low):
+def _goodput(meets: Callable[[float], bool], guess: float, only_above: bool = False) -> float:
+    """Walk from the guess in steps that double, and then bisect. 0 if it is not above."""
+    met_at = {guess: meets(guess)}
+    if only_above and not met_at[guess]:
         return 0
-    high = 64.0
-    while high > low * (1 + _PRECISION):
+    rate, factor = guess, (1 + _PRECISION) ** (1 if met_at[guess] else -1)
+    while len(set(met_at.values())) == 1:
+        if (rate := rate * factor) < _LOWEST_RATE:
+            return 0
+        met_at[rate], factor = meets(rate), factor**2
+    low = max(rate for rate, met in met_at.items() if met)
+    high = min(rate for rate, met in met_at.items() if not met)
+    while high > low * (1 + _PRECISION * 1.01):
         rate = math.sqrt(low * high)
-        low, high = (rate, high) if _meets(workload, setup, objective, rate) else (low, rate)
+        low, high = (rate, high) if meets(rate) else (low, rate)
     return low
 
 
-def _compare(objective: Objective, seed: int) -> str:
-    workload, best, best_prefill = shifting_workload(_PHASE_REQUESTS, seed), 4.0, 0
-    for prefill in (6, 5, 7, 4, 3, 2, 1):
-        setup = (PolicyName.STATIC, (prefill, _WORKERS - prefill, 0))
-        if (rate := _goodput(workload, setup, objective, best)) > best:
-            best, best_prefill = rate, prefill
-    half = (_WORKERS // 2, _WORKERS // 2, 0)
-    setups = {
-        "splitwise": (PolicyName.SPLITWISE, (best_prefill, _WORKERS - best_prefill, 0)),
-        "unsplit": (PolicyName.ADAPTIVE, (0, 0, _WORKERS)),
-        "adaptive": (PolicyName.ADAPTIVE, half),
+def _compare(objective: Objective, phase_requests: int, seed: int) -> str:
+    workload, best, best_prefill = shifting_workload(phase_requests, seed), 0.0, 0
+
+    def search(policy: PolicyName, prefill: int, decode: int, guess: float, above: bool) -> float:
+        setup = (policy, (prefill, decode, _WORKERS - prefill - decode))
+        return _goodput(partial(_meets, workload, setup, objective), guess, above)
+
+    for prefill in (5, 6, 4, 7, 3, 2, 1):
+        rate = search(PolicyName.STATIC, prefill, _WORKERS - prefill, best or 23, bool(best))
+        best, best_prefill = max((best, best_prefill), (rate, prefill))
+    rates = {
+        "splitwise": search(
+            PolicyName.SPLITWISE, best_prefill, _WORKERS - best_prefill, best, False
+        ),
+        "unsplit": search(PolicyName.ADAPTIVE, 0, 0, best * 1.2, False),
+        "adaptive": search(PolicyName.ADAPTIVE, _WORKERS // 2, _WORKERS // 2, best * 1.2, False),
     }
-    rates = {name: _goodput(workload, setup, objective) for name, setup in setups.items()}
     others = ", ".join(f"{name} {rate:.1f} ({rate / best:.2f} x)" for name, rate in rates.items())
     return f"seed {seed}: fixed {best_prefill} + {_WORKERS - best_prefill} {best:.1f}, {others}"
 
 
-def goodput(seeds: int, objective: Objective) -> None:
+def goodput(seeds: int, phase_requests: int, objective: Objective) -> None:
     print(f"Simulated goodput in requests/s on {_WORKERS} workers, for {objective}")
     with ProcessPoolExecutor() as processes:
-        for line in processes.map(partial(_compare, objective), range(seeds)):
+        for line in processes.map(partial(_compare, objective, phase_requests), range(seeds)):
             print(f"  {line}", flush=True)
 
 
@@ -122,7 +135,11 @@ def hits(trace: Path) -> None:
     pattern = Pattern(workload, Arrivals.REPLAY)
     for speed, policy in [*((1, name) for name in PolicyName), (_WORKERS, PolicyName.ADAPTIVE)]:
         times_s = pattern.times_s(pattern.own_rate * speed)
-        replies = _simulate(workload, times_s, (policy, (4, 4, 0)), machine, _OBJECTIVE)
+        prompts = Prompts(workload, 32_000)
+        replies = TimedCluster(pools(4, 4, 0, machine), policy, _OBJECTIVE).run(
+            (times_s[index], prompts.make(index, item), item.output_tokens, b"")
+            for index, item in enumerate(workload.items)
+        )
         rate = sum(reply.request.cached_tokens for reply in replies) / total
         print(f"  {policy} at {speed} x the trace's rate: {rate:.1%} ({rate / ideal:.2f} x)")
 
@@ -140,7 +157,7 @@ def decisions(workers: int = 200, prompt_tokens: int = 2048) -> None:
             waiting = chance.randrange(4000, 20_000) * (role is Role.PREFILL)
             streams = chance.randrange(10, 100) * (role is Role.DECODE)
             prompts = (int(waiting > 0), waiting, pace.prompt_s(0, waiting))
-            load = Load(streams * 64, streams + 1, *prompts, streams, streams * 1024)
+            load = Load(streams * 64, streams + 1, *prompts, streams, streams * 1024, streams)
             tags = tags_of(scope, system_ids) + [chance.getrandbits(56) for _ in range(20_000)]
             dispatcher.worker_reported(str(index), Report([], load, pace, 0, tags))
         for _ in range(1000):
@@ -150,7 +167,10 @@ def decisions(workers: int = 200, prompt_tokens: int = 2048) -> None:
             began_s = time.perf_counter()
             dispatcher.submit(request)
             times_s.append(time.perf_counter() - began_s)
-            assert request.attempt
+            assert (attempt := request.attempt)
+            dispatcher.cancel(request)
+            for worker in (attempt.prefill, attempt.decode):
+                worker.withdraw(attempt.id)
         p50_s, p99_s = statistics.median(times_s), np.percentile(times_s, 99)
         print(f"  {name}: {p50_s * 1e3:.2f} at p50, {p99_s * 1e3:.2f} at p99")
 
@@ -160,6 +180,7 @@ def main() -> None:
     parser.add_argument("--only", choices=["decisions", "hits", "goodput"])
     parser.add_argument("--trace", type=Path, help="Mooncake's conversation_trace.jsonl, for hits")
     parser.add_argument("--seeds", type=int, default=4)
+    parser.add_argument("--phase-requests", type=int, default=3000)
     parser.add_argument("--ttft", type=float, default=_OBJECTIVE.ttft_s)
     parser.add_argument("--token-gap", type=float, default=_OBJECTIVE.token_gap_s)
     arguments = parser.parse_args()
@@ -170,7 +191,11 @@ def main() -> None:
     if arguments.only in (None, "hits") and arguments.trace:
         hits(arguments.trace)
     if arguments.only in (None, "goodput"):
-        goodput(arguments.seeds, Objective(arguments.ttft, arguments.token_gap))
+        goodput(
+            arguments.seeds,
+            arguments.phase_requests,
+            Objective(arguments.ttft, arguments.token_gap),
+        )
 
 
 if __name__ == "__main__":

@@ -69,7 +69,8 @@ async def chaos(server: Running, client: AsyncClient) -> None:
         options = {"seed": index, "max_tokens": chance.randint(1, 40), **chance.choice(_FORMATS)}
         reply = await client.generate(prompt, logprobs=1, **options)
         seen["recovered"] += reply.route.recoveries > 0
-        return reply.text, reply.token_ids, reply.logprobs, reply.finish_reason, reply.usage
+        counts = (reply.usage.prompt_tokens, reply.usage.completion_tokens)
+        return reply.text, reply.token_ids, reply.logprobs, reply.finish_reason, counts
 
     async def record_twin(index: int) -> None:
         twins[index] = await outcome(index)

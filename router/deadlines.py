@@ -20,7 +20,8 @@ def check_deadline(
         return
     ahead_tokens: defaultdict[WorkerLoad | None, int] = defaultdict(int)
     for other in others:
-        if other.rank <= request.rank and other.stage in ("queue_s", "prefill_s"):
+        is_ahead = other.rank <= request.rank and other.tenant == request.tenant
+        if is_ahead and other.stage in ("queue_s", "prefill_s"):
             placed = other.attempt and other.stage == "prefill_s" and other.attempt.prefill
             ahead_tokens[placed or None] += other.new_tokens
     cached = ledger.cached_tokens(request.tags)

@@ -5,7 +5,6 @@ Every failure has one remedy: the request goes back to the head of the queue wit
 
 import itertools
 import logging
-import math
 from collections.abc import Callable
 
 from phasesplit.core.errors import InvalidRequest, PhasesplitError, Unavailable
@@ -66,7 +65,7 @@ class Dispatcher:
 
     def check_deadline(self, request: Request, left_s: float, least_tokens: int) -> None:
         self._size_up(request)
-        request.rank = self.queue.rank_for(request)
+        self.queue.give_turn(request)
         others = itertools.chain(self.queue, self.active.values())
         check_deadline(self.ledger, request, others, left_s, least_tokens)
 
@@ -150,18 +149,19 @@ class Dispatcher:
 
     def _dispatch(self) -> None:
         """Place requests in order. One that waits for room holds the rest, so it never starves."""
-        index = 0
-        while index < len(self.queue):
-            request = self.queue[index]
-            if self._must_wait_its_turn(request):
-                index += 1
-            elif placement := self._policy.place(self.ledger, request.demand):
-                self.queue.remove(request)
-                self._begin(request, placement)
-            elif request.demand.total_tokens > self.ledger.capacity_tokens > 0:
-                index += 1  # It waits for a larger worker to come back, not for room.
-            else:
+        capacity_tokens = self.ledger.capacity_tokens if self.queue else 0
+
+        def may_go(request: Request) -> bool:
+            # One that waits for a larger worker to come back, and not for room, lets others pass.
+            is_too_long = request.demand.total_tokens > capacity_tokens > 0
+            return not (is_too_long or self._must_wait_its_turn(request))
+
+        while request := next(filter(may_go, self.queue), None):
+            if (placement := self._policy.place(self.ledger, request.demand)) is None:
                 break
+            self.queue.shares.charge(request.tenant, request.new_tokens)
+            self.queue.remove(request)
+            self._begin(request, placement)
 
     def _must_wait_its_turn(self, request: Request) -> bool:
         """Suspects run one at a time, so that only the guilty one uses up its tries."""
@@ -193,6 +193,7 @@ class Dispatcher:
             kv_source="" if worker is attempt.prefill else attempt.prefill.address,
             cache_scope=request.cache_scope,
             is_spare_copy=worker is attempt.placement.spare_copy_on,
+            tenant=request.tenant,
             turn=request.turn,
         )
         attempt.holders.append(worker)
@@ -247,9 +248,8 @@ class Dispatcher:
         if worker.role is Role.DECODE:
             worker.borrowed_for.discard(attempt.id)
         if token.position == 0:
-            self.queue.end_turn(request)
             request.cached_tokens = token.sampled.cached_tokens
-            if request.turn == -math.inf:  # It was resubmitted, and has also found its own work.
+            if request.is_resubmitted:  # It has also found its own earlier work.
                 request.cached_tokens = min(request.cached_tokens, request.first_cached_tokens)
             worker.prompt_tokens += len(request.prompt_ids)
             worker.cached_tokens += request.cached_tokens
@@ -281,8 +281,7 @@ class Dispatcher:
 
     def _end(self, request: Request) -> None:
         if request.stage:
-            self.queue.end_turn(request)
-            self.queue.charge(request.tenant, len(request.tokens), len(self.ledger.workers))
+            self.queue.shares.charge(request.tenant, len(request.tokens))
             self.ledger.record_reply(len(request.tokens))
         self._stop(request)
 

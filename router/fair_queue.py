@@ -1,17 +1,14 @@
-"""The requests that wait for room, in an order that is fair between tenants by tokens.
-
-Each tenant has a clock that advances by the tokens that it asks for, and a request's turn is its
-tenant's clock on arrival. Workers order their prompts by the same turns.
-"""
+"""The requests that wait for room: resubmitted ones first, and the others in a fair order."""
 
 import bisect
+import itertools
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from operator import attrgetter
 
 from phasesplit.core.errors import Overloaded
-from phasesplit.core.pace import PROMPT_PATIENCE
+from phasesplit.core.fairness import Shares, rank
 from router.request import Request
 
 MAX_QUEUED = 1024
@@ -19,59 +16,45 @@ MAX_QUEUED = 1024
 
 class FairQueue:
     def __init__(self, max_queued: int) -> None:
+        self.shares = Shares()
         self._max_queued = max_queued
-        self._waiting: list[Request] = []
-        self._counts: Counter[bytes] = Counter()
-        self._clocks: defaultdict[bytes, float] = defaultdict(float)
-        self._unanswered: defaultdict[bytes, dict[Request, float]] = defaultdict(dict)
-        """The turns of each tenant's requests that have no token yet, earliest first."""
+        self._first: list[Request] = []
+        self._lines: dict[bytes, list[Request]] = {}
+        self._turns: defaultdict[bytes, float] = defaultdict(float)
 
     def __len__(self) -> int:
-        return len(self._waiting)
+        return len(self._first) + sum(map(len, self._lines.values()))
 
     def __iter__(self) -> Iterator[Request]:
-        return iter(self._waiting)
-
-    def __getitem__(self, index: int) -> Request:
-        return self._waiting[index]
+        tenants = sorted(self._lines, key=self.shares.served_tokens.__getitem__)
+        return itertools.chain(self._first, *(self._lines[tenant] for tenant in tenants))
 
     def check_room(self, tenant: bytes, is_resumed: bool) -> None:
-        """A full queue still takes resumed streams, and tenants with less than an equal share."""
-        others = sum(count > 0 for other, count in self._counts.items() if other != tenant)
-        is_owed = is_resumed or self._counts[tenant] < self._max_queued / (others + 1)
-        if len(self) >= self._max_queued * (2 if is_owed else 1):
+        """A full queue still takes resumed streams, and a tenant with less than an equal share."""
+        share = self._max_queued / len({tenant, *self._lines})
+        is_crowded_out = share < self._max_queued and len(self._lines.get(tenant, ())) < share
+        if len(self) >= self._max_queued * (2 if is_resumed or is_crowded_out else 1):
             raise Overloaded(f"The queue is full at {self._max_queued} requests. Try again later.")
 
-    def rank_for(self, request: Request) -> float:
-        """The rank that it would get now."""
-        return self._next_turn(request.tenant) + PROMPT_PATIENCE * request.new_tokens
+    def give_turn(self, request: Request) -> None:
+        request.turn = self._turns[request.tenant]
+        request.rank = rank(request.turn, request.new_tokens)
 
     def add(self, request: Request, workers: int) -> None:
-        tenant, request.rank = request.tenant, self.rank_for(request)
-        request.turn = self._clocks[tenant] = self._next_turn(tenant)
-        self._unanswered[tenant][request] = request.turn
-        self.charge(tenant, request.new_tokens, workers)
-        bisect.insort_right(self._waiting, request, key=attrgetter("rank"))
-        self._counts[tenant] += 1
-
-    def charge(self, tenant: bytes, tokens: int, workers: int) -> None:
-        # Clocks count tokens for each worker, so that a turn means the same on any one.
-        self._clocks[tenant] += tokens / max(1, workers)
-
-    def end_turn(self, request: Request) -> None:
-        self._unanswered[request.tenant].pop(request, None)
+        self.give_turn(request)
+        # For each worker, so that a turn means the same on any one of them.
+        self._turns[request.tenant] += request.new_tokens / max(1, workers)
+        line = self._lines.setdefault(request.tenant, [])
+        bisect.insort_right(line, request, key=attrgetter("rank"))
+        self.shares.set_waiting(self._lines)
 
     def add_first(self, request: Request) -> None:
         request.turn = request.rank = -math.inf
-        self._waiting.insert(0, request)
-        self._counts[request.tenant] += 1
+        self._first.insert(0, request)
 
     def remove(self, request: Request) -> None:
-        self._waiting.remove(request)
-        self._counts[request.tenant] -= 1
-
-    def _next_turn(self, tenant: bytes) -> float:
-        """A tenant that was away starts level with the one that is being served, not before it."""
-        earliest = [next(iter(turns.values())) for turns in self._unanswered.values() if turns]
-        served = min(earliest, default=max(self._clocks.values(), default=0.0))
-        return max(served, self._clocks[tenant])
+        line = self._first if request.is_resubmitted else self._lines[request.tenant]
+        line.remove(request)
+        if not line and not request.is_resubmitted:
+            del self._lines[request.tenant]
+            self.shares.set_waiting(self._lines)

@@ -1,5 +1,6 @@
 """What the router knows of each connected worker: its load, its speed and its cache."""
 
+import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -67,11 +68,15 @@ class WorkerLoad:
             load = Load._make(map(sum, zip(load, *self.promises.values(), strict=True)))
         pace, rules = self.pace, self.rules
         self.load = load
-        self.decode_s = pace.decode_s(load.streams, load.stream_tokens)
-        """A step of its streams alone."""
+        self.all_streams_s = pace.decode_s(load.streams, load.stream_tokens) - pace.step_s
+        """What its streams would add to a step, with those that have not begun."""
+        running_share = load.running_streams / max(1, load.streams)
+        self.decode_s = pace.step_s + self.all_streams_s * running_share
+        """A step of its running streams alone."""
         limit_s = rules.token_gap_s if load.streams else rules.prompt_step_s
         self.prompt_stretch = 1 + self.decode_s / pace.prompt_room_s(limit_s, self.decode_s)
         """The seconds in which it gets through one second of prompts."""
+        self.backlog_s = load.prompt_s * self.prompt_stretch
 
     @property
     def link_token_s(self) -> float:
@@ -84,19 +89,9 @@ class WorkerLoad:
         free_blocks = self.total_blocks - load.blocks - (load.streams if generates else 0)
         return load.sequences < self.max_sequences and blocks <= free_blocks
 
-    def cached_blocks_of(self, tags: Sequence[int], guess: int = 0) -> int:
+    def cached_blocks_of(self, tags: Sequence[int]) -> int:
         """Chains are evicted from their ends, so bisection finds the first missing block."""
-        held, low, high = self.tags, 0, len(tags)
-        if guess and tags[guess - 1] not in held:
-            high = guess - 1
-        elif guess == high or tags[guess] not in held:
-            return guess
-        else:
-            low = guess + 1
-        while low < high:
-            middle = (low + high) // 2
-            low, high = (middle + 1, high) if tags[middle] in held else (low, middle)
-        return low
+        return bisect.bisect(tags, False, key=lambda tag: tag not in self.tags)
 
     def promise(self, attempt_id: int, load: Load) -> None:
         self.promises[attempt_id] = load
@@ -149,23 +144,27 @@ class Ledger:
         Without borrowing it must fit both pools, as a resubmission prefills the reply too.
         """
         pools = [self.serving] if self.borrows else [self.prefill_pool, self.decode_pool]
-        return min(max((worker.capacity_tokens for worker in pool), default=0) for pool in pools)
+        return min(max([worker.capacity_tokens for worker in pool], default=0) for pool in pools)
 
     def cached_tokens(self, tags: Sequence[int]) -> dict[WorkerLoad, int]:
         """How much of a prompt each worker has, for those that have any."""
-        found, blocks = {}, 0
+        found: dict[WorkerLoad, int] = {}
+        blocks, last_tag, next_tag = 0, None, None
         for worker in self.workers.values() if tags else ():
-            if tags[0] in worker.tags:
-                # Most have what the last one had, such as a system prompt.
-                blocks = worker.cached_blocks_of(tags, guess=blocks)
-                found[worker] = blocks * BLOCK_TOKENS
+            # Most have just what the one before had, such as a system prompt.
+            if last_tag not in worker.tags or next_tag in worker.tags:
+                if tags[0] not in worker.tags:
+                    continue
+                blocks = worker.cached_blocks_of(tags)
+                last_tag, next_tag = tags[blocks - 1], tags[blocks] if blocks < len(tags) else None
+            found[worker] = blocks * BLOCK_TOKENS
         return found
 
     def most_cached_tokens(self, tags: Sequence[int]) -> int:
         blocks = 0
         for worker in self.workers.values():
             if blocks < len(tags) and tags[blocks] in worker.tags:
-                blocks = worker.cached_blocks_of(tags, guess=blocks)
+                blocks = max(blocks, worker.cached_blocks_of(tags))
         return blocks * BLOCK_TOKENS
 
     def record_reply(self, tokens: int) -> None:

@@ -5,7 +5,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from phasesplit.core.blocks import blocks_for
-from router.ledger import Role, WorkerLoad
+from router.ledger import Ledger, Role, WorkerLoad
 
 
 class Demand(NamedTuple):
@@ -22,12 +22,12 @@ class Demand(NamedTuple):
         return self.total_tokens == self.known_tokens + 1
 
     def fits(self, worker: WorkerLoad, generates: bool) -> bool:
-        tokens = self.total_tokens if generates else self.known_tokens
-        blocks = blocks_for(self.known_tokens)
-        return tokens <= worker.capacity_tokens and worker.has_room(blocks, generates)
+        return bool(self.fitting((worker,), generates))
 
     def fitting(self, workers: Iterable[WorkerLoad], generates: bool) -> list[WorkerLoad]:
-        return [worker for worker in workers if self.fits(worker, generates)]
+        tokens = self.total_tokens if generates else self.known_tokens
+        blocks = blocks_for(self.known_tokens)
+        return [w for w in workers if tokens <= w.capacity_tokens and w.has_room(blocks, generates)]
 
     def can_move(self, prefill: WorkerLoad, decode: WorkerLoad) -> bool:
         return self.may_split and prefill not in decode.cut_off_until_s
@@ -57,3 +57,11 @@ class Placement(NamedTuple):
             return []
         phases = ((self.prefill, Role.DECODE), (self.decode, Role.PREFILL))
         return [worker for worker, other_role in phases if worker.role is other_role]
+
+
+def reason_for(ledger: Ledger, prefill: WorkerLoad, decode: WorkerLoad) -> Reason:
+    if prefill.role is Role.DECODE:
+        return Reason.PREFILL_BEHIND if ledger.prefill_pool else Reason.POOL_EMPTY
+    if decode.role is Role.PREFILL:
+        return Reason.DECODE_BEHIND if ledger.decode_pool else Reason.POOL_EMPTY
+    return Reason.MIXED if prefill is decode else Reason.SPLIT

@@ -1,5 +1,6 @@
 """A request's state in the router, across all its attempts."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -25,7 +26,6 @@ class Request:
     tags: Sequence[int] = ()
     turn: float = 0.0
     rank: float = 0.0
-    """Its turn, put off in proportion to its size."""
     new_tokens: int = 0
     """Of its prompt, those that no worker had when it arrived."""
     cached_tokens: int = 0
@@ -50,6 +50,10 @@ class Request:
         prompt_tokens = len(self.prompt_ids)
         lengths = (prompt_tokens + len(self.tokens), prompt_tokens + self.sampling.max_tokens)
         return Demand(*lengths, self.failed_transfers < _MAX_FAILED_TRANSFERS, self.tags)
+
+    @property
+    def is_resubmitted(self) -> bool:
+        return self.turn == -math.inf
 
     def resume_after(self, token_ids: Sequence[int]) -> None:
         self.tokens = [Sampled(token_id) for token_id in token_ids]

@@ -50,7 +50,8 @@ def port_of(server):
 
 def assert_same(reply, undisturbed):
     incidental = {name: getattr(undisturbed, name) for name in ("route", "timing", "request_id")}
-    assert replace(reply, **incidental) == undisturbed
+    usage = replace(reply.usage, cached_tokens=undisturbed.usage.cached_tokens)
+    assert replace(reply, usage=usage, **incidental) == undisturbed
 
 
 def reference(tiny, **options):

@@ -106,7 +106,7 @@ def test_a_client_does_not_wait_for_ever(tiny, resume_for, timeout, error):
 def test_a_resumed_stream_waits_out_a_full_queue_where_a_new_one_is_refused(tiny, monkeypatch):
     refusals = []
 
-    def refuse(is_resumed):
+    def refuse(tenant, is_resumed):
         refusals.append(1)
         raise Overloaded("full")
 

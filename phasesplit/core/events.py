@@ -26,8 +26,9 @@ class Job:
     """Whose blocks it may share. If empty, it neither reads the cache nor adds to it."""
     is_spare_copy: bool = False
     """The other worker keeps this KV, so here it may be evicted early."""
+    tenant: bytes = b""
     turn: float = 0.0
-    """Its place in the router's fair queue, in tokens."""
+    """As in `fairness.rank`. Minus infinity goes before every tenant."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,8 @@ class Load(NamedTuple):
     streams: int = 0
     """Sequences that generate there, now or once they have their KV."""
     stream_tokens: int = 0
+    running_streams: int = 0
+    """Those of them that have begun."""
 
 
 @dataclass(frozen=True)

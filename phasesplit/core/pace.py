@@ -3,12 +3,9 @@
 import math
 from typing import NamedTuple
 
-PROMPT_PATIENCE = 8
-"""Later prompts may pass a waiting one until they add up to this many times what it has left."""
-
 _LEARNING_RATE = 0.1
 _OUTLIER_RATIO = 2.0
-_JITTER_QUANTILE, _JITTER_RATE, _MAX_JITTER = 0.99, 0.04, 2.0
+_JITTER_QUANTILE, _JITTER_RATE, _MAX_JITTER = 0.995, 0.04, 2.0
 # Streams that alone miss the objective must not shut prompts out for good.
 _LEAST_PROMPT_SHARE = 1 / 8
 

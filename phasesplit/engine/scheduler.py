@@ -15,6 +15,7 @@ from phasesplit.core.events import (
     Report,
     Token,
 )
+from phasesplit.core.fairness import Shares
 from phasesplit.core.pace import Pace, StepRules
 from phasesplit.core.prefixes import tag_of
 from phasesplit.core.sampling import Sampled
@@ -42,6 +43,7 @@ class Scheduler:
         self.events: list[Event] = []
         self.rules = StepRules()
         self.pace = Pace()
+        self._shares = Shares()
         self._has_stepped = False
 
     @property
@@ -84,10 +86,13 @@ class Scheduler:
     def plan(self) -> Step:
         """Choose the next step. It may be planned while the one before is still running."""
         for sequence in list(self.sequences.values()):
-            if sequence.tokens_behind > 1:
+            if sequence.computed_tokens < sequence.known_tokens and sequence.tokens_behind:
                 sharing.adopt(self.pool, sequence)
-            self._grow(sequence)
-        return plan_step(self.sequences.values(), self.step_tokens, self.rules, self.pace)
+            elif sequence.lacks_block and sequence.tokens_behind:
+                self._grow(sequence)
+        return plan_step(
+            self.sequences.values(), self.step_tokens, self.rules, self.pace, self._shares
+        )
 
     def commit(self, step: Step, sampled: Iterable[Sampled], took_s: float) -> None:
         """Record a finished step's tokens, one for each slice that samples."""
@@ -112,7 +117,8 @@ class Scheduler:
     def _load(self) -> Load:
         live = [sequence for sequence in self.sequences.values() if not sequence.ended]
         lengths = [len(each.token_ids) for each in live if not each.job.hands_off]
-        prompts = [s for s in live if s.stored_tokens < s.known_tokens and not s.awaiting_kv]
+        unbegun = [each for each in live if each.stored_tokens < each.known_tokens]
+        prompts = [each for each in unbegun if not each.awaiting_kv]
         # Prompts that are about to share their next block count as one.
         spans = {s.next_key or s: (s.stored_tokens, s.known_tokens) for s in prompts}.values()
         return Load(
@@ -123,6 +129,7 @@ class Scheduler:
             sum(self.pace.prompt_s(*span) for span in spans),
             len(lengths),
             sum(lengths),
+            len(lengths) - sum(not each.job.hands_off for each in unbegun),
         )
 
     def _append(self, sequence: Sequence, sampled: Sampled) -> None:
@@ -142,9 +149,7 @@ class Scheduler:
             self.end(sequence, EndReason.FINISHED)
 
     def _grow(self, sequence: Sequence) -> None:
-        """Give the sequence one more block if it needs one, preempting for it if that helps."""
-        if not sequence.tokens_behind or blocks_for(sequence.length) <= len(sequence.blocks):
-            return
+        """Give the sequence one more block, preempting for it if that helps."""
         # A victim frees nothing if others share all its blocks.
         while not (self.pool.free_blocks or sequence.ended) and (victim := self._victim()):
             self.end(victim, EndReason.PREEMPTED)

@@ -61,11 +61,17 @@ class Sequence:
 
     @property
     def is_streaming(self) -> bool:
-        return self.length > self.known_tokens and not (self.job.hands_off or self.ended)
+        """Whether a caller has its first token, or may have, and waits here for the next."""
+        has_begun = self.awaiting_kv or self.length > self.known_tokens
+        return has_begun and not (self.job.hands_off or self.ended)
 
     @property
     def length(self) -> int:
         return len(self.token_ids) + self.unknown_tokens
+
+    @property
+    def lacks_block(self) -> bool:
+        return self.length > len(self.blocks) * BLOCK_TOKENS
 
     @property
     def last_length(self) -> int:

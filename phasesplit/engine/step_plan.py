@@ -3,28 +3,27 @@
 import math
 from collections.abc import Collection
 
-from phasesplit.core.blocks import blocks_for
-from phasesplit.core.pace import PROMPT_PATIENCE, Pace, StepRules, Work
+from phasesplit.core.fairness import Shares, rank
+from phasesplit.core.pace import Pace, StepRules, Work
 from phasesplit.engine.sequence import Sequence, Slice, Step
 
 
 def plan_step(
-    sequences: Collection[Sequence], step_tokens: int, rules: StepRules, pace: Pace
+    sequences: Collection[Sequence], step_tokens: int, rules: StepRules, pace: Pace, shares: Shares
 ) -> Step:
-    ready = [
-        sequence
-        for sequence in sequences
-        if sequence.tokens_behind and blocks_for(sequence.length) <= len(sequence.blocks)
-    ]
-    prompts = [sequence for sequence in ready if sequence.tokens_behind > 1]
-    step = [_take(each, 1) for each in [s for s in ready if s.tokens_behind == 1][:step_tokens]]
+    behind = [(each, each.tokens_behind) for each in sequences if not each.lacks_block]
+    streams = [sequence for sequence, tokens in behind if tokens == 1]
+    prompts = [sequence for sequence, tokens in behind if tokens > 1]
+    step = [_take(sequence, 1) for sequence in streams[:step_tokens]]
+    shares.set_waiting({sequence.job.tenant for sequence in prompts})
     if not prompts:
         return step
     left_tokens = min(step_tokens - len(step), rules.prompt_tokens)
     decode_s = pace.decode_s(len(step), sum(piece.end for piece in step))
-    limit_s, spent_s = _limit_s(sequences, rules), 0.0
+    is_awaited = any(each.is_streaming for each in sequences)
+    limit_s, spent_s = rules.token_gap_s if is_awaited else rules.prompt_step_s, 0.0
     begun = {each.next_key for each in sequences if not (each.ended or each.is_between_blocks)}
-    prompts.sort(key=lambda each: each.job.turn + PROMPT_PATIENCE * each.tokens_behind)
+    prompts.sort(key=lambda sequence: _order(sequence, shares))
     for sequence in prompts:
         if sequence.can_adopt and sequence.next_key in begun:
             continue  # Another is computing the same block.
@@ -42,6 +41,8 @@ def plan_step(
         if not piece.samples:
             break
         limit_s = min(limit_s, rules.token_gap_s)  # Its first token now waits for the step.
+    for piece in step:
+        shares.charge(piece.sequence.job.tenant, piece.end - piece.start)
     return step
 
 
@@ -53,13 +54,10 @@ def work_of(step: Step) -> Work:
     return Work(1, tokens, pairs, len(stream_lengths), sum(stream_lengths))
 
 
-def _limit_s(sequences: Collection[Sequence], rules: StepRules) -> float:
-    if any(each.awaiting_kv and not each.ended for each in sequences):
-        # A stream that arrives during a step waits for that one, and then for its own.
-        return rules.token_gap_s / 2
-    return (
-        rules.token_gap_s if any(each.is_streaming for each in sequences) else rules.prompt_step_s
-    )
+def _order(sequence: Sequence, shares: Shares) -> tuple[float, float]:
+    job = sequence.job
+    served_tokens = job.turn if job.turn == -math.inf else shares.served_tokens[job.tenant]
+    return served_tokens, rank(job.turn, sequence.tokens_behind)
 
 
 def _take(sequence: Sequence, tokens: int) -> Slice:

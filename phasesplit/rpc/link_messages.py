@@ -31,6 +31,7 @@ def encode_commands(commands: Iterable[events.Command]) -> worker_pb2.Commands:
                 kv_source=command.kv_source,
                 cache_scope=command.cache_scope,
                 is_spare_copy=command.is_spare_copy,
+                tenant=command.tenant,
                 turn=command.turn,
             )
         message.commands.add(attempt_id=command.attempt_id, job=job)
@@ -57,6 +58,7 @@ def decode_command(message: worker_pb2.Command) -> events.Command:
         job.kv_source,
         job.cache_scope,
         job.is_spare_copy,
+        job.tenant,
         job.turn,
     )
 

@@ -103,6 +103,7 @@ class Job(google.protobuf.message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
     CACHE_SCOPE_FIELD_NUMBER: builtins.int
     IS_SPARE_COPY_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
     TURN_FIELD_NUMBER: builtins.int
     hands_off: builtins.bool
     """Stop after one token, and hold the KV until cancelled."""
@@ -116,8 +117,9 @@ class Job(google.protobuf.message.Message):
     """Whose blocks it may share. If empty, it neither reads the cache nor adds to it."""
     is_spare_copy: builtins.bool
     """The other worker keeps this KV, so here it may be evicted early."""
+    tenant: builtins.bytes
+    """As in phasesplit/core/fairness.py. The tenant is a digest, never the key."""
     turn: builtins.float
-    """Its place in the router's fair queue, in tokens."""
     @property
     def prompt_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -140,10 +142,11 @@ class Job(google.protobuf.message.Message):
         prompt_logprobs: builtins.int | None = ...,
         cache_scope: builtins.bytes = ...,
         is_spare_copy: builtins.bool = ...,
+        tenant: builtins.bytes = ...,
         turn: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "options", b"options", "prompt_logprobs", b"prompt_logprobs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "cache_scope", b"cache_scope", "generated_ids", b"generated_ids", "grammar", b"grammar", "hands_off", b"hands_off", "is_spare_copy", b"is_spare_copy", "kv_source", b"kv_source", "options", b"options", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "turn", b"turn"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "cache_scope", b"cache_scope", "generated_ids", b"generated_ids", "grammar", b"grammar", "hands_off", b"hands_off", "is_spare_copy", b"is_spare_copy", "kv_source", b"kv_source", "options", b"options", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "tenant", b"tenant", "turn", b"turn"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]) -> typing.Literal["prompt_logprobs"] | None: ...
 
 global___Job = Job
@@ -283,6 +286,7 @@ class Load(google.protobuf.message.Message):
     PROMPT_S_FIELD_NUMBER: builtins.int
     STREAMS_FIELD_NUMBER: builtins.int
     STREAM_TOKENS_FIELD_NUMBER: builtins.int
+    RUNNING_STREAMS_FIELD_NUMBER: builtins.int
     blocks: builtins.int
     sequences: builtins.int
     prompts: builtins.int
@@ -290,6 +294,7 @@ class Load(google.protobuf.message.Message):
     prompt_s: builtins.float
     streams: builtins.int
     stream_tokens: builtins.int
+    running_streams: builtins.int
     def __init__(
         self,
         *,
@@ -300,8 +305,9 @@ class Load(google.protobuf.message.Message):
         prompt_s: builtins.float = ...,
         streams: builtins.int = ...,
         stream_tokens: builtins.int = ...,
+        running_streams: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "prompt_s", b"prompt_s", "prompt_tokens", b"prompt_tokens", "prompts", b"prompts", "sequences", b"sequences", "stream_tokens", b"stream_tokens", "streams", b"streams"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "prompt_s", b"prompt_s", "prompt_tokens", b"prompt_tokens", "prompts", b"prompts", "running_streams", b"running_streams", "sequences", b"sequences", "stream_tokens", b"stream_tokens", "streams", b"streams"]) -> None: ...
 
 global___Load = Load
 

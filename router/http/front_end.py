@@ -144,7 +144,7 @@ class HttpFrontEnd:
             service.membership.dispatcher.ledger.workers,
             service.membership.dispatcher.queue,
         )
-        next_blocks = blocks_for(queue[0].demand.known_tokens) if queue else 0
+        next_blocks = next((blocks_for(request.demand.known_tokens) for request in queue), 0)
         for worker in status["workers"]:
             known = loads.get(worker["name"])
             load = known.load if known else Load()

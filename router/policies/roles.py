@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from router.ledger import Ledger, Role, WorkerLoad
 
-WINDOW_S = 20.0
+WINDOW_S = 10.0
 """The time over which demand is averaged, and the least between two moves."""
 
 _STAYS_BORROWED_SHARE = 0.8
@@ -72,14 +72,18 @@ def one_that_demand_calls_for(ledger: Ledger, trends: Trends) -> WorkerLoad | No
         taker_use = needed[taker] / takers if takers else math.inf
         giver_use = needed[giver] / (len(pool) - 1 + shared)
         if taker_use > _BUSY_SHARE and giver_use < taker_use * _CLEARLY_LESS:
-            # Where workers differ, the one that is quickest at its new phase for its size.
             choose = min if taker is Role.PREFILL else max
-            return choose(pool, key=lambda each: each.pace.prompt_token_s / each.pace.step_s)
+            return choose(pool, key=_fitness_to_decode)
     return None
 
 
 def _pool(workers: Iterable[WorkerLoad], role: Role) -> list[WorkerLoad]:
     return [worker for worker in workers if worker.role is role]
+
+
+def _fitness_to_decode(worker: WorkerLoad) -> float:
+    """High if it is slow at prompts for its step, or has many streams already."""
+    return worker.pace.prompt_token_s / worker.pace.step_s * (1 + _decode_use(worker))
 
 
 def _decode_use(worker: WorkerLoad) -> float:

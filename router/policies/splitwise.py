@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from phasesplit.core.pace import StepRules
 from router.ledger import Ledger, Objective, Role, WorkerLoad
-from router.placement import Demand, Placement, Reason
+from router.placement import Demand, Placement, Reason, reason_for
 
 PROMPT_BATCH_TOKENS = 2048
 LONG_QUEUE_TOKENS = 4 * PROMPT_BATCH_TOKENS
@@ -49,10 +49,4 @@ def _pending_tokens(worker: WorkerLoad) -> int:
 
 
 def _placed(ledger: Ledger, prefill: WorkerLoad, decode: WorkerLoad) -> Placement:
-    if prefill.role is Role.DECODE:
-        reason = Reason.PREFILL_BEHIND if ledger.prefill_pool else Reason.POOL_EMPTY
-    elif decode.role is Role.PREFILL:
-        reason = Reason.DECODE_BEHIND if ledger.decode_pool else Reason.POOL_EMPTY
-    else:
-        reason = Reason.MIXED if prefill is decode else Reason.SPLIT
-    return Placement(prefill, decode, reason)
+    return Placement(prefill, decode, reason_for(ledger, prefill, decode))

@@ -19,7 +19,7 @@ from tests.simulator.network import Clock
 
 _MESSAGE_S, _TICK_S, _MAX_SEQUENCES = 0.0003, 0.25, 256
 _STEP_NOISE, _WARM_UP_ERROR = 0.05, 0.2
-_SCOPE, _TOKEN = scope_of(b"", ""), Sampled(0)
+_TOKEN = Sampled(0)
 
 
 class Machine(NamedTuple):
@@ -43,14 +43,15 @@ class Reply:
 
 
 class TimedCluster:
-    def __init__(self, machines, policy, objective, seed=0):
+    def __init__(self, machines, policy, objective, seed=0, prefix_cache=True):
         """`machines` is by worker, and a worker's name begins with its role."""
         self.clock, self.chance = Clock(), random.Random(seed)
         self.dispatcher = Dispatcher(
             POLICIES[policy], self._send, lambda: self.clock.now_s, 0, objective=objective
         )
         self.workers = {name: _Worker(self, name, machine) for name, machine in machines.items()}
-        self.role_history = []
+        self.replies, self.role_history = [], []
+        self._scope = scope_of(b"", "") if prefix_cache else b""
         for name, worker in self.workers.items():
             sizes = (worker.scheduler.pool.total_blocks, _MAX_SEQUENCES, worker.scheduler.pace)
             role = Role(name.partition("-")[0])
@@ -58,7 +59,7 @@ class TimedCluster:
 
     def run(self, arrivals):
         """Take (time, prompt, tokens to generate, tenant) in order of time. Return the replies."""
-        replies, has_more = [], [True]
+        replies, has_more = self.replies, [True]
 
         def arrive():
             for time_s, prompt_ids, max_tokens, tenant in arrivals:
@@ -80,7 +81,7 @@ class TimedCluster:
 
     def _submit(self, prompt_ids, max_tokens, tenant):
         reply = Reply(self.clock.now_s)
-        sharing = (tenant, _SCOPE, tags_of(_SCOPE, prompt_ids))
+        sharing = (tenant, self._scope, tags_of(self._scope, prompt_ids))
         reply.request = Request(
             prompt_ids,
             Sampling(max_tokens),

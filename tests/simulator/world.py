@@ -236,7 +236,6 @@ class World:
                 assert self.seen["worker losses"] + shared >= MAX_CRASHES, "a bystander failed"
         assert not self.dispatcher.queue, "a request leaked"
         assert not self.dispatcher.active, "a request leaked"
-        assert not any(self.dispatcher.queue._unanswered.values()), "a turn leaked"
         for name, worker in self.workers.items():
             load, pool = self.dispatcher.ledger.workers[name], worker.scheduler.pool
             assert not any((*load.load, *load.borrowed_for)), "a count leaked"

@@ -50,7 +50,7 @@ class Harness:
         self.now_s += after_s
         pace, prompts = self.workers[name].pace, int(waiting > 0)
         prompt_load = (prompts, waiting, pace.prompt_s(0, waiting))
-        load = Load(used_blocks, prompts + streams, *prompt_load, streams, streams)
+        load = Load(used_blocks, prompts + streams, *prompt_load, streams, streams, streams)
         tags = tags_of(scope_of(b"", ""), holds)
         self.dispatcher.worker_reported(name, Report(events, load, pace, gained_tags=tags))
 

@@ -1,0 +1,96 @@
+"""`make bench-balance`: the policies on two real workers, measured with `phasesplit loadtest`."""
+
+import argparse
+import json
+import math
+import statistics
+import subprocess
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks.processes import COMMAND, running
+from benchmarks.shifting import shifting_workload
+
+_PRECISION = 0.05
+_CONVERSATIONS = 5
+
+
+def _load_test(router: Sequence[str], rows: Iterable[dict[str, Any]], *flags: str) -> Any:
+    with tempfile.TemporaryDirectory() as scratch, running("router", *router) as server:
+        trace, result = Path(scratch, "trace.jsonl"), Path(scratch, "result.json")
+        trace.write_text("\n".join(map(json.dumps, rows)))
+        test = ("loadtest", f"grpc://{server.grpc}", "--trace", trace, "--json", result, *flags)
+        subprocess.run([*COMMAND, *test], capture_output=True, check=False)
+        return json.loads(result.read_text())
+
+
+def second_turn(router: Sequence[str]) -> None:
+    """A trace cannot name the reply's tokens, so the second turn computes those again too."""
+    rows = [
+        {"input_length": tokens, "output_length": 48, "hash_ids": [3 * index + i for i in range(3)]}
+        for index in range(_CONVERSATIONS)
+        for tokens in (1500, 1500 + 48 + 32)
+    ]
+    records = _load_test(router, rows, "--concurrency", "1")["runs"][0]["records"]
+    ttfts_s = [record["first_token_s"] - record["planned_s"] for record in records]
+    first_s, second_s = (statistics.median(ttfts_s[turn::2]) for turn in (0, 1))
+    print(f"TTFT of a first turn {first_s:.2f} s, of a second {second_s:.2f} s", end=" ")
+    print(f"({second_s / first_s:.3f} x)", flush=True)
+
+
+def goodput(routers: dict[str, Sequence[str]], arguments: argparse.Namespace) -> None:
+    """Bisect for all the servers in step, so that a machine that drifts treats them alike."""
+    workload = shifting_workload(arguments.phase_requests, seed=0).scaled(*arguments.scales)
+    rows = [
+        {"prompt_tokens": item.prompt_tokens, "output_tokens": item.output_tokens}
+        for item in workload.items
+    ]
+    aims = ("--ttft", arguments.ttft, "--token-gap", arguments.token_gap)
+    bounds = {name: list(arguments.rates) for name in routers}
+    while unsettled := [
+        name for name, (low, high) in bounds.items() if high / low > 1 + _PRECISION
+    ]:
+        for name in unsettled:
+            rate = math.sqrt(math.prod(bounds[name]))
+            result = _load_test(routers[name], rows, "--rate", f"{rate:.3f}", *aims)
+            bounds[name][not result["objective_met"]] = rate
+            ttft_s, gap_s = result["ttft_s"]["p90"], result["token_gap_s"]["p99"]
+            print(
+                f"  {name} at {rate:.2f}: TTFT p90 {ttft_s:.2f} s, gap p99 {gap_s:.3f} s",
+                flush=True,
+            )
+    for name, (low, high) in bounds.items():
+        is_inside = low > arguments.rates[0] and high < arguments.rates[1]
+        print(f"{name}: {low:.2f} requests/s{'' if is_inside else ', at the end of --rates'}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--only", choices=["turns", "goodput"])
+    parser.add_argument("--phase-requests", type=int, default=60)
+    parser.add_argument("--scales", type=float, nargs=2, default=(1 / 16, 1 / 4))
+    parser.add_argument("--rates", type=float, nargs=2, default=(0.8, 3.5))
+    parser.add_argument("--ttft", default="3")
+    parser.add_argument("--token-gap", default="0.15")
+    arguments = parser.parse_args()
+    worker = ("worker", arguments.model, "--device", "cpu", "--threads", "1")
+    with running(*worker) as first, running(*worker) as second:
+        common = (arguments.model, "--no-log-requests")
+        split = (*common, "--prefill", first.grpc, "--decode", second.grpc)
+        aims = ("--ttft", arguments.ttft, "--token-gap", arguments.token_gap)
+        if arguments.only != "goodput":
+            second_turn(split)
+        if arguments.only != "turns":
+            routers = {
+                "adaptive": (*split, *aims),
+                "unsplit": (*common, "--mixed", f"{first.grpc},{second.grpc}", *aims),
+                "fixed split": (*split, "--policy", "static"),
+            }
+            goodput(routers, arguments)
+
+
+if __name__ == "__main__":
+    main()
