@@ -8,7 +8,7 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
-from benchmarks.processes import peak_bytes, running
+from benchmarks.processes import FIXED_SPLIT, peak_bytes, running
 from benchmarks.transfer import HandOff, grpc_bytes_per_s, linked, tcp_bytes_per_s
 from phasesplit import AsyncClient
 from phasesplit.engine.settings import WORKER_OVERHEAD_BYTES, Dtype, EngineSettings
@@ -123,6 +123,7 @@ def measure_memory(model: str) -> None:
             "--kv-cache-tokens",
             str(_POOL_TOKENS),
             "--no-log-requests",
+            *FIXED_SPLIT,
         )
         with running(*serve, environment=os.environ | {"XDG_CACHE_HOME": cold_cache}) as server:
             peaks = asyncio.run(peaks_under_load(server.grpc))

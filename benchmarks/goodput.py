@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.request import urlopen
 
 from benchmarks import llama_cpp
-from benchmarks.processes import COMMAND, running
+from benchmarks.processes import COMMAND, FIXED_SPLIT, running
 from phasesplit.core.machine import usable_cores
 
 _WORKLOAD = "--preset conversation --prompt-scale 0.25 --output-scale 0.25 --ttft 2 --token-gap 0.1"
@@ -54,8 +54,8 @@ def main() -> None:
     model, folder = arguments.model, arguments.folder
     unsplit = ("--prefill", "0", "--decode", "0", "--mixed", "2", "--step-tokens", _CHUNK_TOKENS)
     servers = {
-        "split": _phasesplit(model),
-        "unsplit": _phasesplit(model, *unsplit),
+        "split": _phasesplit(model, *FIXED_SPLIT),
+        "unsplit": _phasesplit(model, *unsplit, "--policy", "static"),
         "llama.cpp": _llama_server(model),
     }
     folder.mkdir(parents=True, exist_ok=True)

@@ -167,7 +167,7 @@ def decisions(workers: int = 200, prompt_tokens: int = 2048) -> None:
             began_s = time.perf_counter()
             dispatcher.submit(request)
             times_s.append(time.perf_counter() - began_s)
-            assert (attempt := request.attempt)
+            attempt = request.attempt
             dispatcher.cancel(request)
             for worker in (attempt.prefill, attempt.decode):
                 worker.withdraw(attempt.id)

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 COMMAND = (sys.executable, "-m", "phasesplit_app")
+FIXED_SPLIT = ("--policy", "static", "--no-prefix-cache")
+"""For measuring the phases apart, with all of every request computed and moved."""
 
 
 class Running(NamedTuple):

@@ -8,7 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 from phasesplit.core.sampling import Sampled
 from phasesplit.rpc.credentials import CallerAccess
 from tests.support.checkpoints import EOS, random_prompt
-from tests.support.cluster import Cluster
+from tests.support.cluster import Cluster, eventually
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on the PATH")
@@ -70,3 +70,21 @@ def test_it_names_the_phase_that_holds_requests_up(tiny, page, phase):
         for stream in streams:
             stream.close()
     expect(page.get_by_role("status")).to_have_text("The router does not answer.")
+
+
+def test_it_shows_hits_routes_and_a_borrowed_worker(tiny, page):
+    with Cluster(tiny, policy="adaptive", prefix_cache=True, objective=(0.001, 10)) as cluster:
+        for _ in range(2):
+            cluster.client.generate(random_prompt(33), max_tokens=2, ignore_eos=True)
+            eventually(cluster.is_idle)
+        page.goto(cluster.url)
+        expect(page.locator("#pools")).to_contain_text("prefill-0ready0048%")
+        expect(page.locator("#recent tr").nth(1)).to_contain_text("oksplit33322")
+        for gate in cluster.gates.values():
+            gate.close()
+        streams = [cluster.client.stream(random_prompt(n, n), max_tokens=2) for n in (400, 20)]
+
+        expect(page.locator("#pools")).to_contain_text("decode-0borrowed")
+        expect(page.get_by_role("status")).to_contain_text("decode workers are helping")
+        for stream in streams:
+            stream.close()

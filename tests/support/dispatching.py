@@ -29,9 +29,11 @@ class Harness:
         else:
             self.sent.append((name, command))
 
-    def join(self, name, pace=PACE):
+    def join(self, name, pace=PACE, blocks=None):
         role = Role(name.partition("-")[0])
-        self.dispatcher.worker_joined(WorkerLoad(name, role, f"{name}:1", self._blocks, 256, pace))
+        self.dispatcher.worker_joined(
+            WorkerLoad(name, role, f"{name}:1", blocks or self._blocks, 256, pace)
+        )
 
     def request(self, prompt=10, max_tokens=5, tenant=b""):
         """A prompt that is given as tokens, and not as a length, uses the cache."""
@@ -59,5 +61,5 @@ def route(request):
     return request.attempt.prefill.name, request.attempt.decode.name
 
 
-def token(attempt_id, position, token_id, finish_reason=None):
-    return Token(attempt_id, position, Sampled(token_id), finish_reason)
+def token(attempt_id, position, token_id, finish_reason=None, **fields):
+    return Token(attempt_id, position, Sampled(token_id, **fields), finish_reason)
