@@ -67,6 +67,8 @@ class Bookkeeper:
             self._kept_blocks += kept_blocks
         for worker in placement.borrowed:
             worker.borrowed_for.add(attempt_id)
+        if most_tokens := max(cached.values()):
+            self.ledger.record_parting(demand.tags[most_tokens // BLOCK_TOKENS - 1])
         # At once, so that the same prompt follows it there and is computed only once.
         prefill.tags.update(demand.tags)
         self._trends.new_prompt_s += prompt.prompt_s

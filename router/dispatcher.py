@@ -7,6 +7,7 @@ import itertools
 import logging
 from collections.abc import Callable
 
+from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.errors import InvalidRequest, PhasesplitError, Unavailable
 from phasesplit.core.events import (
     Accepted,
@@ -74,10 +75,10 @@ class Dispatcher:
         if request.finish_reason:
             return  # It was resumed after its last token.
         request.enter("queue_s", self._clock_s())
+        self._size_up(request)
         if request.tokens:
             self.queue.add_first(request)
         else:
-            self._size_up(request)
             self.queue.add(request, len(self.ledger.workers))
         self._dispatch()
 
@@ -145,15 +146,18 @@ class Dispatcher:
         self._dispatch()
 
     def _size_up(self, request: Request) -> None:
-        request.new_tokens = len(request.prompt_ids) - self.ledger.most_cached_tokens(request.tags)
+        new_tokens = len(request.prompt_ids) - self.ledger.most_cached_tokens(request.tags)
+        # If cached prompts were free, they could pass a waiting one for ever.
+        request.new_tokens = max(new_tokens, BLOCK_TOKENS)
 
     def _dispatch(self) -> None:
         """Place requests in order. One that waits for room holds the rest, so it never starves."""
-        capacity_tokens = self.ledger.capacity_tokens if self.queue else 0
+        if not (self.queue and (capacity_tokens := self.ledger.capacity_tokens)):
+            return
 
         def may_go(request: Request) -> bool:
             # One that waits for a larger worker to come back, and not for room, lets others pass.
-            is_too_long = request.demand.total_tokens > capacity_tokens > 0
+            is_too_long = request.demand.total_tokens > capacity_tokens
             return not (is_too_long or self._must_wait_its_turn(request))
 
         while request := next(filter(may_go, self.queue), None):
@@ -282,7 +286,8 @@ class Dispatcher:
     def _end(self, request: Request) -> None:
         if request.stage:
             self.queue.shares.charge(request.tenant, len(request.tokens))
-            self.ledger.record_reply(len(request.tokens))
+            if request.tokens:
+                self.ledger.record_reply(len(request.tokens))
         self._stop(request)
 
     def _stop(self, request: Request) -> None:

@@ -1,6 +1,7 @@
 """What the router knows of each connected worker: its load, its speed and its cache."""
 
 import bisect
+from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -12,6 +13,9 @@ from phasesplit.core.pace import Pace, StepRules
 
 _LATEST_SHARE = 0.1
 """The weight of a new measurement in a running mean."""
+_MAX_EXTRAPOLATION = 4
+"""Small transfers measure a link's latency, and say little of far larger ones."""
+_MAX_PARTING_TAGS = 65_536
 
 
 class Role(StrEnum):
@@ -78,10 +82,9 @@ class WorkerLoad:
         """The seconds in which it gets through one second of prompts."""
         self.backlog_s = load.prompt_s * self.prompt_stretch
 
-    @property
-    def link_token_s(self) -> float:
-        """The part of a transfer to it that prefill does not hide, for each token."""
-        return self._fetch_wait_s / self._fetched_tokens
+    def transfer_s(self, tokens: int) -> float:
+        """The part of a transfer to it that prefill does not hide."""
+        return self._fetch_wait_s * min(tokens / self._fetched_tokens, _MAX_EXTRAPOLATION)
 
     def has_room(self, blocks: int, generates: bool) -> bool:
         load = self.load
@@ -124,6 +127,8 @@ class Ledger:
         self.objective = Objective()
         self.reply_tokens = 128.0
         """The mean length of recent replies."""
+        self.partings: OrderedDict[int, int] = OrderedDict()
+        """For how many recent prompts each block was the last that was cached."""
 
     @property
     def serving(self) -> list[WorkerLoad]:
@@ -166,6 +171,11 @@ class Ledger:
             if blocks < len(tags) and tags[blocks] in worker.tags:
                 blocks = max(blocks, worker.cached_blocks_of(tags))
         return blocks * BLOCK_TOKENS
+
+    def record_parting(self, tag: int) -> None:
+        self.partings[tag] = self.partings.pop(tag, 0) + 1
+        if len(self.partings) > _MAX_PARTING_TAGS:
+            self.partings.popitem(last=False)
 
     def record_reply(self, tokens: int) -> None:
         self.reply_tokens += (tokens - self.reply_tokens) * _LATEST_SHARE

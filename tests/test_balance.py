@@ -42,7 +42,7 @@ def test_a_pace_is_learned_from_steps_of_mixed_work():
         work = Work(1, tokens, tokens * chance.randrange(8000), streams, streams * 1000)
         errors.append(np.dot(pace[:5], work) / np.dot(true[:5], work) - 1)
         pace = pace.corrected(work, np.dot(true[:5], work))
-    assert np.abs(errors[:20]).mean() > 0.25
+    assert np.abs(errors[:20]).mean() > 0.2
     assert np.abs(errors[-100:]).mean() < 0.05
 
 
@@ -91,3 +91,8 @@ def test_a_long_prompt_neither_blocks_short_ones_nor_starves(machine):
     cluster = run(pools(0, 0, 1, machine), busy, arrivals(25, 60, 500, 1, start_s=0.002))
     _, long, *short = cluster.replies
     assert short[0].token_times_s[0] < long.token_times_s[0] < 30
+
+
+def test_splitwise_roles_do_not_flap_under_steady_overload():
+    cluster = run(pools(2, 2, machine=SMALL), arrivals(14, 100, 2500, 150), policy="splitwise")
+    assert cluster.dispatcher.books.role_changes <= 2

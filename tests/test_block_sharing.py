@@ -50,12 +50,12 @@ def test_eviction_takes_the_end_of_the_least_recently_used_chain():
 
 
 def test_spare_copies_go_first_unless_they_are_few_or_were_used():
-    pool = BlockPool(16)
-    keep(pool, *(bytes([index]) for index in range(13)))
+    pool = BlockPool(32)
+    keep(pool, *(bytes([index]) for index in range(29)))
     for key in (b"used", b"older", b"newer"):
         keep(pool, key, is_spare=True)
     pool.release(pool.share([b"used"]))
-    assert evicted_by(pool, 2) == {b"older", bytes([12])}
+    assert evicted_by(pool, 2) == {b"older", bytes([28])}
 
 
 def test_prompts_that_arrive_together_compute_their_common_start_once():

@@ -4,6 +4,7 @@ import pytest
 
 from phasesplit import Overloaded, Timeout
 from phasesplit.core.events import Accepted, Ended, EndReason, KvReceived
+from phasesplit.core.pace import Pace
 from router.ledger import Role
 from tests.support.dispatching import PACE, Harness, route, token
 
@@ -48,6 +49,8 @@ def test_splitwise_borrows_a_prefill_worker_when_decode_memory_is_full():
     harness = harness_for("splitwise", *PAIR)
     harness.report("decode-0", used_blocks=10_000)
     assert placed(harness.submit()) == ("prefill-0", "prefill-0", "decode_behind")
+    harness.report("decode-0")
+    assert placed(harness.submit()) == (*PAIR, "split")
 
 
 def test_splitwise_moves_a_worker_that_stays_borrowed_but_never_the_last():
@@ -109,11 +112,58 @@ def test_a_follow_up_goes_to_its_history_and_is_prefilled_there_if_small(new_tok
     assert placed(harness.submit(HISTORY + [1] * new_tokens)) == expected
 
 
-def test_a_shared_system_prompt_is_no_history():
+@pytest.mark.parametrize(("on_prefill", "doubtful"), [(HISTORY, 1), ([], 8)])
+def test_a_system_prompt_is_no_history(on_prefill, doubtful):
+    harness = harness_for("adaptive", *PAIR, "prefill-1", "decode-1", objective=(100, 0.1))
+    harness.report("prefill-0", holds=on_prefill)
+    harness.report("decode-1", holds=HISTORY, streams=20)
+    # The first to part from it cannot be told from follow-ups.
+    requests = [harness.submit(HISTORY + [index] * 40, max_tokens=100) for index in range(12)]
+    assert {placed(request)[1:] for request in requests[doubtful:]} == {("decode-0", "split")}
+
+
+def test_the_choices_of_a_follow_up_stay_together():
+    harness = harness_for("adaptive", *PAIR, "decode-1")
+    harness.report("decode-1", holds=HISTORY)
+    assert {placed(harness.submit(HISTORY + [1] * 40))[2] for _ in range(12)} == {"history"}
+
+
+def test_a_follow_up_finds_its_worker_after_a_reply_that_filled_no_block():
     harness = harness_for("adaptive", *PAIR, "decode-1")
     harness.report("prefill-0", holds=HISTORY)
     harness.report("decode-1", holds=HISTORY, streams=20)
-    assert placed(harness.submit([*HISTORY, 1], max_tokens=100)) == (*PAIR, "split")
+    assert route(harness.submit(HISTORY + [1] * 40, max_tokens=100)) == ("prefill-0", "decode-1")
+
+
+def test_the_decode_worker_keeps_a_conversation_whose_replies_are_long():
+    harness = harness_for("adaptive", *PAIR)
+    requests = [harness.submit([index] * 100, max_tokens=100) for index in range(4)]
+    assert {request.attempt.placement.spare_copy_on.name for request in requests} == {"prefill-0"}
+
+
+@pytest.mark.parametrize("policy", ["splitwise", "adaptive"])
+def test_the_order_of_joining_changes_no_role(policy):
+    harness = harness_for(policy, "decode-0", "decode-1")
+    for harness.now_s in range(100, 200):
+        harness.dispatcher.tick()
+    assert harness.dispatcher.books.role_changes == 0
+
+
+def test_many_requests_that_leave_unanswered_do_not_spoil_the_forecast():
+    harness = harness_for("adaptive")
+    for _ in range(8000):
+        harness.dispatcher.cancel(harness.submit())
+    for name in PAIR:
+        harness.join(name)
+    assert placed(harness.submit()) == (*PAIR, "split")
+
+
+def test_the_latency_of_small_transfers_does_not_keep_a_long_prompt_from_moving():
+    harness = harness_for("adaptive", *PAIR)
+    for _ in range(50):
+        harness.workers["decode-0"].record_fetch(tokens=8, waited_s=0.01)
+    harness.report("decode-0", streams=1)
+    assert placed(harness.submit(4000)) == (*PAIR, "split")
 
 
 def test_decode_helps_when_prefill_is_behind_and_not_before():
@@ -176,3 +226,15 @@ def test_a_deadline_counts_the_prompts_ahead_but_not_those_that_it_would_pass():
     harness.dispatcher.check_deadline(harness.request(1000, tenant=b"other"), 1, 0)
     with pytest.raises(Timeout, match="about 11 s and its timeout leaves 5 s"):
         harness.dispatcher.check_deadline(harness.request(1000), 5, 0)
+
+
+def test_a_deadline_is_not_refused_for_a_slow_spell_or_for_copies_of_one_prompt():
+    harness = harness_for("static", *PAIR)
+    harness.report("prefill-0", used_blocks=10_000)
+    for index in range(20):
+        harness.submit([*HISTORY, index])
+    for worker in harness.workers.values():
+        worker.pace = Pace(*(100 * price_s for price_s in PACE))
+    harness.dispatcher.check_deadline(harness.request(HISTORY), left_s=2, least_tokens=10)
+    with pytest.raises(Timeout, match=r"about 1\.7 s"):
+        harness.dispatcher.check_deadline(harness.request(HISTORY), left_s=1, least_tokens=10)

@@ -178,22 +178,20 @@ def test_with_a_pool_empty_the_other_serves_alone(tiny, policy, lost, left):
         assert (cluster.http("/ready")[0], cluster.state_of(left).borrowed) == (200, False)
 
 
-def test_a_hopeless_deadline_is_refused_before_any_work(cluster):
-    worker = cluster.dispatcher.ledger.workers["prefill-0"]
-    schedulers = [each.engine.scheduler for each in cluster.workers.values()]
-    paces = [scheduler.pace for scheduler in schedulers]
-    for scheduler in schedulers:
-        scheduler.pace = scheduler.pace._replace(step_s=10)
-    try:
-        eventually(lambda: all(w.pace.step_s == 10 for w in cluster.dispatcher.ledger.serving))
-        answered_tokens = worker.prompt_tokens
+def test_a_hopeless_deadline_is_refused_before_any_work(tiny):
+    with Cluster(tiny, 0, 0, 1) as cluster:
+        load, engine = (
+            cluster.dispatcher.ledger.workers["mixed-0"],
+            cluster.workers["mixed-0"].engine,
+        )
+        load.warm_up_pace = engine.scheduler.pace = engine.scheduler.pace._replace(step_s=10)
+        eventually(lambda: load.pace.step_s == 10)
         with pytest.raises(Timeout, match=r"refused, as it would take about 200 s .* leaves \d"):
             ask(cluster, [5], max_tokens=20, timeout=60)
-        assert worker.prompt_tokens == answered_tokens
-    finally:
-        for scheduler, pace in zip(schedulers, paces, strict=True):
-            scheduler.pace = pace
-    eventually(lambda: all(w.pace.step_s < 10 for w in cluster.dispatcher.ledger.serving))
+        assert load.prompt_tokens == 0
+        assert cluster.client.generate(
+            [5], max_tokens=20, timeout=60
+        ).token_ids  # It may stop early.
 
 
 def test_status_and_metrics_show_hits_and_routes(tiny):

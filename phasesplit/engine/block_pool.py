@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from itertools import islice
 
-_SPARE_SHARE = 1 / 16
+_SPARE_SHARE = 1 / 32
 """Of the pool, for blocks that another worker keeps too."""
 
 

@@ -95,6 +95,7 @@ def _build(
         "kv_layout": LAYOUT,
     }
     scheduler = Scheduler(blocks, step_tokens, MAX_SEQUENCES)
+    kernels.use_threads(count_threads())  # Neighbours may have started since.
     probe_tokens = _CPU_PROBE_TOKENS if on_cpu else step_tokens
     scheduler.pace = measure_pace(executor, config, blocks, min(probe_tokens, max_model_len - 2))
     return Engine(scheduler, executor, fingerprint, count_threads, vocabulary)

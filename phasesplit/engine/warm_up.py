@@ -14,7 +14,7 @@ from phasesplit.kernels.interface import KvShape
 from phasesplit.model.config import ModelConfig
 from phasesplit.model.decoder import Decoder
 
-_ROUNDS = 3
+_ROUNDS = 4
 _ENOUGH_S = 1.0
 
 
@@ -36,7 +36,8 @@ def measure_pace(executor: Executor, config: ModelConfig, blocks: int, tokens: i
     tokens = min(tokens, blocks * BLOCK_TOKENS - 1)
     prompts_s: list[float] = []
     steps_s: list[float] = []
-    while len(steps_s) < _ROUNDS and sum(prompts_s) < _ENOUGH_S:
+    # The first round may still compile something, or touch the weights for the first time.
+    while len(prompts_s) < _ROUNDS and sum(prompts_s[1:]) < _ENOUGH_S:
         scheduler = Scheduler(blocks_for(tokens + 1), tokens, 1)
         scheduler.admit(Job(0, [0] * tokens, [], Sampling(2, temperature=0)))
         prompts_s.append(_run_step(executor, scheduler))

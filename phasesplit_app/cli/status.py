@@ -24,7 +24,7 @@ def status(
     policy = f"{current.policy} policy"
     if current.ttft_s:
         policy += f" for {current.ttft_s:.3g} s to the first token"
-        policy += f" and {current.token_gap_s * 1e3:.3g} ms between tokens"
+        policy += f" and {current.token_gap_s:.3g} s between tokens"
     print(printable(f"{current.model}: {current.queued} queued, {policy}"))
     rows = []
     for worker in current.workers:

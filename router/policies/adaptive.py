@@ -6,6 +6,7 @@ is behind, streams are gathered on few workers, and the others are left free for
 
 from collections.abc import Callable, Sequence
 
+from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.pace import StepRules
 from router.ledger import Ledger, Objective, Role, WorkerLoad
 from router.placement import Demand, Placement, Reason, reason_for
@@ -13,6 +14,8 @@ from router.policies.forecast import Forecast
 
 _PROMPT_STEP_TTFT_SHARE = 1 / 8
 _TOO_CLOSE_TO_TELL = 1.2
+_SMALL_REPLY_SHARE = 1 / 8
+_SYSTEM_PROMPT_PARTINGS = 8
 
 
 def step_rules(objective: Objective) -> StepRules:
@@ -30,55 +33,60 @@ class _Choice:
         self._ledger, self._demand = ledger, demand
         self._prefillers, self._decoders = ledger.prefill_pool, ledger.decode_pool
         self._forecast = Forecast(ledger, demand, self._prefillers)
-        self._kept: WorkerLoad | None = None
 
     def place(self) -> Placement | None:
         forecast, holder = self._forecast, self._history_holder()
         prefill = self._best_prefill(self._prefillers, generates=False)
-        if holder and prefill and self._continues_history(holder, instead_of=prefill):
+        if holder and (prefill is None or self._continues_history(holder, instead_of=prefill)):
             return Placement(holder, holder, Reason.HISTORY)
         is_behind = prefill is None or forecast.is_behind(prefill)
-        if is_behind or any(each.borrowed_for for each in self._decoders):
-            self._kept = self._keep_for_streams()
-        helpers = [each for each in self._decoders if each is not self._kept] if is_behind else []
+        is_helping = is_behind or any(each.borrowed_for for each in self._decoders)
+        kept = self._keep_for_streams() if is_helping else None
+        helpers = [each for each in self._decoders if each is not kept] if is_behind else []
         if helper := self._best_prefill(helpers, generates=False):
             prefill = min(filter(None, (prefill, helper)), key=forecast.cost_s)
-        if prefill and self._demand.wants_one_token and prefill.role is not Role.DECODE:
-            return Placement(prefill, prefill, Reason.ONE_TOKEN)
-        if prefill and (placement := self._after_prefill(prefill, holder)):
-            return placement
+        if prefill and self._demand.wants_one_token:
+            if prefill.role is not Role.DECODE:
+                return Placement(prefill, prefill, Reason.ONE_TOKEN)
+            return self._placed(prefill, prefill)
+        if prefill and self._is_cut_off(prefill):
+            alone = self._best_prefill(self._decoders, generates=True)
+            return Placement(alone, alone, Reason.NO_LINK) if alone else None
+        if prefill and (decode := self._decoder_for(prefill, wanted=(holder, kept))):
+            return self._placed(prefill, decode)
         alone = self._best_prefill(self._ledger.serving, generates=True)
         return self._placed(alone, alone) if alone else None
 
-    def _after_prefill(self, prefill: WorkerLoad, holder: WorkerLoad | None) -> Placement | None:
+    def _is_cut_off(self, prefill: WorkerLoad) -> bool:
+        has_link = any(self._demand.can_move(prefill, each) for each in self._decoders)
+        return prefill.role is Role.PREFILL and bool(self._decoders) and not has_link
+
+    def _decoder_for(
+        self, prefill: WorkerLoad, wanted: Sequence[WorkerLoad | None]
+    ) -> WorkerLoad | None:
         demand, forecast = self._demand, self._forecast
-        others = [each for each in self._decoders if each is not prefill]
-        reachable = [each for each in others if demand.can_move(prefill, each)]
-        if others and not reachable and prefill.role is Role.PREFILL:
-            alone = self._best_prefill(others, generates=True)
-            return Placement(alone, alone, Reason.NO_LINK) if alone else None
         can_stay = demand.fits(prefill, generates=True)
-        if prefill.role is Role.MIXED:
+        pool = [each for each in self._decoders if each is not prefill]
+        pool = [each for each in pool if demand.can_move(prefill, each)]
+        if prefill.role is Role.MIXED and can_stay:
             # Moving KV from one mixed worker to another would keep no phase apart from the other.
-            reachable = [each for each in reachable if each.role is Role.DECODE or not can_stay]
-        if can_stay and demand.wants_one_token:
-            return self._placed(prefill, prefill)
-        if holder in reachable:
-            return self._placed(prefill, holder)
-        if decode := self._steady_decoder(prefill, reachable):
-            return self._placed(prefill, decode)
-        if not (prefill.load.streams and forecast.keeps_pace(prefill)):
-            borrowed = [
-                each for each in self._prefillers if each.borrowed_for and each is not prefill
-            ]
-            for decode in sorted(borrowed, key=_streams, reverse=True):
-                if demand.can_move(prefill, decode) and self._is_steady(decode):
-                    return self._placed(prefill, decode)
-        if can_stay and forecast.keeps_pace(prefill):
-            return self._placed(prefill, prefill)
-        # The objective is out of reach everywhere, so the shortest step will have to do.
-        decode = self._best([*reachable, prefill], forecast.step_s, generates=True)
-        return self._placed(prefill, decode) if decode else None
+            pool = [each for each in pool if each.role is Role.DECODE]
+        return (
+            next((each for each in wanted if each is prefill or each in pool), None)
+            or self._steady_decoder(prefill, pool)
+            or self._borrowed_decoder(prefill)
+            or (prefill if can_stay and forecast.keeps_pace(prefill) else None)
+            # The objective is out of reach everywhere, so the shortest step will have to do.
+            or self._best([*pool, prefill], forecast.step_s, generates=True)
+        )
+
+    def _borrowed_decoder(self, prefill: WorkerLoad) -> WorkerLoad | None:
+        """Rather than slow one more prefill worker with streams, join one that has some."""
+        if prefill.load.streams and self._forecast.keeps_pace(prefill):
+            return None
+        others = [each for each in self._prefillers if each.borrowed_for and each is not prefill]
+        others = [each for each in others if self._demand.can_move(prefill, each)]
+        return next(filter(self._is_steady, sorted(others, key=_streams, reverse=True)), None)
 
     def _best_prefill(self, pool: Sequence[WorkerLoad], generates: bool) -> WorkerLoad | None:
         forecast, cached = self._forecast, self._forecast.cached
@@ -104,8 +112,6 @@ class _Choice:
 
     def _steady_decoder(self, prefill: WorkerLoad, pool: list[WorkerLoad]) -> WorkerLoad | None:
         """One that will keep the gap from the second token on, with no prompts in the way."""
-        if self._kept in pool:
-            return self._kept
         ttft_s = self._forecast.ttft_s(prefill)
         pool = [each for each in pool if each.backlog_s <= ttft_s]
         best = self._best(pool, self._forecast.reply_s, generates=True)
@@ -119,22 +125,27 @@ class _Choice:
         return fits and forecast.keeps_pace(decode) and not forecast.is_link_too_slow(decode)
 
     def _history_holder(self) -> WorkerLoad | None:
-        """The worker that generated the turn before. A system prompt is on others too."""
-        cached = self._forecast.cached
-        most = max(cached.values(), default=0)
-        best = [worker for worker, tokens in cached.items() if tokens == most]
-        holders = [worker for worker in best if worker.role is not Role.PREFILL]
-        # If the reply filled no block, the worker that prefilled the turn has as much.
-        is_sole = len(best) == 1 or (len(holders) == 1 and not holders[0].load.streams)
-        if not holders or not is_sole or (holder := holders[0]).draining:
+        """The decode worker that has the turn before, and can take this one."""
+        forecast, tags = self._forecast, self._demand.tags
+        if not (tokens := max(forecast.cached.values(), default=0)):
             return None
-        can_take_it = self._demand.fits(holder, True) and self._forecast.keeps_pace(holder)
-        return holder if can_take_it else None
+        # A history is continued once or twice. Where prompts keep parting, it is a system prompt.
+        blocks = tokens // BLOCK_TOKENS
+        partings = self._ledger.partings.get(tags[blocks - 1], 0)
+        if partings and tokens <= self._most_on_prefillers():
+            return None
+        if partings >= _SYSTEM_PROMPT_PARTINGS and blocks < len(tags):
+            return None  # The prefill pool must learn it, or one worker would get every request.
+        holders = [each for each in self._decoders if forecast.cached.get(each) == tokens]
+        return self._best(list(filter(forecast.keeps_pace, holders)), forecast.cost_s, True)
 
     def _continues_history(self, holder: WorkerLoad, instead_of: WorkerLoad) -> bool:
-        cached = self._forecast.cached
-        saves_work = cached[holder] > cached.get(instead_of, 0)
+        saves_work = self._forecast.cached[holder] > self._most_on_prefillers(but=holder)
         return saves_work and self._forecast.is_new_part_small(holder, instead_of)
+
+    def _most_on_prefillers(self, but: WorkerLoad | None = None) -> int:
+        others = (each for each in self._prefillers if each is not but)
+        return max((self._forecast.cached.get(each, 0) for each in others), default=0)
 
     def _best(
         self, pool: Sequence[WorkerLoad], cost_s: Callable[[WorkerLoad], float], generates: bool
@@ -155,6 +166,8 @@ class _Choice:
         cached = self._forecast.cached
         # Two lasting copies of every prompt would halve the cluster's cache.
         spare = min(prefill, decode, key=lambda each: (cached.get(each, 0), -each.cache_turnover))
+        if self._forecast.reply_tokens > self._demand.known_tokens * _SMALL_REPLY_SHARE:
+            spare = prefill  # Only the decode worker will have the reply.
         reason = reason_for(self._ledger, prefill, decode)
         return Placement(prefill, decode, reason, None if prefill is decode else spare)
 

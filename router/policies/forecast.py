@@ -12,7 +12,7 @@ class Forecast:
         self.cached = ledger.cached_tokens(demand.tags)
         self._tokens = demand.known_tokens
         self._objective = ledger.objective
-        self._reply_tokens = min(ledger.reply_tokens, demand.total_tokens - demand.known_tokens)
+        self.reply_tokens = min(ledger.reply_tokens, demand.total_tokens - demand.known_tokens)
         # While a prompt waits, streams end as well as begin, so not all of them will overlap.
         wait_s = min([worker.backlog_s for worker in prefillers], default=0)
         reply_s = ledger.reply_tokens * ledger.objective.token_gap_s
@@ -26,8 +26,7 @@ class Forecast:
 
     def cost_s(self, worker: WorkerLoad) -> float:
         """Its own wait, plus the wait that its work adds to whatever comes next."""
-        work_s = worker.pace.prompt_s(self.cached.get(worker, 0), self._tokens)
-        return worker.backlog_s + 2 * work_s * worker.prompt_stretch
+        return worker.backlog_s + 2 * self.work_s(worker) * worker.prompt_stretch
 
     def step_s(self, worker: WorkerLoad) -> float:
         """Of the worker's streams and this one, with no prompt beside them."""
@@ -37,10 +36,10 @@ class Forecast:
         )
 
     def transfer_s(self, worker: WorkerLoad) -> float:
-        return (self._tokens - self.cached.get(worker, 0)) * worker.link_token_s
+        return worker.transfer_s(self._tokens - self.cached.get(worker, 0))
 
     def reply_s(self, worker: WorkerLoad) -> float:
-        return self.transfer_s(worker) + self._reply_tokens * self.step_s(worker)
+        return self.transfer_s(worker) + self.reply_tokens * self.step_s(worker)
 
     def keeps_pace(self, worker: WorkerLoad) -> bool:
         return self.step_s(worker) * worker.pace.jitter <= self._objective.token_gap_s

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from router.ledger import Ledger, Role, WorkerLoad
 
 WINDOW_S = 10.0
-"""The time over which demand is averaged, and the least between two moves."""
+"""The time over which demand is averaged."""
 
 _STAYS_BORROWED_SHARE = 0.8
 _BUSY_SHARE = 0.5
@@ -23,7 +23,7 @@ class Trends:
         self.new_prompt_s = 0.0
         """Prompt work that was placed since the last update."""
         self.steady_s = 0.0
-        """Since the start, or since the last move."""
+        """Since a worker last came, went or moved."""
         self._updated_s = now_s
 
     def update(self, ledger: Ledger, now_s: float) -> None:
@@ -34,6 +34,8 @@ class Trends:
         def moved(mean: float, latest: float) -> float:
             return mean + (latest - mean) * weight
 
+        if self.borrowed_share.keys() != set(workers):
+            self.steady_s = -passed_s
         self.borrowed_share = {
             worker: moved(self.borrowed_share.get(worker, 0), bool(worker.borrowed_for))
             for worker in workers
@@ -49,15 +51,15 @@ class Trends:
 
 
 def one_that_stays_borrowed(ledger: Ledger, trends: Trends) -> WorkerLoad | None:
-    for role in (Role.PREFILL, Role.DECODE):
-        pool = _pool(ledger.serving, role)
-        worker = max(pool, key=lambda each: trends.borrowed_share.get(each, 0), default=None)
-        if (
-            worker
-            and len(pool) > 1
-            and trends.borrowed_share.get(worker, 0) > _STAYS_BORROWED_SHARE
-        ):
-            return worker
+    def share(worker: WorkerLoad) -> float:
+        return trends.borrowed_share.get(worker, 0)
+
+    prefill, decode = (_pool(ledger.serving, role) for role in (Role.PREFILL, Role.DECODE))
+    for pool, other_pool in ((prefill, decode), (decode, prefill)):
+        # If both pools borrow, both are short, and a move would soon be undone.
+        is_one_way = max(map(share, other_pool), default=0) < 1 - _STAYS_BORROWED_SHARE
+        if len(pool) > 1 and is_one_way and max(map(share, pool)) > _STAYS_BORROWED_SHARE:
+            return max(pool, key=share)
     return None
 
 
@@ -69,7 +71,7 @@ def one_that_demand_calls_for(ledger: Ledger, trends: Trends) -> WorkerLoad | No
         pool, takers = _pool(workers, giver), len(_pool(workers, taker)) + shared
         if len(pool) < 2:
             continue
-        taker_use = needed[taker] / takers if takers else math.inf
+        taker_use = needed[taker] / max(takers, 1 / 2)
         giver_use = needed[giver] / (len(pool) - 1 + shared)
         if taker_use > _BUSY_SHARE and giver_use < taker_use * _CLEARLY_LESS:
             choose = min if taker is Role.PREFILL else max

@@ -31,8 +31,8 @@ def place(ledger: Ledger, demand: Demand) -> Placement | None:
     if prefill := first((Role.PREFILL, Role.MIXED, Role.DECODE), has_short_queue):
         if demand.wants_one_token:
             return Placement(prefill, prefill, Reason.ONE_TOKEN)
-        # What a mixed worker prefills stays there, as its batches are mixed in any case.
-        if prefill not in pools[Role.PREFILL] and demand.fits(prefill, generates=True):
+        # What is prefilled outside the prefill pool stays there, beside the other streams.
+        if prefill.role is not Role.PREFILL and demand.fits(prefill, generates=True):
             return _placed(ledger, prefill, prefill)
         order = (Role.DECODE, Role.MIXED, Role.PREFILL)
         if decode := first(order, lambda worker: demand.fits(worker, generates=True)):
