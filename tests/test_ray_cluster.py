@@ -121,6 +121,7 @@ def test_a_job_serves_scales_drains_survives_restarts_and_stops_gently(ray_clust
     keys = ("--api-key-file", tmp_path / "api", "--admin-key-file", tmp_path / "admin")
     serve = ("serve", tiny, "--port", 0, "--device", "cpu", "--dtype", "float32", *keys)
     serve += ("--worker-tls-cert", worker_cert, "--worker-tls-key", worker_key)
+    serve += ("--policy", "static")  # The default would send a repeated prompt back to its cache.
     patient = json.dumps({"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": "70"}})
     submit = ("--submission-id", "it", "--no-wait", "--runtime-env-json", patient)
     ray_cluster.job(

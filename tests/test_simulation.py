@@ -38,7 +38,7 @@ BUGS = {
         Dispatcher._send_job,
         "cache_scope=request.cache_scope",
         "cache_scope=b'one for all'",
-        "wrong tokens",
+        "wrong tokens|the ledger has another cache",
     ),
     "a repeated token": (
         Dispatcher._handle,

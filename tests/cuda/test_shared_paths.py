@@ -120,7 +120,8 @@ def test_no_kv_is_sent_before_the_device_has_stored_it(tiny):
         engine, device_runs = cluster.workers["prefill-0"].engine, threading.Event()
         engine.executor.runtime.compute.hold_until(device_runs)
         stream = cluster.client.stream(random_prompt(20), max_tokens=3, **GREEDY)
-        eventually(lambda: engine.executor._last_row_of)  # The whole step has been queued.
+        # Until the whole step has been queued. The warm-up has left a row there too.
+        eventually(lambda: any(each in engine.progress for each in engine.executor._last_row_of))
         run(asyncio.sleep(0))
         stored_while_held = [each.stored_tokens[:] for each in engine.progress.values()]
         device_runs.set()
