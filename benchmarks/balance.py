@@ -72,7 +72,7 @@ def main() -> None:
     parser.add_argument("--only", choices=["turns", "goodput"])
     parser.add_argument("--phase-requests", type=int, default=60)
     parser.add_argument("--scales", type=float, nargs=2, default=(1 / 16, 1 / 4))
-    parser.add_argument("--rates", type=float, nargs=2, default=(0.8, 3.5))
+    parser.add_argument("--rates", type=float, nargs=2, default=(0.9, 4))
     parser.add_argument("--ttft", default="3")
     parser.add_argument("--token-gap", default="0.15")
     arguments = parser.parse_args()
