@@ -8,7 +8,7 @@ import torch
 
 from phasesplit.core.errors import StartupError, first_line
 from phasesplit.engine.runtime import CudaRuntime, Runtime
-from phasesplit.engine.settings import KernelChoice
+from phasesplit.engine.settings import EngineSettings, KernelChoice, Quantization
 from phasesplit.kernels.interface import Kernels
 from phasesplit.kernels.reference import ReferenceKernels
 
@@ -20,11 +20,17 @@ class Backend(NamedTuple):
     runtime: Runtime
 
 
-def choose_backend(
-    device_name: str, choice: KernelChoice, dtype: torch.dtype, head_size: int
-) -> Backend:
-    device = _open_device(device_name)
-    tuned = choice != KernelChoice.REFERENCE
+def choose_backend(settings: EngineSettings, dtype: torch.dtype, head_size: int) -> Backend:
+    name = _device_name(settings.device)
+    tuned = settings.kernels != KernelChoice.REFERENCE
+    quantized = settings.quantization != Quantization.NONE
+    if quantized and not (tuned and name.startswith("cpu")):
+        raise StartupError(
+            f"--quantization {settings.quantization} runs only on the tuned CPU kernels, and this "
+            f"worker has {f'the device {name!r}' if tuned else '--kernels reference'}. "
+            "Leave it out, or pass --device cpu and --kernels auto."
+        )
+    device = _open_device(name)
     runtime = CudaRuntime(device, graphs=tuned) if device.type == "cuda" else Runtime(device)
     if not tuned:
         return Backend(ReferenceKernels(device, dtype), runtime)
@@ -33,17 +39,20 @@ def choose_backend(
     if device.type == "cpu":
         from phasesplit.kernels.cpu.backend import CpuKernels  # Only this path needs numba.
 
-        return Backend(CpuKernels(dtype), runtime)
+        return Backend(CpuKernels(dtype, quantized=quantized), runtime)
     raise StartupError(f"There are no tuned kernels for {device}. {_USE_REFERENCE}")
 
 
+def _device_name(asked: str) -> str:
+    if asked != "auto":
+        return asked
+    # A card that torch cannot use is a fault to report, not a reason to serve slowly.
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    has_card = any(Path("/dev").glob("nvidia[0-9]*")) and not is_hidden
+    return "cuda" if has_card or torch.cuda.is_available() else "cpu"
+
+
 def _open_device(name: str) -> torch.device:
-    if name == "auto":
-        # A card that torch cannot use is a fault to report, not a reason to serve slowly.
-        has_card = any(Path("/dev").glob("nvidia[0-9]*")) and os.environ.get(
-            "CUDA_VISIBLE_DEVICES"
-        ) not in ("", "-1")
-        name = "cuda" if has_card or torch.cuda.is_available() else "cpu"
     if name.startswith("cuda") and not torch.backends.cuda.is_built():
         raise StartupError(
             f"torch {torch.__version__} was built without CUDA. "

@@ -23,6 +23,7 @@ from phasesplit.engine.guides import Guides
 from phasesplit.engine.progress import Progress
 from phasesplit.engine.scheduler import Scheduler
 from phasesplit.engine.sequence import Sequence, Step
+from phasesplit.engine.settings import Quantization
 from phasesplit.engine.staging import Staging
 from phasesplit.engine.watchdog import Watchdog
 
@@ -54,7 +55,9 @@ class Engine:
 
     def describe(self) -> str:
         kernels, tokens = self.executor.kernels, self.scheduler.pool.total_blocks * BLOCK_TOKENS
-        return f"{self.fingerprint['dtype']} on {kernels.device}, with KV for {tokens:,} tokens"
+        dtype, quantization = self.fingerprint["dtype"], self.fingerprint["quantization"]
+        weights = dtype if quantization == Quantization.NONE else quantization
+        return f"{weights} on {kernels.device}, with KV for {tokens:,} tokens"
 
     def admit(self, job: Job) -> Sequence | None:
         sequence = self.scheduler.admit(job)

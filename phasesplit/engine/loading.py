@@ -34,7 +34,7 @@ def load_engine(model: str, settings: EngineSettings, backend: Backend | None = 
     folder = source.locate(model)
     config = read_config(folder)
     dtype = getattr(torch, settings.dtype_for(config))
-    backend = backend or choose_backend(settings.device, settings.kernels, dtype, config.head_size)
+    backend = backend or choose_backend(settings, dtype, config.head_size)
     try:
         return _build(model, folder, config, settings, backend)
     except torch.OutOfMemoryError:
@@ -91,6 +91,7 @@ def _build(
         **config.fingerprint(),
         "weights": weights.digest(),
         "dtype": str(settings.dtype_for(config)),
+        "quantization": str(settings.quantization),
         "max_model_len": str(max_model_len),
         "kv_layout": LAYOUT,
     }

@@ -74,8 +74,10 @@ def kernel_results(
         config.head_size,
         2 * config.kv_heads * config.head_size,
     )
-    matrix = kernels.pack(random(80, hidden), None)
-    yield "matrix product", expose(kernels.linear(activations(hidden), matrix))
+    weight, inputs = random(80, hidden), random(len(batch.token_ids), hidden)
+    weight[:, ::16] = inputs[:, ::16] = 127 / 32  # With this as the largest, 8 bits are exact too.
+    inputs = kernels.adopt(inputs.to(kernels.activation_dtype))
+    yield "matrix product", expose(kernels.linear(inputs, kernels.pack(weight, None)))
     gain = kernels.adopt(random(hidden))
     normed, total = kernels.add_norm(
         activations(hidden), activations(hidden), gain, config.norm_eps

@@ -18,6 +18,11 @@ class Dtype(StrEnum):
     FLOAT32 = "float32"
 
 
+class Quantization(StrEnum):
+    NONE = "none"
+    INT8 = "int8"
+
+
 class LoadFormat(StrEnum):
     AUTO = "auto"
     DUMMY = "dummy"
@@ -33,6 +38,7 @@ class EngineSettings:
     device: str = "auto"
     """Or any name that torch knows."""
     dtype: Dtype = Dtype.AUTO
+    quantization: Quantization = Quantization.NONE
     kernels: KernelChoice = KernelChoice.AUTO
     load_format: LoadFormat = LoadFormat.AUTO
     max_model_len: int | None = None
@@ -49,6 +55,8 @@ class EngineSettings:
         return Dtype.FLOAT16 if config.stored_dtype == Dtype.FLOAT16 else Dtype.BFLOAT16
 
     def weights_bytes(self, config: ModelConfig) -> int:
+        if self.quantization == Quantization.INT8:
+            return config.parameters * 17 // 16  # Each 64 weights have a scale of 4 bytes.
         return config.parameters * (4 if self.dtype_for(config) == Dtype.FLOAT32 else 2)
 
     def context_tokens(self, config: ModelConfig) -> int:

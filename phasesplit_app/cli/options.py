@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from phasesplit.engine.settings import Dtype, EngineSettings, KernelChoice, LoadFormat
+from phasesplit.engine.settings import Dtype, EngineSettings, KernelChoice, LoadFormat, Quantization
 from phasesplit_app.cli.groups import Group
 from router.ledger import Objective
 from router.policies import PolicyName
@@ -28,6 +28,9 @@ def _engine_settings(
         str, _engine(help="auto, cpu or cuda. With reference kernels, any torch device.")
     ] = "auto",
     dtype: Annotated[Dtype, _engine(help="For weights and KV. auto is 16 bits.")] = Dtype.AUTO,
+    quantization: Annotated[
+        Quantization, _engine(help="int8 halves the weights as they load. For CPUs only.")
+    ] = Quantization.NONE,
     kernels: Annotated[
         KernelChoice, _engine(help="reference is plain torch, and slower.")
     ] = KernelChoice.AUTO,
@@ -58,7 +61,7 @@ def _engine_settings(
     ] = None,
 ) -> EngineSettings:
     return EngineSettings(
-        device, dtype, kernels, load_format, max_model_len, kv_cache_tokens, step_tokens, threads
+        device, dtype, quantization, kernels, load_format, max_model_len, kv_cache_tokens, step_tokens, threads
     )
 
 

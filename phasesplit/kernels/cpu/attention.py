@@ -4,28 +4,18 @@ import numba
 import numpy as np
 
 from phasesplit.core.blocks import BLOCK_TOKENS
-from phasesplit.kernels.cpu.jit import Floats, Ints, Pointer, Stored, kernel, parallel_kernel
+from phasesplit.kernels.cpu.jit import Floats, Ints, Stored, kernel, parallel_kernel
 from phasesplit.kernels.cpu.primitives import LANES, at, exp, largest_of, total_of
-from phasesplit.kernels.cpu.tile import TILE_ROWS, accumulate_plain, multiply_packed
+from phasesplit.kernels.cpu.tile import TILE_ROWS, PagedProduct, PlainProduct, as_function
 
 _PREFETCH_BLOCKS = 2
+_multiply_paged = as_function(lambda _: PagedProduct)
+_accumulate = as_function(lambda _: PlainProduct)
 
 
 @kernel
 def _oldest(position: int, window: int) -> int:
     return max(position + 1 - window, 0) if window else 0
-
-
-@kernel
-def _score(
-    queries: Pointer, size: int, rows: int, keys: Stored, table: Ints, scores: Floats
-) -> None:
-    """Multiply a tile of queries by every key in the table's blocks."""
-    steps, block_size = keys.shape[1], size * BLOCK_TOKENS
-    for index, block in enumerate(table):
-        ahead = (table[min(index + _PREFETCH_BLOCKS, len(table) - 1)] - block) * block_size
-        out, panel = at(scores, index * BLOCK_TOKENS), at(keys, block * block_size)
-        multiply_packed(out, scores.shape[1], queries, size, rows, panel, 1, steps, ahead)
 
 
 @kernel
@@ -55,7 +45,7 @@ def _mix(weights: Floats, rows: int, length: int, values: Stored, table: Ints, o
     for index, block in enumerate(table):
         ahead = (table[min(index + _PREFETCH_BLOCKS, len(table) - 1)] - block) * block_size
         first = index * BLOCK_TOKENS
-        accumulate_plain(
+        _accumulate(
             at(out, 0),
             size,
             at(weights, first),
@@ -70,7 +60,7 @@ def _mix(weights: Floats, rows: int, length: int, values: Stored, table: Ints, o
 
 @kernel
 def attend(
-    queries: Floats,
+    queries: Stored,
     keys: Stored,
     values: Stored,
     query_starts: Ints,
@@ -102,8 +92,17 @@ def attend(
                 origin = skipped * BLOCK_TOKENS
                 length = positions[(first_row + rows - 1) // group] + 1 - origin
                 table = block_tables[sequence, skipped : skipped - (-length // BLOCK_TOKENS)]
-                tile_queries = at(queries, (head * tokens * group + first_row) * size)
-                _score(tile_queries, size, rows, keys[head], table, scores)
+                _multiply_paged(
+                    at(scores, 0),
+                    scores.shape[1],
+                    at(queries, (head * tokens * group + first_row) * size),
+                    size,
+                    rows,
+                    at(keys[head], 0),
+                    len(table),
+                    keys.shape[2],
+                    at(table, 0),
+                )
                 for row in range(rows):
                     position = positions[(first_row + row) // group]
                     start, end = _oldest(position, window) - origin, position + 1 - origin
@@ -119,7 +118,7 @@ def attend(
 
 @parallel_kernel
 def attend_in_parallel(
-    queries: Floats,
+    queries: Stored,
     keys: Stored,
     values: Stored,
     query_starts: Ints,

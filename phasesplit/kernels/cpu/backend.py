@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from phasesplit.kernels.cpu import attention, linear, pointwise
+from phasesplit.kernels.cpu import attention, int8, linear, pointwise
 from phasesplit.kernels.cpu.cache import CpuCache
 from phasesplit.kernels.cpu.jit import HAS_BF16_DOT
-from phasesplit.kernels.cpu.linear import PackedMatrix, Packer
+from phasesplit.kernels.cpu.packing import PackedMatrix, Packer
 from phasesplit.kernels.cpu.primitives import LANES
 from phasesplit.kernels.interface import Batch, KvShape
 
@@ -18,12 +18,15 @@ Array = NDArray[Any]
 
 
 class CpuKernels:
-    def __init__(self, dtype: torch.dtype, bf16_dot: bool = HAS_BF16_DOT) -> None:
+    def __init__(
+        self, dtype: torch.dtype, bf16_dot: bool = HAS_BF16_DOT, quantized: bool = False
+    ) -> None:
         self.device = torch.device("cpu")
         self.dtype = dtype
         self.activation_dtype = torch.float32
         self._bf16_dot = bf16_dot and dtype == torch.bfloat16
-        self._packer = Packer(dtype)
+        self._quantized = quantized
+        self._packer = Packer(dtype, quantized)
         self._threads = 1
 
     def use_threads(self, threads: int) -> None:
@@ -47,7 +50,8 @@ class CpuKernels:
         return CpuCache(shape, blocks)
 
     def embed(self, token_ids: Array, table: PackedMatrix) -> Array:
-        return linear.unpack_rows(token_ids, table.panels, table.inputs)
+        unpack_rows = int8.unpack_rows if self._quantized else linear.unpack_rows
+        return unpack_rows(token_ids, table.panels, table.inputs)
 
     def take_rows(self, x: Array, rows: Array) -> Array:
         return x.take(rows, axis=0)
@@ -55,7 +59,9 @@ class CpuKernels:
     def linear(self, x: Array, matrix: PackedMatrix) -> Array:
         if matrix.padded_inputs != matrix.inputs:
             x = np.pad(x, ((0, 0), (0, matrix.padded_inputs - matrix.inputs)))
-        if self._bf16_dot:
+        if self._quantized:
+            x = int8.quantize(x)
+        elif self._bf16_dot:
             x = linear.round_to_bfloat16(x)
         out = np.empty((len(x), len(matrix.panels) * LANES), np.float32)
         if self._threads == 1:
@@ -82,9 +88,11 @@ class CpuKernels:
     def rotate_and_store(
         self, qkv: Array, rope: Array, batch: Batch[Array], cache: CpuCache, layer: int
     ) -> Array:
-        return pointwise.rotate_and_store(
-            qkv, rope, batch.positions, batch.slots, cache.keys[layer], cache.values[layer]
-        )
+        keys, values, size = cache.keys[layer], cache.values[layer], rope.shape[1]
+        shape = (len(keys), len(qkv), qkv.shape[1] // (len(keys) * size) - 2, size)
+        queries = np.empty(shape, np.uint16 if self._bf16_dot else np.float32)
+        pointwise.rotate_and_store(qkv, rope, batch.positions, batch.slots, keys, values, queries)
+        return queries
 
     def attend(
         self, queries: Array, batch: Batch[Array], cache: CpuCache, layer: int, window: int = 0

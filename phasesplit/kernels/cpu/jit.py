@@ -26,6 +26,7 @@ _features = numba.config.CPU_FEATURES
 _FEATURES = (codegen.get_host_cpu_features() if _features is None else _features).split(",")
 HAS_AVX512 = "+avx512f" in _FEATURES
 HAS_BF16_DOT = "+avx512bf16" in _FEATURES
+HAS_INT8_DOT = "+avx512vnni" in _FEATURES
 
 # numba notices a change to a kernel's own file, but not to the files that it draws code from.
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))

@@ -43,14 +43,17 @@ def _rotate(source: Pointer, cos: Pointer, sin: Pointer, pairs: int, target: Poi
 
 @kernel
 def rotate_and_store(
-    qkv: Floats, rope: Floats, positions: Ints, slots: Ints, keys: Stored, values: Stored
-) -> Floats:
-    """Return the queries as [KV heads, tokens, group, head size], the order attention reads."""
-    tokens, width = qkv.shape
-    kv_heads, size = len(keys), rope.shape[1]
-    heads = width // size - 2 * kv_heads
-    group, pairs = heads // kv_heads, size // 2
-    queries = np.empty((kv_heads, tokens, group, size), np.float32)
+    qkv: Floats,
+    rope: Floats,
+    positions: Ints,
+    slots: Ints,
+    keys: Stored,
+    values: Stored,
+    queries: Stored,
+) -> None:
+    """The queries go out as [KV heads, tokens, group, head size], the order attention reads."""
+    kv_heads, tokens, group, size = queries.shape
+    width, heads, pairs = qkv.shape[1], kv_heads * group, size // 2
     rows = np.empty((tokens, 2 * kv_heads * size), keys.dtype)
     for token in range(tokens):
         cos, sin = at(rope, positions[token] * size), at(rope, positions[token] * size + pairs)
@@ -65,4 +68,3 @@ def rotate_and_store(
         for index in range(kv_heads * size):
             put(value, index, source[index])
     copy_rows(keys.view(np.uint32), values.view(np.uint32), slots, rows.view(np.uint32), True)
-    return queries

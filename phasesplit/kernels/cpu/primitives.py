@@ -13,7 +13,7 @@ from phasesplit.kernels.cpu.jit import intrinsic, kernel
 LANES = 16
 """Every vector has 16 floats. LLVM splits it into as many registers as the processor needs."""
 F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
-VECTOR = ir.VectorType(F32, LANES)
+VECTOR, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
 
 def lanes_of(element: Any, like: Any) -> Any:
@@ -31,10 +31,16 @@ def load_vector(builder: Any, pointer: Any, element: Any) -> Any:
     return builder.load(builder.bitcast(pointer, vector.as_pointer()), align=1, typ=vector)
 
 
-def splat(builder: Any, scalar: Any) -> Any:
-    empty = ir.VectorType(scalar.type, LANES)(ir.Undefined)
-    first = builder.insert_element(empty, scalar, I32(0))
-    return builder.shuffle_vector(first, empty, ir.VectorType(I32, LANES)(None))
+def load_splat(builder: Any, pointer: Any, element: Any) -> Any:
+    scalar = builder.load(builder.bitcast(pointer, element.as_pointer()), align=1, typ=element)
+    empty = ir.VectorType(element, LANES)(ir.Undefined)
+    return builder.shuffle_vector(builder.insert_element(empty, scalar, I32(0)), empty, WORDS(None))
+
+
+def prefetch(builder: Any, pointer: Any) -> None:
+    """Start to read a line into the second-level cache. Any address is safe."""
+    address = builder.bitcast(pointer, cgutils.voidptr_t)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
 
 
 def emit_widen(builder: Any, value: Any, stored: Any) -> Any:
@@ -137,7 +143,7 @@ def _fold(
                 include(lanes, load_vector(builder, builder.gep(data, [index]), F32))
             vector = builder.load(lanes)
             for half in (8, 4, 2, 1):
-                order = ir.VectorType(I32, LANES)([lane ^ half for lane in range(LANES)])
+                order = WORDS([lane ^ half for lane in range(LANES)])
                 vector = combine(builder, vector, builder.shuffle_vector(vector, vector, order))
             total = cgutils.alloca_once_value(builder, builder.extract_element(vector, I32(0)))
             with cgutils.for_range_slice(builder, whole, length, I64(1)) as (index, _):

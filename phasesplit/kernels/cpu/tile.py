@@ -19,15 +19,16 @@ from phasesplit.kernels.cpu.primitives import (
     I64,
     LANES,
     VECTOR,
+    WORDS,
     call,
     emit_widen,
+    load_splat,
     load_vector,
-    splat,
+    prefetch,
 )
 
 TILE_ROWS = 6
 TILE_PANELS = 4
-_WORDS = ir.VectorType(I32, LANES)
 
 
 def emit_bf16_dot(builder: Any, total: Any, a_pairs: Any, b_pairs: Any) -> Any:
@@ -35,11 +36,13 @@ def emit_bf16_dot(builder: Any, total: Any, a_pairs: Any, b_pairs: Any) -> Any:
 
 
 @dataclass
-class _Product:
-    """Emits one call. The fields from `out` on are the call's arguments, as LLVM values."""
+class Product:
+    """Emits out = A B. B is [panels, steps, 16] in 32-bit words: one depth, or two 16-bit ones.
+
+    The fields from `out` on are the call's arguments, as LLVM values.
+    """
 
     builder: Any
-    packed: bool
     a_type: Any
     b_type: Any
     out: Any
@@ -50,11 +53,12 @@ class _Product:
     b: Any
     panels: Any
     steps: Any
-    prefetch_ahead: Any
+    onward: Any
+    """How many elements on lies the part of B that is needed next."""
 
     @property
     def depth_per_step(self) -> int:
-        return 32 // int(self.b_type.bitwidth) if self.packed else 1
+        return 32 // int(self.b_type.bitwidth)
 
     def emit(self) -> None:
         builder = self.builder
@@ -83,9 +87,8 @@ class _Product:
     def _step(self, step: Any, panels: list[Any], sums: list[list[Any]]) -> None:
         builder = self.builder
         sources = [self._b(step, panel) for panel in panels]
-        for source in sources:
-            ahead = builder.bitcast(builder.gep(source, [self.prefetch_ahead]), cgutils.voidptr_t)
-            call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(2), I32(1))
+        for panel in panels:
+            prefetch(builder, self._later_b(step, panel))
         # bfloat16 rows are the request for the instruction that takes two depths at once.
         paired = self.a_type == types.uint16
         for part in range(1 if paired else self.depth_per_step):
@@ -93,12 +96,9 @@ class _Product:
                 load_vector(builder, source, I32) if paired else self._widened(source, part)
                 for source in sources
             ]
-            depth = builder.add(builder.mul(step, I64(self.depth_per_step)), I64(part))
+            depth = self._offset(step, I64(self.depth_per_step), I64(part))
             for row, sum_row in enumerate(sums):
-                element = I32 if paired else F32
-                pointer = builder.gep(self.a, [self._offset(I64(row), self.a_stride, depth)])
-                pointer = builder.bitcast(pointer, element.as_pointer())
-                factor = splat(builder, builder.load(pointer, align=1, typ=element))
+                factor = load_splat(builder, self._a(row, depth), I32 if paired else F32)
                 for column, total in zip(columns, sum_row, strict=True):
                     old = builder.load(total)
                     if paired:
@@ -113,31 +113,64 @@ class _Product:
             element = F32 if self.b_type == types.float32 else ir.IntType(16)
             return emit_widen(builder, load_vector(builder, source, element), self.b_type)
         pairs = load_vector(builder, source, I32)
-        halves = builder.lshr(pairs, _WORDS(16)) if part else pairs
+        halves = builder.lshr(pairs, WORDS(16)) if part else pairs
         halves = builder.trunc(halves, ir.VectorType(ir.IntType(16), LANES))
         return emit_widen(builder, halves, self.b_type)
 
+    def _a(self, row: int, depth: Any) -> Any:
+        return self.builder.gep(self.a, [self._offset(I64(row), self.a_stride, depth)])
+
     def _b(self, step: Any, panel: Any) -> Any:
-        if self.packed:
-            vector = self._offset(panel, self.steps, step)
-        else:
-            vector = self._offset(step, self.panels, panel)
-        offset = self.builder.mul(vector, I64(LANES * self.depth_per_step))
-        return self.builder.gep(self.b, [offset])
+        return self._b_vector(self._offset(panel, self.steps, step))
+
+    def _later_b(self, step: Any, panel: Any) -> Any:
+        return self.builder.gep(self._b(step, panel), [self.onward])
+
+    def _b_vector(self, index: Any) -> Any:
+        return self.builder.gep(self.b, [self.builder.mul(index, I64(LANES * self.depth_per_step))])
 
     def _out(self, row: int, panel: Any) -> Any:
         offset = self._offset(I64(row), self.out_stride, self.builder.mul(panel, I64(LANES)))
         return self.builder.bitcast(self.builder.gep(self.out, [offset]), VECTOR.as_pointer())
 
     def _first_sum(self, out: Any) -> Any:
-        start = VECTOR(None) if self.packed else load_vector(self.builder, out, F32)
-        return cgutils.alloca_once_value(self.builder, start)
+        return cgutils.alloca_once_value(self.builder, VECTOR(None))
 
     def _offset(self, major: Any, stride: Any, minor: Any) -> Any:
         return self.builder.add(self.builder.mul(major, stride), minor)
 
 
-def _product(packed: bool) -> Callable[..., None]:
+class PagedProduct(Product):
+    """The panels are scattered over B, and `onward` points at a table of their places."""
+
+    def _b(self, step: Any, panel: Any) -> Any:
+        place = self.builder.load(self.builder.gep(self.onward, [panel]))
+        return super()._b(step, self.builder.sext(place, I64))
+
+    def _later_b(self, step: Any, panel: Any) -> Any:
+        builder = self.builder
+        later = builder.add(panel, I64(TILE_PANELS))
+        exists = builder.icmp_signed("<", later, self.panels)
+        return self._b(step, builder.select(exists, later, panel))
+
+
+class PlainProduct(Product):
+    """out += A B, where B is [steps, panels, 16]: an ordinary row-major matrix."""
+
+    @property
+    def depth_per_step(self) -> int:
+        return 1
+
+    def _b(self, step: Any, panel: Any) -> Any:
+        return self._b_vector(self._offset(step, self.panels, panel))
+
+    def _first_sum(self, out: Any) -> Any:
+        return cgutils.alloca_once_value(self.builder, load_vector(self.builder, out, F32))
+
+
+def as_function(kind_for: Callable[[Any], type[Product]]) -> Callable[..., None]:
+    """Make a product callable from kernels. Its kind may depend on the type of B's elements."""
+
     def definition(
         typing: Any,
         out: Any,
@@ -148,18 +181,12 @@ def _product(packed: bool) -> Callable[..., None]:
         b: Any,
         panels: Any,
         steps: Any,
-        prefetch_ahead: Any,
+        onward: Any,
     ) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            _Product(builder, packed, a.dtype, b.dtype, *args).emit()
+            kind_for(b.dtype)(builder, a.dtype, b.dtype, *args).emit()
 
         size = types.int64
-        return types.void(out, size, a, size, size, b, size, size, size), emit
+        return types.void(out, size, a, size, size, b, size, size, onward), emit
 
     return jit.intrinsic(definition)
-
-
-multiply_packed = _product(packed=True)
-"""out = A B. B is [panels, steps, 16] in 32-bit words, each one depth or two 16-bit ones."""
-accumulate_plain = _product(packed=False)
-"""out += A B. B is [steps, panels, 16]: an ordinary row-major matrix."""

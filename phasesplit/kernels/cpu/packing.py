@@ -1,0 +1,69 @@
+"""Puts weights into the panels that the products read."""
+
+import contextlib
+import mmap
+from dataclasses import dataclass
+
+import torch
+from torch.nn import functional
+
+from phasesplit.kernels.cpu import int8
+from phasesplit.kernels.cpu.jit import Floats, Stored, as_stored
+from phasesplit.kernels.cpu.primitives import LANES
+
+_REGION_BYTES = 256 << 20
+# A few at a time, so that a large matrix is never copied whole in float32.
+_QUANTIZED_PANELS = 64
+
+
+@dataclass(frozen=True, slots=True)
+class PackedMatrix:
+    panels: Stored
+    """[outputs / 16, steps, the step's 32-bit words, the depths in a word], padded with zeros."""
+    outputs: int
+    inputs: int
+    padded_inputs: int
+    bias: Floats | None
+
+
+class Packer:
+    """Lays matrices end to end in huge pages, since every step reads them all."""
+
+    def __init__(self, dtype: torch.dtype, quantized: bool) -> None:
+        self._quantized = quantized
+        self._dtype = torch.uint8 if quantized else dtype
+        self._unused = torch.empty(0, dtype=self._dtype)
+
+    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None) -> PackedMatrix:
+        outputs, inputs = weight.shape
+        depths = int8.GROUP if self._quantized else 4 // self._dtype.itemsize
+        if outputs % LANES or inputs % depths:
+            weight = functional.pad(weight, (0, -inputs % depths, 0, -outputs % LANES))
+        if self._quantized:
+            panels = self._quantize(weight)
+        else:
+            source = weight.unflatten(1, (-1, depths)).unflatten(0, (-1, LANES)).transpose(1, 2)
+            panels = as_stored(self._allocate(source.shape).copy_(source))
+        offsets = None if bias is None else bias.to(torch.float32, copy=True).numpy()
+        return PackedMatrix(panels, outputs, inputs, weight.shape[1], offsets)
+
+    def _quantize(self, weight: torch.Tensor) -> Stored:
+        outputs, inputs = weight.shape
+        shape = (outputs // LANES, inputs // int8.GROUP, int8.WEIGHT_WORDS * LANES, 4)
+        panels = self._allocate(torch.Size(shape))
+        parts = weight.split(_QUANTIZED_PANELS * LANES)
+        for target, rows in zip(panels.split(_QUANTIZED_PANELS), parts, strict=True):
+            target.numpy()[:] = int8.as_panels(rows.float().contiguous().numpy())
+        return panels.numpy()
+
+    def _allocate(self, shape: torch.Size) -> torch.Tensor:
+        elements = shape.numel()
+        if elements > len(self._unused):
+            size_bytes = max(_REGION_BYTES, elements * self._dtype.itemsize)
+            region = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
+            if hasattr(mmap, "MADV_HUGEPAGE"):
+                with contextlib.suppress(OSError):  # Some kernels are built without them.
+                    region.madvise(mmap.MADV_HUGEPAGE)
+            self._unused = torch.frombuffer(region, dtype=self._dtype)
+        taken, self._unused = self._unused[:elements], self._unused[elements:]
+        return taken.view(shape)
