@@ -1,6 +1,9 @@
 """Turns text and conversations into token ids."""
 
-from collections.abc import Sequence
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,14 +32,29 @@ def check_message_count(count: int) -> None:
         raise InvalidRequest(f"There are {count} messages. Send 1 to {MAX_MESSAGES}.")
 
 
+@contextmanager
+def _torch_hidden() -> Iterator[None]:
+    """transformers imports torch if it can, at a cost of seconds and hundreds of megabytes."""
+    if "torch" in sys.modules:
+        yield
+        return
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["torch"]
+
+
 class PromptEncoder:
     """Safe to call from several threads, and tokenizing releases the GIL."""
 
     def __init__(self, folder: Path) -> None:
-        from transformers import AutoTokenizer  # Takes seconds, and not every model has one.
-
         try:
-            self._templates = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            with _torch_hidden():
+                from transformers import AutoTokenizer  # Slow, and not every model has one.
+
+                self._templates = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self.tokenizer: Tokenizer = self._templates.backend_tokenizer
         except Exception as error:  # transformers and tokenizers raise many kinds, even this one.
             cause = " ".join(str(error).split())[:300]

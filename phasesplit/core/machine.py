@@ -75,11 +75,16 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 16 << 20)
 
 
+def collect_rarely() -> None:
+    """At the usual threshold, collecting garbage takes a fifth of the time of a large import."""
+    gc.set_threshold(20_000)
+
+
 def tune_for_many_streams() -> None:
     """For a process that has finished its imports, and will handle a message for every token."""
     # A full collection would pause every stream.
     gc.freeze()
-    gc.set_threshold(20_000)
+    collect_rarely()
     if len(allowed_cpus()) == 1 and hasattr(os, "SCHED_BATCH"):
         # Or gRPC's thread would interrupt the event loop for each message, only to await the GIL.
         for thread in psutil.Process().threads():

@@ -15,7 +15,7 @@ import ray
 
 from phasesplit import Reply
 from phasesplit.core.errors import InvalidRequest, Unavailable
-from phasesplit.core.machine import tune_for_many_streams
+from phasesplit.core.machine import collect_rarely, tune_for_many_streams
 from phasesplit.rpc.channels import join_address
 from phasesplit_app.cluster.launch import Launch
 from phasesplit_app.cluster.seats import Seat
@@ -41,6 +41,7 @@ class RouterView:
 class _Actor:
     def __init__(self, launch: Launch) -> None:
         configure_logging()
+        collect_rarely()
         self._launch = launch
         if launch.hub_token:
             os.environ["HF_TOKEN"] = launch.hub_token

@@ -11,7 +11,7 @@ from phasesplit.kernels.cpu import attention, int8, linear, pointwise
 from phasesplit.kernels.cpu.cache import CpuCache
 from phasesplit.kernels.cpu.jit import HAS_BF16_DOT
 from phasesplit.kernels.cpu.packing import PackedMatrix, Packer
-from phasesplit.kernels.cpu.primitives import LANES
+from phasesplit.kernels.cpu.tile import TILE_COLUMNS
 from phasesplit.kernels.interface import Batch, KvShape
 
 Array = NDArray[Any]
@@ -51,7 +51,7 @@ class CpuKernels:
 
     def embed(self, token_ids: Array, table: PackedMatrix) -> Array:
         unpack_rows = int8.unpack_rows if self._quantized else linear.unpack_rows
-        return unpack_rows(token_ids, table.panels, table.inputs)
+        return unpack_rows(token_ids, table.strips, table.inputs)
 
     def take_rows(self, x: Array, rows: Array) -> Array:
         return x.take(rows, axis=0)
@@ -63,12 +63,12 @@ class CpuKernels:
             x = int8.quantize(x)
         elif self._bf16_dot:
             x = linear.round_to_bfloat16(x)
-        out = np.empty((len(x), len(matrix.panels) * LANES), np.float32)
+        out = np.empty((len(x), len(matrix.strips) * TILE_COLUMNS), np.float32)
         if self._threads == 1:
-            linear.multiply(x, matrix.panels, out, 0, 1)
+            linear.multiply(x, matrix.strips, out, 0, 1)
         else:
-            linear.multiply_in_parallel(x, matrix.panels, out, self._threads)
-        if matrix.outputs % LANES:
+            linear.multiply_in_parallel(x, matrix.strips, out, self._threads)
+        if matrix.outputs % TILE_COLUMNS:
             out = np.ascontiguousarray(out[:, : matrix.outputs])
         if matrix.bias is not None:
             out += matrix.bias

@@ -4,6 +4,7 @@ One scale for a whole row of inputs would be lost to the few huge activations th
 have. No scale depends on another row, so results are still the same bits in any batch.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ from phasesplit.kernels.cpu.primitives import (
     load_vector,
     prefetch,
 )
-from phasesplit.kernels.cpu.tile import Product
+from phasesplit.kernels.cpu.tile import TILE_COLUMNS, Product
 
 GROUP = 64
 _QUADS = GROUP // 4
@@ -64,12 +65,12 @@ def quantize(x: Floats) -> Ints:
     return out
 
 
-def as_panels(weight: Floats) -> Bytes:
-    """Return [outputs / 16, groups, the group's words for 16 outputs, 4]."""
-    words = quantize(weight).view(np.uint8).reshape(len(weight) // LANES, LANES, -1, _INPUT_WORDS, 4)
-    words[..., :_QUADS, :] += _WEIGHT_OFFSET
-    panels = words[..., :WEIGHT_WORDS, :].transpose(0, 2, 3, 1, 4)
-    return panels.reshape(len(panels), -1, WEIGHT_WORDS * LANES, 4)
+def as_strips(weight: Floats) -> Bytes:
+    """Return [outputs / 64, the words of a row, 64 outputs, 4]."""
+    words = quantize(weight).view(np.uint8).reshape(len(weight), -1, _INPUT_WORDS, 4)
+    words[:, :, :_QUADS] += _WEIGHT_OFFSET
+    strips = words[:, :, :WEIGHT_WORDS].reshape(len(weight) // TILE_COLUMNS, TILE_COLUMNS, -1, 4)
+    return strips.transpose(0, 2, 1, 3)
 
 
 @kernel
@@ -77,11 +78,11 @@ def unpack_rows(row_ids: Ints, weights: Bytes, inputs: int) -> Floats:
     out = np.empty((len(row_ids), inputs), np.float32)
     scales = weights.view(np.float32)
     for index, row in enumerate(row_ids):
-        panel, lane = row // LANES, row % LANES
+        strip, lane = divmod(row, TILE_COLUMNS)
         for column in range(inputs):
-            group, place = column // GROUP, column % GROUP
-            number = weights[panel, group, place // 4 * LANES + lane, place % 4]
-            scale = scales[panel, group, _QUADS * LANES + lane, 0]
+            first_word = column // GROUP * WEIGHT_WORDS
+            number = weights[strip, first_word + column % GROUP // 4, lane, column % 4]
+            scale = scales[strip, first_word + _QUADS, lane, 0]
             out[index, column] = (np.int32(number) - _WEIGHT_OFFSET) * scale
     return out
 
@@ -104,8 +105,12 @@ def _emit_dot(builder: Any, total: Any, unsigned: Any, signed: Any) -> Any:
     return total
 
 
+@dataclass
 class Int8Product(Product):
     """A step is one group, summed exactly in integers and then scaled."""
+
+    def __post_init__(self) -> None:
+        self.steps = self.builder.udiv(self.steps, I64(WEIGHT_WORDS))
 
     def _step(self, step: Any, panels: list[Any], sums: list[list[Any]]) -> None:
         builder = self.builder
@@ -114,13 +119,9 @@ class Int8Product(Product):
             place = self._offset(step, I64(_INPUT_WORDS), word)
             return load_splat(builder, self._a(row, place), element)
 
-        def weights(panel: Any, word: Any) -> Any:
-            group = self._offset(panel, self.steps, step)
-            return self._b_vector(self._offset(group, I64(WEIGHT_WORDS), word))
-
         def columns(word: Any, element: Any) -> list[Any]:
-            sources = [weights(panel, word) for panel in panels]
-            for source in sources:
+            sources = [self._b(self._offset(step, I64(WEIGHT_WORDS), word), each) for each in panels]
+            for source in sources if self._prefetches(sums) else ():
                 prefetch(builder, builder.gep(source, [self.onward]))
             return [load_vector(builder, source, element) for source in sources]
 

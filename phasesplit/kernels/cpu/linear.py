@@ -1,4 +1,4 @@
-"""Matrix products against weights that were packed into panels when they were loaded."""
+"""Matrix products against weights that were packed into strips when they were loaded."""
 
 import numba
 import numpy as np
@@ -6,8 +6,8 @@ from numba import types
 
 from phasesplit.kernels.cpu.int8 import Int8Product
 from phasesplit.kernels.cpu.jit import Floats, Ints, Stored, kernel, parallel_kernel
-from phasesplit.kernels.cpu.primitives import LANES, at, put, widen
-from phasesplit.kernels.cpu.tile import TILE_PANELS, TILE_ROWS, Product, as_function
+from phasesplit.kernels.cpu.primitives import at, put, widen
+from phasesplit.kernels.cpu.tile import TILE_COLUMNS, TILE_PANELS, TILE_ROWS, Product, as_function
 
 # The rows that stay in cache while the weights pass by once.
 _BLOCK_ROWS = 16 * TILE_ROWS
@@ -18,24 +18,22 @@ _multiply_tile = as_function(lambda weight: Int8Product if weight == types.uint8
 def multiply(x: Stored, weights: Stored, out: Floats, part: int, parts: int) -> None:
     """Compute one of `parts` shares of the columns of out = x W."""
     rows, inputs = x.shape
-    panels, steps = weights.shape[:2]
-    outputs, panel_size = panels * LANES, weights.size // panels
-    groups = -(-panels // TILE_PANELS)
+    strips, steps, _, depths = weights.shape
+    outputs, strip_size = strips * TILE_COLUMNS, steps * TILE_COLUMNS * depths
     for block in range(0, rows, _BLOCK_ROWS):
         block_end = min(block + _BLOCK_ROWS, rows)
-        for group in range(groups * part // parts, groups * (part + 1) // parts):
-            panel = group * TILE_PANELS
+        for strip in range(strips * part // parts, strips * (part + 1) // parts):
             for row in range(block, block_end, TILE_ROWS):
                 _multiply_tile(
-                    at(out, row * outputs + panel * LANES),
+                    at(out, row * outputs + strip * TILE_COLUMNS),
                     outputs,
                     at(x, row * inputs),
                     inputs,
                     min(TILE_ROWS, block_end - row),
-                    at(weights, panel * panel_size),
-                    min(TILE_PANELS, panels - panel),
+                    at(weights, strip * strip_size),
+                    TILE_PANELS,
                     steps,
-                    TILE_PANELS * panel_size,
+                    strip_size,
                 )
 
 
@@ -61,6 +59,6 @@ def unpack_rows(row_ids: Ints, weights: Stored, inputs: int) -> Floats:
     depths = weights.shape[3]
     for index, row in enumerate(row_ids):
         for column in range(inputs):
-            stored = weights[row // LANES, column // depths, row % LANES, column % depths]
+            stored = weights[row // TILE_COLUMNS, column // depths, row % TILE_COLUMNS, column % depths]
             out[index, column] = widen(stored)
     return out

@@ -1,4 +1,4 @@
-"""Puts weights into the panels that the products read."""
+"""Puts weights into strips of 64 outputs, so that a product reads them from end to end."""
 
 import contextlib
 import mmap
@@ -9,17 +9,17 @@ from torch.nn import functional
 
 from phasesplit.kernels.cpu import int8
 from phasesplit.kernels.cpu.jit import Floats, Stored, as_stored
-from phasesplit.kernels.cpu.primitives import LANES
+from phasesplit.kernels.cpu.tile import TILE_COLUMNS
 
 _REGION_BYTES = 256 << 20
 # A few at a time, so that a large matrix is never copied whole in float32.
-_QUANTIZED_PANELS = 64
+_QUANTIZED_STRIPS = 16
 
 
 @dataclass(frozen=True, slots=True)
 class PackedMatrix:
-    panels: Stored
-    """[outputs / 16, steps, the step's 32-bit words, the depths in a word], padded with zeros."""
+    strips: Stored
+    """[outputs / 64, steps, 64, the depths in a 32-bit word], padded with zeros."""
     outputs: int
     inputs: int
     padded_inputs: int
@@ -37,24 +37,25 @@ class Packer:
     def pack(self, weight: torch.Tensor, bias: torch.Tensor | None) -> PackedMatrix:
         outputs, inputs = weight.shape
         depths = int8.GROUP if self._quantized else 4 // self._dtype.itemsize
-        if outputs % LANES or inputs % depths:
-            weight = functional.pad(weight, (0, -inputs % depths, 0, -outputs % LANES))
+        if any(padding := (0, -inputs % depths, 0, -outputs % TILE_COLUMNS)):
+            weight = functional.pad(weight, padding)
         if self._quantized:
-            panels = self._quantize(weight)
+            strips = self._quantize(weight)
         else:
-            source = weight.unflatten(1, (-1, depths)).unflatten(0, (-1, LANES)).transpose(1, 2)
-            panels = as_stored(self._allocate(source.shape).copy_(source))
+            source = weight.reshape(-1, TILE_COLUMNS, weight.shape[1] // depths, depths)
+            source = source.transpose(1, 2)
+            strips = as_stored(self._allocate(source.shape).copy_(source))
         offsets = None if bias is None else bias.to(torch.float32, copy=True).numpy()
-        return PackedMatrix(panels, outputs, inputs, weight.shape[1], offsets)
+        return PackedMatrix(strips, outputs, inputs, weight.shape[1], offsets)
 
     def _quantize(self, weight: torch.Tensor) -> Stored:
         outputs, inputs = weight.shape
-        shape = (outputs // LANES, inputs // int8.GROUP, int8.WEIGHT_WORDS * LANES, 4)
-        panels = self._allocate(torch.Size(shape))
-        parts = weight.split(_QUANTIZED_PANELS * LANES)
-        for target, rows in zip(panels.split(_QUANTIZED_PANELS), parts, strict=True):
-            target.numpy()[:] = int8.as_panels(rows.float().contiguous().numpy())
-        return panels.numpy()
+        shape = (outputs // TILE_COLUMNS, inputs // int8.GROUP * int8.WEIGHT_WORDS, TILE_COLUMNS, 4)
+        strips = self._allocate(torch.Size(shape))
+        parts = weight.split(_QUANTIZED_STRIPS * TILE_COLUMNS)
+        for target, rows in zip(strips.split(_QUANTIZED_STRIPS), parts, strict=True):
+            target.numpy()[:] = int8.as_strips(rows.float().contiguous().numpy())
+        return strips.numpy()
 
     def _allocate(self, shape: torch.Size) -> torch.Tensor:
         elements = shape.numel()

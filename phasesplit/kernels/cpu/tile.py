@@ -29,6 +29,8 @@ from phasesplit.kernels.cpu.primitives import (
 
 TILE_ROWS = 6
 TILE_PANELS = 4
+TILE_COLUMNS = TILE_PANELS * LANES
+_MEMORY_BOUND_ROWS = 4
 
 
 def emit_bf16_dot(builder: Any, total: Any, a_pairs: Any, b_pairs: Any) -> Any:
@@ -37,7 +39,7 @@ def emit_bf16_dot(builder: Any, total: Any, a_pairs: Any, b_pairs: Any) -> Any:
 
 @dataclass
 class Product:
-    """Emits out = A B. B is [panels, steps, 16] in 32-bit words: one depth, or two 16-bit ones.
+    """Emits out = A B. B is [steps, panels, 16] in 32-bit words: one depth, or two 16-bit ones.
 
     The fields from `out` on are the call's arguments, as LLVM values.
     """
@@ -87,7 +89,7 @@ class Product:
     def _step(self, step: Any, panels: list[Any], sums: list[list[Any]]) -> None:
         builder = self.builder
         sources = [self._b(step, panel) for panel in panels]
-        for panel in panels:
+        for panel in panels if self._prefetches(sums) else ():
             prefetch(builder, self._later_b(step, panel))
         # bfloat16 rows are the request for the instruction that takes two depths at once.
         paired = self.a_type == types.uint16
@@ -107,6 +109,10 @@ class Product:
                         new = call(builder, "llvm.fmuladd.v16f32", VECTOR, factor, column, old)
                     builder.store(new, total)
 
+    def _prefetches(self, sums: list[list[Any]]) -> bool:
+        """A tile with little to compute reads straight on, which the processor does best alone."""
+        return len(sums) > _MEMORY_BOUND_ROWS or len(sums[0]) < TILE_PANELS
+
     def _widened(self, source: Any, part: int) -> Any:
         builder = self.builder
         if self.depth_per_step == 1:
@@ -121,7 +127,7 @@ class Product:
         return self.builder.gep(self.a, [self._offset(I64(row), self.a_stride, depth)])
 
     def _b(self, step: Any, panel: Any) -> Any:
-        return self._b_vector(self._offset(panel, self.steps, step))
+        return self._b_vector(self._offset(step, self.panels, panel))
 
     def _later_b(self, step: Any, panel: Any) -> Any:
         return self.builder.gep(self._b(step, panel), [self.onward])
@@ -141,11 +147,14 @@ class Product:
 
 
 class PagedProduct(Product):
-    """The panels are scattered over B, and `onward` points at a table of their places."""
+    """B is [places, steps, 16], and `onward` points at a table with the place of each panel."""
+
+    def _prefetches(self, sums: list[list[Any]]) -> bool:
+        return True
 
     def _b(self, step: Any, panel: Any) -> Any:
         place = self.builder.load(self.builder.gep(self.onward, [panel]))
-        return super()._b(step, self.builder.sext(place, I64))
+        return self._b_vector(self._offset(self.builder.sext(place, I64), self.steps, step))
 
     def _later_b(self, step: Any, panel: Any) -> Any:
         builder = self.builder
@@ -155,14 +164,14 @@ class PagedProduct(Product):
 
 
 class PlainProduct(Product):
-    """out += A B, where B is [steps, panels, 16]: an ordinary row-major matrix."""
+    """out += A B, where B is an ordinary row-major matrix."""
 
     @property
     def depth_per_step(self) -> int:
         return 1
 
-    def _b(self, step: Any, panel: Any) -> Any:
-        return self._b_vector(self._offset(step, self.panels, panel))
+    def _prefetches(self, sums: list[list[Any]]) -> bool:
+        return True
 
     def _first_sum(self, out: Any) -> Any:
         return cgutils.alloca_once_value(self.builder, load_vector(self.builder, out, F32))
