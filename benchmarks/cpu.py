@@ -1,79 +1,21 @@
-"""`make bench`: the engine on one core beside its peers, KV transfer, and a worker's memory."""
+"""`make bench`: the rate of KV transfer, and a worker's memory."""
 
 import argparse
 import asyncio
 import os
 import tempfile
-from collections import defaultdict
-from pathlib import Path
 from statistics import median
 
 from benchmarks.processes import FIXED_SPLIT, peak_bytes, running
 from benchmarks.transfer import HandOff, grpc_bytes_per_s, linked, tcp_bytes_per_s
 from phasesplit import AsyncClient
-from phasesplit.engine.settings import WORKER_OVERHEAD_BYTES, Dtype, EngineSettings
+from phasesplit.engine.settings import WORKER_OVERHEAD_BYTES
 from phasesplit.model import source
 from phasesplit.model.config import read_config
 from phasesplit.rpc.kv_frames import FRAME_BYTES
 
 _ON_CPU = ("--device", "cpu", "--dtype", "bfloat16")
-_STEPS = 32
 _POOL_TOKENS = 8192
-
-
-def compare_engines(model: str, rounds: int) -> None:
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    from benchmarks import llama_cpp
-    from benchmarks.engines import Contender, Phasesplit, Transformers
-    from phasesplit.engine.loading import load_engine
-
-    program = llama_cpp.build("llama-batched-bench")
-    cpus = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {max(cpus)})  # Threads and processes started from here inherit it.
-    torch.set_num_threads(1)
-    ours = Phasesplit(load_engine(model, EngineSettings("cpu", Dtype.BFLOAT16, threads=1)))
-    rates: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    with tempfile.TemporaryDirectory() as scratch:
-        weights = Path(scratch, "model.gguf")
-        llama_cpp.write_gguf(model, weights)
-        contenders: dict[str, Contender] = {
-            "phasesplit": ours,
-            "llama.cpp, flash attention": llama_cpp.LlamaCpp(program, weights, True),
-            "llama.cpp, plain attention": llama_cpp.LlamaCpp(program, weights, False),
-            "transformers": Transformers(
-                AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)
-            ),
-        }
-        for contender in contenders.values():
-            contender.seconds(1, 32, 2)
-        # In turns, so that a slow spell of the machine falls on all of them.
-        for _ in range(rounds):
-            for name, contender in contenders.items():
-                prefill_s, decode_s = contender.seconds(1, 512, _STEPS)
-                rates[name]["prefill 512"].append(512 / prefill_s)
-                rates[name]["decode, 1 stream"].append(_STEPS / decode_s)
-                _, decode_s = contender.seconds(16, 64, _STEPS)
-                rates[name]["decode, 16 streams"].append(16 * _STEPS / decode_s)
-    ours.close()
-    os.sched_setaffinity(0, cpus)
-    _print_rates(rates)
-
-
-def _print_rates(rates: dict[str, dict[str, list[float]]]) -> None:
-    measures = list(rates["phasesplit"])
-    print(f"\n| Tokens/s on one core: median (range) | {' | '.join(measures)} |\n|---|---|---|---|")
-    for name, own in rates.items():
-        cells = (f"{median(own[m]):.1f} ({min(own[m]):.0f}-{max(own[m]):.0f})" for m in measures)
-        print(f"| {name} | {' | '.join(cells)} |")
-    for peer in ("llama.cpp", "transformers"):
-        ratios = (
-            median(rates["phasesplit"][measure])
-            / max(median(own[measure]) for name, own in rates.items() if name.startswith(peer))
-            for measure in measures
-        )
-        print(f"| phasesplit / best {peer} | {' | '.join(f'{each:.2f}' for each in ratios)} |")
 
 
 def compare_transfer(model: str, rounds: int) -> None:
@@ -140,14 +82,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=["engine", "transfer", "memory"])
+    parser.add_argument("--only", choices=["transfer", "memory"])
     arguments = parser.parse_args()
     if arguments.only in (None, "transfer"):
         compare_transfer(arguments.model, arguments.rounds)
     if arguments.only in (None, "memory"):
         measure_memory(arguments.model)
-    if arguments.only in (None, "engine"):
-        compare_engines(arguments.model, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -2,13 +2,18 @@
 
 import asyncio
 import time
-from typing import Any, Protocol
+from array import array
+from collections.abc import Coroutine
+from typing import Any, Protocol, TypeVar
 
 import torch
 
+from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.events import Ended, Job, Token
 from phasesplit.core.sampling import Sampling
 from phasesplit.engine.engine import Engine
+
+Answer = TypeVar("Answer")
 
 
 class Contender(Protocol):
@@ -25,15 +30,32 @@ class Phasesplit:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self.peak_kv_tokens = 0
         self._runner = asyncio.Runner()
         self._running = self._runner.get_loop().create_task(engine.run())
 
     def seconds(self, streams: int, prompt_tokens: int, steps: int) -> tuple[float, float]:
-        timing = self._runner.get_loop().create_task(self._time(streams, prompt_tokens, steps))
-        self._runner.run(asyncio.wait([timing, self._running], return_when="FIRST_COMPLETED"))
+        return self._run(self._time(streams, prompt_tokens, steps))
+
+    def logprobs(self, prompt: list[int]) -> list[float]:
+        """Of each token but the first."""
+
+        async def score() -> list[float]:
+            assert self._engine.admit(Job(0, prompt, [], Sampling(1, prompt_logprobs=0)))
+            while True:
+                for event in (await self._engine.next_report(1)).events:
+                    if isinstance(event, Token):
+                        await self._clear()
+                        return array("f", event.sampled.prompt_scores).tolist()
+
+        return self._run(score())
+
+    def _run(self, work: Coroutine[Any, Any, Answer]) -> Answer:
+        task = self._runner.get_loop().create_task(work)
+        self._runner.run(asyncio.wait([task, self._running], return_when="FIRST_COMPLETED"))
         if self._running.done():
             self._running.result()  # The engine ends only by raising.
-        return timing.result()
+        return task.result()
 
     async def _time(self, streams: int, prompt_tokens: int, steps: int) -> tuple[float, float]:
         engine = self._engine
@@ -48,10 +70,14 @@ class Phasesplit:
                 assert not isinstance(event, Ended) or len(times_s) > steps
                 if isinstance(event, Token) and event.attempt_id == streams - 1:
                     times_s.append(time.perf_counter())
-        engine.cancel_all()
-        while engine.scheduler.sequences or engine.scheduler.events:
-            await engine.next_report(1)
+        self.peak_kv_tokens = engine.scheduler.pool.used_blocks * BLOCK_TOKENS
+        await self._clear()
         return times_s[0] - began_s, times_s[steps] - times_s[0]
+
+    async def _clear(self) -> None:
+        self._engine.cancel_all()
+        while self._engine.scheduler.sequences or self._engine.scheduler.events:
+            await self._engine.next_report(1)
 
     def close(self) -> None:
         self._runner.close()

@@ -1,81 +1,113 @@
-"""`make bench-goodput`: one sweep each for split, unsplit and llama.cpp, in one report."""
+"""Whole servers on every core: the rate that each carries within an objective."""
 
-import argparse
-import socket
 import subprocess
-import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
-from urllib.request import urlopen
+from statistics import median
 
-from benchmarks import llama_cpp
-from benchmarks.processes import COMMAND, FIXED_SPLIT, running
-from phasesplit.core.machine import usable_cores
+from benchmarks import servers
+from benchmarks.processes import COMMAND
+from benchmarks.tables import spread, table
+from benchmarks.trials import Trials, strain
+from phasesplit_app.loadtest.objective import Objective
+from phasesplit_app.loadtest.records import Run
+from phasesplit_app.loadtest.result import as_json
+from phasesplit_app.loadtest.workload import Workload
 
-_WORKLOAD = "--preset conversation --prompt-scale 0.25 --output-scale 0.25 --ttft 2 --token-gap 0.1"
-_SLOTS, _SLOT_TOKENS, _CHUNK_TOKENS = 16, 4096, "32"
-
-
-@contextmanager
-def _phasesplit(model: str, *flags: str) -> Iterator[str]:
-    with running("serve", model, "--device", "cpu", "--no-log-requests", *flags) as server:
-        yield f"grpc://{server.grpc}"
-
-
-@contextmanager
-def _llama_server(model: str) -> Iterator[str]:
-    program = llama_cpp.build("llama-server")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    with tempfile.TemporaryDirectory() as scratch:
-        llama_cpp.write_gguf(model, weights := Path(scratch, "model.gguf"))
-        flags = f"--port {port} -t {usable_cores()} -np {_SLOTS} -c {_SLOTS * _SLOT_TOKENS}".split()
-        flags += ["-b", _CHUNK_TOKENS, "-fa", "on", "--alias", model, "--offline", "--log-disable"]
-        with subprocess.Popen([program, "-m", weights, *flags]) as server:
-            try:
-                for _ in range(120):
-                    with suppress(OSError), urlopen(f"http://127.0.0.1:{port}/health"):
-                        break
-                    time.sleep(0.5)
-                yield f"http://127.0.0.1:{port}/v1"
-            finally:
-                server.terminate()
+_TTFT_S, _GAP_S = 2, 0.1
+AIMS = Objective(_TTFT_S, _GAP_S)
+_PROBE_REQUESTS, _PROBE_RATE = 25, 1.0
+_REPEATS = 3
+_LATENCIES = ("TTFT p90, s", "Gap p99, ms")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", required=True)
-    parser.add_argument("--requests", default="60")
-    parser.add_argument("--rate", default="1")
-    parser.add_argument("--folder", type=Path, default=Path("build/goodput"))
-    arguments = parser.parse_args()
-    model, folder = arguments.model, arguments.folder
-    unsplit = ("--prefill", "0", "--decode", "0", "--mixed", "2", "--step-tokens", _CHUNK_TOKENS)
-    servers = {
-        "split": _phasesplit(model, *FIXED_SPLIT),
-        "unsplit": _phasesplit(model, *unsplit, "--policy", "static"),
-        "llama.cpp": _llama_server(model),
-    }
-    folder.mkdir(parents=True, exist_ok=True)
-    load = [
-        *_WORKLOAD.split(),
-        "--sweep",
-        "--requests",
-        arguments.requests,
-        "--rate",
-        arguments.rate,
-    ]
-    saved = {label: folder / f"{label}.json" for label in servers}
-    for label, server in servers.items():
-        if not saved[label].exists():  # Delete a result to measure it again.
-            with server as target:
-                flags = ("--label", label, "--json", saved[label])
-                subprocess.run([*COMMAND, "loadtest", target, *load, *flags], check=False)
-    report = [*COMMAND, "report", *saved.values(), "--output", folder / "report.html"]
-    subprocess.run(report, check=True)
+def compare_servers(model: str, workload: Workload, folder: Path) -> str:
+    log = folder / "servers.log"
+    probed = [_best_setting(each, workload, folder) for each in servers.peers(model, log)]
+    peers = [trials for _, trials in sorted(probed, key=lambda pair: pair[0])]
+    for looser in (1, 2, 4, 8):
+        aims = Objective(_TTFT_S * looser, _GAP_S * looser)
+        if goodputs := _peer_goodputs(peers, aims):
+            break
+    else:
+        return "No peer met the objective at any rate, however it was loosened."
+    peer_rate, every = max(goodputs.values()), []
+    for server in servers.ours(model, aims, log):
+        every.append(trials := Trials(server, server.settings[0], workload, folder))
+        is_default, is_fixed = len(every) == 1, "static" in trials.flags
+        with trials.session():
+            trials.runs_at(peer_rate)
+            guess = peer_rate * (1 if is_fixed else 1.8)
+            goodputs[trials] = trials.goodput(aims, guess, _REPEATS if is_default else 1)
+    every += peers
+    _write_report(every, aims, folder)
+    rows = [["Server", "Goodput, requests/s", "Over the best peer", *_LATENCIES, "Settings"]]
+    for trials in every:
+        figures = [f"under {peer_rate:g}", "", "", ""]
+        if rate := goodputs.get(trials):
+            figures = [f"{rate:g}", f"{rate / peer_rate:.2f}", *_latencies(trials.runs_at(rate))]
+        rows.append([trials.server.name, *figures, f"`{trials.flags}`"])
+    alike = [[f"At {peer_rate:g} requests/s", *_LATENCIES]]
+    alike += [[each.server.name, *_latencies(each.runs_at(peer_rate, 0))] for each in every]
+    note = "" if aims == AIMS else "No peer met the usual objective, so it was loosened for all. "
+    return (
+        f"{note}The objective is {aims.ttft_s:g} s and {aims.token_gap_s:g} s, for "
+        f"{len(workload.items)} requests of {workload.name}.\n\n{table(rows)}\n\n{table(alike)}"
+    )
 
 
-if __name__ == "__main__":
-    main()
+def start_up(model: str, folder: Path) -> str:
+    """The first start of each warms its caches, and is not counted."""
+    log = folder / "servers.log"
+    times_s: dict[str, list[float]] = {}
+    for server, starts in (
+        (servers.ours(model, AIMS, log)[0], 4),
+        (servers.peers(model, log)[0], 2),
+    ):
+        for _ in range(starts):
+            began_s = time.monotonic()
+            with server.start(server.settings[0]):
+                times_s.setdefault(server.name, []).append(time.monotonic() - began_s)
+    own, peer = (each[1:] for each in times_s.values())
+    return (
+        f"Ready in {spread(own, 1)} s, and vLLM in {spread(peer, 1)} s: "
+        f"{median(own) / median(peer):.2f} of its time."
+    )
+
+
+def _best_setting(server: servers.Server, workload: Workload, folder: Path) -> tuple[float, Trials]:
+    probe, strains = workload.repeated_to(_PROBE_REQUESTS), {}
+    for flags in server.settings:
+        with Trials(server, flags, probe, folder).session() as trials:
+            strains[flags] = strain(trials.median_at(_PROBE_RATE, AIMS), AIMS)
+    flags = min(strains, key=strains.__getitem__)
+    return strains[flags], Trials(server, flags, workload, folder)
+
+
+def _peer_goodputs(peers: list[Trials], aims: Objective) -> dict[Trials, float]:
+    """Low rates take the longest, so a peer that misses at a better one's rate is left there."""
+    goodputs: dict[Trials, float] = {}
+    for trials in peers:
+        best = max(goodputs.values(), default=0)
+        with trials.session():
+            if best and strain(trials.median_at(best, aims), aims) > 1:
+                continue
+            if rate := trials.goodput(aims, best or _PROBE_RATE, _REPEATS):
+                goodputs[trials] = rate
+    return goodputs
+
+
+def _latencies(runs: list[Run]) -> list[str]:
+    if not runs:
+        return ["not run", ""]
+    _, ttfts, gaps = zip(*map(AIMS.checks, runs), strict=True)
+    ttfts_s, gaps_ms = [each.measured for each in ttfts], [each.measured * 1e3 for each in gaps]
+    return [spread(ttfts_s, 2), spread(gaps_ms)]
+
+
+def _write_report(every: list[Trials], aims: Objective, folder: Path) -> None:
+    paths = [folder / f"sweep {index}.json" for index in range(len(every))]
+    for path, trials in zip(paths, every, strict=True):
+        path.write_bytes(as_json(trials.as_sweep(aims)))
+    report = [*COMMAND, "report", *paths, "--output", folder / "report.html"]
+    subprocess.run(report, check=True, capture_output=True)

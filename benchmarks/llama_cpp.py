@@ -1,4 +1,4 @@
-"""llama.cpp as a peer: built natively from source, on the same weights in BF16."""
+"""llama.cpp as a peer: built natively from source, on the same weights."""
 
 import json
 import subprocess
@@ -7,7 +7,7 @@ import tarfile
 from pathlib import Path
 
 import gguf
-import torch
+import xxhash
 from safetensors.torch import load_file
 
 from phasesplit.core.machine import cache_folder, usable_cores
@@ -39,9 +39,18 @@ def build(target: str) -> Path:
     return program
 
 
-def write_gguf(model: str, path: Path) -> None:
-    """The model's tokenizer must be a byte-level BPE, as SmolLM2's is."""
+def weights(model: str, kind: str = "BF16") -> Path:
+    """Convert the model, once. Its tokenizer must be a byte-level BPE, as SmolLM2's is."""
     folder = source.locate(model)
+    path = cache_folder("peers") / f"{xxhash.xxh32_hexdigest(bytes(folder.resolve()))}-{kind}.gguf"
+    if not path.exists():
+        _write_gguf(model, folder, unfinished := path.with_suffix(".part"), kind)
+        unfinished.rename(path)
+    return path
+
+
+def _write_gguf(model: str, folder: Path, path: Path, kind: str) -> None:
+    stored_as = gguf.GGMLQuantizationType[kind]
     config = read_config(folder)
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_vocab_size(config.vocab_size)
@@ -67,8 +76,8 @@ def write_gguf(model: str, path: Path) -> None:
             if tensor.ndim == 1:
                 writer.add_tensor(renamed, tensor.float().numpy())
             else:
-                raw = tensor.bfloat16().view(torch.uint8).numpy()
-                writer.add_tensor(renamed, raw, raw_dtype=gguf.GGMLQuantizationType.BF16)
+                raw = gguf.quantize(tensor.float().numpy(), stored_as)
+                writer.add_tensor(renamed, raw, raw_dtype=stored_as)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -96,7 +105,8 @@ class LlamaCpp:
     def seconds(self, streams: int, prompt_tokens: int, steps: int) -> tuple[float, float]:
         context = streams * (prompt_tokens + steps + 256)
         sizes = f"-c {context} -npl {streams} -npp {prompt_tokens} -ntg {steps}".split()
-        command = [*self._command, *sizes, "--output-format", "jsonl"]
+        # The prompt is computed once and copied to each stream, which leaves decoding the same.
+        command = [*self._command, *sizes, "-pps", "--output-format", "jsonl"]
         output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         result = json.loads(output[output.index("{") :].splitlines()[0])
         return result["t_pp"], result["t_tg"]

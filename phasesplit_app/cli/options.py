@@ -61,7 +61,15 @@ def _engine_settings(
     ] = None,
 ) -> EngineSettings:
     return EngineSettings(
-        device, dtype, quantization, kernels, load_format, max_model_len, kv_cache_tokens, step_tokens, threads
+        device,
+        dtype,
+        quantization,
+        kernels,
+        load_format,
+        max_model_len,
+        kv_cache_tokens,
+        step_tokens,
+        threads,
     )
 
 

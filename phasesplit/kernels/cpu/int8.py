@@ -120,7 +120,9 @@ class Int8Product(Product):
             return load_splat(builder, self._a(row, place), element)
 
         def columns(word: Any, element: Any) -> list[Any]:
-            sources = [self._b(self._offset(step, I64(WEIGHT_WORDS), word), each) for each in panels]
+            sources = [
+                self._b(self._offset(step, I64(WEIGHT_WORDS), word), each) for each in panels
+            ]
             for source in sources if self._prefetches(sums) else ():
                 prefetch(builder, builder.gep(source, [self.onward]))
             return [load_vector(builder, source, element) for source in sources]

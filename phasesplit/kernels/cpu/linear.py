@@ -59,6 +59,8 @@ def unpack_rows(row_ids: Ints, weights: Stored, inputs: int) -> Floats:
     depths = weights.shape[3]
     for index, row in enumerate(row_ids):
         for column in range(inputs):
-            stored = weights[row // TILE_COLUMNS, column // depths, row % TILE_COLUMNS, column % depths]
+            stored = weights[
+                row // TILE_COLUMNS, column // depths, row % TILE_COLUMNS, column % depths
+            ]
             out[index, column] = widen(stored)
     return out

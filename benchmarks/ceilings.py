@@ -1,0 +1,46 @@
+"""What one core can do at best: bytes read from memory, and bfloat16 arithmetic."""
+
+import timeit
+
+import numba
+import numpy as np
+import torch
+
+from phasesplit.kernels.cpu.backend import CpuKernels
+
+_MEMORY_BYTES = 1 << 30
+_LINE_WORDS = 8
+
+
+@numba.njit(nogil=True)
+def _touch_every_line(streams: np.ndarray) -> int:
+    total = 0
+    for word in range(0, streams.shape[1], _LINE_WORDS):
+        for stream in range(len(streams)):
+            total += streams[stream, word]
+    return total
+
+
+def read_bytes_per_s() -> float:
+    """The best of several numbers of streams, since one alone leaves the memory idle at times."""
+    memory = np.ones(_MEMORY_BYTES // 8, np.int64)  # NumPy asks for huge pages.
+    rates = []
+    for count in (1, 2, 3, 4, 6, 8, 12):
+        streams = memory[: len(memory) // 4099 // count * 4099 * count].reshape(count, -1)
+        took_s = timeit.repeat(lambda rows=streams: _touch_every_line(rows), number=1, repeat=5)
+        rates.append(streams.nbytes / min(took_s))
+    return max(rates)
+
+
+def flop_per_s() -> float:
+    """The better of torch's product and ours, on matrices that stay in the core's cache."""
+    rows, size = 96, 512
+    kernels, weight, x = (
+        CpuKernels(torch.bfloat16),
+        torch.randn(size, size),
+        torch.randn(rows, size),
+    )
+    packed, large = kernels.pack(weight, None), torch.randn(1024, 1024).bfloat16()
+    ours_s = min(timeit.repeat(lambda: kernels.linear(x.numpy(), packed), number=20, repeat=20))
+    torchs_s = min(timeit.repeat(lambda: large @ large, number=1, repeat=5))
+    return max(20 * 2 * rows * size**2 / ours_s, 2 * 1024**3 / torchs_s)

@@ -1,0 +1,163 @@
+"""The engine on one core: beside its peers and the core's limits, and as the work grows."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from multiprocessing import get_context
+from pathlib import Path
+from pydoc_data.topics import topics
+from statistics import fmean, median
+
+import torch
+from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM
+
+from benchmarks import ceilings, llama_cpp
+from benchmarks.engines import Contender, Phasesplit, Transformers
+from benchmarks.processes import peak_bytes
+from benchmarks.tables import spread, table
+from phasesplit.engine.loading import load_engine
+from phasesplit.engine.settings import Dtype, EngineSettings, Quantization
+from phasesplit.model import source
+from phasesplit.model.config import ModelConfig, read_config
+
+_PROMPT_TOKENS, _STEPS, _STREAMS = 512, 32, 16
+_MEASURES = (f"Prefill of {_PROMPT_TOKENS}", "Decode, 1 stream", f"Decode, {_STREAMS} streams")
+_PASSAGES = 8
+_RATIOS = (
+    ("phasesplit, bf16", "llama.cpp, BF16"),
+    ("phasesplit, int8", "llama.cpp, Q8_0"),
+    ("phasesplit, bf16", "transformers"),
+)
+
+
+@contextmanager
+def _on_one_core() -> Iterator[None]:
+    cpus = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(cpus)})  # Threads and processes started from here inherit it.
+    torch.set_num_threads(1)
+    yield
+    os.sched_setaffinity(0, cpus)
+
+
+def _ours(model: str, quantization: Quantization = Quantization.NONE) -> Phasesplit:
+    settings = EngineSettings("cpu", Dtype.BFLOAT16, quantization, threads=1)
+    return Phasesplit(load_engine(model, settings))
+
+
+def compare_engines(model: str, rounds: int) -> str:
+    program = llama_cpp.build("llama-batched-bench")
+    rates: dict[str, list[list[float]]] = defaultdict(list)
+    limits = []
+    with _on_one_core(), ExitStack() as stack:
+        bf16, int8 = (stack.enter_context(closing(_ours(model, each))) for each in Quantization)
+        contenders: dict[str, Contender] = {"phasesplit, bf16": bf16, "phasesplit, int8": int8}
+        for kind in ("BF16", "Q8_0"):
+            for flash, attention in ((True, "flash"), (False, "plain")):
+                peer = llama_cpp.LlamaCpp(program, llama_cpp.weights(model, kind), flash)
+                contenders[f"llama.cpp, {kind}, {attention} attention"] = peer
+        reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)
+        contenders["transformers"] = Transformers(reference)
+        for contender in contenders.values():
+            contender.seconds(1, 32, 2)
+        # In turns, so that a slow spell of the machine falls on all of them.
+        for _ in range(rounds):
+            limits.append((ceilings.read_bytes_per_s() / 1e9, ceilings.flop_per_s() / 1e9))
+            for name, contender in contenders.items():
+                rates[name].append(_rates(contender))
+            # Those that are far behind are not worth minutes more.
+            contenders = {name: each for name, each in contenders.items() if _is_near(name, rates)}
+        exact, quantized = (_perplexity(each, source.locate(model)) for each in (bf16, int8))
+    read_gb, gflop = zip(*limits, strict=True)
+    config = read_config(source.locate(model))
+    step_gb = (2 * config.parameters + _kv_bytes(config, _PROMPT_TOKENS + _STEPS // 2)) / 1e9
+    prefill, decode, _ = _medians(rates["phasesplit, bf16"])
+    prefill_gflop = prefill * _flop(config, _PROMPT_TOKENS, 0) / _PROMPT_TOKENS / 1e9
+    return (
+        f"{_rate_table(rates)}\n\nThe core reads {spread(read_gb, 1)} GB/s, and one stream in bf16 "
+        f"uses {decode * step_gb / median(read_gb):.0%} of that. It multiplies at {spread(gflop)} "
+        f"GFLOP/s, and prefill uses {prefill_gflop / median(gflop):.0%}. Perplexity is {exact:.3f} "
+        f"in bf16 and {quantized:.3f} in int8 ({quantized / exact - 1:+.2%})."
+    )
+
+
+def _rates(contender: Contender) -> list[float]:
+    prefill_s, alone_s = contender.seconds(1, _PROMPT_TOKENS, _STEPS)
+    _, together_s = contender.seconds(_STREAMS, _PROMPT_TOKENS, _STEPS // 2)
+    return [_PROMPT_TOKENS / prefill_s, _STEPS / alone_s, _STREAMS * _STEPS / 2 / together_s]
+
+
+def _medians(rounds: list[list[float]]) -> list[float]:
+    return list(map(median, zip(*rounds, strict=True)))
+
+
+def _is_near(name: str, rates: dict[str, list[list[float]]]) -> bool:
+    """Whether it decodes one stream at more than half of our rate."""
+    return 2 * _medians(rates[name])[1] > _medians(rates["phasesplit, bf16"])[1]
+
+
+def _rate_table(rates: dict[str, list[list[float]]]) -> str:
+    rows = [["Tokens/s on one core", *_MEASURES]]
+    rows += [[name, *map(spread, zip(*own, strict=True))] for name, own in rates.items()]
+    for ours, peer in _RATIOS:
+        settings = [_medians(own) for name, own in rates.items() if name.startswith(peer)]
+        pairs = zip(_medians(rates[ours]), map(max, zip(*settings, strict=True)), strict=True)
+        rows.append([f"{ours} / best {peer}", *(f"{own / best:.2f}" for own, best in pairs)])
+    return table(rows)
+
+
+def _perplexity(engine: Phasesplit, folder: Path) -> float:
+    """Over the start of the longest topics in Python's own help."""
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    texts = sorted(topics.values(), key=len)[-_PASSAGES:]
+    prompts = [tokenizer.encode(text).ids[:_PROMPT_TOKENS] for text in texts]
+    return math.exp(-fmean(each for prompt in prompts for each in engine.logprobs(prompt)))
+
+
+def scaling(model: str) -> str:
+    config = read_config(source.locate(model))
+    rows = [["Growth", "Time", "Arithmetic", "Peak memory, MB", "KV, MB"]]
+    cases = {
+        "Prefill, from 400 to 4,000 tokens": ((1, 400), (1, 4000)),
+        "Decode, from 16 to 160 streams": ((16, 64), (160, 64)),
+    }
+    for title, sizes in cases.items():
+        # A fresh process, whose peak is this work's alone.
+        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+            small, large = pool.submit(_costs, model, config, sizes).result()
+        ratios = (f"x {large[index] / small[index]:.1f}" for index in (0, 1))
+        growth = (f"+ {(large[index] - small[index]) / 1e6:.0f}" for index in (2, 3))
+        rows.append([title, *ratios, *growth])
+    return table(rows)
+
+
+def _costs(model: str, config: ModelConfig, sizes: list[tuple[int, int]]) -> list[list[float]]:
+    """For each (streams, tokens): seconds, arithmetic, peak memory and KV."""
+    costs = []
+    with _on_one_core(), closing(_ours(model)) as engine:
+        engine.seconds(1, 512, 2)
+        Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak of loading.
+        for streams, tokens in sizes:
+            prefill_s, decode_s = engine.seconds(streams, tokens, steps := 16)
+            if streams == 1:
+                work = [prefill_s, _flop(config, tokens, 0)]
+            else:
+                work = [decode_s, streams * _flop(config, 1, tokens + steps)]
+            costs.append([*work, peak_bytes(os.getpid()), _kv_bytes(config, engine.peak_kv_tokens)])
+    return costs
+
+
+def _flop(config: ModelConfig, new_tokens: int, old_tokens: int) -> float:
+    """Only the last token goes through the output head."""
+    head = config.vocab_size * config.hidden_size
+    body = config.parameters - head * (1 if config.tied_embeddings else 2)
+    pairs = new_tokens * (old_tokens + new_tokens / 2)
+    attention = 2 * pairs * config.layers * config.heads * config.head_size
+    return 2 * (new_tokens * body + head + attention)
+
+
+def _kv_bytes(config: ModelConfig, tokens: int) -> int:
+    return tokens * config.layers * 2 * config.kv_heads * config.head_size * 2

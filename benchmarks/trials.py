@@ -1,0 +1,147 @@
+"""One server under load: runs at chosen rates, saved as they come, and the search among them."""
+
+import asyncio
+import math
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+import psutil
+
+from benchmarks.servers import Server
+from phasesplit.client.requests import Messages, Prompt
+from phasesplit_app.files.outputs import write_output
+from phasesplit_app.loadtest.arrivals import Arrivals, Load, Pattern
+from phasesplit_app.loadtest.objective import Objective
+from phasesplit_app.loadtest.openai_target import OpenAiTarget
+from phasesplit_app.loadtest.prompts import USUAL_VOCAB_SIZE
+from phasesplit_app.loadtest.records import Run
+from phasesplit_app.loadtest.result import Result, as_json, describe, read_result
+from phasesplit_app.loadtest.runner import Runner
+from phasesplit_app.loadtest.target import Counts
+from phasesplit_app.loadtest.workload import Workload, synthetic
+
+RATES = [float(f"{0.25 * 1.08**notch:.3g}") for notch in range(100)]
+"""Every server is tried at the same rates, 8% apart."""
+_STRIDE = 4
+_TIMEOUT_S = 600
+
+
+def strain(run: Run, aims: Objective) -> float:
+    """The worst figure over its limit. Up to 1 meets the objective."""
+    failures, *latencies = aims.checks(run)
+    if not failures.met:
+        return math.inf
+    return max((check.measured or math.inf) / check.limit for check in latencies)
+
+
+def highest_met(is_met: Callable[[float], bool], guess: float) -> float:
+    """Stride from the guess until the answer changes, then bisect. 0 if no rate is met."""
+    low, high = -1, len(RATES)
+    notch = min(range(len(RATES)), key=lambda each: abs(RATES[each] - guess))
+    while high - low > 1:
+        low, high = (notch, high) if is_met(RATES[notch]) else (low, notch)
+        middle = (low + high) // 2
+        notch = min(middle, low + _STRIDE) if low == notch else max(middle, high - _STRIDE)
+    return RATES[low] if low >= 0 else 0
+
+
+class Trials:
+    """The server starts only when a run is not on disk."""
+
+    def __init__(self, server: Server, flags: str, workload: Workload, folder: Path) -> None:
+        self.server, self.flags = server, flags
+        self._workload, self._pattern = workload, Pattern(workload, Arrivals.POISSON)
+        self._path = folder / f"{server.name} {flags} ({len(workload.items)}).json"
+        self._stack, self._urls = ExitStack(), list[str]()
+        began_at = datetime.now(UTC).isoformat(timespec="seconds")
+        described = describe(Load(workload, self._pattern, None, None))
+        fresh = Result(server.name, flags, "", began_at, described, Objective(), None, False)
+        self._result = read_result(self._path) if self._path.exists() else fresh
+
+    def runs_at(self, rate: float, at_least: int = 1) -> list[Run]:
+        while len(runs := [run for run in self._result.runs if run.rate == rate]) < at_least:
+            if not self._urls:
+                self._urls = self._stack.enter_context(self.server.start(self.flags))
+            self._result.runs.append(asyncio.run(self._send(rate)))
+            write_output(self._path, as_json(self._result))
+        return runs
+
+    def median_at(self, rate: float, aims: Objective, at_least: int = 1) -> Run:
+        runs = sorted(self.runs_at(rate, at_least), key=lambda run: strain(run, aims))
+        return runs[len(runs) // 2]
+
+    def goodput(self, aims: Objective, guess: float, repeats: int = 1) -> float:
+        """The answer is run `repeats` times. If its median then misses, the search goes on."""
+
+        def is_met(rate: float) -> bool:
+            return strain(self.median_at(rate, aims), aims) <= 1
+
+        while (rate := highest_met(is_met, guess)) and len(self.runs_at(rate)) < repeats:
+            self.runs_at(guess := rate, repeats)
+        return rate
+
+    def as_sweep(self, aims: Objective) -> Result:
+        rates = sorted({run.rate for run in self._result.runs if run.rate})
+        runs = [self.median_at(rate, aims) for rate in rates]
+        return replace(self._result, objective=aims, is_sweep=True, runs=runs)
+
+    @contextmanager
+    def session(self) -> Iterator["Trials"]:
+        """Stop the server at the end, if it was started."""
+        with self._stack:
+            yield self
+        self._urls = []
+
+    async def _send(self, rate: float) -> Run:
+        target, run = _Replicas(self._urls), Run(rate, None)
+        try:
+            await target.connect()
+            self._result.model = target.model
+            warm_up = synthetic(4, 128, 8, 0)
+            await Runner(target, Run(None, 4), _TIMEOUT_S).send(warm_up, None)
+            psutil.cpu_times_percent()  # The next call counts from this one.
+            await Runner(target, run, _TIMEOUT_S).send(self._workload, self._pattern.times_s(rate))
+        finally:
+            await target.close()
+        if not any(record.succeeded for record in run.records):
+            sys.exit(f"{self.server.name} failed every request: {run.records[0].detail}")
+        failures, ttft, gap = Objective(1, 1).checks(run)
+        print(
+            f"  {self.server.name} ({self.flags}), {len(run.records)} at {rate:g}/s: TTFT p90 "
+            f"{ttft.measured:.2f} s, gap p99 {gap.measured:.3f} s, {failures.measured} failed, "
+            f"{psutil.cpu_times_percent().steal:.0f}% of the CPU taken by the hypervisor",
+            flush=True,
+        )
+        return run
+
+
+class _Replicas:
+    """Sends each request to the replica with the fewest open, as a load balancer would."""
+
+    def __init__(self, urls: list[str]) -> None:
+        self.url, self.model = urls[0], ""
+        self.vocab_size: int | None = USUAL_VOCAB_SIZE
+        self._open = {OpenAiTarget(url, None, None, None, USUAL_VOCAB_SIZE, 0): 0 for url in urls}
+
+    async def connect(self) -> None:
+        for target in self._open:
+            await target.connect()
+            self.model, self.vocab_size = target.model, target.vocab_size
+
+    async def send(
+        self, prompt: Prompt | Messages, output_tokens: int, on_tokens: Callable[[], None]
+    ) -> Counts | None:
+        target = min(self._open, key=self._open.__getitem__)
+        self._open[target] += 1
+        try:
+            return await target.send(prompt, output_tokens, on_tokens)
+        finally:
+            self._open[target] -= 1
+
+    async def close(self) -> None:
+        for target in self._open:
+            await target.close()
