@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from phasesplit.kernels.cpu.backend import CpuKernels
+from phasesplit.kernels.cpu.jit import HAS_BF16_DOT
 
 _MEMORY_BYTES = 1 << 30
 _LINE_WORDS = 8
@@ -35,12 +36,9 @@ def read_bytes_per_s() -> float:
 def flop_per_s() -> float:
     """The better of torch's product and ours, on matrices that stay in the core's cache."""
     rows, size = 96, 512
-    kernels, weight, x = (
-        CpuKernels(torch.bfloat16),
-        torch.randn(size, size),
-        torch.randn(rows, size),
-    )
-    packed, large = kernels.pack(weight, None), torch.randn(1024, 1024).bfloat16()
+    kernels, x = CpuKernels(torch.bfloat16), torch.randn(rows, size)
+    packed = kernels.pack(torch.randn(size, size), None)
+    large = torch.randn(1024, 1024, dtype=torch.bfloat16 if HAS_BF16_DOT else torch.float32)
     ours_s = min(timeit.repeat(lambda: kernels.linear(x.numpy(), packed), number=20, repeat=20))
     torchs_s = min(timeit.repeat(lambda: large @ large, number=1, repeat=5))
     return max(20 * 2 * rows * size**2 / ours_s, 2 * 1024**3 / torchs_s)

@@ -1,5 +1,6 @@
 """Whole servers on every core: the rate that each carries within an objective."""
 
+import math
 import subprocess
 import time
 from pathlib import Path
@@ -8,7 +9,7 @@ from statistics import median
 from benchmarks import servers
 from benchmarks.processes import COMMAND
 from benchmarks.tables import spread, table
-from benchmarks.trials import Trials, strain
+from benchmarks.trials import RATES, Trials, strain
 from phasesplit_app.loadtest.objective import Objective
 from phasesplit_app.loadtest.records import Run
 from phasesplit_app.loadtest.result import as_json
@@ -17,27 +18,28 @@ from phasesplit_app.loadtest.workload import Workload
 _TTFT_S, _GAP_S = 2, 0.1
 AIMS = Objective(_TTFT_S, _GAP_S)
 _PROBE_REQUESTS, _PROBE_RATE = 25, 1.0
-_REPEATS = 3
+_FIRST_RATE, _REPEATS = 0.6, 3
 _LATENCIES = ("TTFT p90, s", "Gap p99, ms")
 
 
 def compare_servers(model: str, workload: Workload, folder: Path) -> str:
     log = folder / "servers.log"
-    probed = [_best_setting(each, workload, folder) for each in servers.peers(model, log)]
-    peers = [trials for _, trials in sorted(probed, key=lambda pair: pair[0])]
     for looser in (1, 2, 4, 8):
         aims = Objective(_TTFT_S * looser, _GAP_S * looser)
+        probed = [_best_flags(each, aims, workload, folder) for each in servers.peers(model, log)]
+        peers = [trials for _, trials in sorted(probed, key=lambda pair: pair[0])]
         if goodputs := _peer_goodputs(peers, aims):
             break
     else:
         return "No peer met the objective at any rate, however it was loosened."
     peer_rate, every = max(goodputs.values()), []
     for server in servers.ours(model, aims, log):
-        every.append(trials := Trials(server, server.settings[0], workload, folder))
-        is_default, is_fixed = len(every) == 1, "static" in trials.flags
+        every.append(trials := Trials(server, server.first_flags, workload, folder))
+        is_default = trials is every[0]
+        guess = 1.5 * peer_rate if is_default else goodputs[every[0]]
         with trials.session():
-            trials.runs_at(peer_rate)
-            guess = peer_rate * (1 if is_fixed else 1.8)
+            if "--mixed" not in trials.flags:
+                trials.runs_at(peer_rate)
             goodputs[trials] = trials.goodput(aims, guess, _REPEATS if is_default else 1)
     every += peers
     _write_report(every, aims, folder)
@@ -66,7 +68,7 @@ def start_up(model: str, folder: Path) -> str:
     ):
         for _ in range(starts):
             began_s = time.monotonic()
-            with server.start(server.settings[0]):
+            with server.start(server.first_flags):
                 times_s.setdefault(server.name, []).append(time.monotonic() - began_s)
     own, peer = (each[1:] for each in times_s.values())
     return (
@@ -75,24 +77,32 @@ def start_up(model: str, folder: Path) -> str:
     )
 
 
-def _best_setting(server: servers.Server, workload: Workload, folder: Path) -> tuple[float, Trials]:
-    probe, strains = workload.repeated_to(_PROBE_REQUESTS), {}
-    for flags in server.settings:
-        with Trials(server, flags, probe, folder).session() as trials:
-            strains[flags] = strain(trials.median_at(_PROBE_RATE, AIMS), AIMS)
-    flags = min(strains, key=strains.__getitem__)
-    return strains[flags], Trials(server, flags, workload, folder)
+def _best_flags(
+    server: servers.Server, aims: Objective, workload: Workload, folder: Path
+) -> tuple[tuple[float, float], Trials]:
+    """Settle one choice at a time. The gap comes first, since a lower rate mends only the TTFT."""
+
+    def badness(flags: list[str]) -> tuple[float, float]:
+        probe = Trials(server, " ".join(flags), workload.repeated_to(_PROBE_REQUESTS), folder)
+        with probe.session():
+            failures, ttft, gap = aims.checks(*probe.runs_at(_PROBE_RATE))
+        return (max(gap.measured, gap.limit) if failures.met else math.inf), ttft.measured
+
+    best = [options[0] for options in server.choices]
+    for index, options in enumerate(server.choices):
+        best = min(([*best[:index], each, *best[index + 1 :]] for each in options), key=badness)
+    return badness(best), Trials(server, " ".join(best), workload, folder)
 
 
 def _peer_goodputs(peers: list[Trials], aims: Objective) -> dict[Trials, float]:
-    """Low rates take the longest, so a peer that misses at a better one's rate is left there."""
+    """Low rates take the longest, so only the likeliest peer is followed down to them."""
     goodputs: dict[Trials, float] = {}
     for trials in peers:
-        best = max(goodputs.values(), default=0)
+        to_beat = max(goodputs.values(), default=RATES[0])
         with trials.session():
-            if best and strain(trials.median_at(best, aims), aims) > 1:
+            if trials is not peers[0] and strain(trials.median_at(to_beat, aims), aims) > 1:
                 continue
-            if rate := trials.goodput(aims, best or _PROBE_RATE, _REPEATS):
+            if rate := trials.goodput(aims, max(to_beat, _FIRST_RATE), _REPEATS):
                 goodputs[trials] = rate
     return goodputs
 

@@ -68,8 +68,7 @@ def compare_engines(model: str, rounds: int) -> str:
             limits.append((ceilings.read_bytes_per_s() / 1e9, ceilings.flop_per_s() / 1e9))
             for name, contender in contenders.items():
                 rates[name].append(_rates(contender))
-            # Those that are far behind are not worth minutes more.
-            contenders = {name: each for name, each in contenders.items() if _is_near(name, rates)}
+            contenders.pop("transformers", None)  # It is too far behind to be worth minutes more.
         exact, quantized = (_perplexity(each, source.locate(model)) for each in (bf16, int8))
     read_gb, gflop = zip(*limits, strict=True)
     config = read_config(source.locate(model))
@@ -78,8 +77,9 @@ def compare_engines(model: str, rounds: int) -> str:
     prefill_gflop = prefill * _flop(config, _PROMPT_TOKENS, 0) / _PROMPT_TOKENS / 1e9
     return (
         f"{_rate_table(rates)}\n\nThe core reads {spread(read_gb, 1)} GB/s, and one stream in bf16 "
-        f"uses {decode * step_gb / median(read_gb):.0%} of that. It multiplies at {spread(gflop)} "
-        f"GFLOP/s, and prefill uses {prefill_gflop / median(gflop):.0%}. Perplexity is {exact:.3f} "
+        f"uses {decode * step_gb / median(read_gb):.0%} of that. The better of torch's and our "
+        f"product does {spread(gflop)} GFLOP/s in cache, and prefill "
+        f"{prefill_gflop / median(gflop):.0%} of that. Perplexity is {exact:.3f} "
         f"in bf16 and {quantized:.3f} in int8 ({quantized / exact - 1:+.2%})."
     )
 
@@ -92,11 +92,6 @@ def _rates(contender: Contender) -> list[float]:
 
 def _medians(rounds: list[list[float]]) -> list[float]:
     return list(map(median, zip(*rounds, strict=True)))
-
-
-def _is_near(name: str, rates: dict[str, list[list[float]]]) -> bool:
-    """Whether it decodes one stream at more than half of our rate."""
-    return 2 * _medians(rates[name])[1] > _medians(rates["phasesplit, bf16"])[1]
 
 
 def _rate_table(rates: dict[str, list[list[float]]]) -> str:

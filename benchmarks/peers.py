@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("--trace", type=Path, help="in place of the conversation preset")
     parser.add_argument("--requests", type=int, default=100)
     parser.add_argument(
-        "--folder", type=Path, default=Path("build/peers"), help="delete a file to measure it again"
+        "--folder", type=Path, default=Path("build/peers"), help="saved results are reused"
     )
     arguments = parser.parse_args()
     disable_progress_bars()
@@ -53,10 +53,13 @@ def main() -> None:
         workload = read_trace(arguments.trace, arguments.requests, 1)
     else:
         workload = preset_workload(Preset.CONVERSATION, arguments.requests, seed=0)
-    folder = arguments.folder / Path(model).name / (arguments.trace or Path("preset")).stem
+    source = arguments.trace.stem if arguments.trace else "preset"
+    folder = arguments.folder / Path(model).name / f"{source}-{arguments.requests}"
     folder.mkdir(parents=True, exist_ok=True)
     for name in arguments.only:
-        if not (saved := folder / f"{name}.md").exists():
+        if (saved := folder / f"{name}.md").exists():
+            print(f"\nFrom an earlier run. To measure again, delete {folder} or name a --folder.")
+        else:
             saved.write_text(sections[name]())
         print(f"\n## {name}, in {saved}\n\n{saved.read_text()}\n", flush=True)
 

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -38,10 +38,12 @@ def strain(run: Run, aims: Objective) -> float:
     return max((check.measured or math.inf) / check.limit for check in latencies)
 
 
-def highest_met(is_met: Callable[[float], bool], guess: float) -> float:
+def highest_met(is_met: Callable[[float], bool], guess: float, tried: Iterable[float]) -> float:
     """Stride from the guess until the answer changes, then bisect. 0 if no rate is met."""
-    low, high = -1, len(RATES)
-    notch = min(range(len(RATES)), key=lambda each: abs(RATES[each] - guess))
+    known = {RATES.index(rate): is_met(rate) for rate in tried}
+    high = min((notch for notch, met in known.items() if not met), default=len(RATES))
+    low = max((notch for notch in known if notch < high), default=-1)
+    notch = min(range(low + 1, high), key=lambda each: abs(RATES[each] - guess), default=0)
     while high - low > 1:
         low, high = (notch, high) if is_met(RATES[notch]) else (low, notch)
         middle = (low + high) // 2
@@ -80,13 +82,14 @@ class Trials:
         def is_met(rate: float) -> bool:
             return strain(self.median_at(rate, aims), aims) <= 1
 
-        while (rate := highest_met(is_met, guess)) and len(self.runs_at(rate)) < repeats:
+        while rate := highest_met(is_met, guess, self._rates()):
+            if len(self.runs_at(rate)) >= repeats:
+                break
             self.runs_at(guess := rate, repeats)
         return rate
 
     def as_sweep(self, aims: Objective) -> Result:
-        rates = sorted({run.rate for run in self._result.runs if run.rate})
-        runs = [self.median_at(rate, aims) for rate in rates]
+        runs = [self.median_at(rate, aims) for rate in self._rates()]
         return replace(self._result, objective=aims, is_sweep=True, runs=runs)
 
     @contextmanager
@@ -95,6 +98,9 @@ class Trials:
         with self._stack:
             yield self
         self._urls = []
+
+    def _rates(self) -> list[float]:
+        return sorted({run.rate for run in self._result.runs if run.rate})
 
     async def _send(self, rate: float) -> Run:
         target, run = _Replicas(self._urls), Run(rate, None)

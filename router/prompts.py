@@ -34,7 +34,10 @@ def check_message_count(count: int) -> None:
 
 @contextmanager
 def _torch_hidden() -> Iterator[None]:
-    """transformers imports torch if it can, at a cost of seconds and hundreds of megabytes."""
+    """transformers imports torch if it can, at a cost of seconds and hundreds of megabytes.
+
+    It remembers the answer, so this process can load none of its models afterwards.
+    """
     if "torch" in sys.modules:
         yield
         return

@@ -1,4 +1,4 @@
-"""The AVX-512 bf16 path, as far as it can be checked on a processor that may lack it."""
+"""The AVX-512 paths, as far as they can be checked on a processor that may lack them."""
 
 import os
 import platform
@@ -9,11 +9,14 @@ import sys
 import pytest
 
 COMPILE = """
-from numba import float32, int64, uint16
+import sys
+import numba
+from numba import float32, int64
 from phasesplit.kernels.cpu import jit, linear
 
-assert jit.HAS_BF16_DOT
-signature = (uint16[:, ::1], uint16[:, :, :, ::1], float32[:, ::1], int64, int64)
+assert jit.HAS_BF16_DOT and jit.HAS_INT8_DOT
+rows, weights = (getattr(numba, name) for name in sys.argv[1:])
+signature = (rows[:, ::1], weights[:, :, :, ::1], float32[:, ::1], int64, int64)
 linear.multiply.compile(signature)
 print(linear.multiply.inspect_asm(signature))
 """
@@ -27,26 +30,33 @@ def python(*arguments, **environment):
     return result.stdout
 
 
-def test_the_kernel_tests_pass_with_the_instruction_emulated(tmp_path):
+def test_the_kernel_tests_pass_with_the_instructions_emulated(tmp_path):
     plugin = "tests.support.emulate_avx512"
-    arguments = ["-m", "pytest", "-p", plugin, "tests/test_cpu_kernels.py", "-k", "dot"]
+    arguments = ["-m", "pytest", "-p", plugin, "tests/test_cpu_kernels.py", "tests/test_int8.py"]
+    arguments += ["-k", "dot or rounded_matrices"]
     summary = python(*arguments, XDG_CACHE_HOME=str(tmp_path)).splitlines()[-1]
     assert "passed" in summary
     assert "skipped" not in summary
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="LLVM here has no x86 target")
-def test_the_full_tile_compiles_to_24_dot_products_in_registers(tmp_path):
+@pytest.mark.parametrize(
+    ("instruction", "types"),
+    [("vdpbf16ps", ("uint16", "uint16")), ("vpdpbusd", ("int32", "uint8"))],
+)
+def test_the_full_tile_compiles_to_24_dot_products_in_registers(tmp_path, instruction, types):
     assembly = python(
         "-c",
         COMPILE,
+        *types,
         XDG_CACHE_HOME=str(tmp_path),
         NUMBA_CPU_NAME="cooperlake",
-        NUMBA_CPU_FEATURES="+avx512f,+avx512bf16",
+        NUMBA_CPU_FEATURES="+avx512f,+avx512bf16,+avx512vnni",
     )
-    loop = max(
-        re.split(r"^\.LBB\w+:", assembly, flags=re.M), key=lambda part: part.count("vdpbf16ps")
-    )
-    loop = re.split(r"^\s+j\w+\s", loop, flags=re.M)[0]
-    assert len(set(re.findall(r"vdpbf16ps\s.*, (%zmm\d+)$", loop, flags=re.M))) == 24
+
+    def registers(loop):
+        return len(set(re.findall(rf"{instruction}\s.*, (%zmm\d+)$", loop, flags=re.M)))
+
+    loop = max(re.split(r"^\.LBB\w+:|^\s+j\w+\s", assembly, flags=re.M), key=registers)
+    assert registers(loop) == 24
     assert not re.search(r"%zmm.*\(%r[sb]p\)|\(%rsp\).*%zmm", loop), "sums spill to the stack"

@@ -18,10 +18,13 @@ VARIANTS = {
     "bfloat16": (torch.bfloat16, False),
     "bf16 dot": (torch.bfloat16, True),
 }
+with_int8 = pytest.mark.parametrize("kernels", [*VARIANTS, "int8"], indirect=True)
 
 
 @pytest.fixture(params=VARIANTS)
 def kernels(request):
+    if request.param == "int8":
+        return CpuKernels(torch.bfloat16, quantized=True)
     dtype, bf16_dot = VARIANTS[request.param]
     if bf16_dot and not jit.HAS_BF16_DOT:
         pytest.skip("no AVX-512 bf16 on this processor; test_avx512.py emulates it")
@@ -46,6 +49,7 @@ def test_products_of_small_integers_are_exact(kernels, outputs, inputs):
         assert np.array_equal(kernels.linear(x.float().numpy(), matrix), x @ weight.T)
 
 
+@with_int8
 def test_logits_and_kv_are_the_same_bits_in_any_batch_chunk_or_thread_count(kernels, checkpoint):
     forward = Forward(checkpoint, kernels)
     prompts = [random_prompt(length) for length in (131, 1, 16, 17, 47)]

@@ -14,7 +14,7 @@ from decode_worker import receiver
 from phasesplit import InvalidRequest
 from phasesplit.core.errors import StartupError
 from phasesplit.engine.runtime import Runtime
-from phasesplit.engine.settings import Dtype
+from phasesplit.engine.settings import Dtype, Quantization
 from phasesplit.rpc.kv_frames import KV_METHOD, KV_SERVICE, Kind, decode_frame
 from phasesplit.v1.worker_pb2 import FetchKvRequest
 from prefill_worker import service as prefill_service
@@ -219,7 +219,7 @@ def test_leaving_at_any_stage_stops_the_work_and_frees_everything(tiny, stage):
         assert len(request.tokens) <= 1
 
 
-@pytest.mark.parametrize("field", ["weights", "dtype", "rope", "max_model_len"])
+@pytest.mark.parametrize("field", ["weights", "dtype", "quantization", "rope", "max_model_len"])
 def test_a_worker_that_differs_is_refused_with_the_fields_name(tiny, tmp_path, field):
     model = shutil.copytree(tiny.folder, tmp_path / "model")
     if field == "weights":
@@ -228,9 +228,9 @@ def test_a_worker_that_differs_is_refused_with_the_fields_name(tiny, tmp_path, f
         save_file(tensors, model / "model.safetensors")
     elif field == "rope":
         edit_json(model / "config.json", rope_parameters={"rope_theta": 20_000})
-    settings = {"dtype": {"dtype": Dtype.FLOAT16}, "max_model_len": {"max_model_len": 100}}
+    values = {"dtype": Dtype.FLOAT16, "quantization": Quantization.INT8, "max_model_len": 100}
     with Cluster(tiny, dtype=Dtype.BFLOAT16) as cluster:
-        cluster.add_worker("decode-1", model, **settings.get(field, {}))
+        cluster.add_worker("decode-1", model, **{field: values[field]} if field in values else {})
         with pytest.raises(
             StartupError, match=f"decode-1.*(router's|other workers): {field} is [^;]*$"
         ):

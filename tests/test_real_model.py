@@ -88,6 +88,15 @@ def test_bfloat16_logits_are_within_one_and_a_half_times_transformers_error(real
         assert our_error.max() <= 1.5 * their_error.max()
 
 
+def test_int8_keeps_transformers_likeliest_tokens_and_distribution(real, tokenizer):
+    prompt = tokenizer.encode(STORY + " ".join(QUESTIONS[:5] + TEXTS[:10]))
+    exact = real.logits(prompt).log_softmax(1)
+    ours = Forward(real, CpuKernels(torch.bfloat16, quantized=True)).logits(prompt).log_softmax(1)
+    # A divergence of 0.01 is 1% of perplexity on the model's own text.
+    assert (exact.exp() * (exact - ours)).sum(1).mean() < 0.01
+    assert (exact.argmax(1) == ours.argmax(1)).float().mean() > 0.9
+
+
 def test_real_logits_and_kv_are_the_same_bits_prefilled_or_decoded(real, tokenizer):
     forward = Forward(real, CpuKernels(torch.bfloat16))
     prompt = tokenizer.encode(STORY)

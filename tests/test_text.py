@@ -1,5 +1,7 @@
 """Streamed text is what the tokenizer gives for the whole reply."""
 
+import subprocess
+import sys
 from functools import cache
 
 import pytest
@@ -89,3 +91,19 @@ def test_a_prompt_has_one_bos_whoever_wrote_it(tiny):
     assert chat == expected
     for ids in (chat, encoder.encode_text("hi", 100), encoder.encode_text("<s>hi", 100)):
         assert (ids[0], ids.count(BOS)) == (BOS, 1)
+
+
+def test_a_chat_is_encoded_without_importing_torch():
+    code = """if True:
+        import pathlib, sys
+        from router.prompts import Conversation, PromptEncoder
+        encoder = PromptEncoder(pathlib.Path(sys.argv[1]))
+        print(encoder.encode_conversation(Conversation([{"role": "user", "content": "Hi"}]), 99))
+        assert "torch" not in sys.modules
+    """
+    folder = locate(REAL_MODEL)
+    printed = subprocess.check_output([sys.executable, "-c", code, folder], text=True)
+    expected = AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        [{"role": "user", "content": "Hi"}], add_generation_prompt=True, return_dict=False
+    )
+    assert printed.strip() == str(expected)

@@ -76,6 +76,7 @@ def kernel_results(
     )
     weight, inputs = random(80, hidden), random(len(batch.token_ids), hidden)
     weight[:, ::16] = inputs[:, ::16] = 127 / 32  # With this as the largest, 8 bits are exact too.
+    weight /= 2 ** ((torch.arange(80)[:, None] + torch.arange(hidden) // 64) % 3)  # Unlike scales.
     inputs = kernels.adopt(inputs.to(kernels.activation_dtype))
     yield "matrix product", expose(kernels.linear(inputs, kernels.pack(weight, None)))
     gain = kernels.adopt(random(hidden))

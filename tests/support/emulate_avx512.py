@@ -17,4 +17,5 @@ def emulated_dot(builder, total, a_pairs, b_pairs):
 
 
 jit.HAS_AVX512 = jit.HAS_BF16_DOT = True
+jit.HAS_INT8_DOT = False  # So that a processor with VNNI tests the other way too.
 tile.emit_bf16_dot = emulated_dot
