@@ -8,6 +8,8 @@ import sys
 
 import pytest
 
+from phasesplit.kernels.cpu import jit
+
 COMPILE = """
 import sys
 import numba
@@ -33,10 +35,18 @@ def python(*arguments, **environment):
 def test_the_kernel_tests_pass_with_the_instructions_emulated(tmp_path):
     plugin = "tests.support.emulate_avx512"
     arguments = ["-m", "pytest", "-p", plugin, "tests/test_cpu_kernels.py", "tests/test_int8.py"]
-    arguments += ["-k", "dot or rounded_matrices"]
+    arguments += ["-k", "dot or rounded"]
     summary = python(*arguments, XDG_CACHE_HOME=str(tmp_path)).splitlines()[-1]
     assert "passed" in summary
     assert "skipped" not in summary
+
+
+@pytest.mark.skipif(not jit.HAS_AVX512, reason="the other tests take that path already")
+def test_products_are_right_without_avx512_too(tmp_path):
+    files = ["tests/test_cpu_kernels.py", "tests/test_int8.py"]
+    avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
+    arguments = ["-m", "pytest", *files, "-k", "small_integers or rounded"]
+    assert "passed" in python(*arguments, XDG_CACHE_HOME=str(tmp_path), **avx2).splitlines()[-1]
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="LLVM here has no x86 target")

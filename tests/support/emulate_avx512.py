@@ -4,7 +4,9 @@ Packing, rounding and tile shapes are the real ones. Only the one instruction is
 arithmetic that Intel's manual gives for it: the upper pair's product first, then the lower's.
 """
 
-from phasesplit.kernels.cpu import jit, tile
+from importlib import import_module
+
+from phasesplit.kernels.cpu import jit
 from phasesplit.kernels.cpu.primitives import VECTOR, call
 
 
@@ -17,5 +19,5 @@ def emulated_dot(builder, total, a_pairs, b_pairs):
 
 
 jit.HAS_AVX512 = jit.HAS_BF16_DOT = True
-jit.HAS_INT8_DOT = False  # So that a processor with VNNI tests the other way too.
-tile.emit_bf16_dot = emulated_dot
+# Only now, since it shapes its strips to the processor.
+import_module("phasesplit.kernels.cpu.tile").emit_bf16_dot = emulated_dot

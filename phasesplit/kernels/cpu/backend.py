@@ -11,7 +11,7 @@ from phasesplit.kernels.cpu import attention, int8, linear, pointwise
 from phasesplit.kernels.cpu.cache import CpuCache
 from phasesplit.kernels.cpu.jit import HAS_BF16_DOT
 from phasesplit.kernels.cpu.packing import PackedMatrix, Packer
-from phasesplit.kernels.cpu.tile import TILE_COLUMNS
+from phasesplit.kernels.cpu.tile import STRIP_COLUMNS, TILE_COLUMNS
 from phasesplit.kernels.interface import Batch, KvShape
 
 Array = NDArray[Any]
@@ -63,7 +63,7 @@ class CpuKernels:
             x = int8.quantize(x)
         elif self._bf16_dot:
             x = linear.round_to_bfloat16(x)
-        out = np.empty((len(x), len(matrix.strips) * TILE_COLUMNS), np.float32)
+        out = np.empty((len(x), len(matrix.strips) * STRIP_COLUMNS), np.float32)
         if self._threads == 1:
             linear.multiply(x, matrix.strips, out, 0, 1)
         else:

@@ -4,7 +4,6 @@ One scale for a whole row of inputs would be lost to the few huge activations th
 have. No scale depends on another row, so results are still the same bits in any batch.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -27,7 +26,7 @@ from phasesplit.kernels.cpu.primitives import (
     load_vector,
     prefetch,
 )
-from phasesplit.kernels.cpu.tile import TILE_COLUMNS, Product
+from phasesplit.kernels.cpu.tile import STRIP_COLUMNS, Product
 
 GROUP = 64
 _QUADS = GROUP // 4
@@ -66,10 +65,10 @@ def quantize(x: Floats) -> Ints:
 
 
 def as_strips(weight: Floats) -> Bytes:
-    """Return [outputs / 64, the words of a row, 64 outputs, 4]."""
+    """Return [strips, the words of a row, a strip's outputs, 4]."""
     words = quantize(weight).view(np.uint8).reshape(len(weight), -1, _INPUT_WORDS, 4)
     words[:, :, :_QUADS] += _WEIGHT_OFFSET
-    strips = words[:, :, :WEIGHT_WORDS].reshape(len(weight) // TILE_COLUMNS, TILE_COLUMNS, -1, 4)
+    strips = words[:, :, :WEIGHT_WORDS].reshape(len(weight) // STRIP_COLUMNS, STRIP_COLUMNS, -1, 4)
     return strips.transpose(0, 2, 1, 3)
 
 
@@ -78,7 +77,7 @@ def unpack_rows(row_ids: Ints, weights: Bytes, inputs: int) -> Floats:
     out = np.empty((len(row_ids), inputs), np.float32)
     scales = weights.view(np.float32)
     for index, row in enumerate(row_ids):
-        strip, lane = divmod(row, TILE_COLUMNS)
+        strip, lane = divmod(row, STRIP_COLUMNS)
         for column in range(inputs):
             first_word = column // GROUP * WEIGHT_WORDS
             number = weights[strip, first_word + column % GROUP // 4, lane, column % 4]
@@ -105,12 +104,11 @@ def _emit_dot(builder: Any, total: Any, unsigned: Any, signed: Any) -> Any:
     return total
 
 
-@dataclass
 class Int8Product(Product):
-    """A step is one group, summed exactly in integers and then scaled."""
+    """A turn of the loop is one group, summed exactly in integers and then scaled."""
 
-    def __post_init__(self) -> None:
-        self.steps = self.builder.udiv(self.steps, I64(WEIGHT_WORDS))
+    def _turns(self) -> Any:
+        return self.builder.udiv(self.steps, I64(WEIGHT_WORDS))
 
     def _step(self, step: Any, panels: list[Any], sums: list[list[Any]]) -> None:
         builder = self.builder

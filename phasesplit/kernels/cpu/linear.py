@@ -7,7 +7,14 @@ from numba import types
 from phasesplit.kernels.cpu.int8 import Int8Product
 from phasesplit.kernels.cpu.jit import Floats, Ints, Stored, kernel, parallel_kernel
 from phasesplit.kernels.cpu.primitives import at, put, widen
-from phasesplit.kernels.cpu.tile import TILE_COLUMNS, TILE_PANELS, TILE_ROWS, Product, as_function
+from phasesplit.kernels.cpu.tile import (
+    STRIP_COLUMNS,
+    TILE_COLUMNS,
+    TILE_PANELS,
+    TILE_ROWS,
+    Product,
+    as_function,
+)
 
 # The rows that stay in cache while the weights pass by once.
 _BLOCK_ROWS = 16 * TILE_ROWS
@@ -18,22 +25,23 @@ _multiply_tile = as_function(lambda weight: Int8Product if weight == types.uint8
 def multiply(x: Stored, weights: Stored, out: Floats, part: int, parts: int) -> None:
     """Compute one of `parts` shares of the columns of out = x W."""
     rows, inputs = x.shape
-    strips, steps, _, depths = weights.shape
-    outputs, strip_size = strips * TILE_COLUMNS, steps * TILE_COLUMNS * depths
+    steps, outputs = weights.shape[1], out.shape[1]
+    tiles = outputs // TILE_COLUMNS
+    tile_size = weights.size // tiles
     for block in range(0, rows, _BLOCK_ROWS):
         block_end = min(block + _BLOCK_ROWS, rows)
-        for strip in range(strips * part // parts, strips * (part + 1) // parts):
+        for tile in range(tiles * part // parts, tiles * (part + 1) // parts):
             for row in range(block, block_end, TILE_ROWS):
                 _multiply_tile(
-                    at(out, row * outputs + strip * TILE_COLUMNS),
+                    at(out, row * outputs + tile * TILE_COLUMNS),
                     outputs,
                     at(x, row * inputs),
                     inputs,
                     min(TILE_ROWS, block_end - row),
-                    at(weights, strip * strip_size),
+                    at(weights, tile * tile_size),
                     TILE_PANELS,
                     steps,
-                    strip_size,
+                    tile_size,
                 )
 
 
@@ -60,7 +68,7 @@ def unpack_rows(row_ids: Ints, weights: Stored, inputs: int) -> Floats:
     for index, row in enumerate(row_ids):
         for column in range(inputs):
             stored = weights[
-                row // TILE_COLUMNS, column // depths, row % TILE_COLUMNS, column % depths
+                row // STRIP_COLUMNS, column // depths, row % STRIP_COLUMNS, column % depths
             ]
             out[index, column] = widen(stored)
     return out

@@ -1,4 +1,4 @@
-"""Puts weights into strips of 64 outputs, so that a product reads them from end to end."""
+"""Puts weights into strips of outputs, so that a product reads them from end to end."""
 
 import contextlib
 import mmap
@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from phasesplit.kernels.cpu import int8
 from phasesplit.kernels.cpu.jit import Floats, Stored, as_stored
-from phasesplit.kernels.cpu.tile import TILE_COLUMNS
+from phasesplit.kernels.cpu.tile import STRIP_COLUMNS, TILE_COLUMNS
 
 _REGION_BYTES = 256 << 20
 # A few at a time, so that a large matrix is never copied whole in float32.
@@ -19,7 +19,7 @@ _QUANTIZED_STRIPS = 16
 @dataclass(frozen=True, slots=True)
 class PackedMatrix:
     strips: Stored
-    """[outputs / 64, steps, 64, the depths in a 32-bit word], padded with zeros."""
+    """[strips, steps, a strip's outputs, the depths in a 32-bit word], padded to whole tiles."""
     outputs: int
     inputs: int
     padded_inputs: int
@@ -42,7 +42,7 @@ class Packer:
         if self._quantized:
             strips = self._quantize(weight)
         else:
-            source = weight.reshape(-1, TILE_COLUMNS, weight.shape[1] // depths, depths)
+            source = weight.reshape(-1, STRIP_COLUMNS, weight.shape[1] // depths, depths)
             source = source.transpose(1, 2)
             strips = as_stored(self._allocate(source.shape).copy_(source))
         offsets = None if bias is None else bias.to(torch.float32, copy=True).numpy()
@@ -50,9 +50,14 @@ class Packer:
 
     def _quantize(self, weight: torch.Tensor) -> Stored:
         outputs, inputs = weight.shape
-        shape = (outputs // TILE_COLUMNS, inputs // int8.GROUP * int8.WEIGHT_WORDS, TILE_COLUMNS, 4)
+        shape = (
+            outputs // STRIP_COLUMNS,
+            inputs // int8.GROUP * int8.WEIGHT_WORDS,
+            STRIP_COLUMNS,
+            4,
+        )
         strips = self._allocate(torch.Size(shape))
-        parts = weight.split(_QUANTIZED_STRIPS * TILE_COLUMNS)
+        parts = weight.split(_QUANTIZED_STRIPS * STRIP_COLUMNS)
         for target, rows in zip(strips.split(_QUANTIZED_STRIPS), parts, strict=True):
             target.numpy()[:] = int8.as_strips(rows.float().contiguous().numpy())
         return strips.numpy()

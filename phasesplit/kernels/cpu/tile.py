@@ -30,6 +30,11 @@ from phasesplit.kernels.cpu.primitives import (
 TILE_ROWS = 6
 TILE_PANELS = 4
 TILE_COLUMNS = TILE_PANELS * LANES
+# Three quarters of the vector registers hold sums; the rest hold operands.
+_SUMS_IN_REGISTERS = 24 if jit.HAS_AVX512 else 6
+_STRIP_PANELS = _SUMS_IN_REGISTERS // TILE_ROWS
+STRIP_COLUMNS = _STRIP_PANELS * LANES
+"""As wide as the tallest tile, which then reads its weights from end to end."""
 _MEMORY_BOUND_ROWS = 4
 
 
@@ -39,7 +44,7 @@ def emit_bf16_dot(builder: Any, total: Any, a_pairs: Any, b_pairs: Any) -> Any:
 
 @dataclass
 class Product:
-    """Emits out = A B. B is [steps, panels, 16] in 32-bit words: one depth, or two 16-bit ones.
+    """Emits out = A B. B is [strips, steps, columns] in 32-bit words, of one depth or two.
 
     The fields from `out` on are the call's arguments, as LLVM values.
     """
@@ -64,11 +69,9 @@ class Product:
 
     def emit(self) -> None:
         builder = self.builder
-        # Three quarters of the vector registers hold sums; the rest hold operands.
-        sums_in_registers = 24 if jit.HAS_AVX512 else 6
         for rows in range(1, TILE_ROWS + 1):
             with builder.if_then(builder.icmp_signed("==", self.rows, I64(rows))):
-                wide = next(n for n in (TILE_PANELS, 2, 1) if n * rows <= sums_in_registers)
+                wide = next(n for n in (TILE_PANELS, 2, 1) if n * rows <= _SUMS_IN_REGISTERS)
                 whole = builder.and_(self.panels, I64(-wide))
                 self._tiles(rows, wide, I64(0), whole)
                 if wide > 1:
@@ -80,11 +83,14 @@ class Product:
             panels = [builder.add(panel, I64(index)) for index in range(width)]
             outs = [[self._out(row, panel) for panel in panels] for row in range(rows)]
             sums = [[self._first_sum(out) for out in row] for row in outs]
-            with cgutils.for_range(builder, self.steps) as loop:
+            with cgutils.for_range(builder, self._turns()) as loop:
                 self._step(loop.index, panels, sums)
             for out_row, sum_row in zip(outs, sums, strict=True):
                 for out, total in zip(out_row, sum_row, strict=True):
                     builder.store(builder.load(total), out, align=1)
+
+    def _turns(self) -> Any:
+        return self.steps
 
     def _step(self, step: Any, panels: list[Any], sums: list[list[Any]]) -> None:
         builder = self.builder
@@ -110,8 +116,8 @@ class Product:
                     builder.store(new, total)
 
     def _prefetches(self, sums: list[list[Any]]) -> bool:
-        """A tile with little to compute reads straight on, which the processor does best alone."""
-        return len(sums) > _MEMORY_BOUND_ROWS or len(sums[0]) < TILE_PANELS
+        """The processor does best alone with little to compute and one stream to read."""
+        return len(sums) > _MEMORY_BOUND_ROWS or _STRIP_PANELS < TILE_PANELS
 
     def _widened(self, source: Any, part: int) -> Any:
         builder = self.builder
@@ -127,7 +133,9 @@ class Product:
         return self.builder.gep(self.a, [self._offset(I64(row), self.a_stride, depth)])
 
     def _b(self, step: Any, panel: Any) -> Any:
-        return self._b_vector(self._offset(step, self.panels, panel))
+        width = I64(_STRIP_PANELS)
+        line = self._offset(self.builder.udiv(panel, width), self.steps, step)
+        return self._b_vector(self._offset(line, width, self.builder.urem(panel, width)))
 
     def _later_b(self, step: Any, panel: Any) -> Any:
         return self.builder.gep(self._b(step, panel), [self.onward])
@@ -172,6 +180,9 @@ class PlainProduct(Product):
 
     def _prefetches(self, sums: list[list[Any]]) -> bool:
         return True
+
+    def _b(self, step: Any, panel: Any) -> Any:
+        return self._b_vector(self._offset(step, self.panels, panel))
 
     def _first_sum(self, out: Any) -> Any:
         return cgutils.alloca_once_value(self.builder, load_vector(self.builder, out, F32))
