@@ -9,7 +9,7 @@ from statistics import median
 from benchmarks import servers
 from benchmarks.processes import COMMAND
 from benchmarks.tables import spread, table
-from benchmarks.trials import RATES, Trials, strain
+from benchmarks.trials import Trials, strain
 from phasesplit_app.loadtest.objective import Objective
 from phasesplit_app.loadtest.records import Run
 from phasesplit_app.loadtest.result import as_json
@@ -20,6 +20,8 @@ AIMS = Objective(_TTFT_S, _GAP_S)
 _PROBE_REQUESTS, _PROBE_RATE = 25, 1.0
 _FIRST_RATE, _REPEATS = 0.6, 3
 _LATENCIES = ("TTFT p90, s", "Gap p99, ms")
+_Probed = tuple[tuple[float, float], Trials]
+"""The gap and the TTFT that a short probe had, and the server with those flags."""
 
 
 def compare_servers(model: str, workload: Workload, folder: Path) -> str:
@@ -27,8 +29,8 @@ def compare_servers(model: str, workload: Workload, folder: Path) -> str:
     for looser in (1, 2, 4, 8):
         aims = Objective(_TTFT_S * looser, _GAP_S * looser)
         probed = [_best_flags(each, aims, workload, folder) for each in servers.peers(model, log)]
-        peers = [trials for _, trials in sorted(probed, key=lambda pair: pair[0])]
-        if goodputs := _peer_goodputs(peers, aims):
+        probed.sort(key=lambda pair: pair[0])
+        if goodputs := _peer_goodputs(probed, aims):
             break
     else:
         return "No peer met the objective at any rate, however it was loosened."
@@ -41,7 +43,7 @@ def compare_servers(model: str, workload: Workload, folder: Path) -> str:
             if "--mixed" not in trials.flags:
                 trials.runs_at(peer_rate)
             goodputs[trials] = trials.goodput(aims, guess, _REPEATS if is_default else 1)
-    every += peers
+    every += [trials for _, trials in probed]
     _write_report(every, aims, folder)
     rows = [["Server", "Goodput, requests/s", "Over the best peer", *_LATENCIES, "Settings"]]
     for trials in every:
@@ -79,7 +81,7 @@ def start_up(model: str, folder: Path) -> str:
 
 def _best_flags(
     server: servers.Server, aims: Objective, workload: Workload, folder: Path
-) -> tuple[tuple[float, float], Trials]:
+) -> _Probed:
     """Settle one choice at a time. The gap comes first, since a lower rate mends only the TTFT."""
 
     def badness(flags: list[str]) -> tuple[float, float]:
@@ -94,15 +96,17 @@ def _best_flags(
     return badness(best), Trials(server, " ".join(best), workload, folder)
 
 
-def _peer_goodputs(peers: list[Trials], aims: Objective) -> dict[Trials, float]:
-    """Low rates take the longest, so only the likeliest peer is followed down to them."""
+def _peer_goodputs(probed: list[_Probed], aims: Objective) -> dict[Trials, float]:
+    """Low rates take the longest, so a peer that misses at a better one's rate is left there."""
     goodputs: dict[Trials, float] = {}
-    for trials in peers:
-        to_beat = max(goodputs.values(), default=RATES[0])
+    for (gap_s, _), trials in probed:
+        best = max(goodputs.values(), default=0)
         with trials.session():
-            if trials is not peers[0] and strain(trials.median_at(to_beat, aims), aims) > 1:
+            if best and strain(trials.median_at(best, aims), aims) > 1:
                 continue
-            if rate := trials.goodput(aims, max(to_beat, _FIRST_RATE), _REPEATS):
+            if not best and gap_s > aims.token_gap_s and trials.misses_at_every_rate(aims):
+                continue
+            if rate := trials.goodput(aims, best or _FIRST_RATE, _REPEATS):
                 goodputs[trials] = rate
     return goodputs
 

@@ -86,8 +86,9 @@ def _vllm(model: str, log: Path, flags: str) -> Iterator[list[str]]:
 @contextmanager
 def _llama_servers(model: str, log: Path, replicas: int, flags: str) -> Iterator[list[str]]:
     command = [llama_cpp.build("llama-server"), "-m", llama_cpp.weights(model), *flags.split()]
+    slots = _SLOTS // replicas  # A batch may be no smaller than this.
     # No prompt comes twice, so saving the KV of old ones would only cost it time.
-    command += f"-np {_SLOTS} -c {_SLOTS * _SLOT_TOKENS} --cache-ram 0 --offline".split()
+    command += f"-np {slots} -c {slots * _SLOT_TOKENS} --cache-ram 0 --offline".split()
     command += ["-t", str(len(allowed_cpus()) // replicas), "--verbosity", "2"]
     command += ["--host", "127.0.0.1", "--port"]
     with ExitStack() as stack:

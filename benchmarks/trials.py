@@ -3,8 +3,8 @@
 import asyncio
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -66,11 +66,26 @@ class Trials:
 
     def runs_at(self, rate: float, at_least: int = 1) -> list[Run]:
         while len(runs := [run for run in self._result.runs if run.rate == rate]) < at_least:
-            if not self._urls:
-                self._urls = self._stack.enter_context(self.server.start(self.flags))
-            self._result.runs.append(asyncio.run(self._send(rate)))
-            write_output(self._path, as_json(self._result))
+            self._run(rate, lambda run: False)
         return runs
+
+    def misses_at_every_rate(self, aims: Objective) -> bool:
+        """The lowest rate takes the longest, so its run ends once it can no longer succeed."""
+        items = self._workload.items
+        gaps = sum(item.output_tokens - 1 for item in items)
+
+        def is_lost(run: Run) -> bool:
+            late = sum(
+                (each.first_token_s or 0) - each.planned_s > (aims.ttft_s or math.inf)
+                for each in run.records
+            )
+            gaps_s = [gap_s for each in run.records for gap_s in each.gaps_s]
+            long = sum(gap_s > (aims.token_gap_s or math.inf) for gap_s in gaps_s)
+            return late > 0.1 * len(items) + 1 or long > 0.01 * gaps + 1
+
+        if RATES[0] not in self._rates() and not self._run(RATES[0], is_lost):
+            return True
+        return strain(self.median_at(RATES[0], aims), aims) > 1
 
     def median_at(self, rate: float, aims: Objective, at_least: int = 1) -> Run:
         runs = sorted(self.runs_at(rate, at_least), key=lambda run: strain(run, aims))
@@ -102,27 +117,49 @@ class Trials:
     def _rates(self) -> list[float]:
         return sorted({run.rate for run in self._result.runs if run.rate})
 
-    async def _send(self, rate: float) -> Run:
-        target, run = _Replicas(self._urls), Run(rate, None)
+    def _run(self, rate: float, is_lost: Callable[[Run], bool]) -> bool:
+        """Return whether it ran to the end. Only then is it kept."""
+        if not self._urls:
+            self._urls = self._stack.enter_context(self.server.start(self.flags))
+        asyncio.run(self._send(run := Run(rate, None), self._pattern.times_s(rate), is_lost))
+        if not any(record.succeeded for record in run.records):
+            sys.exit(f"{self.server.name} failed every request: {run.records[0].detail}")
+        print(f"  {self.server.name} ({self.flags}), {_outcome(run)}", flush=True)
+        if not run.interrupted:
+            self._result.runs.append(run)
+            write_output(self._path, as_json(self._result))
+        return not run.interrupted
+
+    async def _send(
+        self, run: Run, times_s: Sequence[float], is_lost: Callable[[Run], bool]
+    ) -> None:
+        target = _Replicas(self._urls)
         try:
             await target.connect()
             self._result.model = target.model
             warm_up = synthetic(4, 128, 8, 0)
             await Runner(target, Run(None, 4), _TIMEOUT_S).send(warm_up, None)
             psutil.cpu_times_percent()  # The next call counts from this one.
-            await Runner(target, run, _TIMEOUT_S).send(self._workload, self._pattern.times_s(rate))
+            load = Runner(target, run, _TIMEOUT_S).send(self._workload, times_s)
+            sending = asyncio.create_task(load)
+            while not sending.done() and not is_lost(run):
+                await asyncio.wait([sending], timeout=2)
+            sending.cancel()
+            with suppress(asyncio.CancelledError):
+                await sending
         finally:
             await target.close()
-        if not any(record.succeeded for record in run.records):
-            sys.exit(f"{self.server.name} failed every request: {run.records[0].detail}")
-        failures, ttft, gap = Objective(1, 1).checks(run)
-        print(
-            f"  {self.server.name} ({self.flags}), {len(run.records)} at {rate:g}/s: TTFT p90 "
-            f"{ttft.measured:.2f} s, gap p99 {gap.measured:.3f} s, {failures.measured} failed, "
-            f"{psutil.cpu_times_percent().steal:.0f}% of the CPU taken by the hypervisor",
-            flush=True,
-        )
-        return run
+
+
+def _outcome(run: Run) -> str:
+    if run.interrupted:
+        return f"sure to miss at {run.rate:g}/s after {len(run.records)} requests"
+    failures, ttft, gap = Objective(1, 1).checks(run)
+    return (
+        f"{len(run.records)} at {run.rate:g}/s: TTFT p90 {ttft.measured:.2f} s, gap p99 "
+        f"{gap.measured:.3f} s, {failures.measured} failed, "
+        f"{psutil.cpu_times_percent().steal:.0f}% of the CPU taken by the hypervisor"
+    )
 
 
 class _Replicas:
