@@ -9,7 +9,7 @@ from statistics import median
 from benchmarks import servers
 from benchmarks.processes import COMMAND
 from benchmarks.tables import spread, table
-from benchmarks.trials import Trials, strain
+from benchmarks.trials import RATES, Trials, strain
 from phasesplit_app.loadtest.objective import Objective
 from phasesplit_app.loadtest.records import Run
 from phasesplit_app.loadtest.result import as_json
@@ -18,42 +18,50 @@ from phasesplit_app.loadtest.workload import Workload
 _TTFT_S, _GAP_S = 2, 0.1
 AIMS = Objective(_TTFT_S, _GAP_S)
 _PROBE_REQUESTS, _PROBE_RATE = 25, 1.0
-_FIRST_RATE, _REPEATS = 0.6, 3
+_FIRST_RATE = RATES[9]
+_FAR_STRAIN = 2
+LOOSENINGS = (1, 2, 4, 8)
 _LATENCIES = ("TTFT p90, s", "Gap p99, ms")
 _Probed = tuple[tuple[float, float], Trials]
 """The gap and the TTFT that a short probe had, and the server with those flags."""
 
 
-def compare_servers(model: str, workload: Workload, folder: Path) -> str:
+def compare_servers(
+    model: str, workload: Workload, folder: Path, least_looser: int, repeats: int
+) -> str:
     log = folder / "servers.log"
-    for looser in (1, 2, 4, 8):
+    for looser in LOOSENINGS[LOOSENINGS.index(least_looser) :]:
         aims = Objective(_TTFT_S * looser, _GAP_S * looser)
         probed = [_best_flags(each, aims, workload, folder) for each in servers.peers(model, log)]
         probed.sort(key=lambda pair: pair[0])
-        if goodputs := _peer_goodputs(probed, aims):
+        if goodputs := _peer_goodputs(probed, aims, repeats):
             break
     else:
         return "No peer met the objective at any rate, however it was loosened."
-    peer_rate, every = max(goodputs.values()), []
-    for server in servers.ours(model, aims, log):
-        every.append(trials := Trials(server, server.first_flags, workload, folder))
-        is_default = trials is every[0]
-        guess = 1.5 * peer_rate if is_default else goodputs[every[0]]
-        with trials.session():
-            if "--mixed" not in trials.flags:
-                trials.runs_at(peer_rate)
-            goodputs[trials] = trials.goodput(aims, guess, _REPEATS if is_default else 1)
+    peer_rate = max(goodputs.values())
+    every = [
+        Trials(server, server.first_flags, workload, folder)
+        for server in servers.ours(model, aims, log)
+    ]
+    default, unsplit, fixed = every
+    with default.session():
+        default.runs_at(peer_rate)
+        goodputs[default] = default.goodput(aims, 2 * peer_rate, repeats)
+    with unsplit.session():
+        goodputs[unsplit] = unsplit.goodput(aims, goodputs[default], repeats)
+    with fixed.session():  # It is there for its gaps.
+        fixed.runs_at(peer_rate)
     every += [trials for _, trials in probed]
     _write_report(every, aims, folder)
     rows = [["Server", "Goodput, requests/s", "Over the best peer", *_LATENCIES, "Settings"]]
-    for trials in every:
+    for trials in (each for each in every if each is not fixed):
         figures = [f"under {peer_rate:g}", "", "", ""]
         if rate := goodputs.get(trials):
             figures = [f"{rate:g}", f"{rate / peer_rate:.2f}", *_latencies(trials.runs_at(rate))]
         rows.append([trials.server.name, *figures, f"`{trials.flags}`"])
     alike = [[f"At {peer_rate:g} requests/s", *_LATENCIES]]
     alike += [[each.server.name, *_latencies(each.runs_at(peer_rate, 0))] for each in every]
-    note = "" if aims == AIMS else "No peer met the usual objective, so it was loosened for all. "
+    note = "" if aims == AIMS else "The objective was loosened for all. "
     return (
         f"{note}The objective is {aims.ttft_s:g} s and {aims.token_gap_s:g} s, for "
         f"{len(workload.items)} requests of {workload.name}.\n\n{table(rows)}\n\n{table(alike)}"
@@ -96,7 +104,7 @@ def _best_flags(
     return badness(best), Trials(server, " ".join(best), workload, folder)
 
 
-def _peer_goodputs(probed: list[_Probed], aims: Objective) -> dict[Trials, float]:
+def _peer_goodputs(probed: list[_Probed], aims: Objective, repeats: int) -> dict[Trials, float]:
     """Low rates take the longest, so a peer that misses at a better one's rate is left there."""
     goodputs: dict[Trials, float] = {}
     for (gap_s, _), trials in probed:
@@ -104,9 +112,13 @@ def _peer_goodputs(probed: list[_Probed], aims: Objective) -> dict[Trials, float
         with trials.session():
             if best and strain(trials.median_at(best, aims), aims) > 1:
                 continue
-            if not best and gap_s > aims.token_gap_s and trials.misses_at_every_rate(aims):
+            is_far = not best and (
+                gap_s > aims.token_gap_s
+                or strain(trials.median_at(_FIRST_RATE, aims), aims) > _FAR_STRAIN
+            )
+            if is_far and trials.misses_at_every_rate(aims):
                 continue
-            if rate := trials.goodput(aims, best or _FIRST_RATE, _REPEATS):
+            if rate := trials.goodput(aims, best or _FIRST_RATE, repeats):
                 goodputs[trials] = rate
     return goodputs
 

@@ -48,7 +48,7 @@ def _ours(model: str, quantization: Quantization = Quantization.NONE) -> Phasesp
     return Phasesplit(load_engine(model, settings))
 
 
-def compare_engines(model: str, rounds: int) -> str:
+def compare_engines(model: str, rounds: int, with_transformers: bool) -> str:
     program = llama_cpp.build("llama-batched-bench")
     rates: dict[str, list[list[float]]] = defaultdict(list)
     limits = []
@@ -59,8 +59,9 @@ def compare_engines(model: str, rounds: int) -> str:
             for flash, attention in ((True, "flash"), (False, "plain")):
                 peer = llama_cpp.LlamaCpp(program, llama_cpp.weights(model, kind), flash)
                 contenders[f"llama.cpp, {kind}, {attention} attention"] = peer
-        reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)
-        contenders["transformers"] = Transformers(reference)
+        if with_transformers:
+            reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)
+            contenders["transformers"] = Transformers(reference)
         for contender in contenders.values():
             contender.seconds(1, 32, 2)
         # In turns, so that a slow spell of the machine falls on all of them.
@@ -99,6 +100,8 @@ def _rate_table(rates: dict[str, list[list[float]]]) -> str:
     rows += [[name, *map(spread, zip(*own, strict=True))] for name, own in rates.items()]
     for ours, peer in _RATIOS:
         settings = [_medians(own) for name, own in rates.items() if name.startswith(peer)]
+        if not settings:
+            continue
         pairs = zip(_medians(rates[ours]), map(max, zip(*settings, strict=True)), strict=True)
         rows.append([f"{ours} / best {peer}", *(f"{own / best:.2f}" for own, best in pairs)])
     return table(rows)

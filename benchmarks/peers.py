@@ -31,16 +31,27 @@ def hand_off(model: str) -> str:
 
 def main() -> None:
     sections: dict[str, Callable[[], str]] = {
-        "engine": lambda: one_core.compare_engines(model, arguments.rounds),
+        "engine": lambda: one_core.compare_engines(model, arguments.rounds, arguments.transformers),
         "scaling": lambda: one_core.scaling(model),
         "hand-off": lambda: hand_off(model),
-        "goodput": lambda: goodput.compare_servers(model, workload.scaled(1 / 4, 1 / 2), folder),
+        "goodput": lambda: goodput.compare_servers(
+            model, workload.scaled(1 / 4, 1 / 2), folder, arguments.looser, arguments.repeats
+        ),
         "start-up": lambda: goodput.start_up(model, folder),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True)
     parser.add_argument("--only", nargs="+", choices=list(sections), default=list(sections))
     parser.add_argument("--rounds", type=int, default=3, help="of the engine")
+    parser.add_argument("--transformers", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--repeats", type=int, default=3, help="of each deciding rate")
+    parser.add_argument(
+        "--looser",
+        type=int,
+        choices=goodput.LOOSENINGS,
+        default=1,
+        help="the first multiple of the objective to try",
+    )
     parser.add_argument("--trace", type=Path, help="in place of the conversation preset")
     parser.add_argument("--requests", type=int, default=100)
     parser.add_argument(

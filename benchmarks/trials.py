@@ -26,7 +26,7 @@ from phasesplit_app.loadtest.workload import Workload, synthetic
 
 RATES = [float(f"{0.25 * 1.08**notch:.3g}") for notch in range(100)]
 """Every server is tried at the same rates, 8% apart."""
-_STRIDE = 4
+_STRIDE = 2
 _TIMEOUT_S = 600
 
 
