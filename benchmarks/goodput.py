@@ -3,6 +3,7 @@
 import math
 import subprocess
 import time
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
@@ -52,7 +53,7 @@ def compare_servers(
     with fixed.session():  # It is there for its gaps.
         fixed.runs_at(peer_rate)
     every += [trials for _, trials in probed]
-    _write_report(every, aims, folder)
+    _write_report(model, every, aims, folder)
     rows = [["Server", "Goodput, requests/s", "Over the best peer", *_LATENCIES, "Settings"]]
     for trials in (each for each in every if each is not fixed):
         figures = [f"under {peer_rate:g}", "", "", ""]
@@ -131,9 +132,10 @@ def _latencies(runs: list[Run]) -> list[str]:
     return [spread(ttfts_s, 2), spread(gaps_ms)]
 
 
-def _write_report(every: list[Trials], aims: Objective, folder: Path) -> None:
+def _write_report(model: str, every: list[Trials], aims: Objective, folder: Path) -> None:
     paths = [folder / f"sweep {index}.json" for index in range(len(every))]
     for path, trials in zip(paths, every, strict=True):
-        path.write_bytes(as_json(trials.as_sweep(aims)))
+        # The peers name the model by its path on this machine.
+        path.write_bytes(as_json(replace(trials.as_sweep(aims), model=model)))
     report = [*COMMAND, "report", *paths, "--output", folder / "report.html"]
     subprocess.run(report, check=True, capture_output=True)
