@@ -1,4 +1,4 @@
-"""`make bench`: the rate of KV transfer, and a worker's memory."""
+"""`make bench`: the rate of KV transfer, a worker's memory, and its use of bandwidth."""
 
 import argparse
 import asyncio
@@ -6,6 +6,7 @@ import os
 import tempfile
 from statistics import median
 
+from benchmarks.one_core import decode_share
 from benchmarks.processes import FIXED_SPLIT, peak_bytes, running
 from benchmarks.transfer import HandOff, grpc_bytes_per_s, linked, tcp_bytes_per_s
 from phasesplit import AsyncClient
@@ -82,12 +83,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=["transfer", "memory"])
+    parser.add_argument("--only", choices=["transfer", "memory", "decode"])
     arguments = parser.parse_args()
     if arguments.only in (None, "transfer"):
         compare_transfer(arguments.model, arguments.rounds)
     if arguments.only in (None, "memory"):
         measure_memory(arguments.model)
+    if arguments.only in (None, "decode"):
+        print(decode_share(arguments.model, arguments.rounds))
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from benchmarks.engines import Contender, Phasesplit, Transformers
 from benchmarks.processes import peak_bytes
 from benchmarks.tables import spread, table
 from phasesplit.engine.loading import load_engine
-from phasesplit.engine.settings import Dtype, EngineSettings, Quantization
+from phasesplit.engine.settings import Dtype, EngineSettings, LoadFormat, Quantization
 from phasesplit.model import source
 from phasesplit.model.config import ModelConfig, read_config
 
@@ -83,6 +83,19 @@ def compare_engines(model: str, rounds: int, with_transformers: bool) -> str:
         f"{prefill_gflop / median(gflop):.0%} of that. Perplexity is {exact:.3f} "
         f"in bf16 and {quantized:.3f} in int8 ({quantized / exact - 1:+.2%})."
     )
+
+
+def decode_share(model: str, rounds: int) -> str:
+    """On random weights, so a config is enough."""
+    config, shares, rates = read_config(source.locate(model)), [], []
+    step_bytes = 2 * config.parameters + _kv_bytes(config, _PROMPT_TOKENS + _STEPS // 2)
+    settings = EngineSettings("cpu", Dtype.BFLOAT16, load_format=LoadFormat.DUMMY, threads=1)
+    with _on_one_core(), closing(Phasesplit(load_engine(model, settings))) as engine:
+        for _ in range(rounds):
+            ceiling = ceilings.read_bytes_per_s()
+            rates.append(_STEPS / engine.seconds(1, _PROMPT_TOKENS, _STEPS)[1])
+            shares.append(100 * rates[-1] * step_bytes / ceiling)
+    return f"One stream: {spread(rates, 1)} tokens/s, {spread(shares)}% of the core's bandwidth"
 
 
 def _rates(contender: Contender) -> list[float]:

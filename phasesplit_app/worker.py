@@ -10,7 +10,7 @@ import grpc
 
 from decode_worker.service import DecodeService
 from phasesplit.core.errors import first_line
-from phasesplit.core.events import Cancel
+from phasesplit.core.events import Cancel, Images
 from phasesplit.core.pace import StepRules
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.watchdog import EngineHung
@@ -83,6 +83,12 @@ class Worker:
             await context.abort(grpc.StatusCode.ABORTED, "another router took the worker over")
         for task in done:
             task.result()
+
+    async def PutImages(
+        self, request: worker_pb2.Images, context: object
+    ) -> worker_pb2.ImagesReceived:
+        self.engine.receive_images(Images(request.attempt_id, list(request.files)))
+        return worker_pb2.ImagesReceived()
 
     def _close_link(self) -> None:
         for task in self._link_tasks:

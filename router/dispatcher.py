@@ -16,6 +16,7 @@ from phasesplit.core.events import (
     Ended,
     EndReason,
     Event,
+    Images,
     Job,
     KvReceived,
     Report,
@@ -199,6 +200,7 @@ class Dispatcher:
             is_spare_copy=worker is attempt.placement.spare_copy_on,
             tenant=request.tenant,
             turn=request.turn,
+            tiles=request.tiles,
         )
         attempt.holders.append(worker)
         self._send(worker.name, job)
@@ -210,8 +212,11 @@ class Dispatcher:
             # Both workers report the first token. Whichever comes second is dropped here.
             case Token() if event.position == len(request.tokens):
                 self._add_token(request, attempt, event)
-            case Accepted() if worker is not attempt.decode:
-                self._send_job(request, attempt, attempt.decode)
+            case Accepted() if worker is attempt.prefill:
+                if request.image_files:
+                    self._send(worker.name, Images(attempt.id, request.image_files))
+                if attempt.is_split:
+                    self._send_job(request, attempt, attempt.decode)
             case KvReceived():
                 attempt.kv_bytes, attempt.has_kv = event.kv_bytes, True
                 self.kv_bytes += event.kv_bytes
@@ -225,8 +230,7 @@ class Dispatcher:
                 if event.reason == EndReason.REFUSED:
                     self._requeue(request)
                 elif event.reason == EndReason.REJECTED:
-                    problem = f"The reply's format cannot be followed: {event.detail}"
-                    self._fail(request, InvalidRequest(problem))
+                    self._fail(request, InvalidRequest(event.detail))
                 else:
                     if event.reason == EndReason.TRANSFER_FAILED:
                         request.failed_transfers += 1

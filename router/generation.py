@@ -44,6 +44,8 @@ class Generation:
             valid.tenant,
             valid.cache_scope,
             valid.tags,
+            valid.tiles,
+            valid.image_files,
         )
         self.request.resume_after(valid.generated_ids)
         self._resumed_tokens = len(valid.generated_ids)

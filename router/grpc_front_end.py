@@ -1,12 +1,17 @@
 """The public gRPC API."""
 
+import contextlib
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 import grpc
+from pydantic_core import from_json
 
+from phasesplit.core.errors import InvalidRequest
 from phasesplit.rpc.link_messages import encode_logprob
 from phasesplit.rpc.status_codes import FINAL_KEY, errors_as_status
 from phasesplit.v1.inference_pb2 import (
+    ChatMessage,
     GenerateRequest,
     GenerateResponse,
     Started,
@@ -14,9 +19,18 @@ from phasesplit.v1.inference_pb2 import (
     StatusResponse,
 )
 from router.access import Locks
-from router.prompts import Conversation, Prompt, check_message_count
+from router.prompts import (
+    Conversation,
+    Prompt,
+    check_message_count,
+    content_of,
+)
 from router.service import RouterService
 from router.validation import Ask
+
+# These are read on the event loop.
+MAX_PARTS = 20_000
+MAX_TEMPLATE_ARGUMENT_CHARS = 1 << 18
 
 
 class GrpcFrontEnd:
@@ -83,5 +97,27 @@ def _ask(request: GenerateRequest) -> Ask:
 def _prompt(request: GenerateRequest) -> Prompt:
     if request.HasField("conversation"):
         check_message_count(len(messages := request.conversation.messages))
-        return Conversation([{"role": each.role, "content": each.content} for each in messages])
+        if (parts := sum(len(each.parts) for each in messages)) > MAX_PARTS:
+            raise InvalidRequest(f"The messages have {parts} parts. The limit is {MAX_PARTS}.")
+        arguments = _template_arguments(request.conversation.chat_template_kwargs)
+        return Conversation(list(map(_turn, messages)), None, arguments)
     return request.tokens.ids if request.HasField("tokens") else request.text
+
+
+def _turn(message: ChatMessage) -> dict[str, Any]:
+    if message.content and message.parts:
+        raise InvalidRequest("A message has either content or parts.")
+    parts = [part.image if part.HasField("image") else part.text for part in message.parts]
+    return {"role": message.role, "content": message.content or content_of(message.role, parts)}
+
+
+def _template_arguments(text: str) -> dict[str, Any]:
+    if len(text) > MAX_TEMPLATE_ARGUMENT_CHARS:
+        raise InvalidRequest(
+            f"chat_template_kwargs has {len(text)} characters. "
+            f"The limit is {MAX_TEMPLATE_ARGUMENT_CHARS}."
+        )
+    with contextlib.suppress(ValueError):
+        if isinstance(arguments := from_json(text or "{}"), dict):
+            return arguments
+    raise InvalidRequest(f"chat_template_kwargs is {text[:100]!r}. It must be a JSON object.")

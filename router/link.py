@@ -6,13 +6,14 @@ from collections.abc import AsyncIterator, Callable
 
 import grpc
 
-from phasesplit.core.events import Command
+from phasesplit.core.events import Command, Images
 from phasesplit.core.pace import Pace
 from phasesplit.rpc.channels import open_worker_channel
 from phasesplit.rpc.credentials import WorkerAccess
-from phasesplit.rpc.link_messages import decode_report, encode_commands
+from phasesplit.rpc.link_messages import LinkCommand, decode_report, encode_commands
 from phasesplit.v1 import worker_pb2, worker_pb2_grpc
 from router.dispatcher import Dispatcher
+from router.image_courier import ImageCourier
 from router.ledger import WorkerLoad
 from router.members import Listing, State
 
@@ -43,7 +44,8 @@ class Link:
         """Set while it is connected."""
         self.evict_at_s = 0.0 if listing.drained else None
         """Set while it drains."""
-        self.outbox: asyncio.Queue[Command] = asyncio.Queue()
+        self._outbox: asyncio.Queue[LinkCommand] = asyncio.Queue()
+        self._courier = ImageCourier(listing.address, access, dispatcher.active.__contains__)
         self._dispatcher = dispatcher
         self._access = access
         self._objection_to = objection_to
@@ -68,6 +70,12 @@ class Link:
     def detail(self) -> str:
         return "" if self.load else self.listing.detail or self._trouble
 
+    def send(self, command: Command) -> None:
+        if isinstance(command, Images):
+            self._courier.send(command)
+        else:
+            self._outbox.put_nowait(command)
+
     def drain(self, evict_at_s: float | None) -> None:
         """None puts it back to work."""
         self.evict_at_s = evict_at_s
@@ -77,6 +85,7 @@ class Link:
     async def close(self) -> None:
         self._task.cancel()
         await asyncio.wait([self._task])
+        await self._courier.close()
 
     async def _stay_linked(self) -> None:
         if not self.listing.address:
@@ -108,7 +117,7 @@ class Link:
         if self.hello.incarnation not in (0, first.hello.incarnation):
             self.evict_at_s = None  # A drain ends with the process that it was meant for.
         self.hello, self._trouble, self._refused = first.hello, "", False
-        self.outbox = asyncio.Queue()
+        self._outbox = asyncio.Queue()
         name, sizes = self.listing.name, (self.hello.total_blocks, self.hello.max_sequences)
         pace = Pace(*self.hello.warm_up_pace)
         self.load = WorkerLoad(name, self.listing.role, self.listing.address, *sizes, pace)
@@ -138,12 +147,12 @@ class Link:
         self._note(f"it has been silent for {SILENT_FOR_S:g} s", refused=False)
 
     async def _write(self, call: Call) -> None:
-        commands: list[Command] = []  # The first message is empty, and claims the worker.
+        commands: list[LinkCommand] = []  # The first message is empty, and claims the worker.
         try:
             while True:
                 await call.write(encode_commands(commands))
-                commands = [await self.outbox.get()]
-                commands += [self.outbox.get_nowait() for _ in range(self.outbox.qsize())]
+                commands = [await self._outbox.get()]
+                commands += [self._outbox.get_nowait() for _ in range(self._outbox.qsize())]
         except (grpc.RpcError, asyncio.InvalidStateError):
             await asyncio.Future()  # The reader meets the same failure, and knows its cause.
 

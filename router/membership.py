@@ -84,7 +84,7 @@ class Membership:
         return has_both or (one_pool_will_do and bool(others))
 
     def _send(self, name: str, command: Command) -> None:
-        self.links[name].outbox.put_nowait(command)
+        self.links[name].send(command)
 
     def _objection_to(self, hello: worker_pb2.Hello) -> str:
         if mismatch := differences(self._model, hello.fingerprint):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from phasesplit.core.errors import PhasesplitError
+from phasesplit.core.images import Tile
 from phasesplit.core.sampling import FinishReason, Sampled, Sampling
 from router.ledger import WorkerLoad
 from router.placement import Demand, Placement
@@ -24,6 +25,8 @@ class Request:
     tenant: bytes = b""
     cache_scope: bytes = b""
     tags: Sequence[int] = ()
+    tiles: Sequence[Tile] = ()
+    image_files: Sequence[bytes] = ()
     turn: float = 0.0
     rank: float = 0.0
     new_tokens: int = 0

@@ -31,7 +31,9 @@ def _plain(message: Message) -> Message:
             "role": "user",
             "content": f"<tool_response>\n{message['content']}\n</tool_response>",
         }
-    calls = (call["function"] for call in message.get("tool_calls", ()))
+    if not message.get("tool_calls"):
+        return message
+    calls = (call["function"] for call in message["tool_calls"])
     parts = [message["content"], *(f"<tool_call>\n{_json(call)}\n</tool_call>" for call in calls)]
     return message | {"content": "\n".join(filter(None, parts))}
 

@@ -3,17 +3,19 @@
 import asyncio
 import secrets
 from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from phasesplit.core.errors import InvalidRequest
+from phasesplit.core.images import Tile
 from phasesplit.core.prefixes import scope_of, tags_of
 from phasesplit.core.sampling import Sampling
 from phasesplit.model.config import read_config, read_generation_defaults
 from phasesplit.model.vocabulary import load_vocabulary
 from phasesplit.v1.inference_pb2 import Options, Resume
 from router.grammars import GrammarChecker, grammar_of
-from router.prompts import Conversation, Prompt, load_encoder
+from router.prompts import Conversation, Encoded, Prompt, load_encoder
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1024
@@ -63,6 +65,8 @@ class ValidRequest:
     tenant: bytes
     cache_scope: bytes
     tags: Sequence[int]
+    tiles: Sequence[Tile]
+    image_files: Sequence[bytes]
 
     @property
     def least_tokens(self) -> int:
@@ -76,10 +80,11 @@ class Validator:
     def __init__(self, folder: Path, prefix_cache: bool) -> None:
         self._prefix_cache = prefix_cache
         self.config = read_config(folder)
-        self.encoder = load_encoder(folder)
+        self.encoder = load_encoder(folder, self.config.vision)
         self.vocabulary = load_vocabulary(folder)
         self._grammars = GrammarChecker(self.vocabulary)
         self._defaults = read_generation_defaults(folder)
+        self._image_threads = ThreadPoolExecutor(2, "images")
 
     async def validate(
         self,
@@ -96,24 +101,31 @@ class Validator:
         ):
             requests = self._validate(prompts, ask, tenant, *limits)
         else:
-            requests = await asyncio.to_thread(self._validate, prompts, ask, tenant, *limits)
+            requests = await asyncio.get_running_loop().run_in_executor(
+                self.threads_for(prompts[0]), self._validate, prompts, ask, tenant, *limits
+            )
         if grammar := requests[0].sampling.grammar:
             await self._grammars.check(grammar)
         return requests
 
-    def prompt_ids(self, prompt: Prompt, limit_tokens: int, add_special_tokens: bool) -> list[int]:
+    def threads_for(self, prompt: Prompt) -> ThreadPoolExecutor | None:
+        """Images are slow and large once decoded, so they have few threads, and their own."""
+        has_images = isinstance(prompt, Conversation) and prompt.image_files
+        return self._image_threads if has_images else None
+
+    def encode(self, prompt: Prompt, limit_tokens: int, add_special_tokens: bool) -> Encoded:
         if not isinstance(prompt, str | Conversation):
             if (count := len(prompt)) > 2 * limit_tokens:
                 raise InvalidRequest(f"The prompt has {count} tokens. The limit is {limit_tokens}.")
-            prompt_ids = list(prompt)
+            encoded = Encoded(list(prompt))
         elif self.encoder is None:
             raise InvalidRequest("This model has no tokenizer. Send the prompt as token ids.")
         elif isinstance(prompt, Conversation):
-            prompt_ids = self.encoder.encode_conversation(prompt, limit_tokens)
+            encoded = self.encoder.encode_conversation(prompt, limit_tokens)
         else:
-            prompt_ids = self.encoder.encode_text(prompt, limit_tokens, add_special_tokens)
-        self._check_token_ids("The prompt", prompt_ids)
-        return prompt_ids
+            encoded = Encoded(self.encoder.encode_text(prompt, limit_tokens, add_special_tokens))
+        self._check_token_ids("The prompt", encoded.token_ids)
+        return encoded
 
     def _validate(
         self,
@@ -133,7 +145,7 @@ class Validator:
         scope = scope_of(tenant, options.cache_salt) if shares else b""
         requests = []
         for prompt in prompts:
-            prompt_ids = self.prompt_ids(prompt, limit_tokens, ask.add_special_tokens)
+            prompt_ids, tiles, files = self.encode(prompt, limit_tokens, ask.add_special_tokens)
             if not prompt_ids or prompt == "":
                 raise InvalidRequest("The prompt is empty.")
             room_tokens, max_tokens = limit_tokens - len(prompt_ids), sampling.max_tokens
@@ -164,7 +176,9 @@ class Validator:
                     ask.generated_ids,
                     tenant,
                     scope,
-                    tags_of(scope, prompt_ids),
+                    tags_of(scope, prompt_ids, tiles),
+                    tiles,
+                    files,
                 )
             )
         return requests
@@ -230,6 +244,7 @@ def _check_range(name: str, value: float, lowest: float, highest: float) -> None
 def _size(prompt: Prompt) -> int:
     if not isinstance(prompt, Conversation):
         return len(prompt)
-    if prompt.tools or any("tool_calls" in message for message in prompt.messages):
+    has_calls = any("tool_calls" in message for message in prompt.messages)
+    if has_calls or prompt.tools or prompt.template_arguments or prompt.image_files:
         return _INLINE_SIZE + 1
     return sum(len(message["role"]) + len(message["content"]) + 16 for message in prompt.messages)

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import torch
 from transformers import LlamaForCausalLM
+from transformers.activations import ACT2FN
 
+from phasesplit.core.activations import Activation
 from phasesplit.engine.self_check import check_kernels
 from phasesplit.kernels.cpu import jit, linear, pointwise
 from phasesplit.kernels.cpu.backend import CpuKernels
@@ -79,11 +81,15 @@ def test_a_sliding_window_matches_the_reference(kernels, checkpoint, window):
     check_kernels(kernels, read_config(checkpoint.folder), window=window)
 
 
-def test_silu_is_accurate_over_the_whole_range():
+@pytest.mark.parametrize("activation", Activation)
+def test_an_activation_is_accurate_over_the_whole_range(activation):
     gate = torch.cat([torch.linspace(-40, 40, 10_001), torch.tensor([-1e30, -200, 200, 1e30])])
-    actual = pointwise.gated_silu(torch.cat([gate, torch.ones_like(gate)])[None].numpy())[0]
-    expected = torch.nn.functional.silu(gate.double())
-    np.testing.assert_allclose(actual[:-4], expected[:-4], rtol=1e-6)
+    gate_up = torch.cat([gate, torch.ones_like(gate)])[None].numpy()
+    actual = pointwise.gate(gate_up, *activation.coefficients)[0]
+    expected = ACT2FN[activation](gate.double())
+    # In float64, 1 + tanh(x) itself loses its digits for very negative x.
+    slack = 0 if activation is Activation.SILU else 1e-7
+    np.testing.assert_allclose(actual[:-4], expected[:-4], rtol=1e-6, atol=slack)
     np.testing.assert_allclose(actual[-4:], expected[-4:], rtol=1e-6, atol=1e-4)
 
 

@@ -1,7 +1,11 @@
 """Checkpoints load, and their logits are transformers'."""
 
+import functools
 import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -11,6 +15,7 @@ from phasesplit.engine.loading import load_engine
 from phasesplit.engine.settings import EngineSettings, LoadFormat
 from phasesplit.kernels.cpu.backend import CpuKernels
 from phasesplit.kernels.reference import ReferenceKernels
+from phasesplit.model import source
 from phasesplit.model.config import read_config, read_generation_defaults
 from tests.support.checkpoints import Checkpoint, edit_json, random_prompt, write_checkpoint
 from tests.support.forward import Forward
@@ -99,8 +104,12 @@ def test_every_eos_id_and_sampling_default_is_read(copy):
         ({"hidden_size": "wide"}, "hidden_size must be a positive integer"),
         ({"num_key_value_heads": 3}, "multiple"),
         ({"intermediate_size": 128}, r"gate_proj.weight has the shape \(96, 64\)"),
-        ({"num_hidden_layers": 4}, "lack model.layers.3"),
-        ({"num_hidden_layers": 10**9}, "Too little memory"),
+        ({"num_hidden_layers": 4}, "lack layers.3"),
+        ({"num_hidden_layers": 10**9}, "up to 4096, not 1000000000"),
+        ({"intermediate_size": 10**9}, "Too little memory"),
+        ({"layer_types": ["linear_attention"] * 3}, "layer_types must be 3 of"),
+        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ({"model_type": "qwen3_moe", "architectures": ...}, "qwen3_moe.*Qwen3ForCausalLM.*SmolVLM"),
     ],
 )
 def test_a_config_that_cannot_be_served_says_why(copy, changes, message):
@@ -127,6 +136,25 @@ def test_a_truncated_weights_file_is_named(copy, kept_bytes):
 def test_settings_beyond_the_model_or_the_machine_are_refused(tiny, settings, message):
     with pytest.raises(StartupError, match=message):
         load_engine(str(tiny), EngineSettings("cpu", **settings))
+
+
+def test_a_gated_model_says_how_to_log_in(monkeypatch, tmp_path):
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(401)
+            self.send_header("X-Error-Code", "GatedRepo")
+            self.end_headers()
+
+        do_HEAD = do_GET
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        where = {"endpoint": f"http://127.0.0.1:{hub.server_port}", "cache_dir": tmp_path}
+        download = functools.partial(huggingface_hub.snapshot_download, **where, token=False)
+        monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+        with pytest.raises(StartupError, match=r"maker/gated is gated.*hf auth login"):
+            source.locate("maker/gated")
+        hub.shutdown()
 
 
 def test_dummy_weights_need_only_a_config(tiny, tmp_path):

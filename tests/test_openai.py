@@ -182,8 +182,8 @@ def test_a_bad_request_is_refused_before_its_stream_opens(openai, tiny, options,
 
 
 def test_an_image_is_refused_and_an_unknown_model_is_not_found(openai, tiny):
-    image = [{"type": "image_url", "image_url": {"url": "data:,"}}]
-    with pytest.raises(BadRequestError, match="image_url"):
+    image = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]
+    with pytest.raises(BadRequestError, match="takes no images"):
         openai.chat.completions.create(
             model=str(tiny), messages=[{"role": "user", "content": image}]
         )

@@ -85,7 +85,10 @@ def test_only_a_possible_stop_string_is_held_back():
 
 
 def test_a_prompt_has_one_bos_whoever_wrote_it(tiny):
-    encoder, reference = PromptEncoder(tiny.folder), AutoTokenizer.from_pretrained(tiny.folder)
+    encoder, reference = (
+        PromptEncoder(tiny.folder, None),
+        AutoTokenizer.from_pretrained(tiny.folder),
+    )
     chat = encoder.encode_conversation(Conversation([{"role": "user", "content": "hi"}]), 100)
     expected = reference.apply_chat_template([{"role": "user", "content": "hi"}], return_dict=False)
     assert chat == expected
@@ -97,7 +100,7 @@ def test_a_chat_is_encoded_without_importing_torch():
     code = """if True:
         import pathlib, sys
         from router.prompts import Conversation, PromptEncoder
-        encoder = PromptEncoder(pathlib.Path(sys.argv[1]))
+        encoder = PromptEncoder(pathlib.Path(sys.argv[1]), None)
         print(encoder.encode_conversation(Conversation([{"role": "user", "content": "Hi"}]), 99))
         assert "torch" not in sys.modules
     """

@@ -6,11 +6,12 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
+from phasesplit.client.content import build_part
 from phasesplit.core.errors import InvalidRequest
 from phasesplit.rpc.channels import MAX_REQUEST_BYTES
 from phasesplit.v1 import inference_pb2
 
-Messages = Sequence[Mapping[str, str]]
+Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int]
 
 _MAX_TIMEOUT_S = 365 * 86400
@@ -38,6 +39,7 @@ class Options(TypedDict, total=False):
     regex: str | None
     choice: Sequence[str] | None
     cache_salt: str | None
+    chat_template_kwargs: Mapping[str, Any] | None
     timeout: float | None
     """Seconds for the whole request."""
 
@@ -49,13 +51,15 @@ def build_request(prompt: Prompt | Messages, options: Options) -> inference_pb2.
     except (TypeError, ValueError) as error:
         raise InvalidRequest(
             "The prompt must be text, a list of token ids, or a list of messages that each have "
-            f"just a role and a content as text. It is {reprlib.repr(prompt)}: {error}"
+            f"just a role and a content. It is {reprlib.repr(prompt)}: {error}"
         ) from None
     for name, value in options.items():
         if name not in Options.__annotations__:
             known = ", ".join(Options.__annotations__)
             raise InvalidRequest(f"There is no option {name!r}. The options are {known}.")
-        if name != "timeout":
+        if name == "chat_template_kwargs":
+            _set_template_arguments(request, value)
+        elif name != "timeout":
             set_option(request.options, name, value)
     if (size := request.ByteSize()) > MAX_REQUEST_BYTES:
         raise InvalidRequest(f"The request has {size} bytes. The limit is {MAX_REQUEST_BYTES}.")
@@ -89,9 +93,26 @@ def _set_prompt(request: inference_pb2.GenerateRequest, prompt: Any) -> None:
         for message in items:
             if not isinstance(message, Mapping) or message.get("content") is None:
                 raise TypeError("a message has no content")
-            request.conversation.messages.add(**message)
+            fields = dict(message)
+            if isinstance(fields["content"], list | tuple):
+                fields["parts"] = list(map(build_part, fields.pop("content")))
+            elif not isinstance(fields["content"], str):
+                raise TypeError("a content is text, or a list of texts and images")
+            request.conversation.messages.add(**fields)
     else:
         request.tokens.CopyFrom(inference_pb2.TokenIds(ids=items))
+
+
+def _set_template_arguments(request: inference_pb2.GenerateRequest, value: Any) -> None:
+    if not value:
+        return
+    if not request.HasField("conversation"):
+        raise InvalidRequest("chat_template_kwargs is for messages, and the prompt has none.")
+    try:
+        request.conversation.chat_template_kwargs = json.dumps(value)
+    except (TypeError, ValueError, RecursionError) as error:
+        problem = f"chat_template_kwargs cannot be {reprlib.repr(value)}: {error}"
+        raise InvalidRequest(problem) from None
 
 
 def set_option(options: inference_pb2.Options, name: str, value: Any) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
+from phasesplit.core.images import Tile
 from phasesplit.core.pace import Pace, StepRules
 from phasesplit.core.sampling import FinishReason, Sampled, Sampling
 
@@ -29,6 +30,14 @@ class Job:
     tenant: bytes = b""
     turn: float = 0.0
     """As in `fairness.rank`. Minus infinity goes before every tenant."""
+    tiles: Sequence[Tile] = ()
+    """In order. Their images follow once the job is accepted, if this worker computes it."""
+
+
+@dataclass(frozen=True)
+class Images:
+    attempt_id: int
+    files: Sequence[bytes]
 
 
 @dataclass(frozen=True)
@@ -36,7 +45,7 @@ class Cancel:
     attempt_id: int
 
 
-Command = Job | Cancel | StepRules
+Command = Job | Images | Cancel | StepRules
 
 
 @dataclass(frozen=True)
@@ -66,7 +75,7 @@ class EndReason(IntEnum):
     PREEMPTED = 3
     TRANSFER_FAILED = 4
     REJECTED = 5
-    """Its grammar failed, as it would on any worker."""
+    """Its grammar or one of its images failed, as it would on any worker."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from hashlib import sha256
 
 from phasesplit.core.blocks import BLOCK_TOKENS
+from phasesplit.core.images import Tile
 
 
 def scope_of(tenant: bytes, salt: str) -> bytes:
@@ -12,11 +13,19 @@ def scope_of(tenant: bytes, salt: str) -> bytes:
     return sha256(sha256(tenant).digest() + salt.encode()).digest()
 
 
-def keys_after(key: bytes, token_ids: Sequence[int]) -> list[bytes]:
+def keys_after(
+    key: bytes, token_ids: Sequence[int], tiles: Sequence[Tile] = (), first_block: int = 0
+) -> list[bytes]:
     """Continue a chain over the full blocks of these tokens. No caller can forge a collision."""
+    # All images have the same tokens, so a block where a tile begins also takes in its content.
+    contents: dict[int, bytes] = {}
+    for tile in tiles:
+        block, offset = divmod(tile.span.start, BLOCK_TOKENS)
+        contents[block] = contents.get(block, b"") + bytes([offset]) + tile.digest
     words, keys = array("I", token_ids), []
-    for end in range(BLOCK_TOKENS, len(words) + 1, BLOCK_TOKENS):
-        key = sha256(key + words[end - BLOCK_TOKENS : end].tobytes()).digest()
+    for block, end in enumerate(range(BLOCK_TOKENS, len(words) + 1, BLOCK_TOKENS), first_block):
+        own = words[end - BLOCK_TOKENS : end].tobytes()
+        key = sha256(key + own + contents.get(block, b"")).digest()
         keys.append(key)
     return keys
 
@@ -26,5 +35,5 @@ def tag_of(key: bytes) -> int:
     return int.from_bytes(key[:7])
 
 
-def tags_of(scope: bytes, token_ids: Sequence[int]) -> list[int]:
-    return list(map(tag_of, keys_after(scope, token_ids))) if scope else []
+def tags_of(scope: bytes, token_ids: Sequence[int], tiles: Sequence[Tile] = ()) -> list[int]:
+    return list(map(tag_of, keys_after(scope, token_ids, tiles))) if scope else []

@@ -65,6 +65,7 @@ class DecodeGraphs:
         batch = Batch(
             token_ids=token_ids,
             positions=positions,
+            horizons=positions,
             slots=slots,
             query_starts=self._rows[: size + 1],
             context_lengths=context_lengths,

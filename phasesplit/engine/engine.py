@@ -16,16 +16,18 @@ from typing import Any
 from llguidance import LLTokenizer
 
 from phasesplit.core.blocks import BLOCK_TOKENS
-from phasesplit.core.events import EndReason, Job, Report
+from phasesplit.core.events import EndReason, Images, Job, Report
 from phasesplit.core.fingerprint import Fingerprint
 from phasesplit.engine.executor import Executor, Launched
 from phasesplit.engine.guides import Guides
+from phasesplit.engine.image_encoding import ImageEncoding
 from phasesplit.engine.progress import Progress
 from phasesplit.engine.scheduler import Scheduler
 from phasesplit.engine.sequence import Sequence, Step
 from phasesplit.engine.settings import Quantization
 from phasesplit.engine.staging import Staging
 from phasesplit.engine.watchdog import Watchdog
+from phasesplit.model.vision import VisionEncoder
 
 
 class Engine:
@@ -36,6 +38,7 @@ class Engine:
         fingerprint: Fingerprint,
         count_threads: Callable[[], int],
         vocabulary: LLTokenizer | None,
+        vision: VisionEncoder | None,
     ) -> None:
         self.scheduler = scheduler
         self.executor = executor
@@ -48,6 +51,9 @@ class Engine:
         self._step_began_s = 0.0
         self._count_threads = count_threads
         self._guides = Guides(vocabulary, self._reject, self._wake)
+        self._images = vision and ImageEncoding(
+            vision, executor.runtime, count_threads, self._reject, self._wake
+        )
         self._transfers: dict[asyncio.Task[None], Sequence] = {}
         self._thread = ThreadPoolExecutor(1, "engine")
         self._has_work = asyncio.Event()
@@ -68,6 +74,10 @@ class Engine:
             self._guides.add(sequence)
         self._wake()
         return sequence
+
+    def receive_images(self, images: Images) -> None:
+        if self._images and (sequence := self.scheduler.sequences.get(images.attempt_id)):
+            self._images.add(sequence, images.files)
 
     def cancel(self, attempt_id: int) -> None:
         if sequence := self.scheduler.sequences.get(attempt_id):

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from phasesplit.core.sampling import Sampled
-from phasesplit.engine.batch import lay_out
+from phasesplit.engine.batch import lay_out, tiles_in
 from phasesplit.engine.decode_graphs import DecodeGraphs
 from phasesplit.engine.runtime import Runtime, upload
 from phasesplit.engine.sampler import Choices, Row, sample
@@ -76,8 +76,8 @@ class Executor:
         scores: list[tuple[Sequence, torch.Tensor]],
     ) -> tuple[Callable[[slice], torch.Tensor], torch.Tensor]:
         """Return a way to get the logits of the slices that sample, and the last token of each."""
-        arrays = lay_out(step)
-        if self.graphs and self.graphs.can_run(arrays):
+        arrays, image_rows = lay_out(step), _take_image_rows(step)
+        if self.graphs and not image_rows and self.graphs.can_run(arrays):
             token_ids = self.graphs.load(arrays)
             self._fill_in_last_tokens(step, token_ids)
             logits = self.graphs.replay(len(step))
@@ -87,7 +87,7 @@ class Executor:
         batch = arrays.map(lambda array: upload(array, self.runtime.device))
         self._fill_in_last_tokens(step, batch.token_ids)
         hidden = self.decoder.hidden_states(
-            batch.map(self.kernels.adopt), self.cache, on_layer_stored
+            batch.map(self.kernels.adopt), self.cache, on_layer_stored, image_rows
         )
 
         def logits_of(rows: range) -> torch.Tensor:
@@ -108,6 +108,15 @@ class Executor:
             sources = [self._last_row_of[step[row].sequence] for row in rows]
             to, from_ = upload(np.array([rows, sources], np.int64), token_ids.device)
             token_ids.index_copy_(0, to, self._last_choices.index_select(0, from_).int())
+
+
+def _take_image_rows(step: Step) -> list[tuple[int, torch.Tensor]]:
+    taken = []
+    for piece, tile, first_row in tiles_in(step):
+        embeddings, span = piece.sequence.embeddings, tile.span
+        rows = embeddings.pop(tile) if piece.end >= span.stop else embeddings[tile]
+        taken.append((first_row, rows[max(0, piece.start - span.start) : piece.end - span.start]))
+    return taken
 
 
 def _row(piece: Slice) -> Row:

@@ -75,7 +75,8 @@ class Guides:
                     own, mask = await asyncio.wrap_future(self._compiling.submit(advance))
             self._matchers[sequence], error = own, own.get_error()
         if error:
-            self._reject(sequence, " ".join(error[:300].split()))
+            cause = " ".join(error[:300].split())
+            self._reject(sequence, f"The reply's format cannot be followed: {cause}")
         else:
             sequence.token_mask, sequence.masked_length = mask, length
         del self._tasks[sequence]

@@ -21,6 +21,7 @@ from phasesplit.kernels.interface import KvShape
 from phasesplit.model import source
 from phasesplit.model.config import ModelConfig, read_config
 from phasesplit.model.decoder import Decoder
+from phasesplit.model.vision import VisionEncoder
 from phasesplit.model.vocabulary import load_vocabulary
 from phasesplit.model.weights import DummyWeights, FileWeights, Weights
 from phasesplit.rpc.kv_frames import LAYOUT
@@ -50,6 +51,8 @@ def _build(
 ) -> Engine:
     kernels, runtime = backend
     max_model_len = settings.context_tokens(config)
+    if config.overflows_float16 and kernels.activation_dtype == torch.float16:
+        raise StartupError("This model's activations overflow float16. Pass --dtype bfloat16.")
     on_cpu = runtime.device.type == "cpu"
     if on_cpu:
         settings.check_host_memory(config)
@@ -67,11 +70,18 @@ def _build(
         _compile_and_check(backend, config)
     kernels.use_threads(count_threads())
     decoder = Decoder(config, weights, kernels, max_model_len)
+    vision = None
+    if config.vision:
+        vision = VisionEncoder(
+            folder, config.vision, weights, runtime.device, kernels.activation_dtype
+        )
     shape = KvShape(config.layers, config.kv_heads, config.head_size, kernels.dtype)
     step_tokens = settings.step_tokens or runtime.default_step_tokens
     # A CPU's step takes seconds, and little memory beside the margin that its pool leaves.
     run_largest_step(decoder, runtime, shape, 1 if on_cpu else step_tokens, MAX_SEQUENCES)
     free_bytes = runtime.free_bytes(settings.memory_share)
+    if vision:
+        free_bytes = max(0, free_bytes - vision.needed_bytes)
     default_bytes = min(
         host_pool_bytes(free_memory_bytes(), neighbours.pools()) if neighbours else free_bytes,
         free_bytes,
@@ -99,17 +109,18 @@ def _build(
     kernels.use_threads(count_threads())  # Neighbours may have started since.
     probe_tokens = _CPU_PROBE_TOKENS if on_cpu else step_tokens
     scheduler.pace = measure_pace(executor, config, blocks, min(probe_tokens, max_model_len - 2))
-    return Engine(scheduler, executor, fingerprint, count_threads, vocabulary)
+    return Engine(scheduler, executor, fingerprint, count_threads, vocabulary, vision)
 
 
 def _compile_and_check(backend: Backend, config: ModelConfig) -> None:
     kernels, runtime = backend
     try:
         # Two passes, to reach every form that a kernel is compiled in.
-        kernels.use_threads(2)
-        check_kernels(kernels, config)
-        kernels.use_threads(1)
-        check_kernels(kernels, config, CROWDED_SPANS if runtime.device.type == "cuda" else SPANS)
+        second_spans = CROWDED_SPANS if runtime.device.type == "cuda" else SPANS
+        for threads, spans in ((2, SPANS), (1, second_spans)):
+            kernels.use_threads(threads)
+            for window in set(config.windows):
+                check_kernels(kernels, config, spans, window)
     except (StartupError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # Compilers and drivers raise many kinds.

@@ -8,6 +8,7 @@ import torch
 from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
 from phasesplit.core.errors import StartupError
 from phasesplit.core.events import Job
+from phasesplit.core.images import Tile
 from phasesplit.core.sampling import Sampling
 from phasesplit.engine.batch import lay_out, slots_of
 from phasesplit.engine.runtime import upload
@@ -64,7 +65,9 @@ def kernel_results(
     step = []
     for cached, new in spans:
         own = [free.pop() for _ in range(blocks_for(cached + new))]
-        sequence = Sequence(Job(0, [0] * (cached + new), [], Sampling(1)), own)
+        image = Tile(b"", 0, range(cached + new // 2, cached + new - 1), two_way=True)
+        tiles = [image] if config.vision and config.vision.two_way and new > 2 else []
+        sequence = Sequence(Job(0, [0] * (cached + new), [], Sampling(1), tiles=tiles), own)
         step.append(Slice(sequence, cached, cached + new, samples=True, follows_step=False))
     arrays = lay_out(step)
     batch = arrays.map(lambda array: kernels.adopt(upload(array, device)))
@@ -85,7 +88,17 @@ def kernel_results(
     )
     yield "norm", expose(normed)
     yield "residual", expose(total)
-    yield "activation", expose(kernels.gated_silu(activations(2 * config.intermediate_size)))
+    gate_up = activations(2 * config.intermediate_size)
+    yield "activation", expose(kernels.gate(gate_up, config.activation))
+    qkv_width = config.heads * size + kv_width
+    if config.head_norms:
+        gains = kernels.adopt(random(config.heads + config.kv_heads, size))
+        normed = kernels.norm_slices(activations(qkv_width), gains, config.norm_eps)
+        yield "head norm", expose(normed)
+    if config.output_norms:
+        gains = kernels.adopt(random(1, hidden))
+        normed = kernels.norm_slices(activations(hidden), gains, config.norm_eps)
+        yield "output norm", expose(normed)
 
     cache = kernels.new_cache(KvShape(1, config.kv_heads, size, kernels.dtype), blocks)
     stored = torch.full((blocks * BLOCK_TOKENS, kv_width), torch.nan)
@@ -94,9 +107,8 @@ def kernel_results(
     stored = stored.to(device, kernels.dtype)
     every_slot = torch.arange(len(stored), dtype=torch.int32, device=device)
     cache.scatter(range(1), every_slot, stored.view(-1).view(torch.uint8))
-    rope = kernels.adopt(rope_table(config, max(piece.end for piece in step)))
-    qkv = activations(config.heads * size + kv_width)
-    queries = kernels.rotate_and_store(qkv, rope, batch, cache, 0)
+    rope = kernels.adopt(rope_table(config.rope, size, max(piece.end for piece in step)))
+    queries = kernels.rotate_and_store(activations(qkv_width), rope, batch, cache, 0)
     written = stored[: len(arrays.slots)]
     cache.gather(range(1), upload(arrays.slots, device), written.view(-1).view(torch.uint8))
     yield "RoPE and cache write", written

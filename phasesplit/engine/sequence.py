@@ -1,9 +1,11 @@
 """A job's state inside one engine, and the slice of it that a step computes."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.events import Ended, Job
+from phasesplit.core.images import Tile
 from phasesplit.core.prefixes import keys_after
 from phasesplit.core.sampling import Sampled, Sampling
 
@@ -35,12 +37,30 @@ class Sequence:
     """A bit for each token that its grammar allows after the first `masked_length`."""
     masked_length: int = 0
     prompt_scores: bytearray = field(default_factory=bytearray)
+    embeddings: dict[Tile, Any] = field(default_factory=dict)
+    """Of the tiles that are encoded and not yet computed."""
 
     def __post_init__(self) -> None:
         self.token_ids = [*self.job.prompt_ids, *self.job.generated_ids]
         self.known_tokens = len(self.token_ids)
         self.awaiting_kv = bool(self.job.kv_source)
-        self.keys = keys_after(scope, self.token_ids) if (scope := self.job.cache_scope) else []
+        scope = self.job.cache_scope
+        self.keys = keys_after(scope, self.token_ids, self.job.tiles) if scope else []
+
+    def tiles_between(self, start: int, end: int) -> list[Tile]:
+        tiles = self.job.tiles
+        if not tiles or start >= tiles[-1].span.stop:
+            return []
+        return [tile for tile in tiles if tile.span.start < end and start < tile.span.stop]
+
+    def tile_cut_at(self, position: int) -> Tile | None:
+        """The tile that a boundary here would divide, if it is one that must stay whole."""
+        return next((tile for tile in self.tiles_between(position, position) if tile.two_way), None)
+
+    @property
+    def waits_for_image(self) -> bool:
+        ahead = self.tiles_between(self.computed_tokens, self.computed_tokens + 1)
+        return bool(ahead) and ahead[0] not in self.embeddings
 
     @property
     def adoptable_blocks(self) -> int:

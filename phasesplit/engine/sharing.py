@@ -11,7 +11,11 @@ def adopt(pool: BlockPool, sequence: Sequence) -> None:
     if sequence.can_adopt:
         start = sequence.settled_blocks
         found = pool.share(map(sequence.keys.__getitem__, range(start, sequence.adoptable_blocks)))
-        end = sequence.settled_blocks = start + len(found)
+        end = start + len(found)
+        while not sequence.awaiting_kv and (tile := sequence.tile_cut_at(end * BLOCK_TOKENS)):
+            end = tile.span.start // BLOCK_TOKENS
+        pool.release(found[end - start :])
+        found, sequence.settled_blocks = found[: end - start], end
         pool.release(sequence.blocks[start:end])
         sequence.blocks[start:end] = found
         sequence.cached_tokens += len(found) * BLOCK_TOKENS
@@ -25,7 +29,7 @@ def publish(pool: BlockPool, sequence: Sequence) -> None:
     end = min(sequence.stored_tokens, len(sequence.token_ids)) // BLOCK_TOKENS
     if job.cache_scope and end > sequence.settled_blocks:
         unnamed_ids = sequence.token_ids[len(keys) * BLOCK_TOKENS : end * BLOCK_TOKENS]
-        keys += keys_after(keys[-1] if keys else job.cache_scope, unnamed_ids)
+        keys += keys_after(keys[-1] if keys else job.cache_scope, unnamed_ids, job.tiles, len(keys))
         for index in range(sequence.settled_blocks, end):
             pool.publish(sequence.blocks[index], keys[index], job.is_spare_copy)
         sequence.settled_blocks = end

@@ -11,7 +11,8 @@ from phasesplit.engine.sequence import Sequence, Slice, Step
 def plan_step(
     sequences: Collection[Sequence], step_tokens: int, rules: StepRules, pace: Pace, shares: Shares
 ) -> Step:
-    behind = [(each, each.tokens_behind) for each in sequences if not each.lacks_block]
+    ready = (each for each in sequences if not (each.lacks_block or each.waits_for_image))
+    behind = [(each, each.tokens_behind) for each in ready]
     streams = [sequence for sequence, tokens in behind if tokens == 1]
     prompts = [sequence for sequence, tokens in behind if tokens > 1]
     step = [_take(sequence, 1) for sequence in streams[:step_tokens]]
@@ -32,7 +33,7 @@ def plan_step(
             room_s = max(0.0, pace.prompt_room_s(limit_s, decode_s) - spent_s)
             fitting = pace.prompt_tokens_within(sequence.computed_tokens, room_s)
             tokens = min(tokens, fitting if spent_s else max(1, fitting))
-        if not tokens:
+        if tokens <= 0 or not (tokens := _around_images(sequence, tokens, is_first=not spent_s)):
             break
         step.append(piece := _take(sequence, tokens))
         begun.add(sequence.next_key)
@@ -52,6 +53,19 @@ def work_of(step: Step) -> Work:
     tokens = sum(end - start for start, end in chunks)
     pairs = sum(end**2 - start**2 for start, end in chunks) / 2
     return Work(1, tokens, pairs, len(stream_lengths), sum(stream_lengths))
+
+
+def _around_images(sequence: Sequence, tokens: int, is_first: bool) -> int:
+    """Stop before a tile that is not encoded, or that must stay whole and does not fit."""
+    start = sequence.computed_tokens
+    for tile in sequence.tiles_between(start, start + tokens):
+        if tile not in sequence.embeddings:
+            return tile.span.start - start
+    if tile_cut := sequence.tile_cut_at(start + tokens):
+        # One that is larger than the budget overruns it, or it would never be computed.
+        overruns = is_first and tile_cut.span.start == start
+        return len(tile_cut.span) if overruns else tile_cut.span.start - start
+    return tokens
 
 
 def _order(sequence: Sequence, shares: Shares) -> tuple[float, float]:

@@ -6,6 +6,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
+from phasesplit.core.activations import Activation
 from phasesplit.core.blocks import BLOCK_TOKENS
 
 
@@ -54,6 +55,8 @@ class Batch(Generic[Array]):
 
     token_ids: Array
     positions: Array
+    horizons: Array
+    """The last position that each token sees: its own, or the end of its image."""
     slots: Array
     """Where each token's KV goes."""
     query_starts: Array
@@ -104,8 +107,11 @@ class Kernels(Protocol[Array, Matrix, Cache]):
     ) -> tuple[Array, Array]:
         """Return the RMS norm of x + residual, and that sum."""
 
-    def gated_silu(self, gate_up: Array) -> Array:
-        """Return silu(first half) * second half."""
+    def norm_slices(self, x: Array, gains: Array, eps: float) -> Array:
+        """RMS-norm the first slices of each row, one for each row of `gains` and as wide."""
+
+    def gate(self, gate_up: Array, activation: Activation) -> Array:
+        """Return activation(first half) * second half."""
 
     def rotate_and_store(
         self, qkv: Array, rope: Array, batch: Batch[Array], cache: Cache, layer: int
@@ -115,4 +121,4 @@ class Kernels(Protocol[Array, Matrix, Cache]):
     def attend(
         self, queries: Array, batch: Batch[Array], cache: Cache, layer: int, window: int = 0
     ) -> Array:
-        """Causal attention over the cached KV. A window counts the token itself."""
+        """Attention over the cached KV, up to each horizon. A window counts the token itself."""

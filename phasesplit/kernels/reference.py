@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from phasesplit.core.activations import Activation
 from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
 from phasesplit.kernels.interface import Batch, KvShape
 
@@ -78,8 +79,15 @@ class ReferenceKernels:
         total = x if residual is None else x + residual
         return functional.rms_norm(total.float(), weight.shape, weight, eps).to(x.dtype), total
 
-    def gated_silu(self, gate_up: Tensor) -> Tensor:
+    def norm_slices(self, x: Tensor, gains: Tensor, eps: float) -> Tensor:
+        slices = x[:, : gains.numel()].unflatten(1, gains.shape)
+        slices[:] = functional.rms_norm(slices.float(), gains.shape[1:], eps=eps) * gains
+        return x
+
+    def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
         gate, up = gate_up.float().chunk(2, dim=1)
+        if activation is Activation.GELU_TANH:
+            return (functional.gelu(gate, approximate="tanh") * up).to(gate_up.dtype)
         return (functional.silu(gate) * up).to(gate_up.dtype)
 
     def rotate_and_store(
@@ -105,12 +113,13 @@ class ReferenceKernels:
             end, most_rows = starts[sequence + 1], max(1, _MAX_SCORES // (length * out.shape[1]))
             for first in range(starts[sequence], end, most_rows):
                 rows = slice(first, min(first + most_rows, end))
-                ages = batch.positions[rows, None] - torch.arange(length, device=self.device)
+                tokens = torch.arange(length, device=self.device)
+                is_recent = batch.positions[rows, None] - tokens < (window or length)
                 out[rows] = functional.scaled_dot_product_attention(
                     queries[None, rows].transpose(1, 2),
                     keys[None],
                     values[None],
-                    attn_mask=(ages >= 0) & (ages < (window or length)),
+                    attn_mask=is_recent & (tokens <= batch.horizons[rows, None]),
                     enable_gqa=True,
                 )[0].transpose(0, 1)
         return out.flatten(1)

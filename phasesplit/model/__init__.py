@@ -1,1 +1,1 @@
-"""The Llama architecture: its files, its config and its forward pass."""
+"""A model: its files, its config, its forward pass and its vision encoder."""

@@ -5,12 +5,16 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from phasesplit.core.activations import Activation
 from phasesplit.core.errors import StartupError
 from phasesplit.core.fingerprint import Fingerprint
+from phasesplit.model.families import FAMILIES, GLOBAL, LOCAL, Family, Settings, family_of
 from phasesplit.model.rope import Rope, read_rope
 from phasesplit.model.source import read_json
+from phasesplit.model.vision_config import VisionConfig, read_vision
 
-ARCHITECTURE = "LlamaForCausalLM"
+MAX_LAYERS = 4096
+_UNSUPPORTED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
 _DEFAULT_TYPES = {
     "temperature": float,
     "top_k": int,
@@ -32,10 +36,27 @@ class ModelConfig:
     head_size: int
     norm_eps: float
     rope: Rope
+    local_rope: Rope
+    """For the layers that have a window."""
+    windows: tuple[int, ...]
+    """How many tokens each layer sees, or 0 for all."""
     max_positions: int
     tied_embeddings: bool
-    attention_bias: bool
+    qkv_bias: bool
+    attention_out_bias: bool
     mlp_bias: bool
+    activation: Activation
+    head_norms: bool
+    """Each query and key head is normed before RoPE."""
+    output_norms: bool
+    """What attention and the MLP add to the residual is normed first."""
+    norm_offset: float
+    """Added to every norm's stored weights."""
+    embedding_scale: float
+    query_gain: float
+    """Beside the usual 1 / sqrt(head size). It goes into the queries' norm."""
+    overflows_float16: bool
+    vision: VisionConfig | None
     stored_dtype: str
 
     def fingerprint(self) -> Fingerprint:
@@ -60,38 +81,76 @@ class GenerationDefaults:
 
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
-    raw = {name: value for name, value in read_json(path).items() if value is not None}
-    _check_supported(raw)
+    whole = read_json(path)
+    family = family_of(whole)
+    try:
+        return _read(path, family, _given(family, whole))
+    except KeyError as error:
+        raise StartupError(f"{path}: the settings lack {error}.") from None
+    except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise StartupError(f"{path} has a setting of the wrong type: {error}.") from None
 
-    def size(name: str, default: int | None = None) -> int:
+
+def _given(family: Family, raw: Settings) -> dict[str, Any]:
+    """A null also takes a default away, as with Mistral's window."""
+    return {name: value for name, value in {**family.defaults, **raw}.items() if value is not None}
+
+
+def _read(path: Path, family: Family, whole: Settings) -> ModelConfig:
+    raw = dict(whole)
+    if family.text_type:
+        if (kind := whole["text_config"].get("model_type", family.text_type)) != family.text_type:
+            raise StartupError(
+                f"{family.name} is supported only over a {family.text_type} decoder, not {kind!r}."
+            )
+        family = FAMILIES[family.text_type]
+        shared = ("tie_word_embeddings", "dtype", "torch_dtype", "quantization_config")
+        outer = {name: whole[name] for name in shared if name in whole}
+        raw = _given(family, whole["text_config"] | outer)
+
+    def size(name: str, default: int | None = None, most: int = 2**31) -> int:
         value = raw.get(name, default)
-        if type(value) is not int or value < 1:
-            raise StartupError(f"{path}: {name} must be a positive integer, not {value!r}.")
+        if type(value) is not int or not 1 <= value <= most:
+            raise StartupError(
+                f"{path}: {name} must be a positive integer up to {most}, not {value!r}."
+            )
         return value
 
-    heads = size("num_attention_heads")
-    max_positions = size("max_position_embeddings", 2048)
-    try:
-        config = ModelConfig(
-            vocab_size=size("vocab_size"),
-            hidden_size=size("hidden_size"),
-            intermediate_size=size("intermediate_size"),
-            layers=size("num_hidden_layers"),
-            heads=heads,
-            kv_heads=size("num_key_value_heads", heads),
-            head_size=size("head_dim", size("hidden_size") // heads),
-            norm_eps=float(raw.get("rms_norm_eps", 1e-6)),
-            rope=read_rope(raw, max_positions),
-            max_positions=max_positions,
-            tied_embeddings=bool(raw.get("tie_word_embeddings")),
-            attention_bias=bool(raw.get("attention_bias")),
-            mlp_bias=bool(raw.get("mlp_bias")),
-            stored_dtype=str(raw.get("dtype", raw.get("torch_dtype", "float32"))),
-        )
-    except KeyError as error:
-        raise StartupError(f"{path}: the RoPE settings lack {error}.") from None
-    except (TypeError, ValueError) as error:
-        raise StartupError(f"{path} has a setting of the wrong type: {error}.") from None
+    layers, hidden_size = size("num_hidden_layers", most=MAX_LAYERS), size("hidden_size")
+    raw |= family.translate(raw)
+    _check_supported(raw)
+    heads, max_positions = size("num_attention_heads"), size("max_position_embeddings", 2048)
+    window = size("sliding_window") if raw.get("sliding_window") else 0
+    kinds = raw.get("layer_types", [LOCAL] * layers)
+    if len(kinds) != layers or not set(kinds) <= {LOCAL, GLOBAL}:
+        raise StartupError(f"{path}: layer_types must be {layers} of {LOCAL} and {GLOBAL}.")
+    config = ModelConfig(
+        vocab_size=size("vocab_size"),
+        hidden_size=hidden_size,
+        intermediate_size=size("intermediate_size"),
+        layers=layers,
+        heads=heads,
+        kv_heads=size("num_key_value_heads", heads),
+        head_size=size("head_dim", hidden_size // heads),
+        norm_eps=float(raw.get("rms_norm_eps", 1e-6)),
+        rope=read_rope(raw, max_positions),
+        local_rope=read_rope(raw.get("local_rope", raw), max_positions),
+        windows=tuple(window if kind == LOCAL else 0 for kind in kinds),
+        max_positions=max_positions,
+        tied_embeddings=bool(raw.get("tie_word_embeddings")),
+        qkv_bias=bool(raw.get("qkv_bias", raw.get("attention_bias"))),
+        attention_out_bias=bool(raw.get("attention_bias")),
+        mlp_bias=bool(raw.get("mlp_bias")),
+        activation=Activation(raw.get("hidden_act", "silu")),
+        head_norms=bool(raw.get("head_norms")),
+        output_norms=bool(raw.get("output_norms")),
+        norm_offset=float(raw.get("norm_offset", 0)),
+        embedding_scale=float(raw.get("embedding_scale", 1)),
+        query_gain=float(raw.get("query_gain", 1)),
+        overflows_float16=bool(raw.get("overflows_float16")),
+        vision=read_vision(whole),
+        stored_dtype=str(raw.get("dtype", raw.get("torch_dtype", "float32"))),
+    )
     if config.heads % config.kv_heads or config.head_size % 2:
         raise StartupError(
             f"{path}: the {config.heads} heads must be a multiple of the {config.kv_heads} "
@@ -120,15 +179,16 @@ def read_generation_defaults(folder: Path) -> GenerationDefaults:
     return GenerationDefaults(frozenset(eos_token_ids), options)
 
 
-def _check_supported(raw: Mapping[str, Any]) -> None:
-    architectures = raw.get("architectures", [ARCHITECTURE])
-    if raw.get("model_type") != "llama" or architectures != [ARCHITECTURE]:
-        found = raw.get("architectures") or raw.get("model_type")
-        raise StartupError(
-            f"The architecture {found} is not supported. "
-            f"Choose a {ARCHITECTURE} model, such as Llama 2, Llama 3 or SmolLM2."
-        )
+def _check_supported(raw: Settings) -> None:
     if "quantization_config" in raw:
-        raise StartupError("Quantized checkpoints are not supported. Use the model's original.")
-    if raw.get("hidden_act", "silu") != "silu":
-        raise StartupError(f"The activation {raw['hidden_act']!r} is not supported, only 'silu'.")
+        raise StartupError(
+            "Quantized checkpoints are not supported, only bfloat16, float16 and float32. "
+            "Use the model's original, which --quantization int8 can halve on a CPU."
+        )
+    if raw.get("hidden_act", "silu") not in list(Activation):
+        raise StartupError(
+            f"The activation {raw['hidden_act']!r} is not supported, only {', '.join(Activation)}."
+        )
+    for name in _UNSUPPORTED:
+        if raw.get(name):
+            raise StartupError(f"A model with {name} set to {raw[name]!r} is not supported.")

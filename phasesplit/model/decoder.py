@@ -1,6 +1,6 @@
 """The forward pass, written once for every kernel back end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic
 
@@ -8,6 +8,7 @@ import torch
 
 from phasesplit.kernels.interface import Array, Batch, Cache, Kernels, Matrix
 from phasesplit.model.config import ModelConfig
+from phasesplit.model.rope import Rope
 from phasesplit.model.weights import Weights
 
 
@@ -19,6 +20,11 @@ class _Layer(Generic[Array, Matrix]):
     mlp_norm: Array
     gate_up: Matrix
     down: Matrix
+    window: int
+    rope: Array
+    head_norms: Array | None
+    attention_out_norm: Array | None
+    mlp_out_norm: Array | None
 
 
 class Decoder(Generic[Array, Matrix, Cache]):
@@ -35,13 +41,16 @@ class Decoder(Generic[Array, Matrix, Cache]):
         self._weights = weights
         # The largest tensors go first, while there is most room for a passing second copy.
         vocabulary = config.vocab_size
-        self._embedding = self._matrix({"model.embed_tokens": vocabulary}, config.hidden_size)
+        self._embedding = self._matrix({"embed_tokens": vocabulary}, config.hidden_size)
         self._head = self._embedding
         if not config.tied_embeddings:
             self._head = self._matrix({"lm_head": vocabulary}, config.hidden_size)
-        self._layers = [self._layer(f"model.layers.{index}") for index in range(config.layers)]
-        self._final_norm = self._norm("model.norm")
-        self._rope = kernels.adopt(rope_table(config, max_positions))
+        self._ropes = {
+            rope: kernels.adopt(rope_table(rope, config.head_size, max_positions))
+            for rope in {config.rope, config.local_rope}
+        }
+        self._layers = [self._layer(index) for index in range(config.layers)]
+        self._final_norm = kernels.adopt(self._gains("norm", config.hidden_size))
 
     def forward(
         self, batch: Batch[Array], cache: Cache, on_layer_stored: Callable[[int], None]
@@ -54,43 +63,67 @@ class Decoder(Generic[Array, Matrix, Cache]):
         return kernels.expose(kernels.linear(kernels.take_rows(hidden, rows), self._head))
 
     def hidden_states(
-        self, batch: Batch[Array], cache: Cache, on_layer_stored: Callable[[int], None]
+        self,
+        batch: Batch[Array],
+        cache: Cache,
+        on_layer_stored: Callable[[int], None],
+        image_rows: Sequence[tuple[int, torch.Tensor]] = (),
     ) -> Array:
-        kernels, eps = self.kernels, self.config.norm_eps
+        """`image_rows` replace embeddings, each from the row that it comes with."""
+        kernels, config, eps = self.kernels, self.config, self.config.norm_eps
         hidden = kernels.embed(batch.token_ids, self._embedding)
+        if config.embedding_scale != 1:
+            kernels.expose(hidden).mul_(config.embedding_scale)
+        for first_row, rows in image_rows:
+            kernels.expose(hidden)[first_row : first_row + len(rows)] = rows
+
+        def normed(x: Array, gains: Array | None) -> Array:
+            return x if gains is None else kernels.norm_slices(x, gains, eps)
+
         residual = None
         for index, layer in enumerate(self._layers):
             hidden, residual = kernels.add_norm(hidden, residual, layer.attention_norm, eps)
-            qkv = kernels.linear(hidden, layer.qkv)
-            queries = kernels.rotate_and_store(qkv, self._rope, batch, cache, index)
+            qkv = normed(kernels.linear(hidden, layer.qkv), layer.head_norms)
+            queries = kernels.rotate_and_store(qkv, layer.rope, batch, cache, index)
             on_layer_stored(index)
-            hidden = kernels.attend(queries, batch, cache, index)
-            hidden = kernels.linear(hidden, layer.attention_out)
+            hidden = kernels.attend(queries, batch, cache, index, layer.window)
+            hidden = normed(kernels.linear(hidden, layer.attention_out), layer.attention_out_norm)
             hidden, residual = kernels.add_norm(hidden, residual, layer.mlp_norm, eps)
-            hidden = kernels.gated_silu(kernels.linear(hidden, layer.gate_up))
-            hidden = kernels.linear(hidden, layer.down)
+            hidden = kernels.gate(kernels.linear(hidden, layer.gate_up), config.activation)
+            hidden = normed(kernels.linear(hidden, layer.down), layer.mlp_out_norm)
         return kernels.add_norm(hidden, residual, self._final_norm, eps)[0]
 
-    def _layer(self, prefix: str) -> _Layer[Array, Matrix]:
-        config = self.config
+    def _layer(self, index: int) -> _Layer[Array, Matrix]:
+        config, prefix, adopt = self.config, f"layers.{index}", self.kernels.adopt
         hidden, inner = config.hidden_size, config.intermediate_size
         query, kv = config.heads * config.head_size, config.kv_heads * config.head_size
 
-        def attention(inputs: int, **outputs: int) -> Matrix:
+        def attention(inputs: int, has_bias: bool, **outputs: int) -> Matrix:
             named = {f"{prefix}.self_attn.{name}": size for name, size in outputs.items()}
-            return self._matrix(named, inputs, config.attention_bias)
+            return self._matrix(named, inputs, has_bias)
 
         def mlp(inputs: int, **outputs: int) -> Matrix:
             named = {f"{prefix}.mlp.{name}": size for name, size in outputs.items()}
             return self._matrix(named, inputs, config.mlp_bias)
 
+        def norm(name: str) -> torch.Tensor:
+            return self._gains(f"{prefix}.{name}_layernorm", hidden)
+
+        def output_norm(name: str) -> Array | None:
+            return adopt(norm(name)[None]) if config.output_norms else None
+
         return _Layer(
-            attention_norm=self._norm(f"{prefix}.input_layernorm"),
-            qkv=attention(hidden, q_proj=query, k_proj=kv, v_proj=kv),
-            attention_out=attention(query, o_proj=hidden),
-            mlp_norm=self._norm(f"{prefix}.post_attention_layernorm"),
+            attention_norm=adopt(norm("input")),
+            qkv=attention(hidden, config.qkv_bias, q_proj=query, k_proj=kv, v_proj=kv),
+            attention_out=attention(query, config.attention_out_bias, o_proj=hidden),
+            mlp_norm=adopt(norm("pre_feedforward" if config.output_norms else "post_attention")),
             gate_up=mlp(hidden, gate_proj=inner, up_proj=inner),
             down=mlp(inner, down_proj=hidden),
+            window=config.windows[index],
+            rope=self._ropes[config.local_rope if config.windows[index] else config.rope],
+            head_norms=adopt(self._head_gains(prefix)) if config.head_norms else None,
+            attention_out_norm=output_norm("post_attention"),
+            mlp_out_norm=output_norm("post_feedforward"),
         )
 
     def _matrix(self, outputs: dict[str, int], inputs: int, has_bias: bool = False) -> Matrix:
@@ -103,14 +136,18 @@ class Decoder(Generic[Array, Matrix, Cache]):
 
         return self.kernels.pack(merged("weight", inputs), merged("bias") if has_bias else None)
 
-    def _norm(self, name: str) -> Array:
-        weight = self._weights.read(f"{name}.weight", self.config.hidden_size)
-        return self.kernels.adopt(weight.to(torch.float32, copy=True))
+    def _head_gains(self, prefix: str) -> torch.Tensor:
+        config = self.config
+        query = self._gains(f"{prefix}.self_attn.q_norm", config.head_size) * config.query_gain
+        key = self._gains(f"{prefix}.self_attn.k_norm", config.head_size)
+        return torch.stack([query] * config.heads + [key] * config.kv_heads)
+
+    def _gains(self, name: str, size: int) -> torch.Tensor:
+        return self._weights.read(f"{name}.weight", size).float() + self.config.norm_offset
 
 
-def rope_table(config: ModelConfig, positions: int) -> torch.Tensor:
+def rope_table(rope: Rope, size: int, positions: int) -> torch.Tensor:
     """Return [positions, head size]: each pair's cosine, then each pair's sine."""
-    rope, size = config.rope, config.head_size
     # In float32 throughout, because models are trained on angles rounded that way.
     frequencies = 1 / rope.theta ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
     frequencies *= torch.tensor([rope.slowdown(pair, size) for pair in range(size // 2)])

@@ -18,7 +18,10 @@ _SMALL_FILES = [
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
     "merges.txt",
+    "preprocessor_config.json",
+    "processor_config.json",
 ]
 
 

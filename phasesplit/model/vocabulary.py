@@ -1,5 +1,6 @@
 """A model's tokens as bytes, in the form that grammars are matched against."""
 
+import contextlib
 from pathlib import Path
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -15,10 +16,11 @@ def load_vocabulary(folder: Path) -> LLTokenizer | None:
     eos_ids = sorted(
         id_ for id_ in read_generation_defaults(folder).eos_token_ids if 0 <= id_ < size
     )
-    try:
-        return LLTokenizer(path.read_text("utf-8"), size, eos_ids) if eos_ids else None
-    except (OSError, ValueError):
-        return None
+    # None is the tokenizer's own size. Gemma 3 1B's has an image token that the model lacks.
+    for tokens in (size, None) if eos_ids else ():
+        with contextlib.suppress(OSError, ValueError):
+            return LLTokenizer(path.read_text("utf-8"), tokens, eos_ids)
+    return None
 
 
 def compile_grammar(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:

@@ -1,5 +1,6 @@
 """Hands out a model's tensors one at a time, so that loading never holds two copies of it."""
 
+import re
 from pathlib import Path
 from typing import Protocol
 
@@ -9,9 +10,20 @@ from safetensors import SafetensorError, safe_open
 
 from phasesplit.core.errors import StartupError
 
+# Families, and releases of transformers, nest the same tensors under different modules.
+_WRAPPERS = re.compile(r"^((model|language_model|text_model|vision_tower|vision_model)\.)*")
+
+
+def bare_name(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
 
 class Weights(Protocol):
-    def read(self, name: str, *shape: int) -> torch.Tensor: ...
+    def read(self, name: str, *shape: int) -> torch.Tensor:
+        """By its `bare_name`."""
+
+    def skim(self, prefixes: tuple[str, ...]) -> None:
+        """Count these tensors in the digest, though they may never be loaded."""
 
     def digest(self) -> str:
         """Identify every tensor read so far."""
@@ -20,11 +32,12 @@ class Weights(Protocol):
 class FileWeights:
     def __init__(self, files: list[Path]) -> None:
         self._hash = xxhash.xxh3_64()
-        self._file_of: dict[str, Path] = {}
+        self._places: dict[str, tuple[Path, str]] = {}
         for file in files:
             try:
                 with safe_open(file, "pt") as tensors:
-                    self._file_of.update(dict.fromkeys(tensors.keys(), file))
+                    names = tensors.keys()
+                    self._places |= {bare_name(name): (file, name) for name in names}
             except (SafetensorError, OSError) as error:
                 raise StartupError(
                     f"{file} is truncated or damaged ({error}). "
@@ -32,21 +45,31 @@ class FileWeights:
                 ) from None
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
-        if name not in self._file_of:
+        if name not in self._places:
             raise StartupError(f"The weights lack {name}. Check that they match config.json.")
-        # Opened anew each time: pages read through a mapping stay resident until it closes.
-        with safe_open(self._file_of[name], "pt") as tensors:
-            tensor: torch.Tensor = tensors.get_tensor(name)
+        tensor = self._load(name)
         if tensor.shape != shape:
             raise StartupError(
                 f"{name} has the shape {tuple(tensor.shape)}, but config.json implies {shape}. "
                 "Check that the two come from the same model."
             )
-        self._hash.update(tensor.view(torch.uint8).numpy().data)
         return tensor
+
+    def skim(self, prefixes: tuple[str, ...]) -> None:
+        for name in sorted(self._places):
+            if name.startswith(prefixes):
+                self._load(name)
 
     def digest(self) -> str:
         return self._hash.hexdigest()
+
+    def _load(self, name: str) -> torch.Tensor:
+        file, stored_name = self._places[name]
+        # Opened anew each time: pages read through a mapping stay resident until it closes.
+        with safe_open(file, "pt") as tensors:
+            tensor: torch.Tensor = tensors.get_tensor(stored_name)
+        self._hash.update(tensor.view(torch.uint8).numpy().data)
+        return tensor
 
 
 class DummyWeights:
@@ -63,6 +86,9 @@ class DummyWeights:
         # This bound keeps the variance of activations steady from layer to layer.
         bound = (3 / shape[-1]) ** 0.5
         return tensor.uniform_(-bound, bound, generator=generator)
+
+    def skim(self, prefixes: tuple[str, ...]) -> None:
+        pass
 
     def digest(self) -> str:
         return f"dummy on {self._device.type}"

@@ -5,14 +5,17 @@ from dataclasses import fields
 from typing import cast
 
 from phasesplit.core import events
+from phasesplit.core.images import Tile
 from phasesplit.core.pace import Pace, StepRules
 from phasesplit.core.sampling import FinishReason, Sampled, Sampling, TokenLogprob
 from phasesplit.v1 import inference_pb2, worker_pb2
 
+LinkCommand = events.Job | events.Cancel | StepRules
+
 _OPTIONS = {field.name for field in fields(Sampling)} - {"grammar", "prompt_logprobs"}
 
 
-def encode_commands(commands: Iterable[events.Command]) -> worker_pb2.Commands:
+def encode_commands(commands: Iterable[LinkCommand]) -> worker_pb2.Commands:
     message = worker_pb2.Commands()
     for command in commands:
         if isinstance(command, StepRules):
@@ -33,12 +36,13 @@ def encode_commands(commands: Iterable[events.Command]) -> worker_pb2.Commands:
                 is_spare_copy=command.is_spare_copy,
                 tenant=command.tenant,
                 turn=command.turn,
+                tiles=map(_encode_tile, command.tiles),
             )
         message.commands.add(attempt_id=command.attempt_id, job=job)
     return message
 
 
-def decode_command(message: worker_pb2.Command) -> events.Command:
+def decode_command(message: worker_pb2.Command) -> LinkCommand:
     if message.HasField("rules"):
         return StepRules._make(getattr(message.rules, name) for name in StepRules._fields)
     if not message.HasField("job"):
@@ -60,6 +64,14 @@ def decode_command(message: worker_pb2.Command) -> events.Command:
         job.is_spare_copy,
         job.tenant,
         job.turn,
+        [Tile(t.digest, t.number, range(t.start, t.stop), t.two_way) for t in job.tiles],
+    )
+
+
+def _encode_tile(tile: Tile) -> worker_pb2.Tile:
+    digest, number, span, two_way = tile
+    return worker_pb2.Tile(
+        digest=digest, number=number, start=span.start, stop=span.stop, two_way=two_way
     )
 
 

@@ -100,14 +100,18 @@ class Conversation(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MESSAGES_FIELD_NUMBER: builtins.int
+    CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: builtins.int
+    chat_template_kwargs: builtins.str
+    """Variables for the template, as a JSON object, such as {"enable_thinking": false}."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ChatMessage]: ...
     def __init__(
         self,
         *,
         messages: collections.abc.Iterable[global___ChatMessage] | None = ...,
+        chat_template_kwargs: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["messages", b"messages"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chat_template_kwargs", b"chat_template_kwargs", "messages", b"messages"]) -> None: ...
 
 global___Conversation = Conversation
 
@@ -117,18 +121,45 @@ class ChatMessage(google.protobuf.message.Message):
 
     ROLE_FIELD_NUMBER: builtins.int
     CONTENT_FIELD_NUMBER: builtins.int
+    PARTS_FIELD_NUMBER: builtins.int
     role: builtins.str
     """Usually "system", "user" or "assistant"."""
     content: builtins.str
+    @property
+    def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ContentPart]:
+        """Instead of content, for a user's message with images."""
+
     def __init__(
         self,
         *,
         role: builtins.str = ...,
         content: builtins.str = ...,
+        parts: collections.abc.Iterable[global___ContentPart] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["content", b"content", "role", b"role"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "parts", b"parts", "role", b"role"]) -> None: ...
 
 global___ChatMessage = ChatMessage
+
+@typing.final
+class ContentPart(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: builtins.int
+    IMAGE_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    image: builtins.bytes
+    """The bytes of a PNG, JPEG, WebP or GIF file."""
+    def __init__(
+        self,
+        *,
+        text: builtins.str = ...,
+        image: builtins.bytes = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["image", b"image", "kind", b"kind", "text", b"text"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["image", b"image", "kind", b"kind", "text", b"text"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["text", "image"] | None: ...
+
+global___ContentPart = ContentPart
 
 @typing.final
 class Options(google.protobuf.message.Message):

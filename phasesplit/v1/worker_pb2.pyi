@@ -105,6 +105,7 @@ class Job(google.protobuf.message.Message):
     IS_SPARE_COPY_FIELD_NUMBER: builtins.int
     TENANT_FIELD_NUMBER: builtins.int
     TURN_FIELD_NUMBER: builtins.int
+    TILES_FIELD_NUMBER: builtins.int
     hands_off: builtins.bool
     """Stop after one token, and hold the KV until cancelled."""
     kv_source: builtins.str
@@ -130,6 +131,8 @@ class Job(google.protobuf.message.Message):
     def options(self) -> phasesplit.v1.inference_pb2.Options:
         """Validated, with every default filled in and EOS among the stop tokens."""
 
+    @property
+    def tiles(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tile]: ...
     def __init__(
         self,
         *,
@@ -144,12 +147,73 @@ class Job(google.protobuf.message.Message):
         is_spare_copy: builtins.bool = ...,
         tenant: builtins.bytes = ...,
         turn: builtins.float = ...,
+        tiles: collections.abc.Iterable[global___Tile] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "options", b"options", "prompt_logprobs", b"prompt_logprobs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "cache_scope", b"cache_scope", "generated_ids", b"generated_ids", "grammar", b"grammar", "hands_off", b"hands_off", "is_spare_copy", b"is_spare_copy", "kv_source", b"kv_source", "options", b"options", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "tenant", b"tenant", "turn", b"turn"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "cache_scope", b"cache_scope", "generated_ids", b"generated_ids", "grammar", b"grammar", "hands_off", b"hands_off", "is_spare_copy", b"is_spare_copy", "kv_source", b"kv_source", "options", b"options", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "tenant", b"tenant", "tiles", b"tiles", "turn", b"turn"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]) -> typing.Literal["prompt_logprobs"] | None: ...
 
 global___Job = Job
+
+@typing.final
+class Tile(google.protobuf.message.Message):
+    """As in phasesplit/core/images.py."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: builtins.int
+    NUMBER_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    STOP_FIELD_NUMBER: builtins.int
+    TWO_WAY_FIELD_NUMBER: builtins.int
+    digest: builtins.bytes
+    number: builtins.int
+    start: builtins.int
+    stop: builtins.int
+    two_way: builtins.bool
+    def __init__(
+        self,
+        *,
+        digest: builtins.bytes = ...,
+        number: builtins.int = ...,
+        start: builtins.int = ...,
+        stop: builtins.int = ...,
+        two_way: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "number", b"number", "start", b"start", "stop", b"stop", "two_way", b"two_way"]) -> None: ...
+
+global___Tile = Tile
+
+@typing.final
+class Images(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ATTEMPT_ID_FIELD_NUMBER: builtins.int
+    FILES_FIELD_NUMBER: builtins.int
+    attempt_id: builtins.int
+    @property
+    def files(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """As the caller sent them."""
+
+    def __init__(
+        self,
+        *,
+        attempt_id: builtins.int = ...,
+        files: collections.abc.Iterable[builtins.bytes] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "files", b"files"]) -> None: ...
+
+global___Images = Images
+
+@typing.final
+class ImagesReceived(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ImagesReceived = ImagesReceived
 
 @typing.final
 class WorkerMessage(google.protobuf.message.Message):

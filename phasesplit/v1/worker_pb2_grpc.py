@@ -40,6 +40,11 @@ class WorkerStub(object):
                 request_serializer=phasesplit_dot_v1_dot_worker__pb2.Commands.SerializeToString,
                 response_deserializer=phasesplit_dot_v1_dot_worker__pb2.WorkerMessage.FromString,
                 _registered_method=True)
+        self.PutImages = channel.unary_unary(
+                '/phasesplit.v1.Worker/PutImages',
+                request_serializer=phasesplit_dot_v1_dot_worker__pb2.Images.SerializeToString,
+                response_deserializer=phasesplit_dot_v1_dot_worker__pb2.ImagesReceived.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer(object):
@@ -54,6 +59,13 @@ class WorkerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PutImages(self, request, context):
+        """The images of a job that has been accepted. They would hold up the link's other commands.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -61,6 +73,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Link,
                     request_deserializer=phasesplit_dot_v1_dot_worker__pb2.Commands.FromString,
                     response_serializer=phasesplit_dot_v1_dot_worker__pb2.WorkerMessage.SerializeToString,
+            ),
+            'PutImages': grpc.unary_unary_rpc_method_handler(
+                    servicer.PutImages,
+                    request_deserializer=phasesplit_dot_v1_dot_worker__pb2.Images.FromString,
+                    response_serializer=phasesplit_dot_v1_dot_worker__pb2.ImagesReceived.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -91,6 +108,33 @@ class Worker(object):
             '/phasesplit.v1.Worker/Link',
             phasesplit_dot_v1_dot_worker__pb2.Commands.SerializeToString,
             phasesplit_dot_v1_dot_worker__pb2.WorkerMessage.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutImages(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phasesplit.v1.Worker/PutImages',
+            phasesplit_dot_v1_dot_worker__pb2.Images.SerializeToString,
+            phasesplit_dot_v1_dot_worker__pb2.ImagesReceived.FromString,
             options,
             channel_credentials,
             insecure,

@@ -29,6 +29,12 @@ class WorkerStub:
     with an empty message. When the link closes, or another replaces it, every job is dropped.
     """
 
+    PutImages: grpc.UnaryUnaryMultiCallable[
+        phasesplit.v1.worker_pb2.Images,
+        phasesplit.v1.worker_pb2.ImagesReceived,
+    ]
+    """The images of a job that has been accepted. They would hold up the link's other commands."""
+
 class WorkerAsyncStub:
     """Every call carries the cluster secret, if there is one, as `authorization: Bearer SECRET`."""
 
@@ -39,6 +45,12 @@ class WorkerAsyncStub:
     """One long-lived stream for all requests. The worker says `hello`, and the router claims it
     with an empty message. When the link closes, or another replaces it, every job is dropped.
     """
+
+    PutImages: grpc.aio.UnaryUnaryMultiCallable[
+        phasesplit.v1.worker_pb2.Images,
+        phasesplit.v1.worker_pb2.ImagesReceived,
+    ]
+    """The images of a job that has been accepted. They would hold up the link's other commands."""
 
 class WorkerServicer(metaclass=abc.ABCMeta):
     """Every call carries the cluster secret, if there is one, as `authorization: Bearer SECRET`."""
@@ -52,5 +64,13 @@ class WorkerServicer(metaclass=abc.ABCMeta):
         """One long-lived stream for all requests. The worker says `hello`, and the router claims it
         with an empty message. When the link closes, or another replaces it, every job is dropped.
         """
+
+    @abc.abstractmethod
+    def PutImages(
+        self,
+        request: phasesplit.v1.worker_pb2.Images,
+        context: _ServicerContext,
+    ) -> typing.Union[phasesplit.v1.worker_pb2.ImagesReceived, collections.abc.Awaitable[phasesplit.v1.worker_pb2.ImagesReceived]]:
+        """The images of a job that has been accepted. They would hold up the link's other commands."""
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

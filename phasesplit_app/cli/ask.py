@@ -3,7 +3,8 @@
 import contextlib
 import sys
 from collections.abc import Iterator
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -53,20 +54,28 @@ def chat(
     *,
     client: access.Caller,
     system: Annotated[str | None, Option(help="The system message.")] = None,
+    image: Annotated[
+        list[Path] | None, Option(help="Show this with the first message. May be repeated.")
+    ] = None,
     max_tokens: MaxTokens = None,
     temperature: Temperature = None,
     seed: Seed = None,
 ) -> None:
     """Hold a conversation, a line at a time."""
     chosen = Options(max_tokens=max_tokens, temperature=temperature, seed=seed)
-    history = [{"role": "system", "content": system}] if system else []
+    history: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
+    opening_turns = len(history)
+
+    def followed_by(text: str) -> list[dict[str, Any]]:
+        content = [*image, text] if image and len(history) == opening_turns else text
+        return [*history, {"role": "user", "content": content}]
+
     with client:
         if message is not None:
-            _print_reply(client, [*history, {"role": "user", "content": message}], chosen)
+            _print_reply(client, followed_by(message), chosen)
             return
         say(f"Talking to {client.status().model}. Ctrl-D ends the chat.", style="dim")
-        for line in _typed_lines():
-            asked = [*history, {"role": "user", "content": line}]
+        for asked in map(followed_by, _typed_lines()):
             try:
                 reply = _print_reply(client, asked, chosen)
             except InvalidRequest as error:

@@ -6,12 +6,13 @@ from typing import Any, cast
 
 from pydantic_core import from_json
 
+from phasesplit.client.content import read_data_url
 from phasesplit.client.requests import set_option
 from phasesplit.core.errors import InvalidRequest
 from phasesplit.v1.inference_pb2 import Options
 from router import grammars
 from router.http import bodies
-from router.prompts import Conversation, Prompt
+from router.prompts import Conversation, Prompt, content_of
 from router.validation import Ask
 
 USUAL_COMPLETION_TOKENS = 16
@@ -39,12 +40,13 @@ def from_chat(body: bodies.Chat) -> tuple[Sequence[Prompt], Ask]:
     tools = [] if body.tool_choice == "none" else body.tools
     if tools and _formats(body):
         raise InvalidRequest('With a format for the reply, tool_choice can only be "none".')
-    return [conversation(body.messages, tools)], Ask(options, grammar=_forced_call(body))
+    return [conversation(body, tools)], Ask(options, grammar=_forced_call(body))
 
 
-def conversation(messages: Sequence[bodies.Message], tools: Sequence[bodies.Tool]) -> Conversation:
+def conversation(body: bodies.Chat | bodies.Tokenize, tools: Sequence[bodies.Tool]) -> Conversation:
     described = [tool.model_dump(exclude_none=True) for tool in tools]
-    return Conversation(list(map(_turn, messages)), described or None)
+    turns = list(map(_turn, body.messages or ()))
+    return Conversation(turns, described or None, body.chat_template_kwargs)
 
 
 def _options(body: bodies.Generate, logprobs: int | None) -> Options:
@@ -87,15 +89,20 @@ def _turn(message: bodies.Message) -> dict[str, Any]:
         raise InvalidRequest("Only an assistant's message may have no content.")
     turn = message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
     turn["role"] = "system" if message.role == "developer" else message.role
-    turn["content"] = (
-        "\n".join(p.text for p in content) if isinstance(content, list) else content or ""
-    )
+    if isinstance(content, list):
+        turn["content"] = content_of(message.role, list(map(_part, content)))
+    else:
+        turn["content"] = content or ""
     if message.tool_calls:
         turn["tool_calls"] = [
             {"id": call.id or "", "type": "function", "function": _called(call.function)}
             for call in message.tool_calls
         ]
     return turn
+
+
+def _part(part: bodies.TextPart | bodies.ImagePart) -> str | bytes:
+    return part.text if part.type == "text" else read_data_url(part.image_url.url)
 
 
 def _called(function: bodies.CalledFunction) -> dict[str, Any]:

@@ -40,7 +40,6 @@ _FIXED = {
     "include_stop_str_in_output": False,
     "add_generation_prompt": True,
     "continue_final_message": False,
-    "chat_template_kwargs": {},
     "priority": 0,
 }
 
@@ -52,6 +51,17 @@ class _Closed(BaseModel):
 class TextPart(BaseModel):
     type: Literal["text"]
     text: str
+
+
+class ImageUrl(BaseModel):
+    """`detail` is only a hint, and is ignored."""
+
+    url: str
+
+
+class ImagePart(BaseModel):
+    type: Literal["image_url"]
+    image_url: ImageUrl
 
 
 class CalledFunction(BaseModel):
@@ -68,7 +78,7 @@ class Message(BaseModel):
     """Clients send back whole replies, so fields that no template reads are let through."""
 
     role: str
-    content: Many[TextPart] | str | None = None
+    content: Many[Annotated[TextPart | ImagePart, Field(discriminator="type")]] | str | None = None
     name: str | None = None
     tool_calls: Many[ToolCall] | None = None
     tool_call_id: str | None = None
@@ -161,12 +171,14 @@ class Chat(Generate):
     tools: Many[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
+    chat_template_kwargs: Json = {}
 
 
 class Tokenize(Named):
     prompt: str | None = None
     messages: Many[Message] | None = Field(None, max_length=MAX_MESSAGES)
     tools: Many[Tool] = Field([], max_length=MAX_TOOLS)
+    chat_template_kwargs: Json = {}
     add_special_tokens: bool = True
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any
 
 from aiohttp import web
@@ -13,6 +14,7 @@ from router.call import Call
 from router.http import asks, bodies
 from router.http.choices import ChatChoice, Choice, CompletionChoice, Part, Spelling
 from router.http.errors import TooLarge, UnknownModel, status_and_body
+from router.prompts import Prompt
 from router.service import RouterService
 
 MAX_TOKENIZED = 1_000_000
@@ -69,15 +71,13 @@ class OpenAiApi:
         if (body.prompt is None) == (body.messages is None):
             raise InvalidRequest("Give either prompt or messages.")
 
-        def encode() -> list[int]:
-            prompt = body.prompt or ""
-            return self._service.validator.prompt_ids(
-                prompt if body.messages is None else asks.conversation(body.messages, body.tools),
-                MAX_TOKENIZED,
-                body.add_special_tokens,
-            )
+        def read() -> Prompt:
+            return asks.conversation(body, body.tools) if body.prompt is None else body.prompt
 
-        tokens = await asyncio.to_thread(encode)
+        prompt, validator = await _inline_if_small(request, read), self._service.validator
+        encode = partial(validator.encode, prompt, MAX_TOKENIZED, body.add_special_tokens)
+        loop = asyncio.get_running_loop()
+        tokens = (await loop.run_in_executor(validator.threads_for(prompt), encode)).token_ids
         limit_tokens = self._service.membership.max_model_len
         return json_response(
             {"count": len(tokens), "max_model_len": limit_tokens, "tokens": tokens}
@@ -89,7 +89,8 @@ class OpenAiApi:
             raise InvalidRequest("This model has no tokenizer.")
 
         def decode() -> str:
-            return self._spelling.decode(validator.prompt_ids(body.tokens, MAX_TOKENIZED, False))
+            checked = validator.encode(body.tokens, MAX_TOKENIZED, False)
+            return self._spelling.decode(checked.token_ids)
 
         return json_response({"prompt": await asyncio.to_thread(decode)})
 

@@ -55,10 +55,11 @@ def main(capability, shared_bytes, dtype, *head_sizes):
 
     triton.JITFunction.run = compile_only
     kernels = CudaKernels(torch.device("cpu"), getattr(torch, dtype), Gpu(132, int(shared_bytes)))
-    llama = read_config(Path("configs/llama-3-8b"))
+    llama, gemma = (read_config(Path("configs", name)) for name in ("llama-3-8b", "gemma-3-1b"))
     late = 0
     for head_size in map(int, head_sizes):
-        config, window = replace(llama, head_size=head_size), 1024 if head_size == 256 else 0
+        config = gemma if head_size == gemma.head_size else replace(llama, head_size=head_size)
+        window = config.windows[0]
         for spans in (self_check.SPANS, self_check.CROWDED_SPANS):
             list(self_check.kernel_results(kernels, config, spans, window))
         at_start_up = len(compiled)

@@ -9,7 +9,15 @@ import pytest
 
 # NVIDIA's limits on one block's shared memory.
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
-KERNELS = {"add_norm", "gated_silu", "rotate_and_store", "prefill", "decode", "join_shares"}
+KERNELS = {
+    "add_norm",
+    "norm_slices",
+    "gate",
+    "rotate_and_store",
+    "prefill",
+    "decode",
+    "join_shares",
+}
 
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)

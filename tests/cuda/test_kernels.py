@@ -13,13 +13,16 @@ from phasesplit.kernels.cuda.backend import CudaKernels, Gpu
 from phasesplit.kernels.interface import Batch, KvShape
 from phasesplit.kernels.reference import ReferenceKernels
 from phasesplit.model.config import read_config
-from tests.support.checkpoints import random_prompt
+from phasesplit.model.vision_config import VisionConfig
+from tests.support.checkpoints import FAMILIES, WINDOW, random_prompt, write_checkpoint
 from tests.support.cluster import Cluster
+from tests.support.forward import Forward
 from tests.support.gpu_like import GpuLikeRuntime
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if HAS_GPU else "cpu")
-LLAMA = read_config(Path(__file__).parents[2] / "configs/llama-3-8b")
+CONFIGS = Path(__file__).parents[2] / "configs"
+LLAMA = read_config(CONFIGS / "llama-3-8b")
 SMALL = replace(LLAMA, heads=2, kv_heads=1, head_size=64, hidden_size=100, intermediate_size=1100)
 
 # (cached, new) tokens. Blocks hold 16 tokens, and tiles 16 to 128. Free slots hold NaN.
@@ -59,9 +62,17 @@ def test_head_sizes_and_groups(dtype, heads, kv_heads, head_size):
     check_kernels(kernels_for(dtype), config, SHORT)
 
 
+@pytest.mark.parametrize("window", [0, 30])
+def test_gemmas_norms_and_activation_and_an_image_that_attends_both_ways(dtype, window):
+    gemma = read_config(CONFIGS / "gemma-3-1b")
+    vision = VisionConfig("gemma3", 0, 1, (), two_way=True, parameters=0)
+    sizes = {"heads": 2, "head_size": 80, "hidden_size": 100, "intermediate_size": 1100}
+    check_kernels(kernels_for(dtype), replace(gemma, **sizes, vision=vision), RAGGED[2:], window)
+
+
 @pytest.mark.parametrize(
     ("method", "name"),
-    [("linear", "matrix product"), ("gated_silu", "activation"), ("attend", "attention")],
+    [("linear", "matrix product"), ("gate", "activation"), ("attend", "attention")],
 )
 @pytest.mark.parametrize("factor", [1.01, torch.nan])
 def test_control_one_wrong_row_fails_the_check_by_name(method, name, factor):
@@ -82,10 +93,18 @@ def test_the_references_window_holds_that_many_tokens_with_the_newest():
     kernels = ReferenceKernels(torch.device("cpu"), torch.float32)
     cache = kernels.new_cache(KvShape(1, 1, 2, torch.float32), blocks=1)
     cache.rows[0, :, 0], cache.rows[0, :, 1] = 0, torch.arange(16.0)[:, None, None]
-    last = [torch.tensor(each) for each in ([0], [9], [9], [0, 1], [10], [[0]], [0])]
+    last = [torch.tensor(each) for each in ([0], [9], [9], [9], [0, 1], [10], [[0]], [0])]
     # Equal keys weigh equally, so the result is the mean of the positions in the window.
     out = kernels.attend(torch.ones(1, 1, 2), Batch(*last, 1, 1), cache, 0, window=4)
     assert out.tolist() == [[(6 + 7 + 8 + 9) / 4] * 2]
+
+
+@pytest.mark.parametrize("name", ["qwen3 with a window", "gemma3"])
+def test_other_families_have_transformers_logits(tmp_path, name):
+    checkpoint = write_checkpoint(tmp_path, **FAMILIES[name], num_hidden_layers=2)
+    prompt = random_prompt(WINDOW + 5)
+    actual = Forward(checkpoint, kernels_for(torch.float32)).logits(prompt, WINDOW + 4)
+    torch.testing.assert_close(actual, checkpoint.logits(prompt), atol=2e-3, rtol=0)
 
 
 @pytest.mark.skipif(HAS_GPU, reason="test_on_gpu.py does this for real")

@@ -1,5 +1,6 @@
 """Tiny random checkpoints written by transformers, which is also the reference for them."""
 
+import copy
 import json
 import random
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB_SIZE = 320
@@ -19,6 +20,7 @@ _CHAT_TEMPLATE = (
     "{% if m.role not in ['system', 'user', 'assistant'] %}"
     "{{ raise_exception('Unknown role') }}{% endif %}"
     "[{{ m.role }}] {{ m.content }}\n{% endfor %}[assistant]"
+    "{% if enable_thinking is defined and not enable_thinking %} no thinking{% endif %}"
 )
 
 
@@ -31,7 +33,7 @@ class Checkpoint:
 
     @cached_property
     def reference(self):
-        return LlamaForCausalLM.from_pretrained(self.folder, dtype=torch.float32)
+        return AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.float32)
 
     @torch.no_grad()
     def logits(self, token_ids):
@@ -51,28 +53,59 @@ class Checkpoint:
         return output[0, len(prompt) :].tolist()
 
 
-def write_checkpoint(folder, seed=0, dtype=torch.float32, shard_size="1GB", **overrides):
-    settings = {
-        "vocab_size": VOCAB_SIZE,
-        "hidden_size": 64,
-        "intermediate_size": 96,
-        "num_hidden_layers": 3,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 2048,
-        # With the usual small weights, a tiny model's tokens ignore the KV altogether.
-        "initializer_range": 0.3,
-        "bos_token_id": BOS,
-        "eos_token_id": EOS,
-    }
+TINY = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    # With the usual small weights, a tiny model's tokens ignore the KV altogether.
+    "initializer_range": 0.3,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
+WINDOW = 24
+_QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}
+GEMMA = {
+    "model_type": "gemma3_text",
+    "head_dim": 32,
+    "query_pre_attn_scalar": 20,
+    "sliding_window": WINDOW,
+    "sliding_window_pattern": 2,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+FAMILIES = {
+    "mistral": {"model_type": "mistral", "sliding_window": WINDOW},
+    "mistral without a window": {"model_type": "mistral", "sliding_window": None},
+    "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True},
+    "qwen2 with a window": {"model_type": "qwen2", **_QWEN_WINDOW},
+    "qwen3": {"model_type": "qwen3", "head_dim": 32},
+    "qwen3 with a window": {"model_type": "qwen3", "head_dim": 32, **_QWEN_WINDOW},
+    "gemma3": GEMMA,
+    # Tied, a tiny Gemma repeats one token whatever came before.
+    "gemma3 untied": GEMMA | {"tie_word_embeddings": False},
+}
+
+
+def write_checkpoint(
+    folder, seed=0, dtype=torch.float32, shard_size="1GB", model_type="llama", **overrides
+):
     torch.manual_seed(seed)
-    model = LlamaForCausalLM(LlamaConfig(**settings | overrides))
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim == 1:  # Norms start at one and biases at zero, which hides mistakes.
-                parameter += torch.randn_like(parameter) * 0.2
+    config = AutoConfig.for_model(model_type, **copy.deepcopy(TINY | overrides))
+    model = unsettled(AutoModelForCausalLM.from_config(config))
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     return Checkpoint(Path(folder))
+
+
+@torch.no_grad()
+def unsettled(model):
+    """Norms start at one and biases at zero, which hides mistakes."""
+    for parameter in model.parameters():
+        if parameter.ndim == 1 or not parameter.any():
+            parameter += torch.randn_like(parameter) * 0.2
+    return model
 
 
 def sentencepiece_tokenizer():

@@ -65,6 +65,7 @@ def attend(
     values: Stored,
     query_starts: Ints,
     positions: Ints,
+    horizons: Ints,
     block_tables: Ints,
     window: int,
     out: Floats,
@@ -90,7 +91,7 @@ def attend(
                 # Tokens count from the first block that any row of the tile sees.
                 skipped = _oldest(positions[first_row // group], window) // BLOCK_TOKENS
                 origin = skipped * BLOCK_TOKENS
-                length = positions[(first_row + rows - 1) // group] + 1 - origin
+                length = horizons[(first_row + rows - 1) // group] + 1 - origin
                 table = block_tables[sequence, skipped : skipped - (-length // BLOCK_TOKENS)]
                 _multiply_paged(
                     at(scores, 0),
@@ -104,8 +105,9 @@ def attend(
                     at(table, 0),
                 )
                 for row in range(rows):
-                    position = positions[(first_row + row) // group]
-                    start, end = _oldest(position, window) - origin, position + 1 - origin
+                    token = (first_row + row) // group
+                    start = _oldest(positions[token], window) - origin
+                    end = horizons[token] + 1 - origin
                     totals[row] = _exponentiate(scores, row, start, end, length, scale)
                 _mix(scores, rows, length, values[head], table, mixed)
                 for row in range(rows):
@@ -123,6 +125,7 @@ def attend_in_parallel(
     values: Stored,
     query_starts: Ints,
     positions: Ints,
+    horizons: Ints,
     block_tables: Ints,
     window: int,
     out: Floats,
@@ -131,5 +134,6 @@ def attend_in_parallel(
     for index in numba.prange(parts):
         part = numba.int64(index)
         attend(
-            queries, keys, values, query_starts, positions, block_tables, window, out, part, parts
-        )
+            queries, keys, values, query_starts, positions, horizons, block_tables, window,
+            out, part, parts,
+        )  # fmt: skip

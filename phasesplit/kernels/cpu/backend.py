@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from phasesplit.core.activations import Activation
 from phasesplit.kernels.cpu import attention, int8, linear, pointwise
 from phasesplit.kernels.cpu.cache import CpuCache
 from phasesplit.kernels.cpu.jit import HAS_BF16_DOT
@@ -82,8 +83,12 @@ class CpuKernels:
         pointwise.add_norm(x, residual, weight, eps)
         return x, residual
 
-    def gated_silu(self, gate_up: Array) -> Array:
-        return pointwise.gated_silu(gate_up)
+    def norm_slices(self, x: Array, gains: Array, eps: float) -> Array:
+        pointwise.norm_slices(x, gains, eps)
+        return x
+
+    def gate(self, gate_up: Array, activation: Activation) -> Array:
+        return pointwise.gate(gate_up, *activation.coefficients)
 
     def rotate_and_store(
         self, qkv: Array, rope: Array, batch: Batch[Array], cache: CpuCache, layer: int
@@ -100,7 +105,7 @@ class CpuKernels:
         tokens = len(batch.positions)
         out = np.empty((tokens, queries.size // tokens), np.float32)
         keys, values = cache.keys[layer], cache.values[layer]
-        layout = (batch.query_starts, batch.positions, batch.block_tables, window)
+        layout = (batch.query_starts, batch.positions, batch.horizons, batch.block_tables, window)
         if self._threads == 1:
             attention.attend(queries, keys, values, *layout, out, 0, 1)
         else:

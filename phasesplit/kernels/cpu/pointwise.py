@@ -22,14 +22,27 @@ def add_norm(x: Floats, residual: Floats, weight: Floats, eps: float) -> None:
 
 
 @kernel
-def gated_silu(gate_up: Floats) -> Floats:
+def norm_slices(x: Floats, gains: Floats, eps: float) -> None:
+    slices, size = gains.shape
+    for token in range(len(x)):
+        for piece in range(slices):
+            row, gain = at(x, token * x.shape[1] + piece * size), at(gains, piece * size)
+            scale = np.float32(1 / np.sqrt(total_of_squares(row, size) / size + eps))
+            for index in range(size):
+                row[index] = row[index] * scale * gain[index]
+
+
+@kernel
+def gate(gate_up: Floats, linear: float, cubic: float) -> Floats:
     tokens, width = len(gate_up), gate_up.shape[1] // 2
     out = np.empty((tokens, width), np.float32)
+    a, b = np.float32(linear), np.float32(cubic)
     for token in range(tokens):
-        gate, up = at(gate_up, 2 * token * width), at(gate_up, (2 * token + 1) * width)
+        gates, up = at(gate_up, 2 * token * width), at(gate_up, (2 * token + 1) * width)
         row = at(out, token * width)
         for index in range(width):
-            row[index] = gate[index] / (np.float32(1) + exp(-gate[index])) * up[index]
+            x = gates[index]
+            row[index] = x / (np.float32(1) + exp(-x * (a + b * x * x))) * up[index]
     return out
 
 

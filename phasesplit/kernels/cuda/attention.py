@@ -23,6 +23,7 @@ def _absorb(
     largest: tl.tensor,
     queries: tl.tensor,
     positions: tl.tensor,
+    horizons: tl.tensor,
     head_keys: tl.tensor,
     table: tl.tensor,
     start: tl.tensor,
@@ -54,10 +55,9 @@ def _absorb(
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         scores *= SIZE**-0.5 * 1.4426950408889634  # In base 2, which the hardware has.
         if MASKED:
-            ages = positions[:, None] - tokens[None, :]
-            visible = ages >= 0
+            visible = tokens[None, :] <= horizons[:, None]
             if WINDOW:
-                visible &= ages < WINDOW
+                visible &= positions[:, None] - tokens[None, :] < WINDOW
             scores = tl.where(visible, scores, float("-inf"))
         new_largest = tl.maximum(largest, tl.max(scores, 1))
         shrink = tl.exp2(largest - new_largest)
@@ -78,6 +78,7 @@ def prefill(
     cache: tl.tensor,
     out: tl.tensor,
     query_starts: tl.tensor,
+    all_horizons: tl.tensor,
     context_lengths: tl.tensor,
     block_tables: tl.tensor,
     table_width: tl.tensor,
@@ -100,7 +101,9 @@ def prefill(
         length = tl.load(context_lengths + sequence)
         first_position = length - new_tokens + first_row
         positions = first_position + tl.arange(0, BLOCK_ROWS)
-        rows = (query_start + first_row + tl.arange(0, BLOCK_ROWS)).to(tl.int64)[:, None]
+        rows = query_start + first_row + tl.arange(0, BLOCK_ROWS)
+        horizons = tl.load(all_horizons + rows, positions < length, 0)
+        rows = rows.to(tl.int64)[:, None]
         dims = tl.arange(0, BLOCK_SIZE)[None, :]
         inside = (positions < length)[:, None] & (dims < SIZE)
         queries = tl.load(qkv + (rows * (HEADS + 2 * KV_HEADS) + head) * SIZE + dims, inside, 0)
@@ -114,12 +117,12 @@ def prefill(
         else:
             masked_from = first_position // BLOCK_KEYS * BLOCK_KEYS
             mixed, total, largest = _absorb(
-                mixed, total, largest, queries, positions, head_keys, table,
+                mixed, total, largest, queries, positions, horizons, head_keys, table,
                 0, masked_from, KV_HEADS, SIZE, WINDOW, BLOCK_KEYS, False,
             )  # fmt: skip
-        end = tl.minimum(first_position + BLOCK_ROWS, length)
+        end = tl.max(horizons) + 1
         mixed, total, largest = _absorb(
-            mixed, total, largest, queries, positions, head_keys, table,
+            mixed, total, largest, queries, positions, horizons, head_keys, table,
             masked_from, end, KV_HEADS, SIZE, WINDOW, BLOCK_KEYS, True,
         )  # fmt: skip
         total = tl.maximum(total, 0.5)  # Changes only the rows past the end, which may be 0.
@@ -159,12 +162,14 @@ def decode(
     dims = tl.arange(0, BLOCK_SIZE)[None, :]
     inside = (members < HEADS // KV_HEADS)[:, None] & (dims < SIZE)
     own_qkv = qkv + sequence * (HEADS + 2 * KV_HEADS) * SIZE
+    positions = tl.zeros((BLOCK_ROWS,), tl.int32) + length - 1
     mixed, total, largest = _absorb(
         tl.zeros((BLOCK_ROWS, BLOCK_SIZE), tl.float32),
         tl.zeros((BLOCK_ROWS,), tl.float32),
         tl.full((BLOCK_ROWS,), _NO_SCORE, tl.float32),
         tl.load(own_qkv + heads[:, None] * SIZE + dims, inside, 0),
-        tl.zeros((BLOCK_ROWS,), tl.int32) + length - 1,
+        positions,
+        positions,
         cache + kv_head * SIZE,
         block_tables + sequence * table_width,
         start,

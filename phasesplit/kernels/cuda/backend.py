@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from phasesplit.core.activations import Activation
 from phasesplit.kernels.cuda import attention, pointwise
 from phasesplit.kernels.interface import Batch, KvShape
 from phasesplit.kernels.reference import ReferenceKernels, TorchCache
@@ -35,14 +36,21 @@ class CudaKernels(ReferenceKernels):
             residual = torch.zeros_like(x)
         tokens, width = x.shape
         block = next_power_of_2(width)
-        warps = min(max(block // 512, 1), 16)
+        warps = _norm_warps(block)
         pointwise.add_norm[(tokens,)](x, residual, weight, eps, width, block, num_warps=warps)
         return x, residual
 
-    def gated_silu(self, gate_up: Tensor) -> Tensor:
+    def norm_slices(self, x: Tensor, gains: Tensor, eps: float) -> Tensor:
+        (tokens, width), (slices, size) = x.shape, gains.shape
+        block = next_power_of_2(size)
+        warps = _norm_warps(block)
+        pointwise.norm_slices[tokens, slices](x, gains, eps, width, size, block, num_warps=warps)
+        return x
+
+    def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
         tokens, width, block = len(gate_up), gate_up.shape[1] // 2, 1024
-        out = gate_up.new_empty(tokens, width)
-        pointwise.gated_silu[tokens, cdiv(width, block)](gate_up, out, width, block)
+        out, coefficients = gate_up.new_empty(tokens, width), activation.coefficients
+        pointwise.gate[tokens, cdiv(width, block)](gate_up, out, width, block, *coefficients)
         return out
 
     def rotate_and_store(
@@ -88,6 +96,7 @@ class CudaKernels(ReferenceKernels):
                 cache.rows[layer],
                 out,
                 batch.query_starts,
+                batch.horizons,
                 batch.context_lengths,
                 batch.block_tables,
                 batch.block_tables.stride(0),
@@ -126,6 +135,10 @@ class CudaKernels(ReferenceKernels):
             # Reading the block table takes up half the stages, so 5 loads two tiles ahead.
             "num_stages": 5 if roomy else 3,
         }
+
+
+def _norm_warps(block: int) -> int:
+    return min(max(block // 512, 1), 16)
 
 
 def _decode_tiles(shape: KvShape, heads: int) -> dict[str, int]:

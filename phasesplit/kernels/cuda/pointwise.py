@@ -27,15 +27,40 @@ def add_norm(
 
 
 @triton.jit
-def gated_silu(
-    gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+def norm_slices(
+    x: tl.tensor,
+    gains: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A program takes one slice of one token."""
+    inside = tl.arange(0, BLOCK) < SIZE
+    columns = tl.program_id(1) * SIZE + tl.arange(0, BLOCK)
+    own = x + tl.program_id(0).to(tl.int64) * WIDTH + columns
+    values = tl.load(own, inside, 0).to(tl.float32)
+    scale = tl.rsqrt(tl.sum(values * values) / SIZE + eps)
+    tl.store(own, values * scale * tl.load(gains + columns, inside, 0), inside)
+
+
+@triton.jit
+def gate(
+    gate_up: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    LINEAR: tl.constexpr,
+    CUBIC: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    gate = tl.load(gate_up + 2 * token * WIDTH + columns, inside, 0).to(tl.float32)
+    x = tl.load(gate_up + 2 * token * WIDTH + columns, inside, 0).to(tl.float32)
     up = tl.load(gate_up + (2 * token + 1) * WIDTH + columns, inside, 0).to(tl.float32)
-    tl.store(out + token * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+    tl.store(
+        out + token * WIDTH + columns, x * tl.sigmoid(x * (LINEAR + CUBIC * x * x)) * up, inside
+    )
 
 
 @triton.jit

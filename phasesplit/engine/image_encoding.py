@@ -1,0 +1,91 @@
+"""Encodes each sequence's images beside the steps, so that no stream waits for a picture."""
+
+import asyncio
+import logging
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from phasesplit.core.errors import first_line
+from phasesplit.core.images import Tile, digest_of
+from phasesplit.engine.runtime import Runtime
+from phasesplit.engine.sequence import Sequence
+from phasesplit.model.vision import KEPT_BYTES, MAX_TILES_AT_ONCE, VisionEncoder
+
+_log = logging.getLogger(__name__)
+
+
+class ImageEncoding:
+    def __init__(
+        self,
+        encoder: VisionEncoder,
+        runtime: Runtime,
+        count_threads: Callable[[], int],
+        reject: Callable[[Sequence, str], None],
+        wake: Callable[[], None],
+    ) -> None:
+        self._encoder = encoder
+        self._runtime = runtime
+        self._count_threads = count_threads
+        self._reject = reject
+        self._wake = wake
+        self._tasks: dict[Sequence, asyncio.Task[None]] = {}
+        self._threads = ThreadPoolExecutor(MAX_TILES_AT_ONCE, "vision")
+        self._turn = asyncio.Lock()
+        """Taken for one image at a time, so that a request with many lets others in between."""
+        self._recent: OrderedDict[tuple[bytes, bytes, int], torch.Tensor] = OrderedDict()
+        """A second question about a picture seldom finds the KV of its last tile whole."""
+
+    def add(self, sequence: Sequence, files: Iterable[bytes]) -> None:
+        if sequence not in self._tasks:  # The router may have had to send them twice.
+            self._tasks[sequence] = asyncio.create_task(self._encode_all(sequence, files))
+
+    async def _encode_all(self, sequence: Sequence, files: Iterable[bytes]) -> None:
+        try:
+            for file in files:
+                digest = await asyncio.to_thread(digest_of, file)
+                if self._lacking(sequence, digest):
+                    async with self._turn:
+                        await self._encode(sequence, digest, file)
+        except Exception as error:  # transformers and torch raise many kinds.
+            _log.exception("Encoding an image failed")
+            self._reject(sequence, f"An image could not be encoded: {first_line(error)}")
+        finally:
+            del self._tasks[sequence]
+
+    async def _encode(self, sequence: Sequence, digest: bytes, file: bytes) -> None:
+        loop, pixels = asyncio.get_running_loop(), None
+        while tiles := self._lacking(sequence, digest)[: self._count_threads()]:
+            if pixels is None:
+                count = 1 + max(tile.number for tile in sequence.job.tiles if tile.digest == digest)
+                pixels = await loop.run_in_executor(self._threads, self._encoder.cut, file, count)
+            # A thread to a tile, so that the result does not depend on how many there are.
+            results = await asyncio.gather(
+                *(loop.run_in_executor(self._threads, self._embed, pixels[t.number]) for t in tiles)
+            )
+            for tile, rows in zip(tiles, results, strict=True):
+                sequence.embeddings[tile] = rows
+                if scope := sequence.job.cache_scope:
+                    self._recent[scope, digest, tile.number] = rows
+                    if len(self._recent) * rows.nbytes > KEPT_BYTES:
+                        self._recent.popitem(last=False)
+
+    def _embed(self, pixels: torch.Tensor) -> torch.Tensor:
+        results: list[torch.Tensor] = []
+        self._runtime.compute.submit(lambda: results.append(self._encoder.embed(pixels))).result()
+        return results[0]
+
+    def _lacking(self, sequence: Sequence, digest: bytes) -> list[Tile]:
+        """Give it those tiles of an image that are at hand, and return the rest that it needs."""
+        lacking = []
+        for tile in sequence.tiles_between(sequence.computed_tokens, sequence.known_tokens):
+            if tile.digest == digest and tile not in sequence.embeddings and not sequence.ended:
+                if (key := (sequence.job.cache_scope, digest, tile.number)) in self._recent:
+                    self._recent.move_to_end(key)
+                    sequence.embeddings[tile] = self._recent[key]
+                else:
+                    lacking.append(tile)
+        self._wake()
+        return lacking

@@ -1,0 +1,54 @@
+"""Takes a job's images to its worker, on a connection that the link does not share."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+import grpc
+
+from phasesplit.core.events import Images
+from phasesplit.rpc.channels import open_worker_channel
+from phasesplit.rpc.credentials import WorkerAccess
+from phasesplit.v1 import worker_pb2, worker_pb2_grpc
+
+_TIMEOUT_S, _RETRY_AFTER_S = 30.0, 1.0
+
+_log = logging.getLogger(__name__)
+
+
+class ImageCourier:
+    def __init__(
+        self, address: str, access: WorkerAccess, is_under_way: Callable[[int], bool]
+    ) -> None:
+        self._address = address
+        self._access = access
+        self._is_under_way = is_under_way
+        self._channel: grpc.aio.Channel | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._turn = asyncio.Lock()
+        """Each message is a copy, so only one exists at a time."""
+
+    def send(self, images: Images) -> None:
+        task = asyncio.create_task(self._deliver(images))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        if self._channel:
+            await self._channel.close()
+
+    async def _deliver(self, images: Images) -> None:
+        """If the worker is lost, its link finds that out and ends the attempt."""
+        self._channel = self._channel or open_worker_channel(self._address, self._access)
+        put = worker_pb2_grpc.WorkerStub(self._channel).PutImages
+        async with self._turn:
+            while self._is_under_way(images.attempt_id):
+                message = worker_pb2.Images(attempt_id=images.attempt_id, files=images.files)
+                try:
+                    await put(message, timeout=_TIMEOUT_S, metadata=self._access.metadata)  # type: ignore[misc]
+                    return
+                except grpc.aio.AioRpcError as error:
+                    _log.warning("Cannot send images to %s: %s", self._address, error.details())
+                await asyncio.sleep(_RETRY_AFTER_S)
