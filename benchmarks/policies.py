@@ -22,11 +22,12 @@ from phasesplit_app.loadtest.arrivals import Arrivals, Pattern
 from phasesplit_app.loadtest.prompts import Prompts
 from phasesplit_app.loadtest.traces import read_trace
 from phasesplit_app.loadtest.workload import Workload
+from phasesplit_app.planner.simulator import TimedCluster
 from router.dispatcher import Dispatcher
 from router.ledger import Objective, Role, WorkerLoad
 from router.policies import POLICIES, PolicyName
 from router.request import Request
-from tests.simulator.timed import Machine, TimedCluster, pools
+from tests.simulator.timed import LLAMA_70B, PACE, pools
 
 _WORKERS, _PRECISION, _LOWEST_RATE = 8, 0.03, 2
 _OBJECTIVE = Objective(ttft_s=2, token_gap_s=0.1)
@@ -131,7 +132,7 @@ def hits(trace: Path) -> None:
     total = sum(item.prompt_tokens for item in workload.items)
     ideal = _one_cache_hits(workload, worker_blocks * _WORKERS) / total
     print(f"Simulated hit rate. One cache of a tenth of {distinct:,} blocks has {ideal:.1%}")
-    machine = Machine(kv_tokens=worker_blocks * BLOCK_TOKENS)
+    machine = LLAMA_70B._replace(kv_tokens=worker_blocks * BLOCK_TOKENS)
     pattern = Pattern(workload, Arrivals.REPLAY)
     for speed, policy in [*((1, name) for name in PolicyName), (_WORKERS, PolicyName.ADAPTIVE)]:
         times_s = pattern.times_s(pattern.own_rate * speed)
@@ -147,7 +148,7 @@ def hits(trace: Path) -> None:
 def decisions(workers: int = 200, prompt_tokens: int = 2048) -> None:
     """Every worker is busy and has the system prompt, so none can be passed over."""
     print(f"Queueing, placing and booking {prompt_tokens:,} tokens among {workers} workers, in ms")
-    scope, system_ids, pace = scope_of(b"", ""), list(range(512)), Machine().pace
+    scope, system_ids, pace = scope_of(b"", ""), list(range(512)), PACE
     for name, policy in POLICIES.items():
         chance, times_s = random.Random(0), []
         dispatcher = Dispatcher(policy, lambda *_: None, time.monotonic, 0, objective=_OBJECTIVE)

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 
 from phasesplit.core.pace import Pace, Work
+from phasesplit_app.planner.simulator import TimedCluster
 from router.ledger import Objective
-from tests.simulator.timed import Machine, TimedCluster, pools
+from tests.simulator.timed import LLAMA_70B, PACE, pools
 
 OBJECTIVE = Objective(ttft_s=2, token_gap_s=0.1)
-SMALL = Machine(kv_tokens=200_000)
-CRAMPED = Machine(kv_tokens=6000)
+SMALL = LLAMA_70B._replace(kv_tokens=200_000)
+CRAMPED = LLAMA_70B._replace(kv_tokens=6000)
 
 
 def arrivals(rate, seconds, prompt_tokens, output_tokens, start_s=0, tenant=b""):
@@ -32,7 +33,7 @@ def gap_p99_s(cluster):
 
 
 def test_a_pace_is_learned_from_steps_of_mixed_work():
-    true, chance = Machine().pace, random.Random(0)
+    true, chance = PACE, random.Random(0)
     pace = Pace(
         *(price_s * factor for price_s, factor in zip(true[:5], (2, 0.4, 3, 0.5, 2), strict=True))
     )

@@ -49,7 +49,7 @@ class Engine:
         self.watchdog = Watchdog()
         self.warm_up_pace = scheduler.pace
         self._step_began_s = 0.0
-        self._count_threads = count_threads
+        self.count_threads = count_threads
         self._guides = Guides(vocabulary, self._reject, self._wake)
         self._images = vision and ImageEncoding(
             vision, executor.runtime, count_threads, self._reject, self._wake
@@ -158,7 +158,7 @@ class Engine:
                 stored.add_done_callback(lambda _: loop.call_soon_threadsafe(advance, layer))
 
         def launch() -> Launched:
-            self.executor.kernels.use_threads(self._count_threads())
+            self.executor.kernels.use_threads(self.count_threads())
             return self.executor.launch(step, on_layer_stored)
 
         return await loop.run_in_executor(self._thread, launch)

@@ -13,7 +13,7 @@ from phasesplit.engine.engine import Engine
 from phasesplit.engine.executor import Executor
 from phasesplit.engine.neighbours import Neighbours
 from phasesplit.engine.pool_size import host_pool_bytes, pool_blocks
-from phasesplit.engine.scheduler import Scheduler
+from phasesplit.engine.scheduler import MAX_SEQUENCES, Scheduler
 from phasesplit.engine.self_check import CROWDED_SPANS, SPANS, check_kernels
 from phasesplit.engine.settings import EngineSettings, KernelChoice, LoadFormat
 from phasesplit.engine.warm_up import measure_pace, run_largest_step
@@ -26,7 +26,6 @@ from phasesplit.model.vocabulary import load_vocabulary
 from phasesplit.model.weights import DummyWeights, FileWeights, Weights
 from phasesplit.rpc.kv_frames import LAYOUT
 
-MAX_SEQUENCES = 256
 _CPU_PROBE_TOKENS = 48
 
 

@@ -24,6 +24,7 @@ from phasesplit.engine.block_pool import BlockPool
 from phasesplit.engine.sequence import Sequence, Step
 from phasesplit.engine.step_plan import plan_step, work_of
 
+MAX_SEQUENCES = 256
 _MAX_REPORTED_KEYS = 16_384
 
 

@@ -27,54 +27,89 @@ _when = partial(Option, rich_help_panel="Arrivals")
 _tokens = partial(_what, min=1, max=MAX_TOKENS, metavar="N")
 
 
-def _workload(
-    trace: Annotated[
-        Path | None, _what(help="Azure CSV, Mooncake JSONL, or JSONL of real prompts.")
-    ] = None,
-    preset: Annotated[Preset | None, _what(help="The lengths of an Azure trace.")] = None,
-    prompt_tokens: Annotated[
-        int | None, _tokens(help="Make up prompts this long.", show_default="512")
-    ] = None,
-    output_tokens: Annotated[
-        int | None, _tokens(help="Also for real prompts that name no length.", show_default="128")
-    ] = None,
-    shared_prefix_tokens: Annotated[
-        int, _tokens(min=0, help="How many of each made-up prompt's tokens are common to all.")
-    ] = 0,
-    requests: Annotated[
-        int | None,
-        _what(min=1, max=MAX_REQUESTS, help="How many.", show_default="a whole trace, or 100"),
-    ] = None,
-    prompt_scale: Annotated[float, _what(callback=positive, help="Multiplies lengths.")] = 1,
-    output_scale: Annotated[float, _what(callback=positive, help="Multiplies lengths.")] = 1,
-    skip_longer_than: Annotated[
-        int | None, _tokens(help="Leave out, and count, requests of more tokens in all.")
-    ] = None,
-    seed: Annotated[int, _what(help="Fixes the sizes and the pattern of arrivals.")] = 0,
-) -> Workload:
-    if sum(map(bool, (trace, preset, prompt_tokens or shared_prefix_tokens))) > 1:
-        raise BadParameter("Choose one of --trace, --preset and --prompt-tokens.")
-    if trace:
-        from phasesplit_app.loadtest.traces import read_trace
+def chosen_workload(usual_requests: int, samples_traces: bool = False) -> Group:
+    shown = (
+        f"a sample of {usual_requests}" if samples_traces else f"a whole trace, or {usual_requests}"
+    )
 
-        workload = read_trace(trace, requests, output_tokens or _USUAL_OUTPUT_TOKENS)
-        workload = workload.repeated_to(requests) if requests else workload
-    elif preset:
-        workload = preset_workload(preset, requests or _USUAL_REQUESTS, seed)
-    else:
-        sizes = (prompt_tokens or _USUAL_PROMPT_TOKENS, output_tokens or _USUAL_OUTPUT_TOKENS)
-        workload = synthetic(requests or _USUAL_REQUESTS, *sizes, shared_prefix_tokens)
-    if output_tokens and (trace or preset) and not workload.has_real_prompts:
-        raise BadParameter("This workload has its own output lengths. Use --output-scale.")
-    workload = replace(workload.scaled(prompt_scale, output_scale), seed=seed, file=trace)
-    return workload.without_longer_than(skip_longer_than) if skip_longer_than else workload
+    def build(
+        trace: Annotated[
+            Path | None, _what(help="Azure CSV, Mooncake JSONL, or JSONL of real prompts.")
+        ] = None,
+        preset: Annotated[Preset | None, _what(help="The lengths of an Azure trace.")] = None,
+        prompt_tokens: Annotated[
+            int | None, _tokens(help="Make up prompts this long.", show_default="512")
+        ] = None,
+        output_tokens: Annotated[
+            int | None,
+            _tokens(help="Also for real prompts that name no length.", show_default="128"),
+        ] = None,
+        shared_prefix_tokens: Annotated[
+            int, _tokens(min=0, help="How many of each made-up prompt's tokens are common to all.")
+        ] = 0,
+        requests: Annotated[
+            int | None,
+            _what(
+                min=1,
+                max=MAX_REQUESTS,
+                help="How many.",
+                show_default=shown,
+            ),
+        ] = None,
+        prompt_scale: Annotated[float, _what(callback=positive, help="Multiplies lengths.")] = 1,
+        output_scale: Annotated[float, _what(callback=positive, help="Multiplies lengths.")] = 1,
+        skip_longer_than: Annotated[
+            int | None, _tokens(help="Leave out, and count, requests of more tokens in all.")
+        ] = None,
+        seed: Annotated[int, _what(help="Fixes the sizes and the pattern of arrivals.")] = 0,
+    ) -> Workload:
+        if sum(map(bool, (trace, preset, prompt_tokens or shared_prefix_tokens))) > 1:
+            raise BadParameter("Choose one of --trace, --preset and --prompt-tokens.")
+        if trace:
+            from phasesplit_app.loadtest.traces import read_trace
+
+            workload = read_trace(trace, requests, output_tokens or _USUAL_OUTPUT_TOKENS)
+            if requests:
+                workload = workload.repeated_to(requests)
+            elif samples_traces:
+                workload = workload.sampled(usual_requests)
+        elif preset:
+            workload = preset_workload(preset, requests or usual_requests, seed)
+        else:
+            sizes = (prompt_tokens or _USUAL_PROMPT_TOKENS, output_tokens or _USUAL_OUTPUT_TOKENS)
+            workload = synthetic(requests or usual_requests, *sizes, shared_prefix_tokens)
+        if output_tokens and (trace or preset) and not workload.has_real_prompts:
+            raise BadParameter("This workload has its own output lengths. Use --output-scale.")
+        workload = replace(workload.scaled(prompt_scale, output_scale), seed=seed, file=trace)
+        return workload.without_longer_than(skip_longer_than) if skip_longer_than else workload
+
+    return Group(build)
 
 
-ChosenWorkload = Annotated[Workload, Group(_workload)]
+Burstiness = Annotated[
+    float | None,
+    _when(
+        callback=positive,
+        min=0.01,
+        max=20,
+        help="Bursty gaps' deviation over mean.",
+        show_default=f"{BURSTINESS:g}",
+    ),
+]
+
+
+def pattern_of(workload: Workload, arrivals: Arrivals, burstiness: float | None) -> Pattern:
+    _check_burstiness(arrivals, burstiness)
+    return Pattern(workload, arrivals, burstiness or BURSTINESS)
+
+
+def _check_burstiness(arrivals: Arrivals | None, burstiness: float | None) -> None:
+    if burstiness and arrivals != Arrivals.BURSTY:
+        raise BadParameter("--burstiness needs --arrivals bursty.")
 
 
 def _load(
-    workload: ChosenWorkload,
+    workload: Annotated[Workload, chosen_workload(_USUAL_REQUESTS)],
     rate: Annotated[
         float | None,
         _when(callback=positive, help="Requests a second.", show_default="a trace's own, or 1"),
@@ -82,16 +117,7 @@ def _load(
     arrivals: Annotated[
         Arrivals | None, _when(show_default="replay for a trace with no --rate, else poisson")
     ] = None,
-    burstiness: Annotated[
-        float | None,
-        _when(
-            callback=positive,
-            min=0.01,
-            max=20,
-            help="Bursty gaps' deviation over mean.",
-            show_default=f"{BURSTINESS:g}",
-        ),
-    ] = None,
+    burstiness: Burstiness = None,
     time_scale: Annotated[
         float, _when(callback=positive, help="Multiplies every time. 0.5 is twice as fast.")
     ] = 1,
@@ -100,8 +126,7 @@ def _load(
         _when(min=1, help="Keep this many open. With --rate or --arrivals, at most this many."),
     ] = None,
 ) -> Load:
-    if burstiness and arrivals != Arrivals.BURSTY:
-        raise BadParameter("--burstiness needs --arrivals bursty.")
+    _check_burstiness(arrivals, burstiness)
     if concurrency and not (rate or arrivals):
         if time_scale != 1:
             raise BadParameter("At a fixed --concurrency there are no times for --time-scale.")
@@ -109,7 +134,7 @@ def _load(
     if arrivals is None:
         is_timed = workload.items[0].arrival_s is not None
         arrivals = Arrivals.REPLAY if is_timed and not rate else Arrivals.POISSON
-    pattern = Pattern(workload, arrivals, burstiness or BURSTINESS)
+    pattern = pattern_of(workload, arrivals, burstiness)
     if arrivals == Arrivals.REPLAY and rate and not pattern.own_rate:
         raise BadParameter("These requests all have one time, so --rate cannot stretch them.")
     rate = rate or (pattern.own_rate if arrivals == Arrivals.REPLAY else 1)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from phasesplit.core.errors import PhasesplitError
-from phasesplit_app.cli import admin, ask, batch, loadtest, serve, standalone, status
+from phasesplit_app.cli import admin, ask, batch, loadtest, plan, serve, standalone, status
 from phasesplit_app.cli.groups import with_groups
 from phasesplit_app.cli.terminal import say
 from phasesplit_app.logs import configure_logging
@@ -45,6 +45,8 @@ for command in (
     admin.drain,
     loadtest.loadtest,
     loadtest.report,
+    plan.profile,
+    plan.plan,
     standalone.worker,
     standalone.router,
 ):

@@ -3,7 +3,7 @@
 import re
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -14,6 +14,7 @@ from phasesplit import Reply
 from phasesplit.core.machine import format_bytes
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_PROGRESS_EVERY_S = 15
 
 _notes = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
@@ -54,6 +55,22 @@ def stage(description: str) -> Iterator[None]:
     began_s = time.monotonic()
     yield
     say(f"  done in {time.monotonic() - began_s:.1f} s", style="dim")
+
+
+@contextmanager
+def progress_line() -> Iterator[Callable[[str], None]]:
+    """On a terminal one line that changes, and elsewhere a line now and then."""
+    said_s = time.monotonic()
+
+    def show(text: str) -> None:
+        nonlocal said_s
+        status.update(Text(text))
+        if not _notes.is_terminal and time.monotonic() - said_s > _PROGRESS_EVERY_S:
+            said_s = time.monotonic()
+            say(text)
+
+    with _notes.status("") as status:
+        yield show
 
 
 def describe(reply: Reply) -> str:

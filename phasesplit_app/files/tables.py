@@ -1,5 +1,6 @@
 """Rows of named values, from CSV or from JSON lines."""
 
+import contextlib
 import csv
 import itertools
 import re
@@ -17,6 +18,7 @@ from phasesplit_app.files.lines import MAX_LINE_BYTES, FileError, text_lines
 MAX_TITLE_LINES = 50
 
 _GROUPED = re.compile(r"\d{1,3}([,.'\s])\d{3}(\1\d{3})*")
+_MARKED = re.compile(r"(\d{1,3}([,.])\d{3}(?:\2\d{3})*)(?!\2)[,.](\d*)")
 _NUMBER = re.compile(r"\+?\d+([.,]00?|([.,]\d+)?[eE]\+?\d+)?")
 
 
@@ -59,6 +61,18 @@ class Row:
             return int(number)
         shown = reprlib.repr(self[name])
         raise self.error(f"{name} is {shown}. It must be a whole number from 1 to {highest:,}.")
+
+    def number(self, name: str, lowest: float, highest: float) -> float:
+        """With a decimal point or comma, and perhaps marks between thousands."""
+        text, shown = re.sub(r"['\s]", "", str(self[name])), reprlib.repr(self[name])
+        if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
+            raise self.error(f"{name} is {shown}, which reads two ways. Use a decimal point.")
+        if parts := _MARKED.fullmatch(text):
+            text = f"{parts[1].replace(parts[2], '')}.{parts[3] or 0}"
+        with contextlib.suppress(ValueError):
+            if lowest <= (number := float(text.replace(",", "."))) <= highest:
+                return number
+        raise self.error(f"{name} is {shown}. It must be from {lowest:g} to {highest:,.0f}.")
 
 
 def read_rows(path: Path, known_names: Collection[str]) -> Iterator[Row]:

@@ -47,7 +47,7 @@ matplotlib.rcParams.update(
 
 
 def latency_against_rate(results: Sequence[Result]) -> str:
-    figure, panels = _figure(columns=2)
+    figure, panels = new_figure(columns=2)
     for axes, (name, rank) in zip(panels, (("ttft_s", "p90"), ("token_gap_s", "p99")), strict=True):
         axes.set(title=f"{LATENCY_NAMES[name]}, {rank}", xlabel="requests a second", yscale="log")
         for index, result in enumerate(results):
@@ -57,31 +57,31 @@ def latency_against_rate(results: Sequence[Result]) -> str:
                 if (value := getattr(getattr(figures := figures_of(run), name), rank))
             ]
             rates, values, met = np.array(sorted(points)).reshape(-1, 3).T
-            colour = _colour(index)
-            axes.plot(rates, values, "o-", color=colour, markerfacecolor="white")
-            axes.scatter(rates[met > 0], values[met > 0], color=colour, zorder=3)
+            own = colour(index)
+            axes.plot(rates, values, "o-", color=own, markerfacecolor="white")
+            axes.scatter(rates[met > 0], values[met > 0], color=own, zorder=3)
         for limit_s in {getattr(result.objective, name) for result in results} - {None}:
             axes.axhline(limit_s, color="#666666", linestyle="--", linewidth=1)
         axes.set_xlim(left=0)
         _label_in_seconds(axes, "y")
-    return _svg(figure, panels[0].lines, results)
+    return as_svg(figure, panels[0].lines, results)
 
 
 def distributions(results: Sequence[Result]) -> str:
-    figure, panels = _figure(columns=2, rows=2)
+    figure, panels = new_figure(columns=2, rows=2)
     shares = np.concatenate([np.linspace(0, 0.95, 96), np.linspace(0.95, 1, 51)])
     for index, result in enumerate(results):
         for axes, (name, samples) in zip(panels, latencies_s(result.headline).items(), strict=True):
             values = np.quantile(samples, shares).clip(_SHORTEST_S) if samples else shares * np.nan
-            axes.plot(values, shares * 100, color=_colour(index))
+            axes.plot(values, shares * 100, color=colour(index))
             axes.set(title=LATENCY_NAMES[name], ylabel="% within", xscale="log")
     for axes in panels:
         _label_in_seconds(axes, "x")
-    return _svg(figure, panels[0].lines, results)
+    return as_svg(figure, panels[0].lines, results)
 
 
 def timeline(run: Run) -> str:
-    figure, (axes,) = _figure(columns=1, row_inches=4.5)
+    figure, (axes,) = new_figure(columns=1, row_inches=4.5)
     every = max(1, -(-len(run.records) // MAX_TIMELINE_ROWS))
     bars: dict[str, list[tuple[int, float, float]]] = {stage: [] for stage in _STAGE_COLOURS}
     for row, record in list(enumerate(run.records))[::every]:
@@ -97,7 +97,7 @@ def timeline(run: Run) -> str:
     axes.invert_yaxis()
     if any(bars.values()):
         axes.legend(loc="upper right")
-    return _svg(figure)
+    return as_svg(figure)
 
 
 def _stages(record: Record) -> dict[str, float]:
@@ -111,11 +111,11 @@ def _stages(record: Record) -> dict[str, float]:
     return {"outside the server": max(0, record.e2e_s - sum(inside.values())), **inside}
 
 
-def _colour(index: int) -> str:
+def colour(index: int) -> str:
     return _COLOURS[index % len(_COLOURS)]
 
 
-def _figure(columns: int, rows: int = 1, row_inches: float = 3.3) -> tuple[Figure, list[Axes]]:
+def new_figure(columns: int, rows: int = 1, row_inches: float = 3.3) -> tuple[Figure, list[Axes]]:
     figure = Figure((9.5, row_inches * rows), layout="constrained")
     return figure, list(figure.subplots(rows, columns, squeeze=False).flat)
 
@@ -136,7 +136,7 @@ def _label_in_seconds(axes: Axes, which: str) -> None:
     axis.set_minor_formatter(NullFormatter())
 
 
-def _svg(figure: Figure, lines: Sequence[Artist] = (), results: Sequence[Result] = ()) -> str:
+def as_svg(figure: Figure, lines: Sequence[Artist] = (), results: Sequence[Result] = ()) -> str:
     if results:
         labels = [result.label for result in results]
         figure.legend(lines[: len(labels)], labels, loc="outside lower center", ncols=3)

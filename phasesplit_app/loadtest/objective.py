@@ -9,7 +9,7 @@ from phasesplit_app.loadtest.figures import LATENCY_NAMES, percentiles
 from phasesplit_app.loadtest.records import Record, Run
 
 # Splitwise (Patel et al., ISCA 2024): the slowdowns allowed at p50, p90 and p99.
-_SPLITWISE_SLOWDOWNS = {"ttft_s": (2, 3, 6), "tpot_s": (1.25, 1.5, 5), "e2e_s": (1.25, 1.5, 5)}
+SPLITWISE_SLOWDOWNS = {"ttft_s": (2, 3, 6), "tpot_s": (1.25, 1.5, 5), "e2e_s": (1.25, 1.5, 5)}
 
 
 class NamedObjective(StrEnum):
@@ -61,7 +61,7 @@ class Objective:
         if self.token_gap_s and any(record.output_tokens > 1 for record in good):
             checks.append(Check("Gap between tokens, p99", gap_s, self.token_gap_s, "s"))
         slowdowns = [self._slowdowns(record) for record in good] if self.idle else []
-        for name, limits in _SPLITWISE_SLOWDOWNS.items():
+        for name, limits in SPLITWISE_SLOWDOWNS.items():
             measured = vars(percentiles(each[name] for each in slowdowns if name in each))
             checks += [
                 Check(f"{LATENCY_NAMES[name]} over idle, {rank}", value, limit, "x")

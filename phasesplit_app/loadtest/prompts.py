@@ -35,16 +35,23 @@ class Prompts:
                 return tag + item.prompt
             first, *others = item.prompt
             return [{**first, "content": tag + first["content"]}, *others]
+        if self._vocab_size is None:
+            return " ".join(_as_words(self._prompt_noise(index, item)))
+        return self.token_ids(index, item)
+
+    def token_ids(self, index: int, item: Item) -> list[int]:
+        vocab_size = self._vocab_size or USUAL_VOCAB_SIZE
+        # Special tokens lie at either end of a vocabulary.
+        lowest, span = vocab_size // 32, max(1, vocab_size * 29 // 32)
+        words = np.frombuffer(self._prompt_noise(index, item), np.uint32)
+        token_ids: list[int] = (words % span + lowest).tolist()
+        return token_ids
+
+    def _prompt_noise(self, index: int, item: Item) -> bytes:
         lengths = self._workload.block_lengths(item)
         blocks = zip(item.prefix_blocks, lengths, strict=True)
         noise = b"".join(self._noise(f"block {item.lap} {block}", size) for block, size in blocks)
-        noise += self._noise(f"own {index}", item.prompt_tokens - sum(lengths))
-        if self._vocab_size is None:
-            return " ".join(_as_words(noise))
-        # Special tokens lie at either end of a vocabulary.
-        lowest, span = self._vocab_size // 32, max(1, self._vocab_size * 29 // 32)
-        token_ids: list[int] = (np.frombuffer(noise, np.uint32) % span + lowest).tolist()
-        return token_ids
+        return noise + self._noise(f"own {index}", item.prompt_tokens - sum(lengths))
 
     def _noise(self, key: str, tokens: int) -> bytes:
         """Four bytes a token. A shorter draw under one key is the start of a longer one."""

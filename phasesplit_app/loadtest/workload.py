@@ -34,6 +34,7 @@ class Workload:
     """Requests that were too long, and that the user chose not to send."""
     seed: int = 0
     file: Path | None = None
+    sampled_from: int = 0
 
     @property
     def has_real_prompts(self) -> bool:
@@ -46,6 +47,14 @@ class Workload:
             for item in self.items
         )
         return replace(self, items=list(itertools.islice(laps, requests)))
+
+    def sampled(self, requests: int) -> "Workload":
+        """Evenly spaced ones or, since gaps would break up shared prefixes, the first."""
+        if (total := len(self.items)) <= requests:
+            return self
+        span = requests if any(item.prefix_blocks for item in self.items) else total
+        items = [self.items[index * span // requests] for index in range(requests)]
+        return replace(self, items=items, sampled_from=total)
 
     def scaled(self, prompt_scale: float, output_scale: float) -> "Workload":
         if prompt_scale == output_scale == 1:

@@ -7,11 +7,12 @@ from phasesplit import Unavailable
 from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.prefixes import scope_of, tag_of, tags_of
 from phasesplit.core.sampling import Sampling
+from phasesplit_app.planner.clock import Clock
 from router.dispatcher import MAX_CRASHES, SUSPECT_AFTER_CRASHES, Dispatcher
 from router.ledger import Objective, Role, WorkerLoad
 from router.policies import POLICIES
 from router.request import Request
-from tests.simulator.network import Clock, Link
+from tests.simulator.network import Link
 from tests.simulator.worker import POISON, STOP, Worker, tenant_of, undisturbed
 
 _POOLS = [(1, 1, 0), (2, 2, 0), (1, 3, 0), (0, 0, 1), (0, 0, 2), (1, 1, 1), (2, 0, 1)]

@@ -1,0 +1,158 @@
+"""`phasesplit profile` and `phasesplit plan`."""
+
+import asyncio
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import BadParameter, Exit, Option
+
+from phasesplit_app.cli import options
+from phasesplit_app.cli.groups import Group
+from phasesplit_app.cli.load_options import Burstiness, chosen_workload, pattern_of, positive
+from phasesplit_app.cli.loadtest import OBJECTIVE_MISSED
+from phasesplit_app.cli.plan_options import Fleet, read_fleet
+from phasesplit_app.cli.terminal import progress_line, say, show_table, stage, write_result
+from phasesplit_app.files.outputs import STANDARD_OUTPUT, check_outputs, write_output
+from phasesplit_app.loadtest.arrivals import Arrivals
+from phasesplit_app.loadtest.objective import NamedObjective, Objective
+from phasesplit_app.loadtest.workload import Workload
+from phasesplit_app.planner.search import MAX_MACHINES, Answer, Outcome, Search
+from phasesplit_app.planner.trial import Layout, Scenario, Trial, over_idle
+from router.policies import PolicyName
+
+if TYPE_CHECKING:
+    from phasesplit_app.planner.plan import Plan
+
+_USUAL_REQUESTS = 3000
+
+_question = partial(Option, rich_help_panel="Question")
+_goal = partial(Option, rich_help_panel="Objective")
+_output = partial(Option, rich_help_panel="Output")
+
+
+def profile(
+    model: options.Model,
+    output: Annotated[Path, Option(help="Write it here. - is stdout.")] = Path("profile.json"),
+    context_tokens: Annotated[int, Option(min=1, help="The longest context to time.")] = 8192,
+    rounds: Annotated[int, Option(min=1, max=100, help="How often to time each step.")] = 5,
+    *,
+    settings: options.Engine,
+) -> None:
+    """Time one worker's steps on this machine, for `plan`."""
+    check_outputs([output])
+    with stage(f"Loading {model}"):
+        from phasesplit.engine.loading import load_engine
+        from phasesplit_app.planner.profiler import measure
+
+        engine = load_engine(model, settings)
+    say(engine.describe())
+    with progress_line() as show:
+
+        def on_progress(done: int, total: int) -> None:
+            show(f"Timed {done} of {total} steps")
+
+        measured = asyncio.run(
+            measure(model, engine, settings, context_tokens, rounds, on_progress)
+        )
+    write_output(output, measured.as_json())
+    say(f"The profile of one worker on {measured.hardware} is in {output}.")
+
+
+def plan(
+    *,
+    machines: Annotated[
+        int | None, _question(min=2, max=MAX_MACHINES, help="The best split of this many.")
+    ] = None,
+    budget: Annotated[
+        float | None, _question(callback=positive, help="The best cluster at this cost an hour.")
+    ] = None,
+    rate: Annotated[
+        float | None, _question(callback=positive, help="The cheapest for these requests a second.")
+    ] = None,
+    policy: Annotated[PolicyName, _question(help="The split's.")] = PolicyName.ADAPTIVE,
+    fleet: Annotated[Fleet, Group(read_fleet)],
+    workload: Annotated[Workload, chosen_workload(_USUAL_REQUESTS, samples_traces=True)],
+    arrivals: Annotated[
+        Arrivals, Option(rich_help_panel="Arrivals", help="replay stretches a trace's own times.")
+    ] = Arrivals.POISSON,
+    burstiness: Burstiness = None,
+    ttft: Annotated[
+        float | None, _goal(callback=positive, help="Seconds to the first token, at p90.")
+    ] = None,
+    token_gap: Annotated[
+        float | None, _goal(callback=positive, help="Seconds between tokens, at p99.")
+    ] = None,
+    objective: Annotated[
+        NamedObjective | None,
+        _goal(
+            help="The paper's slowdowns over an idle machine.", show_default="without the others"
+        ),
+    ] = None,
+    json: Annotated[Path | None, _output(help="Save the plan here. - is stdout.")] = None,
+    report: Annotated[Path | None, _output(help="Write an HTML report here.")] = None,
+) -> None:
+    """Simulate how many machines each pool needs, and whether splitting pays."""
+    from phasesplit_app.planner.plan import Plan, check_fits
+
+    if sum(map(bool, (machines, budget, rate))) != 1:
+        raise BadParameter("Ask one question: --machines N, --budget COST or --rate R.")
+    check_outputs([json, report], [workload.file, *fleet.files])
+    if not (pattern := pattern_of(workload, arrivals, burstiness)).own_rate:
+        raise BadParameter("A plan needs several requests that arrive at different times.")
+    aim = Objective(ttft, token_gap)
+    scenario = Scenario(workload, pattern, aim, policy, (fleet.prefill, fleet.decode))
+    check_fits(scenario)
+    if objective or not aim:
+        scenario = replace(scenario, objective=over_idle(aim, workload, fleet.reference))
+    elif fleet.reference is not fleet.prefill:
+        raise BadParameter("--reference-hardware is for --objective splitwise.")
+    result = Plan(scenario, _search(scenario, machines, budget, rate), rate)
+    _present(result, json, report)
+    if result.recommended is None:
+        raise Exit(OBJECTIVE_MISSED)
+
+
+def _search(
+    scenario: Scenario, machines: int | None, budget: float | None, rate: float | None
+) -> Answer:
+    from phasesplit_app.planner.processes import simulating
+
+    with simulating(scenario) as simulate, progress_line() as show:
+
+        def shown(layout: Layout, rate: float) -> Trial:
+            show(f"Simulating {layout.name} at {rate:g} requests/s")
+            return simulate(layout, rate)
+
+        def on_outcome(outcome: Outcome) -> None:
+            found = f"{outcome.rate:g} requests/s" if outcome.rate else "missed"
+            say(f"Simulated {outcome.layout.name}: {found}", style="dim")
+
+        search = Search(scenario, shown, on_outcome)
+        if rate:
+            return search.for_rate(rate)
+        return search.with_budget(budget) if budget else search.with_machines(machines or 0)
+
+
+def _present(result: "Plan", json: Path | None, report: Path | None) -> None:
+    from phasesplit_app.planner import summary
+
+    to_stderr = STANDARD_OUTPUT in (json, report)
+    for table in (summary.settings_table(result), summary.answer_table(result)):
+        show_table(*table, to_stderr)
+    instructions = summary.instructions(result)
+    text = "\n".join([*summary.verdict(result), *[""] * bool(instructions), *instructions])
+    if to_stderr:
+        say(text)
+    else:
+        write_result(f"{text}\n")
+    for warning in result.warnings():
+        say(f"warning: {warning}", style="yellow")
+    if json:
+        write_output(json, result.as_json())
+    if report:
+        from phasesplit_app.planner.report import render_plan
+
+        write_output(report, render_plan(result).encode(errors="replace"))
+        say(f"The report is in {report}.")

@@ -1,0 +1,85 @@
+"""The flags that describe a plan's machines."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+from typer import BadParameter, Option
+
+from phasesplit_app.cli.load_options import positive
+from phasesplit_app.files.lines import FileError
+from phasesplit_app.planner.hardware import MAX_KV_TOKENS, Hardware
+
+_machine = partial(Option, rich_help_panel="Machines")
+_amount = partial(_machine, callback=positive, show_default="see docs/planning.md")
+_size = partial(_machine, min=1, max=MAX_KV_TOKENS, metavar="N", show_default="the profile's")
+
+
+class Fleet(NamedTuple):
+    prefill: Hardware
+    decode: Hardware
+    """The same object as `prefill`, unless they differ."""
+    reference: Hardware
+    files: list[Path | None]
+
+
+def read_fleet(
+    profile: Annotated[Path, _machine(help="From `phasesplit profile`, or a CSV of timings.")],
+    model: Annotated[str | None, _machine(help="Chooses a CSV's rows.")] = None,
+    hardware: Annotated[str | None, _machine(help="Chooses a CSV's rows.")] = None,
+    tensor_parallel: Annotated[
+        int | None, _machine(min=1, help="Chooses a CSV's rows.", show_default="8")
+    ] = None,
+    decode_profile: Annotated[Path | None, _machine(help="If decode has other machines.")] = None,
+    decode_hardware: Annotated[str | None, _machine(help="If decode has other machines.")] = None,
+    reference_hardware: Annotated[
+        str | None, _machine(help="What slowdowns are relative to.", show_default="--hardware")
+    ] = None,
+    machine_price: Annotated[float | None, _amount(help="For one machine and hour.")] = None,
+    decode_machine_price: Annotated[float | None, _amount(help="If it differs.")] = None,
+    link_gb_per_s: Annotated[float | None, _amount(help="A machine's gigabytes of KV.")] = None,
+    kv_cache_tokens: Annotated[int | None, _size(help="The size of each KV pool.")] = None,
+    kv_token_bytes: Annotated[int | None, _size(help="One token's KV, in all layers.")] = None,
+) -> Fleet:
+    def given(kind: Hardware, price: float | None) -> Hardware:
+        link_bytes_per_s = link_gb_per_s and link_gb_per_s * 1e9
+        changes: dict[str, Any] = {"price_per_hour": price, "link_bytes_per_s": link_bytes_per_s}
+        changes |= {"kv_tokens": kv_cache_tokens, "kv_token_bytes": kv_token_bytes}
+        if kv_cache_tokens:
+            flag = ("--kv-cache-tokens", str(kv_cache_tokens))
+            changes["serve_arguments"] = kind.serve_arguments + flag
+        kind = replace(kind, **{name: value for name, value in changes.items() if value})
+        if not (kind.kv_tokens and kind.kv_token_bytes):
+            raise BadParameter(
+                f"The memory of {kind.model} on {kind.name} is not known. "
+                "Give --kv-cache-tokens and --kv-token-bytes."
+            )
+        return kind
+
+    prefill = decode = given(_read(profile, model, hardware, tensor_parallel), machine_price)
+    if decode_profile or decode_hardware:
+        kind = _read(decode_profile or profile, prefill.model, decode_hardware, tensor_parallel)
+        decode = given(kind, decode_machine_price)
+    elif decode_machine_price:
+        decode = given(prefill, decode_machine_price)
+    reference = prefill
+    if reference_hardware:
+        reference = _read(profile, prefill.model, reference_hardware, tensor_parallel)
+    return Fleet(prefill, decode, reference, [profile, decode_profile])
+
+
+def _read(
+    path: Path, model: str | None, hardware: str | None, tensor_parallel: int | None
+) -> Hardware:
+    from phasesplit_app.planner.profile_file import is_profile, read_profile
+    from phasesplit_app.planner.timing_table import read_table
+
+    if not is_profile(path):
+        return read_table(path, model, hardware, tensor_parallel)
+    kind = read_profile(path).as_hardware()
+    asked = {"model": model, "hardware": hardware, "--tensor-parallel": tensor_parallel}
+    for (what, wanted), has in zip(asked.items(), (kind.model, kind.name, 1), strict=True):
+        if wanted and str(wanted).casefold() != str(has).casefold():
+            raise FileError(path, None, f"it has no {what} {wanted!r}. It has {has}.")
+    return kind

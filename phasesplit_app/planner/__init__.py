@@ -1,0 +1,1 @@
+"""Capacity planning: the real router and schedulers, on a simulated clock."""

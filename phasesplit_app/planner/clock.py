@@ -1,0 +1,35 @@
+"""A clock that jumps from event to event."""
+
+import heapq
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.now_s = 0.0
+        self._due: list[tuple[float, int, Callable[..., object], tuple[Any, ...]]] = []
+        self._order = itertools.count()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._due
+
+    def after(self, delay_s: float, action: Callable[..., object], *arguments: Any) -> None:
+        self.at(self.now_s + delay_s, action, *arguments)
+
+    def at(self, time_s: float, action: Callable[..., object], *arguments: Any) -> None:
+        heapq.heappush(self._due, (time_s, next(self._order), action, arguments))
+
+    def run_process(self, steps: Iterator[float]) -> None:
+        """`steps` is a generator of the seconds to wait."""
+        if (delay_s := next(steps, None)) is not None:
+            self.after(delay_s, self.run_process, steps)
+
+    def run_until(self, limit_s: float) -> bool:
+        """Return whether nothing is left to happen."""
+        while self._due and self._due[0][0] <= limit_s:
+            self.now_s, _, action, arguments = heapq.heappop(self._due)
+            action(*arguments)
+        return self.is_empty

@@ -1,0 +1,32 @@
+"""One kind of machine, as the planner knows it."""
+
+import math
+from dataclasses import dataclass
+
+from phasesplit_app.planner.simulator import Machine
+from phasesplit_app.planner.timings import Timings
+
+MAX_KV_TOKENS = 100_000_000
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """A machine runs one worker. A size of 0 is not known, and must be given."""
+
+    name: str
+    model: str
+    timings: Timings
+    profiled_context_tokens: int
+    step_tokens: int
+    kv_tokens: int
+    kv_token_bytes: int
+    link_bytes_per_s: float
+    price_per_hour: float
+    tensor_parallel: int = 1
+    max_model_len: float = math.inf
+    serve_arguments: tuple[str, ...] = ("MODEL",)
+
+    def machine(self, step_tokens: int, free_link: bool) -> Machine:
+        link_token_s = 0 if free_link else self.kv_token_bytes / self.link_bytes_per_s
+        pace = self.timings.pace(self.step_tokens)
+        return Machine(self.timings.step_s, pace, self.kv_tokens, step_tokens, link_token_s)

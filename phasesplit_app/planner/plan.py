@@ -1,0 +1,171 @@
+"""A search's answer as advice: what to run, what it costs, and the reasons to doubt it."""
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from pydantic_core import to_json
+
+from phasesplit.core.errors import InvalidRequest
+from phasesplit_app.loadtest.arrivals import Arrivals
+from phasesplit_app.planner.search import RATE_STEP, Answer, Outcome
+from phasesplit_app.planner.trial import Scenario
+from router.policies import PolicyName
+
+FORMAT_VERSION = 1
+
+_FAR_OUTSIDE = 2
+_STEADY_REPLIES = 10
+"""A test must last this many replies' time for its queues to settle."""
+# A router's CPU time, from `make bench-router`.
+_ROUTER_REQUEST_S, _ROUTER_TOKEN_S, _ROUTER_REPORT_S = 2e-3, 8e-5, 2e-4
+_BUSY_ROUTER_SHARE = 0.7
+
+
+def check_fits(scenario: Scenario) -> None:
+    longest = max(item.prompt_tokens + item.output_tokens for item in scenario.workload.items)
+    for kind in scenario.hardware:
+        if longest > (limit := min(kind.kv_tokens, kind.max_model_len)):
+            what = "KV pool holds" if limit == kind.kv_tokens else "context holds"
+            raise InvalidRequest(
+                f"The longest request has {longest:,} tokens, and on {kind.name} the {what} "
+                f"{limit:,}. See --prompt-scale, --skip-longer-than and --kv-cache-tokens."
+            )
+
+
+@dataclass(frozen=True)
+class Plan:
+    scenario: Scenario
+    answer: Answer
+    asked_rate: float | None
+
+    @property
+    def splitting_pays(self) -> bool:
+        best, unsplit = self.answer.best, self.answer.unsplit
+        if self.asked_rate:
+            return best.rate / best.price_per_hour > unsplit.rate / unsplit.price_per_hour
+        return best.rate > unsplit.rate * RATE_STEP * 1.01  # One step may be luck.
+
+    @property
+    def recommended(self) -> Outcome | None:
+        choice = self.answer.best if self.splitting_pays else self.answer.unsplit
+        return choice if choice.rate else None
+
+    @property
+    def tensor_parallel(self) -> int:
+        return max(kind.tensor_parallel for kind in self.scenario.hardware)
+
+    @property
+    def serve_command(self) -> str | None:
+        if self.recommended is None or self.tensor_parallel > 1:
+            return None
+        scenario, layout = self.scenario, self.recommended.layout
+        first, *others = (kind.serve_arguments for _, _, kind in scenario.pools(layout))
+        # `serve` gives one set of flags to every worker.
+        model, *engine_flags = first if all(each == first for each in others) else first[:1]
+        flags = {"--prefill": layout.prefill, "--decode": layout.decode}
+        flags |= {"--mixed": layout.mixed} if layout.mixed else {}
+        words = ["phasesplit", "serve", model, *(str(w) for pair in flags.items() for w in pair)]
+        if (policy := scenario.policy_for(layout)) is not PolicyName.ADAPTIVE:
+            words += ["--policy", policy]
+        else:
+            for flag, time_s in zip(("--ttft", "--token-gap"), scenario.aims, strict=True):
+                words += [flag, f"{time_s:g}"] if time_s else []
+        return shlex.join([*words, *engine_flags])
+
+    @property
+    def node_counts(self) -> dict[str, int] | None:
+        """For cluster.yaml's node types. Mixed workers run on either."""
+        if self.recommended is None or self.tensor_parallel > 1:
+            return None
+        counts = list(self.recommended.layout[:2])
+        counts[self.recommended.layout.mixed_kind] += self.recommended.layout.mixed
+        return dict(zip(("prefill", "decode"), counts, strict=True))
+
+    def cost_per_million(self, outcome: Outcome, with_prompts: bool = True) -> float | None:
+        items = self.scenario.workload.items
+        tokens = sum(item.output_tokens + item.prompt_tokens * with_prompts for item in items)
+        tokens_per_hour = outcome.rate * tokens / len(items) * 3600
+        return outcome.price_per_hour / tokens_per_hour * 1e6 if outcome.rate else None
+
+    def router_share(self, outcome: Outcome) -> float:
+        """Of one core, over gRPC."""
+        items = self.scenario.workload.items
+        total_s = len(items) * _ROUTER_REQUEST_S + outcome.trial.steps * _ROUTER_REPORT_S
+        total_s += sum(item.output_tokens for item in items) * _ROUTER_TOKEN_S
+        return total_s * outcome.rate / len(items)
+
+    def warnings(self) -> Iterator[str]:
+        workload, shown = self.scenario.workload, self.recommended or self.answer.best
+        lengths = [item.prompt_tokens + item.output_tokens for item in workload.items]
+        long_tokens = round(np.percentile(lengths, 99))
+        for kind in {kind.name: kind for kind in self.scenario.hardware}.values():
+            if long_tokens > kind.profiled_context_tokens * _FAR_OUTSIDE:
+                yield (
+                    f"The workload is far outside the profiled range: it reaches {long_tokens:,} "
+                    f"tokens at p99, and {kind.name} was timed up to "
+                    f"{kind.profiled_context_tokens:,}. Those times are extrapolated."
+                )
+        profiled_streams = self.scenario.pools(shown.layout)[-1][2].timings.most_streams
+        if shown.trial.most_streams > profiled_streams * _FAR_OUTSIDE:
+            yield (
+                f"Steps reach {shown.trial.most_streams} streams, far outside the profiled range "
+                f"of {profiled_streams}. Those times are extrapolated."
+            )
+        wanted = round(shown.rate * shown.trial.reply_s * _STEADY_REPLIES)
+        if wanted > len(lengths):
+            yield (
+                f"These {len(lengths):,} requests arrive within {len(lengths) / shown.rate:.3g} s, "
+                "too briefly for queues to settle, so the plan is optimistic. "
+                f"Try --requests {wanted}."
+            )
+        if (share := self.router_share(shown)) > _BUSY_ROUTER_SHARE:
+            yield (
+                f"A single router would need about {share:.1f} cores, and can use one. The "
+                "simulation does not count that. Run several smaller clusters."
+            )
+        if workload.sampled_from and self.scenario.pattern.name == Arrivals.REPLAY:
+            yield f"A sample hides bursts. --requests {workload.sampled_from} replays them all."
+        if workload.has_real_prompts:
+            yield "The lengths of real prompts are estimated, and they are taken to share nothing."
+
+    def as_json(self) -> bytes:
+        scenario, answer, workload = self.scenario, self.answer, self.scenario.workload
+        hidden = ("timings", "serve_arguments", "max_model_len")
+        prefill, decode = (
+            {name: value for name, value in vars(kind).items() if name not in hidden}
+            for kind in scenario.hardware
+        )
+        saved = {
+            "format_version": FORMAT_VERSION,
+            "simulated": True,
+            "best": self._describe(answer.best),
+            "unsplit": self._describe(answer.unsplit),
+            "unsplit_unchunked": self._describe(answer.unchunked),
+            "splitting_pays": self.splitting_pays,
+            "link_is_the_limit": answer.is_link_the_limit,
+            "serve_command": self.serve_command,
+            "node_counts": self.node_counts,
+            "warnings": list(self.warnings()),
+            "splits": list(map(self._describe, answer.splits)),
+            "asked_rate": self.asked_rate,
+            "workload": {"name": workload.name, "requests": len(workload.items)}
+            | {"arrivals": scenario.pattern.name, "seed": workload.seed},
+            "hardware": {"prefill": prefill, "decode": decode},
+        }
+        return to_json(saved, indent=1)
+
+    def _describe(self, outcome: Outcome) -> dict[str, Any]:
+        layout = outcome.layout
+        return {
+            **{role: getattr(layout, role) for role in ("prefill", "decode", "mixed")},
+            "rate": outcome.rate,
+            "policy": self.scenario.policy_for(layout),
+            "hardware": {str(role): kind.name for role, _, kind in self.scenario.pools(layout)},
+            "price_per_hour": outcome.price_per_hour,
+            "cost_per_million_tokens": self.cost_per_million(outcome),
+            "cost_per_million_output_tokens": self.cost_per_million(outcome, with_prompts=False),
+            "checks": outcome.trial.checks,
+        }

@@ -1,0 +1,157 @@
+"""Times a real engine's steps, scheduling and sampling included."""
+
+import asyncio
+import platform
+import time
+from collections.abc import Callable
+from dataclasses import fields, replace
+from typing import NamedTuple
+
+import torch
+
+from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
+from phasesplit.core.errors import StartupError
+from phasesplit.core.events import Job, Token
+from phasesplit.core.sampling import Sampled, Sampling
+from phasesplit.engine.engine import Engine
+from phasesplit.engine.settings import EngineSettings
+from phasesplit_app.planner.profile_file import Profile
+from phasesplit_app.planner.timings import Sample
+
+_STREAM_COUNTS = (1, 2, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)
+_SHORT_TOKENS, _DECODE_STEPS = 48, 4
+_LEAST_TOKENS = 256
+_FILLED_ROWS = 1024
+
+
+class _Case(NamedTuple):
+    """Streams that have `cached_tokens` each or, with no streams, the next chunk of a prompt."""
+
+    streams: int
+    cached_tokens: int
+    new_tokens: int = _DECODE_STEPS + 2
+
+    @property
+    def blocks(self) -> int:
+        return max(1, self.streams) * blocks_for(self.cached_tokens + self.new_tokens + 1)
+
+
+async def measure(
+    model: str,
+    engine: Engine,
+    settings: EngineSettings,
+    context_tokens: int,
+    rounds: int,
+    on_progress: Callable[[int, int], None],
+) -> Profile:
+    scheduler, executor = engine.scheduler, engine.executor
+    kv_tokens = scheduler.pool.total_blocks * BLOCK_TOKENS
+    room_tokens = min(executor.decoder.max_positions, kv_tokens)
+    if (context_tokens := min(context_tokens, room_tokens)) < _LEAST_TOKENS:
+        raise StartupError(
+            f"A profile needs a context of {_LEAST_TOKENS} tokens, and has {context_tokens}. "
+            "Raise --max-model-len, --kv-cache-tokens or --context-tokens."
+        )
+    cases = _cases(scheduler.step_tokens, context_tokens - 2 * BLOCK_TOKENS)
+    cases = [case for case in cases if case.blocks <= scheduler.pool.total_blocks]
+    _fill_cache(engine, max(case.blocks for case in cases) * BLOCK_TOKENS)
+    prompts: list[Sample] = []
+    streams: list[Sample] = []
+    running = asyncio.create_task(engine.run())
+    try:
+        # In turns, so that a slow spell of the machine falls on every case alike.
+        for done, case in enumerate(cases * rounds):
+            timing = asyncio.create_task(_time(engine, case))
+            await asyncio.wait([timing, running], return_when=asyncio.FIRST_COMPLETED)
+            if running.done():
+                running.result()  # The engine ends only by raising.
+            (streams if case.streams else prompts).append(timing.result())
+            on_progress(done + 1, len(cases) * rounds)
+    finally:
+        running.cancel()
+    device, shape = executor.runtime.device, executor.cache.shape
+    if device.type == "cpu":
+        settings = replace(settings, threads=engine.count_threads())
+    return Profile(
+        model=model,
+        hardware=_name_of(device, settings),
+        on_gpu=device.type != "cpu",
+        engine_flags=_flags_of(settings),
+        context_tokens=context_tokens,
+        max_model_len=executor.decoder.max_positions,
+        step_tokens=scheduler.step_tokens,
+        kv_tokens=kv_tokens,
+        kv_token_bytes=shape.layers * shape.row_bytes,
+        prompt_steps=list(prompts),
+        stream_steps=list(streams),
+    )
+
+
+def _cases(step_tokens: int, context_tokens: int) -> list[_Case]:
+    most_tokens = max(2, min(step_tokens, context_tokens))
+    sizes = sorted({max(2, most_tokens >> halvings) for halvings in range(12)})
+    middle = sizes[max(0, len(sizes) - 3)]
+    longest_tokens = context_tokens - middle
+    counts = [count for count in _STREAM_COUNTS if count <= step_tokens]
+    return [
+        *(_Case(0, 0, tokens) for tokens in sizes),
+        *(_Case(0, longest_tokens // part, middle) for part in (4, 1)),
+        *(_Case(count, _SHORT_TOKENS) for count in counts),
+        *(
+            _Case(n, context_tokens // part)
+            for n, part in ((1, 1), (8, 4), (32, 16))
+            if n in counts
+        ),
+    ]
+
+
+def _fill_cache(engine: Engine, tokens: int) -> None:
+    """Cases skip their contexts, and memory that was never written would be too quick to read."""
+    cache, device = engine.executor.cache, engine.executor.runtime.device
+    shape = cache.shape
+    rows = torch.randn(_FILLED_ROWS, shape.row_bytes // shape.dtype.itemsize).to(
+        device, shape.dtype
+    )
+    for slots in torch.arange(tokens, dtype=torch.int32, device=device).split(_FILLED_ROWS):
+        for layer in range(shape.layers):
+            cache.scatter(
+                range(layer, layer + 1), slots, rows[: len(slots)].flatten().view(torch.uint8)
+            )
+
+
+async def _time(engine: Engine, case: _Case) -> Sample:
+    streams, cached, new = case
+    times_s = [time.perf_counter()]
+    for attempt_id in range(max(1, streams)):
+        prompt_ids = [0] * (cached if streams else cached + new)
+        sampling = Sampling(new if streams else 1, temperature=0)
+        sequence = engine.admit(Job(attempt_id, prompt_ids, [], sampling))
+        assert sequence
+        if streams:
+            engine.scheduler.receive_kv(sequence, Sampled(0), 0)
+        else:
+            sequence.computed_tokens = sequence.stored_tokens = cached
+    while engine.scheduler.sequences:
+        events = (await engine.next_report(1)).events
+        tokens = [each for each in events if isinstance(each, Token) and each.attempt_id == 0]
+        times_s += [time.perf_counter()] * len(tokens)
+    if streams:
+        step_s = (times_s[-1] - times_s[-1 - _DECODE_STEPS]) / _DECODE_STEPS
+        return Sample(streams, streams * (cached + new - _DECODE_STEPS / 2), step_s)
+    return Sample(new, new * (cached + new / 2), times_s[-1] - times_s[0])
+
+
+def _name_of(device: torch.device, settings: EngineSettings) -> str:
+    if device.type == "cpu":
+        return f"{platform.machine()} CPU, {settings.threads} thread{'s' * (settings.threads != 1)}"
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+def _flags_of(settings: EngineSettings) -> list[str]:
+    flags = []
+    # Random weights and a card's number serve to measure, and are not what is to be deployed.
+    settings = replace(settings, device=settings.device.partition(":")[0])
+    for each in fields(settings):
+        if (value := getattr(settings, each.name)) != each.default and each.name != "load_format":
+            flags += [f"--{each.name.replace('_', '-')}", str(value)]
+    return flags

@@ -1,0 +1,44 @@
+"""A plan as one HTML file, with a chart across the splits."""
+
+from matplotlib.ticker import MaxNLocator
+
+from phasesplit_app.files.pages import render_page
+from phasesplit_app.loadtest import charts
+from phasesplit_app.planner import summary
+from phasesplit_app.planner.plan import Plan
+from phasesplit_app.planner.search import Outcome
+
+
+def render_plan(plan: Plan) -> str:
+    return render_page("planner/report.html", plan=plan, summary=summary, svg=_chart(plan))
+
+
+def _chart(plan: Plan) -> str:
+    figure, (axes,) = charts.new_figure(columns=1, row_inches=4)
+    answer, by_cost = plan.answer, bool(plan.asked_rate)
+
+    def place(outcome: Outcome) -> tuple[int, float]:
+        if by_cost:
+            return outcome.layout.decode, outcome.price_per_hour
+        return outcome.layout.prefill, outcome.rate
+
+    points = [place(each) for each in answer.splits if each.rate or not by_cost]
+    axes.plot(
+        [x for x, _ in points], [y for _, y in points], "o-", color=charts.colour(0), label="split"
+    )
+    if answer.best.rate:
+        name, ring = answer.best.layout.name, {"fillstyle": "none", "markersize": 14}
+        axes.plot(*place(answer.best), "o", color=charts.colour(0), label=f"best: {name}", **ring)  # type: ignore[arg-type]
+    for index, (outcome, style) in enumerate(((answer.unsplit, "--"), (answer.unchunked, ":")), 1):
+        if outcome.rate or not by_cost:
+            colour, label = charts.colour(index), outcome.layout.name
+            axes.axhline(place(outcome)[1], color=colour, linestyle=style, label=label)
+    if by_cost:
+        title = f"Simulated cost of {plan.asked_rate:g} requests a second"
+        axes.set(title=title, xlabel="decode machines", ylabel="cost an hour")
+    else:
+        axes.set(title="Simulated goodput", xlabel="prefill machines", ylabel="requests a second")
+    axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    figure.legend(loc="outside lower center", ncols=2)
+    return charts.as_svg(figure)

@@ -1,0 +1,222 @@
+"""Finds the best layouts with few trials. No choice depends on which trial ends first."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing.pool import ThreadPool
+from statistics import fmean
+
+from phasesplit.core.errors import InvalidRequest
+from phasesplit_app.planner.hardware import Hardware
+from phasesplit_app.planner.trial import Layout, Scenario, Trial
+
+MAX_MACHINES = 2000
+RATE_STEP = 1.03
+_SEARCH_RANGE = 32
+"""How many times smaller a rate, or larger a cluster, may be than arithmetic suggests."""
+_SPREAD = (0.25, 0.5, 0.75)
+_SPLIT_PRECISION = 0.02
+_LINK_GAIN = 1.1
+_USUAL_STREAMS, _USUAL_USE = 16, 0.7
+
+Simulate = Callable[[Layout, float], Trial]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    layout: Layout
+    trial: Trial
+    """At its goodput or, if it has none, the nearest miss."""
+    miss: Trial | None
+    """With a little more load or one machine fewer, if that was found."""
+    price_per_hour: float
+
+    @property
+    def rate(self) -> float:
+        return self.trial.rate if self.trial.met else 0
+
+
+@dataclass(frozen=True)
+class Answer:
+    best: Outcome
+    unsplit: Outcome
+    unchunked: Outcome
+    splits: list[Outcome]
+    is_link_the_limit: bool
+
+
+class Search:
+    def __init__(
+        self, scenario: Scenario, simulate: Simulate, on_outcome: Callable[[Outcome], None]
+    ) -> None:
+        self._scenario, self._simulate, self._on_outcome = scenario, simulate, on_outcome
+        self._prices = [kind.price_per_hour for kind in scenario.hardware]
+        self._kinds = range(1 + (scenario.hardware[0] is not scenario.hardware[1]))
+        self._work_s = [_work_s(scenario, kind) for kind in scenario.hardware]
+
+    def with_machines(self, machines: int) -> Answer:
+        return self._within(machines, (1, 1))
+
+    def with_budget(self, per_hour: float) -> Answer:
+        if per_hour < sum(self._prices):
+            raise InvalidRequest(
+                f"--budget is {per_hour:g}, and one machine for each pool costs "
+                f"{sum(self._prices):g} an hour."
+            )
+        if (machines := int(per_hour / min(self._prices))) > MAX_MACHINES:
+            raise InvalidRequest(
+                f"--budget buys {machines:,} machines. The limit is {MAX_MACHINES:,}."
+            )
+        return self._within(per_hour, (self._prices[0], self._prices[1]))
+
+    def _within(self, total: float, costs: tuple[float, float]) -> Answer:
+        total *= 1 + 1e-9  # So that 0.3 buys three at 0.1.
+
+        def goodput_of(prefill: int, near: Outcome | None, free_link: bool = False) -> Outcome:
+            decode = max(1, int((total - prefill * costs[0]) / costs[1]))
+            return self._goodput(
+                Layout(prefill, decode, free_link=free_link), near.rate if near else None
+            )
+
+        def unsplit(kind: int, chunked: bool) -> Outcome:
+            return self._goodput(Layout(0, 0, int(total / costs[kind]), kind, chunked), None)
+
+        prefill_s, decode_s = self._work_s[0][0], self._work_s[1][1]
+        balanced = total * prefill_s / (prefill_s * costs[0] + decode_s * costs[1])
+        most = max(1, int((total - costs[1]) / costs[0]))
+        return self._answer(goodput_of, most, balanced, unsplit, lambda each: each.rate)
+
+    def for_rate(self, rate: float) -> Answer:
+        prefill, decode = (rate * self._work_s[pool][pool] / _USUAL_USE for pool in (0, 1))
+        if prefill + decode > MAX_MACHINES:
+            raise InvalidRequest(
+                f"--rate {rate:g} needs about {prefill + decode:,.0f} machines. "
+                f"The limit is {MAX_MACHINES:,}."
+            )
+        most = min(MAX_MACHINES, math.ceil(_SEARCH_RANGE / 4 * (1 + prefill + decode)))
+
+        def fewest_with(decoders: int, near: Outcome | None, free_link: bool = False) -> Outcome:
+            guess = near.layout.prefill if near and near.rate else prefill
+            return self._fewest(
+                lambda n: Layout(n, decoders, free_link=free_link), rate, guess, most
+            )
+
+        def unsplit(kind: int, chunked: bool) -> Outcome:
+            return self._fewest(
+                lambda n: Layout(0, 0, n, kind, chunked), rate, prefill + decode, most
+            )
+
+        def merit(outcome: Outcome) -> float:
+            return outcome.rate / outcome.price_per_hour
+
+        return self._answer(fewest_with, math.ceil(prefill + 3 * decode), decode, unsplit, merit)
+
+    def _answer(
+        self,
+        split: Callable[..., Outcome],
+        most: int,
+        guess: float,
+        unsplit: Callable[[int, bool], Outcome],
+        merit: Callable[[Outcome], float],
+    ) -> Answer:
+        """Try a spread of the splits from 1 to `most`, and then close in on the best."""
+
+        def rank(outcome: Outcome) -> tuple[float, float]:
+            return merit(outcome), -outcome.trial.strain
+
+        first = min(max(round(guess), 1), most)
+        baselines = [(kind, chunked) for chunked in (True, False) for kind in self._kinds]
+        with ThreadPool(len(baselines) + len(_SPREAD) + 2) as threads:
+            unsplits = threads.starmap_async(unsplit, baselines, 1)
+            found = {(peak := first): split(first, None)}
+            wanted = {1 + round(share * (most - 1)) for share in _SPREAD} - {first}
+            while wanted or (wanted := _beside(peak, sorted(found), most)):
+                order, wanted = sorted(wanted), set()
+                outcomes = threads.map(partial(split, near=found[peak]), order, 1)
+                found |= zip(order, outcomes, strict=True)
+                peak = max(sorted(found), key=lambda index: rank(found[index]))
+            freed = split(peak, found[peak], free_link=True)
+            others = unsplits.get()
+        return Answer(
+            found[peak],
+            max((each for each in others if each.layout.chunked), key=rank),
+            max((each for each in others if not each.layout.chunked), key=rank),
+            [found[index] for index in sorted(found)],
+            merit(freed) > merit(found[peak]) * _LINK_GAIN,
+        )
+
+    def _goodput(self, layout: Layout, guess: float | None) -> Outcome:
+        machines = sum(layout[:3])
+        usual = _USUAL_USE * machines / sum(self._work_s[layout.mixed_kind])
+        # Rates lie on one grid, so that layouts are compared on the very same arrivals.
+        lowest, first, highest = (
+            round(math.log(rate, RATE_STEP))
+            for rate in (usual / _SEARCH_RANGE, guess or usual, usual * _SEARCH_RANGE)
+        )
+        trials: dict[int, Trial] = {}
+
+        def misses(index: int) -> bool:
+            trials[index] = self._simulate(layout, float(f"{RATE_STEP**index:.4g}"))
+            return not trials[index].met
+
+        edge = _first_where(misses, lowest, first, highest)
+        return self._outcome(layout, trials[max(edge - 1, lowest)], trials.get(edge))
+
+    def _fewest(
+        self, layout_of: Callable[[int], Layout], rate: float, guess: float, most: int
+    ) -> Outcome:
+        trials: dict[int, Trial] = {}
+
+        def meets(count: int) -> bool:
+            trials[count] = self._simulate(layout_of(count), rate)
+            return trials[count].met
+
+        count = min(_first_where(meets, 1, round(guess), most), most)
+        return self._outcome(layout_of(count), trials[count], trials.get(count - 1))
+
+    def _outcome(self, layout: Layout, trial: Trial, miss: Trial | None) -> Outcome:
+        outcome = Outcome(layout, trial, miss, self._scenario.price_per_hour(layout))
+        self._on_outcome(outcome)
+        return outcome
+
+
+def _work_s(scenario: Scenario, hardware: Hardware) -> tuple[float, float]:
+    """Roughly how long a mean request occupies a machine, in prefill and in decode."""
+    timings, items = hardware.timings, scenario.workload.items
+    items = items[:: 1 + len(items) // 1000]
+    return (
+        fmean(timings.prompt_s(each.prompt_tokens, hardware.step_tokens) for each in items),
+        fmean(
+            each.output_tokens * timings.streams_s(_USUAL_STREAMS, each.prompt_tokens)
+            for each in items
+        )
+        / _USUAL_STREAMS,
+    )
+
+
+def _beside(peak: int, tried: list[int], most: int) -> set[int]:
+    """The midpoints between the best so far and its neighbours, unless those are close."""
+    bounds = [0, *tried, most + 1]
+    place, close = bounds.index(peak), max(1, most * _SPLIT_PRECISION)
+    neighbours = (bounds[place - 1], bounds[place + 1])
+    return {(peak + other) // 2 for other in neighbours if abs(peak - other) >= 2 * close}
+
+
+def _first_where(holds: Callable[[int], bool], lowest: int, guess: int, highest: int) -> int:
+    """The first number from which something holds, or one past the highest.
+
+    It walks from the guess in steps that double, and then bisects.
+    """
+    below, above = lowest - 1, highest + 1
+    number, stride = min(max(guess, lowest), highest), 2
+    while above - below > 1:
+        below, above = (below, number) if holds(number) else (number, above)
+        if below < lowest:
+            number = max(above - stride, lowest)
+        elif above > highest:
+            number = min(below + stride, highest)
+        else:
+            number = (below + above) // 2
+        stride *= 2
+    return above

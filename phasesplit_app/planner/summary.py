@@ -1,0 +1,96 @@
+"""A plan as text, which the terminal and the report both show."""
+
+from phasesplit.core.machine import format_bytes
+from phasesplit_app.loadtest.summary import Table, format_seconds
+from phasesplit_app.planner.plan import Plan
+from phasesplit_app.planner.search import Outcome
+
+
+def settings_table(plan: Plan) -> Table:
+    scenario, objective = plan.scenario, plan.scenario.objective
+    limits = (("first token at p90", objective.ttft_s), ("gap at p99", objective.token_gap_s))
+    aims = [f"{format_seconds(limit_s)} {name}" for name, limit_s in limits if limit_s]
+    workload = scenario.workload
+    left_out = f", {workload.left_out:,} more left out" * bool(workload.left_out)
+    sample = f", a sample of its {workload.sampled_from:,}" * bool(workload.sampled_from)
+    rows = [
+        ("Model", scenario.hardware[0].model),
+        ("Workload", f"{workload.name}: {len(workload.items):,} requests{sample}{left_out}"),
+        ("Arrivals", f"{scenario.pattern.name}, seed {workload.seed}"),
+        ("Objective", ", ".join(aims + ["Splitwise's slowdowns"] * bool(objective.idle))),
+        ("Policy of the split", scenario.policy),
+    ]
+    for pool, kind in zip(("Prefill", "Decode"), scenario.hardware, strict=True):
+        name = f"{kind.tensor_parallel} x " * (kind.tensor_parallel > 1) + kind.name
+        kv = f"KV for {kind.kv_tokens:,} tokens of {format_bytes(kind.kv_token_bytes)}"
+        link = f"{kind.link_bytes_per_s / 1e9:g} GB/s link"
+        rows.append((f"{pool} machine", f"{name}, {kv}, {link}, {kind.price_per_hour:g} an hour"))
+    return Table(("Settings", ""), rows)
+
+
+def answer_table(plan: Plan) -> Table:
+    answer = plan.answer
+    return _table(plan, "Simulated", [answer.best, answer.unsplit, answer.unchunked])
+
+
+def splits_table(plan: Plan) -> Table:
+    return _table(plan, "Simulated splits", plan.answer.splits)
+
+
+def _table(plan: Plan, title: str, outcomes: list[Outcome]) -> Table:
+    first, second = plan.scenario.hardware
+
+    def row(outcome: Outcome) -> list[str]:
+        layout, cost = outcome.layout, plan.cost_per_million(outcome)
+        kind = plan.scenario.hardware[layout.mixed_kind]
+        limit = outcome.miss if outcome.rate else outcome.trial
+        return [
+            layout.name + f", on {kind.name}" * (first is not second and layout.mixed > 0),
+            f"{outcome.rate:.4g}" if outcome.rate else "missed",
+            f"{outcome.price_per_hour:,.6g}",
+            f"{cost:.3g}" if cost else "-",
+            limit.tightest.name if limit else "-",
+        ]
+
+    header = (title, "Requests/s", "Cost an hour", "Per million tokens", "Limited by")
+    return Table(header, list(map(row, outcomes)))
+
+
+def verdict(plan: Plan) -> list[str]:
+    answer = plan.answer
+    best, unsplit = answer.best, answer.unsplit
+    if plan.recommended is None:
+        lines = ["No layout that was simulated meets the objective. Loosen it, or change hardware."]
+    elif not (best.rate and unsplit.rate):
+        lines = [
+            "Splitting pays: unsplit serving misses the objective."
+            if best.rate
+            else "Splitting does not pay: no split meets the objective."
+        ]
+    else:
+        ratio = f"carries {best.rate / unsplit.rate:.2f} times the requests"
+        if plan.asked_rate:
+            ratio = f"costs {best.price_per_hour / unsplit.price_per_hour:.2f} times as much"
+        pays = "pays" if plan.splitting_pays else "does not pay"
+        lines = [f"Splitting {pays}: in simulation, {best.layout.name} {ratio} as unsplit serving."]
+    if answer.is_link_the_limit:
+        lines.append(
+            "The link is the limit: with instant transfers the split does over 10% better."
+        )
+    if best.rate and abs((mean := best.trial.mean_prefill_workers) - best.layout.prefill) >= 1:
+        lines.append(f"The policy moves workers: on average {mean:.0f} of that split did prefill.")
+    if plan.tensor_parallel > 1:
+        lines.append(
+            f"This cannot be served yet: it needs {plan.tensor_parallel} GPUs for each worker, "
+            "and a worker has one."
+        )
+    return lines
+
+
+def instructions(plan: Plan) -> list[str]:
+    if not (plan.serve_command and plan.node_counts):
+        return []
+    lines = [plan.serve_command, "", "# On a cluster, in cluster.yaml's available_node_types:"]
+    for pool, count in plan.node_counts.items():
+        lines.append(f"#   {pool}: min_workers and max_workers of {count}")
+    return lines

@@ -1,0 +1,92 @@
+"""A CSV of timings in the form of Splitwise's simulator (github.com/Mutinifni/splitwise-sim)."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from phasesplit_app.files.lines import FileError
+from phasesplit_app.files.tables import Row, plain_name, read_rows
+from phasesplit_app.loadtest.workload import MAX_TOKENS
+from phasesplit_app.planner.hardware import Hardware
+from phasesplit_app.planner.timings import Sample, Timings
+
+USUAL_TENSOR_PARALLEL = 8
+MAX_ROWS = 100_000
+
+_SIZES = ("prompt_size", "batch_size", "token_size")
+_TIMES = ("prompt_time", "token_time")
+_COLUMNS = ("model", "hardware", "tensor_parallel", *_SIZES, *_TIMES)
+# The bytes of the weights and of a token's KV, in 16 bits. KV is layers x 2 x its width x 2.
+_MODELS = {
+    "bloom176b": (352e9, 70 * 2 * 14_336 * 2),
+    "llama270b": (138e9, 80 * 2 * 1024 * 2),
+}
+# The paper's hourly prices for a DGX, over its 8 GPUs.
+_GPU_PRICES = {"a100": 17.6 / 8, "h100": 38 / 8}
+_USABLE_MEMORY_SHARE = 0.9
+_GPU_LINK_BYTES_PER_S = 25e9
+_STEP_TOKENS = 2048
+
+
+def read_table(
+    path: Path, model: str | None, hardware: str | None, tensor_parallel: int | None
+) -> Hardware:
+    rows = []
+    for row in read_rows(path, _COLUMNS):
+        for name in _COLUMNS:
+            row.require([name])
+        rows.append(row)
+        if len(rows) > MAX_ROWS:
+            raise FileError(path, None, f"it has over the limit of {MAX_ROWS:,} rows.")
+    if not rows:
+        raise FileError(path, None, "it has no timings.")
+    rows = _chosen(path, rows, "model", model)
+    rows = _chosen(path, rows, "hardware", hardware)
+    model, hardware = str(rows[0]["model"]), str(rows[0]["hardware"])
+    by_degree = defaultdict(list)
+    for row in rows:
+        by_degree[row.count("tensor_parallel", 1024)].append(row)
+    gpus = tensor_parallel or (USUAL_TENSOR_PARALLEL if len(by_degree) > 1 else min(by_degree))
+    if gpus not in by_degree:
+        raise FileError(
+            path,
+            None,
+            f"it has {model} on {hardware} with --tensor-parallel "
+            f"{' or '.join(map(str, sorted(by_degree)))}, and not {gpus}.",
+        )
+    prompts, streams, context_tokens = [], [], 0
+    for row in by_degree[gpus]:
+        tokens, batch, new_tokens = (row.count(name, MAX_TOKENS) for name in _SIZES)
+        prompt_s, token_s = (row.number(name, 1e-3, 1e7) / 1000 for name in _TIMES)
+        prompts.append(Sample(batch * tokens, batch * tokens**2 / 2, prompt_s))
+        streams.append(Sample(batch, batch * (tokens + new_tokens / 2), token_s))
+        context_tokens = max(context_tokens, tokens + new_tokens)
+    if len({sample.tokens for sample in streams}) < 2:
+        raise FileError(path, None, f"{model} on {hardware} needs rows of two batch sizes or more.")
+    weights_bytes, token_bytes = _MODELS.get(plain_name(model), (0, 0))
+    gibibytes = re.search(r"(\d{1,3})\s?gb", hardware.casefold())
+    memory_bytes = gpus * (int(gibibytes[1]) << 30) * _USABLE_MEMORY_SHARE if gibibytes else 0
+    prices = (price * gpus for gpu, price in _GPU_PRICES.items() if gpu in hardware.casefold())
+    return Hardware(
+        hardware,
+        model,
+        Timings(prompts, streams),
+        context_tokens,
+        _STEP_TOKENS,
+        max(0, int((memory_bytes - weights_bytes) / token_bytes)) if token_bytes else 0,
+        token_bytes,
+        gpus * _GPU_LINK_BYTES_PER_S,
+        next(prices, 1),
+        gpus,
+    )
+
+
+def _chosen(path: Path, rows: list[Row], column: str, wanted: str | None) -> list[Row]:
+    names = {plain_name(str(row[column])): str(row[column]) for row in rows}
+    if wanted is None and len(names) == 1:
+        return rows
+    if wanted is None or plain_name(wanted) not in names:
+        problem = f"it has no {column} {wanted!r}" if wanted else f"choose a --{column}"
+        listed = ", ".join(name[:60] for name in sorted(names.values())[:20])
+        raise FileError(path, None, f"{problem}. It has {listed}.")
+    return [row for row in rows if plain_name(str(row[column])) == plain_name(wanted)]

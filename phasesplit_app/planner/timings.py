@@ -1,0 +1,93 @@
+"""How long any step takes, from a few that were measured."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Iterable
+from statistics import fmean, median
+from typing import NamedTuple
+
+from phasesplit.core.pace import Pace, Work
+
+_USUAL_STREAMS = 32
+_LEAST_S = 1e-9
+
+
+class Sample(NamedTuple):
+    """One step of prompts alone, or of streams alone."""
+
+    tokens: int
+    pairs: float
+    """Each of its tokens with each token that it attends to."""
+    seconds: float
+
+
+class _Curve:
+    """A price for each pair, on top of straight lines between the measured numbers of tokens."""
+
+    def __init__(self, samples: Iterable[Sample]) -> None:
+        repeats: dict[int, dict[float, list[float]]] = defaultdict(lambda: defaultdict(list))
+        for tokens, pairs, seconds in samples:
+            repeats[tokens][pairs].append(seconds)
+        self.tokens = sorted(repeats)
+        centres, covariance, variance = [], 0.0, 0.0
+        # Only steps with equally many tokens can show what the pairs cost.
+        for tokens in self.tokens:
+            points = {pairs: median(times_s) for pairs, times_s in repeats[tokens].items()}
+            centres.append((mean_pairs := fmean(points), mean_s := fmean(points.values())))
+            for pairs, seconds in points.items():
+                covariance += (pairs - mean_pairs) * (seconds - mean_s)
+                variance += (pairs - mean_pairs) ** 2
+        # However noisy the samples, no step may be all attention.
+        most_s = min((0.9 * seconds / pairs for pairs, seconds in centres if pairs), default=0)
+        self.pair_s = min(max(covariance / (variance or 1), 0), most_s)
+        self.times_s = [seconds - pairs * self.pair_s for pairs, seconds in centres]
+
+    def __call__(self, tokens: int, pairs: float) -> float:
+        knots, times_s = self.tokens, self.times_s
+        high = min(bisect.bisect(knots, tokens), len(knots) - 1)
+        if high == 0:
+            return times_s[0] + pairs * self.pair_s
+        slope_s = (times_s[high] - times_s[high - 1]) / (knots[high] - knots[high - 1])
+        if tokens > knots[high]:
+            slope_s = max(slope_s, 0)
+        return times_s[high] + slope_s * (tokens - knots[high]) + pairs * self.pair_s
+
+
+class Timings:
+    def __init__(self, prompts: Iterable[Sample], streams: Iterable[Sample]) -> None:
+        self._streams = _Curve(streams)
+        self._lone_token_s = self._streams(1, 0)
+        self._prompts = _Curve([Sample(1, 0, self._lone_token_s), *prompts])
+        self.most_prompt_tokens, self.most_streams = (
+            self._prompts.tokens[-1],
+            self._streams.tokens[-1],
+        )
+
+    def step_s(self, work: Work) -> float:
+        streams, prompts, tokens = self._streams, self._prompts, work.prompt_tokens
+        if not work.streams:
+            return prompts(tokens, work.prompt_pairs)
+        streams_s = streams(work.streams, work.stream_tokens)
+        if not tokens:
+            return streams_s
+        # Both parts read the weights, which happens once. But each stream is also one more row.
+        apart_s = prompts(tokens + 1, work.prompt_pairs) + streams_s - self._lone_token_s
+        as_rows_s = prompts(tokens + work.streams, work.prompt_pairs)
+        return max(apart_s, as_rows_s + work.stream_tokens * streams.pair_s)
+
+    def prompt_s(self, tokens: int, step_tokens: int) -> float:
+        """On an idle worker."""
+        chunks = (
+            (start, min(start + step_tokens, tokens)) for start in range(0, tokens, step_tokens)
+        )
+        return sum(self._prompts(end - start, (end**2 - start**2) / 2) for start, end in chunks)
+
+    def streams_s(self, streams: int, context_tokens: float) -> float:
+        return self._streams(streams, streams * context_tokens)
+
+    def pace(self, step_tokens: int) -> Pace:
+        """The nearest thing in the prices that a scheduler plans by."""
+        step_s, tokens = self._lone_token_s, min(step_tokens, self.most_prompt_tokens)
+        token_s = max(self._prompts(tokens, 0) - step_s, step_s / 100) / tokens
+        stream_s = max(self._streams(_USUAL_STREAMS, 0) - step_s, _LEAST_S) / (_USUAL_STREAMS - 1)
+        return Pace(step_s, token_s, self._prompts.pair_s, stream_s, self._streams.pair_s)
