@@ -79,12 +79,14 @@ class _FakeWorker:
             stepping.cancel()
 
 
-def _serve(model: str, step_s: float, cpu: int, ports: "multiprocessing.SimpleQueue[int]") -> None:
+def _serve(
+    model: str, step_s: float, cpu: int, count: int, ports: "multiprocessing.SimpleQueue[int]"
+) -> None:
     async def serve() -> None:
         server = grpc.aio.server()
         worker_pb2_grpc.add_WorkerServicer_to_server(_FakeWorker(model, step_s), server)
-        ports.put(server.add_insecure_port("127.0.0.1:0"))
-        ports.put(server.add_insecure_port("127.0.0.1:0"))
+        for _ in range(count):
+            ports.put(server.add_insecure_port("127.0.0.1:0"))
         await server.start()
         await server.wait_for_termination()
 
@@ -93,13 +95,13 @@ def _serve(model: str, step_s: float, cpu: int, ports: "multiprocessing.SimpleQu
 
 
 @contextmanager
-def fake_workers(model: str, step_s: float, cpu: int) -> Iterator[list[str]]:
-    """Yield two addresses. A first token comes at once, and then one for each step."""
+def fake_workers(model: str, step_s: float, cpu: int, count: int = 2) -> Iterator[list[str]]:
+    """Yield their addresses. A first token comes at once, and then one for each step."""
     spawn = multiprocessing.get_context("spawn")
     ports: multiprocessing.SimpleQueue[int] = spawn.SimpleQueue()
-    process = spawn.Process(target=_serve, args=(model, step_s, cpu, ports), daemon=True)
+    process = spawn.Process(target=_serve, args=(model, step_s, cpu, count, ports), daemon=True)
     process.start()
     try:
-        yield [f"127.0.0.1:{ports.get()}" for _ in range(2)]
+        yield [f"127.0.0.1:{ports.get()}" for _ in range(count)]
     finally:
         process.terminate()

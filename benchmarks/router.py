@@ -20,6 +20,7 @@ import psutil
 from benchmarks.fake_worker import fake_workers
 from benchmarks.processes import Running, peak_bytes, running
 from benchmarks.transfer import linked
+from phasesplit import AsyncClient
 from phasesplit.client.requests import build_request
 from phasesplit.core.events import Job, Token
 from phasesplit.core.sampling import Sampling
@@ -83,6 +84,29 @@ async def measure_front_ends(router: Running, link_s: float) -> None:
         await _measure("HTTP", over_http, router, link_s)
 
 
+async def measure_costs(router: Running, workers: int) -> None:
+    """The router's CPU time for each kind of work, from which the planner warns of its limit."""
+    process = psutil.Process(router.pid)
+
+    async def cpu_s(streams: int, requests: int, prompt: str, tokens: int) -> float:
+        async def ask(stream: int) -> None:
+            for index in range(requests):
+                await client.generate(f"{stream} {index} {prompt}", max_tokens=tokens)
+
+        began_s = sum(process.cpu_times()[:2])
+        await asyncio.gather(*map(ask, range(streams)))
+        return (sum(process.cpu_times()[:2]) - began_s) / streams / requests
+
+    async with AsyncClient(router.grpc) as client:
+        request_s = await cpu_s(16, 100, "word " * 2040, 2)
+        # With about one stream on each decode worker, every token comes in a report of its own.
+        token_s = await cpu_s(min(workers // 2, 50), 1, "word", 200) / 200
+    print(
+        f"Among {workers} workers, a prompt of 2,048 tokens takes {request_s * 1e3:.1f} ms of CPU, "
+        f"and a report with one token {token_s * 1e3:.2f} ms"
+    )
+
+
 def _link_round_trip_s(address: str) -> float:
     samples_s = []
     with linked(address) as link:
@@ -134,6 +158,13 @@ def main() -> None:
             os.sched_setaffinity(0, {min(cpus)})
             asyncio.run(measure_front_ends(router, link_s))
             measure_batch_memory(router)
+    for workers in (40, 400):
+        with fake_workers(model, 4 * STEP_S, min(cpus), workers) as addresses:
+            os.sched_setaffinity(0, {max(cpus)})
+            pools = ("--prefill", ",".join(addresses[::2]), "--decode", ",".join(addresses[1::2]))
+            with running("router", model, *pools, "--no-log-requests") as router:
+                os.sched_setaffinity(0, {min(cpus)})
+                asyncio.run(measure_costs(router, workers))
 
 
 if __name__ == "__main__":

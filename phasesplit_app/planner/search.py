@@ -10,6 +10,7 @@ from statistics import fmean
 from phasesplit.core.errors import InvalidRequest
 from phasesplit_app.planner.hardware import Hardware
 from phasesplit_app.planner.trial import Layout, Scenario, Trial
+from router.policies import PolicyName
 
 MAX_MACHINES = 2000
 RATE_STEP = 1.03
@@ -75,9 +76,10 @@ class Search:
 
         def goodput_of(prefill: int, near: Outcome | None, free_link: bool = False) -> Outcome:
             decode = max(1, int((total - prefill * costs[0]) / costs[1]))
-            return self._goodput(
-                Layout(prefill, decode, free_link=free_link), near.rate if near else None
-            )
+            guess = near.rate if near else None
+            if guess and near and self._scenario.policy is not PolicyName.ADAPTIVE:
+                guess *= min(1, prefill / near.layout.prefill)
+            return self._goodput(Layout(prefill, decode, free_link=free_link), guess)
 
         def unsplit(kind: int, chunked: bool) -> Outcome:
             return self._goodput(Layout(0, 0, int(total / costs[kind]), kind, chunked), None)
@@ -160,7 +162,7 @@ class Search:
             trials[index] = self._simulate(layout, float(f"{RATE_STEP**index:.4g}"))
             return not trials[index].met
 
-        edge = _first_where(misses, lowest, first, highest)
+        edge = first_where(misses, lowest, first, highest)
         return self._outcome(layout, trials[max(edge - 1, lowest)], trials.get(edge))
 
     def _fewest(
@@ -172,7 +174,7 @@ class Search:
             trials[count] = self._simulate(layout_of(count), rate)
             return trials[count].met
 
-        count = min(_first_where(meets, 1, round(guess), most), most)
+        count = min(first_where(meets, 1, round(guess), most), most)
         return self._outcome(layout_of(count), trials[count], trials.get(count - 1))
 
     def _outcome(self, layout: Layout, trial: Trial, miss: Trial | None) -> Outcome:
@@ -203,7 +205,7 @@ def _beside(peak: int, tried: list[int], most: int) -> set[int]:
     return {(peak + other) // 2 for other in neighbours if abs(peak - other) >= 2 * close}
 
 
-def _first_where(holds: Callable[[int], bool], lowest: int, guess: int, highest: int) -> int:
+def first_where(holds: Callable[[int], bool], lowest: int, guess: int, highest: int) -> int:
     """The first number from which something holds, or one past the highest.
 
     It walks from the guess in steps that double, and then bisects.

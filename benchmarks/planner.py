@@ -1,0 +1,65 @@
+"""`make bench-planner`: what `plan` predicts for two workers here, beside what they carry."""
+
+import argparse
+import json
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks.processes import COMMAND, running
+from benchmarks.tables import table
+from phasesplit_app.cli.loadtest import OBJECTIVE_MISSED
+from phasesplit_app.planner.search import first_where
+
+_ENGINE = ("--device", "cpu", "--threads", "1")
+_AIMS = ("--ttft", "3", "--token-gap", "0.15")
+_SCALES = {"coding": ("0.0625", "0.5"), "conversation": ("0.125", "0.25")}
+_RATE_STEP, _MOST_STEPS = 1.05, 14
+
+
+def _measured_goodput(address: str, workload: Sequence[str], guess: float) -> float:
+    def misses(steps: int) -> bool:
+        rate = f"{guess * _RATE_STEP**steps:.4f}"
+        test = ("loadtest", f"grpc://{address}", *workload, *_AIMS, "--rate", rate, "--json", "-")
+        done = subprocess.run([*COMMAND, *test], capture_output=True, check=False)
+        assert done.returncode in (0, OBJECTIVE_MISSED), done.stderr
+        result = json.loads(done.stdout)
+        ttft_s, gap_s = result["ttft_s"]["p90"], result["token_gap_s"]["p99"]
+        print(f"  at {rate}: TTFT p90 {ttft_s:.2f} s, gap p99 {gap_s:.3f} s", flush=True)
+        return not result["objective_met"]
+
+    steps = first_where(misses, -_MOST_STEPS, 0, _MOST_STEPS) - 1
+    return guess * _RATE_STEP**steps if abs(steps) < _MOST_STEPS else float("nan")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--requests", default="100")
+    arguments = parser.parse_args()
+    model, rows = arguments.model, [["Goodput, requests/s", "Simulated", "Measured", "Ratio"]]
+    worker = ("worker", model, *_ENGINE)
+    with tempfile.TemporaryDirectory() as scratch, running(*worker) as one, running(*worker) as two:
+        profile = Path(scratch, "profile.json")
+        timed = ("profile", model, *_ENGINE, "--context-tokens", "2048", "--output", profile)
+        pools = {
+            "best": ("--prefill", one.grpc, "--decode", two.grpc),
+            "unsplit": ("--mixed", f"{one.grpc},{two.grpc}"),
+        }
+        for preset, (prompt_scale, output_scale) in _SCALES.items():
+            subprocess.run([*COMMAND, *timed], check=True)  # Afresh, as the machine drifts.
+            workload = ("--preset", preset, "--requests", arguments.requests)
+            workload += ("--prompt-scale", prompt_scale, "--output-scale", output_scale)
+            asked = ("plan", "--profile", profile, "--machines", "2", *workload, *_AIMS)
+            plan = json.loads(subprocess.check_output([*COMMAND, *asked, "--json", "-"]))
+            for name, flags in pools.items():
+                with running("router", model, *flags, *_AIMS, "--no-log-requests") as router:
+                    measured = _measured_goodput(router.grpc, workload, rate := plan[name]["rate"])
+                figures = (f"{each:.2f}" for each in (rate, measured, rate / measured))
+                rows.append([f"{preset}, {name.replace('best', 'split')}", *figures])
+    print(table(rows))
+
+
+if __name__ == "__main__":
+    main()
