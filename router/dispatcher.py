@@ -231,6 +231,8 @@ class Dispatcher:
                     self._requeue(request)
                 elif event.reason == EndReason.REJECTED:
                     self._fail(request, InvalidRequest(event.detail))
+                elif event.reason == EndReason.FAILED:
+                    self._fail(request, Unavailable(event.detail))
                 else:
                     if event.reason == EndReason.TRANSFER_FAILED:
                         request.failed_transfers += 1

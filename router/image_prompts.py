@@ -1,16 +1,19 @@
 """Gives each image its tokens in a prompt, from its size alone."""
 
+import math
 from collections.abc import Sequence
+from hashlib import sha256
 from pathlib import Path
 
 from tokenizers import Tokenizer
 
 from phasesplit.core.errors import InvalidRequest
-from phasesplit.core.images import Tile, digest_of
-from phasesplit.model.pictures import open_picture
+from phasesplit.core.images import Tile
+from phasesplit.model.pictures import stored_size, upright_size
 from phasesplit.model.vision_config import VisionConfig
 
 MAX_IMAGES = 32
+MAX_TOTAL_PIXELS = 200_000_000
 _IDEFICS3_EDGE = "<fake_token_around_image>"
 
 
@@ -37,9 +40,12 @@ class ImageLayout:
                 f"The chat template made {len(rests)} places for {len(files)} images. "
                 f"Text that comes with images cannot contain {names}."
             )
-        # Decoded in full, so that a damaged one is refused before its stream opens.
-        sizes = (open_picture(file, f"Image {n}").size for n, file in enumerate(files, 1))
-        spelled = [self._spell(*size) for size in sizes]
+        named = [(file, f"Image {number}") for number, file in enumerate(files, 1)]
+        if (pixels := sum(math.prod(stored_size(*each)) for each in named)) > MAX_TOTAL_PIXELS:
+            raise InvalidRequest(
+                f"The images have {pixels:,} pixels in all. The limit is {MAX_TOTAL_PIXELS:,}."
+            )
+        spelled = [self._spell(*upright_size(*each)) for each in named]
         whole = first + "".join(image + rest for image, rest in zip(spelled, rests, strict=True))
         return whole, [image.count(self._token) // self._config.tile_tokens for image in spelled]
 
@@ -51,9 +57,10 @@ class ImageLayout:
         if len(places) != sum(counts) * tokens:
             raise InvalidRequest(f"The tokenizer does not read {self._token} as one token.")
         spans = (range(start, start + tokens) for start in places[::tokens])
+        digests = (sha256(file).digest() for file in files)
         return [
             Tile(digest, number, next(spans), config.two_way)
-            for digest, count in zip(map(digest_of, files), counts, strict=True)
+            for digest, count in zip(digests, counts, strict=True)
             for number in range(count)
         ]
 

@@ -1,6 +1,8 @@
 """Tells of tools in plain messages, in Hermes's format, for a chat template that knows of none."""
 
+import itertools
 import json
+from collections.abc import Iterable
 from typing import Any
 
 Message = dict[str, Any]
@@ -16,7 +18,11 @@ To call one, answer with:
 
 
 def spelled_out(messages: list[Message], tools: list[dict[str, Any]] | None) -> list[Message]:
-    turns = [_plain(message) for message in messages]
+    turns: list[Message] = []
+    for are_results, run in itertools.groupby(messages, lambda each: each["role"] == "tool"):
+        # Results go in one turn, since Gemma's template insists that turns alternate.
+        members = list(run)
+        turns += [_results(members)] if are_results else map(_plain, members)
     if tools:
         text = _INSTRUCTIONS.format(tools="\n".join(map(_json, tools)))
         if turns[0]["role"] == "system":
@@ -25,12 +31,12 @@ def spelled_out(messages: list[Message], tools: list[dict[str, Any]] | None) -> 
     return turns
 
 
+def _results(messages: Iterable[Message]) -> Message:
+    texts = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in messages)
+    return {"role": "user", "content": "\n".join(texts)}
+
+
 def _plain(message: Message) -> Message:
-    if message["role"] == "tool":
-        return {
-            "role": "user",
-            "content": f"<tool_response>\n{message['content']}\n</tool_response>",
-        }
     if not message.get("tool_calls"):
         return message
     calls = (call["function"] for call in message["tool_calls"])

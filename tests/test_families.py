@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -179,3 +180,29 @@ def test_template_arguments_reach_the_template(tiny, split, openai):
 def test_bad_template_arguments_are_refused(split, arguments, message):
     with pytest.raises(InvalidRequest, match=message):
         split.client.chat([{"role": "user", "content": "a"}], chat_template_kwargs=arguments)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "{% if (m.role == 'user') != (loop.index0 is even) %}{{ raise_exception('Alternate') }}"
+        "{% endif %}",
+        "{# tools #}{% if m.role == 'tool' and not (m.tool_call_id|length == 9 and "
+        "m.tool_call_id.isalnum()) %}{{ raise_exception('Nine characters') }}{% endif %}",
+    ],
+    ids=["as in Gemma", "as in Mistral"],
+)
+def test_tool_results_go_back_through_a_strict_template(tiny, tmp_path, rule):
+    shutil.copytree(tiny.folder, tmp_path, dirs_exist_ok=True)
+    template = (
+        "{% for m in messages if m.role != 'system' %}" + rule + "{{ m.content }}{% endfor %}"
+    )
+    (tmp_path / "chat_template.jinja").write_text(template)
+    messages = [{"role": "user", "content": "a"}]
+    with Cluster(tmp_path) as cluster, cluster.openai() as openai:
+        tools = [{"type": "function", "function": {"name": "look"}}]
+        ask = partial(openai.chat.completions.create, model=str(tmp_path), tools=tools)
+        called = ask(messages=messages, tool_choice="required").choices[0].message
+        result = {"role": "tool", "tool_call_id": called.tool_calls[0].id, "content": "b"}
+        reply = ask(messages=[*messages, called, result, result], max_tokens=1)
+    assert reply.usage.completion_tokens == 1

@@ -4,6 +4,7 @@ import io
 import json
 import shutil
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import matplotlib.cbook
@@ -11,12 +12,15 @@ import numpy as np
 import pytest
 from openai import BadRequestError
 from PIL import ExifTags, Image
+from safetensors.torch import load_file, save_file
 
-from phasesplit import InvalidRequest
+from phasesplit import InvalidRequest, Unavailable
+from phasesplit.core.errors import StartupError
 from phasesplit.core.images import Tile
 from phasesplit.core.prefixes import keys_after
 from phasesplit.engine.backends import Backend
-from phasesplit.engine.settings import KernelChoice
+from phasesplit.engine.loading import load_engine
+from phasesplit.engine.settings import EngineSettings, KernelChoice
 from phasesplit.model import source
 from phasesplit.model.vision import VisionEncoder
 from tests.support.checkpoints import edit_json
@@ -219,7 +223,7 @@ def test_a_slow_image_holds_up_no_text_and_a_cancel_stops_it(idefics, embedded):
 def test_an_encoder_that_fails_costs_only_that_request(idefics, served, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(VisionEncoder, "embed", lambda *_: 1 / 0)
-        with pytest.raises(InvalidRequest, match="could not be encoded: division by zero"):
+        with pytest.raises(Unavailable, match="could not encode an image: division by zero"):
             served.client.chat(asking(picture(5)))
     assert chat(served, idefics, picture(5)).route.recoveries == 0
 
@@ -289,10 +293,14 @@ REFUSALS = {
     "Image 1 is damaged, or is none of PNG": lambda: [url_part(b"not a picture")],
     "none of PNG, JPEG": lambda: [url_part(file_of(picture(), "TIFF"))],
     "Image 2 is damaged": lambda: [url_part(file := file_of(picture())), url_part(file[:-90])],
-    "9000 x 9000 pixels. The limit is 64,000,000": lambda: [
+    "9000 x 9000 pixels. The limits are 64,000,000": lambda: [
         url_part(file_of(Image.new("1", (9000, 9000))))
     ],
-    "over twice the limit": lambda: [url_part(file_of(Image.new("1", (14_000, 14_000))))],
+    "32,768 on a side": lambda: [url_part(file_of(Image.new("1", (1, 32_769))))],
+    "in all. The limit is 200,000,000": lambda: (
+        [url_part(file_of(Image.new("1", (8000, 8000))))] * 4
+    ),
+    "far too many pixels": lambda: [url_part(file_of(Image.new("1", (14_000, 14_000))))],
     "33 images. The limit is 32": lambda: [url_part(file_of(picture()))] * 33,
     "but the context holds 2048": lambda: [url_part(file_of(picture()))] * 32,
     "cannot contain <image>": lambda: [
@@ -318,10 +326,36 @@ def test_the_server_reads_no_path_and_the_client_names_a_missing_one(served, tmp
     (path := tmp_path / "picture.png").write_bytes(file_of(picture()))
     body = {"messages": asking({"type": "image", "image": str(path)})}
     assert served.http("/v1/chat/completions", body)[0] == 400
+    calls = [{"function": {"name": "a"}}]
+    body = {"messages": [asking(url_part(path.read_bytes()))[0] | {"tool_calls": calls}]}
+    assert served.http("/v1/chat/completions", body)[0] == 400
     with pytest.raises(InvalidRequest, match=r"Cannot read .*gone\.png: No such file"):
         served.client.chat(asking(tmp_path / "gone.png"))
     with pytest.raises(InvalidRequest, match="Only a user's message"):
         served.client.chat([{"role": "system", "content": [path]}])
+
+
+def test_a_checkpoint_without_its_encoder_is_refused_at_start_up(gemma, tmp_path):
+    shutil.copytree(str(gemma), tmp_path, dirs_exist_ok=True)
+    tensors = load_file(path := tmp_path / "model.safetensors")
+    save_file(
+        {name: each.clone() for name, each in tensors.items() if "projector" not in name}, path
+    )
+    with pytest.raises(StartupError, match="lack multi_modal_projector"):
+        load_engine(str(tmp_path), EngineSettings("cpu"))
+
+
+def test_the_choices_of_a_request_keep_one_copy_and_encode_it_once(idefics, served, embedded):
+    (tiles, gate), encoding = embedded, served.workers["prefill-0"].engine._images
+    gate.clear()
+    body = {"messages": asking(url_part(file_of(picture(14)))), "n": 5, "max_tokens": 2}
+    with ThreadPoolExecutor() as threads:
+        reply = threads.submit(served.http, "/v1/chat/completions", body)
+        eventually(lambda: len(encoding._tasks) == 5)
+        copies = len(encoding._waiting)
+        gate.set()
+    assert (reply.result()[0], copies) == (200, 1)
+    assert len(tiles) == idefics.inputs(picture(14))["pixel_values"].shape[1]
 
 
 def test_smolvlm_describes_a_photograph_as_transformers_does(tmp_path):

@@ -75,7 +75,9 @@ class EndReason(IntEnum):
     PREEMPTED = 3
     TRANSFER_FAILED = 4
     REJECTED = 5
-    """Its grammar or one of its images failed, as it would on any worker."""
+    """Its grammar failed, as it would on any worker."""
+    FAILED = 6
+    """By the worker's own fault."""
 
 
 @dataclass(frozen=True)

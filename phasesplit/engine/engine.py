@@ -52,7 +52,7 @@ class Engine:
         self.count_threads = count_threads
         self._guides = Guides(vocabulary, self._reject, self._wake)
         self._images = vision and ImageEncoding(
-            vision, executor.runtime, count_threads, self._reject, self._wake
+            vision, executor.runtime, count_threads, self._fail, self._wake
         )
         self._transfers: dict[asyncio.Task[None], Sequence] = {}
         self._thread = ThreadPoolExecutor(1, "engine")
@@ -77,7 +77,7 @@ class Engine:
 
     def receive_images(self, images: Images) -> None:
         if self._images and (sequence := self.scheduler.sequences.get(images.attempt_id)):
-            self._images.add(sequence, images.files)
+            self._images.add(sequence, list(images.files))
 
     def cancel(self, attempt_id: int) -> None:
         if sequence := self.scheduler.sequences.get(attempt_id):
@@ -176,6 +176,9 @@ class Engine:
 
     def _reject(self, sequence: Sequence, detail: str) -> None:
         self._stop(sequence, EndReason.REJECTED, detail)
+
+    def _fail(self, sequence: Sequence, detail: str) -> None:
+        self._stop(sequence, EndReason.FAILED, detail)
 
     def _stop(self, sequence: Sequence, reason: EndReason, detail: str = "") -> None:
         self.scheduler.end(sequence, reason, detail)

@@ -3,18 +3,26 @@
 import asyncio
 import logging
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from weakref import WeakValueDictionary
 
 import torch
 
 from phasesplit.core.errors import first_line
-from phasesplit.core.images import Tile, digest_of
+from phasesplit.core.images import Tile
 from phasesplit.engine.runtime import Runtime
 from phasesplit.engine.sequence import Sequence
 from phasesplit.model.vision import KEPT_BYTES, MAX_TILES_AT_ONCE, VisionEncoder
 
 _log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Image:
+    digest: bytes
+    file: bytes
 
 
 class ImageEncoding:
@@ -23,35 +31,41 @@ class ImageEncoding:
         encoder: VisionEncoder,
         runtime: Runtime,
         count_threads: Callable[[], int],
-        reject: Callable[[Sequence, str], None],
+        fail: Callable[[Sequence, str], None],
         wake: Callable[[], None],
     ) -> None:
         self._encoder = encoder
         self._runtime = runtime
         self._count_threads = count_threads
-        self._reject = reject
+        self._fail = fail
         self._wake = wake
         self._tasks: dict[Sequence, asyncio.Task[None]] = {}
+        self._waiting: WeakValueDictionary[bytes, _Image] = WeakValueDictionary()
+        """The choices of one request each bring the files, and one copy is kept."""
         self._threads = ThreadPoolExecutor(MAX_TILES_AT_ONCE, "vision")
         self._turn = asyncio.Lock()
         """Taken for one image at a time, so that a request with many lets others in between."""
         self._recent: OrderedDict[tuple[bytes, bytes, int], torch.Tensor] = OrderedDict()
         """A second question about a picture seldom finds the KV of its last tile whole."""
 
-    def add(self, sequence: Sequence, files: Iterable[bytes]) -> None:
+    def add(self, sequence: Sequence, files: list[bytes]) -> None:
         if sequence not in self._tasks:  # The router may have had to send them twice.
-            self._tasks[sequence] = asyncio.create_task(self._encode_all(sequence, files))
+            digests = [tile.digest for tile in sequence.job.tiles if tile.number == 0]
+            images = [
+                self._waiting.setdefault(digest, _Image(digest, file))
+                for digest, file in zip(digests, files, strict=True)
+            ]
+            self._tasks[sequence] = asyncio.create_task(self._encode_all(sequence, images))
 
-    async def _encode_all(self, sequence: Sequence, files: Iterable[bytes]) -> None:
+    async def _encode_all(self, sequence: Sequence, images: list[_Image]) -> None:
         try:
-            for file in files:
-                digest = await asyncio.to_thread(digest_of, file)
-                if self._lacking(sequence, digest):
+            for image in images:
+                if self._lacking(sequence, image.digest):
                     async with self._turn:
-                        await self._encode(sequence, digest, file)
+                        await self._encode(sequence, image.digest, image.file)
         except Exception as error:  # transformers and torch raise many kinds.
             _log.exception("Encoding an image failed")
-            self._reject(sequence, f"An image could not be encoded: {first_line(error)}")
+            self._fail(sequence, f"The worker could not encode an image: {first_line(error)}")
         finally:
             del self._tasks[sequence]
 

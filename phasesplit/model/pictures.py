@@ -2,6 +2,8 @@
 
 import io
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
@@ -9,30 +11,51 @@ from phasesplit.core.errors import InvalidRequest, first_line
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 MAX_PIXELS = 64_000_000
+MAX_SIDE_PIXELS = 32_768
+"""Resizing takes memory by the longest side, however thin the image is."""
 
 # Our own limit is lower, and refuses before anything is decoded.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
-def open_picture(file: bytes, name: str = "The image") -> Image.Image:
+def stored_size(file: bytes, name: str) -> tuple[int, int]:
+    """From the header alone."""
+    with _opened(file, name) as image:
+        return image.size
+
+
+def upright_size(file: bytes, name: str) -> tuple[int, int]:
+    """This decodes it, to find any damage."""
+    with _opened(file, name) as image:
+        ImageOps.exif_transpose(image, in_place=True)
+        return image.size
+
+
+def open_picture(file: bytes) -> Image.Image:
     """Return its first frame, upright and in RGB, with white behind what is transparent."""
-    try:
-        image: Image.Image = Image.open(io.BytesIO(file), formats=FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            raise InvalidRequest(
-                f"{name} has {image.width} x {image.height} pixels. The limit is {MAX_PIXELS:,}."
-            )
+    with _opened(file, "The image") as image:
         ImageOps.exif_transpose(image, in_place=True)
         if image.mode == "I;16":  # Converting would turn all but the darkest greys white.
             image = image.point(lambda level: level / 256)
         if not image.has_transparency_data:
             return image.convert("RGB")
-        white = Image.new("RGBA", image.size, "white")
-        return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
-    except InvalidRequest:
+        white, image = Image.new("RGB", image.size, "white"), image.convert("RGBA")
+        white.paste(image, mask=image)
+        return white
+
+
+@contextmanager
+def _opened(file: bytes, name: str) -> Iterator[Image.Image]:
+    limits = f"The limits are {MAX_PIXELS:,} in all and {MAX_SIDE_PIXELS:,} on a side."
+    try:
+        image = Image.open(io.BytesIO(file), formats=FORMATS)
+        if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE_PIXELS:
+            raise InvalidRequest(f"{name} has {image.width} x {image.height} pixels. {limits}")
+        yield image
+    except (InvalidRequest, MemoryError):
         raise
     except Image.DecompressionBombError:
-        raise InvalidRequest(f"{name} has over twice the limit of {MAX_PIXELS:,} pixels.") from None
+        raise InvalidRequest(f"{name} has far too many pixels. {limits}") from None
     except UnidentifiedImageError:
         raise InvalidRequest(f"{name} is damaged, or is none of {', '.join(FORMATS)}.") from None
     except Exception as error:  # Each of Pillow's decoders has its own.

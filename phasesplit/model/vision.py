@@ -15,7 +15,7 @@ MAX_TILES_AT_ONCE = 8
 KEPT_BYTES = 64 << 20
 """Of recent tiles' embeddings."""
 _WORKING_BYTES = 512 << 20
-_TENSORS = ("embeddings.", "encoder.", "post_layernorm.", "connector.", "multi_modal_projector.")
+_PROJECTORS = {"gemma3": "multi_modal_projector", "idefics3": "connector"}
 
 
 class VisionEncoder:
@@ -30,7 +30,7 @@ class VisionEncoder:
         self.needed_bytes = config.parameters * dtype.itemsize + _WORKING_BYTES + KEPT_BYTES
         self._folder, self._kind, self._weights = folder, config.kind, weights
         self._device, self._dtype = device, dtype
-        weights.skim(_TENSORS)
+        weights.skim(("embeddings.", "encoder.", "post_layernorm.", f"{_PROJECTORS[config.kind]}."))
 
     def cut(self, file: bytes, tiles: int) -> torch.Tensor:
         """Return [tiles, channels, height, width]. The first call loads the encoder."""
@@ -64,15 +64,15 @@ class VisionEncoder:
         if self._kind == "gemma3":
             from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
 
-            projector = {"multi_modal_projector": Gemma3MultiModalProjector(config)}
+            projector = Gemma3MultiModalProjector(config)
         else:
             from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector
 
-            projector = {"connector": Idefics3Connector(config)}
+            projector = Idefics3Connector(config)
         # Not `dtype=`, which changes torch's default for every thread while it runs.
         config.vision_config.dtype = None
         tower = AutoModel.from_config(config.vision_config)
-        modules = torch.nn.ModuleDict({"vision_tower": tower, **projector}).requires_grad_(False)
-        for name, parameter in modules.named_parameters():
+        modules = torch.nn.ModuleDict({"vision_tower": tower, _PROJECTORS[self._kind]: projector})
+        for name, parameter in modules.requires_grad_(False).named_parameters():
             parameter.copy_(self._weights.read(bare_name(name), *parameter.shape))
         return modules.to(self._device, self._dtype).eval()

@@ -56,8 +56,12 @@ class FileWeights:
         return tensor
 
     def skim(self, prefixes: tuple[str, ...]) -> None:
-        for name in sorted(self._places):
-            if name.startswith(prefixes):
+        for prefix in prefixes:
+            if not (names := sorted(name for name in self._places if name.startswith(prefix))):
+                raise StartupError(
+                    f"The weights lack {prefix}*. Check that they match config.json."
+                )
+            for name in names:
                 self._load(name)
 
     def digest(self) -> str:

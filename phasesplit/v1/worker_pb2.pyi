@@ -478,6 +478,7 @@ class Ended(google.protobuf.message.Message):
         PREEMPTED: Ended._Reason.ValueType  # 3
         TRANSFER_FAILED: Ended._Reason.ValueType  # 4
         REJECTED: Ended._Reason.ValueType  # 5
+        FAILED: Ended._Reason.ValueType  # 6
 
     class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper): ...
     FINISHED: Ended.Reason.ValueType  # 0
@@ -486,6 +487,7 @@ class Ended(google.protobuf.message.Message):
     PREEMPTED: Ended.Reason.ValueType  # 3
     TRANSFER_FAILED: Ended.Reason.ValueType  # 4
     REJECTED: Ended.Reason.ValueType  # 5
+    FAILED: Ended.Reason.ValueType  # 6
 
     REASON_FIELD_NUMBER: builtins.int
     DETAIL_FIELD_NUMBER: builtins.int

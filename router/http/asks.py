@@ -85,6 +85,8 @@ def _turn(message: bodies.Message) -> dict[str, Any]:
     content = message.content
     if message.function_call:
         raise InvalidRequest("function_call is not supported. Use tool_calls.")
+    if message.tool_calls and message.role != "assistant":
+        raise InvalidRequest("Only an assistant's message may have tool_calls.")
     if content is None and message.role != "assistant":
         raise InvalidRequest("Only an assistant's message may have no content.")
     turn = message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)

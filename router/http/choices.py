@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import string
 from collections.abc import AsyncIterator, Iterable
 from typing import Any, Protocol
 
@@ -107,7 +108,7 @@ class ChatChoice:
                 continue
             call: Part = {"index": found.index, "function": {"arguments": found.text}}
             if found.name:
-                call |= {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
+                call |= {"id": _call_id(), "type": "function"}
                 call["function"]["name"] = found.name
             delta.setdefault("tool_calls", []).append(call)
         return delta
@@ -193,3 +194,8 @@ class CompletionChoice:
                     column.append(value)
                 self._offset += self._spelling.characters_in(token_id)
         return {"text": text, "logprobs": logprobs, "finish_reason": reason}
+
+
+def _call_id() -> str:
+    """Mistral's chat template takes back only ids of nine letters and digits."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
