@@ -13,7 +13,7 @@ from phasesplit_app.cli.loadtest import OBJECTIVE_MISSED
 from phasesplit_app.planner.search import first_where
 
 _ENGINE = ("--device", "cpu", "--threads", "1")
-_AIMS = ("--ttft", "3", "--token-gap", "0.15")
+_AIMS = ("--ttft", "3", "--token-gap", "0.4")
 _SCALES = {"coding": ("0.0625", "0.5"), "conversation": ("0.125", "0.25")}
 _RATE_STEP, _MOST_STEPS = 1.05, 14
 
@@ -33,6 +33,13 @@ def _measured_goodput(address: str, workload: Sequence[str], guess: float) -> fl
     return guess * _RATE_STEP**steps if abs(steps) < _MOST_STEPS else float("nan")
 
 
+def _profile(model: str, path: Path) -> None:
+    """Two at once, since the workers will share the machine's caches and memory."""
+    command = [*COMMAND, "profile", model, *_ENGINE, "--context-tokens", "1024", "--output"]
+    with subprocess.Popen([*command, path.with_suffix(".other")]):
+        subprocess.run([*command, path], check=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True)
@@ -42,18 +49,17 @@ def main() -> None:
     worker = ("worker", model, *_ENGINE)
     with tempfile.TemporaryDirectory() as scratch, running(*worker) as one, running(*worker) as two:
         profile = Path(scratch, "profile.json")
-        timed = ("profile", model, *_ENGINE, "--context-tokens", "2048", "--output", profile)
         pools = {
             "best": ("--prefill", one.grpc, "--decode", two.grpc),
             "unsplit": ("--mixed", f"{one.grpc},{two.grpc}"),
         }
         for preset, (prompt_scale, output_scale) in _SCALES.items():
-            subprocess.run([*COMMAND, *timed], check=True)  # Afresh, as the machine drifts.
             workload = ("--preset", preset, "--requests", arguments.requests)
             workload += ("--prompt-scale", prompt_scale, "--output-scale", output_scale)
             asked = ("plan", "--profile", profile, "--machines", "2", *workload, *_AIMS)
-            plan = json.loads(subprocess.check_output([*COMMAND, *asked, "--json", "-"]))
             for name, flags in pools.items():
+                _profile(model, profile)  # Afresh, as the machine drifts.
+                plan = json.loads(subprocess.check_output([*COMMAND, *asked, "--json", "-"]))
                 with running("router", model, *flags, *_AIMS, "--no-log-requests") as router:
                     measured = _measured_goodput(router.grpc, workload, rate := plan[name]["rate"])
                 figures = (f"{each:.2f}" for each in (rate, measured, rate / measured))

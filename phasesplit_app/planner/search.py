@@ -138,15 +138,21 @@ class Search:
                 outcomes = threads.map(partial(split, near=found[peak]), order, 1)
                 found |= zip(order, outcomes, strict=True)
                 peak = max(sorted(found), key=lambda index: rank(found[index]))
-            freed = split(peak, found[peak], free_link=True)
+            freed = best = found[peak]
+            if self._waits_for_link(best):  # Otherwise any gain would be luck.
+                freed = split(peak, best, free_link=True)
             others = unsplits.get()
         return Answer(
-            found[peak],
+            best,
             max((each for each in others if each.layout.chunked), key=rank),
             max((each for each in others if not each.layout.chunked), key=rank),
             [found[index] for index in sorted(found)],
-            merit(freed) > merit(found[peak]) * _LINK_GAIN,
+            merit(freed) > merit(best) * _LINK_GAIN,
         )
+
+    def _waits_for_link(self, outcome: Outcome) -> bool:
+        step_s = self._scenario.hardware[1].timings.streams_s(1, 0)
+        return (outcome.miss or outcome.trial).mean_link_wait_s > step_s * (_LINK_GAIN - 1)
 
     def _goodput(self, layout: Layout, guess: float | None) -> Outcome:
         machines = sum(layout[:3])

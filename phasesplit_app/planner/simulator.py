@@ -70,6 +70,8 @@ class TimedCluster:
         self.role_history: list[int] = []
         """The size of the prefill pool at each tick."""
         self.steps = self.most_streams = 0
+        self.link_wait_s = 0.0
+        """How long, in all, first tokens were ahead of their KV."""
         self._scope = scope_of(b"", "") if prefix_cache else b""
         for name, worker in self.workers.items():
             sizes = (worker.scheduler.pool.total_blocks, MAX_SEQUENCES, worker.scheduler.pace)
@@ -165,7 +167,8 @@ class _Worker:
                 receiver._receiving_until_s = max(receiver._receiving_until_s, from_s) + receiving_s
                 fetch.done_s = max(self._sending_until_s, receiver._receiving_until_s)
             if source.first_sampled:
-                done_s = max(fetch.done_s, self._clock.now_s + 3 * MESSAGE_S)
+                done_s = max(fetch.done_s, soonest_s := self._clock.now_s + 3 * MESSAGE_S)
+                self._cluster.link_wait_s += done_s - soonest_s
                 self._clock.at(done_s, fetch.receiver._receive, self._fetches.pop(attempt_id))
 
     def _receive(self, fetch: _Fetch) -> None:

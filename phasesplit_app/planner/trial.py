@@ -48,6 +48,7 @@ class Trial:
     steps: int
     most_streams: int
     mean_prefill_workers: float
+    mean_link_wait_s: float
 
     @property
     def met(self) -> bool:
@@ -130,6 +131,7 @@ class Scenario:
             cluster.steps,
             cluster.most_streams,
             sum(cluster.role_history) / len(cluster.role_history),
+            cluster.link_wait_s / len(records),
         )
 
 
