@@ -12,7 +12,7 @@ from benchmarks.tables import table
 from phasesplit_app.cli.loadtest import OBJECTIVE_MISSED
 from phasesplit_app.planner.search import first_where
 
-_ENGINE = ("--device", "cpu", "--threads", "1")
+_ENGINE = ("--device", "cpu", "--threads", "1", "--kv-cache-tokens", "65536")
 _AIMS = ("--ttft", "3", "--token-gap", "0.4")
 _SCALES = {"coding": ("0.0625", "0.5"), "conversation": ("0.125", "0.25")}
 _RATE_STEP, _MOST_STEPS = 1.05, 14
@@ -44,6 +44,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True)
     parser.add_argument("--requests", default="100")
+    parser.add_argument("--presets", nargs="+", choices=_SCALES, default=list(_SCALES))
     arguments = parser.parse_args()
     model, rows = arguments.model, [["Goodput, requests/s", "Simulated", "Measured", "Ratio"]]
     worker = ("worker", model, *_ENGINE)
@@ -53,7 +54,8 @@ def main() -> None:
             "best": ("--prefill", one.grpc, "--decode", two.grpc),
             "unsplit": ("--mixed", f"{one.grpc},{two.grpc}"),
         }
-        for preset, (prompt_scale, output_scale) in _SCALES.items():
+        for preset in arguments.presets:
+            prompt_scale, output_scale = _SCALES[preset]
             workload = ("--preset", preset, "--requests", arguments.requests)
             workload += ("--prompt-scale", prompt_scale, "--output-scale", output_scale)
             asked = ("plan", "--profile", profile, "--machines", "2", *workload, *_AIMS)
