@@ -19,7 +19,7 @@ from phasesplit.v1.worker_pb2 import Report, WorkerMessage
 _WORD_IDS = range(1000, 1064)
 
 
-class _FakeWorker:
+class _FakeWorker(worker_pb2_grpc.WorkerServicer):
     def __init__(self, model: str, step_s: float) -> None:
         fingerprint = read_config(source.locate(model)).fingerprint()
         sizes = {"total_blocks": 10**6, "max_sequences": 10**4, "max_model_len": 8192}

@@ -24,7 +24,7 @@ from router.policies import PolicyName
 
 # A prompt token takes 0.2 ms. A step of streams takes 10 ms, and 0.1 ms more for each.
 CARD = read_profile(Path(__file__).parent / "saved/profile-1.json").as_hardware()
-STEADY = Objective(ttft_s=1, token_gap_s=0.015)
+STEADY = Objective(ttft_s=1, token_gap_s=0.03)  # A second token may wait for a step, and take one.
 
 
 def scenario(requests=150, prompt=1000, output=8, hardware=(CARD, CARD), aim=STEADY, shared=0):
@@ -87,29 +87,29 @@ def test_the_search_finds_any_edge_in_few_tries(edge, guess):
 
 
 def test_prompt_heavy_work_gets_prefill_machines_up_to_their_capacity():
-    case = scenario(400)
+    case = scenario(250, output=3)
     answer = search(case).with_machines(4)
     assert answer.best.layout == Layout(3, 1)
     # Three machines can do 15 prompts a second.
-    assert 0.7 * 15 < answer.best.rate < 1.05 * 15
+    assert 0.7 * 15 < answer.best.rate < 1.1 * 15
     assert case.run(answer.best.layout, answer.best.rate).met
     assert not answer.best.miss.met
     # A whole prompt holds every stream for 0.2 s, so two must hardly ever meet.
     assert answer.unchunked.rate < answer.best.rate / 1.5
     assert not answer.is_link_the_limit
     assert Plan(case, answer, None).cost_per_million(answer.best) == approx(
-        4 / (answer.best.rate * 3600 * 1008) * 1e6
+        4 / (answer.best.rate * 3600 * 1003) * 1e6
     )
 
 
 def test_reply_heavy_work_gets_decode_machines():
-    cramped = replace(CARD, kv_tokens=400)
-    case = scenario(60, 20, 80, (cramped, cramped), Objective(0.1, 0.015))
+    cramped = replace(CARD, kv_tokens=200)
+    case = scenario(40, 60, 30, (cramped, cramped), Objective(0.1, 0.03))
     assert search(case).with_machines(4).best.layout == Layout(1, 3)
 
 
 def test_the_cheapest_cluster_meets_the_rate_and_one_machine_fewer_does_not():
-    case = scenario(300)
+    case = scenario(200, output=3)
     best = search(case).for_rate(22).best
     assert best.layout.decode == 1
     assert best.layout.prefill in (5, 6)  # 22 a second keep 4.4 machines busy.

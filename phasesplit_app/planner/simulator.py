@@ -72,6 +72,7 @@ class TimedCluster:
         self.steps = self.most_streams = 0
         self.link_wait_s = 0.0
         """How long, in all, first tokens were ahead of their KV."""
+        self._is_ticking = False
         self._scope = scope_of(b"", "") if prefix_cache else b""
         for name, worker in self.workers.items():
             sizes = (worker.scheduler.pool.total_blocks, MAX_SEQUENCES, worker.scheduler.pace)
@@ -80,28 +81,27 @@ class TimedCluster:
 
     def run(self, arrivals: Iterable[Arrival]) -> list[Reply]:
         """The arrivals are in order of time, and are read one at a time."""
-        has_more = True
 
         def arrive() -> Iterator[float]:
-            nonlocal has_more
             for time_s, prompt_ids, max_tokens, tenant in arrivals:
                 yield max(0, time_s - self.clock.now_s)
                 self.replies.append(self._submit(prompt_ids, max_tokens, tenant))
-            has_more = False
-
-        def tick() -> Iterator[float]:
-            dispatcher = self.dispatcher
-            while has_more or dispatcher.queue or dispatcher.active:
-                yield _TICK_S
-                dispatcher.tick()
-                self.role_history.append(len(dispatcher.ledger.prefill_pool))
-                is_idle = self.clock.is_empty and not has_more
-                assert not (is_idle and dispatcher.active), "a request makes no progress"
+                if not self._is_ticking:
+                    self.clock.run_process(self._tick())
 
         self.clock.run_process(arrive())
-        self.clock.run_process(tick())
         self.clock.run_until(math.inf)
         return self.replies
+
+    def _tick(self) -> Iterator[float]:
+        """Only while there is work, so that a low rate takes no longer to simulate."""
+        dispatcher, self._is_ticking = self.dispatcher, True
+        while dispatcher.queue or dispatcher.active:
+            yield _TICK_S
+            dispatcher.tick()
+            self.role_history.append(len(dispatcher.ledger.prefill_pool))
+            assert not (self.clock.is_empty and dispatcher.active), "a request makes no progress"
+        self._is_ticking = False
 
     def _submit(self, prompt_ids: list[int], max_tokens: int, tenant: bytes) -> Reply:
         reply = Reply(self.clock.now_s)
