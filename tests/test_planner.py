@@ -171,3 +171,32 @@ def test_a_sample_spans_the_trace_unless_that_would_break_up_prefixes():
         10,
     )
     assert Workload("", items).sampled(40).items == items
+
+
+@pytest.mark.parametrize("aim", [Objective(ttft_s=1000), Objective(token_gap_s=0.05)])
+def test_a_loose_objective_is_still_bound_by_capacity(aim):
+    answer = search(scenario(200, output=3, aim=aim)).with_machines(2)
+    # One machine can do 5 prompts a second.
+    assert answer.best.rate == approx(5, rel=0.15)
+    assert answer.best.miss.tightest.name == "Growth of the queue"
+
+
+def test_whole_prompts_are_recommended_where_they_do_best():
+    # A step costs 0.1 s whatever its size, so chunks only lose.
+    flat = Timings([Sample(100, 0, 0.1), Sample(4000, 0, 0.1)], [Sample(1, 0, 0.1)] * 2)
+    kind = replace(CARD, timings=flat, step_tokens=100)
+    case = scenario(40, output=2, hardware=(kind, kind), aim=Objective(ttft_s=0.5))
+    plan = Plan(case, search(case).with_machines(2), None)
+    assert plan.answer.best.rate == plan.answer.unsplit.rate == 0
+    assert plan.serve_command.endswith(
+        "--mixed 2 --policy static --dtype bfloat16 --step-tokens 1256"
+    )
+
+
+def test_flags_that_the_pools_share_are_kept_and_the_others_named():
+    other = replace(CARD, engine_flags=CARD.engine_flags | {"--threads": "4"})
+    case = scenario(20, hardware=(CARD, other))
+    split, missed = (Outcome(Layout(1, 1), case.run(Layout(1, 1), r), None, 2) for r in (1, 99))
+    plan = Plan(case, Answer(split, missed, missed, [split], False), 1)
+    assert plan.serve_command.endswith("--decode 1 --policy static --dtype bfloat16")
+    assert "The profiles differ in --threads," in " ".join(plan.warnings())

@@ -47,8 +47,8 @@ def read_fleet(
         changes: dict[str, Any] = {"price_per_hour": price, "link_bytes_per_s": link_bytes_per_s}
         changes |= {"kv_tokens": kv_cache_tokens, "kv_token_bytes": kv_token_bytes}
         if kv_cache_tokens:
-            flag = ("--kv-cache-tokens", str(kv_cache_tokens))
-            changes["serve_arguments"] = kind.serve_arguments + flag
+            flag = {"--kv-cache-tokens": str(kv_cache_tokens)}
+            changes["engine_flags"] = kind.engine_flags | flag
         kind = replace(kind, **{name: value for name, value in changes.items() if value})
         if not (kind.kv_tokens and kind.kv_token_bytes):
             raise BadParameter(
@@ -60,7 +60,7 @@ def read_fleet(
     prefill = decode = given(_read(profile, model, hardware, tensor_parallel), machine_price)
     if decode_profile or decode_hardware:
         kind = _read(decode_profile or profile, prefill.model, decode_hardware, tensor_parallel)
-        decode = given(kind, decode_machine_price)
+        decode = given(kind, decode_machine_price or machine_price)
     elif decode_machine_price:
         decode = given(prefill, decode_machine_price)
     reference = prefill

@@ -1,7 +1,7 @@
 """One kind of machine, as the planner knows it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from phasesplit_app.planner.simulator import Machine
 from phasesplit_app.planner.timings import Timings
@@ -24,7 +24,8 @@ class Hardware:
     price_per_hour: float
     tensor_parallel: int = 1
     max_model_len: float = math.inf
-    serve_arguments: tuple[str, ...] = ("MODEL",)
+    serve_model: str = "MODEL"
+    engine_flags: dict[str, str] = field(default_factory=dict)
 
     def machine(self, step_tokens: int, free_link: bool) -> Machine:
         link_token_s = 0 if free_link else self.kv_token_bytes / self.link_bytes_per_s

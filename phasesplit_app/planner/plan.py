@@ -11,7 +11,7 @@ from pydantic_core import to_json
 from phasesplit.core.errors import InvalidRequest
 from phasesplit_app.loadtest.arrivals import Arrivals
 from phasesplit_app.planner.search import RATE_STEP, Answer, Outcome
-from phasesplit_app.planner.trial import Scenario
+from phasesplit_app.planner.trial import Layout, Scenario
 from router.policies import PolicyName
 
 FORMAT_VERSION = 1
@@ -41,16 +41,23 @@ class Plan:
     answer: Answer
     asked_rate: float | None
 
+    def _beats(self, one: Outcome, other: Outcome) -> bool:
+        if self.asked_rate:
+            return one.rate / one.price_per_hour > other.rate / other.price_per_hour
+        return one.rate > other.rate * RATE_STEP * 1.01  # One step may be luck.
+
+    @property
+    def best_unsplit(self) -> Outcome:
+        chunked, whole = self.answer.unsplit, self.answer.unchunked
+        return whole if self._beats(whole, chunked) else chunked
+
     @property
     def splitting_pays(self) -> bool:
-        best, unsplit = self.answer.best, self.answer.unsplit
-        if self.asked_rate:
-            return best.rate / best.price_per_hour > unsplit.rate / unsplit.price_per_hour
-        return best.rate > unsplit.rate * RATE_STEP * 1.01  # One step may be luck.
+        return self._beats(self.answer.best, self.best_unsplit)
 
     @property
     def recommended(self) -> Outcome | None:
-        choice = self.answer.best if self.splitting_pays else self.answer.unsplit
+        choice = self.answer.best if self.splitting_pays else self.best_unsplit
         return choice if choice.rate else None
 
     @property
@@ -62,18 +69,23 @@ class Plan:
         if self.recommended is None or self.tensor_parallel > 1:
             return None
         scenario, layout = self.scenario, self.recommended.layout
-        first, *others = (kind.serve_arguments for _, _, kind in scenario.pools(layout))
-        # `serve` gives one set of flags to every worker.
-        model, *engine_flags = first if all(each == first for each in others) else first[:1]
-        flags = {"--prefill": layout.prefill, "--decode": layout.decode}
+        flags: dict[str, object] = {"--prefill": layout.prefill, "--decode": layout.decode}
         flags |= {"--mixed": layout.mixed} if layout.mixed else {}
-        words = ["phasesplit", "serve", model, *(str(w) for pair in flags.items() for w in pair)]
         if (policy := scenario.policy_for(layout)) is not PolicyName.ADAPTIVE:
-            words += ["--policy", policy]
+            flags["--policy"] = policy
         else:
-            for flag, time_s in zip(("--ttft", "--token-gap"), scenario.aims, strict=True):
-                words += [flag, f"{time_s:g}"] if time_s else []
-        return shlex.join([*words, *engine_flags])
+            aims = zip(("--ttft", "--token-gap"), scenario.aims, strict=True)
+            flags |= {flag: f"{time_s:g}" for flag, time_s in aims if time_s}
+        kind, unlike = scenario.pools(layout)[0][2], self._unlike_flags(layout)
+        flags |= {flag: value for flag, value in kind.engine_flags.items() if flag not in unlike}
+        if not layout.chunked:
+            flags["--step-tokens"] = scenario.step_tokens(layout, kind)
+        words = (str(word) for pair in flags.items() for word in pair)
+        return shlex.join(["phasesplit", "serve", kind.serve_model, *words])
+
+    def _unlike_flags(self, layout: Layout) -> list[str]:
+        kinds = [kind.engine_flags.items() for _, _, kind in self.scenario.pools(layout)]
+        return sorted({flag for flag, _ in kinds[0] ^ kinds[-1]})
 
     @property
     def node_counts(self) -> dict[str, int] | None:
@@ -121,6 +133,13 @@ class Plan:
                 "too briefly for queues to settle, so the plan is optimistic. "
                 f"Try --requests {wanted}."
             )
+        if shown.rate and not (shown.miss or self.asked_rate):
+            yield "The objective held at every rate that was tried, so no limit was found."
+        if self.serve_command and (unlike := self._unlike_flags(shown.layout)):
+            yield (
+                f"The profiles differ in {', '.join(unlike)}, which the command leaves out, since "
+                "`serve` gives every worker the same flags. `phasesplit worker` takes its own."
+            )
         if (share := self.router_share(shown)) > _BUSY_ROUTER_SHARE:
             yield (
                 f"A single router would need about {share:.1f} cores, and can use one. The "
@@ -133,7 +152,8 @@ class Plan:
 
     def as_json(self) -> bytes:
         scenario, answer, workload = self.scenario, self.answer, self.scenario.workload
-        hidden = ("timings", "serve_arguments", "max_model_len")
+        aim = scenario.objective
+        hidden = ("timings", "serve_model", "engine_flags", "max_model_len")
         prefill, decode = (
             {name: value for name, value in vars(kind).items() if name not in hidden}
             for kind in scenario.hardware
@@ -144,6 +164,7 @@ class Plan:
             "best": self._describe(answer.best),
             "unsplit": self._describe(answer.unsplit),
             "unsplit_unchunked": self._describe(answer.unchunked),
+            "recommended": self.recommended and self._describe(self.recommended),
             "splitting_pays": self.splitting_pays,
             "link_is_the_limit": answer.is_link_the_limit,
             "serve_command": self.serve_command,
@@ -151,6 +172,8 @@ class Plan:
             "warnings": list(self.warnings()),
             "splits": list(map(self._describe, answer.splits)),
             "asked_rate": self.asked_rate,
+            "objective": {"ttft_s": aim.ttft_s, "token_gap_s": aim.token_gap_s}
+            | {"splitwise": bool(aim.idle)},
             "workload": {"name": workload.name, "requests": len(workload.items)}
             | {"arrivals": scenario.pattern.name, "seed": workload.seed},
             "hardware": {"prefill": prefill, "decode": decode},

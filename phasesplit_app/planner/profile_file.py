@@ -27,7 +27,7 @@ class Profile:
     hardware: str
     on_gpu: bool
     engine_flags: list[str]
-    """Those that make `serve`'s workers like the one that was measured."""
+    """Names and values in turn, that make `serve`'s workers like the one that was measured."""
     context_tokens: Count
     """The longest that was measured."""
     max_model_len: Count
@@ -53,7 +53,8 @@ class Profile:
             _GPU_LINK_BYTES_PER_S if self.on_gpu else _CPU_LINK_BYTES_PER_S,
             price_per_hour=1,
             max_model_len=self.max_model_len,
-            serve_arguments=(self.model, *self.engine_flags),
+            serve_model=self.model,
+            engine_flags=dict(zip(self.engine_flags[::2], self.engine_flags[1::2], strict=False)),
         )
 
 
@@ -69,7 +70,7 @@ def read_profile(path: Path) -> Profile:
     if "format_version" not in saved or "prompt_steps" not in saved:
         raise FileError(path, None, "it is not from `phasesplit profile`, nor a CSV of timings.")
     if (version := saved["format_version"]) != FORMAT_VERSION:
-        problem = f"its format_version is {str(version)[:20]}, and this release reads 1. Upgrade."
+        problem = f"its format_version is {repr(version)[:20]}, and this release reads 1. Upgrade."
         raise FileError(path, None, problem)
     try:
         return TypeAdapter(Profile).validate_python(saved)

@@ -14,8 +14,8 @@ from router.policies import PolicyName
 
 MAX_MACHINES = 2000
 RATE_STEP = 1.03
-_SEARCH_RANGE = 32
-"""How many times smaller a rate, or larger a cluster, may be than arithmetic suggests."""
+_RATE_RANGE, _SIZE_RANGE = 1000, 8
+"""How many times a rate or a cluster may differ from what arithmetic suggests."""
 _SPREAD = (0.25, 0.5, 0.75)
 _SPLIT_PRECISION = 0.02
 _LINK_GAIN = 1.1
@@ -96,7 +96,7 @@ class Search:
                 f"--rate {rate:g} needs about {prefill + decode:,.0f} machines. "
                 f"The limit is {MAX_MACHINES:,}."
             )
-        most = min(MAX_MACHINES, math.ceil(_SEARCH_RANGE / 4 * (1 + prefill + decode)))
+        most = min(MAX_MACHINES, math.ceil(_SIZE_RANGE * (1 + prefill + decode)))
 
         def fewest_with(decoders: int, near: Outcome | None, free_link: bool = False) -> Outcome:
             guess = near.layout.prefill if near and near.rate else prefill
@@ -124,8 +124,9 @@ class Search:
     ) -> Answer:
         """Try a spread of the splits from 1 to `most`, and then close in on the best."""
 
-        def rank(outcome: Outcome) -> tuple[float, float]:
-            return merit(outcome), -outcome.trial.strain
+        def rank(outcome: Outcome) -> tuple[float, ...]:
+            price = outcome.price_per_hour if outcome.rate else 0
+            return merit(outcome), -price, -outcome.trial.strain
 
         first = min(max(round(guess), 1), most)
         baselines = [(kind, chunked) for chunked in (True, False) for kind in self._kinds]
@@ -160,7 +161,7 @@ class Search:
         # Rates lie on one grid, so that layouts are compared on the very same arrivals.
         lowest, first, highest = (
             round(math.log(rate, RATE_STEP))
-            for rate in (usual / _SEARCH_RANGE, guess or usual, usual * _SEARCH_RANGE)
+            for rate in (usual / _RATE_RANGE, guess or usual, usual * _RATE_RANGE)
         )
         trials: dict[int, Trial] = {}
 

@@ -58,9 +58,12 @@ def _table(plan: Plan, title: str, outcomes: list[Outcome]) -> Table:
 
 def verdict(plan: Plan) -> list[str]:
     answer = plan.answer
-    best, unsplit = answer.best, answer.unsplit
+    best, unsplit = answer.best, plan.best_unsplit
     if plan.recommended is None:
-        lines = ["No layout that was simulated meets the objective. Loosen it, or change hardware."]
+        lines = [
+            f"No layout that was simulated meets the objective at {best.trial.rate:.3g} requests "
+            "a second. Loosen it, or change hardware."
+        ]
     elif not (best.rate and unsplit.rate):
         lines = [
             "Splitting pays: unsplit serving misses the objective."

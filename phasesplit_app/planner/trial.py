@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from statistics import median_low
+from statistics import median, median_low
 from typing import NamedTuple
 
 import numpy as np
 
+from phasesplit.engine.scheduler import MAX_SEQUENCES
 from phasesplit_app.loadtest.arrivals import Pattern
 from phasesplit_app.loadtest.objective import SPLITWISE_SLOWDOWNS, Check, IdlePoint, Objective
 from phasesplit_app.loadtest.prompts import USUAL_VOCAB_SIZE, Prompts
@@ -20,7 +21,7 @@ from router.fair_queue import MAX_QUEUED
 from router.policies import PolicyName
 
 _IDLE_POINTS = 64
-_NO_LIMIT_TOKENS = 2**31 - 1
+_MOST_QUEUE_GROWTH = 0.05
 
 
 class Layout(NamedTuple):
@@ -103,11 +104,17 @@ class Scenario:
             return PolicyName.ADAPTIVE if layout.chunked else PolicyName.STATIC
         return self.policy
 
+    def step_tokens(self, layout: Layout, kind: Hardware) -> int:
+        """Without chunks, a step has room for the longest prompt beside every stream."""
+        if layout.chunked:
+            return kind.step_tokens
+        longest_tokens = max(item.prompt_tokens for item in self.workload.items)
+        return max(kind.step_tokens, longest_tokens + MAX_SEQUENCES)
+
     def run(self, layout: Layout, rate: float) -> Trial:
         machines: dict[str, Machine] = {}
         for role, count, kind in self.pools(layout):
-            step_tokens = kind.step_tokens if layout.chunked else _NO_LIMIT_TOKENS
-            machine = kind.machine(step_tokens, layout.free_link)
+            machine = kind.machine(self.step_tokens(layout, kind), layout.free_link)
             machines |= {f"{role}-{index}": machine for index in range(count)}
         workload = self.workload
         # Hashing prompts that share nothing would double the time.
@@ -126,13 +133,24 @@ class Scenario:
         refused = [Record(0, 0, 0, failure="overloaded")] * (len(times_s) - len(records))
         return Trial(
             rate,
-            self.objective.checks(Run(rate, None, records + refused)),
+            [*self.objective.checks(Run(rate, None, records + refused)), _keeping_up(records)],
             median_low(record.e2e_s for record in records),
             cluster.steps,
             cluster.most_streams,
             sum(cluster.role_history) / len(cluster.role_history),
             cluster.link_wait_s / len(records),
         )
+
+
+def _keeping_up(records: list[Record]) -> Check:
+    """A loose objective is met by an overloaded cluster too, as long as the test is short."""
+    third = math.ceil(len(records) / 3)
+    (early_s, early_wait_s), (late_s, late_wait_s) = (
+        (median(each.planned_s for each in part), median(each.ttft_s for each in part))
+        for part in (records[:third], records[-third:])
+    )
+    growth = (late_wait_s - early_wait_s) / (late_s - early_s) if late_s > early_s else 0
+    return Check("Growth of the queue", growth, _MOST_QUEUE_GROWTH, "s/s")
 
 
 def _record(reply: Reply) -> Record:
