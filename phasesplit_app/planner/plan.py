@@ -19,8 +19,8 @@ FORMAT_VERSION = 1
 _FAR_OUTSIDE = 2
 _STEADY_REPLIES = 10
 """A test must last this many replies' time for its queues to settle."""
-# A router's CPU time, from `make bench-router`.
-_ROUTER_REQUEST_S, _ROUTER_TOKEN_S, _ROUTER_REPORT_S = 2e-3, 8e-5, 2e-4
+# A router's CPU time among 40 workers, from `make bench-router`.
+_ROUTER_REQUEST_S, _ROUTER_TOKEN_S, _ROUTER_REPORT_S = 5.3e-3, 8.6e-5, 2.3e-4
 _BUSY_ROUTER_SHARE = 0.7
 
 
