@@ -43,7 +43,7 @@ def _profile(model: str, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True)
-    parser.add_argument("--requests", default="100")
+    parser.add_argument("--requests", default="500", help="Enough for queues to settle.")
     parser.add_argument("--presets", nargs="+", choices=_SCALES, default=list(_SCALES))
     arguments = parser.parse_args()
     model, rows = arguments.model, [["Goodput, requests/s", "Simulated", "Measured", "Ratio"]]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from statistics import median, median_low
+from statistics import fmean, median_low
 from typing import NamedTuple
 
 import numpy as np
@@ -146,7 +146,8 @@ def _keeping_up(records: list[Record]) -> Check:
     """A loose objective is met by an overloaded cluster too, as long as the test is short."""
     third = math.ceil(len(records) / 3)
     (early_s, early_wait_s), (late_s, late_wait_s) = (
-        (median(each.planned_s for each in part), median(each.ttft_s for each in part))
+        # Means, as a policy may keep the median short by putting off the longest prompts.
+        (fmean(each.planned_s for each in part), fmean(each.ttft_s for each in part))
         for part in (records[:third], records[-third:])
     )
     growth = (late_wait_s - early_wait_s) / (late_s - early_s) if late_s > early_s else 0
