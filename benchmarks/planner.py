@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from benchmarks.processes import COMMAND, running
 from benchmarks.tables import table
@@ -33,11 +34,14 @@ def _measured_goodput(address: str, workload: Sequence[str], guess: float) -> fl
     return guess * _RATE_STEP**steps if abs(steps) < _MOST_STEPS else float("nan")
 
 
-def _profile(model: str, path: Path) -> None:
-    """Two at once, since the workers will share the machine's caches and memory."""
+def _planned(model: str, workload: Sequence[str]) -> Any:
+    """From a fresh profile. Two run at once, as the workers share the machine's caches."""
     command = [*COMMAND, "profile", model, *_ENGINE, "--context-tokens", "1024", "--output"]
-    with subprocess.Popen([*command, path.with_suffix(".other")]):
-        subprocess.run([*command, path], check=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        with subprocess.Popen([*command, Path(scratch, "other.json")]):
+            subprocess.run([*command, profile := Path(scratch, "profile.json")], check=True)
+        asked = ("plan", "--profile", profile, "--machines", "2", *workload, *_AIMS, "--json", "-")
+        return json.loads(subprocess.check_output([*COMMAND, *asked]))
 
 
 def main() -> None:
@@ -46,10 +50,10 @@ def main() -> None:
     parser.add_argument("--requests", default="500", help="Enough for queues to settle.")
     parser.add_argument("--presets", nargs="+", choices=_SCALES, default=list(_SCALES))
     arguments = parser.parse_args()
-    model, rows = arguments.model, [["Goodput, requests/s", "Simulated", "Measured", "Ratio"]]
+    model = arguments.model
+    rows = [["Goodput, requests/s", "Measured", "Simulated before", "And after", "Ratios"]]
     worker = ("worker", model, *_ENGINE)
-    with tempfile.TemporaryDirectory() as scratch, running(*worker) as one, running(*worker) as two:
-        profile = Path(scratch, "profile.json")
+    with running(*worker) as one, running(*worker) as two:
         pools = {
             "best": ("--prefill", one.grpc, "--decode", two.grpc),
             "unsplit": ("--mixed", f"{one.grpc},{two.grpc}"),
@@ -58,14 +62,15 @@ def main() -> None:
             prompt_scale, output_scale = _SCALES[preset]
             workload = ("--preset", preset, "--requests", arguments.requests)
             workload += ("--prompt-scale", prompt_scale, "--output-scale", output_scale)
-            asked = ("plan", "--profile", profile, "--machines", "2", *workload, *_AIMS)
+            plan = _planned(model, workload)
             for name, flags in pools.items():
-                _profile(model, profile)  # Afresh, as the machine drifts.
-                plan = json.loads(subprocess.check_output([*COMMAND, *asked, "--json", "-"]))
                 with running("router", model, *flags, *_AIMS, "--no-log-requests") as router:
-                    measured = _measured_goodput(router.grpc, workload, rate := plan[name]["rate"])
-                figures = (f"{each:.2f}" for each in (rate, measured, rate / measured))
-                rows.append([f"{preset}, {name.replace('best', 'split')}", *figures])
+                    measured = _measured_goodput(router.grpc, workload, first := plan[name]["rate"])
+                plan = _planned(model, workload)  # To show how far the machine has drifted.
+                rates = (first, plan[name]["rate"])
+                figures = (f"{each:.2f}" for each in (measured, *rates))
+                ratios = ", ".join(f"{each / measured:.2f}" for each in rates)
+                rows.append([f"{preset}, {name.replace('best', 'split')}", *figures, ratios])
     print(table(rows))
 
 

@@ -142,8 +142,8 @@ class Plan:
             )
         if (share := self.router_share(shown)) > _BUSY_ROUTER_SHARE:
             yield (
-                f"A single router would need about {share:.1f} cores, and can use one. The "
-                "simulation does not count that. Run several smaller clusters."
+                f"A single router would need about {share:.1f} cores, and only its tokenizing can "
+                "use a second. The simulation does not count that. Run several smaller clusters."
             )
         if workload.sampled_from and self.scenario.pattern.name == Arrivals.REPLAY:
             yield f"A sample hides bursts. --requests {workload.sampled_from} replays them all."
