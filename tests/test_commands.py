@@ -130,7 +130,7 @@ def test_an_unknown_model_says_what_to_check():
     ("changes", "message"),
     [
         ({"model_type": "bert", "architectures": ["BertModel"]}, "BertModel.*not supported"),
-        ({"num_hidden_layers": 10**9}, "Too little memory"),
+        ({"num_hidden_layers": 4000, "intermediate_size": 10**7}, "Too little memory"),
         ({}, "model.safetensors is truncated"),
     ],
 )

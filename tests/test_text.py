@@ -91,8 +91,8 @@ def test_a_prompt_has_one_bos_whoever_wrote_it(tiny):
     )
     chat = encoder.encode_conversation(Conversation([{"role": "user", "content": "hi"}]), 100)
     expected = reference.apply_chat_template([{"role": "user", "content": "hi"}], return_dict=False)
-    assert chat == expected
-    for ids in (chat, encoder.encode_text("hi", 100), encoder.encode_text("<s>hi", 100)):
+    assert chat.token_ids == expected
+    for ids in (chat.token_ids, encoder.encode_text("hi", 100), encoder.encode_text("<s>hi", 100)):
         assert (ids[0], ids.count(BOS)) == (BOS, 1)
 
 
@@ -101,7 +101,8 @@ def test_a_chat_is_encoded_without_importing_torch():
         import pathlib, sys
         from router.prompts import Conversation, PromptEncoder
         encoder = PromptEncoder(pathlib.Path(sys.argv[1]), None)
-        print(encoder.encode_conversation(Conversation([{"role": "user", "content": "Hi"}]), 99))
+        chat = Conversation([{"role": "user", "content": "Hi"}])
+        print(encoder.encode_conversation(chat, 99).token_ids)
         assert "torch" not in sys.modules
     """
     folder = locate(REAL_MODEL)

@@ -36,7 +36,7 @@ class ModelConfig:
     head_size: int
     norm_eps: float
     rope: Rope
-    local_rope: Rope
+    local_rope: Rope | None
     """For the layers that have a window."""
     windows: tuple[int, ...]
     """How many tokens each layer sees, or 0 for all."""
@@ -134,7 +134,7 @@ def _read(path: Path, family: Family, whole: Settings) -> ModelConfig:
         head_size=size("head_dim", hidden_size // heads),
         norm_eps=float(raw.get("rms_norm_eps", 1e-6)),
         rope=read_rope(raw, max_positions),
-        local_rope=read_rope(raw.get("local_rope", raw), max_positions),
+        local_rope=read_rope(raw["local_rope"], max_positions) if "local_rope" in raw else None,
         windows=tuple(window if kind == LOCAL else 0 for kind in kinds),
         max_positions=max_positions,
         tied_embeddings=bool(raw.get("tie_word_embeddings")),
