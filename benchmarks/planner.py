@@ -47,7 +47,7 @@ def _planned(model: str, workload: Sequence[str]) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True)
-    parser.add_argument("--requests", default="500", help="Enough for queues to settle.")
+    parser.add_argument("--requests", default="500", help="Fewer make the plans more optimistic.")
     parser.add_argument("--presets", nargs="+", choices=_SCALES, default=list(_SCALES))
     arguments = parser.parse_args()
     model = arguments.model

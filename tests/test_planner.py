@@ -91,7 +91,7 @@ def test_prompt_heavy_work_gets_prefill_machines_up_to_their_capacity():
     answer = search(case).with_machines(4)
     assert answer.best.layout == Layout(3, 1)
     # Three machines can do 15 prompts a second.
-    assert 0.7 * 15 < answer.best.rate < 1.1 * 15
+    assert 0.7 * 15 < answer.best.rate < 1.05 * 15
     assert case.run(answer.best.layout, answer.best.rate).met
     assert not answer.best.miss.met
     # A whole prompt holds every stream for 0.2 s, so two must hardly ever meet.

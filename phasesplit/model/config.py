@@ -59,6 +59,9 @@ class ModelConfig:
     vision: VisionConfig | None
     stored_dtype: str
 
+    def rope_of(self, layer: int) -> Rope:
+        return self.local_rope if self.local_rope and self.windows[layer] else self.rope
+
     def fingerprint(self) -> Fingerprint:
         fields = asdict(self)
         del fields["stored_dtype"]

@@ -47,7 +47,7 @@ class Decoder(Generic[Array, Matrix, Cache]):
             self._head = self._matrix({"lm_head": vocabulary}, config.hidden_size)
         self._ropes = {
             rope: kernels.adopt(rope_table(rope, config.head_size, max_positions))
-            for rope in {config.rope, config.local_rope or config.rope}
+            for rope in set(map(config.rope_of, range(config.layers)))
         }
         self._layers = [self._layer(index) for index in range(config.layers)]
         self._final_norm = kernels.adopt(self._gains("norm", config.hidden_size))
@@ -120,7 +120,7 @@ class Decoder(Generic[Array, Matrix, Cache]):
             gate_up=mlp(hidden, gate_proj=inner, up_proj=inner),
             down=mlp(inner, down_proj=hidden),
             window=config.windows[index],
-            rope=self._ropes[(config.windows[index] and config.local_rope) or config.rope],
+            rope=self._ropes[config.rope_of(index)],
             head_norms=adopt(self._head_gains(prefix)) if config.head_norms else None,
             attention_out_norm=output_norm("post_attention"),
             mlp_out_norm=output_norm("post_feedforward"),
