@@ -11,11 +11,13 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from decode_worker import receiver
+from decode_worker.service import MAX_STRIPES
 from phasesplit import InvalidRequest
 from phasesplit.core.errors import StartupError
 from phasesplit.engine.runtime import Runtime
 from phasesplit.engine.settings import Dtype, Quantization
-from phasesplit.rpc.kv_frames import KV_METHOD, KV_SERVICE, Kind, decode_frame
+from phasesplit.rpc.channels import WINDOW_BYTES
+from phasesplit.rpc.kv_frames import FRAME_BYTES, KV_METHOD, KV_SERVICE, Kind, decode_frame
 from phasesplit.v1.worker_pb2 import FetchKvRequest
 from prefill_worker import service as prefill_service
 from router.dispatcher import CUT_OFF_FOR_S
@@ -176,7 +178,14 @@ def test_a_paused_receiver_holds_up_the_sender_and_nothing_is_freed_early(tmp_pa
     shape = {"num_hidden_layers": 24, "num_attention_heads": 1, "num_key_value_heads": 1}
     wide = write_checkpoint(tmp_path, head_dim=256, initializer_range=0.05, **shape)
     prompt, pause, read_bytes = random_prompt(2000), Pause(), []
-    with Cluster(wide) as cluster, KvProxy(cluster, pause):
+
+    async def pause_the_second_transfer(*arguments):
+        return await pause(*arguments) if read_bytes else [arguments[1]]
+
+    with Cluster(wide) as cluster, KvProxy(cluster, pause_the_second_transfer):
+        # Left to itself, gRPC would widen its window during this transfer.
+        cluster.client.generate(prompt, max_tokens=2, **GREEDY)
+        eventually(cluster.is_idle)
         staging = cluster.workers["prefill-0"].engine.staging
         read = staging.read
 
@@ -192,7 +201,8 @@ def test_a_paused_receiver_holds_up_the_sender_and_nothing_is_freed_early(tmp_pa
         assert cluster.state_of("prefill-0").used_blocks == 125
         pause.resume()
         list(stream)
-    assert read_while_paused < sum(read_bytes) / 3
+    # Each stripe may have a full window, a frame at the receiver and a frame at the sender.
+    assert read_while_paused <= MAX_STRIPES * (WINDOW_BYTES + 2 * FRAME_BYTES) < sum(read_bytes) / 3
     assert (stream.reply.token_ids, stream.reply.route.recoveries) == (wide.greedy(prompt, 4), 0)
 
 

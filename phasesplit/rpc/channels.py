@@ -13,6 +13,8 @@ from phasesplit.rpc.guard import Guard
 DEFAULT_PORT = 50051
 DEFAULT_ADDRESS = f"127.0.0.1:{DEFAULT_PORT}"
 MAX_REQUEST_BYTES = 16 << 20
+WINDOW_BYTES = 4 << 20
+"""The most that a worker sends on one stream ahead of its reader: HTTP/2's flow-control window."""
 _MAX_BURST_CALLS = 50_000
 
 ChannelOptions = list[tuple[str, int]]
@@ -33,6 +35,14 @@ CHANNEL_OPTIONS: ChannelOptions = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.max_receive_message_length", -1),
+]
+
+_WORKER_CHANNEL_OPTIONS: ChannelOptions = [
+    *CHANNEL_OPTIONS,
+    # By default gRPC grows the window with the measured bandwidth, so a paused receiver could be
+    # left holding most of a prompt's KV in its buffers.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", WINDOW_BYTES),
 ]
 
 
@@ -66,8 +76,8 @@ def is_loopback(host: str) -> bool:
 
 def open_worker_channel(address: str, access: WorkerAccess) -> grpc.aio.Channel:
     if access.authority is None:
-        return grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
-    options = [*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", WORKER_TLS_NAME)]
+        return grpc.aio.insecure_channel(address, _WORKER_CHANNEL_OPTIONS)
+    options = [*_WORKER_CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", WORKER_TLS_NAME)]
     return grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(access.authority), options)
 
 
