@@ -11,6 +11,7 @@ import grpc
 from decode_worker.service import DecodeService
 from phasesplit.core.errors import first_line
 from phasesplit.core.events import Cancel, Images
+from phasesplit.core.machine import tune_for_many_streams
 from phasesplit.core.pace import StepRules
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.watchdog import EngineHung
@@ -22,7 +23,7 @@ from phasesplit.v1 import worker_pb2, worker_pb2_grpc
 from prefill_worker.service import PrefillService
 
 # By default a thread may keep the GIL for 5 ms, which is a whole step on a GPU.
-_GIL_TURN_S = 0.0005
+GIL_TURN_S = 0.0005
 _HEARTBEAT_S = 0.5
 
 _log = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ class Worker:
 
     async def run(self) -> None:
         """Serve until cancelled, or until the engine fails."""
-        sys.setswitchinterval(_GIL_TURN_S)
+        sys.setswitchinterval(GIL_TURN_S)
         await self._server.start()
         try:
             await self.engine.run()
@@ -55,6 +56,7 @@ class Worker:
 
     async def run_or_exit(self) -> None:
         """End the process if the engine fails, so that whatever runs it starts a fresh one."""
+        tune_for_many_streams()
         try:
             await self.run()
         except Exception as error:

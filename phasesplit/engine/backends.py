@@ -8,6 +8,7 @@ import torch
 
 from phasesplit.core.errors import StartupError, first_line
 from phasesplit.engine.runtime import CudaRuntime, Runtime
+from phasesplit.engine.sampler import Sampler, sample
 from phasesplit.engine.settings import EngineSettings, KernelChoice, Quantization
 from phasesplit.kernels.interface import Kernels
 from phasesplit.kernels.reference import ReferenceKernels
@@ -18,6 +19,7 @@ _USE_REFERENCE = "--kernels reference runs without them, more slowly."
 class Backend(NamedTuple):
     kernels: Kernels[Any, Any, Any]
     runtime: Runtime
+    sampler: Sampler = sample
 
 
 def choose_backend(settings: EngineSettings, dtype: torch.dtype, head_size: int) -> Backend:
@@ -35,7 +37,7 @@ def choose_backend(settings: EngineSettings, dtype: torch.dtype, head_size: int)
     if not tuned:
         return Backend(ReferenceKernels(device, dtype), runtime)
     if device.type == "cuda":
-        return Backend(_cuda_kernels(device, dtype, head_size), runtime)
+        return _cuda_backend(runtime, dtype, head_size)
     if device.type == "cpu":
         from phasesplit.kernels.cpu.backend import CpuKernels  # Only this path needs numba.
 
@@ -70,10 +72,10 @@ def _open_device(name: str) -> torch.device:
     return device
 
 
-def _cuda_kernels(
-    device: torch.device, dtype: torch.dtype, head_size: int
-) -> Kernels[Any, Any, Any]:
+def _cuda_backend(runtime: Runtime, dtype: torch.dtype, head_size: int) -> Backend:
+    device = runtime.device
     try:
+        from phasesplit.engine.cuda_sampler import CudaSampler
         from phasesplit.kernels.cuda.backend import MAX_HEAD_SIZE, CudaKernels, Gpu
     except ImportError as error:
         raise StartupError(f"The GPU kernels need Triton: {error}. {_USE_REFERENCE}") from None
@@ -89,5 +91,5 @@ def _cuda_kernels(
             f"{head_size}. {_USE_REFERENCE}"
         )
     shared_bytes = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
-    gpu = Gpu(card.multi_processor_count, shared_bytes)
-    return CudaKernels(device, dtype, gpu)
+    gpu = Gpu(card.multi_processor_count, shared_bytes, has_pdl=card.major >= 9)
+    return Backend(CudaKernels(device, dtype, gpu), runtime, CudaSampler())

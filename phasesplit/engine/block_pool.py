@@ -1,7 +1,7 @@
 """Which KV blocks are free, which are shared, and which are kept in case they are wanted again."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import islice
 
 _SPARE_SHARE = 1 / 32
@@ -62,7 +62,7 @@ class BlockPool:
             if is_spare:
                 self._spares.add(block)
 
-    def release(self, blocks: list[int]) -> None:
+    def release(self, blocks: Sequence[int]) -> None:
         # The end of a chain is evicted first, since it is of no use without the start.
         for block in reversed(blocks):
             self._holders[block] -= 1

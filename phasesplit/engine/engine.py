@@ -11,7 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 from llguidance import LLTokenizer
 
@@ -22,12 +22,15 @@ from phasesplit.engine.executor import Executor, Launched
 from phasesplit.engine.guides import Guides
 from phasesplit.engine.image_encoding import ImageEncoding
 from phasesplit.engine.progress import Progress
+from phasesplit.engine.runtime import OnLayersStored
 from phasesplit.engine.scheduler import Scheduler
 from phasesplit.engine.sequence import Sequence, Step
 from phasesplit.engine.settings import Quantization
 from phasesplit.engine.staging import Staging
 from phasesplit.engine.watchdog import Watchdog
 from phasesplit.model.vision import VisionEncoder
+
+Result = TypeVar("Result")
 
 
 class Engine:
@@ -39,7 +42,9 @@ class Engine:
         count_threads: Callable[[], int],
         vocabulary: LLTokenizer | None,
         vision: VisionEncoder | None,
+        thread: ThreadPoolExecutor,
     ) -> None:
+        """`thread` is the one thread that launches steps."""
         self.scheduler = scheduler
         self.executor = executor
         self.staging = Staging(executor.cache, executor.runtime)
@@ -55,7 +60,7 @@ class Engine:
             vision, executor.runtime, count_threads, self._fail, self._wake
         )
         self._transfers: dict[asyncio.Task[None], Sequence] = {}
-        self._thread = ThreadPoolExecutor(1, "engine")
+        self._thread = thread
         self._has_work = asyncio.Event()
         self._has_news = asyncio.Event()
 
@@ -127,41 +132,59 @@ class Engine:
             self.watchdog.is_busy = bool(step or launched)
             if step and not launched:
                 self._step_began_s = time.monotonic()
-            if step:
-                launched.append(await self._launch(step))
+            if any(piece.lacks_mask for piece in step):
+                launched.append(await self._launch_around_masks(step, launched.popleft()))
+            elif step:
+                on_stored = self._progress_callback(step)
+                launched.append(await self._on_thread(self.executor.launch, step, on_stored))
             if len(launched) >= (self.executor.runtime.steps_in_flight if step else 1):
                 await self._collect(launched.popleft())
             elif not step:
                 await self._has_work.wait()
 
-    async def _launch(self, step: Step) -> Launched:
+    async def _launch_around_masks(self, step: Step, previous: Launched) -> Launched:
+        """Launch a step whose grammar masks depend on the tokens of the step in flight.
+
+        Only sampling needs the masks, so they are computed during the forward pass. A sequence
+        whose mask is late gives up its token, and holds up no other.
+        """
+        on_stored = self._progress_callback(step)
+        forward, done = await self._on_thread(self.executor.launch_forward, step, on_stored)
+        await self._collect(previous)
+        await self._guides.catch_up(device_busy=done)
+        step = [self.scheduler.withdraw(piece) if piece.lacks_mask else piece for piece in step]
+        return await self._on_thread(self.executor.launch_sampling, step, forward)
+
+    async def _on_thread(self, launch: Callable[..., Result], *arguments: object) -> Result:
+        def run() -> Result:
+            self.executor.kernels.use_threads(self.count_threads())
+            return launch(*arguments)
+
+        return await asyncio.wrap_future(self._thread.submit(run))
+
+    def _progress_callback(self, step: Step) -> OnLayersStored:
+        """Tells the watchdog, and the step's hand-offs, of each layer that the device stores."""
         loop = asyncio.get_running_loop()
         watched = [
             (self.progress[piece.sequence], piece.end)
             for piece in step
             if piece.sequence in self.progress
         ]
-
         has_prompt = any(piece.end - piece.start > 1 for piece in step)
 
-        def advance(layer: int) -> None:
+        def advance(last_layer: int) -> None:
             self.watchdog.advance()
             for progress, end in watched:
-                progress.stored_tokens[layer] = max(end, progress.stored_tokens[layer])
-                progress.notify()
+                progress.advance(last_layer, end)
 
-        def on_layer_stored(layer: int) -> None:
+        def on_layers_stored(layer: int) -> None:
             self.watchdog.advance()
             if watched or has_prompt:
                 # The layer has only been queued. It is news again once the device has run it.
                 stored = self.executor.runtime.compute.submit(lambda: None)
                 stored.add_done_callback(lambda _: loop.call_soon_threadsafe(advance, layer))
 
-        def launch() -> Launched:
-            self.executor.kernels.use_threads(self.count_threads())
-            return self.executor.launch(step, on_layer_stored)
-
-        return await loop.run_in_executor(self._thread, launch)
+        return on_layers_stored
 
     async def _collect(self, launched: Launched) -> None:
         if not launched.done.done():

@@ -5,7 +5,8 @@ A sequence sits out until its mask is ready, so a slow grammar delays no stream 
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 from weakref import WeakValueDictionary
 
 from llguidance import LLMatcher, LLTokenizer
@@ -39,7 +40,8 @@ class Guides:
     def add(self, sequence: Sequence) -> None:
         self._matchers[sequence] = None
 
-    async def catch_up(self) -> None:
+    async def catch_up(self, device_busy: Future[None] | None = None) -> None:
+        """Start the masks that are due, and wait for them briefly, or while the device is busy."""
         started = []
         for sequence in list(self._matchers):
             if sequence.ended:
@@ -49,8 +51,14 @@ class Guides:
             elif sequence not in self._tasks and sequence.needs_mask:
                 started.append(asyncio.create_task(self._update(sequence)))
                 self._tasks[sequence] = started[-1]
-        if started:
-            await asyncio.wait(started, timeout=_PATIENCE_S)
+        if not started:
+            return
+        _, unfinished = await asyncio.wait(started, timeout=_PATIENCE_S)
+        if unfinished and device_busy:
+            all_finished = asyncio.ensure_future(asyncio.wait(unfinished))
+            either: list[asyncio.Future[Any]] = [all_finished, asyncio.wrap_future(device_busy)]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            all_finished.cancel()
 
     async def _update(self, sequence: Sequence) -> None:
         job, vocabulary, matcher = sequence.job, self._vocabulary, self._matchers[sequence]

@@ -1,7 +1,10 @@
 """Builds an engine from a model and an operator's settings."""
 
 import subprocess
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
@@ -13,8 +16,10 @@ from phasesplit.engine.engine import Engine
 from phasesplit.engine.executor import Executor
 from phasesplit.engine.neighbours import Neighbours
 from phasesplit.engine.pool_size import host_pool_bytes, pool_blocks
+from phasesplit.engine.sampler import sample
+from phasesplit.engine.sampler_check import check_sampler
 from phasesplit.engine.scheduler import MAX_SEQUENCES, Scheduler
-from phasesplit.engine.self_check import CROWDED_SPANS, SPANS, check_kernels
+from phasesplit.engine.self_check import SPANS, check_kernels
 from phasesplit.engine.settings import EngineSettings, KernelChoice, LoadFormat
 from phasesplit.engine.warm_up import measure_pace, run_largest_step
 from phasesplit.kernels.interface import KvShape
@@ -26,7 +31,11 @@ from phasesplit.model.vocabulary import load_vocabulary
 from phasesplit.model.weights import DummyWeights, FileWeights, Weights
 from phasesplit.rpc.kv_frames import LAYOUT
 
+Result = TypeVar("Result")
+
 _CPU_PROBE_TOKENS = 48
+GPU_SPANS = (SPANS, ((3000, 1),), ((2500, 1), (3, 1), (2100, 9)))
+"""The batches of a GPU's start-up check: they reach each matrix kernel, and long contexts."""
 
 
 def load_engine(model: str, settings: EngineSettings, backend: Backend | None = None) -> Engine:
@@ -48,7 +57,7 @@ def load_engine(model: str, settings: EngineSettings, backend: Backend | None = 
 def _build(
     model: str, folder: Path, config: ModelConfig, settings: EngineSettings, backend: Backend
 ) -> Engine:
-    kernels, runtime = backend
+    kernels, runtime, _ = backend
     max_model_len = settings.context_tokens(config)
     if config.overflows_float16 and kernels.activation_dtype == torch.float16:
         raise StartupError("This model's activations overflow float16. Pass --dtype bfloat16.")
@@ -59,6 +68,13 @@ def _build(
 
     def count_threads() -> int:
         return settings.threads or (neighbours.threads() if neighbours else 1)
+
+    thread = ThreadPoolExecutor(1, "engine")
+
+    def on_engine_thread(work: Callable[..., Result], *arguments: object) -> Result:
+        """Warm up on the thread that will run the steps, since cuBLAS sets up each thread."""
+        thread.submit(kernels.use_threads, count_threads())  # Neighbours may have started since.
+        return thread.submit(work, *arguments).result()
 
     weights: Weights
     if settings.load_format == LoadFormat.DUMMY:
@@ -77,7 +93,8 @@ def _build(
     shape = KvShape(config.layers, config.kv_heads, config.head_size, kernels.dtype)
     step_tokens = settings.step_tokens or runtime.default_step_tokens
     # A CPU's step takes seconds, and little memory beside the margin that its pool leaves.
-    run_largest_step(decoder, runtime, shape, 1 if on_cpu else step_tokens, MAX_SEQUENCES)
+    largest_tokens = 1 if on_cpu else step_tokens
+    on_engine_thread(run_largest_step, decoder, backend, shape, largest_tokens, MAX_SEQUENCES)
     free_bytes = runtime.free_bytes(settings.memory_share)
     if vision:
         free_bytes = max(0, free_bytes - vision.needed_bytes)
@@ -91,9 +108,9 @@ def _build(
     )
     if neighbours:
         neighbours.claim_pool(blocks * shape.block_bytes)
-    executor = Executor(decoder, runtime, shape, blocks)
-    if runtime.pads_decode:
-        executor.capture_graphs()
+    executor = Executor(decoder, backend, shape, blocks)
+    if runtime.uses_graphs:
+        executor.capture_graphs(step_tokens)
     vocabulary = load_vocabulary(folder)
     keep_freed_memory()
     fingerprint = {
@@ -105,21 +122,24 @@ def _build(
         "kv_layout": LAYOUT,
     }
     scheduler = Scheduler(blocks, step_tokens, MAX_SEQUENCES)
-    kernels.use_threads(count_threads())  # Neighbours may have started since.
-    probe_tokens = _CPU_PROBE_TOKENS if on_cpu else step_tokens
-    scheduler.pace = measure_pace(executor, config, blocks, min(probe_tokens, max_model_len - 2))
-    return Engine(scheduler, executor, fingerprint, count_threads, vocabulary, vision)
+    probe_tokens = min(_CPU_PROBE_TOKENS if on_cpu else step_tokens, max_model_len - 2)
+    scheduler.pace = on_engine_thread(measure_pace, executor, config, blocks, probe_tokens)
+    return Engine(scheduler, executor, fingerprint, count_threads, vocabulary, vision, thread)
 
 
 def _compile_and_check(backend: Backend, config: ModelConfig) -> None:
-    kernels, runtime = backend
+    kernels, runtime, sampler = backend
+    # Several passes, to reach every form that a kernel is compiled in.
+    passes = (
+        [(2, SPANS), (1, SPANS)] if kernels.device.type == "cpu" else [(1, s) for s in GPU_SPANS]
+    )
     try:
-        # Two passes, to reach every form that a kernel is compiled in.
-        second_spans = CROWDED_SPANS if runtime.device.type == "cuda" else SPANS
-        for threads, spans in ((2, SPANS), (1, second_spans)):
+        for threads, spans in passes:
             kernels.use_threads(threads)
             for window in set(config.windows):
                 check_kernels(kernels, config, spans, window)
+        if sampler is not sample:
+            check_sampler(sampler, runtime.device, kernels.dtype, config.vocab_size)
     except (StartupError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # Compilers and drivers raise many kinds.

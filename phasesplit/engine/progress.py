@@ -9,6 +9,12 @@ class Progress:
         self.stored_tokens = [cached_tokens] * layers
         self._changed = asyncio.Event()
 
+    def advance(self, last_layer: int, tokens: int) -> None:
+        """Record that every layer up to `last_layer` has stored this many tokens."""
+        for layer in range(last_layer + 1):
+            self.stored_tokens[layer] = max(tokens, self.stored_tokens[layer])
+        self.notify()
+
     def notify(self) -> None:
         self._changed.set()
 

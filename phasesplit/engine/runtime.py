@@ -14,6 +14,9 @@ from phasesplit.core.machine import free_memory_bytes
 from phasesplit.rpc.kv_frames import FRAME_BYTES, MAX_FRAME_BYTES
 
 Work = Callable[[], object]
+OnLayersStored = Callable[[int], None]
+"""Called with a layer, once the work that stores its KV and all earlier layers' is queued."""
+Forward = Callable[[OnLayersStored], None]
 
 # The CUDA context, and the code of cuBLAS and the kernels, which torch's allocator does not count.
 _CUDA_CONTEXT_BYTES = 1 << 30
@@ -60,7 +63,7 @@ class Runtime:
     copy_threads = 0
     """With none, KV is copied on the event loop, which suits a machine with no core to spare."""
     frame_bytes = FRAME_BYTES
-    pads_decode = False
+    uses_graphs = False
     default_step_tokens = 512
 
     def __init__(self, device: torch.device) -> None:
@@ -74,9 +77,9 @@ class Runtime:
         host = torch.empty(size_bytes, dtype=torch.uint8)
         return host, host.to(self.device)
 
-    def capture(self, work: Work) -> Work:
-        """Return a quicker way to repeat work that always uses the same buffers."""
-        return work
+    def capture(self, forward: Forward) -> Forward:
+        """Return a quicker way to repeat a forward pass that always uses the same buffers."""
+        return forward
 
     def free_bytes(self, share: float) -> int:
         """What is left for the KV pool of a worker that may use this share of the memory."""
@@ -91,7 +94,7 @@ class CudaRuntime(Runtime):
 
     def __init__(self, device: torch.device, graphs: bool) -> None:
         self.device = self.sampling_device = device
-        self.pads_decode = graphs
+        self.uses_graphs = graphs
         self.compute = _CudaLane(torch.cuda.default_stream(device))
         # torch's own streams never wait for the default one. The priority lets a small copy
         # kernel in between the blocks of a long product.
@@ -103,18 +106,38 @@ class CudaRuntime(Runtime):
         host = torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True)
         return host, torch.empty_like(host, device=self.device)
 
-    def capture(self, work: Work) -> Work:
-        # Compiling a kernel and setting up cuBLAS for a stream cannot be captured, so run it once.
+    def capture(self, forward: Forward) -> Forward:
+        """Each call of the callback ends one graph and begins the next."""
+        graphs: list[torch.cuda.CUDAGraph] = []
+        layers: list[int] = []
+
+        def begin_graph() -> None:
+            graphs.append(torch.cuda.CUDAGraph())
+            # All graphs share memory: one step runs at a time, and leaves no result in it.
+            graphs[-1].capture_begin(self._graph_memory, capture_error_mode="thread_local")
+
+        def next_graph(layer: int) -> None:
+            graphs[-1].capture_end()
+            layers.append(layer)
+            begin_graph()
+
+        def replay(on_layers_stored: OnLayersStored) -> None:
+            for graph, layer in zip(graphs, layers, strict=False):
+                graph.replay()
+                on_layers_stored(layer)
+            graphs[-1].replay()
+
         torch.cuda.synchronize(self.device)
         with torch.cuda.stream(self._capture_stream):
-            work()
-        graph = torch.cuda.CUDAGraph()
-        # Graphs can share memory, as they run one at a time and leave no result in it.
-        with torch.cuda.graph(
-            graph, self._graph_memory, self._capture_stream, capture_error_mode="thread_local"
-        ):
-            work()
-        return graph.replay
+            # Compiling a kernel and setting up cuBLAS cannot be captured, so run it once first.
+            forward(lambda layer: None)
+            torch.cuda.synchronize(self.device)
+            begin_graph()
+            try:
+                forward(next_graph)
+            finally:
+                graphs[-1].capture_end()
+        return replay
 
     def free_bytes(self, share: float) -> int:
         # The allocator still holds the warm-up's peak, so a step's needs count as used.

@@ -1,12 +1,13 @@
 """Chooses tokens where the logits are, without waiting for the device.
 
 A row's choice depends on its own logits, options, seed and position, and on nothing else.
+This plain torch sampler serves CPUs, and is the reference for `cuda_sampler.py`.
 """
 
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,22 +18,31 @@ from phasesplit.core.sampling import Sampled, Sampling, TokenLogprob
 from phasesplit.engine.runtime import upload
 
 # Below this, dividing by the temperature overflows, and the choice is the greedy one anyway.
-_GREEDY_BELOW = 1e-5
+GREEDY_BELOW = 1e-5
 # Sampling makes several copies of its rows. A few at a time stay small and in the CPU's cache.
 _CPU_GROUP_ROWS = 8
 # A full batch's logits take 50 MB or more. This many rows still share one read of the weights.
 _CPU_LOGIT_ROWS = 40
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     sampling: Sampling
     position: int
     """Counted from the end of the prompt."""
     prompt_tokens: int
-    earlier_ids: Sequence[int]
-    """The sequence before its last token, which may still be on the device. For penalties only."""
+    token_ids: Sequence[int]
+    """The sequence's tokens. The last may be missing, because it is still on the device."""
     token_mask: bytes = b""
+    sequence_id: int = 0
+
+    def earlier_ids(self) -> Sequence[int]:
+        """The tokens before the last."""
+        return self.token_ids[: self.prompt_tokens + self.position - 1]
+
+    def uniform(self) -> float:
+        """The random number in [0, 1) that belongs to this seed and position."""
+        key = struct.pack("<qQ", self.sampling.seed, self.position)
+        return (xxhash.xxh3_64_intdigest(key) >> 11) / 2**53
 
 
 @dataclass(frozen=True)
@@ -59,47 +69,60 @@ class Choices:
         return sampled
 
 
+Sampler = Callable[[Callable[[slice], Tensor], Sequence[Row], Tensor], Choices]
+"""The type of `sample`."""
+
+
+class Logprobs:
+    """The log-probabilities of the rows that ask for them, taken before logits are adjusted."""
+
+    def __init__(self, logits: Tensor, rows: Sequence[Row], likeliest: int) -> None:
+        self._likeliest = min(likeliest, logits.shape[1])
+        self._asked: Tensor | None = None
+        if asking := [i for i, row in enumerate(rows) if row.sampling.logprobs is not None]:
+            self._asked = _beside(logits, asking, np.int64)
+            self._values = logits.index_select(0, self._asked).log_softmax(1, torch.float32)
+
+    def with_tokens(self, token_ids: Tensor) -> Choices:
+        if self._asked is None:
+            no_logprobs = token_ids.new_empty(0, 1 + self._likeliest, dtype=torch.float32)
+            return Choices(token_ids, no_logprobs, token_ids.new_empty(0, self._likeliest))
+        top = self._values.topk(self._likeliest)
+        chosen = self._values.gather(1, token_ids.index_select(0, self._asked)[:, None])
+        return Choices(token_ids, torch.cat([chosen, top.values], 1), top.indices)
+
+
 def sample(logits_of: Callable[[slice], Tensor], rows: Sequence[Row], last_ids: Tensor) -> Choices:
     """Choose a token for each row. This overwrites the logits that it is given."""
     likeliest = max((row.sampling.logprobs or 0 for row in rows), default=0)
     if not last_ids.is_cpu or len(rows) <= _CPU_GROUP_ROWS:
-        return Choices(*_sample(logits_of(slice(None)), rows, last_ids, likeliest))
+        return _sample(logits_of(slice(None)), rows, last_ids, likeliest)
     parts = []
     for held in _spans(len(rows), _CPU_LOGIT_ROWS):
         logits = logits_of(held)
         for group in _spans(len(logits), _CPU_GROUP_ROWS):
             parts += [_sample(logits[group], rows[held][group], last_ids[held][group], likeliest)]
         del logits
-    return Choices(*map(torch.cat, zip(*parts, strict=True)))
+    return Choices(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
 
 
 def _spans(rows: int, rows_each: int) -> list[slice]:
     return [slice(row, row + rows_each) for row in range(0, rows, rows_each)]
 
 
-def _sample(
-    logits: Tensor, rows: Sequence[Row], last_ids: Tensor, likeliest: int
-) -> tuple[Tensor, Tensor, Tensor]:
+def _sample(logits: Tensor, rows: Sequence[Row], last_ids: Tensor, likeliest: int) -> Choices:
     logits = logits.float()
-    likeliest = min(likeliest, logits.shape[1])
-    asking = [index for index, row in enumerate(rows) if row.sampling.logprobs is not None]
-    if asking:
-        asked = _beside(logits, asking, np.int64)
-        logprobs = logits.index_select(0, asked).log_softmax(1)
+    logprobs = Logprobs(logits, rows, likeliest)
     _penalize(logits, rows, last_ids)
-    _bias(logits, rows)
+    logits = add_biases(logits, rows)
     _mask(logits, rows)
     token_ids = _best(logits)
-    drawing = [index for index, row in enumerate(rows) if row.sampling.temperature >= _GREEDY_BELOW]
+    drawing = [index for index, row in enumerate(rows) if row.sampling.temperature >= GREEDY_BELOW]
     if drawing:
         drawn = _beside(logits, drawing, np.int64)
         weights = probabilities(logits.index_select(0, drawn), [rows[i].sampling for i in drawing])
         token_ids.index_copy_(0, drawn, _draw(weights, [rows[index] for index in drawing]))
-    if not asking:
-        return token_ids, logits.new_empty(0, 1 + likeliest), token_ids.new_empty(0, likeliest)
-    top = logprobs.topk(likeliest)
-    chosen = logprobs.gather(1, token_ids.index_select(0, asked)[:, None])
-    return token_ids, torch.cat([chosen, top.values], 1), top.indices
+    return logprobs.with_tokens(token_ids)
 
 
 def probabilities(logits: Tensor, options: Sequence[Sampling]) -> Tensor:
@@ -125,8 +148,7 @@ def probabilities(logits: Tensor, options: Sequence[Sampling]) -> Tensor:
 
 
 def _draw(weights: Tensor, rows: Sequence[Row]) -> Tensor:
-    keys = (struct.pack("<qQ", row.sampling.seed, row.position) for row in rows)
-    uniform = [(xxhash.xxh3_64_intdigest(key) >> 11) / 2**53 for key in keys]
+    uniform = [row.uniform() for row in rows]
     mass = weights.cumsum(1, dtype=torch.float64)
     target = mass[:, -1:] * _beside(weights, uniform, np.float64)[:, None]
     # The clamp matters only if a broken model gives NaN: the id must still be a token.
@@ -139,7 +161,8 @@ def _penalize(logits: Tensor, rows: Sequence[Row], last_ids: Tensor) -> None:
         options = row.sampling
         if not options.has_penalty:
             continue
-        ids = torch.cat([_beside(logits, row.earlier_ids, np.int64), last_ids[index : index + 1]])
+        earlier_ids = _beside(logits, row.earlier_ids(), np.int64)
+        ids = torch.cat([earlier_ids, last_ids[index : index + 1]])
         generated = ids[row.prompt_tokens :]
         counts = torch.zeros_like(logits[index])
         counts.index_add_(0, generated, torch.ones_like(generated, dtype=counts.dtype))
@@ -150,16 +173,19 @@ def _penalize(logits: Tensor, rows: Sequence[Row], last_ids: Tensor) -> None:
         logits[index].scatter_(0, ids, seen)
 
 
-def _bias(logits: Tensor, rows: Sequence[Row]) -> None:
+def add_biases(logits: Tensor, rows: Sequence[Row]) -> Tensor:
+    """Apply `logit_bias`, and bar the stop tokens until `min_tokens`. May work in place."""
     offsets: dict[int, float] = {}
     for index, row in enumerate(rows):
         first = index * logits.shape[1]
-        offsets.update((first + token, bias) for token, bias in row.sampling.logit_bias.items())
+        for token, bias in row.sampling.logit_bias.items():
+            offsets[first + token] = bias
         if row.position < row.sampling.min_tokens:
             offsets.update((first + token, -np.inf) for token in row.sampling.stop_token_ids)
     if offsets:
-        places = _beside(logits, list(offsets), np.int64)
+        logits, places = logits.float(), _beside(logits, list(offsets), np.int64)
         logits.view(-1).index_add_(0, places, _beside(logits, list(offsets.values()), np.float32))
+    return logits
 
 
 def _mask(logits: Tensor, rows: Sequence[Row]) -> None:

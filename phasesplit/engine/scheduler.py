@@ -21,7 +21,7 @@ from phasesplit.core.prefixes import tag_of
 from phasesplit.core.sampling import Sampled
 from phasesplit.engine import sharing
 from phasesplit.engine.block_pool import BlockPool
-from phasesplit.engine.sequence import Sequence, Step
+from phasesplit.engine.sequence import Sequence, Slice, Step
 from phasesplit.engine.step_plan import plan_step, work_of
 
 MAX_SEQUENCES = 256
@@ -59,7 +59,7 @@ class Scheduler:
         if needed_blocks > self.pool.free_blocks or len(self.sequences) >= self.max_sequences:
             self._let_go(sequence, Ended(job.attempt_id, EndReason.REFUSED))
             return None
-        sequence.blocks += self.pool.take(needed_blocks)
+        sequence.blocks.extend(self.pool.take(needed_blocks))
         self.sequences[job.attempt_id] = sequence
         self.events.append(Accepted(job.attempt_id))
         return sequence
@@ -94,6 +94,16 @@ class Scheduler:
         return plan_step(
             self.sequences.values(), self.step_tokens, self.rules, self.pace, self._shares
         )
+
+    def withdraw(self, piece: Slice) -> Slice:
+        """Take back the latest token of a sequence, unsampled, so that a later step computes it.
+
+        Return the empty slice to commit in its place. That keeps the sequence's blocks until the
+        step has ended, because the forward pass is already writing to them.
+        """
+        piece.sequence.computed_tokens = piece.start
+        piece.sequence.unknown_tokens -= 1
+        return piece._replace(end=piece.start, samples=False)
 
     def commit(self, step: Step, sampled: Iterable[Sampled], took_s: float) -> None:
         """Record a finished step's tokens, one for each slice that samples."""
@@ -155,7 +165,7 @@ class Scheduler:
         while not (self.pool.free_blocks or sequence.ended) and (victim := self._victim()):
             self.end(victim, EndReason.PREEMPTED)
         if self.pool.free_blocks and not sequence.ended:
-            sequence.blocks += self.pool.take(1)
+            sequence.blocks.extend(self.pool.take(1))
 
     def _victim(self) -> Sequence | None:
         """The youngest sequence, but never the oldest or one whose KV is on the move."""

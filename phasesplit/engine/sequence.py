@@ -1,7 +1,10 @@
 """A job's state inside one engine, and the slice of it that a step computes."""
 
+from array import array
+from collections.abc import MutableSequence
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import count
+from typing import Any, NamedTuple
 
 from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.events import Ended, Job
@@ -13,7 +16,10 @@ from phasesplit.core.sampling import Sampled, Sampling
 @dataclass(eq=False)
 class Sequence:
     job: Job
-    blocks: list[int] = field(default_factory=list)
+    blocks: MutableSequence[int] = field(default_factory=list)
+    """Held as an array, which a step copies into its block table many times faster than a list."""
+    serial_number: int = field(default_factory=count().__next__)
+    """Unique in this process. An attempt's id is unique only to its router."""
     awaiting_kv: bool = field(init=False)
     token_ids: list[int] = field(init=False)
     known_tokens: int = field(init=False)
@@ -41,6 +47,7 @@ class Sequence:
     """Of the tiles that are encoded and not yet computed."""
 
     def __post_init__(self) -> None:
+        self.blocks = array("i", self.blocks)
         self.token_ids = [*self.job.prompt_ids, *self.job.generated_ids]
         self.known_tokens = len(self.token_ids)
         self.awaiting_kv = bool(self.job.kv_source)
@@ -108,13 +115,13 @@ class Sequence:
         """How many tokens must be computed before the next can be sampled, if one is wanted."""
         if self.ended or self.awaiting_kv or self.length >= self.last_length:
             return 0
-        if self.job.sampling.grammar and self.masked_length < self.length:
+        # The mask that follows a token in flight is awaited later, just before sampling.
+        if self.job.sampling.grammar and self.masked_length < len(self.token_ids):
             return 0
         return self.length - self.computed_tokens
 
 
-@dataclass(frozen=True)
-class Slice:
+class Slice(NamedTuple):
     """Positions [start, end) of one sequence."""
 
     sequence: Sequence
@@ -132,6 +139,12 @@ class Slice:
     def next_position(self) -> int:
         """The position of the token that it samples, counted from the end of the prompt."""
         return self.end - len(self.sequence.job.prompt_ids)
+
+    @property
+    def lacks_mask(self) -> bool:
+        """It samples under a grammar, and the mask for that position is not ready."""
+        has_grammar = self.samples and bool(self.sampling.grammar)
+        return has_grammar and self.sequence.masked_length < self.end
 
 
 Step = list[Slice]

@@ -1,5 +1,7 @@
 """Lets a sequence use the blocks that others have computed, and offers them its own."""
 
+from array import array
+
 from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.prefixes import keys_after
 from phasesplit.engine.block_pool import BlockPool
@@ -17,7 +19,7 @@ def adopt(pool: BlockPool, sequence: Sequence) -> None:
         pool.release(found[end - start :])
         found, sequence.settled_blocks = found[: end - start], end
         pool.release(sequence.blocks[start:end])
-        sequence.blocks[start:end] = found
+        sequence.blocks[start:end] = array("i", found)
         sequence.cached_tokens += len(found) * BLOCK_TOKENS
         sequence.computed_tokens = sequence.stored_tokens = end * BLOCK_TOKENS
 

@@ -7,8 +7,8 @@ from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
 from phasesplit.core.events import Job
 from phasesplit.core.pace import Pace
 from phasesplit.core.sampling import Sampling
+from phasesplit.engine.backends import Backend
 from phasesplit.engine.executor import Executor
-from phasesplit.engine.runtime import Runtime
 from phasesplit.engine.scheduler import Scheduler
 from phasesplit.kernels.interface import KvShape
 from phasesplit.model.config import ModelConfig
@@ -19,16 +19,17 @@ _ENOUGH_S = 1.0
 
 
 def run_largest_step(
-    decoder: Decoder[Any, Any, Any], runtime: Runtime, shape: KvShape, tokens: int, sequences: int
+    decoder: Decoder[Any, Any, Any], backend: Backend, shape: KvShape, tokens: int, sequences: int
 ) -> None:
     """Run a step of this many tokens, in as many sequences as allowed, with the dearest options."""
     sequences = min(tokens, sequences)
     length = min(-(-tokens // sequences), decoder.max_positions)
     blocks = sequences * blocks_for(length)
     scheduler = Scheduler(blocks, sequences * length, sequences)
+    sampling = Sampling(1, top_p=0.5, repetition_penalty=2, logit_bias={0: 1}, logprobs=1)
     for attempt_id in range(sequences):
-        scheduler.admit(Job(attempt_id, [0] * length, [], Sampling(1, top_p=0.5, logprobs=1)))
-    _run_step(Executor(decoder, runtime, shape, blocks), scheduler)
+        scheduler.admit(Job(attempt_id, [0] * length, [], sampling))
+    _run_step(Executor(decoder, backend, shape, blocks), scheduler)
 
 
 def measure_pace(executor: Executor, config: ModelConfig, blocks: int, tokens: int) -> Pace:

@@ -8,6 +8,7 @@ import torch
 
 from phasesplit.core.errors import StartupError
 from phasesplit.engine.backends import Backend
+from phasesplit.engine.cuda_sampler import CudaSampler
 from phasesplit.engine.self_check import check_kernels
 from phasesplit.kernels.cuda.backend import CudaKernels, Gpu
 from phasesplit.kernels.interface import Batch, KvShape
@@ -20,6 +21,7 @@ from tests.support.forward import Forward
 from tests.support.gpu_like import GpuLikeRuntime
 
 HAS_GPU = torch.cuda.is_available()
+HAS_PDL = HAS_GPU and torch.cuda.get_device_capability() >= (9, 0)
 DEVICE = torch.device("cuda:0" if HAS_GPU else "cpu")
 CONFIGS = Path(__file__).parents[2] / "configs"
 LLAMA = read_config(CONFIGS / "llama-3-8b")
@@ -32,7 +34,7 @@ SHORT = ((70, 1), (3, 1), (60, 9), (0, 17))
 
 
 def kernels_for(dtype, multiprocessors=4):
-    return CudaKernels(DEVICE, dtype, Gpu(multiprocessors, 99 << 10))
+    return CudaKernels(DEVICE, dtype, Gpu(multiprocessors, 99 << 10, HAS_PDL))
 
 
 @pytest.fixture(params=[torch.float32, torch.float16, torch.bfloat16], ids=str)
@@ -48,7 +50,7 @@ def test_a_ragged_batch_with_cached_context(dtype, window):
 
 
 @pytest.mark.parametrize("window", [0, 1, 64, 200])
-@pytest.mark.parametrize("multiprocessors", [1, 5], ids=["whole", "in shares"])
+@pytest.mark.parametrize("multiprocessors", [1, 132], ids=["few splits", "many splits"])
 def test_decoding_at_block_edges(dtype, multiprocessors, window):
     check_kernels(kernels_for(dtype, multiprocessors), SMALL, DECODING, window)
 
@@ -113,7 +115,7 @@ def test_a_tiny_model_generates_transformers_tokens_through_the_kernels(tiny, mo
     monkeypatch.setattr("phasesplit.engine.loading.check_kernels", lambda *_: None)
 
     def backend():
-        return Backend(kernels_for(torch.float32), GpuLikeRuntime())
+        return Backend(kernels_for(torch.float32), GpuLikeRuntime(), CudaSampler())
 
     prompts = [random_prompt(length) for length in (30, 5, 14)]
     options = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}

@@ -37,14 +37,14 @@ def together(cluster, requests):
 def test_padded_overlapped_steps_give_transformers_tokens(tiny):
     cluster = Cluster(tiny, backend=gpu_like, step_tokens=48)
     executor, seen = cluster.workers["decode-0"].engine.executor, set()
-    launch, replay = executor.launch, executor.graphs.replay
+    launch, load = executor.launch, executor.graphs.load
 
     def watched_launch(step, on_layer_stored):
         seen.update("overlap" for piece in step if piece.follows_step)
         return launch(step, on_layer_stored)
 
     executor.launch = watched_launch
-    executor.graphs.replay = lambda rows: seen.add(rows) or replay(rows)
+    executor.graphs.load = lambda batch, shape: seen.add(len(batch.slots)) or load(batch, shape)
     requests = [
         (random_prompt(1 + 13 * i), {"max_tokens": 90 - 5 * i, **GREEDY}) for i in range(11)
     ]

@@ -37,7 +37,7 @@ if __name__ == "__main__":
         fault, _, position = orders.read_text().partition(" ")
         if any(list(piece.sequence.job.prompt_ids[:3]) == POISON for piece in step):
             fail("SIGKILL")
-        is_warm_up = threading.current_thread() is threading.main_thread()
+        is_warm_up = not any(step[0].sequence.job.prompt_ids)
         if fault and not is_warm_up and any(piece.next_position == int(position) for piece in step):
             orders.write_text("")
             fail(fault)

@@ -40,7 +40,7 @@ class LateSignalLane(LateLane):
 class GpuLikeRuntime(Runtime):
     steps_in_flight = 2
     copy_threads = 2
-    pads_decode = True
+    uses_graphs = True
 
     def __init__(self):
         super().__init__(torch.device("cpu"))

@@ -2,6 +2,9 @@
 
 Queries are the first HEADS heads of each row of the merged QKV. The cache is [slots, keys then
 values, KV_HEADS, SIZE]. Offsets into it are 64-bit, because one layer can pass 2 ** 31 elements.
+
+Each program works out its own share of the batch from the lengths on the device. So a grid depends
+only on upper bounds, and a CUDA graph can hold it. Programs that are left with no work exit.
 """
 
 from __future__ import annotations
@@ -10,6 +13,7 @@ import triton
 import triton.language as tl
 
 from phasesplit.core.blocks import BLOCK_TOKENS
+from phasesplit.kernels.cuda import pdl
 
 _BLOCK_TOKENS = tl.constexpr(BLOCK_TOKENS)
 # Finite, so that a row which has seen no key yet gives 0 and not NaN.
@@ -71,8 +75,18 @@ def _absorb(
     return mixed, total, largest
 
 
+@triton.jit
+def _find_owner(counts: tl.tensor, item: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Sequence `s` owns `counts[s]` items. Return an item's owner, and its index in that owner.
+
+    An item past the last has the owner `len(counts)`.
+    """
+    is_before = tl.cumsum(counts) <= item
+    return tl.sum(is_before.to(tl.int32)), item - tl.sum(tl.where(is_before, counts, 0))
+
+
 # These vary from step to step, and Triton would compile again for each kind of value.
-@triton.jit(do_not_specialize=["table_width", "first_sequence"])
+@triton.jit(do_not_specialize=["table_width", "first_sequence", "sequences"])
 def prefill(
     qkv: tl.tensor,
     cache: tl.tensor,
@@ -83,6 +97,7 @@ def prefill(
     block_tables: tl.tensor,
     table_width: tl.tensor,
     first_sequence: tl.tensor,
+    sequences: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -90,14 +105,21 @@ def prefill(
     BLOCK_SIZE: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
+    BLOCK_SEQUENCES: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A program takes one head of one tile of one sequence's new tokens."""
-    head, sequence = tl.program_id(0), first_sequence + tl.program_id(2)
+    head, indices = tl.program_id(0), tl.arange(0, BLOCK_SEQUENCES)
+    starts = query_starts + first_sequence + indices
+    counts = tl.load(starts + 1, indices < sequences, 0) - tl.load(starts, indices < sequences, 0)
     # The last tiles have the most keys, so they start first.
-    first_row = (tl.num_programs(1) - 1 - tl.program_id(1)) * BLOCK_ROWS
-    query_start = tl.load(query_starts + sequence)
-    new_tokens = tl.load(query_starts + sequence + 1) - query_start
-    if first_row < new_tokens:
+    item = tl.num_programs(1) - 1 - tl.program_id(1)
+    owner, tile = _find_owner((counts + BLOCK_ROWS - 1) // BLOCK_ROWS, item)
+    pdl.wait(PDL)
+    if owner < sequences:
+        sequence, first_row = first_sequence + owner, tile * BLOCK_ROWS
+        query_start = tl.load(query_starts + sequence)
+        new_tokens = tl.load(query_starts + sequence + 1) - query_start
         length = tl.load(context_lengths + sequence)
         first_position = length - new_tokens + first_row
         positions = first_position + tl.arange(0, BLOCK_ROWS)
@@ -129,15 +151,19 @@ def prefill(
         tl.store(out + (rows * HEADS + head) * SIZE + dims, mixed / total[:, None], inside)
 
 
-@triton.jit(do_not_specialize=["table_width"])
+@triton.jit(do_not_specialize=["table_width", "sequences"])
 def decode(
     qkv: tl.tensor,
     cache: tl.tensor,
     out: tl.tensor,
+    partials: tl.tensor,
     log_totals: tl.tensor,
+    finished_splits: tl.tensor,
+    query_starts: tl.tensor,
     context_lengths: tl.tensor,
     block_tables: tl.tensor,
     table_width: tl.tensor,
+    sequences: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -145,63 +171,106 @@ def decode(
     BLOCK_SIZE: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
+    BLOCK_GROUP: tl.constexpr,
+    BLOCK_SEQUENCES: tl.constexpr,
+    MIN_SPLIT_TOKENS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """A program takes one share of one KV head's context, for all the query heads of its group.
+    """A program takes one split of one KV head's context, for all the query heads of its group.
 
-    `out` is [sequences, HEADS, shares, SIZE]. The shares follow each sequence's own length, so the
-    grid does not, and a CUDA graph can hold it. With one share, `log_totals` is None.
+    The grid has a program for each sequence, and some spare ones. Contexts are split in proportion
+    to their lengths, so one long context among short ones gets most of the spare programs. The
+    last split to finish merges them all. `finished_splits` counts them, and is zero between calls.
     """
-    kv_head, share, shares = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    sequence = tl.program_id(2)
-    length = tl.load(context_lengths + sequence)
-    oldest = tl.maximum(length - WINDOW, 0) if WINDOW else 0
-    share_tokens = tl.cdiv(length - oldest, shares * BLOCK_KEYS) * BLOCK_KEYS
-    start = oldest + share * share_tokens
-    members = tl.arange(0, BLOCK_ROWS)
-    heads = kv_head * (HEADS // KV_HEADS) + members
-    dims = tl.arange(0, BLOCK_SIZE)[None, :]
-    inside = (members < HEADS // KV_HEADS)[:, None] & (dims < SIZE)
-    own_qkv = qkv + sequence * (HEADS + 2 * KV_HEADS) * SIZE
-    positions = tl.zeros((BLOCK_ROWS,), tl.int32) + length - 1
-    mixed, total, largest = _absorb(
-        tl.zeros((BLOCK_ROWS, BLOCK_SIZE), tl.float32),
-        tl.zeros((BLOCK_ROWS,), tl.float32),
-        tl.full((BLOCK_ROWS,), _NO_SCORE, tl.float32),
-        tl.load(own_qkv + heads[:, None] * SIZE + dims, inside, 0),
-        positions,
-        positions,
-        cache + kv_head * SIZE,
-        block_tables + sequence * table_width,
-        start,
-        tl.minimum(start + share_tokens, length),
-        KV_HEADS, SIZE, WINDOW, BLOCK_KEYS, True,
-    )  # fmt: skip
-    # The largest weight is 1, so this changes only an empty share, whose score keeps it out.
-    total = tl.maximum(total, 0.5)
-    rows = (sequence * HEADS + heads) * shares + share
-    tl.store(out + rows[:, None] * SIZE + dims, mixed / total[:, None], inside)
-    if log_totals is not None:
-        tl.store(log_totals + rows, largest + tl.log2(total), members < HEADS // KV_HEADS)
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    pdl.launch_next(PDL)
+    kv_head, item, indices = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK_SEQUENCES)
+    # Padding sequences come last and have no query.
+    is_real = indices < tl.load(query_starts + sequences)
+    spans = tl.load(context_lengths + indices, indices < sequences, 0)
+    spans = tl.where(is_real, tl.minimum(spans, WINDOW) if WINDOW else spans, 0)
+    even_tokens = tl.cdiv(tl.sum(spans), tl.num_programs(1) - sequences)
+    even_tokens = tl.maximum(even_tokens, MIN_SPLIT_TOKENS)
+    all_splits = tl.where(is_real, tl.maximum((spans + even_tokens // 2) // even_tokens, 1), 0)
+    sequence, split = _find_owner(all_splits, item)
+    splits = tl.sum(tl.where(indices == sequence, all_splits, 0))
+    length = tl.load(context_lengths + sequence, sequence < sequences, 0)
+    pdl.wait(PDL)
+    if sequence < sequences:
+        oldest = tl.maximum(length - WINDOW, 0) if WINDOW else 0
+        split_tokens = tl.cdiv(length - oldest, splits * BLOCK_KEYS) * BLOCK_KEYS
+        start = oldest + split * split_tokens
+        members = tl.arange(0, BLOCK_ROWS)
+        heads = kv_head * GROUP + members
+        dims = tl.arange(0, BLOCK_SIZE)[None, :]
+        inside = (members < GROUP)[:, None] & (dims < SIZE)
+        own_qkv = qkv + sequence * (HEADS + 2 * KV_HEADS) * SIZE
+        positions = tl.zeros((BLOCK_ROWS,), tl.int32) + length - 1
+        mixed, total, largest = _absorb(
+            tl.zeros((BLOCK_ROWS, BLOCK_SIZE), tl.float32),
+            tl.zeros((BLOCK_ROWS,), tl.float32),
+            tl.full((BLOCK_ROWS,), _NO_SCORE, tl.float32),
+            tl.load(own_qkv + heads[:, None] * SIZE + dims, inside, 0),
+            positions,
+            positions,
+            cache + kv_head * SIZE,
+            block_tables + sequence * table_width,
+            start,
+            tl.minimum(start + split_tokens, length),
+            KV_HEADS, SIZE, WINDOW, BLOCK_KEYS, True,
+        )  # fmt: skip
+        # The largest weight is 1, so this changes only an empty split, whose score keeps it out.
+        total = tl.maximum(total, 0.5)
+        mixed /= total[:, None]
+        if splits == 1:
+            tl.store(out + (sequence * HEADS + heads[:, None]) * SIZE + dims, mixed, inside)
+        else:
+            rows = item * HEADS + heads
+            tl.store(partials + rows[:, None] * SIZE + dims, mixed, inside)
+            tl.store(log_totals + rows, largest + tl.log2(total), members < GROUP)
+            tl.debug_barrier()  # Every thread's stores come before the count.
+            counter = finished_splits + sequence * KV_HEADS + kv_head
+            if tl.atomic_add(counter, 1, sem="acq_rel") == splits - 1:
+                tl.store(counter, 0)
+                first_row = (item - split) * HEADS + kv_head * GROUP
+                _merge_splits(
+                    partials + first_row * SIZE,
+                    log_totals + first_row,
+                    out + (sequence * HEADS + kv_head * GROUP) * SIZE,
+                    splits, HEADS, GROUP, SIZE, BLOCK_GROUP, BLOCK_SIZE,
+                )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["shares"])
-def join_shares(
-    parts: tl.tensor,
+@triton.jit
+def _merge_splits(
+    partials: tl.tensor,
     log_totals: tl.tensor,
     out: tl.tensor,
-    shares: tl.tensor,
+    splits: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
     SIZE: tl.constexpr,
+    BLOCK_GROUP: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
-    BLOCK_SHARES: tl.constexpr,
 ) -> None:
-    """Average the shares of one head of one sequence, each by its part of the softmax's sum."""
-    row = tl.program_id(0)
-    used = tl.arange(0, BLOCK_SHARES) < shares
-    sources = row * shares + tl.arange(0, BLOCK_SHARES)
-    dims = tl.arange(0, BLOCK_SIZE)
-    logs = tl.load(log_totals + sources, used, _NO_SCORE)
-    weights = tl.exp2(logs - tl.max(logs))
-    inside = used[:, None] & (dims < SIZE)[None, :]
-    values = tl.load(parts + sources[:, None] * SIZE + dims[None, :], inside, 0)
-    joined = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
-    tl.store(out + row * SIZE + dims, joined, dims < SIZE)
+    """Average the splits of one group of heads, each weighted by its part of the softmax's sum."""
+    BLOCK_SPLITS: tl.constexpr = (4096 + BLOCK_GROUP * BLOCK_SIZE - 1) // (BLOCK_GROUP * BLOCK_SIZE)
+    members = tl.arange(0, BLOCK_GROUP)[None, :, None]
+    dims = tl.arange(0, BLOCK_SIZE)[None, None, :]
+    mixed = tl.zeros((1, BLOCK_GROUP, BLOCK_SIZE), tl.float32)
+    total = tl.zeros((1, BLOCK_GROUP, 1), tl.float32)
+    largest = tl.full((1, BLOCK_GROUP, 1), _NO_SCORE, tl.float32)
+    for first in range(0, splits, BLOCK_SPLITS):
+        indices = first + tl.arange(0, BLOCK_SPLITS)[:, None, None]
+        rows, used = indices * HEADS + members, (indices < splits) & (members < GROUP)
+        # Other multiprocessors wrote these, so the loads bypass the L1 cache.
+        logs = tl.load(log_totals + rows, used, _NO_SCORE, cache_modifier=".cg")
+        values = tl.load(
+            partials + rows * SIZE + dims, used & (dims < SIZE), 0, cache_modifier=".cg"
+        )
+        new_largest = tl.maximum(largest, tl.max(logs, 0, keep_dims=True))
+        shrink, weights = tl.exp2(largest - new_largest), tl.exp2(logs - new_largest)
+        mixed = mixed * shrink + tl.sum(values * weights, 0, keep_dims=True)
+        total = total * shrink + tl.sum(weights, 0, keep_dims=True)
+        largest = new_largest
+    tl.store(out + members * SIZE + dims, mixed / total, (members < GROUP) & (dims < SIZE))

@@ -7,12 +7,13 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from phasesplit.core.activations import Activation
-from phasesplit.kernels.cuda import attention, pointwise
+from phasesplit.kernels.cuda import attention, linear, pointwise
 from phasesplit.kernels.interface import Batch, KvShape
-from phasesplit.kernels.reference import ReferenceKernels, TorchCache
+from phasesplit.kernels.reference import ReferenceKernels, TorchCache, TorchMatrix
 
 MAX_HEAD_SIZE = 256
-_MAX_SHARES = 32
+_MAX_SEQUENCES = 256
+_MAX_KV_HEADS = 256
 _SMALLEST_DOT = 16
 
 
@@ -22,12 +23,35 @@ class Gpu:
 
     multiprocessors: int = 132
     shared_memory_bytes: int = 227 << 10
+    has_pdl: bool = False
 
 
 class CudaKernels(ReferenceKernels):
     def __init__(self, device: torch.device, dtype: torch.dtype, gpu: Gpu) -> None:
         super().__init__(device, dtype)
         self._gpu = gpu
+        self._pdl = {"PDL": gpu.has_pdl, "launch_pdl": gpu.has_pdl}
+        self._finished_splits = torch.zeros(
+            _MAX_SEQUENCES * _MAX_KV_HEADS, dtype=torch.int32, device=device
+        )
+        self.skinny, self.decode_tuning, self.prefill_tuning, self.waves = None, {}, {}, 4
+
+    def linear(self, x: Tensor, matrix: TorchMatrix) -> Tensor:
+        if not self.skinny:
+            return super().linear(x, matrix)
+        (rows, inputs), outputs = x.shape, len(matrix.weight)
+        tuning = dict(self.skinny(outputs, inputs))
+        megabytes = tuning.pop("mb")
+        ahead = (
+            min(inputs, (megabytes << 19) // min(outputs, 1056 * tuning["BLOCK_OUTPUTS"]))
+            // 512
+            * 512
+        )
+        out = x.new_empty(rows, outputs)
+        linear.skinny_linear[(cdiv(outputs, tuning["BLOCK_OUTPUTS"]),)](
+            x, matrix.weight, matrix.bias, out, rows, outputs, inputs, ahead, **tuning, **self._pdl
+        )
+        return out
 
     def add_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
@@ -37,20 +61,26 @@ class CudaKernels(ReferenceKernels):
         tokens, width = x.shape
         block = next_power_of_2(width)
         warps = _norm_warps(block)
-        pointwise.add_norm[(tokens,)](x, residual, weight, eps, width, block, num_warps=warps)
+        pointwise.add_norm[(tokens,)](
+            x, residual, weight, eps, width, block, num_warps=warps, **self._pdl
+        )
         return x, residual
 
     def norm_slices(self, x: Tensor, gains: Tensor, eps: float) -> Tensor:
         (tokens, width), (slices, size) = x.shape, gains.shape
         block = next_power_of_2(size)
         warps = _norm_warps(block)
-        pointwise.norm_slices[tokens, slices](x, gains, eps, width, size, block, num_warps=warps)
+        pointwise.norm_slices[tokens, slices](
+            x, gains, eps, width, size, block, num_warps=warps, **self._pdl
+        )
         return x
 
     def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
         tokens, width, block = len(gate_up), gate_up.shape[1] // 2, 1024
         out, coefficients = gate_up.new_empty(tokens, width), activation.coefficients
-        pointwise.gate[tokens, cdiv(width, block)](gate_up, out, width, block, *coefficients)
+        pointwise.gate[tokens, cdiv(width, block)](
+            gate_up, out, width, block, *coefficients, **self._pdl
+        )
         return out
 
     def rotate_and_store(
@@ -69,6 +99,7 @@ class CudaKernels(ReferenceKernels):
             PAIRS=pairs,
             BLOCK_HEADS=block_heads,
             BLOCK_PAIRS=next_power_of_2(pairs),
+            **self._pdl,
         )
         return qkv
 
@@ -84,14 +115,21 @@ class CudaKernels(ReferenceKernels):
             "SIZE": shape.head_size,
             "WINDOW": window,
             "BLOCK_SIZE": _padded(shape.head_size),
+            "BLOCK_SEQUENCES": _MAX_SEQUENCES,
+            **self._pdl,
         }
         if batch.decoding_sequences:
             self._decode(
-                queries, batch, cache.rows[layer], out, sizes | _decode_tiles(shape, heads)
+                queries,
+                batch,
+                cache.rows[layer],
+                out,
+                sizes | _decode_tiles(shape, heads) | self.decode_tuning,
             )
         if prompts := len(batch.context_lengths) - batch.decoding_sequences:
-            tiles = self._prefill_tiles(shape)
-            attention.prefill[heads, cdiv(batch.longest_query, tiles["BLOCK_ROWS"]), prompts](
+            tiles = self._prefill_tiles(shape) | self.prefill_tuning
+            # Each prompt may end in a tile that is not full.
+            attention.prefill[heads, len(queries) // tiles["BLOCK_ROWS"] + prompts](
                 queries,
                 cache.rows[layer],
                 out,
@@ -101,6 +139,7 @@ class CudaKernels(ReferenceKernels):
                 batch.block_tables,
                 batch.block_tables.stride(0),
                 batch.decoding_sequences,
+                prompts,
                 **sizes,
                 **tiles,
             )
@@ -110,20 +149,21 @@ class CudaKernels(ReferenceKernels):
         self, qkv: Tensor, batch: Batch[Tensor], rows: Tensor, out: Tensor, sizes: dict[str, int]
     ) -> None:
         sequences, heads, kv_heads = batch.decoding_sequences, sizes["HEADS"], sizes["KV_HEADS"]
-        # Few sequences cannot keep the memory busy, so their contexts are cut into shares.
-        shares = min(max(4 * self._gpu.multiprocessors // (sequences * kv_heads), 1), _MAX_SHARES)
-        parts, log_totals = out, None
-        if shares > 1:
-            parts = out.new_empty(sequences, heads, shares, sizes["SIZE"], dtype=torch.float32)
-            log_totals = parts.new_empty(sequences, heads, shares)
-        tables = batch.block_tables
-        attention.decode[kv_heads, shares, sequences](
-            qkv, rows, parts, log_totals, batch.context_lengths, tables, tables.stride(0), **sizes
+        programs = sequences + cdiv(self.waves * self._gpu.multiprocessors, kv_heads)
+        attention.decode[kv_heads, programs](
+            qkv,
+            rows,
+            out,
+            out.new_empty(programs, heads, sizes["SIZE"], dtype=torch.float32),
+            out.new_empty(programs, heads, dtype=torch.float32),
+            self._finished_splits,
+            batch.query_starts,
+            batch.context_lengths,
+            batch.block_tables,
+            batch.block_tables.stride(0),
+            sequences,
+            **sizes,
         )
-        if shares > 1:
-            attention.join_shares[(sequences * heads,)](
-                parts, log_totals, out, shares, sizes["SIZE"], sizes["BLOCK_SIZE"], _MAX_SHARES
-            )
 
     def _prefill_tiles(self, shape: KvShape) -> dict[str, int]:
         narrow = _head_bytes(shape) <= 256 and shape.dtype != torch.float32
@@ -144,6 +184,8 @@ def _norm_warps(block: int) -> int:
 def _decode_tiles(shape: KvShape, heads: int) -> dict[str, int]:
     return {
         "BLOCK_ROWS": _padded(heads // shape.kv_heads),
+        "BLOCK_GROUP": next_power_of_2(heads // shape.kv_heads),
+        "MIN_SPLIT_TOKENS": 128,
         "BLOCK_KEYS": _block_keys(shape),
         "num_warps": 4,
         "num_stages": 3,
