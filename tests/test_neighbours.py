@@ -1,35 +1,152 @@
-"""Workers on one machine divide its cores and its memory."""
+"""Workers on one machine divide its cores and its memory, and lend each other idle cores."""
+
+import itertools
 
 import pytest
 
+from phasesplit.core import topology
 from phasesplit.engine import neighbours
 from phasesplit.engine.neighbours import Neighbours
 from phasesplit.engine.pool_size import host_pool_bytes
+from tests.support.checkpoints import random_prompt
+from tests.support.cluster import Cluster, eventually
 
 
-@pytest.mark.filterwarnings("ignore::ResourceWarning")
-def test_cores_are_divided_among_the_live_workers_that_share_them(tmp_path, monkeypatch):
-    def worker(cpus):
+@pytest.fixture
+def worker(tmp_path, monkeypatch):
+    def start(cpus, fixed_threads=None, node_cores=1000):
         monkeypatch.setattr(neighbours, "allowed_cpus", lambda: cpus)
         monkeypatch.setattr(neighbours, "usable_cores", lambda: len(cpus))
-        return Neighbours(tmp_path)
+        monkeypatch.setattr(neighbours, "numa_node_cores", lambda: node_cores)
+        return Neighbours(fixed_threads, tmp_path)
 
-    monkeypatch.setattr(neighbours, "_RECOUNT_EVERY_S", 0)
+    monkeypatch.setattr(neighbours, "_RESCAN_EVERY_S", 0)
+    return start
+
+
+def test_cores_are_divided_among_the_live_workers_that_share_them(worker, tmp_path):
     first, pinned_elsewhere = worker(range(12)), worker(range(12, 16))
-    assert first.threads() == 12
+    assert first.available() == 12
     others = [worker(range(12)), worker(range(12))]
-    assert (first.threads(), pinned_elsewhere.threads()) == (4, 4)
+    assert (first.available(), pinned_elsewhere.available()) == (4, 4)
     others.pop()
-    assert first.threads() == 6
+    assert first.available() == 6
     assert len(list(tmp_path.iterdir())) == 3
 
 
-@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_busy_workers_use_every_core_and_no_more(worker):
+    workers = [worker(range(7)) for _ in range(3)]
+    assert sorted(each.guaranteed() for each in workers) == [2, 2, 3]
+    for pattern in itertools.product([False, True], repeat=3):
+        for each, is_busy in zip(workers, pattern, strict=True):
+            each.set_busy(is_busy)
+        busy = list(itertools.compress(workers, pattern))
+        assert sum(each.available() for each in busy) == (7 if busy else 0)
+        assert all(each.available() >= each.guaranteed() for each in busy)
+
+
+def test_a_worker_with_fixed_threads_lends_and_never_borrows(worker):
+    fixed, other = worker(range(8), fixed_threads=3), worker(range(8))
+    assert (fixed.available(), other.available()) == (3, 5)
+    fixed.set_busy(False)
+    other.set_busy(False)
+    assert (fixed.available(), other.available()) == (3, 8)
+
+
+def test_borrowing_stops_at_one_numa_node(worker):
+    first = worker(range(16), node_cores=8)
+    assert first.available() == 16
+    others = [worker(range(16), node_cores=8) for _ in range(3)]
+    for each in others:
+        each.set_busy(False)
+    assert (first.guaranteed(), first.available()) == (4, 8)
+
+
+def test_an_engine_borrows_while_its_neighbour_idles_and_gives_back_within_a_layer(
+    tiny, worker, monkeypatch
+):
+    neighbour, counts, prompt = worker(range(2)), [], random_prompt(40)
+    monkeypatch.setattr("phasesplit.engine.loading.Neighbours", lambda _: worker(range(2)))
+    with Cluster(tiny, 0, 0, 1, threads=None) as cluster:
+        engine = cluster.workers["mixed-0"].engine
+        use_threads, pace = engine.executor.kernels.use_threads, engine.scheduler.pace
+
+        def wake_the_neighbour(count):
+            counts.append(count)
+            neighbour.set_busy(True)
+            use_threads(count)
+
+        engine.executor.kernels.use_threads = wake_the_neighbour
+        eventually(lambda: neighbour.available() == 2)
+        neighbour.set_busy(False)
+        first = cluster.client.generate(prompt, max_tokens=1, temperature=0)
+        assert counts == [2, 1, 1, 1], "before the step, and after each of three layers"
+        assert engine.scheduler.pace == pace, "it learnt from a step on borrowed cores"
+        second = cluster.client.generate(prompt, max_tokens=1, temperature=0)
+        assert engine.scheduler.pace != pace
+        assert engine.warm_up_pace.step_s == pace.step_s / 2
+    assert first.token_ids == second.token_ids == tiny.greedy(prompt, 1)
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """Two NUMA nodes of four cores, each core with two SMT siblings, and the given files."""
+
+    def lay_out(files, cpus=range(16)):
+        for cpu in range(16):
+            folder, core = f"sys/devices/system/cpu/cpu{cpu}", cpu % 8
+            files[f"{folder}/topology/thread_siblings_list"] = f"{core},{core + 8}\n"
+            files[f"{folder}/node{core // 4}"] = ""
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        monkeypatch.setattr(topology, "_ROOT", tmp_path)
+        monkeypatch.setattr(topology, "allowed_cpus", lambda: frozenset(cpus))
+
+    return lay_out
+
+
+@pytest.mark.parametrize(
+    ("cpus", "cores", "node_cores"), [(range(16), 8, 4), ([0, 8, 1, 9], 2, 2), ([0, 1, 4], 3, 2)]
+)
+def test_smt_siblings_count_as_one_core(machine, cpus, cores, node_cores):
+    machine({}, cpus)
+    assert (topology.usable_cores(), topology.numa_node_cores()) == (cores, node_cores)
+
+
+CGROUPS = {
+    "v2": {
+        "proc/self/cgroup": "0::/pod/server\n",
+        "sys/fs/cgroup/pod/server/cpu.max": "max 100000\n",
+        "sys/fs/cgroup/pod/server/memory.max": "max\n",
+        "sys/fs/cgroup/pod/cpu.max": "350000 100000\n",
+        "sys/fs/cgroup/pod/memory.max": "1000\n",
+        "sys/fs/cgroup/pod/memory.stat": "anon 300\nfile 500\nshmem 100\n",
+    },
+    # A container sees its own group at the root of each mount.
+    "v1": {
+        "proc/self/cgroup": "4:memory:/docker/1f\n2:cpu,cpuacct:/docker/1f\n1:pids:/docker/1f\n",
+        "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "350000\n",
+        "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000\n",
+        "sys/fs/cgroup/cpu,cpuacct/docker/cpu.cfs_quota_us": "-1\n",
+        "sys/fs/cgroup/cpu,cpuacct/docker/cpu.cfs_period_us": "100000\n",
+        "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000\n",
+        "sys/fs/cgroup/memory/memory.stat": "total_cache 500\ntotal_rss 300\ntotal_shmem 100\n",
+    },
+}
+
+
+@pytest.mark.parametrize("version", CGROUPS)
+def test_the_limits_of_a_cgroup_or_its_parent_hold(machine, version):
+    machine(dict(CGROUPS[version]))
+    assert (topology.usable_cores(), topology.free_memory_bytes()) == (3, 1000 - 300 - 100)
+
+
 @pytest.mark.parametrize("together", [True, False])
 def test_default_pools_never_add_up_to_more_than_the_free_memory(tmp_path, together):
-    workers = [Neighbours(tmp_path) for _ in range(5 * together)]
+    workers = [Neighbours(folder=tmp_path) for _ in range(5 * together)]
     for index in range(5):
-        workers += [] if together else [Neighbours(tmp_path)]
+        workers += [] if together else [Neighbours(folder=tmp_path)]
         workers[index].claim_pool(host_pool_bytes(1000, workers[index].pools()))
     pools = workers[0].pools()
     assert len(pools) == 5

@@ -1,4 +1,4 @@
-"""The memory, cores and cache folder that this process may use, and how it uses them."""
+"""This process's cache folder, and its settings for memory, open files and garbage collection."""
 
 import contextlib
 import ctypes
@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 
 from phasesplit.core.errors import StartupError
+from phasesplit.core.topology import allowed_cpus
 
-_CGROUP = Path("/sys/fs/cgroup")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MANY_FILES = 65_536
 
@@ -32,29 +32,6 @@ def cache_folder(*parts: str) -> Path:
             f"Cannot write to {folder}: {error.strerror}. Set XDG_CACHE_HOME to a writable folder."
         ) from None
     return folder
-
-
-def free_memory_bytes() -> int:
-    free_bytes = psutil.virtual_memory().available
-    if limit := _cgroup_numbers("memory.max"):
-        # The group's file cache counts as used, but the kernel gives it up on demand.
-        stat = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        free_bytes = min(free_bytes, limit[0] - int(stat["anon"]) - int(stat["shmem"]))
-    return free_bytes
-
-
-def allowed_cpus() -> frozenset[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return frozenset(os.sched_getaffinity(0))
-    return frozenset(range(os.cpu_count() or 1))
-
-
-def usable_cores() -> int:
-    """Count physical cores: two threads on one core share its vector units."""
-    cores = min(len(allowed_cpus()), psutil.cpu_count(logical=False) or len(allowed_cpus()))
-    if quota := _cgroup_numbers("cpu.max"):
-        cores = min(cores, quota[0] // quota[1])
-    return max(1, cores)
 
 
 def allow_many_files() -> int:
@@ -97,10 +74,3 @@ def format_bytes(size_bytes: float) -> str:
         if size_bytes >= unit_bytes:
             return f"{size_bytes / unit_bytes:,.1f} {unit}"
     return f"{size_bytes / 1e3:.1f} kB"
-
-
-def _cgroup_numbers(name: str) -> list[int]:
-    """Read one of a container's limits. Empty if it has none."""
-    path = _CGROUP / name
-    words = path.read_text().split() if path.exists() else []
-    return [] if "max" in words else [int(word) for word in words]

@@ -58,6 +58,10 @@ class Pace(NamedTuple):
         """The time left for prompts in a step that must end within `limit_s`."""
         return max(limit_s / self.jitter - decode_s, decode_s * _LEAST_PROMPT_SHARE)
 
+    def scaled(self, factor: float) -> "Pace":
+        *prices_s, jitter = self
+        return Pace._make([*(price_s * factor for price_s in prices_s), jitter])
+
     def corrected(self, work: Work, took_s: float) -> "Pace":
         """Blame each price for a step's error by its part in the step. None can turn negative."""
         *prices_s, jitter = self

@@ -21,6 +21,7 @@ from phasesplit.core.fingerprint import Fingerprint
 from phasesplit.engine.executor import Executor, Launched
 from phasesplit.engine.guides import Guides
 from phasesplit.engine.image_encoding import ImageEncoding
+from phasesplit.engine.neighbours import Threads
 from phasesplit.engine.progress import Progress
 from phasesplit.engine.runtime import OnLayersStored
 from phasesplit.engine.scheduler import Scheduler
@@ -39,7 +40,7 @@ class Engine:
         scheduler: Scheduler,
         executor: Executor,
         fingerprint: Fingerprint,
-        count_threads: Callable[[], int],
+        threads: Threads,
         vocabulary: LLTokenizer | None,
         vision: VisionEncoder | None,
         thread: ThreadPoolExecutor,
@@ -52,12 +53,15 @@ class Engine:
         self.progress: dict[Sequence, Progress] = {}
         """Of each hand-off that has not been cancelled."""
         self.watchdog = Watchdog()
-        self.warm_up_pace = scheduler.pace
+        self.warm_up_pace = scheduler.pace.scaled(threads.guaranteed() / threads.most())
+        """At best, with every core that it may borrow. The router refuses requests by this."""
         self._step_began_s = 0.0
-        self.count_threads = count_threads
+        self.threads = threads
+        self._has_borrowed = False
+        """Whether the step that is being timed has used another worker's cores."""
         self._guides = Guides(vocabulary, self._reject, self._wake)
         self._images = vision and ImageEncoding(
-            vision, executor.runtime, count_threads, self._fail, self._wake
+            vision, executor.runtime, threads.available, self._fail, self._wake
         )
         self._transfers: dict[asyncio.Task[None], Sequence] = {}
         self._thread = thread
@@ -130,6 +134,7 @@ class Engine:
             step = self.scheduler.plan()
             self._has_news.set()
             self.watchdog.is_busy = bool(step or launched)
+            self.threads.set_busy(bool(step or launched or self._is_encoding_images))
             if step and not launched:
                 self._step_began_s = time.monotonic()
             if any(piece.lacks_mask for piece in step):
@@ -157,10 +162,20 @@ class Engine:
 
     async def _on_thread(self, launch: Callable[..., Result], *arguments: object) -> Result:
         def run() -> Result:
-            self.executor.kernels.use_threads(self.count_threads())
+            self._use_available_threads()
             return launch(*arguments)
 
         return await asyncio.wrap_future(self._thread.submit(run))
+
+    def _use_available_threads(self) -> None:
+        """Called before each step, and after each layer of a prefill, to return borrowed cores."""
+        count = self.threads.available()
+        self._has_borrowed |= count > self.threads.guaranteed()
+        self.executor.kernels.use_threads(count)
+
+    @property
+    def _is_encoding_images(self) -> bool:
+        return bool(self._images and self._images._tasks)
 
     def _progress_callback(self, step: Step) -> OnLayersStored:
         """Tells the watchdog, and the step's hand-offs, of each layer that the device stores."""
@@ -179,6 +194,8 @@ class Engine:
 
         def on_layers_stored(layer: int) -> None:
             self.watchdog.advance()
+            if has_prompt:
+                self._use_available_threads()
             if watched or has_prompt:
                 # The layer has only been queued. It is news again once the device has run it.
                 stored = self.executor.runtime.compute.submit(lambda: None)
@@ -191,7 +208,10 @@ class Engine:
             await asyncio.wrap_future(launched.done)
         # A step that was launched early begins when the one before it ends.
         began_s, self._step_began_s = self._step_began_s, time.monotonic()
-        self.scheduler.commit(launched.step, launched.collect(), self._step_began_s - began_s)
+        # Borrowed cores can be taken back at any time, so the step-time model ignores those steps.
+        took_s = None if self._has_borrowed else self._step_began_s - began_s
+        self._has_borrowed = False
+        self.scheduler.commit(launched.step, launched.collect(), took_s)
         self._has_news.set()
         for piece in launched.step:
             if progress := self.progress.get(piece.sequence):

@@ -10,11 +10,12 @@ import torch
 
 from phasesplit.core.blocks import blocks_for
 from phasesplit.core.errors import StartupError, first_line
-from phasesplit.core.machine import format_bytes, free_memory_bytes, keep_freed_memory
+from phasesplit.core.machine import format_bytes, keep_freed_memory
+from phasesplit.core.topology import free_memory_bytes
 from phasesplit.engine.backends import Backend, choose_backend
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.executor import Executor
-from phasesplit.engine.neighbours import Neighbours
+from phasesplit.engine.neighbours import Neighbours, Threads
 from phasesplit.engine.pool_size import host_pool_bytes, pool_blocks
 from phasesplit.engine.sampler import sample
 from phasesplit.engine.sampler_check import check_sampler
@@ -64,16 +65,13 @@ def _build(
     on_cpu = runtime.device.type == "cpu"
     if on_cpu:
         settings.check_host_memory(config)
-    neighbours = Neighbours() if on_cpu else None
-
-    def count_threads() -> int:
-        return settings.threads or (neighbours.threads() if neighbours else 1)
-
+    neighbours = Neighbours(settings.threads) if on_cpu else None
+    threads = neighbours or Threads(settings.threads or 1)
     thread = ThreadPoolExecutor(1, "engine")
 
     def on_engine_thread(work: Callable[..., Result], *arguments: object) -> Result:
         """Warm up on the thread that will run the steps, since cuBLAS sets up each thread."""
-        thread.submit(kernels.use_threads, count_threads())  # Neighbours may have started since.
+        thread.submit(kernels.use_threads, threads.guaranteed())
         return thread.submit(work, *arguments).result()
 
     weights: Weights
@@ -83,7 +81,7 @@ def _build(
         weights = FileWeights(source.fetch_weights(model, folder))
     if settings.kernels != KernelChoice.REFERENCE:
         _compile_and_check(backend, config)
-    kernels.use_threads(count_threads())
+    kernels.use_threads(threads.available())
     decoder = Decoder(config, weights, kernels, max_model_len)
     vision = None
     if config.vision:
@@ -124,7 +122,7 @@ def _build(
     scheduler = Scheduler(blocks, step_tokens, MAX_SEQUENCES)
     probe_tokens = min(_CPU_PROBE_TOKENS if on_cpu else step_tokens, max_model_len - 2)
     scheduler.pace = on_engine_thread(measure_pace, executor, config, blocks, probe_tokens)
-    return Engine(scheduler, executor, fingerprint, count_threads, vocabulary, vision, thread)
+    return Engine(scheduler, executor, fingerprint, threads, vocabulary, vision, thread)
 
 
 def _compile_and_check(backend: Backend, config: ModelConfig) -> None:

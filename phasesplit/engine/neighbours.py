@@ -2,60 +2,128 @@
 
 import contextlib
 import fcntl
+import mmap
 import os
+import struct
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
-from phasesplit.core.machine import allowed_cpus, usable_cores
+from phasesplit.core.topology import allowed_cpus, numa_node_cores, usable_cores
 
-_RECOUNT_EVERY_S = 1.0
+_RESCAN_EVERY_S = 1.0
+# A worker's file is these 64-bit words, and then the numbers of its CPUs as text.
+_HEADER = struct.Struct("3q")
+_IS_BUSY, _FIXED_THREADS, _POOL_BYTES = range(3)
 
 
-class Neighbours:
-    """Each worker holds a lock on a file of its own. The lock ends with the process.
+class Threads:
+    """How many CPU threads a worker's kernels use. Here the number is fixed, as for a GPU."""
 
-    The file has a line of the worker's CPUs, and later a line with the size of its KV pool.
+    def __init__(self, count: int) -> None:
+        self._count = count
+
+    def set_busy(self, is_busy: bool) -> None:
+        """Say whether the worker is computing. While it is not, others may use its cores."""
+
+    def available(self) -> int:
+        """The number to use now. It may change at any time, because no result depends on it."""
+        return self._count
+
+    def guaranteed(self) -> int:
+        """The number when every worker on the machine is busy."""
+        return self._count
+
+    def most(self) -> int:
+        """The number when every other worker is idle."""
+        return self._count
+
+
+class _Worker(NamedTuple):
+    name: str
+    header: memoryview
+    """Shared memory, so it is always current."""
+    cpus: frozenset[str]
+
+
+class Neighbours(Threads):
+    """The busy workers share the cores equally, so an idle worker's cores are lent to the others.
+
+    Each worker describes itself in a file, which the others map into memory. It holds a lock on
+    the file, and the lock ends with the process.
     """
 
-    def __init__(self, folder: Path | None = None) -> None:
+    def __init__(self, fixed_threads: int | None = None, folder: Path | None = None) -> None:
         self._folder = folder or Path(tempfile.gettempdir(), f"phasesplit-workers-{os.getuid()}")
-        self._cpus = {str(cpu) for cpu in allowed_cpus()}
-        self._cores = usable_cores()
+        self._cores, self._node_cores = usable_cores(), numa_node_cores()
         self._folder.mkdir(mode=0o700, exist_ok=True)
         descriptor, name = tempfile.mkstemp(dir=self._folder)
-        self._claim = os.fdopen(descriptor, "w")
-        fcntl.flock(self._claim, fcntl.LOCK_EX)
-        print(*self._cpus, file=self._claim, flush=True)
+        cpus = " ".join(map(str, allowed_cpus()))
+        with os.fdopen(descriptor, "r+b", buffering=0) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            file.write(_HEADER.pack(True, fixed_threads or 0, 0) + cpus.encode())
+            # The mapping keeps the file open, and so locked.
+            self._own = _mapped(Path(f"{name}.worker"), descriptor, mmap.ACCESS_WRITE)
         # Named only once it is locked, or another worker could take it for a dead one's.
-        Path(name).rename(f"{name}.claim")
-        self._threads = 1
-        self._counted_at_s = -_RECOUNT_EVERY_S
+        Path(name).rename(f"{name}.worker")
+        self._sharing_cpus = [self._own]
+        self._scanned_at_s = -_RESCAN_EVERY_S
 
-    def threads(self) -> int:
-        """The answer may change between steps, because no result depends on it."""
-        if time.monotonic() - self._counted_at_s >= _RECOUNT_EVERY_S:
-            rivals = sum(not self._cpus.isdisjoint(cpus.split()) for cpus, *_ in self._claims())
-            self._threads = max(1, self._cores // max(1, rivals))
-            self._counted_at_s = time.monotonic()
-        return self._threads
+    def set_busy(self, is_busy: bool) -> None:
+        self._own.header[_IS_BUSY] = is_busy
+
+    def available(self) -> int:
+        busy = [each for each in self._rivals() if each is self._own or each.header[_IS_BUSY]]
+        return min(self._share_among(busy), self.most())
+
+    def guaranteed(self) -> int:
+        return self._share_among(self._rivals())
+
+    def most(self) -> int:
+        # Borrowing stops at one NUMA node's cores, since weights are slow to read from another.
+        return max(self.guaranteed(), min(self._share_among([self._own]), self._node_cores))
 
     def claim_pool(self, size_bytes: int) -> None:
-        print(size_bytes, file=self._claim, flush=True)
+        self._own.header[_POOL_BYTES] = size_bytes
 
     def pools(self) -> list[int]:
         """Each worker's pool in bytes, or 0 if none yet. Until it fills, a pool looks free."""
-        return [sum(map(int, pool)) for _, *pool in self._claims()]
+        return [worker.header[_POOL_BYTES] for worker in self._live_workers()]
 
-    def _claims(self) -> list[list[str]]:
-        claims = []
-        for path in self._folder.glob("*.claim"):
+    def _share_among(self, workers: list[_Worker]) -> int:
+        if fixed_threads := self._own.header[_FIXED_THREADS]:
+            return fixed_threads
+        cores = self._cores - sum(each.header[_FIXED_THREADS] for each in workers)
+        sharing = [each.name for each in workers if not each.header[_FIXED_THREADS]]
+        share, left_over = divmod(cores, len(sharing))
+        return max(1, share + (sharing.index(self._own.name) < left_over))
+
+    def _rivals(self) -> list[_Worker]:
+        """The workers that may run on any of this one's CPUs, in an order that all agree on."""
+        if time.monotonic() - self._scanned_at_s >= _RESCAN_EVERY_S:
+            workers = self._live_workers()
+            self._sharing_cpus = [each for each in workers if each.cpus & self._own.cpus]
+            self._scanned_at_s = time.monotonic()
+        return self._sharing_cpus
+
+    def _live_workers(self) -> list[_Worker]:
+        workers = [self._own]
+        for path in self._folder.glob("*.worker"):
+            if path.name == self._own.name:
+                continue
             # Another worker may clear a dead one's file away first.
-            with contextlib.suppress(FileNotFoundError), path.open() as claim:
+            with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
                 try:
-                    fcntl.flock(claim, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 except BlockingIOError:
-                    claims.append(claim.read().splitlines())
+                    workers.append(_mapped(path, file.fileno(), mmap.ACCESS_READ))
                 else:
                     path.unlink()
-        return claims
+        return sorted(workers, key=lambda worker: worker.name)
+
+
+def _mapped(path: Path, descriptor: int, access: int) -> _Worker:
+    content = memoryview(mmap.mmap(descriptor, 0, access=access))
+    cpus = frozenset(str(content[_HEADER.size :], "ascii").split())
+    return _Worker(path.name, content[: _HEADER.size].cast("q"), cpus)

@@ -105,9 +105,14 @@ class Scheduler:
         piece.sequence.unknown_tokens -= 1
         return piece._replace(end=piece.start, samples=False)
 
-    def commit(self, step: Step, sampled: Iterable[Sampled], took_s: float) -> None:
-        """Record a finished step's tokens, one for each slice that samples."""
-        self.pace, self._has_stepped = self.pace.corrected(work_of(step), took_s), True
+    def commit(self, step: Step, sampled: Iterable[Sampled], took_s: float | None) -> None:
+        """Record a finished step's tokens, one for each slice that samples.
+
+        `took_s` updates the step-time model. It is None for a step that is not typical.
+        """
+        self._has_stepped = True
+        if took_s is not None:
+            self.pace = self.pace.corrected(work_of(step), took_s)
         for piece, token in zip((piece for piece in step if piece.samples), sampled, strict=True):
             piece.sequence.unknown_tokens -= 1
             if not piece.sequence.ended:

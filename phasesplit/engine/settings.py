@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from phasesplit.core.errors import StartupError
-from phasesplit.core.machine import format_bytes, free_memory_bytes
+from phasesplit.core.machine import format_bytes
+from phasesplit.core.topology import free_memory_bytes
 from phasesplit.model.config import ModelConfig
 
 WORKER_OVERHEAD_BYTES = 700_000_000

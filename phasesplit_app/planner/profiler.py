@@ -14,6 +14,7 @@ from phasesplit.core.errors import StartupError
 from phasesplit.core.events import Job, Token
 from phasesplit.core.sampling import Sampled, Sampling
 from phasesplit.engine.engine import Engine
+from phasesplit.engine.neighbours import Threads
 from phasesplit.engine.settings import EngineSettings
 from phasesplit_app.planner.profile_file import Profile
 from phasesplit_app.planner.timings import Sample
@@ -57,6 +58,9 @@ async def measure(
     _fill_cache(engine, max(case.blocks for case in cases) * BLOCK_TOKENS)
     prompts: list[Sample] = []
     streams: list[Sample] = []
+    # Plans are for busy machines, so the worker keeps its own cores and borrows none.
+    neighbours = engine.threads
+    engine.threads = Threads(neighbours.guaranteed())
     running = asyncio.create_task(engine.run())
     try:
         # In turns, so that a slow spell of the machine falls on every case alike.
@@ -71,7 +75,7 @@ async def measure(
         running.cancel()
     device, shape = executor.runtime.device, executor.cache.shape
     if device.type == "cpu":
-        settings = replace(settings, threads=engine.count_threads())
+        settings = replace(settings, threads=engine.threads.guaranteed())
     return Profile(
         model=model,
         hardware=_name_of(device, settings),
