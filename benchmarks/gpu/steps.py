@@ -122,8 +122,9 @@ async def _generate(engine: Engine, sequences: int, tokens_each: int) -> float:
     while min(counts.values()) < tokens_each:
         report = await engine.next_report(1)
         encode_report(report).SerializeToString()  # A worker does this on the same event loop.
-        assert not any(isinstance(each, Ended) and each.detail for each in report.events), report
         counts.update(each.attempt_id for each in report.events if isinstance(each, Token))
+        for each in report.events:
+            assert not isinstance(each, Ended) or counts[each.attempt_id] >= tokens_each, each
     return counts.total() / sequences
 
 

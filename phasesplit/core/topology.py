@@ -51,8 +51,8 @@ def free_memory_bytes() -> int:
 
 def _count_cores(cpus: frozenset[int] | set[int]) -> int:
     """SMT siblings count once, because they share one core's vector units."""
-    siblings = (_words(_cpu_folder(cpu) / "topology/thread_siblings_list") or [cpu] for cpu in cpus)
-    return len({each[0] for each in siblings})
+    siblings = {cpu: _words(_cpu_folder(cpu) / "topology/thread_siblings_list") for cpu in cpus}
+    return len({tuple(words) or cpu for cpu, words in siblings.items()})
 
 
 def _cpu_folder(cpu: int) -> Path:

@@ -91,5 +91,5 @@ def _cuda_backend(runtime: Runtime, dtype: torch.dtype, head_size: int) -> Backe
             f"{head_size}. {_USE_REFERENCE}"
         )
     shared_bytes = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
-    gpu = Gpu(card.multi_processor_count, shared_bytes, has_pdl=card.major >= 9)
+    gpu = Gpu(card.multi_processor_count, shared_bytes, 10 * card.major + card.minor)
     return Backend(CudaKernels(device, dtype, gpu), runtime, CudaSampler())

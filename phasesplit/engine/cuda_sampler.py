@@ -40,7 +40,9 @@ class CudaSampler:
         for row in rows:  # First, so that no row of this step is evicted for another.
             if row.sequence_id in self._counted:
                 self._counted.move_to_end(row.sequence_id)
-        penalties, indices, masks = [], [], []
+        penalties: list[float] = []
+        indices: list[int] = []
+        masks: list[bytes] = []
         for row in rows:
             each = row.sampling
             penalties += [each.repetition_penalty, each.frequency_penalty, each.presence_penalty]

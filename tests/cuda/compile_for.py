@@ -17,7 +17,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from phasesplit.core.sampling import Sampling
 from phasesplit.engine import self_check
+from phasesplit.engine.cuda_sampler import CudaSampler
+from phasesplit.engine.loading import GPU_SPANS
+from phasesplit.engine.sampler import Row
 from phasesplit.kernels.cuda.backend import CudaKernels, Gpu
 from phasesplit.model.config import read_config
 
@@ -54,18 +58,22 @@ def main(capability, shared_bytes, dtype, *head_sizes):
         compiled[kernel.hash] = kernel
 
     triton.JITFunction.run = compile_only
-    kernels = CudaKernels(torch.device("cpu"), getattr(torch, dtype), Gpu(132, int(shared_bytes)))
+    gpu = Gpu(132, int(shared_bytes), int(capability))
+    kernels = CudaKernels(torch.device("cpu"), getattr(torch, dtype), gpu)
     llama, gemma = (read_config(Path("configs", name)) for name in ("llama-3-8b", "gemma-3-1b"))
     late = 0
     for head_size in map(int, head_sizes):
         config = gemma if head_size == gemma.head_size else replace(llama, head_size=head_size)
         window = config.windows[0]
-        for spans in (self_check.SPANS, self_check.CROWDED_SPANS):
+        for spans in GPU_SPANS:
             list(self_check.kernel_results(kernels, config, spans, window))
         at_start_up = len(compiled)
         for spans in (((0, 1),), ((0, 2),), ((5, 1), (0, 256)), ((0, 1),) * 16 + ((200, 56),)):
             list(self_check.kernel_results(kernels, config, spans, window))
         late += len(compiled) - at_start_up
+    logits = torch.empty(1, llama.vocab_size, dtype=kernels.dtype)
+    for sampling in (Sampling(1), Sampling(1, repetition_penalty=2)):
+        CudaSampler(1)(logits.__getitem__, [Row(sampling, 0, 1, [0])], torch.zeros(1).int())
     print(json.dumps({"kernels": list(map(describe, compiled.values())), "compiled_late": late}))
 
 

@@ -16,13 +16,18 @@ KERNELS = {
     "rotate_and_store",
     "prefill",
     "decode",
-    "join_shares",
+    "_penalize_and_mask",
+    "_choose",
 }
 
 
-@pytest.mark.parametrize("capability", SHARED_BYTES)
-def test_every_kernel_compiles_in_bfloat16_and_fits(capability):
-    arguments = map(str, (capability, SHARED_BYTES[capability], "bfloat16", 64, 128, 256))
+@pytest.mark.parametrize(
+    ("capability", "dtype"),
+    [*((each, "bfloat16") for each in SHARED_BYTES), (90, "float16"), (86, "float32")],
+)
+def test_every_kernel_compiles_and_fits(capability, dtype):
+    head_sizes = (64, 128, 256) if dtype == "bfloat16" else (256,)
+    arguments = map(str, (capability, SHARED_BYTES[capability], dtype, *head_sizes))
     output = subprocess.check_output(
         [sys.executable, "-m", "tests.cuda.compile_for", *arguments],
         env=os.environ | {"TRITON_INTERPRET": "0"},
@@ -32,6 +37,8 @@ def test_every_kernel_compiles_in_bfloat16_and_fits(capability):
     assert result["compiled_late"] == 0, "a request would wait for the compiler"
     for kernel in result["kernels"]:
         assert kernel["shared_bytes"] <= SHARED_BYTES[capability], kernel
+        if dtype == "float32":
+            continue  # It is for checking results, and has no use of the tensor cores.
         assert kernel["spilled_bytes"] <= 64, kernel
         if kernel["name"] in ("prefill", "decode"):
             assert kernel["tensor_cores"], kernel

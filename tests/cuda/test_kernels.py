@@ -21,7 +21,6 @@ from tests.support.forward import Forward
 from tests.support.gpu_like import GpuLikeRuntime
 
 HAS_GPU = torch.cuda.is_available()
-HAS_PDL = HAS_GPU and torch.cuda.get_device_capability() >= (9, 0)
 DEVICE = torch.device("cuda:0" if HAS_GPU else "cpu")
 CONFIGS = Path(__file__).parents[2] / "configs"
 LLAMA = read_config(CONFIGS / "llama-3-8b")
@@ -34,7 +33,7 @@ SHORT = ((70, 1), (3, 1), (60, 9), (0, 17))
 
 
 def kernels_for(dtype, multiprocessors=4):
-    return CudaKernels(DEVICE, dtype, Gpu(multiprocessors, 99 << 10, HAS_PDL))
+    return CudaKernels(DEVICE, dtype, Gpu(multiprocessors, 99 << 10))
 
 
 @pytest.fixture(params=[torch.float32, torch.float16, torch.bfloat16], ids=str)

@@ -22,9 +22,10 @@ PROMPTS = [random_prompt(length) for length in (1, 15, 16, 17, 130, 700, 40)]
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    # 700 tokens make 17 MB of KV, which goes in three stripes.
+    # 700 tokens make 29 MB of KV, which goes in four stripes. Five layers take two graphs.
     shape = {"head_dim": 128, "num_attention_heads": 16, "num_key_value_heads": 8}
-    return write_checkpoint(tmp_path_factory.mktemp("gpu"), initializer_range=0.1, **shape)
+    folder = tmp_path_factory.mktemp("gpu")
+    return write_checkpoint(folder, initializer_range=0.1, num_hidden_layers=5, **shape)
 
 
 def executor_for(model, dtype=Dtype.FLOAT32, **settings):

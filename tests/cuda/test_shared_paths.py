@@ -1,6 +1,7 @@
 """Bucket padding, the overlapped loop, stripes and the staging ring, run on a CPU."""
 
 import asyncio
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,7 @@ import torch
 
 from decode_worker import service as decode_service
 from phasesplit.core.sampling import Sampling
+from phasesplit.engine import guides
 from phasesplit.engine.runtime import Runtime
 from phasesplit.engine.sampler import Row, sample
 from phasesplit.engine.staging import Staging
@@ -69,6 +71,52 @@ def test_overlap_changes_no_token_under_penalties_stops_and_preemption(tiny, poo
     ]
     assert {reply.finish_reason for reply in overlapped} == {"stop", "length"}
     assert any(reply.route.recoveries for reply in overlapped)
+
+
+def steps_by_stream(cluster, **guided):
+    """Run a plain stream and one with a grammar. Return the steps in which each got a token."""
+    scheduler, steps = cluster.workers["mixed-0"].engine.scheduler, {False: [], True: []}
+    commit, numbers = scheduler.commit, itertools.count()
+
+    def watched_commit(step, *rest):
+        number = next(numbers)
+        for piece in step:
+            steps[bool(piece.sampling.grammar)] += [number] * piece.samples
+        commit(step, *rest)
+
+    scheduler.commit = watched_commit
+    with cluster.client.stream([7], max_tokens=2000, **GREEDY) as plain:
+        next(plain)
+        reply = cluster.client.generate([5, 9], regex="[0-9]{30}", **guided)
+    return reply, steps[False], steps[True]
+
+
+def test_a_stream_with_a_grammar_gets_a_token_in_every_step(tiny, split, monkeypatch):
+    monkeypatch.setattr(guides, "_PATIENCE_S", 30)  # So that a slow machine makes no mask late.
+    with Cluster(tiny, 0, 0, 1, backend=gpu_like) as cluster:
+        reply, _, steps = steps_by_stream(cluster, seed=1)
+    assert steps == list(range(steps[0], steps[0] + 31))
+    assert reply.token_ids == split.client.generate([5, 9], regex="[0-9]{30}", seed=1).token_ids
+
+
+def test_a_late_mask_costs_only_its_own_stream_and_changes_no_token(tiny, split, monkeypatch):
+    options, update = {"seed": 1, "frequency_penalty": 1}, guides.Guides._update
+    expected = split.client.generate([5, 9], regex="[0-9]{30}", **options)
+
+    async def update_after_two_more_steps(self, sequence):
+        plain = next(iter(scheduler.sequences.values()))
+        length = len(plain.token_ids)
+        while len(plain.token_ids) < length + 2:
+            await asyncio.sleep(0.001)
+        await update(self, sequence)
+
+    monkeypatch.setattr(guides.Guides, "_update", update_after_two_more_steps)
+    with Cluster(tiny, 0, 0, 1, backend=gpu_like) as cluster:
+        scheduler = cluster.workers["mixed-0"].engine.scheduler
+        reply, plain_steps, steps = steps_by_stream(cluster, **options)
+    assert reply.token_ids == expected.token_ids
+    assert steps[-1] - steps[0] >= 2 * 30
+    assert plain_steps == list(range(len(plain_steps)))
 
 
 def test_a_large_transfer_is_striped_and_a_bad_stripe_is_fetched_again(tiny):

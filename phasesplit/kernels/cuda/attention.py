@@ -13,7 +13,6 @@ import triton
 import triton.language as tl
 
 from phasesplit.core.blocks import BLOCK_TOKENS
-from phasesplit.kernels.cuda import pdl
 
 _BLOCK_TOKENS = tl.constexpr(BLOCK_TOKENS)
 # Finite, so that a row which has seen no key yet gives 0 and not NaN.
@@ -106,7 +105,6 @@ def prefill(
     BLOCK_KEYS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_SEQUENCES: tl.constexpr,
-    PDL: tl.constexpr,
 ) -> None:
     """A program takes one head of one tile of one sequence's new tokens."""
     head, indices = tl.program_id(0), tl.arange(0, BLOCK_SEQUENCES)
@@ -115,7 +113,6 @@ def prefill(
     # The last tiles have the most keys, so they start first.
     item = tl.num_programs(1) - 1 - tl.program_id(1)
     owner, tile = _find_owner((counts + BLOCK_ROWS - 1) // BLOCK_ROWS, item)
-    pdl.wait(PDL)
     if owner < sequences:
         sequence, first_row = first_sequence + owner, tile * BLOCK_ROWS
         query_start = tl.load(query_starts + sequence)
@@ -174,7 +171,6 @@ def decode(
     BLOCK_GROUP: tl.constexpr,
     BLOCK_SEQUENCES: tl.constexpr,
     MIN_SPLIT_TOKENS: tl.constexpr,
-    PDL: tl.constexpr,
 ) -> None:
     """A program takes one split of one KV head's context, for all the query heads of its group.
 
@@ -183,7 +179,6 @@ def decode(
     last split to finish merges them all. `finished_splits` counts them, and is zero between calls.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    pdl.launch_next(PDL)
     kv_head, item, indices = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK_SEQUENCES)
     # Padding sequences come last and have no query.
     is_real = indices < tl.load(query_starts + sequences)
@@ -195,7 +190,6 @@ def decode(
     sequence, split = _find_owner(all_splits, item)
     splits = tl.sum(tl.where(indices == sequence, all_splits, 0))
     length = tl.load(context_lengths + sequence, sequence < sequences, 0)
-    pdl.wait(PDL)
     if sequence < sequences:
         oldest = tl.maximum(length - WINDOW, 0) if WINDOW else 0
         split_tokens = tl.cdiv(length - oldest, splits * BLOCK_KEYS) * BLOCK_KEYS

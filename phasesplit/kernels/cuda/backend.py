@@ -7,13 +7,15 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from phasesplit.core.activations import Activation
-from phasesplit.kernels.cuda import attention, linear, pointwise
+from phasesplit.kernels.cuda import attention, pointwise
 from phasesplit.kernels.interface import Batch, KvShape
-from phasesplit.kernels.reference import ReferenceKernels, TorchCache, TorchMatrix
+from phasesplit.kernels.reference import ReferenceKernels, TorchCache
 
 MAX_HEAD_SIZE = 256
 _MAX_SEQUENCES = 256
 _MAX_KV_HEADS = 256
+# Decode attention splits long contexts until it has about this many programs to keep memory busy.
+_DECODE_PROGRAMS_PER_SM = 4
 _SMALLEST_DOT = 16
 
 
@@ -23,35 +25,16 @@ class Gpu:
 
     multiprocessors: int = 132
     shared_memory_bytes: int = 227 << 10
-    has_pdl: bool = False
+    capability: int = 90
 
 
 class CudaKernels(ReferenceKernels):
     def __init__(self, device: torch.device, dtype: torch.dtype, gpu: Gpu) -> None:
         super().__init__(device, dtype)
         self._gpu = gpu
-        self._pdl = {"PDL": gpu.has_pdl, "launch_pdl": gpu.has_pdl}
         self._finished_splits = torch.zeros(
             _MAX_SEQUENCES * _MAX_KV_HEADS, dtype=torch.int32, device=device
         )
-        self.skinny, self.decode_tuning, self.prefill_tuning, self.waves = None, {}, {}, 4
-
-    def linear(self, x: Tensor, matrix: TorchMatrix) -> Tensor:
-        if not self.skinny:
-            return super().linear(x, matrix)
-        (rows, inputs), outputs = x.shape, len(matrix.weight)
-        tuning = dict(self.skinny(outputs, inputs))
-        megabytes = tuning.pop("mb")
-        ahead = (
-            min(inputs, (megabytes << 19) // min(outputs, 1056 * tuning["BLOCK_OUTPUTS"]))
-            // 512
-            * 512
-        )
-        out = x.new_empty(rows, outputs)
-        linear.skinny_linear[(cdiv(outputs, tuning["BLOCK_OUTPUTS"]),)](
-            x, matrix.weight, matrix.bias, out, rows, outputs, inputs, ahead, **tuning, **self._pdl
-        )
-        return out
 
     def add_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
@@ -61,26 +44,20 @@ class CudaKernels(ReferenceKernels):
         tokens, width = x.shape
         block = next_power_of_2(width)
         warps = _norm_warps(block)
-        pointwise.add_norm[(tokens,)](
-            x, residual, weight, eps, width, block, num_warps=warps, **self._pdl
-        )
+        pointwise.add_norm[(tokens,)](x, residual, weight, eps, width, block, num_warps=warps)
         return x, residual
 
     def norm_slices(self, x: Tensor, gains: Tensor, eps: float) -> Tensor:
         (tokens, width), (slices, size) = x.shape, gains.shape
         block = next_power_of_2(size)
         warps = _norm_warps(block)
-        pointwise.norm_slices[tokens, slices](
-            x, gains, eps, width, size, block, num_warps=warps, **self._pdl
-        )
+        pointwise.norm_slices[tokens, slices](x, gains, eps, width, size, block, num_warps=warps)
         return x
 
     def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
         tokens, width, block = len(gate_up), gate_up.shape[1] // 2, 1024
         out, coefficients = gate_up.new_empty(tokens, width), activation.coefficients
-        pointwise.gate[tokens, cdiv(width, block)](
-            gate_up, out, width, block, *coefficients, **self._pdl
-        )
+        pointwise.gate[tokens, cdiv(width, block)](gate_up, out, width, block, *coefficients)
         return out
 
     def rotate_and_store(
@@ -99,7 +76,6 @@ class CudaKernels(ReferenceKernels):
             PAIRS=pairs,
             BLOCK_HEADS=block_heads,
             BLOCK_PAIRS=next_power_of_2(pairs),
-            **self._pdl,
         )
         return qkv
 
@@ -116,18 +92,13 @@ class CudaKernels(ReferenceKernels):
             "WINDOW": window,
             "BLOCK_SIZE": _padded(shape.head_size),
             "BLOCK_SEQUENCES": _MAX_SEQUENCES,
-            **self._pdl,
         }
         if batch.decoding_sequences:
             self._decode(
-                queries,
-                batch,
-                cache.rows[layer],
-                out,
-                sizes | _decode_tiles(shape, heads) | self.decode_tuning,
+                queries, batch, cache.rows[layer], out, sizes | _decode_tiles(shape, heads)
             )
         if prompts := len(batch.context_lengths) - batch.decoding_sequences:
-            tiles = self._prefill_tiles(shape) | self.prefill_tuning
+            tiles = self._prefill_tiles(shape)
             # Each prompt may end in a tile that is not full.
             attention.prefill[heads, len(queries) // tiles["BLOCK_ROWS"] + prompts](
                 queries,
@@ -149,7 +120,7 @@ class CudaKernels(ReferenceKernels):
         self, qkv: Tensor, batch: Batch[Tensor], rows: Tensor, out: Tensor, sizes: dict[str, int]
     ) -> None:
         sequences, heads, kv_heads = batch.decoding_sequences, sizes["HEADS"], sizes["KV_HEADS"]
-        programs = sequences + cdiv(self.waves * self._gpu.multiprocessors, kv_heads)
+        programs = sequences + cdiv(_DECODE_PROGRAMS_PER_SM * self._gpu.multiprocessors, kv_heads)
         attention.decode[kv_heads, programs](
             qkv,
             rows,
@@ -168,10 +139,12 @@ class CudaKernels(ReferenceKernels):
     def _prefill_tiles(self, shape: KvShape) -> dict[str, int]:
         narrow = _head_bytes(shape) <= 256 and shape.dtype != torch.float32
         roomy = self._gpu.shared_memory_bytes >= 160 << 10
+        rows = 128 if narrow else 64 if _head_bytes(shape) <= 512 else 32
         return {
-            "BLOCK_ROWS": 128 if narrow else 64 if _head_bytes(shape) <= 512 else 32,
+            "BLOCK_ROWS": rows,
             "BLOCK_KEYS": _block_keys(shape),
-            "num_warps": 8,
+            # On Hopper, four warps multiply 64 rows together, and another four would repeat that.
+            "num_warps": 4 if rows == 64 and self._gpu.capability == 90 else 8,
             # Reading the block table takes up half the stages, so 5 loads two tiles ahead.
             "num_stages": 5 if roomy else 3,
         }

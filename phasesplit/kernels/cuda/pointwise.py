@@ -5,8 +5,6 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from phasesplit.kernels.cuda import pdl
-
 
 @triton.jit
 def add_norm(
@@ -16,20 +14,16 @@ def add_norm(
     eps: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
 ) -> None:
     """Add x to the residual, and replace x with the sum's norm. A program takes one token."""
-    pdl.launch_next(PDL)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    gains = tl.load(weight + columns, inside, 0)
-    pdl.wait(PDL)
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
     total = tl.load(x + offsets, inside, 0).to(tl.float32)
     total += tl.load(residual + offsets, inside, 0).to(tl.float32)
     tl.store(residual + offsets, total, inside)
     scale = tl.rsqrt(tl.sum(total * total) / WIDTH + eps)
-    tl.store(x + offsets, total * scale * gains, inside)
+    tl.store(x + offsets, total * scale * tl.load(weight + columns, inside, 0), inside)
 
 
 @triton.jit
@@ -40,11 +34,8 @@ def norm_slices(
     WIDTH: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
 ) -> None:
     """A program takes one slice of one token."""
-    pdl.launch_next(PDL)
-    pdl.wait(PDL)
     inside = tl.arange(0, BLOCK) < SIZE
     columns = tl.program_id(1) * SIZE + tl.arange(0, BLOCK)
     own = x + tl.program_id(0).to(tl.int64) * WIDTH + columns
@@ -61,10 +52,7 @@ def gate(
     BLOCK: tl.constexpr,
     LINEAR: tl.constexpr,
     CUBIC: tl.constexpr,
-    PDL: tl.constexpr,
 ) -> None:
-    pdl.launch_next(PDL)
-    pdl.wait(PDL)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -87,10 +75,8 @@ def rotate_and_store(
     PAIRS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
-    PDL: tl.constexpr,
 ) -> None:
     """Rotate queries in place, and send keys and values to the cache. A few heads a program."""
-    pdl.launch_next(PDL)
     token = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
     pairs = tl.arange(0, BLOCK_PAIRS)[None, :]
@@ -98,8 +84,6 @@ def rotate_and_store(
     angles = rope + tl.load(positions + token).to(tl.int64) * (2 * PAIRS) + pairs
     cos = tl.load(angles, pairs < PAIRS, 0)
     sin = tl.load(angles + PAIRS, pairs < PAIRS, 0)
-    slot = tl.load(slots + token).to(tl.int64)
-    pdl.wait(PDL)
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * (2 * PAIRS) + pairs
     low = tl.load(source, inside, 0).to(tl.float32)
     high = tl.load(source + PAIRS, inside, 0).to(tl.float32)
@@ -108,6 +92,7 @@ def rotate_and_store(
     new_high = tl.where(is_value, high, high * cos + low * sin)
     tl.store(source, new_low, inside & (heads < HEADS))
     tl.store(source + PAIRS, new_high, inside & (heads < HEADS))
+    slot = tl.load(slots + token).to(tl.int64)
     target = cache + (slot * (2 * KV_HEADS) + heads - HEADS) * (2 * PAIRS) + pairs
     tl.store(target, new_low, inside & (heads >= HEADS))
     tl.store(target + PAIRS, new_high, inside & (heads >= HEADS))
