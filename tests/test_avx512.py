@@ -13,14 +13,13 @@ from phasesplit.kernels.cpu import jit
 COMPILE = """
 import sys
 import numba
-from numba import float32, int64
-from phasesplit.kernels.cpu import jit, linear
+import numpy as np
+from phasesplit.kernels.cpu import jit, launch, linear
 
 assert jit.HAS_BF16_DOT and jit.HAS_INT8_DOT
-rows, weights = (getattr(numba, name) for name in sys.argv[1:])
-signature = (rows[:, ::1], weights[:, :, :, ::1], float32[:, ::1], int64, int64)
-linear.multiply.compile(signature)
-print(linear.multiply.inspect_asm(signature))
+rows, weights, floats = map(np.dtype, [*sys.argv[1:], "float32"])
+signature = launch.signature_for([rows, int, weights, int, floats, bool, floats, int])
+print(numba.cfunc(signature, error_model="numpy")(linear.multiply)._library.get_asm_str())
 """
 
 

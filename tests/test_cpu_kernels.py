@@ -1,5 +1,7 @@
 """The CPU kernels are accurate, and give the same bits however the work is divided."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -8,8 +10,11 @@ from transformers.activations import ACT2FN
 
 from phasesplit.core.activations import Activation
 from phasesplit.engine.self_check import check_kernels
-from phasesplit.kernels.cpu import jit, linear, pointwise
+from phasesplit.kernels.cpu import jit, linear
+from phasesplit.kernels.cpu.attention import MAX_SPLIT_SEGMENTS, SEGMENT_TOKENS
 from phasesplit.kernels.cpu.backend import CpuKernels
+from phasesplit.kernels.cpu.launch import Grid, encode
+from phasesplit.kernels.cpu.team import Team
 from phasesplit.model.config import read_config
 from tests.support.checkpoints import random_prompt, write_checkpoint
 from tests.support.forward import Forward
@@ -57,13 +62,50 @@ def test_logits_and_kv_are_the_same_bits_in_any_batch_chunk_or_thread_count(kern
     prompts = [random_prompt(length) for length in (131, 1, 16, 17, 47)]
     alone = [forward.run([prompt])[0] for prompt in prompts]
     # A chunk of one token is decoding.
-    for chunk_tokens, threads in [(1000, 1), (1, 1), (2, 2), (7, 3), (16, 1), (50, 5), (1, 2)]:
+    for chunk_tokens, threads in [(1000, 1), (1, 1), (2, 2), (7, 3), (16, 1), (50, 8), (1, 2)]:
         kernels.use_threads(threads)
         together = forward.run(prompts, chunk_tokens)
         for (logits, kv), (own_logits, own_kv) in zip(together, alone, strict=True):
             assert torch.equal(logits.view(torch.int32), own_logits.view(torch.int32))
             assert torch.equal(kv, own_kv)
             assert logits.isfinite().all()  # Every free slot holds NaN.
+
+
+@pytest.mark.parametrize("window", [None, 40, 300])
+def test_a_long_context_is_the_same_bits_split_between_threads_or_not(kernels, tmp_path, window):
+    family = {"model_type": "mistral", "sliding_window": window}
+    checkpoint = write_checkpoint(tmp_path, dtype=torch.bfloat16, initializer_range=0.1, **family)
+    forward = Forward(checkpoint, kernels)
+    prompts = [random_prompt(length) for length in (3 * SEGMENT_TOKENS + 5, SEGMENT_TOKENS + 1)]
+    forward.run([prompts[0][:3]])  # The next step outgrows this one's recording.
+    prefilled = forward.run(prompts)
+    if kernels.dtype == torch.float32:
+        expected = checkpoint.logits(prompts[0])
+        torch.testing.assert_close(prefilled[0][0], expected, atol=2e-3, rtol=0)
+    for chunk_tokens, threads in [(1, 1), (1, 2), (1, 3), (1, 8), (101, 3), (1000, 8)]:
+        kernels.use_threads(threads)
+        for actual, own in zip(forward.run(prompts, chunk_tokens), prefilled, strict=True):
+            assert all(map(torch.equal, actual, own))
+
+
+def test_contexts_beyond_the_limit_on_splits_match_the_reference(checkpoint):
+    spans = ((7 * SEGMENT_TOKENS, 1),) * (MAX_SPLIT_SEGMENTS // 8 + 2)
+    config = replace(read_config(checkpoint.folder), head_size=16)
+    check_kernels(CpuKernels(torch.float32), config, spans)
+
+
+def test_a_layer_is_reported_once_its_kv_is_stored_and_before_the_next(tiny):
+    forward = Forward(tiny, CpuKernels(torch.float32))
+    stored_layers = []
+
+    def on_layer_stored(layer):
+        forward.kernels.use_threads(1 + layer)
+        has_kv = [np.isfinite(keys).any() for keys in forward.cache.keys]
+        stored_layers.append((layer, sum(has_kv)))
+
+    forward.run([random_prompt(20)], on_layer_stored=on_layer_stored)
+    forward.run([random_prompt(1)], on_layer_stored=on_layer_stored)
+    assert stored_layers == [(0, 1), (1, 2), (2, 3), (0, 3), (1, 3), (2, 3)]
 
 
 def test_the_error_is_within_that_of_transformers_in_the_same_dtype(kernels, checkpoint):
@@ -85,7 +127,7 @@ def test_a_sliding_window_matches_the_reference(kernels, checkpoint, window):
 def test_an_activation_is_accurate_over_the_whole_range(activation):
     gate = torch.cat([torch.linspace(-40, 40, 10_001), torch.tensor([-1e30, -200, 200, 1e30])])
     gate_up = torch.cat([gate, torch.ones_like(gate)])[None].numpy()
-    actual = pointwise.gate(gate_up, *activation.coefficients)[0]
+    actual = CpuKernels(torch.float32).gate(gate_up, activation)[0]
     expected = ACT2FN[activation](gate.double())
     # In float64, 1 + tanh(x) itself loses its digits for very negative x.
     slack = 0 if activation is Activation.SILU else 1e-7
@@ -96,8 +138,10 @@ def test_an_activation_is_accurate_over_the_whole_range(activation):
 def test_rounding_to_bfloat16_is_torchs():
     ties = torch.tensor([0x3F808000, 0x3F818000], dtype=torch.int32).view(torch.float32)
     values = torch.cat([torch.randn(1000, generator=torch.Generator().manual_seed(0)), ties])[None]
-    expected = values.bfloat16().view(torch.uint16)
-    assert np.array_equal(linear.round_to_bfloat16(values.numpy()), expected)
+    rounded = np.empty(values.shape, np.uint16)
+    arguments = (values.numpy(), values.shape[1], rounded, values.shape[1])
+    Team().run(encode(linear.convert_rows, Grid(rounded, 1), arguments), 0)
+    assert np.array_equal(rounded, values.bfloat16().view(torch.uint16))
 
 
 def test_compiled_code_is_kept_on_disk(kernels):

@@ -77,6 +77,10 @@ class Batch(Generic[Array]):
         return Batch(**fields)
 
 
+LayerStack = Callable[[Array, Batch[Array], Cache, Callable[[int], None]], Array]
+"""Takes embeddings, the batch, the cache and `on_layer_stored`, and returns hidden states."""
+
+
 class Kernels(Protocol[Array, Matrix, Cache]):
     """Activations are [tokens, width]. A kernel may overwrite the activations that it is given."""
 
@@ -96,6 +100,13 @@ class Kernels(Protocol[Array, Matrix, Cache]):
 
     def new_cache(self, shape: KvShape, blocks: int) -> Cache: ...
 
+    def record(self, layers: LayerStack[Array, Cache]) -> LayerStack[Array, Cache]:
+        """Return `layers`, or an equivalent that replays its kernel calls without running it.
+
+        So `layers` must make the same calls for every batch, and touch activations only through
+        kernels. If every sequence has one token, all layers may be reported as stored at the end.
+        """
+
     def embed(self, token_ids: Array, table: Matrix) -> Array: ...
 
     def take_rows(self, x: Array, rows: Array) -> Array: ...
@@ -107,8 +118,15 @@ class Kernels(Protocol[Array, Matrix, Cache]):
     ) -> tuple[Array, Array]:
         """Return the RMS norm of x + residual, and that sum."""
 
+    def add_layer_norm(
+        self, x: Array, residual: Array | None, weight: Array, bias: Array, eps: float
+    ) -> tuple[Array, Array]:
+        """Return the layer norm of x + residual, and that sum."""
+
     def norm_slices(self, x: Array, gains: Array, eps: float) -> Array:
         """RMS-norm the first slices of each row, one for each row of `gains` and as wide."""
+
+    def activate(self, x: Array, activation: Activation) -> Array: ...
 
     def gate(self, gate_up: Array, activation: Activation) -> Array:
         """Return activation(first half) * second half."""

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from phasesplit.core.activations import Activation
 from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
-from phasesplit.kernels.interface import Batch, KvShape
+from phasesplit.kernels.interface import Batch, KvShape, LayerStack
 
 # With a mask, torch may hold every score at once.
 _MAX_SCORES = 1 << 24
@@ -64,6 +64,9 @@ class ReferenceKernels:
     def new_cache(self, shape: KvShape, blocks: int) -> TorchCache:
         return TorchCache(shape, blocks, self.device)
 
+    def record(self, layers: LayerStack[Tensor, TorchCache]) -> LayerStack[Tensor, TorchCache]:
+        return layers
+
     def embed(self, token_ids: Tensor, table: TorchMatrix) -> Tensor:
         return table.weight.index_select(0, token_ids)
 
@@ -79,16 +82,26 @@ class ReferenceKernels:
         total = x if residual is None else x + residual
         return functional.rms_norm(total.float(), weight.shape, weight, eps).to(x.dtype), total
 
+    def add_layer_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        total = x if residual is None else x + residual
+        normed = functional.layer_norm(total.float(), weight.shape, weight, bias, eps)
+        return normed.to(x.dtype), total
+
     def norm_slices(self, x: Tensor, gains: Tensor, eps: float) -> Tensor:
         slices = x[:, : gains.numel()].unflatten(1, gains.shape)
         slices[:] = functional.rms_norm(slices.float(), gains.shape[1:], eps=eps) * gains
         return x
 
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        if activation is Activation.GELU_TANH:
+            return functional.gelu(x, approximate="tanh")
+        return functional.silu(x)
+
     def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
         gate, up = gate_up.float().chunk(2, dim=1)
-        if activation is Activation.GELU_TANH:
-            return (functional.gelu(gate, approximate="tanh") * up).to(gate_up.dtype)
-        return (functional.silu(gate) * up).to(gate_up.dtype)
+        return (self.activate(gate, activation) * up).to(gate_up.dtype)
 
     def rotate_and_store(
         self, qkv: Tensor, rope: Tensor, batch: Batch[Tensor], cache: TorchCache, layer: int

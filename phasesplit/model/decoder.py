@@ -27,6 +27,41 @@ class _Layer(Generic[Array, Matrix]):
     mlp_out_norm: Array | None
 
 
+@dataclass(frozen=True)
+class _LayerStack(Generic[Array, Matrix, Cache]):
+    """All between the embeddings and the output head. It is kernel calls alone, for `record`."""
+
+    config: ModelConfig
+    kernels: Kernels[Array, Matrix, Cache]
+    layers: list[_Layer[Array, Matrix]]
+    final_norm: Array
+
+    def __call__(
+        self,
+        hidden: Array,
+        batch: Batch[Array],
+        cache: Cache,
+        on_layer_stored: Callable[[int], None],
+    ) -> Array:
+        kernels, config, eps = self.kernels, self.config, self.config.norm_eps
+
+        def normed(x: Array, gains: Array | None) -> Array:
+            return x if gains is None else kernels.norm_slices(x, gains, eps)
+
+        residual = None
+        for index, layer in enumerate(self.layers):
+            hidden, residual = kernels.add_norm(hidden, residual, layer.attention_norm, eps)
+            qkv = normed(kernels.linear(hidden, layer.qkv), layer.head_norms)
+            queries = kernels.rotate_and_store(qkv, layer.rope, batch, cache, index)
+            on_layer_stored(index)
+            hidden = kernels.attend(queries, batch, cache, index, layer.window)
+            hidden = normed(kernels.linear(hidden, layer.attention_out), layer.attention_out_norm)
+            hidden, residual = kernels.add_norm(hidden, residual, layer.mlp_norm, eps)
+            hidden = kernels.gate(kernels.linear(hidden, layer.gate_up), config.activation)
+            hidden = normed(kernels.linear(hidden, layer.down), layer.mlp_out_norm)
+        return kernels.add_norm(hidden, residual, self.final_norm, eps)[0]
+
+
 class Decoder(Generic[Array, Matrix, Cache]):
     def __init__(
         self,
@@ -49,8 +84,9 @@ class Decoder(Generic[Array, Matrix, Cache]):
             rope: kernels.adopt(rope_table(rope, config.head_size, max_positions))
             for rope in set(map(config.rope_of, range(config.layers)))
         }
-        self._layers = [self._layer(index) for index in range(config.layers)]
-        self._final_norm = kernels.adopt(self._gains("norm", config.hidden_size))
+        layers = [self._layer(index) for index in range(config.layers)]
+        final_norm = kernels.adopt(self._gains("norm", config.hidden_size))
+        self._run_layers = kernels.record(_LayerStack(config, kernels, layers, final_norm))
 
     def forward(
         self, batch: Batch[Array], cache: Cache, on_layer_stored: Callable[[int], None]
@@ -70,28 +106,13 @@ class Decoder(Generic[Array, Matrix, Cache]):
         image_rows: Sequence[tuple[int, torch.Tensor]] = (),
     ) -> Array:
         """`image_rows` replace embeddings, each from the row that it comes with."""
-        kernels, config, eps = self.kernels, self.config, self.config.norm_eps
+        kernels, config = self.kernels, self.config
         hidden = kernels.embed(batch.token_ids, self._embedding)
         if config.embedding_scale != 1:
             kernels.expose(hidden).mul_(config.embedding_scale)
         for first_row, rows in image_rows:
             kernels.expose(hidden)[first_row : first_row + len(rows)] = rows
-
-        def normed(x: Array, gains: Array | None) -> Array:
-            return x if gains is None else kernels.norm_slices(x, gains, eps)
-
-        residual = None
-        for index, layer in enumerate(self._layers):
-            hidden, residual = kernels.add_norm(hidden, residual, layer.attention_norm, eps)
-            qkv = normed(kernels.linear(hidden, layer.qkv), layer.head_norms)
-            queries = kernels.rotate_and_store(qkv, layer.rope, batch, cache, index)
-            on_layer_stored(index)
-            hidden = kernels.attend(queries, batch, cache, index, layer.window)
-            hidden = normed(kernels.linear(hidden, layer.attention_out), layer.attention_out_norm)
-            hidden, residual = kernels.add_norm(hidden, residual, layer.mlp_norm, eps)
-            hidden = kernels.gate(kernels.linear(hidden, layer.gate_up), config.activation)
-            hidden = normed(kernels.linear(hidden, layer.down), layer.mlp_out_norm)
-        return kernels.add_norm(hidden, residual, self._final_norm, eps)[0]
+        return self._run_layers(hidden, batch, cache, on_layer_stored)
 
     def _layer(self, index: int) -> _Layer[Array, Matrix]:
         config, prefix, adopt = self.config, f"layers.{index}", self.kernels.adopt

@@ -27,7 +27,7 @@ class Forward:
         self.cache = kernels.new_cache(self.shape, blocks)
         self._blocks = blocks
 
-    def run(self, prompts, chunk_tokens=10**6):
+    def run(self, prompts, chunk_tokens=10**6, on_layer_stored=lambda layer: None):
         """Return the logits and KV bytes of each prompt, computed together in chunks."""
         self._fill_with_nan()
         # Shuffled, so that a kernel which ignores the block table cannot pass.
@@ -49,7 +49,7 @@ class Forward:
             batch = lay_out(step).map(torch.from_numpy)
             every_row = torch.arange(len(batch.token_ids), dtype=torch.int32)
             batch = replace(batch, logit_rows=every_row).map(self.kernels.adopt)
-            rows = self.decoder.forward(batch, self.cache, lambda layer: None).float().cpu()
+            rows = self.decoder.forward(batch, self.cache, on_layer_stored).float().cpu()
             for piece, own in zip(step, rows.split([p.end - p.start for p in step]), strict=True):
                 logits[piece.sequence].append(own)
         return [(torch.cat(logits[sequence]), self._kv(sequence)) for sequence in sequences]

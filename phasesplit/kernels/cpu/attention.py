@@ -1,16 +1,210 @@
-"""Paged attention. Prefill and decode take the same path, so they give the same bits."""
+"""Paged attention, in segments of the context as in FlashAttention.
 
-import numba
+A segment is a fixed range of positions. For one query head of one token, it yields a *partial*:
+its values summed by unnormalised weight, its largest score, and the sum of its weights. Partials
+are merged in order of position. A prompt's task merges them as it goes. A decoding token's
+segments are separate tasks, which `merge_splits` merges afterwards with the same arithmetic. So
+threads can share one long context, and prefill and decode still give the same bits.
+"""
+
 import numpy as np
 
 from phasesplit.core.blocks import BLOCK_TOKENS
-from phasesplit.kernels.cpu.jit import Floats, Ints, Stored, kernel, parallel_kernel
-from phasesplit.kernels.cpu.primitives import LANES, at, exp, largest_of, total_of
-from phasesplit.kernels.cpu.tile import TILE_ROWS, PagedProduct, PlainProduct, as_function
+from phasesplit.kernels.cpu.cache import padded
+from phasesplit.kernels.cpu.jit import Floats, Ints, Pointer, Stored, kernel
+from phasesplit.kernels.cpu.launch import Task
+from phasesplit.kernels.cpu.primitives import (
+    LANES,
+    at,
+    depths_in_word,
+    exp,
+    largest_of,
+    total_of,
+    widen_vector,
+    widen_words,
+)
+from phasesplit.kernels.cpu.tile import (
+    TILE_ROWS,
+    PagedKeysProduct,
+    PagedValuesProduct,
+    PanelProduct,
+    as_function,
+)
 
-_PREFETCH_BLOCKS = 2
-_multiply_paged = as_function(lambda _: PagedProduct)
-_accumulate = as_function(lambda _: PlainProduct)
+SEGMENT_TOKENS = 256
+_SEGMENT_BLOCKS = SEGMENT_TOKENS // BLOCK_TOKENS
+MAX_SPLIT_SEGMENTS = 512
+"""In one step. It bounds the memory for partials, and contexts beyond it are not split."""
+_TASK_TOKENS = 48
+_WIDENING_ROWS = 4 * TILE_ROWS
+"""From this many rows, converting a segment to float32 once beats converting it for each tile."""
+# One more vector keeps the rows from being a power of two apart, and so in one cache set.
+_SCORES_STRIDE = SEGMENT_TOKENS + LANES
+
+# The fields of a work item. Its split is its place among the partials, or -1 if it is not split.
+_FIRST_TOKEN, _END_TOKEN, _TABLE, _SEGMENT, _SPLIT, _WORK_FIELDS = range(6)
+# The fields of a merge: a token, and the range of its splits.
+_TOKEN, _FIRST_SPLIT, _END_SPLIT, _MERGE_FIELDS = range(4)
+# A partial ends with a vector that holds these.
+_LARGEST, _TOTAL = -2, -1
+
+_multiply_keys = as_function(lambda _: PagedKeysProduct)
+_multiply_values = as_function(lambda _: PagedValuesProduct)
+_multiply_panels = as_function(lambda _: PanelProduct)
+
+
+@kernel
+def plan(query_starts: Ints, horizons: Ints, block_tables: Ints) -> tuple[Ints, Ints, Ints]:
+    """Divide a step's attention. Return its work items, its merges and its tables end to end."""
+    sequences, width = block_tables.shape
+    most_items = sequences + len(horizons) // _TASK_TOKENS + MAX_SPLIT_SEGMENTS
+    # A task prefetches for the next item, so there is a spare item, and tables are padded.
+    work = np.zeros((most_items + 1, _WORK_FIELDS), np.int32)
+    merges = np.empty((sequences, _MERGE_FIELDS), np.int32)
+    tables = np.zeros(block_tables.size + 2 * _SEGMENT_BLOCKS, np.int32)
+    items = merged = splits = 0
+    for sequence in range(sequences):
+        for block in range(width):
+            tables[sequence * width + block] = block_tables[sequence, block]
+        first, end = query_starts[sequence], query_starts[sequence + 1]
+        segments = horizons[first] // SEGMENT_TOKENS + 1
+        is_split = end - first == 1 and 1 < segments <= MAX_SPLIT_SEGMENTS - splits
+        for part in range(segments if is_split else -(-(end - first) // _TASK_TOKENS)):
+            item, token = work[items], first if is_split else first + part * _TASK_TOKENS
+            item[_FIRST_TOKEN], item[_END_TOKEN] = token, min(token + _TASK_TOKENS, end)
+            item[_TABLE] = sequence * width
+            item[_SEGMENT], item[_SPLIT] = (part, splits + part) if is_split else (0, -1)
+            items += 1
+        if is_split:
+            merge = merges[merged]
+            merge[_TOKEN], merge[_FIRST_SPLIT], merge[_END_SPLIT] = first, splits, splits + segments
+            merged += 1
+            splits += segments
+    return work[:items], merges[:merged], tables
+
+
+@kernel
+def partial_floats(size: int) -> int:
+    return padded(size) + LANES
+
+
+def scratch_floats(group: int, size: int) -> int:
+    partials = (TILE_ROWS + _TASK_TOKENS * group) * partial_floats(size)
+    return TILE_ROWS * _SCORES_STRIDE + 2 * SEGMENT_TOKENS * padded(size) + partials
+
+
+def attend(
+    task: Task,
+    work: Ints,
+    queries: Stored,
+    keys: Stored,
+    values: Stored,
+    blocks: int,
+    positions: Ints,
+    horizons: Ints,
+    tables: Ints,
+    window: int,
+    splits: Floats,
+    out: Floats,
+    kv_heads: int,
+    tokens: int,
+    group: int,
+    size: int,
+) -> None:
+    """Compute one work item for one KV head. A row is one query head of one token."""
+    item, head = at(work, task.first_row * _WORK_FIELDS), task.column
+    first_token, end_token, split = item[_FIRST_TOKEN], item[_END_TOKEN], item[_SPLIT]
+    rows, stride, value_size = (end_token - first_token) * group, partial_floats(size), padded(size)
+    scale = np.float32(1 / np.sqrt(size))
+    scores = task.scratch
+    wide_keys = at(scores, TILE_ROWS * _SCORES_STRIDE)
+    wide_values = at(wide_keys, SEGMENT_TOKENS * value_size)
+    partials = at(wide_values, SEGMENT_TOKENS * value_size)
+    merged = at(partials, TILE_ROWS * stride)
+    if split >= 0:
+        merged = at(splits, (split * kv_heads + head) * group * stride)
+    for row in range(rows):
+        merged[(row + 1) * stride + _TOTAL] = 0
+
+    # While it reads keys it prefetches their values, and then the keys of the next task.
+    next_item = item if head + 1 < kv_heads else at(item, _WORK_FIELDS)
+    next_keys = at(keys, (head + 1) % kv_heads * blocks * BLOCK_TOKENS * size)
+    next_table = at(tables, next_item[_TABLE] + next_item[_SEGMENT] * _SEGMENT_BLOCKS)
+    keys = at(keys, head * blocks * BLOCK_TOKENS * size)
+    values = at(values, head * blocks * BLOCK_TOKENS * value_size)
+    queries = at(queries, (head * tokens + first_token) * group * size)
+    widens_values = rows >= _WIDENING_ROWS
+    widens_keys = widens_values and depths_in_word(queries) == 1
+
+    oldest, end = _oldest(positions[first_token], window), horizons[end_token - 1] + 1
+    if split >= 0:
+        oldest = max(oldest, item[_SEGMENT] * SEGMENT_TOKENS)
+        end = min(end, (item[_SEGMENT] + 1) * SEGMENT_TOKENS)
+    origin = oldest - oldest % BLOCK_TOKENS
+    while origin < end:
+        # From here on, tokens count from `origin`: the segment's first block that any row sees.
+        segment_length = min(SEGMENT_TOKENS - origin % SEGMENT_TOKENS, end - origin)
+        table = at(tables, item[_TABLE] + origin // BLOCK_TOKENS)
+        if widens_keys:
+            _widen_keys(keys, table, segment_length, size, wide_keys)
+        if widens_values:
+            _widen_values(values, table, segment_length, value_size, wide_values)
+        for first_row in range(0, rows, TILE_ROWS):
+            tile_rows = min(TILE_ROWS, rows - first_row)
+            last_token = first_token + (first_row + tile_rows - 1) // group
+            length = min(segment_length, horizons[last_token] + 1 - origin)
+            if length <= 0:
+                continue
+            tile, panels = at(queries, first_row * size), -(-length // BLOCK_TOKENS)
+            if widens_keys:
+                _multiply_panels(
+                    scores, _SCORES_STRIDE, tile, size, tile_rows, wide_keys, panels, size, size
+                )
+            else:
+                _multiply_keys(
+                    scores, _SCORES_STRIDE, tile, size, tile_rows, keys, panels,
+                    size // depths_in_word(keys), (table, values, table),
+                )  # fmt: skip
+            for row in range(tile_rows):
+                token = first_token + (first_row + row) // group
+                start = min(max(_oldest(positions[token], window) - origin, 0), length)
+                stop = max(min(horizons[token] + 1 - origin, length), start)
+                row_scores, ending = (
+                    at(scores, row * _SCORES_STRIDE),
+                    at(partials, (row + 1) * stride),
+                )
+                _exponentiate(row_scores, start, stop, length, scale, ending)
+            if widens_values:
+                _multiply_panels(
+                    partials, stride, scores, _SCORES_STRIDE, tile_rows, wide_values,
+                    value_size // LANES, length, SEGMENT_TOKENS,
+                )  # fmt: skip
+            else:
+                _multiply_values(
+                    partials, stride, scores, _SCORES_STRIDE, tile_rows, values,
+                    value_size // LANES, length, (table, next_keys, next_table),
+                )  # fmt: skip
+            for row in range(tile_rows):
+                target = at(merged, (first_row + row) * stride)
+                _merge(target, at(partials, row * stride), stride, scale)
+        origin += segment_length
+    for row in range(rows if split < 0 else 0):
+        token, member = first_token + row // group, row % group
+        target = at(out, ((token * kv_heads + head) * group + member) * size)
+        _normalize(at(merged, row * stride), size, target)
+
+
+def merge_splits(
+    task: Task, merges: Ints, splits: Floats, out: Floats, kv_heads: int, group: int, size: int
+) -> None:
+    """Finish one split token for one KV head."""
+    merge, heads = at(merges, task.first_row * _MERGE_FIELDS), kv_heads * group
+    stride, scale = partial_floats(size), np.float32(1 / np.sqrt(size))
+    for head in range(task.column * group, (task.column + 1) * group):
+        merged = at(splits, (merge[_FIRST_SPLIT] * heads + head) * stride)
+        for split in range(merge[_FIRST_SPLIT] + 1, merge[_END_SPLIT]):
+            _merge(merged, at(splits, (split * heads + head) * stride), stride, scale)
+        _normalize(merged, size, at(out, (merge[_TOKEN] * heads + head) * size))
 
 
 @kernel
@@ -19,121 +213,61 @@ def _oldest(position: int, window: int) -> int:
 
 
 @kernel
+def _widen_keys(keys: Pointer, table: Pointer, length: int, size: int, out: Pointer) -> None:
+    """Write a float32 panel of [size, 16] for each block."""
+    block_size = BLOCK_TOKENS * size
+    for index in range(-(-length // BLOCK_TOKENS)):
+        source, target = at(keys, table[index] * block_size), at(out, index * block_size)
+        for offset in range(0, block_size, LANES * depths_in_word(keys)):
+            widen_words(at(source, offset), at(target, offset))
+
+
+@kernel
+def _widen_values(values: Pointer, table: Pointer, length: int, size: int, out: Pointer) -> None:
+    """Write a float32 panel of [SEGMENT_TOKENS, 16] for each 16 of a head's dimensions."""
+    for token in range(length):
+        slot = table[token // BLOCK_TOKENS] * BLOCK_TOKENS + token % BLOCK_TOKENS
+        for first in range(0, size, LANES):
+            target = at(out, first * SEGMENT_TOKENS + token * LANES)
+            widen_vector(at(values, slot * size + first), target)
+
+
+@kernel
 def _exponentiate(
-    scores: Floats, row: int, start: int, end: int, length: int, scale: float
-) -> float:
-    """Turn scores into unnormalised weights and return their sum. Hidden tokens weigh zero."""
-    seen, count = at(scores, row * scores.shape[1] + start), end - start
+    scores: Pointer, start: int, stop: int, length: int, scale: float, partial_end: Pointer
+) -> None:
+    """Turn scores into unnormalised weights. Tokens outside [start, stop) weigh zero."""
+    seen, count = at(scores, start), stop - start
     largest = largest_of(seen, count)
     # Whole vectors are quicker than a scalar tail, and what they spoil is zeroed or never read.
     for index in range(count + -count % LANES):
         seen[index] = exp((seen[index] - largest) * scale)
-    for index in range(-start, 0):
-        seen[index] = 0
-    for index in range(count, length - start):
-        seen[index] = 0
-    total: float = total_of(seen, count)
-    return total
+    for index in range(start):
+        scores[index] = 0
+    for index in range(stop, length):
+        scores[index] = 0
+    partial_end[_LARGEST], partial_end[_TOTAL] = largest, total_of(seen, count)
 
 
 @kernel
-def _mix(weights: Floats, rows: int, length: int, values: Stored, table: Ints, out: Floats) -> None:
-    """Sum the first `length` values by weight. Slots past them may hold NaN, and are not read."""
-    size = values.shape[2]
-    block_size = size * BLOCK_TOKENS
-    out[:] = 0
-    for index, block in enumerate(table):
-        ahead = (table[min(index + _PREFETCH_BLOCKS, len(table) - 1)] - block) * block_size
-        first = index * BLOCK_TOKENS
-        _accumulate(
-            at(out, 0),
-            size,
-            at(weights, first),
-            weights.shape[1],
-            rows,
-            at(values, block * block_size),
-            size // LANES,
-            min(BLOCK_TOKENS, length - first),
-            ahead,
-        )
+def _merge(merged: Pointer, partial: Pointer, floats: int, scale: float) -> None:
+    """Add a partial to the merge of those before it. A total of zero means that it is empty."""
+    largest, total = floats + _LARGEST, floats + _TOTAL
+    if partial[total] == 0:
+        return
+    if merged[total] == 0:
+        for index in range(floats):
+            merged[index] = partial[index]
+        return
+    top = max(merged[largest], partial[largest])
+    old, new = exp((merged[largest] - top) * scale), exp((partial[largest] - top) * scale)
+    for index in range(floats - LANES):
+        merged[index] = merged[index] * old + partial[index] * new
+    merged[largest], merged[total] = top, merged[total] * old + partial[total] * new
 
 
 @kernel
-def attend(
-    queries: Stored,
-    keys: Stored,
-    values: Stored,
-    query_starts: Ints,
-    positions: Ints,
-    horizons: Ints,
-    block_tables: Ints,
-    window: int,
-    out: Floats,
-    part: int,
-    parts: int,
-) -> None:
-    """Compute one of `parts` shares of the tiles. A row is one query head of one token."""
-    kv_heads, tokens, group, size = queries.shape
-    scale = numba.float32(size**-0.5)
-    # One more block keeps the rows from being a power of two apart, and so in one cache set.
-    scores = np.empty((TILE_ROWS, (block_tables.shape[1] + 1) * BLOCK_TOKENS), np.float32)
-    mixed = np.empty((TILE_ROWS, values.shape[3]), np.float32)
-    totals = np.empty(TILE_ROWS, np.float32)
-    tile = 0
-    for sequence in range(len(block_tables)):
-        end_row = query_starts[sequence + 1] * group
-        for head in range(kv_heads):
-            for first_row in range(query_starts[sequence] * group, end_row, TILE_ROWS):
-                tile += 1
-                if tile % parts != part:
-                    continue
-                rows = min(TILE_ROWS, end_row - first_row)
-                # Tokens count from the first block that any row of the tile sees.
-                skipped = _oldest(positions[first_row // group], window) // BLOCK_TOKENS
-                origin = skipped * BLOCK_TOKENS
-                length = horizons[(first_row + rows - 1) // group] + 1 - origin
-                table = block_tables[sequence, skipped : skipped - (-length // BLOCK_TOKENS)]
-                _multiply_paged(
-                    at(scores, 0),
-                    scores.shape[1],
-                    at(queries, (head * tokens * group + first_row) * size),
-                    size,
-                    rows,
-                    at(keys[head], 0),
-                    len(table),
-                    keys.shape[2],
-                    at(table, 0),
-                )
-                for row in range(rows):
-                    token = (first_row + row) // group
-                    start = _oldest(positions[token], window) - origin
-                    end = horizons[token] + 1 - origin
-                    totals[row] = _exponentiate(scores, row, start, end, length, scale)
-                _mix(scores, rows, length, values[head], table, mixed)
-                for row in range(rows):
-                    token, member = divmod(first_row + row, group)
-                    target = at(out, ((token * kv_heads + head) * group + member) * size)
-                    source, total = at(mixed, row * mixed.shape[1]), totals[row]
-                    for index in range(size):
-                        target[index] = source[index] / total
-
-
-@parallel_kernel
-def attend_in_parallel(
-    queries: Stored,
-    keys: Stored,
-    values: Stored,
-    query_starts: Ints,
-    positions: Ints,
-    horizons: Ints,
-    block_tables: Ints,
-    window: int,
-    out: Floats,
-    parts: int,
-) -> None:
-    for index in numba.prange(parts):
-        part = numba.int64(index)
-        attend(
-            queries, keys, values, query_starts, positions, horizons, block_tables, window,
-            out, part, parts,
-        )  # fmt: skip
+def _normalize(merged: Pointer, size: int, out: Pointer) -> None:
+    total = merged[partial_floats(size) + _TOTAL]
+    for index in range(size):
+        out[index] = merged[index] / total

@@ -1,42 +1,70 @@
 """The CPU kernels behind the common interface. Activations are float32 whatever the dtype."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Concatenate, NamedTuple, ParamSpec, cast
 
-import numba
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike
 
 from phasesplit.core.activations import Activation
-from phasesplit.kernels.cpu import attention, int8, linear, pointwise
+from phasesplit.kernels.cpu import attention, int8, launch, linear, pointwise
 from phasesplit.kernels.cpu.cache import CpuCache
 from phasesplit.kernels.cpu.jit import HAS_BF16_DOT
+from phasesplit.kernels.cpu.launch import Argument, Array, Grid, Task
 from phasesplit.kernels.cpu.packing import PackedMatrix, Packer
-from phasesplit.kernels.cpu.tile import STRIP_COLUMNS, TILE_COLUMNS
-from phasesplit.kernels.interface import Batch, KvShape
+from phasesplit.kernels.cpu.primitives import aligned_empty
+from phasesplit.kernels.cpu.recording import Recorder, Recording
+from phasesplit.kernels.cpu.team import Team
+from phasesplit.kernels.cpu.tile import TILE_COLUMNS
+from phasesplit.kernels.interface import Batch, KvShape, LayerStack
 
-Array = NDArray[Any]
+Parameters = ParamSpec("Parameters")
+
+_MIN_RECORDED_ROWS = 512
+"""The default step. Buffers take memory only as far as steps fill them."""
+_NO_BIAS = np.empty(0, np.float32)
+
+
+class _StepInputs(NamedTuple):
+    """What the kernels read of a batch."""
+
+    positions: Array
+    horizons: Array
+    slots: Array
+    attention_work: Array
+    attention_merges: Array
+    block_tables: Array
+
+    @classmethod
+    def of(cls, batch: Batch[Array]) -> "_StepInputs":
+        # Views, because a recorder tells inputs apart by identity, and two may be one array.
+        per_token = (each.view() for each in (batch.positions, batch.horizons, batch.slots))
+        tables = np.ascontiguousarray(batch.block_tables)
+        return cls(*per_token, *attention.plan(batch.query_starts, batch.horizons, tables))
 
 
 class CpuKernels:
+    """Each method launches kernels on the thread team, or adds them to the recording under way."""
+
     def __init__(
         self, dtype: torch.dtype, bf16_dot: bool = HAS_BF16_DOT, quantized: bool = False
     ) -> None:
         self.device = torch.device("cpu")
         self.dtype = dtype
         self.activation_dtype = torch.float32
+        self.team = Team()
+        self.recorder: Recorder | None = None
         self._bf16_dot = bf16_dot and dtype == torch.bfloat16
         self._quantized = quantized
         self._packer = Packer(dtype, quantized)
-        self._threads = 1
 
     def use_threads(self, threads: int) -> None:
-        """Call from the thread that runs the kernels: both settings belong to it."""
-        self._threads = threads
+        """Safe from any thread at any time. A step with a prompt changes at its next layer."""
+        self.team.threads = threads
         # torch only samples here, and its sums must not be divided by a varying thread count.
-        torch.set_num_threads(1)
-        if threads > 1:
-            numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+        if torch.get_num_threads() != 1:
+            torch.set_num_threads(1)
 
     def adopt(self, tensor: torch.Tensor) -> Array:
         return tensor.numpy()
@@ -50,64 +78,186 @@ class CpuKernels:
     def new_cache(self, shape: KvShape, blocks: int) -> CpuCache:
         return CpuCache(shape, blocks)
 
+    def record(self, layers: LayerStack[Array, CpuCache]) -> LayerStack[Array, CpuCache]:
+        return _RecordedLayers(self, layers)
+
     def embed(self, token_ids: Array, table: PackedMatrix) -> Array:
         unpack_rows = int8.unpack_rows if self._quantized else linear.unpack_rows
-        return unpack_rows(token_ids, table.strips, table.inputs)
+        out = self._empty(len(token_ids), table.inputs)
+        grid, steps = Grid(token_ids, pointwise.TASK_ROWS), table.strips.shape[1]
+        self._launch(unpack_rows, grid, token_ids, table.strips, steps, out, table.inputs)
+        return out
 
     def take_rows(self, x: Array, rows: Array) -> Array:
         return x.take(rows, axis=0)
 
     def linear(self, x: Array, matrix: PackedMatrix) -> Array:
-        if matrix.padded_inputs != matrix.inputs:
-            x = np.pad(x, ((0, 0), (0, matrix.padded_inputs - matrix.inputs)))
-        if self._quantized:
-            x = int8.quantize(x)
-        elif self._bf16_dot:
-            x = linear.round_to_bfloat16(x)
-        out = np.empty((len(x), len(matrix.strips) * STRIP_COLUMNS), np.float32)
-        if self._threads == 1:
-            linear.multiply(x, matrix.strips, out, 0, 1)
-        else:
-            linear.multiply_in_parallel(x, matrix.strips, out, self._threads)
-        if matrix.outputs % TILE_COLUMNS:
-            out = np.ascontiguousarray(out[:, : matrix.outputs])
-        if matrix.bias is not None:
-            out += matrix.bias
+        x, out = self._product_inputs(x, matrix), self._empty(len(x), matrix.outputs)
+        columns = -(-matrix.outputs // TILE_COLUMNS)
+        self._launch(
+            linear.multiply,
+            Grid(x, linear.TASK_ROWS, columns, linear.SCRATCH_FLOATS),
+            x,
+            x.shape[1],
+            matrix.strips,
+            matrix.strips.shape[1],
+            _NO_BIAS if matrix.bias is None else matrix.bias,
+            matrix.bias is not None,
+            out,
+            matrix.outputs,
+        )
         return out
 
     def add_norm(
         self, x: Array, residual: Array | None, weight: Array, eps: float
     ) -> tuple[Array, Array]:
-        if residual is None:
-            residual = np.zeros_like(x)
-        pointwise.add_norm(x, residual, weight, eps)
-        return x, residual
+        total = self._empty(*x.shape) if residual is None else residual
+        grid, add = Grid(x, pointwise.TASK_ROWS), residual is not None
+        self._launch(pointwise.add_norm, grid, x, total, add, weight, x.shape[1], float(eps))
+        return x, total
+
+    def add_layer_norm(
+        self, x: Array, residual: Array | None, weight: Array, bias: Array, eps: float
+    ) -> tuple[Array, Array]:
+        total = self._empty(*x.shape) if residual is None else residual
+        grid, add, width = Grid(x, pointwise.TASK_ROWS), residual is not None, x.shape[1]
+        self._launch(pointwise.add_layer_norm, grid, x, total, add, weight, bias, width, float(eps))
+        return x, total
 
     def norm_slices(self, x: Array, gains: Array, eps: float) -> Array:
-        pointwise.norm_slices(x, gains, eps)
+        grid, (slices, size) = Grid(x, pointwise.TASK_ROWS), gains.shape
+        self._launch(pointwise.norm_slices, grid, x, x.shape[1], gains, slices, size, float(eps))
+        return x
+
+    def activate(self, x: Array, activation: Activation) -> Array:
+        grid = Grid(x, pointwise.TASK_ROWS)
+        self._launch(pointwise.activate, grid, x, x.shape[1], *activation.coefficients)
         return x
 
     def gate(self, gate_up: Array, activation: Activation) -> Array:
-        return pointwise.gate(gate_up, *activation.coefficients)
+        width = gate_up.shape[1] // 2
+        out = self._empty(len(gate_up), width)
+        grid = Grid(gate_up, pointwise.TASK_ROWS, -(-width // pointwise.GATE_TASK_COLUMNS))
+        self._launch(pointwise.gate, grid, gate_up, out, width, *activation.coefficients)
+        return out
 
     def rotate_and_store(
         self, qkv: Array, rope: Array, batch: Batch[Array], cache: CpuCache, layer: int
     ) -> Array:
-        keys, values, size = cache.keys[layer], cache.values[layer], rope.shape[1]
-        shape = (len(keys), len(qkv), qkv.shape[1] // (len(keys) * size) - 2, size)
-        queries = np.empty(shape, np.uint16 if self._bf16_dot else np.float32)
-        pointwise.rotate_and_store(qkv, rope, batch.positions, batch.slots, keys, values, queries)
+        step, keys, size = self._step_inputs(batch), cache.keys[layer], rope.shape[1]
+        kv_heads, blocks, key_words, _ = keys.shape
+        shape = (kv_heads, len(qkv), qkv.shape[1] // (kv_heads * size) - 2, size)
+        queries = self._empty(*shape, dtype=np.uint16 if self._bf16_dot else np.float32)
+        self._launch(
+            pointwise.rotate_and_store,
+            Grid(qkv, pointwise.ROTATE_TASK_ROWS, kv_heads, scratch_floats=size),
+            qkv,
+            rope,
+            step.positions,
+            step.slots,
+            keys,
+            cache.values[layer],
+            blocks,
+            key_words,
+            queries,
+            *shape,
+        )
         return queries
 
     def attend(
         self, queries: Array, batch: Batch[Array], cache: CpuCache, layer: int, window: int = 0
     ) -> Array:
-        tokens = len(batch.positions)
-        out = np.empty((tokens, queries.size // tokens), np.float32)
-        keys, values = cache.keys[layer], cache.values[layer]
-        layout = (batch.query_starts, batch.positions, batch.horizons, batch.block_tables, window)
-        if self._threads == 1:
-            attention.attend(queries, keys, values, *layout, out, 0, 1)
-        else:
-            attention.attend_in_parallel(queries, keys, values, *layout, out, self._threads)
+        step, (kv_heads, tokens, group, size) = self._step_inputs(batch), queries.shape
+        out = self._empty(tokens, kv_heads * group * size)
+        partial_floats = attention.partial_floats(size)
+        splits = self._empty(attention.MAX_SPLIT_SEGMENTS, kv_heads * group, partial_floats)
+        self._launch(
+            attention.attend,
+            Grid(step.attention_work, 1, kv_heads, attention.scratch_floats(group, size)),
+            step.attention_work,
+            queries,
+            cache.keys[layer],
+            cache.values[layer],
+            cache.keys[layer].shape[1],
+            step.positions,
+            step.horizons,
+            step.block_tables,
+            window,
+            splits,
+            out,
+            kv_heads,
+            tokens,
+            group,
+            size,
+        )
+        merges = step.attention_merges
+        grid = Grid(merges, 1, kv_heads)
+        self._launch(attention.merge_splits, grid, merges, splits, out, kv_heads, group, size)
         return out
+
+    def _product_inputs(self, x: Array, matrix: PackedMatrix) -> Array:
+        """Pad rows to the matrix's depth, and round them to the type that its product takes."""
+        grid, width = Grid(x, pointwise.TASK_ROWS), matrix.padded_inputs
+        rounds = self._bf16_dot and not self._quantized
+        if rounds or width != matrix.inputs:
+            converted = self._empty(len(x), width, dtype=np.uint16 if rounds else np.float32)
+            self._launch(linear.convert_rows, grid, x, matrix.inputs, converted, width)
+            x = converted
+        if self._quantized:
+            quantized = self._empty(len(x), int8.quantized_words(width), dtype=np.int32)
+            self._launch(int8.quantize_rows, grid, x, width, quantized)
+            x = quantized
+        return x
+
+    def _step_inputs(self, batch: Batch[Array]) -> _StepInputs:
+        return _StepInputs(*self.recorder.inputs) if self.recorder else _StepInputs.of(batch)
+
+    def _empty(self, *shape: int, dtype: DTypeLike = np.float32) -> Array:
+        return self.recorder.empty(shape, dtype) if self.recorder else aligned_empty(shape, dtype)
+
+    def _launch(
+        self,
+        function: Callable[Concatenate[Task, Parameters], None],
+        grid: Grid,
+        *positional: Parameters.args,
+        **_: Parameters.kwargs,
+    ) -> None:
+        arguments = cast(tuple[Argument, ...], positional)
+        if self.recorder:
+            self.recorder.add(function, grid, arguments)
+        else:
+            self.team.run(launch.encode(function, grid, arguments), grid.scratch_floats)
+
+
+class _RecordedLayers:
+    """Replays a layer stack. It records again only for another cache, or a larger step."""
+
+    def __init__(self, kernels: CpuKernels, layers: LayerStack[Array, CpuCache]) -> None:
+        self._kernels, self._layers = kernels, layers
+        self._cache: CpuCache | None = None
+
+    def __call__(
+        self,
+        hidden: Array,
+        batch: Batch[Array],
+        cache: CpuCache,
+        on_layer_stored: Callable[[int], None],
+    ) -> Array:
+        rows, inputs = len(hidden), _StepInputs.of(batch)
+        if cache is not self._cache or rows > len(self._input):
+            most_rows = max(_MIN_RECORDED_ROWS, 1 << (rows - 1).bit_length())
+            self._record((most_rows, hidden.shape[1]), batch, cache)
+        self._input[:rows] = hidden
+        has_prompt = batch.longest_query > 1
+        self._recording.replay(self._kernels.team, inputs, on_layer_stored, has_prompt)
+        return self._output[:rows].copy()
+
+    def _record(self, shape: tuple[int, int], batch: Batch[Array], cache: CpuCache) -> None:
+        recorder = self._kernels.recorder = Recorder(_StepInputs.of(batch))
+        try:
+            hidden = recorder.empty(shape, np.float32)
+            output = self._layers(hidden, batch, cache, recorder.mark_layer_stored)
+        finally:
+            self._kernels.recorder = None
+        self._input: Array = hidden
+        self._output, self._recording, self._cache = output, Recording(recorder), cache

@@ -12,6 +12,12 @@ from phasesplit.kernels.interface import KvShape
 Words = NDArray[np.uint32]
 
 
+@kernel
+def padded(head_size: int) -> int:
+    """The length of a row of values: whole vectors."""
+    return head_size + -head_size % LANES
+
+
 class CpuCache:
     """A block of keys is one packed panel, a column to a token. Values are plain rows."""
 
@@ -19,9 +25,8 @@ class CpuCache:
         self.shape = shape
         depths = 4 // shape.dtype.itemsize
         outer = (shape.layers, shape.kv_heads, blocks)
-        padded_size = shape.head_size + -shape.head_size % LANES
         keys = torch.empty((*outer, shape.head_size // depths, LANES * depths), dtype=shape.dtype)
-        values = torch.empty((*outer, BLOCK_TOKENS, padded_size), dtype=shape.dtype)
+        values = torch.empty((*outer, BLOCK_TOKENS, padded(shape.head_size)), dtype=shape.dtype)
         self.keys, self.values = list(as_stored(keys)), list(as_stored(values))
 
     def gather(self, layers: range, slots: torch.Tensor, rows: torch.Tensor) -> None:

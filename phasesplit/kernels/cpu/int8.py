@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from phasesplit.kernels.cpu import jit
 from phasesplit.kernels.cpu.jit import Floats, Ints, kernel
+from phasesplit.kernels.cpu.launch import Task
 from phasesplit.kernels.cpu.primitives import (
     F32,
     I32,
@@ -24,6 +25,7 @@ from phasesplit.kernels.cpu.primitives import (
     call,
     load_splat,
     load_vector,
+    pointer_to,
     prefetch,
 )
 from phasesplit.kernels.cpu.tile import STRIP_COLUMNS, Product
@@ -40,50 +42,58 @@ _WEIGHT_OFFSET = 128
 Bytes = NDArray[np.uint8]
 
 
+def quantized_words(padded_width: int) -> int:
+    return padded_width // GROUP * _INPUT_WORDS
+
+
+def quantize_rows(task: Task, x: Floats, width: int, out: Ints) -> None:
+    """Quantize a product's inputs. `width` is a whole number of groups."""
+    groups = width // GROUP
+    _quantize(x, task.first_row * groups, task.end_row * groups, out)
+
+
 @kernel
-def quantize(x: Floats) -> Ints:
-    groups = x.size // GROUP
-    out = np.empty((len(x), x.shape[1] // GROUP * _INPUT_WORDS), np.int32)
-    bits, out_floats, out_bytes = x.view(np.int32), out.view(np.float32), out.view(np.int8)
-    for group in range(groups):
-        source, source_bits = at(x, group * GROUP), at(bits, group * GROUP)
-        words, floats = at(out, group * _INPUT_WORDS), at(out_floats, group * _INPUT_WORDS)
+def _quantize(x: Floats, first_group: int, end_group: int, out: Ints) -> None:
+    for group in range(first_group, end_group):
+        source, words = at(x, group * GROUP), at(out, group * _INPUT_WORDS)
+        source_bits, floats = pointer_to(np.int32, source), pointer_to(np.float32, words)
         # Magnitudes compare as their bits do, and LLVM may reorder a search among integers.
         largest = np.int32(0)
         for index in range(GROUP):
             largest = max(largest, np.int32(source_bits[index] & 0x7FFFFFFF))
         words[_QUADS] = largest
         floats[_QUADS] = scale = max(floats[_QUADS], np.float32(1e-20)) / np.float32(127)
-        target, total = at(out_bytes, 4 * group * _INPUT_WORDS), np.int32(0)
+        target, total = pointer_to(np.int8, words), np.int32(0)
         inverse = np.float32(1) / scale
         for index in range(GROUP):
             number = np.int32(np.rint(source[index] * inverse))
             target[index] = number
             total = np.int32(total + number)
         words[_QUADS + 1] = -_WEIGHT_OFFSET * total
-    return out
 
 
 def as_strips(weight: Floats) -> Bytes:
     """Return [strips, the words of a row, a strip's outputs, 4]."""
-    words = quantize(weight).view(np.uint8).reshape(len(weight), -1, _INPUT_WORDS, 4)
+    quantized = np.empty((len(weight), quantized_words(weight.shape[1])), np.int32)
+    _quantize(weight, 0, weight.size // GROUP, quantized)
+    words = quantized.view(np.uint8).reshape(len(weight), -1, _INPUT_WORDS, 4)
     words[:, :, :_QUADS] += _WEIGHT_OFFSET
     strips = words[:, :, :WEIGHT_WORDS].reshape(len(weight) // STRIP_COLUMNS, STRIP_COLUMNS, -1, 4)
     return strips.transpose(0, 2, 1, 3)
 
 
-@kernel
-def unpack_rows(row_ids: Ints, weights: Bytes, inputs: int) -> Floats:
-    out = np.empty((len(row_ids), inputs), np.float32)
-    scales = weights.view(np.float32)
-    for index, row in enumerate(row_ids):
-        strip, lane = divmod(row, STRIP_COLUMNS)
+def unpack_rows(
+    task: Task, row_ids: Ints, weights: Bytes, steps: int, out: Floats, inputs: int
+) -> None:
+    scales = pointer_to(np.float32, weights)
+    for index in range(task.first_row, task.end_row):
+        strip, lane = divmod(row_ids[index], STRIP_COLUMNS)
         for column in range(inputs):
-            first_word = column // GROUP * WEIGHT_WORDS
-            number = weights[strip, first_word + column % GROUP // 4, lane, column % 4]
-            scale = scales[strip, first_word + _QUADS, lane, 0]
-            out[index, column] = (np.int32(number) - _WEIGHT_OFFSET) * scale
-    return out
+            first_step = strip * steps + column // GROUP * WEIGHT_WORDS
+            word = (first_step + column % GROUP // 4) * STRIP_COLUMNS + lane
+            number = np.int32(weights[4 * word + column % 4]) - _WEIGHT_OFFSET
+            scale = scales[(first_step + _QUADS) * STRIP_COLUMNS + lane]
+            out[index * inputs + column] = number * scale
 
 
 def _emit_dot(builder: Any, total: Any, unsigned: Any, signed: Any) -> Any:

@@ -1,6 +1,7 @@
 """How the CPU kernels are compiled: for which instructions, and where the result is kept."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 import xxhash
 from numba.core import codegen
+from numba.core.compiler_lock import global_compiler_lock
 from numpy.typing import NDArray
 
 from phasesplit.core.machine import cache_folder
@@ -33,18 +35,30 @@ _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.g
 CACHE_FOLDER = cache_folder("kernels", xxhash.xxh3_64_hexdigest(_SOURCES))
 
 
-def kernel(function: Function, parallel: bool = False) -> Function:
-    """Compile on first use. There is no fast-math: it would let the order of sums vary."""
-    compile_ = numba.njit(nogil=True, cache=True, error_model="numpy", parallel=parallel)
-    usual_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(CACHE_FOLDER)
-    try:
-        return cast(Function, compile_(function))
-    finally:
-        numba.config.CACHE_DIR = usual_folder
+# There is no fast-math: it would let the order of sums vary.
+_OPTIONS = {"cache": True, "error_model": "numpy"}
 
 
-def parallel_kernel(function: Function) -> Function:
-    return kernel(function, parallel=True)
+def kernel(function: Function) -> Function:
+    """Compile on first use, for calls from Python or from other compiled code."""
+    with _own_cache_folder():
+        return cast(Function, numba.njit(nogil=True, **_OPTIONS)(function))
+
+
+def compile_for_c(function: Callable[..., None], signature: Any) -> Any:
+    """Compile now. The result's `address` is a C function, for as long as the result lives."""
+    with _own_cache_folder():
+        return numba.cfunc(signature, **_OPTIONS)(function)
+
+
+@contextmanager
+def _own_cache_folder() -> Iterator[None]:
+    with global_compiler_lock:  # The setting is the whole process's.
+        usual_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(CACHE_FOLDER)
+        try:
+            yield
+        finally:
+            numba.config.CACHE_DIR = usual_folder
 
 
 def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:

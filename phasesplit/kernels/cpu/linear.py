@@ -1,12 +1,11 @@
 """Matrix products against weights that were packed into strips when they were loaded."""
 
-import numba
-import numpy as np
 from numba import types
 
 from phasesplit.kernels.cpu.int8 import Int8Product
-from phasesplit.kernels.cpu.jit import Floats, Ints, Stored, kernel, parallel_kernel
-from phasesplit.kernels.cpu.primitives import at, put, widen
+from phasesplit.kernels.cpu.jit import Floats, Ints, Stored
+from phasesplit.kernels.cpu.launch import Task
+from phasesplit.kernels.cpu.primitives import at, depths_in_word, put, widen
 from phasesplit.kernels.cpu.tile import (
     STRIP_COLUMNS,
     TILE_COLUMNS,
@@ -16,59 +15,66 @@ from phasesplit.kernels.cpu.tile import (
     as_function,
 )
 
-# The rows that stay in cache while the weights pass by once.
-_BLOCK_ROWS = 16 * TILE_ROWS
+TASK_ROWS = 16 * TILE_ROWS
+"""The rows that stay in cache while the weights pass by once."""
+SCRATCH_FLOATS = TILE_ROWS * TILE_COLUMNS
 _multiply_tile = as_function(lambda weight: Int8Product if weight == types.uint8 else Product)
 
 
-@kernel
-def multiply(x: Stored, weights: Stored, out: Floats, part: int, parts: int) -> None:
-    """Compute one of `parts` shares of the columns of out = x W."""
-    rows, inputs = x.shape
-    steps, outputs = weights.shape[1], out.shape[1]
-    tiles = outputs // TILE_COLUMNS
-    tile_size = weights.size // tiles
-    for block in range(0, rows, _BLOCK_ROWS):
-        block_end = min(block + _BLOCK_ROWS, rows)
-        for tile in range(tiles * part // parts, tiles * (part + 1) // parts):
-            for row in range(block, block_end, TILE_ROWS):
-                _multiply_tile(
-                    at(out, row * outputs + tile * TILE_COLUMNS),
-                    outputs,
-                    at(x, row * inputs),
-                    inputs,
-                    min(TILE_ROWS, block_end - row),
-                    at(weights, tile * tile_size),
-                    TILE_PANELS,
-                    steps,
-                    tile_size,
-                )
+def multiply(
+    task: Task,
+    x: Stored,
+    x_stride: int,
+    weights: Stored,
+    steps: int,
+    bias: Floats,
+    has_bias: bool,
+    out: Floats,
+    outputs: int,
+) -> None:
+    """Compute a block of out = x W + bias."""
+    first_column = task.column * TILE_COLUMNS
+    columns = min(TILE_COLUMNS, outputs - first_column)
+    tile_weights = TILE_COLUMNS * steps * depths_in_word(weights)
+    # A tile is stored whole, so one that overhangs the matrix goes through scratch memory.
+    is_direct = columns == TILE_COLUMNS and not has_bias
+    for first_row in range(task.first_row, task.end_row, TILE_ROWS):
+        rows = min(TILE_ROWS, task.end_row - first_row)
+        target = at(out, first_row * outputs + first_column)
+        _multiply_tile(
+            target if is_direct else task.scratch,
+            outputs if is_direct else TILE_COLUMNS,
+            at(x, first_row * x_stride),
+            x_stride,
+            rows,
+            at(weights, task.column * tile_weights),
+            TILE_PANELS,
+            steps,
+            tile_weights,
+        )
+        for row in range(0 if is_direct else rows):
+            sums, own = at(task.scratch, row * TILE_COLUMNS), at(target, row * outputs)
+            for index in range(columns):
+                own[index] = sums[index] + bias[first_column + index] if has_bias else sums[index]
 
 
-@parallel_kernel
-def multiply_in_parallel(x: Stored, weights: Stored, out: Floats, parts: int) -> None:
-    for part in numba.prange(parts):
-        multiply(x, weights, out, numba.int64(part), parts)
+def convert_rows(task: Task, x: Floats, width: int, out: Stored, padded_width: int) -> None:
+    """Copy rows into the type of `out`, and pad them with zeros."""
+    for row in range(task.first_row, task.end_row):
+        source, target = at(x, row * width), at(out, row * padded_width)
+        for index in range(width):
+            put(target, index, source[index])
+        for index in range(width, padded_width):
+            target[index] = 0
 
 
-@kernel
-def round_to_bfloat16(x: Floats) -> Stored:
-    out = np.empty(x.shape, np.uint16)
-    source, target = at(x, 0), at(out, 0)
-    for index in range(x.size):
-        put(target, index, source[index])
-    return out
-
-
-@kernel
-def unpack_rows(row_ids: Ints, weights: Stored, inputs: int) -> Floats:
+def unpack_rows(
+    task: Task, row_ids: Ints, weights: Stored, steps: int, out: Floats, inputs: int
+) -> None:
     """Read rows of the original matrix, so that tied embeddings need no second copy."""
-    out = np.empty((len(row_ids), inputs), np.float32)
-    depths = weights.shape[3]
-    for index, row in enumerate(row_ids):
+    depths = depths_in_word(weights)
+    for index in range(task.first_row, task.end_row):
+        strip, lane = divmod(row_ids[index], STRIP_COLUMNS)
         for column in range(inputs):
-            stored = weights[
-                row // STRIP_COLUMNS, column // depths, row % STRIP_COLUMNS, column % depths
-            ]
-            out[index, column] = widen(stored)
-    return out
+            word = (strip * steps + column // depths) * STRIP_COLUMNS + lane
+            out[index * inputs + column] = widen(weights[word * depths + column % depths])

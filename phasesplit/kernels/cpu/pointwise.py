@@ -1,83 +1,136 @@
 """The kernels that look at one token at a time: norm, activation and RoPE."""
 
+from typing import Any
+
 import numpy as np
 
-from phasesplit.kernels.cpu.cache import copy_rows
+from phasesplit.core.blocks import BLOCK_TOKENS
+from phasesplit.kernels.cpu.cache import padded
 from phasesplit.kernels.cpu.jit import Floats, Ints, Pointer, Stored, kernel
-from phasesplit.kernels.cpu.primitives import at, exp, put, total_of_squares
+from phasesplit.kernels.cpu.launch import Task
+from phasesplit.kernels.cpu.primitives import (
+    LANES,
+    at,
+    exp,
+    pointer_to,
+    put,
+    total_of,
+    total_of_squares,
+)
+
+TASK_ROWS = 4
+ROTATE_TASK_ROWS = 2 * BLOCK_TOKENS
+"""Tokens of one block share the cache lines of its keys, so few blocks should have two writers."""
+GATE_TASK_COLUMNS = 2048
 
 
-@kernel
-def add_norm(x: Floats, residual: Floats, weight: Floats, eps: float) -> None:
-    """Add x to the residual, and replace x with the sum's norm."""
-    tokens, width = x.shape
-    gain = at(weight, 0)
-    for token in range(tokens):
+def add_norm(
+    task: Task, x: Floats, residual: Floats, add: bool, gain: Floats, width: int, eps: float
+) -> None:
+    """Add x to the residual (or start the residual as x), and replace x with the sum's norm."""
+    for token in range(task.first_row, task.end_row):
         row, total = at(x, token * width), at(residual, token * width)
         for index in range(width):
-            total[index] += row[index]
+            total[index] = total[index] + row[index] if add else row[index]
         scale = np.float32(1 / np.sqrt(total_of_squares(total, width) / width + eps))
         for index in range(width):
             row[index] = total[index] * scale * gain[index]
 
 
-@kernel
-def norm_slices(x: Floats, gains: Floats, eps: float) -> None:
-    slices, size = gains.shape
-    for token in range(len(x)):
+def add_layer_norm(
+    task: Task,
+    x: Floats,
+    residual: Floats,
+    add: bool,
+    gain: Floats,
+    bias: Floats,
+    width: int,
+    eps: float,
+) -> None:
+    """As `add_norm`, but each row is centred first, and gets a bias."""
+    for token in range(task.first_row, task.end_row):
+        row, total = at(x, token * width), at(residual, token * width)
+        for index in range(width):
+            total[index] = total[index] + row[index] if add else row[index]
+        mean = np.float32(total_of(total, width) / width)
+        for index in range(width):
+            row[index] = total[index] - mean
+        scale = np.float32(1 / np.sqrt(total_of_squares(row, width) / width + eps))
+        for index in range(width):
+            row[index] = row[index] * scale * gain[index] + bias[index]
+
+
+def norm_slices(
+    task: Task, x: Floats, width: int, gains: Floats, slices: int, size: int, eps: float
+) -> None:
+    for token in range(task.first_row, task.end_row):
         for piece in range(slices):
-            row, gain = at(x, token * x.shape[1] + piece * size), at(gains, piece * size)
+            row, gain = at(x, token * width + piece * size), at(gains, piece * size)
             scale = np.float32(1 / np.sqrt(total_of_squares(row, size) / size + eps))
             for index in range(size):
                 row[index] = row[index] * scale * gain[index]
 
 
 @kernel
-def gate(gate_up: Floats, linear: float, cubic: float) -> Floats:
-    tokens, width = len(gate_up), gate_up.shape[1] // 2
-    out = np.empty((tokens, width), np.float32)
+def _activation(x: Any, linear: Any, cubic: Any) -> Any:
+    return x / (np.float32(1) + exp(-x * (linear + cubic * x * x)))
+
+
+def activate(task: Task, x: Floats, width: int, linear: float, cubic: float) -> None:
+    a, b, rows = np.float32(linear), np.float32(cubic), at(x, task.first_row * width)
+    for index in range((task.end_row - task.first_row) * width):
+        rows[index] = _activation(rows[index], a, b)
+
+
+def gate(task: Task, gate_up: Floats, out: Floats, width: int, linear: float, cubic: float) -> None:
     a, b = np.float32(linear), np.float32(cubic)
-    for token in range(tokens):
-        gates, up = at(gate_up, 2 * token * width), at(gate_up, (2 * token + 1) * width)
-        row = at(out, token * width)
-        for index in range(width):
-            x = gates[index]
-            row[index] = x / (np.float32(1) + exp(-x * (a + b * x * x))) * up[index]
-    return out
+    first = task.column * GATE_TASK_COLUMNS
+    for token in range(task.first_row, task.end_row):
+        gates, row = at(gate_up, 2 * token * width + first), at(out, token * width + first)
+        up = at(gates, width)
+        for index in range(min(GATE_TASK_COLUMNS, width - first)):
+            row[index] = _activation(gates[index], a, b) * up[index]
 
 
 @kernel
-def _rotate(source: Pointer, cos: Pointer, sin: Pointer, pairs: int, target: Pointer) -> None:
+def _rotate(source: Pointer, cos: Pointer, pairs: int, target: Pointer) -> None:
+    sin = at(cos, pairs)
     for low in range(pairs):
         put(target, low, source[low] * cos[low] - source[low + pairs] * sin[low])
     for low in range(pairs):
         put(target, low + pairs, source[low + pairs] * cos[low] + source[low] * sin[low])
 
 
-@kernel
 def rotate_and_store(
+    task: Task,
     qkv: Floats,
     rope: Floats,
     positions: Ints,
     slots: Ints,
     keys: Stored,
     values: Stored,
+    blocks: int,
+    key_words: int,
     queries: Stored,
+    kv_heads: int,
+    tokens: int,
+    group: int,
+    size: int,
 ) -> None:
-    """The queries go out as [KV heads, tokens, group, head size], the order attention reads."""
-    kv_heads, tokens, group, size = queries.shape
-    width, heads, pairs = qkv.shape[1], kv_heads * group, size // 2
-    rows = np.empty((tokens, 2 * kv_heads * size), keys.dtype)
-    for token in range(tokens):
-        cos, sin = at(rope, positions[token] * size), at(rope, positions[token] * size + pairs)
-        for head in range(heads):
-            query = at(queries, ((head // group * tokens + token) * group + head % group) * size)
-            _rotate(at(qkv, token * width + head * size), cos, sin, pairs, query)
-        for head in range(kv_heads):
-            key = at(rows, (2 * token * kv_heads + head) * size)
-            _rotate(at(qkv, token * width + (heads + head) * size), cos, sin, pairs, key)
-        source = at(qkv, token * width + (heads + kv_heads) * size)
-        value = at(rows, (2 * token + 1) * kv_heads * size)
-        for index in range(kv_heads * size):
+    """A task's column is a KV head. Queries go out as [KV heads, tokens, group, head size]."""
+    head, heads, pairs = task.column, kv_heads * group, size // 2
+    key, all_keys = pointer_to(keys, task.scratch), pointer_to(np.uint32, keys)
+    for token in range(task.first_row, task.end_row):
+        row, cos = at(qkv, token * (heads + 2 * kv_heads) * size), at(rope, positions[token] * size)
+        for member in range(group):
+            query = at(queries, ((head * tokens + token) * group + member) * size)
+            _rotate(at(row, (head * group + member) * size), cos, pairs, query)
+        block, place = head * blocks + slots[token] // BLOCK_TOKENS, slots[token] % BLOCK_TOKENS
+        _rotate(at(row, (heads + head) * size), cos, pairs, key)
+        words = pointer_to(np.uint32, key)
+        for word in range(key_words):
+            all_keys[(block * key_words + word) * LANES + place] = words[word]
+        source = at(row, (heads + kv_heads + head) * size)
+        value = at(values, (block * BLOCK_TOKENS + place) * padded(size))
+        for index in range(size):
             put(value, index, source[index])
-    copy_rows(keys.view(np.uint32), values.view(np.uint32), slots, rows.view(np.uint32), True)

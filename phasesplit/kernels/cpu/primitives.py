@@ -1,5 +1,6 @@
 """The operations that numba lacks: pointers, 16-bit floats, and sums in a fixed order."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numpy.typing import DTypeLike, NDArray
 
 from phasesplit.kernels.cpu.jit import intrinsic, kernel
 
@@ -14,6 +16,14 @@ LANES = 16
 """Every vector has 16 floats. LLVM splits it into as many registers as the processor needs."""
 F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 VECTOR, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+_ALIGNMENT_BYTES = 128
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """Start on a pair of cache lines, so that no vector straddles two and threads share none."""
+    size_bytes = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size_bytes + _ALIGNMENT_BYTES, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT_BYTES)
 
 
 def lanes_of(element: Any, like: Any) -> Any:
@@ -53,15 +63,87 @@ def emit_widen(builder: Any, value: Any, stored: Any) -> Any:
     return builder.bitcast(builder.shl(builder.zext(value, words), words(16)), floats)
 
 
+def load_widened(builder: Any, pointer: Any, stored: Any) -> Any:
+    """Load 16 consecutive numbers as float32."""
+    element = F32 if stored == types.float32 else ir.IntType(16)
+    return emit_widen(builder, load_vector(builder, pointer, element), stored)
+
+
+def load_depth(builder: Any, pointer: Any, stored: Any, depth: int) -> Any:
+    """Load 16 words, and return the first or the second number in each as float32."""
+    if stored == types.float32:
+        return load_vector(builder, pointer, F32)
+    pairs = load_vector(builder, pointer, I32)
+    halves = builder.lshr(pairs, WORDS(16)) if depth else pairs
+    return emit_widen(builder, builder.trunc(halves, ir.VectorType(ir.IntType(16), LANES)), stored)
+
+
+def store_vector(builder: Any, vector: Any, pointer: Any) -> None:
+    builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=1)
+
+
 @intrinsic
-def at(typing: Any, array: Any, offset: Any) -> Any:
-    """Point into an array's memory. Unlike an index, a pointer lets LLVM vectorize a loop."""
+def at(typing: Any, memory: Any, offset: Any) -> Any:
+    """Point into an array, or past a pointer. Unlike an index, this lets LLVM vectorize a loop."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        data = context.make_array(array)(context, builder, args[0]).data
+        is_array = isinstance(memory, types.Array)
+        data = context.make_array(memory)(context, builder, args[0]).data if is_array else args[0]
         return builder.gep(data, [args[1]])
 
-    return types.CPointer(array.dtype)(array, types.int64), emit
+    return types.CPointer(memory.dtype)(memory, types.int64), emit
+
+
+@intrinsic
+def address(typing: Any, pointer: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ptrtoint(args[0], I64)
+
+    return types.int64(pointer), emit
+
+
+@intrinsic
+def pointer_to(typing: Any, element: Any, memory: Any) -> Any:
+    """Cast an address or a pointer. `element` is a NumPy type, or a pointer to the wanted type."""
+    result = types.CPointer(element.dtype)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        cast = builder.inttoptr if isinstance(memory, types.Integer) else builder.bitcast
+        return cast(args[1], context.get_value_type(result))
+
+    return result(element, memory), emit
+
+
+@intrinsic
+def depths_in_word(typing: Any, pointer: Any) -> Any:
+    """How many of a pointer's elements fit in 32 bits. It is a constant to the compiler."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return I64(32 // pointer.dtype.bitwidth)
+
+    return types.int64(pointer), emit
+
+
+@intrinsic
+def widen_vector(typing: Any, source: Any, target: Any) -> Any:
+    """Copy 16 numbers as float32."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        store_vector(builder, load_widened(builder, args[0], source.dtype), args[1])
+
+    return types.void(source, target), emit
+
+
+@intrinsic
+def widen_words(typing: Any, source: Any, target: Any) -> Any:
+    """Copy 16 words as float32: the first number of each, and then the second if it has two."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        for depth in range(32 // source.dtype.bitwidth):
+            vector = load_depth(builder, args[0], source.dtype, depth)
+            store_vector(builder, vector, builder.gep(args[1], [I64(depth * LANES)]))
+
+    return types.void(source, target), emit
 
 
 @intrinsic

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.kernels.cpu import jit
 from phasesplit.kernels.cpu.primitives import (
     F32,
@@ -19,11 +19,11 @@ from phasesplit.kernels.cpu.primitives import (
     I64,
     LANES,
     VECTOR,
-    WORDS,
     call,
-    emit_widen,
+    load_depth,
     load_splat,
     load_vector,
+    load_widened,
     prefetch,
 )
 
@@ -35,7 +35,7 @@ _SUMS_IN_REGISTERS = 24 if jit.HAS_AVX512 else 6
 _STRIP_PANELS = _SUMS_IN_REGISTERS // TILE_ROWS
 STRIP_COLUMNS = _STRIP_PANELS * LANES
 """As wide as the tallest tile, which then reads its weights from end to end."""
-_MEMORY_BOUND_ROWS = 4
+_MEMORY_BOUND_ROWS = 4 if jit.HAS_AVX512 else 1
 
 
 def emit_bf16_dot(builder: Any, total: Any, a_pairs: Any, b_pairs: Any) -> Any:
@@ -82,7 +82,7 @@ class Product:
         with cgutils.for_range_slice(builder, first_panel, end_panel, I64(width)) as (panel, _):
             panels = [builder.add(panel, I64(index)) for index in range(width)]
             outs = [[self._out(row, panel) for panel in panels] for row in range(rows)]
-            sums = [[self._first_sum(out) for out in row] for row in outs]
+            sums = [[cgutils.alloca_once_value(builder, VECTOR(None)) for _ in row] for row in outs]
             with cgutils.for_range(builder, self._turns()) as loop:
                 self._step(loop.index, panels, sums)
             for out_row, sum_row in zip(outs, sums, strict=True):
@@ -116,18 +116,11 @@ class Product:
                     builder.store(new, total)
 
     def _prefetches(self, sums: list[list[Any]]) -> bool:
-        """The processor does best alone with little to compute and one stream to read."""
-        return len(sums) > _MEMORY_BOUND_ROWS or _STRIP_PANELS < TILE_PANELS
+        """With little to compute, the processor's own prefetcher does best."""
+        return len(sums) > _MEMORY_BOUND_ROWS
 
     def _widened(self, source: Any, part: int) -> Any:
-        builder = self.builder
-        if self.depth_per_step == 1:
-            element = F32 if self.b_type == types.float32 else ir.IntType(16)
-            return emit_widen(builder, load_vector(builder, source, element), self.b_type)
-        pairs = load_vector(builder, source, I32)
-        halves = builder.lshr(pairs, WORDS(16)) if part else pairs
-        halves = builder.trunc(halves, ir.VectorType(ir.IntType(16), LANES))
-        return emit_widen(builder, halves, self.b_type)
+        return load_depth(self.builder, source, self.b_type, part)
 
     def _a(self, row: int, depth: Any) -> Any:
         return self.builder.gep(self.a, [self._offset(I64(row), self.a_stride, depth)])
@@ -147,45 +140,75 @@ class Product:
         offset = self._offset(I64(row), self.out_stride, self.builder.mul(panel, I64(LANES)))
         return self.builder.bitcast(self.builder.gep(self.out, [offset]), VECTOR.as_pointer())
 
-    def _first_sum(self, out: Any) -> Any:
-        return cgutils.alloca_once_value(self.builder, VECTOR(None))
-
     def _offset(self, major: Any, stride: Any, minor: Any) -> Any:
         return self.builder.add(self.builder.mul(major, stride), minor)
 
 
-class PagedProduct(Product):
-    """B is [places, steps, 16], and `onward` points at a table with the place of each panel."""
+class PanelProduct(Product):
+    """B is float32 [panels, `onward` steps, 16], and is in cache already."""
+
+    def emit(self) -> None:
+        if self.a_type == types.float32:  # bfloat16 rows never come here, but must compile.
+            super().emit()
+
+    def _prefetches(self, sums: list[list[Any]]) -> bool:
+        return False
+
+    def _b(self, step: Any, panel: Any) -> Any:
+        return self._b_vector(self._offset(panel, self.onward, step))
+
+
+class _PagedProduct(Product):
+    """B is in blocks of the KV cache.
+
+    `onward` is its block table, and then the start and the table of the blocks to prefetch.
+    """
 
     def _prefetches(self, sums: list[list[Any]]) -> bool:
         return True
 
     def _b(self, step: Any, panel: Any) -> Any:
-        place = self.builder.load(self.builder.gep(self.onward, [panel]))
-        return self._b_vector(self._offset(self.builder.sext(place, I64), self.steps, step))
+        return self._find(self.b, self.builder.extract_value(self.onward, 0), step, panel)
 
     def _later_b(self, step: Any, panel: Any) -> Any:
-        builder = self.builder
-        later = builder.add(panel, I64(TILE_PANELS))
-        exists = builder.icmp_signed("<", later, self.panels)
-        return self._b(step, builder.select(exists, later, panel))
+        start, table = (self.builder.extract_value(self.onward, index) for index in (1, 2))
+        return self._find(start, table, step, panel)
+
+    def _find(self, start: Any, table: Any, step: Any, panel: Any) -> Any:
+        vectors = self._vectors_before(table, step, panel)
+        return self.builder.gep(
+            start, [self.builder.mul(vectors, I64(LANES * self.depth_per_step))]
+        )
+
+    def _vectors_before(self, table: Any, step: Any, panel: Any) -> Any:
+        raise NotImplementedError
+
+    def _block(self, table: Any, index: Any) -> Any:
+        return self.builder.sext(self.builder.load(self.builder.gep(table, [index])), I64)
 
 
-class PlainProduct(Product):
-    """out += A B, where B is an ordinary row-major matrix."""
+class PagedKeysProduct(_PagedProduct):
+    """A block is one panel of [steps, 16]."""
+
+    def _vectors_before(self, table: Any, step: Any, panel: Any) -> Any:
+        return self._offset(self._block(table, panel), self.steps, step)
+
+
+class PagedValuesProduct(_PagedProduct):
+    """A block is 16 steps, each a plain row of all the panels."""
 
     @property
     def depth_per_step(self) -> int:
         return 1
 
-    def _prefetches(self, sums: list[list[Any]]) -> bool:
-        return True
+    def _widened(self, source: Any, part: int) -> Any:
+        return load_widened(self.builder, source, self.b_type)
 
-    def _b(self, step: Any, panel: Any) -> Any:
-        return self._b_vector(self._offset(step, self.panels, panel))
-
-    def _first_sum(self, out: Any) -> Any:
-        return cgutils.alloca_once_value(self.builder, load_vector(self.builder, out, F32))
+    def _vectors_before(self, table: Any, step: Any, panel: Any) -> Any:
+        builder, tokens = self.builder, I64(BLOCK_TOKENS)
+        block = self._block(table, builder.udiv(step, tokens))
+        slot = self._offset(block, tokens, builder.urem(step, tokens))
+        return self._offset(slot, self.panels, panel)
 
 
 def as_function(kind_for: Callable[[Any], type[Product]]) -> Callable[..., None]:

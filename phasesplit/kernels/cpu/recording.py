@@ -1,0 +1,91 @@
+"""Records the launches of a forward pass once, and replays them for any batch that fits.
+
+It is the CPU's counterpart of a CUDA graph. Activations have fixed buffers. What changes from step
+to step, the number of rows and the batch's arrays, is patched into the launches before a replay.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from phasesplit.kernels.cpu import launch
+from phasesplit.kernels.cpu.launch import LAUNCH_WORDS, Argument, Array, Grid
+from phasesplit.kernels.cpu.primitives import aligned_empty
+from phasesplit.kernels.cpu.team import Team
+
+
+class Recorder:
+    """Collects launches in place of running them.
+
+    `inputs` are the arrays that each replay replaces. A grid over any other array is taken to be
+    over activations, which have as many rows as the first input.
+    """
+
+    def __init__(self, inputs: Sequence[Array]) -> None:
+        self.inputs = inputs
+        self.launches: list[Array] = []
+        self.scratch_floats = 0
+        self.layer_ends: list[tuple[int, int]] = []
+        """Each layer, with the number of launches after which its KV is stored."""
+        self.patches: list[tuple[int, int]] = []
+        """(word, value): value 2 * i is the address of input i, and 2 * i + 1 its length."""
+        self.kept: list[object] = []
+        """The memory that the launches point to."""
+        self._input_indexes = {id(array): index for index, array in enumerate(inputs)}
+        self._buffers: list[tuple[Array, weakref.ref[Array]]] = []
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        """Reuse a buffer that the forward pass has dropped, so that layers share their memory."""
+        for index, (buffer, user) in enumerate(self._buffers):
+            if user() is None and (buffer.shape, buffer.dtype) == (shape, dtype):
+                del self._buffers[index]
+                break
+        else:
+            buffer = aligned_empty(shape, dtype)
+        array = buffer.view()
+        self._buffers.append((buffer, weakref.ref(array)))
+        return array
+
+    def add(self, function: Callable[..., None], grid: Grid, arguments: Sequence[Argument]) -> None:
+        start, indexes = len(self.launches) * LAUNCH_WORDS, self._input_indexes
+        self.launches.append(launch.encode(function, grid, arguments))
+        self.scratch_floats = max(self.scratch_floats, grid.scratch_floats)
+        self.patches.append((start + launch.ROWS, 2 * indexes.get(id(grid.over), 0) + 1))
+        for word, argument in launch.integer_words(arguments):
+            if id(argument) in indexes:
+                self.patches.append((start + word, 2 * indexes[id(argument)]))
+            elif isinstance(argument, np.ndarray):
+                self.kept.append(argument.view())  # A view, or `empty` would see it as in use.
+
+    def mark_layer_stored(self, layer: int) -> None:
+        self.layer_ends.append((layer, len(self.launches)))
+
+
+class Recording:
+    def __init__(self, recorder: Recorder) -> None:
+        self._launches = np.concatenate(recorder.launches)
+        self._scratch_floats = recorder.scratch_floats
+        self._layer_ends = recorder.layer_ends
+        self._patched_words, self._patch_values = np.array(recorder.patches).T.copy()
+        self._kept = recorder.kept
+
+    def replay(
+        self,
+        team: Team,
+        inputs: Sequence[Array],
+        on_layer_stored: Callable[[int], None],
+        layer_by_layer: bool,
+    ) -> None:
+        """Unless `layer_by_layer`, it is one native call, and every layer is reported after it."""
+        values = np.array([(launch.address_of(array), len(array)) for array in inputs])
+        self._launches.put(self._patched_words, values.take(self._patch_values))
+        start = 0
+        for layer, end in self._layer_ends if layer_by_layer else ():
+            team.run(self._launches[start:end], self._scratch_floats)
+            on_layer_stored(layer)
+            start = end
+        team.run(self._launches[start:], self._scratch_floats)
+        for layer, _ in () if layer_by_layer else self._layer_ends:
+            on_layer_stored(layer)

@@ -1,0 +1,187 @@
+"""A worker's thread team: persistent threads that run kernel launches without the GIL.
+
+The thread that calls `run` is the leader, number 0. For each launch it deals every thread a range
+of tasks. A thread takes its own from the front, so that it reads weights from end to end, and then
+steals from the back of the others'. A launch ends when its tasks are done, whoever did them, so a
+helper that is asleep or descheduled delays nobody unless it is in the middle of a task.
+"""
+
+import threading
+import weakref
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from phasesplit.kernels.cpu import atomics
+from phasesplit.kernels.cpu.jit import Floats, Pointer, kernel
+from phasesplit.kernels.cpu.launch import LAUNCH_WORDS, Launches, count_tasks, run_task
+from phasesplit.kernels.cpu.primitives import address, aligned_empty, at, pointer_to
+
+State = NDArray[np.int64]
+
+_MAX_THREADS = 1024
+# How long a thread spins before it sleeps. A helper's wait spans the Python between two steps.
+# A leader that waits long has a descheduled helper, which can have the leader's core.
+_HELPER_SPIN_NS = 2_000_000
+_LEADER_SPIN_NS = 500_000
+_SPINS_PER_YIELD = 32
+
+# The state is in rows of 128 bytes, since processors fetch cache lines in pairs.
+_ROW_WORDS = 16
+# The first row describes the current launch, and the second counts its unfinished tasks.
+_LAUNCH, _THREADS, _SCRATCH, _SCRATCH_FLOATS = range(4)
+_UNFINISHED = _ROW_WORDS
+# Then each thread has a row. Its queue is a range of tasks, as `end << 32 | first`, or 0 if empty.
+_QUEUE, _ASLEEP, _SEMAPHORE = range(3)
+_STOP = -1
+"""In a helper's queue, ends its thread."""
+
+
+class Team:
+    def __init__(self) -> None:
+        self.threads = 1
+        """How many threads `run` uses, the caller included. May be set at any time."""
+        self._state = aligned_empty((2 + _MAX_THREADS, _ROW_WORDS), np.int64)
+        self._state[:] = 0
+        self._scratch = aligned_empty((1, 0), np.float32)
+        self._helpers: list[threading.Thread] = []
+        self._running = threading.Lock()
+        _prepare(self._state)
+        weakref.finalize(self, _stop_helpers, self._state, self._helpers)
+
+    def run(self, launches: Launches, scratch_floats: int) -> None:
+        """Run launches in order. Each sees all that the earlier ones wrote."""
+        with self._running:
+            threads = min(self.threads, _MAX_THREADS)
+            while len(self._helpers) < threads - 1:
+                self._start_helper()
+            rows, floats = self._scratch.shape
+            if rows < threads or floats < scratch_floats:
+                floats = max(floats, scratch_floats + -scratch_floats % 32)
+                self._scratch = aligned_empty((max(rows, threads), floats), np.float32)
+            _lead(self._state, launches, threads, self._scratch)
+
+    def _start_helper(self) -> None:
+        arguments = (self._state, len(self._helpers) + 1)
+        # Compiled now, so that a failure reaches the caller and no finalizer has to compile.
+        for function in (_help, _stop):
+            function.compile(tuple(map(numba.typeof, arguments)))  # type: ignore[attr-defined]
+        helper = threading.Thread(None, _help, f"kernels-{arguments[1]}", arguments, daemon=True)
+        helper.start()
+        self._helpers.append(helper)
+
+
+def _stop_helpers(state: State, helpers: list[threading.Thread]) -> None:
+    for thread in range(1, len(helpers) + 1):
+        _stop(state, thread)
+
+
+@kernel
+def _word(state: Pointer, thread: int, word: int) -> Pointer:
+    return at(state, (2 + thread) * _ROW_WORDS + word)
+
+
+@kernel
+def _prepare(state: State) -> None:
+    for thread in range(_MAX_THREADS):
+        atomics.sem_init(_word(at(state, 0), thread, _SEMAPHORE))
+
+
+@kernel
+def _stop(state: State, thread: int) -> None:
+    atomics.exchange(_word(at(state, 0), thread, _QUEUE), _STOP)
+    _wake(at(state, 0), thread)
+
+
+@kernel
+def _lead(array: State, launches: Launches, threads: int, scratch: Floats) -> None:
+    state = at(array, 0)
+    state[_SCRATCH], state[_SCRATCH_FLOATS] = address(at(scratch, 0)), scratch.shape[1]
+    for index in range(len(launches)):
+        launch = at(launches, index * LAUNCH_WORDS)
+        tasks = count_tasks(launch)
+        sharing = min(threads, tasks)
+        if sharing <= 1:
+            for task in range(tasks):
+                run_task(launch, task, at(scratch, 0))
+            continue
+        state[_LAUNCH], state[_THREADS], state[_UNFINISHED] = address(launch), sharing, tasks
+        for thread in range(sharing):
+            first, end = tasks * thread // sharing, tasks * (thread + 1) // sharing
+            atomics.exchange(_word(state, thread, _QUEUE), end << 32 | first)
+            _wake(state, thread)
+        _work(state, 0, _take(state, 0, False))
+        _wait(state, 0, at(state, _UNFINISHED), True, _LEADER_SPIN_NS)
+
+
+@kernel
+def _help(array: State, thread: int) -> None:
+    state = at(array, 0)
+    queue = _word(state, thread, _QUEUE)
+    while True:
+        _wait(state, thread, queue, False, _HELPER_SPIN_NS)
+        if atomics.load(queue) == _STOP:
+            return
+        # Only an unfinished task of its own keeps the launch from changing under a helper.
+        task = _take(state, thread, False)
+        if task >= 0:
+            _work(state, thread, task)
+
+
+@kernel
+def _work(state: Pointer, thread: int, task: int) -> None:
+    """Run `task` (unless negative) and all that can still be taken, and then count them done."""
+    launch, threads = pointer_to(np.int64, state[_LAUNCH]), state[_THREADS]
+    scratch = at(pointer_to(np.float32, state[_SCRATCH]), thread * state[_SCRATCH_FLOATS])
+    done = emptied = 0
+    while emptied < threads:
+        if task >= 0:
+            run_task(launch, task, scratch)
+            done += 1
+        task = _take(state, (thread + emptied) % threads, emptied > 0)
+        emptied += task < 0
+    if atomics.fetch_add(at(state, _UNFINISHED), -done) == done:
+        _wake(state, 0)
+
+
+@kernel
+def _take(state: Pointer, owner: int, from_back: bool) -> int:
+    """Remove a task from a thread's queue and return it, or -1 if there is none."""
+    queue = _word(state, owner, _QUEUE)
+    while True:
+        old = atomics.load(queue)
+        if old <= 0:
+            return -1
+        first, end = old & 0xFFFFFFFF, old >> 32
+        rest = 0 if end - first == 1 else old - (1 << 32) if from_back else old + 1
+        if atomics.compare_and_swap(queue, old, rest):
+            task: int = end - 1 if from_back else first
+            return task
+
+
+@kernel
+def _wait(state: Pointer, thread: int, word: Pointer, for_zero: bool, spin_ns: int) -> None:
+    """Wait until a word is zero, or is not. Whoever makes it so must then call `_wake`."""
+    asleep, spins, deadline_ns = _word(state, thread, _ASLEEP), 0, 0
+    while (atomics.load(word) == 0) != for_zero:
+        atomics.pause()
+        spins += 1
+        if spins == _SPINS_PER_YIELD:
+            deadline_ns = atomics.monotonic_ns() + spin_ns
+        elif spins % _SPINS_PER_YIELD == 0:
+            # Whoever shares this CPU goes first. It may be the very thread that is awaited.
+            atomics.sched_yield()
+            if atomics.monotonic_ns() > deadline_ns:
+                # The flag goes up before the last look, so that no wake-up falls between the two.
+                atomics.exchange(asleep, 1)
+                if (atomics.load(word) == 0) != for_zero:
+                    atomics.sem_wait(_word(state, thread, _SEMAPHORE))
+                atomics.exchange(asleep, 0)
+
+
+@kernel
+def _wake(state: Pointer, thread: int) -> None:
+    asleep = _word(state, thread, _ASLEEP)
+    if atomics.load(asleep) and atomics.exchange(asleep, 0):
+        atomics.sem_post(_word(state, thread, _SEMAPHORE))

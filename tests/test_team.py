@@ -1,0 +1,90 @@
+"""The thread team runs every task once and in order of launch, sleeps when idle, and ends."""
+
+import gc
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from phasesplit.kernels.cpu import atomics
+from phasesplit.kernels.cpu.launch import Grid, encode
+from phasesplit.kernels.cpu.primitives import at
+from phasesplit.kernels.cpu.team import Team
+from tests.support.cluster import eventually
+
+
+def add_reversed(task, source, target, rows):
+    for row in range(task.first_row, task.end_row):
+        task.scratch[0] = source[rows - 1 - row] % 1000
+        target[row] += np.int64(task.scratch[0]) + row
+
+
+def meet(task, arrived, threads):
+    """Ends only if `threads` tasks run at once."""
+    atomics.fetch_add(at(arrived, 0), 1)
+    while True:
+        if atomics.load(at(arrived, 0)) >= threads:
+            return
+
+
+def run_meeting(team, threads):
+    team.threads, arrived = threads, np.zeros(threads, np.int64)
+    team.run(encode(meet, Grid(arrived, 1), (arrived, threads)), 0)
+
+
+def start_helpers(team, threads):
+    before = set(threading.enumerate())
+    run_meeting(team, threads)
+    return [each for each in set(threading.enumerate()) - before if "kernels" in each.name]
+
+
+def is_asleep(thread):
+    status = Path(f"/proc/self/task/{thread.native_id}/status").read_text()
+    return "State:\tS" in status
+
+
+def check_dependent_launches(team, thread_counts, rows):
+    """Each launch reads what other threads wrote in the one before. A repeated task adds twice."""
+    a, b = np.arange(rows), np.zeros(rows, np.int64)
+    expected_a, expected_b = a.copy(), b.copy()
+    pair = [encode(add_reversed, Grid(a, 2), (*each, rows)) for each in ((a, b), (b, a))]
+    for threads in thread_counts:
+        team.threads = threads
+        team.run(np.concatenate(pair * 100), 1)
+        for _ in range(100):
+            expected_b += expected_a[::-1] % 1000 + np.arange(rows)
+            expected_a += expected_b[::-1] % 1000 + np.arange(rows)
+        assert np.array_equal(a, expected_a)
+        time.sleep(0.001 * (threads % 3))  # Some runs find the helpers spinning, and some asleep.
+
+
+@pytest.mark.parametrize("rows", [0, 1, 5, 37, 1000])
+def test_dependent_launches_are_right_while_the_thread_count_changes(rows):
+    check_dependent_launches(Team(), [1, 2, 8, 3, 2, 1, 3, 8] * 5, rows)
+
+
+def test_teams_work_side_by_side_and_one_takes_several_callers():
+    shared = Team()
+    with ThreadPoolExecutor(4) as callers:
+        teams = [shared, shared, Team(), Team()]
+        list(callers.map(lambda team: check_dependent_launches(team, [2, 3, 8] * 5, 37), teams))
+
+
+def test_helpers_sleep_when_idle_wake_for_work_and_end_with_their_team():
+    team = Team()
+    helpers = start_helpers(team, 3)
+    assert len(helpers) == 2
+    eventually(lambda: all(map(is_asleep, helpers)))
+    assert not start_helpers(team, 3)
+    del team
+    gc.collect()
+    eventually(lambda: not any(helper.is_alive() for helper in helpers))
+
+
+def test_an_array_with_gaps_is_refused():
+    rows = np.zeros(8, np.int64)
+    with pytest.raises(ValueError, match="contiguous"):
+        encode(add_reversed, Grid(rows, 1), (rows[::2], rows, 4))
