@@ -10,6 +10,7 @@ from pathlib import Path
 import matplotlib.cbook
 import numpy as np
 import pytest
+import torch
 from openai import BadRequestError
 from PIL import ExifTags, Image
 from safetensors.torch import load_file, save_file
@@ -22,7 +23,10 @@ from phasesplit.engine.backends import Backend
 from phasesplit.engine.loading import load_engine
 from phasesplit.engine.settings import EngineSettings, KernelChoice
 from phasesplit.model import source
+from phasesplit.model.config import read_config
+from phasesplit.model.siglip import SiglipLayers
 from phasesplit.model.vision import VisionEncoder
+from phasesplit.model.weights import FileWeights
 from tests.support.checkpoints import edit_json
 from tests.support.cluster import Cluster, eventually
 from tests.support.gpu_like import GpuLikeRuntime
@@ -104,10 +108,10 @@ def embedded(monkeypatch):
     gate = threading.Event()
     gate.set()
 
-    def counting(self, tile):
+    def counting(self, tile, threads):
         tiles.append(tile)
         gate.wait()
-        return embed(self, tile)
+        return embed(self, tile, threads)
 
     monkeypatch.setattr(VisionEncoder, "embed", counting)
     yield tiles, gate
@@ -333,6 +337,21 @@ def test_the_server_reads_no_path_and_the_client_names_a_missing_one(served, tmp
         served.client.chat(asking(tmp_path / "gone.png"))
     with pytest.raises(InvalidRequest, match="Only a user's message"):
         served.client.chat([{"role": "system", "content": [path]}])
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05)])
+def test_the_tower_on_the_cpu_kernels_is_transformers_at_any_thread_count(model, dtype, tolerance):
+    folder, pixels = Path(str(model)), model.inputs(picture())["pixel_values"]
+    weights, config = FileWeights([folder / "model.safetensors"]), read_config(folder).vision
+    encoder = VisionEncoder(folder, config, weights, torch.device("cpu"), torch.float32, dtype)
+    tile = pixels.flatten(0, -4)[0]
+    alone, *shared = (encoder.embed(tile, threads) for threads in (1, 2, 3, 8))
+    assert any(isinstance(each, SiglipLayers) for each in encoder._modules.modules())
+    assert all(torch.equal(alone, each) for each in shared)
+    with torch.no_grad():
+        expected = model.reference.get_image_features(pixels).pooler_output
+    expected = expected.flatten(0, -2)[: len(alone)]
+    assert (alone - expected).norm() / expected.norm() < tolerance
 
 
 def test_a_checkpoint_without_its_encoder_is_refused_at_start_up(gemma, tmp_path):

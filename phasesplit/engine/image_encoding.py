@@ -14,7 +14,7 @@ from phasesplit.core.errors import first_line
 from phasesplit.core.images import Tile
 from phasesplit.engine.runtime import Runtime
 from phasesplit.engine.sequence import Sequence
-from phasesplit.model.vision import KEPT_BYTES, MAX_TILES_AT_ONCE, VisionEncoder
+from phasesplit.model.vision import KEPT_BYTES, VisionEncoder
 
 _log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class ImageEncoding:
         self._tasks: dict[Sequence, asyncio.Task[None]] = {}
         self._waiting: WeakValueDictionary[bytes, _Image] = WeakValueDictionary()
         """The choices of one request each bring the files, and one copy is kept."""
-        self._threads = ThreadPoolExecutor(MAX_TILES_AT_ONCE, "vision")
+        self._thread = ThreadPoolExecutor(1, "vision")
         self._turn = asyncio.Lock()
         """Taken for one image at a time, so that a request with many lets others in between."""
         self._recent: OrderedDict[tuple[bytes, bytes, int], torch.Tensor] = OrderedDict()
@@ -71,24 +71,22 @@ class ImageEncoding:
 
     async def _encode(self, sequence: Sequence, digest: bytes, file: bytes) -> None:
         loop, pixels = asyncio.get_running_loop(), None
-        while tiles := self._lacking(sequence, digest)[: self._count_threads()]:
+        while lacking := self._lacking(sequence, digest):
             if pixels is None:
                 count = 1 + max(tile.number for tile in sequence.job.tiles if tile.digest == digest)
-                pixels = await loop.run_in_executor(self._threads, self._encoder.cut, file, count)
-            # A thread to a tile, so that the result does not depend on how many there are.
-            results = await asyncio.gather(
-                *(loop.run_in_executor(self._threads, self._embed, pixels[t.number]) for t in tiles)
-            )
-            for tile, rows in zip(tiles, results, strict=True):
-                sequence.embeddings[tile] = rows
-                if scope := sequence.job.cache_scope:
-                    self._recent[scope, digest, tile.number] = rows
-                    if len(self._recent) * rows.nbytes > KEPT_BYTES:
-                        self._recent.popitem(last=False)
+                pixels = await loop.run_in_executor(self._thread, self._encoder.cut, file, count)
+            tile = lacking[0]
+            rows = await loop.run_in_executor(self._thread, self._embed, pixels[tile.number])
+            sequence.embeddings[tile] = rows
+            if scope := sequence.job.cache_scope:
+                self._recent[scope, digest, tile.number] = rows
+                if len(self._recent) * rows.nbytes > KEPT_BYTES:
+                    self._recent.popitem(last=False)
 
     def _embed(self, pixels: torch.Tensor) -> torch.Tensor:
         results: list[torch.Tensor] = []
-        self._runtime.compute.submit(lambda: results.append(self._encoder.embed(pixels))).result()
+        embed, threads = self._encoder.embed, self._count_threads()
+        self._runtime.compute.submit(lambda: results.append(embed(pixels, threads))).result()
         return results[0]
 
     def _lacking(self, sequence: Sequence, digest: bytes) -> list[Tile]:

@@ -19,7 +19,8 @@ from phasesplit.model.config import ModelConfig
 from phasesplit.model.decoder import rope_table
 
 # The (cached, new) tokens of each sequence: two that decode, a prompt, and a later chunk of one.
-SPANS = ((16, 1), (150, 1), (0, 17), (70, 131))
+# The longer contexts have two of the CPU's attention segments.
+SPANS = ((16, 1), (278, 1), (0, 17), (134, 131))
 CROWDED_SPANS = tuple((cached % 40, 1) for cached in range(256))
 """So many streams that a GPU does not divide their contexts."""
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
@@ -91,6 +92,10 @@ def kernel_results(
     gate_up = activations(2 * config.intermediate_size)
     yield "activation", expose(kernels.gate(gate_up, config.activation))
     qkv_width = config.heads * size + kv_width
+    if config.vision:
+        rows, bias = (activations(hidden), activations(hidden)), kernels.adopt(random(hidden))
+        yield "layer norm", expose(kernels.add_layer_norm(*rows, gain, bias, config.norm_eps)[0])
+        yield "ungated activation", expose(kernels.activate(activations(hidden), config.activation))
     if config.head_norms:
         gains = kernels.adopt(random(config.heads + config.kv_heads, size))
         normed = kernels.norm_slices(activations(qkv_width), gains, config.norm_eps)

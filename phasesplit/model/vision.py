@@ -1,4 +1,7 @@
-"""Turns an image into embeddings, with transformers' own modules, loaded on first need."""
+"""Turns an image into embeddings, with an encoder that is loaded on first need.
+
+It is transformers' own, except that the tuned CPU kernels run the tower's layers.
+"""
 
 from functools import cached_property
 from pathlib import Path
@@ -6,12 +9,14 @@ from typing import Any
 
 import torch
 
+from phasesplit.core.activations import Activation
 from phasesplit.core.errors import PhasesplitError
+from phasesplit.kernels.interface import Kernels
 from phasesplit.model.pictures import open_picture
+from phasesplit.model.siglip import SiglipLayers
 from phasesplit.model.vision_config import VisionConfig
 from phasesplit.model.weights import Weights, bare_name
 
-MAX_TILES_AT_ONCE = 8
 KEPT_BYTES = 64 << 20
 """Of recent tiles' embeddings."""
 _WORKING_BYTES = 512 << 20
@@ -26,24 +31,35 @@ class VisionEncoder:
         weights: Weights,
         device: torch.device,
         dtype: torch.dtype,
+        cpu_kernels_dtype: torch.dtype | None = None,
     ) -> None:
-        self.needed_bytes = config.parameters * dtype.itemsize + _WORKING_BYTES + KEPT_BYTES
+        """With `cpu_kernels_dtype`, the layers run on the CPU kernels, with such weights."""
+        weights_bytes = config.parameters * (cpu_kernels_dtype or dtype).itemsize
+        self.needed_bytes = weights_bytes + _WORKING_BYTES + KEPT_BYTES
+        self._kernels: Kernels[Any, Any, Any] | None = None
+        if cpu_kernels_dtype:
+            from phasesplit.kernels.cpu.backend import CpuKernels  # Only this path needs numba.
+
+            # With a thread team of its own, so that no step waits for a tile.
+            self._kernels = CpuKernels(cpu_kernels_dtype)
         self._folder, self._kind, self._weights = folder, config.kind, weights
         self._device, self._dtype = device, dtype
         weights.skim(("embeddings.", "encoder.", "post_layernorm.", f"{_PROJECTORS[config.kind]}."))
 
     def cut(self, file: bytes, tiles: int) -> torch.Tensor:
-        """Return [tiles, channels, height, width]. The first call loads the encoder."""
+        """Return [tiles, channels, height, width]."""
         options = {"do_pan_and_scan": False} if self._kind == "gemma3" else {}
         made = self._processor([open_picture(file)], return_tensors="pt", **options)
         pixels: torch.Tensor = made["pixel_values"].flatten(0, -4)
         if len(pixels) != tiles:
             raise PhasesplitError(f"It has {len(pixels)} tiles, and the router counted {tiles}.")
-        _ = self._modules  # Before several threads want them at once.
         return pixels
 
     @torch.inference_mode()
-    def embed(self, tile: torch.Tensor) -> torch.Tensor:
+    def embed(self, tile: torch.Tensor, threads: int) -> torch.Tensor:
+        """For one caller at a time. The first call loads the encoder."""
+        if self._kernels:
+            self._kernels.use_threads(threads)
         tower, projector = self._modules.values()
         patches = tower(pixel_values=tile[None].to(self._device, self._dtype)).last_hidden_state
         rows: torch.Tensor = projector(patches)[0]
@@ -71,7 +87,14 @@ class VisionEncoder:
             projector = Idefics3Connector(config)
         # Not `dtype=`, which changes torch's default for every thread while it runs.
         config.vision_config.dtype = None
+        layers = None
+        if self._kernels and config.vision_config.hidden_act in list(Activation):
+            layers = SiglipLayers(config.vision_config, self._weights, self._kernels)
+            config.vision_config.num_hidden_layers = 0
         tower = AutoModel.from_config(config.vision_config)
+        if layers is not None:
+            # Some releases of transformers nest the tower one level deeper.
+            getattr(tower, "vision_model", tower).post_layernorm = layers
         modules = torch.nn.ModuleDict({"vision_tower": tower, _PROJECTORS[self._kind]: projector})
         for name, parameter in modules.requires_grad_(False).named_parameters():
             parameter.copy_(self._weights.read(bare_name(name), *parameter.shape))
