@@ -349,8 +349,7 @@ def test_the_tower_on_the_cpu_kernels_is_transformers_at_any_thread_count(model,
     assert any(isinstance(each, SiglipLayers) for each in encoder._modules.modules())
     assert all(torch.equal(alone, each) for each in shared)
     with torch.no_grad():
-        expected = model.reference.get_image_features(pixels).pooler_output
-    expected = expected.flatten(0, -2)[: len(alone)]
+        expected = model.reference.get_image_features(pixels).pooler_output[0][: len(alone)]
     assert (alone - expected).norm() / expected.norm() < tolerance
 
 

@@ -14,14 +14,15 @@ from phasesplit.kernels.cpu.cache import padded
 from phasesplit.kernels.cpu.jit import Floats, Ints, Pointer, Stored, kernel
 from phasesplit.kernels.cpu.launch import Task
 from phasesplit.kernels.cpu.primitives import (
+    EXP_RUN,
     LANES,
     at,
     depths_in_word,
     exp,
+    exp_run,
     largest_of,
     total_of,
     widen_vector,
-    widen_words,
 )
 from phasesplit.kernels.cpu.tile import (
     TILE_ROWS,
@@ -37,9 +38,9 @@ MAX_SPLIT_SEGMENTS = 512
 """In one step. It bounds the memory for partials, and contexts beyond it are not split."""
 _TASK_TOKENS = 48
 _WIDENING_ROWS = 4 * TILE_ROWS
-"""From this many rows, converting a segment to float32 once beats converting it for each tile."""
-# One more vector keeps the rows from being a power of two apart, and so in one cache set.
-_SCORES_STRIDE = SEGMENT_TOKENS + LANES
+"""From this many rows, a segment's values are converted to float32 once, not for each tile."""
+# A run may overhang a row. The room also keeps rows from being a power of two apart.
+_SCORES_STRIDE = SEGMENT_TOKENS + EXP_RUN
 
 # The fields of a work item. Its split is its place among the partials, or -1 if it is not split.
 _FIRST_TOKEN, _END_TOKEN, _TABLE, _SEGMENT, _SPLIT, _WORK_FIELDS = range(6)
@@ -90,7 +91,7 @@ def partial_floats(size: int) -> int:
 
 def scratch_floats(group: int, size: int) -> int:
     partials = (TILE_ROWS + _TASK_TOKENS * group) * partial_floats(size)
-    return TILE_ROWS * _SCORES_STRIDE + 2 * SEGMENT_TOKENS * padded(size) + partials
+    return TILE_ROWS * _SCORES_STRIDE + SEGMENT_TOKENS * padded(size) + partials
 
 
 def attend(
@@ -117,8 +118,7 @@ def attend(
     rows, stride, value_size = (end_token - first_token) * group, partial_floats(size), padded(size)
     scale = np.float32(1 / np.sqrt(size))
     scores = task.scratch
-    wide_keys = at(scores, TILE_ROWS * _SCORES_STRIDE)
-    wide_values = at(wide_keys, SEGMENT_TOKENS * value_size)
+    wide_values = at(scores, TILE_ROWS * _SCORES_STRIDE)
     partials = at(wide_values, SEGMENT_TOKENS * value_size)
     merged = at(partials, TILE_ROWS * stride)
     if split >= 0:
@@ -134,7 +134,6 @@ def attend(
     values = at(values, head * blocks * BLOCK_TOKENS * value_size)
     queries = at(queries, (head * tokens + first_token) * group * size)
     widens_values = rows >= _WIDENING_ROWS
-    widens_keys = widens_values and depths_in_word(queries) == 1
 
     oldest, end = _oldest(positions[first_token], window), horizons[end_token - 1] + 1
     if split >= 0:
@@ -145,8 +144,6 @@ def attend(
         # From here on, tokens count from `origin`: the segment's first block that any row sees.
         segment_length = min(SEGMENT_TOKENS - origin % SEGMENT_TOKENS, end - origin)
         table = at(tables, item[_TABLE] + origin // BLOCK_TOKENS)
-        if widens_keys:
-            _widen_keys(keys, table, segment_length, size, wide_keys)
         if widens_values:
             _widen_values(values, table, segment_length, value_size, wide_values)
         for first_row in range(0, rows, TILE_ROWS):
@@ -155,16 +152,10 @@ def attend(
             length = min(segment_length, horizons[last_token] + 1 - origin)
             if length <= 0:
                 continue
-            tile, panels = at(queries, first_row * size), -(-length // BLOCK_TOKENS)
-            if widens_keys:
-                _multiply_panels(
-                    scores, _SCORES_STRIDE, tile, size, tile_rows, wide_keys, panels, size, size
-                )
-            else:
-                _multiply_keys(
-                    scores, _SCORES_STRIDE, tile, size, tile_rows, keys, panels,
-                    size // depths_in_word(keys), (table, values, table),
-                )  # fmt: skip
+            _multiply_keys(
+                scores, _SCORES_STRIDE, at(queries, first_row * size), size, tile_rows, keys,
+                -(-length // BLOCK_TOKENS), size // depths_in_word(keys), (table, values, table),
+            )  # fmt: skip
             for row in range(tile_rows):
                 token = first_token + (first_row + row) // group
                 start = min(max(_oldest(positions[token], window) - origin, 0), length)
@@ -213,16 +204,6 @@ def _oldest(position: int, window: int) -> int:
 
 
 @kernel
-def _widen_keys(keys: Pointer, table: Pointer, length: int, size: int, out: Pointer) -> None:
-    """Write a float32 panel of [size, 16] for each block."""
-    block_size = BLOCK_TOKENS * size
-    for index in range(-(-length // BLOCK_TOKENS)):
-        source, target = at(keys, table[index] * block_size), at(out, index * block_size)
-        for offset in range(0, block_size, LANES * depths_in_word(keys)):
-            widen_words(at(source, offset), at(target, offset))
-
-
-@kernel
 def _widen_values(values: Pointer, table: Pointer, length: int, size: int, out: Pointer) -> None:
     """Write a float32 panel of [SEGMENT_TOKENS, 16] for each 16 of a head's dimensions."""
     for token in range(length):
@@ -239,9 +220,9 @@ def _exponentiate(
     """Turn scores into unnormalised weights. Tokens outside [start, stop) weigh zero."""
     seen, count = at(scores, start), stop - start
     largest = largest_of(seen, count)
-    # Whole vectors are quicker than a scalar tail, and what they spoil is zeroed or never read.
-    for index in range(count + -count % LANES):
-        seen[index] = exp((seen[index] - largest) * scale)
+    # Whole runs are quicker than a scalar tail, and what they spoil is zeroed or never read.
+    for index in range(0, count, EXP_RUN):
+        exp_run(at(seen, index), largest, scale)
     for index in range(start):
         scores[index] = 0
     for index in range(stop, length):

@@ -10,12 +10,13 @@ from numba import types
 from numba.core import cgutils
 from numpy.typing import DTypeLike, NDArray
 
-from phasesplit.kernels.cpu.jit import intrinsic, kernel
+from phasesplit.kernels.cpu.jit import intrinsic
 
 LANES = 16
 """Every vector has 16 floats. LLVM splits it into as many registers as the processor needs."""
 F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 VECTOR, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+EXP_RUN = 2 * LANES
 _ALIGNMENT_BYTES = 128
 
 
@@ -43,8 +44,12 @@ def load_vector(builder: Any, pointer: Any, element: Any) -> Any:
 
 def load_splat(builder: Any, pointer: Any, element: Any) -> Any:
     scalar = builder.load(builder.bitcast(pointer, element.as_pointer()), align=1, typ=element)
-    empty = ir.VectorType(element, LANES)(ir.Undefined)
-    return builder.shuffle_vector(builder.insert_element(empty, scalar, I32(0)), empty, WORDS(None))
+    return splat(builder, scalar, LANES)
+
+
+def splat(builder: Any, scalar: Any, lanes: int) -> Any:
+    empty, zeros = ir.VectorType(scalar.type, lanes)(ir.Undefined), ir.VectorType(I32, lanes)(None)
+    return builder.shuffle_vector(builder.insert_element(empty, scalar, I32(0)), empty, zeros)
 
 
 def prefetch(builder: Any, pointer: Any) -> None:
@@ -135,18 +140,6 @@ def widen_vector(typing: Any, source: Any, target: Any) -> Any:
 
 
 @intrinsic
-def widen_words(typing: Any, source: Any, target: Any) -> Any:
-    """Copy 16 words as float32: the first number of each, and then the second if it has two."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        for depth in range(32 // source.dtype.bitwidth):
-            vector = load_depth(builder, args[0], source.dtype, depth)
-            store_vector(builder, vector, builder.gep(args[1], [I64(depth * LANES)]))
-
-    return types.void(source, target), emit
-
-
-@intrinsic
 def widen(typing: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return emit_widen(builder, args[0], value)
@@ -173,38 +166,53 @@ def put(typing: Any, pointer: Any, index: Any, value: Any) -> Any:
     return types.void(pointer, types.int64, types.float32), emit
 
 
+def _emit_exp(builder: Any, x: Any) -> Any:
+    """e ** x to about 2 units in the last place, for a float32 or a vector of them."""
+    number, words = x.type, lanes_of(I32, x)
+    suffix = f"v{number.count}f32" if hasattr(number, "count") else "f32"
+
+    def multiply_add(a: Any, b: Any, c: Any) -> Any:
+        return call(builder, f"llvm.fmuladd.{suffix}", number, a, b, c)
+
+    # The lower bound keeps later products clear of subnormal numbers, which are slow.
+    for beyond, bound in (("<", number(-60.0)), (">", number(80.0))):
+        x = builder.select(builder.fcmp_ordered(beyond, x, bound), bound, x)
+    # Adding this rounds to an integer, and leaves its biased exponent in the low bits.
+    rounder = number(1.5 * 2**23 + 127)
+    shifted = multiply_add(x, number(1.4426950408889634), rounder)
+    power = builder.fsub(shifted, rounder)
+    # ln 2 in two parts, the first of which multiplies exactly.
+    rest = multiply_add(power, number(2.12194440e-4), multiply_add(power, number(-0.693359375), x))
+    series = number(1 / 720)
+    for coefficient in (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
+        series = multiply_add(series, rest, number(coefficient))
+    two_to_the_power = builder.shl(builder.bitcast(shifted, words), words(23))
+    return builder.fmul(series, builder.bitcast(two_to_the_power, number))
+
+
 @intrinsic
-def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
+def exp(typing: Any, x: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return call(builder, "llvm.fmuladd.f32", F32, *args)
-
-    return types.float32(types.float32, types.float32, types.float32), emit
-
-
-@intrinsic
-def _shift_into_exponent(typing: Any, value: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.bitcast(builder.shl(builder.bitcast(args[0], I32), I32(23)), F32)
+        return _emit_exp(builder, args[0])
 
     return types.float32(types.float32), emit
 
 
-@kernel
-def exp(x: Any) -> Any:
-    """e ** x to about 2 units in the last place, in a form that vectorizes."""
-    # The lower bound keeps later products clear of subnormal numbers, which are slow.
-    x = np.float32(-60) if x < np.float32(-60) else x
-    x = np.float32(80) if x > np.float32(80) else x
-    # Adding this rounds to an integer, and leaves its biased exponent in the low bits.
-    rounder = np.float32(1.5 * 2**23 + 127)
-    shifted = multiply_add(x, 1.4426950408889634, rounder)
-    power = shifted - rounder
-    # ln 2 in two parts, the first of which multiplies exactly.
-    rest = multiply_add(power, 2.12194440e-4, multiply_add(power, -0.693359375, x))
-    series = multiply_add(rest, 1 / 720, 1 / 120)
-    for coefficient in (1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
-        series = multiply_add(series, rest, coefficient)
-    return series * _shift_into_exponent(shifted)
+@intrinsic
+def exp_run(typing: Any, pointer: Any, shift: Any, scale: Any) -> Any:
+    """Replace each x of EXP_RUN numbers with exp((x - shift) * scale).
+
+    An exponential is a long chain of dependent instructions, so several vectors go at once.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        run = ir.VectorType(F32, EXP_RUN)
+        x = builder.load(builder.bitcast(args[0], run.as_pointer()), align=1, typ=run)
+        shifts, scales = (splat(builder, each, EXP_RUN) for each in args[1:])
+        x = builder.fmul(builder.fsub(x, shifts), scales)
+        store_vector(builder, _emit_exp(builder, x), args[0])
+
+    return types.void(pointer, types.float32, types.float32), emit
 
 
 def _fold(

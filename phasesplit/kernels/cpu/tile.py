@@ -30,12 +30,16 @@ from phasesplit.kernels.cpu.primitives import (
 TILE_ROWS = 6
 TILE_PANELS = 4
 TILE_COLUMNS = TILE_PANELS * LANES
-# Three quarters of the vector registers hold sums; the rest hold operands.
-_SUMS_IN_REGISTERS = 24 if jit.HAS_AVX512 else 6
-_STRIP_PANELS = _SUMS_IN_REGISTERS // TILE_ROWS
+# Three quarters of the vector registers hold the tallest tile's sums; the rest hold operands.
+_STRIP_PANELS = TILE_PANELS if jit.HAS_AVX512 else 1
 STRIP_COLUMNS = _STRIP_PANELS * LANES
 """As wide as the tallest tile, which then reads its weights from end to end."""
 _MEMORY_BOUND_ROWS = 4 if jit.HAS_AVX512 else 1
+
+
+def _panels_at_once(rows: int) -> int:
+    """With AVX2, 3 rows of 2 panels would leave no register for A, and the sums would spill."""
+    return TILE_PANELS if jit.HAS_AVX512 else {1: TILE_PANELS, 2: 2}.get(rows, 1)
 
 
 def emit_bf16_dot(builder: Any, total: Any, a_pairs: Any, b_pairs: Any) -> Any:
@@ -71,7 +75,7 @@ class Product:
         builder = self.builder
         for rows in range(1, TILE_ROWS + 1):
             with builder.if_then(builder.icmp_signed("==", self.rows, I64(rows))):
-                wide = next(n for n in (TILE_PANELS, 2, 1) if n * rows <= _SUMS_IN_REGISTERS)
+                wide = _panels_at_once(rows)
                 whole = builder.and_(self.panels, I64(-wide))
                 self._tiles(rows, wide, I64(0), whole)
                 if wide > 1:
@@ -83,11 +87,14 @@ class Product:
             panels = [builder.add(panel, I64(index)) for index in range(width)]
             outs = [[self._out(row, panel) for panel in panels] for row in range(rows)]
             sums = [[cgutils.alloca_once_value(builder, VECTOR(None)) for _ in row] for row in outs]
-            with cgutils.for_range(builder, self._turns()) as loop:
-                self._step(loop.index, panels, sums)
+            self._loop(panels, sums)
             for out_row, sum_row in zip(outs, sums, strict=True):
                 for out, total in zip(out_row, sum_row, strict=True):
                     builder.store(builder.load(total), out, align=1)
+
+    def _loop(self, panels: list[Any], sums: list[list[Any]]) -> None:
+        with cgutils.for_range(self.builder, self._turns()) as loop:
+            self._step(loop.index, panels, sums)
 
     def _turns(self) -> Any:
         return self.steps
@@ -147,10 +154,6 @@ class Product:
 class PanelProduct(Product):
     """B is float32 [panels, `onward` steps, 16], and is in cache already."""
 
-    def emit(self) -> None:
-        if self.a_type == types.float32:  # bfloat16 rows never come here, but must compile.
-            super().emit()
-
     def _prefetches(self, sums: list[list[Any]]) -> bool:
         return False
 
@@ -158,8 +161,8 @@ class PanelProduct(Product):
         return self._b_vector(self._offset(panel, self.onward, step))
 
 
-class _PagedProduct(Product):
-    """B is in blocks of the KV cache.
+class PagedKeysProduct(Product):
+    """B is in blocks of the KV cache, each one panel of [steps, 16].
 
     `onward` is its block table, and then the start and the table of the blocks to prefetch.
     """
@@ -168,47 +171,56 @@ class _PagedProduct(Product):
         return True
 
     def _b(self, step: Any, panel: Any) -> Any:
-        return self._find(self.b, self.builder.extract_value(self.onward, 0), step, panel)
+        return self._in_block(self.b, self.builder.extract_value(self.onward, 0), step, panel)
 
     def _later_b(self, step: Any, panel: Any) -> Any:
         start, table = (self.builder.extract_value(self.onward, index) for index in (1, 2))
-        return self._find(start, table, step, panel)
+        return self._in_block(start, table, step, panel)
 
-    def _find(self, start: Any, table: Any, step: Any, panel: Any) -> Any:
-        vectors = self._vectors_before(table, step, panel)
-        return self.builder.gep(
-            start, [self.builder.mul(vectors, I64(LANES * self.depth_per_step))]
-        )
-
-    def _vectors_before(self, table: Any, step: Any, panel: Any) -> Any:
-        raise NotImplementedError
-
-    def _block(self, table: Any, index: Any) -> Any:
-        return self.builder.sext(self.builder.load(self.builder.gep(table, [index])), I64)
+    def _in_block(self, start: Any, table: Any, step: Any, panel: Any) -> Any:
+        line = self._offset(_block_at(self.builder, table, panel), self.steps, step)
+        return self.builder.gep(start, [self.builder.mul(line, I64(LANES * self.depth_per_step))])
 
 
-class PagedKeysProduct(_PagedProduct):
-    """A block is one panel of [steps, 16]."""
-
-    def _vectors_before(self, table: Any, step: Any, panel: Any) -> Any:
-        return self._offset(self._block(table, panel), self.steps, step)
-
-
-class PagedValuesProduct(_PagedProduct):
-    """A block is 16 steps, each a plain row of all the panels."""
+class PagedValuesProduct(Product):
+    """B is in blocks of the KV cache, each 16 steps of plain rows. `onward` is as for keys."""
 
     @property
     def depth_per_step(self) -> int:
         return 1
 
+    def _loop(self, panels: list[Any], sums: list[list[Any]]) -> None:
+        builder, tokens = self.builder, I64(BLOCK_TOKENS)
+        table, later_start, later_table = cgutils.unpack_tuple(builder, self.onward)
+        block_size = builder.mul(self.panels, I64(BLOCK_TOKENS * LANES))
+        with cgutils.for_range_slice(builder, I64(0), self.steps, tokens) as (first, index):
+            self._first_step = first
+            self._block, self._later_block = (
+                builder.gep(start, [builder.mul(_block_at(builder, blocks, index), block_size)])
+                for start, blocks in ((self.b, table), (later_start, later_table))
+            )
+            end = call(builder, "llvm.smin.i64", I64, builder.add(first, tokens), self.steps)
+            with cgutils.for_range_slice(builder, first, end, I64(1)) as (step, _):
+                self._step(step, panels, sums)
+
+    def _prefetches(self, sums: list[list[Any]]) -> bool:
+        return True
+
     def _widened(self, source: Any, part: int) -> Any:
         return load_widened(self.builder, source, self.b_type)
 
-    def _vectors_before(self, table: Any, step: Any, panel: Any) -> Any:
-        builder, tokens = self.builder, I64(BLOCK_TOKENS)
-        block = self._block(table, builder.udiv(step, tokens))
-        slot = self._offset(block, tokens, builder.urem(step, tokens))
-        return self._offset(slot, self.panels, panel)
+    def _b(self, step: Any, panel: Any) -> Any:
+        vectors = self._offset(self.builder.sub(step, self._first_step), self.panels, panel)
+        return self.builder.gep(self._block, [self.builder.mul(vectors, I64(LANES))])
+
+    def _later_b(self, step: Any, panel: Any) -> Any:
+        """Each panel prefetches its own run of the block, so that requests are evenly spread."""
+        vectors = self._offset(panel, I64(BLOCK_TOKENS), self.builder.sub(step, self._first_step))
+        return self.builder.gep(self._later_block, [self.builder.mul(vectors, I64(LANES))])
+
+
+def _block_at(builder: Any, table: Any, index: Any) -> Any:
+    return builder.sext(builder.load(builder.gep(table, [index])), I64)
 
 
 def as_function(kind_for: Callable[[Any], type[Product]]) -> Callable[..., None]:
