@@ -1,11 +1,13 @@
-"""`make bench`: the rate of KV transfer, a worker's memory, and its use of bandwidth."""
+"""`make bench`: the engine on one thread and on all, KV transfer, and a worker's memory."""
 
 import argparse
 import asyncio
 import os
 import tempfile
+from collections.abc import Callable
 from statistics import median
 
+from benchmarks import threads
 from benchmarks.one_core import decode_share
 from benchmarks.processes import FIXED_SPLIT, peak_bytes, running
 from benchmarks.transfer import HandOff, grpc_bytes_per_s, linked, tcp_bytes_per_s
@@ -80,17 +82,25 @@ def measure_memory(model: str) -> None:
 
 
 def main() -> None:
+    sections: dict[str, Callable[[], str | None]] = {
+        "threads": lambda: threads.compare_threads(model, rounds),
+        "serial": lambda: threads.serial_share(model, rounds),
+        "busy": lambda: threads.beside_a_busy_process(model, rounds),
+        "serve": lambda: threads.through_serve(model, rounds),
+        "image": lambda: threads.image_ttft(rounds),
+        "transfer": lambda: compare_transfer(model, rounds),
+        "memory": lambda: measure_memory(model),
+        "decode": lambda: decode_share(model, rounds),
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=["transfer", "memory", "decode"])
+    parser.add_argument("--only", nargs="+", choices=list(sections), default=list(sections))
     arguments = parser.parse_args()
-    if arguments.only in (None, "transfer"):
-        compare_transfer(arguments.model, arguments.rounds)
-    if arguments.only in (None, "memory"):
-        measure_memory(arguments.model)
-    if arguments.only in (None, "decode"):
-        print(decode_share(arguments.model, arguments.rounds))
+    model, rounds = arguments.model, arguments.rounds
+    for name in arguments.only:
+        if report := sections[name]():
+            print(f"\n{report}", flush=True)
 
 
 if __name__ == "__main__":

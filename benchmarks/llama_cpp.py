@@ -98,9 +98,12 @@ def _add_vocabulary(writer: gguf.GGUFWriter, folder: Path) -> None:
 
 
 class LlamaCpp:
-    def __init__(self, program: Path, weights: Path, flash_attention: bool) -> None:
+    def __init__(
+        self, program: Path, weights: Path, flash_attention: bool, threads: int = 1
+    ) -> None:
         attention = "on" if flash_attention else "off"
-        self._command = [str(program), "-m", str(weights), "-t", "1", "-tb", "1", "-fa", attention]
+        counts = ("-t", str(threads), "-tb", str(threads))
+        self._command = [str(program), "-m", str(weights), *counts, "-fa", attention]
 
     def seconds(self, streams: int, prompt_tokens: int, steps: int) -> tuple[float, float]:
         context = streams * (prompt_tokens + steps + 256)

@@ -24,8 +24,8 @@ from phasesplit.engine.settings import Dtype, EngineSettings, LoadFormat, Quanti
 from phasesplit.model import source
 from phasesplit.model.config import ModelConfig, read_config
 
-_PROMPT_TOKENS, _STEPS, _STREAMS = 512, 32, 16
-_MEASURES = (f"Prefill of {_PROMPT_TOKENS}", "Decode, 1 stream", f"Decode, {_STREAMS} streams")
+PROMPT_TOKENS, STEPS, STREAMS = 512, 32, 16
+_MEASURES = (f"Prefill of {PROMPT_TOKENS}", "Decode, 1 stream", f"Decode, {STREAMS} streams")
 _PASSAGES = 8
 _RATIOS = (
     ("phasesplit, bf16", "llama.cpp, BF16"),
@@ -35,9 +35,11 @@ _RATIOS = (
 
 
 @contextmanager
-def _on_one_core() -> Iterator[None]:
+def on_cores(count: int) -> Iterator[None]:
+    """Pin to the last CPU for a count of 1. More threads may use every CPU."""
     cpus = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {max(cpus)})  # Threads and processes started from here inherit it.
+    if count == 1:
+        os.sched_setaffinity(0, {max(cpus)})  # Threads and processes started from here inherit it.
     torch.set_num_threads(1)
     yield
     os.sched_setaffinity(0, cpus)
@@ -52,7 +54,7 @@ def compare_engines(model: str, rounds: int, with_transformers: bool) -> str:
     program = llama_cpp.build("llama-batched-bench")
     rates: dict[str, list[list[float]]] = defaultdict(list)
     limits = []
-    with _on_one_core(), ExitStack() as stack:
+    with on_cores(1), ExitStack() as stack:
         bf16, int8 = (stack.enter_context(closing(_ours(model, each))) for each in Quantization)
         contenders: dict[str, Contender] = {"phasesplit, bf16": bf16, "phasesplit, int8": int8}
         for kind in ("BF16", "Q8_0"):
@@ -73,9 +75,9 @@ def compare_engines(model: str, rounds: int, with_transformers: bool) -> str:
         exact, quantized = (_perplexity(each, source.locate(model)) for each in (bf16, int8))
     read_gb, gflop = zip(*limits, strict=True)
     config = read_config(source.locate(model))
-    step_gb = (2 * config.parameters + _kv_bytes(config, _PROMPT_TOKENS + _STEPS // 2)) / 1e9
+    step_gb = step_bytes(config) / 1e9
     prefill, decode, _ = _medians(rates["phasesplit, bf16"])
-    prefill_gflop = prefill * _flop(config, _PROMPT_TOKENS, 0) / _PROMPT_TOKENS / 1e9
+    prefill_gflop = prefill * prefill_flop(config) / PROMPT_TOKENS / 1e9
     return (
         f"{_rate_table(rates)}\n\nThe core reads {spread(read_gb, 1)} GB/s, and one stream in bf16 "
         f"uses {decode * step_gb / median(read_gb):.0%} of that. The better of torch's and our "
@@ -88,20 +90,19 @@ def compare_engines(model: str, rounds: int, with_transformers: bool) -> str:
 def decode_share(model: str, rounds: int) -> str:
     """On random weights, so a config is enough."""
     config, shares, rates = read_config(source.locate(model)), [], []
-    step_bytes = 2 * config.parameters + _kv_bytes(config, _PROMPT_TOKENS + _STEPS // 2)
     settings = EngineSettings("cpu", Dtype.BFLOAT16, load_format=LoadFormat.DUMMY, threads=1)
-    with _on_one_core(), closing(Phasesplit(load_engine(model, settings))) as engine:
+    with on_cores(1), closing(Phasesplit(load_engine(model, settings))) as engine:
         for _ in range(rounds):
             ceiling = ceilings.read_bytes_per_s()
-            rates.append(_STEPS / engine.seconds(1, _PROMPT_TOKENS, _STEPS)[1])
-            shares.append(100 * rates[-1] * step_bytes / ceiling)
+            rates.append(STEPS / engine.seconds(1, PROMPT_TOKENS, STEPS)[1])
+            shares.append(100 * rates[-1] * step_bytes(config) / ceiling)
     return f"One stream: {spread(rates, 1)} tokens/s, {spread(shares)}% of the core's bandwidth"
 
 
 def _rates(contender: Contender) -> list[float]:
-    prefill_s, alone_s = contender.seconds(1, _PROMPT_TOKENS, _STEPS)
-    _, together_s = contender.seconds(_STREAMS, _PROMPT_TOKENS, _STEPS // 2)
-    return [_PROMPT_TOKENS / prefill_s, _STEPS / alone_s, _STREAMS * _STEPS / 2 / together_s]
+    prefill_s, alone_s = contender.seconds(1, PROMPT_TOKENS, STEPS)
+    _, together_s = contender.seconds(STREAMS, PROMPT_TOKENS, STEPS // 2)
+    return [PROMPT_TOKENS / prefill_s, STEPS / alone_s, STREAMS * STEPS / 2 / together_s]
 
 
 def _medians(rounds: list[list[float]]) -> list[float]:
@@ -124,7 +125,7 @@ def _perplexity(engine: Phasesplit, folder: Path) -> float:
     """Over the start of the longest topics in Python's own help."""
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     texts = sorted(topics.values(), key=len)[-_PASSAGES:]
-    prompts = [tokenizer.encode(text).ids[:_PROMPT_TOKENS] for text in texts]
+    prompts = [tokenizer.encode(text).ids[:PROMPT_TOKENS] for text in texts]
     return math.exp(-fmean(each for prompt in prompts for each in engine.logprobs(prompt)))
 
 
@@ -148,7 +149,7 @@ def scaling(model: str) -> str:
 def _costs(model: str, config: ModelConfig, sizes: list[tuple[int, int]]) -> list[list[float]]:
     """For each (streams, tokens): seconds, arithmetic, peak memory and KV."""
     costs = []
-    with _on_one_core(), closing(_ours(model)) as engine:
+    with on_cores(1), closing(_ours(model)) as engine:
         engine.seconds(1, 512, 2)
         Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak of loading.
         for streams, tokens in sizes:
@@ -159,6 +160,15 @@ def _costs(model: str, config: ModelConfig, sizes: list[tuple[int, int]]) -> lis
                 work = [decode_s, streams * _flop(config, 1, tokens + steps)]
             costs.append([*work, peak_bytes(os.getpid()), _kv_bytes(config, engine.peak_kv_tokens)])
     return costs
+
+
+def step_bytes(config: ModelConfig) -> int:
+    """What one stream's decode step reads, in bf16."""
+    return 2 * config.parameters + _kv_bytes(config, PROMPT_TOKENS + STEPS // 2)
+
+
+def prefill_flop(config: ModelConfig) -> float:
+    return _flop(config, PROMPT_TOKENS, 0)
 
 
 def _flop(config: ModelConfig, new_tokens: int, old_tokens: int) -> float:

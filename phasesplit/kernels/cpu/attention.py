@@ -215,7 +215,7 @@ def _widen_values(values: Pointer, table: Pointer, length: int, size: int, out: 
 
 @kernel
 def _exponentiate(
-    scores: Pointer, start: int, stop: int, length: int, scale: float, partial_end: Pointer
+    scores: Pointer, start: int, stop: int, length: int, scale: np.float32, partial_end: Pointer
 ) -> None:
     """Turn scores into unnormalised weights. Tokens outside [start, stop) weigh zero."""
     seen, count = at(scores, start), stop - start
@@ -231,7 +231,7 @@ def _exponentiate(
 
 
 @kernel
-def _merge(merged: Pointer, partial: Pointer, floats: int, scale: float) -> None:
+def _merge(merged: Pointer, partial: Pointer, floats: int, scale: np.float32) -> None:
     """Add a partial to the merge of those before it. A total of zero means that it is empty."""
     largest, total = floats + _LARGEST, floats + _TOTAL
     if partial[total] == 0:

@@ -39,9 +39,11 @@ class _StepInputs(NamedTuple):
     @classmethod
     def of(cls, batch: Batch[Array]) -> "_StepInputs":
         # Views, because a recorder tells inputs apart by identity, and two may be one array.
-        per_token = (each.view() for each in (batch.positions, batch.horizons, batch.slots))
+        positions, horizons, slots = batch.positions[:], batch.horizons[:], batch.slots[:]
         tables = np.ascontiguousarray(batch.block_tables)
-        return cls(*per_token, *attention.plan(batch.query_starts, batch.horizons, tables))
+        return cls(
+            positions, horizons, slots, *attention.plan(batch.query_starts, horizons, tables)
+        )
 
 
 class CpuKernels:

@@ -53,7 +53,9 @@ _TASK = types.NamedTuple((types.int64, types.int64, types.int64, _SCRATCH), Task
 
 def encode(function: Callable[..., None], grid: Grid, arguments: Sequence[Argument]) -> Launches:
     """Return one launch. It holds addresses, so the caller must keep the arrays alive."""
-    kinds = tuple(each.dtype if isinstance(each, np.ndarray) else type(each) for each in arguments)
+    kinds: tuple[Any, ...] = tuple(
+        each.dtype if isinstance(each, np.ndarray) else type(each) for each in arguments
+    )
     compiled, layout = _compile(function, kinds)
     floats = [each for each in arguments if isinstance(each, float)]
     integers = [

@@ -66,7 +66,7 @@ class Team:
         arguments = (self._state, len(self._helpers) + 1)
         # Compiled now, so that a failure reaches the caller and no finalizer has to compile.
         for function in (_help, _stop):
-            function.compile(tuple(map(numba.typeof, arguments)))  # type: ignore[attr-defined]
+            function.compile(tuple(map(numba.typeof, arguments)))  # type: ignore[union-attr]
         helper = threading.Thread(None, _help, f"kernels-{arguments[1]}", arguments, daemon=True)
         helper.start()
         self._helpers.append(helper)

@@ -1,0 +1,217 @@
+"""The engine on one thread and on every core: beside its peers, under `serve`, and with images."""
+
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from statistics import median
+
+import matplotlib.cbook
+import psutil
+
+from benchmarks import ceilings, llama_cpp, openvino_peer
+from benchmarks.engines import Contender, Phasesplit, prompts
+from benchmarks.one_core import PROMPT_TOKENS, STEPS, STREAMS, on_cores, prefill_flop, step_bytes
+from benchmarks.processes import running
+from benchmarks.tables import spread, table
+from phasesplit import Client
+from phasesplit.core.machine import usable_cores
+from phasesplit.engine.engine import Engine
+from phasesplit.engine.loading import load_engine
+from phasesplit.engine.settings import Dtype, EngineSettings
+from phasesplit.kernels.cpu.jit import HAS_BF16_DOT
+from phasesplit.kernels.cpu.launch import Launches, count_tasks
+from phasesplit.model import source
+from phasesplit.model.config import read_config
+
+_OURS = "phasesplit"
+_SHORT_PROMPT_TOKENS = 64
+_MEASURES = (f"Prefill of {PROMPT_TOKENS}", "Decode, 1 stream", f"Decode, {STREAMS} streams")
+_ONE_WORKER = ("--device", "cpu", "--prefill", "0", "--decode", "0", "--mixed", "1")
+_UNCACHED = ("--no-prefix-cache", "--no-log-requests")
+_IDLE_S = 10
+_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+Rates = dict[tuple[str, int], list[list[float]]]
+"""By contender and thread count: each round's tokens/s in the three measures."""
+
+
+def compare_threads(model: str, rounds: int) -> str:
+    cores, rates, limits = usable_cores(), defaultdict(list), []
+    with ExitStack() as stack:
+        contenders: dict[tuple[str, int], Contender] = {}
+        for threads in sorted({1, cores}):
+            with on_cores(threads):
+                for name, contender in _contenders(model, threads, stack):
+                    contender.seconds(1, 32, 2)
+                    contenders[name, threads] = contender
+        # In turns, so that a slow spell of the machine falls on all of them.
+        for _ in range(rounds):
+            with on_cores(1):
+                limits.append((ceilings.read_bytes_per_s() / 1e9, ceilings.flop_per_s() / 1e9))
+            for (name, threads), contender in sorted(contenders.items(), reverse=True):
+                with on_cores(threads):
+                    rates[name, threads].append(_rates(contender))
+    read_gb, gflop = zip(*limits, strict=True)
+    config, (prefill, decode, _) = read_config(source.locate(model)), _medians(rates[_OURS, 1])
+    prefill_gflop = prefill * prefill_flop(config) / PROMPT_TOKENS / 1e9
+    return (
+        f"{_rate_table(rates, cores)}\n\nOne core reads {spread(read_gb, 1)} GB/s, and one stream "
+        f"uses {decode * step_bytes(config) / 1e9 / median(read_gb):.0%} of that. It multiplies at "
+        f"{spread(gflop)} GFLOP/s, and prefill at {prefill_gflop / median(gflop):.0%} of that."
+    )
+
+
+def _contenders(model: str, threads: int, stack: ExitStack) -> Iterator[tuple[str, Contender]]:
+    yield _OURS, stack.enter_context(closing(Phasesplit(_engine(model, threads))))
+    program = llama_cpp.build("llama-batched-bench")
+    for flash, attention in ((True, "flash"), (False, "plain")):
+        peer = llama_cpp.LlamaCpp(program, llama_cpp.weights(model), flash, threads)
+        yield f"llama.cpp, {attention} attention", peer
+    for precision in ("u8", "bf16" if HAS_BF16_DOT else "f16"):
+        process = openvino_peer.OpenVino(openvino_peer.weights(model), threads, precision)
+        yield f"OpenVINO, {precision} KV", stack.enter_context(closing(process))
+
+
+def _engine(model: str, threads: int) -> Engine:
+    return load_engine(model, EngineSettings("cpu", Dtype.BFLOAT16, threads=threads))
+
+
+def _rates(contender: Contender) -> list[float]:
+    prefill_s, alone_s = contender.seconds(1, PROMPT_TOKENS, STEPS)
+    _, together_s = contender.seconds(STREAMS, _SHORT_PROMPT_TOKENS, STEPS // 2)
+    return [PROMPT_TOKENS / prefill_s, STEPS / alone_s, STREAMS * STEPS / 2 / together_s]
+
+
+def _medians(rounds: list[list[float]]) -> list[float]:
+    return list(map(median, zip(*rounds, strict=True)))
+
+
+def _rate_table(rates: Rates, cores: int) -> str:
+    def ratios(title: str, ours: list[float], theirs: list[float]) -> list[object]:
+        return [title, "", *(f"{own / other:.2f}" for own, other in zip(ours, theirs, strict=True))]
+
+    rows: list[list[object]] = [["Tokens/s", "Threads", *_MEASURES]]
+    rows += [[*key, *map(spread, zip(*own, strict=True))] for key, own in rates.items()]
+    ours = {threads: _medians(rates[_OURS, threads]) for threads in (1, cores)}
+    rows.append(ratios(f"{_OURS}, {cores} threads / 1", ours[cores], ours[1]))
+    for threads, own in ours.items():
+        peers = [key for key in rates if key[0] != _OURS and key[1] == threads]
+        if peers:
+            best = list(map(max, zip(*(_medians(rates[key]) for key in peers), strict=True)))
+            rows.append(ratios(f"{_OURS} / best peer, with {threads}", own, best))
+    return table(rows)
+
+
+def serial_share(model: str, rounds: int) -> str:
+    """The share of one thread's decode step that more threads would not shorten.
+
+    That is all but the launches with several tasks. Those with one task are timed by running
+    them again on their own, which spoils the tokens and not the times.
+    """
+    engine, runs = _engine(model, 1), []
+    team = engine.executor.kernels.team
+    run = team.run
+
+    def timed_run(launches: Launches, scratch_floats: int) -> None:
+        began_s = time.perf_counter()
+        run(launches, scratch_floats)
+        ran_s = time.perf_counter()
+        unshared = launches[[count_tasks(launch) <= 1 for launch in launches]]
+        again_s = time.perf_counter()
+        run(unshared, scratch_floats)
+        runs.append((began_s, ran_s - began_s, time.perf_counter() - again_s, time.perf_counter()))
+
+    team.run, percents, python_ms = timed_run, [], []
+    with on_cores(1), closing(Phasesplit(engine)) as timer:
+        for _ in range(rounds):
+            timer.seconds(1, PROMPT_TOKENS, STEPS)
+            # A decode step has three runs: the embedding, the layers and the output head.
+            began, native, unshared, ended = zip(*runs[-3 * (STEPS - 1) - 1 :], strict=True)
+            python_s = sum(began[1:]) - sum(ended[:-1])
+            percents.append(100 * (python_s + sum(unshared[1:])) / (python_s + sum(native[1:])))
+            python_ms.append(1e3 * python_s / (STEPS - 1))
+    return (
+        f"Of one stream's decode step on one thread, {spread(percents, 1)}% is serial. "
+        f"Python takes {spread(python_ms, 2)} ms a step."
+    )
+
+
+def beside_a_busy_process(model: str, rounds: int) -> str:
+    cores, rates = usable_cores(), defaultdict(list)
+    engine = _engine(model, cores)
+    with closing(Phasesplit(engine)) as timer, _busy_process():
+        for _ in range(rounds):
+            for threads in sorted({1, cores}):
+                engine.count_threads = lambda threads=threads: threads
+                rates[_OURS, threads].append(_rates(timer))
+    return f"Beside a process that spins on one core:\n\n{_rate_table(rates, cores)}"
+
+
+@contextmanager
+def _busy_process() -> Iterator[None]:
+    spin = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: sum(range(10**6))"
+    with subprocess.Popen([sys.executable, "-c", spin]) as process:
+        try:
+            yield
+        finally:
+            process.terminate()
+
+
+class _Served:
+    """Times a server from its client, as `Phasesplit` times an engine."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    def seconds(self, streams: int, prompt_tokens: int, steps: int) -> tuple[float, float]:
+        # Early streams decode while later ones prefill, so each is given tokens to spare.
+        options = {"max_tokens": 1 + steps + 2 * streams, "temperature": 0, "ignore_eos": True}
+        began_s, times_s = time.perf_counter(), []
+        *others, last = (
+            self._client.stream(prompt, **options)
+            for prompt in prompts(streams, prompt_tokens).tolist()
+        )
+        for piece in last:
+            times_s += [time.perf_counter()] * len(piece.token_ids)
+        for stream in others:
+            list(stream)
+        return times_s[0] - began_s, times_s[steps] - times_s[0]
+
+
+def through_serve(model: str, rounds: int) -> str:
+    """One worker under Ray, whose threads share the cores with the router and this client."""
+    cores, rates, clients = usable_cores(), defaultdict(list), {}
+    flags = (*_ONE_WORKER, "--dtype", "bfloat16", *_UNCACHED)
+    with ExitStack() as stack:
+        for threads in sorted({1, cores}):
+            server = stack.enter_context(running("serve", model, *flags, "--threads", str(threads)))
+            clients[threads] = stack.enter_context(Client(server.grpc))
+            _Served(clients[threads]).seconds(1, 32, 2)
+        for _ in range(rounds):
+            for threads, client in clients.items():
+                rates[_OURS, threads].append(_rates(_Served(client)))
+        worker = psutil.Process(clients[cores].status().workers[0].pid)
+        idle_percent = worker.cpu_percent(_IDLE_S)
+    return (
+        f"Through `serve`:\n\n{_rate_table(rates, cores)}\n\nIdle, the worker with {cores} threads "
+        f"uses {idle_percent:.1f}% of a core, Ray's threads in it included."
+    )
+
+
+def image_ttft(rounds: int) -> str:
+    photo = Path(matplotlib.cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))
+    messages, times_s = [{"role": "user", "content": [photo, "What is this?"]}], []
+    flags = (*_ONE_WORKER, "--threads", str(usable_cores()), *_UNCACHED)
+    with running("serve", _VISION_MODEL, *flags) as server, Client(server.grpc) as client:
+        for _ in range(1 + rounds):
+            began_s = time.perf_counter()
+            tokens = client.chat(messages, max_tokens=1).usage.prompt_tokens
+            times_s.append(time.perf_counter() - began_s)
+    return (
+        f"A photograph of {tokens:,} tokens has its first token after {spread(times_s[1:], 1)} s, "
+        f"or {times_s[0]:.1f} s if it is the first, which loads the encoder."
+    )
