@@ -22,8 +22,7 @@ def check_deadline(
         return
     ahead_tokens = _tokens_ahead(request, others)
     cached = ledger.cached_tokens(request.tags)
-    # A refused request runs no step, so the pace of a slow spell might never be corrected.
-    paces = {each: Pace._make(map(min, each.pace, each.warm_up_pace)) for each in ledger.serving}
+    paces = {worker: _best_pace(worker) for worker in ledger.serving}
 
     def first_token_s(worker: WorkerLoad) -> float:
         pace = paces[worker]
@@ -38,6 +37,13 @@ def check_deadline(
             f"{EARLY_REFUSAL}, as it would take about {needed_s:.3g} s "
             f"and its timeout leaves {max(0, left_s):.3g} s."
         )
+
+
+def _best_pace(worker: WorkerLoad) -> Pace:
+    """Its step times at best, with every core that it may borrow."""
+    # A refused request runs no step, so the pace of a slow spell might never be corrected.
+    pace = Pace._make(map(min, worker.pace, worker.warm_up_pace))
+    return pace.scaled(1 / (1 + worker.borrowable_share))
 
 
 def _tokens_ahead(request: Request, others: Iterable[Request]) -> Counter[WorkerLoad | None]:

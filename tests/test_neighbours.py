@@ -84,7 +84,7 @@ def test_an_engine_borrows_while_its_neighbour_idles_and_gives_back_within_a_lay
         assert engine.scheduler.pace == pace, "it learnt from a step on borrowed cores"
         second = cluster.client.generate(prompt, max_tokens=1, temperature=0)
         assert engine.scheduler.pace != pace
-        assert engine.warm_up_pace.step_s == pace.step_s / 2
+        assert cluster.dispatcher.ledger.workers["mixed-0"].borrowable_share == 1
     assert first.token_ids == second.token_ids == tiny.greedy(prompt, 1)
 
 

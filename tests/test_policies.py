@@ -226,6 +226,9 @@ def test_a_deadline_counts_the_prompts_ahead_but_not_those_that_it_would_pass():
     harness.dispatcher.check_deadline(harness.request(1000, tenant=b"other"), 1, 0)
     with pytest.raises(Timeout, match="about 11 s and its timeout leaves 5 s"):
         harness.dispatcher.check_deadline(harness.request(1000), 5, 0)
+    for worker in harness.dispatcher.ledger.workers.values():
+        worker.borrowable_share = 7  # With its idle neighbours' cores, it could be in time.
+    harness.dispatcher.check_deadline(harness.request(1000), 5, 0)
 
 
 def test_a_deadline_is_not_refused_for_a_slow_spell_or_for_copies_of_one_prompt():

@@ -53,8 +53,7 @@ class Engine:
         self.progress: dict[Sequence, Progress] = {}
         """Of each hand-off that has not been cancelled."""
         self.watchdog = Watchdog()
-        self.warm_up_pace = scheduler.pace.scaled(threads.guaranteed() / threads.most())
-        """At best, with every core that it may borrow. The router refuses requests by this."""
+        self.warm_up_pace = scheduler.pace
         self._step_began_s = 0.0
         self.threads = threads
         self._has_borrowed = False

@@ -57,7 +57,12 @@ def _engine_settings(
     ] = None,
     threads: Annotated[
         int | None,
-        _engine(min=1, max=1024, help="CPU threads for each worker.", show_default="a fair share"),
+        _engine(
+            min=1,
+            max=1024,
+            help="A fixed number of CPU threads for each worker.",
+            show_default="its share of the cores, plus those of idle workers",
+        ),
     ] = None,
 ) -> EngineSettings:
     return EngineSettings(
