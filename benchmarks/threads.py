@@ -168,17 +168,19 @@ class _Served:
         self._client = client
 
     def seconds(self, streams: int, prompt_tokens: int, steps: int) -> tuple[float, float]:
-        # Early streams decode while later ones prefill, so each is given tokens to spare.
-        options = {"max_tokens": 1 + steps + 2 * streams, "temperature": 0, "ignore_eos": True}
+        # Early streams decode while later ones prefill, so none may end before it is closed.
+        options = {"max_tokens": 4096, "temperature": 0, "ignore_eos": True}
         began_s, times_s = time.perf_counter(), []
-        *others, last = (
-            self._client.stream(prompt, **options)
-            for prompt in prompts(streams, prompt_tokens).tolist()
-        )
-        for piece in last:
-            times_s += [time.perf_counter()] * len(piece.token_ids)
-        for stream in others:
-            list(stream)
+        with ExitStack() as stack:
+            for prompt in prompts(streams, prompt_tokens).tolist():
+                stream = stack.enter_context(self._client.stream(prompt, **options))
+                first = next(stream)
+            times_s += [time.perf_counter()] * len(first.token_ids)
+            while len(times_s) <= steps:
+                token_ids = next(stream).token_ids
+                times_s += [time.perf_counter()] * len(token_ids)
+        while any(worker.running for worker in self._client.status().workers):
+            time.sleep(0.05)
         return times_s[0] - began_s, times_s[steps] - times_s[0]
 
 
