@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable
 from statistics import median
 
-from benchmarks import threads
+from benchmarks import lending, threads
 from benchmarks.one_core import decode_share
 from benchmarks.processes import FIXED_SPLIT, peak_bytes, running
 from benchmarks.transfer import HandOff, grpc_bytes_per_s, linked, tcp_bytes_per_s
@@ -87,6 +87,8 @@ def main() -> None:
         "serial": lambda: threads.serial_share(model, rounds),
         "busy": lambda: threads.beside_a_busy_process(model, rounds),
         "serve": lambda: threads.through_serve(model, rounds),
+        "lending": lambda: lending.idle_latency(model, rounds),
+        "idle": lambda: lending.idle_cpu(model),
         "image": lambda: threads.image_ttft(rounds),
         "transfer": lambda: compare_transfer(model, rounds),
         "memory": lambda: measure_memory(model),

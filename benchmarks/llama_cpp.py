@@ -10,7 +10,8 @@ import gguf
 import xxhash
 from safetensors.torch import load_file
 
-from phasesplit.core.machine import cache_folder, usable_cores
+from phasesplit.core.machine import cache_folder
+from phasesplit.core.topology import usable_cores
 from phasesplit.model import source
 from phasesplit.model.config import read_config
 

@@ -18,9 +18,10 @@ from benchmarks.one_core import PROMPT_TOKENS, STEPS, STREAMS, on_cores, prefill
 from benchmarks.processes import running
 from benchmarks.tables import spread, table
 from phasesplit import Client
-from phasesplit.core.machine import usable_cores
+from phasesplit.core.topology import usable_cores
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.loading import load_engine
+from phasesplit.engine.neighbours import Threads
 from phasesplit.engine.settings import Dtype, EngineSettings
 from phasesplit.kernels.cpu.jit import HAS_BF16_DOT
 from phasesplit.kernels.cpu.launch import Launches, count_tasks
@@ -146,7 +147,7 @@ def beside_a_busy_process(model: str, rounds: int) -> str:
     with closing(Phasesplit(engine)) as timer, _busy_process():
         for _ in range(rounds):
             for threads in sorted({1, cores}):
-                engine.count_threads = lambda threads=threads: threads
+                engine.threads = Threads(threads)
                 rates[_OURS, threads].append(_rates(timer))
     return f"Beside a process that spins on one core:\n\n{_rate_table(rates, cores)}"
 

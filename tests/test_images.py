@@ -345,7 +345,7 @@ def test_the_tower_on_the_cpu_kernels_is_transformers_at_any_thread_count(model,
     weights, config = FileWeights([folder / "model.safetensors"]), read_config(folder).vision
     encoder = VisionEncoder(folder, config, weights, torch.device("cpu"), torch.float32, dtype)
     tile = pixels.flatten(0, -4)[0]
-    alone, *shared = (encoder.embed(tile, threads) for threads in (1, 2, 3, 8))
+    alone, *shared = (encoder.embed(tile, lambda n=threads: n) for threads in (1, 2, 3, 8))
     assert any(isinstance(each, SiglipLayers) for each in encoder._modules.modules())
     assert all(torch.equal(alone, each) for each in shared)
     with torch.no_grad():

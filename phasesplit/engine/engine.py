@@ -60,7 +60,7 @@ class Engine:
         """Whether the step that is being timed has used another worker's cores."""
         self._guides = Guides(vocabulary, self._reject, self._wake)
         self._images = vision and ImageEncoding(
-            vision, executor.runtime, threads.available, self._fail, self._wake
+            vision, executor.runtime, self._count_image_threads, self._fail, self._wake
         )
         self._transfers: dict[asyncio.Task[None], Sequence] = {}
         self._thread = thread
@@ -170,11 +170,16 @@ class Engine:
         """Called before each step, and after each layer of a prefill, to return borrowed cores."""
         count = self.threads.available()
         self._has_borrowed |= count > self.threads.guaranteed()
-        self.executor.kernels.use_threads(count)
+        # Steps and the image encoder take half of the threads each while both run.
+        self.executor.kernels.use_threads(count - count // 2 if self._is_encoding_images else count)
+
+    def _count_image_threads(self) -> int:
+        count = self.threads.available()
+        return max(1, count // 2) if self.watchdog.is_busy else count
 
     @property
     def _is_encoding_images(self) -> bool:
-        return bool(self._images and self._images._tasks)
+        return bool(self._images and self._images.is_busy)
 
     def _progress_callback(self, step: Step) -> OnLayersStored:
         """Tells the watchdog, and the step's hand-offs, of each layer that the device stores."""

@@ -48,6 +48,10 @@ class ImageEncoding:
         self._recent: OrderedDict[tuple[bytes, bytes, int], torch.Tensor] = OrderedDict()
         """A second question about a picture seldom finds the KV of its last tile whole."""
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._tasks)
+
     def add(self, sequence: Sequence, files: list[bytes]) -> None:
         if sequence not in self._tasks:  # The router may have had to send them twice.
             digests = [tile.digest for tile in sequence.job.tiles if tile.number == 0]
@@ -56,6 +60,7 @@ class ImageEncoding:
                 for digest, file in zip(digests, files, strict=True)
             ]
             self._tasks[sequence] = asyncio.create_task(self._encode_all(sequence, images))
+            self._wake()  # The worker is busy now, and wants its cores.
 
     async def _encode_all(self, sequence: Sequence, images: list[_Image]) -> None:
         try:
@@ -68,6 +73,7 @@ class ImageEncoding:
             self._fail(sequence, f"The worker could not encode an image: {first_line(error)}")
         finally:
             del self._tasks[sequence]
+            self._wake()  # The worker may be idle now.
 
     async def _encode(self, sequence: Sequence, digest: bytes, file: bytes) -> None:
         loop, pixels = asyncio.get_running_loop(), None
@@ -85,7 +91,7 @@ class ImageEncoding:
 
     def _embed(self, pixels: torch.Tensor) -> torch.Tensor:
         results: list[torch.Tensor] = []
-        embed, threads = self._encoder.embed, self._count_threads()
+        embed, threads = self._encoder.embed, self._count_threads
         self._runtime.compute.submit(lambda: results.append(embed(pixels, threads))).result()
         return results[0]
 

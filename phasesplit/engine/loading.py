@@ -20,7 +20,7 @@ from phasesplit.engine.pool_size import host_pool_bytes, pool_blocks
 from phasesplit.engine.sampler import sample
 from phasesplit.engine.sampler_check import check_sampler
 from phasesplit.engine.scheduler import MAX_SEQUENCES, Scheduler
-from phasesplit.engine.self_check import SPANS, check_kernels
+from phasesplit.engine.self_check import GPU_SPANS, SPANS, check_kernels
 from phasesplit.engine.settings import EngineSettings, KernelChoice, LoadFormat
 from phasesplit.engine.warm_up import measure_pace, run_largest_step
 from phasesplit.kernels.interface import KvShape
@@ -35,8 +35,6 @@ from phasesplit.rpc.kv_frames import LAYOUT
 Result = TypeVar("Result")
 
 _CPU_PROBE_TOKENS = 48
-GPU_SPANS = (SPANS, ((3000, 1),), ((2500, 1), (3, 1), (2100, 9)))
-"""The batches of a GPU's start-up check: they reach each matrix kernel, and long contexts."""
 
 
 def load_engine(model: str, settings: EngineSettings, backend: Backend | None = None) -> Engine:
@@ -85,8 +83,14 @@ def _build(
     decoder = Decoder(config, weights, kernels, max_model_len)
     vision = None
     if config.vision:
+        is_tuned_cpu = on_cpu and settings.kernels != KernelChoice.REFERENCE
         vision = VisionEncoder(
-            folder, config.vision, weights, runtime.device, kernels.activation_dtype
+            folder,
+            config.vision,
+            weights,
+            runtime.device,
+            kernels.activation_dtype,
+            cpu_kernels_dtype=kernels.dtype if is_tuned_cpu else None,
         )
     shape = KvShape(config.layers, config.kv_heads, config.head_size, kernels.dtype)
     step_tokens = settings.step_tokens or runtime.default_step_tokens
@@ -127,13 +131,9 @@ def _build(
 
 def _compile_and_check(backend: Backend, config: ModelConfig) -> None:
     kernels, runtime, sampler = backend
-    # Several passes, to reach every form that a kernel is compiled in.
-    passes = (
-        [(2, SPANS), (1, SPANS)] if kernels.device.type == "cpu" else [(1, s) for s in GPU_SPANS]
-    )
     try:
-        for threads, spans in passes:
-            kernels.use_threads(threads)
+        kernels.use_threads(2)  # So that the CPU's thread team is compiled and checked too.
+        for spans in (SPANS,) if kernels.device.type == "cpu" else GPU_SPANS:
             for window in set(config.windows):
                 check_kernels(kernels, config, spans, window)
         if sampler is not sample:

@@ -21,8 +21,8 @@ from phasesplit.model.decoder import rope_table
 # The (cached, new) tokens of each sequence: two that decode, a prompt, and a later chunk of one.
 # The longer contexts have two of the CPU's attention segments.
 SPANS = ((16, 1), (278, 1), (0, 17), (134, 131))
-CROWDED_SPANS = tuple((cached % 40, 1) for cached in range(256))
-"""So many streams that a GPU does not divide their contexts."""
+GPU_SPANS = (SPANS, ((2500, 1), (3, 1), (2100, 9)))
+"""A GPU is also checked on long contexts, which are split and fill its pipelines."""
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 
 

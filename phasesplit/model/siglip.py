@@ -32,8 +32,17 @@ class SiglipLayers(torch.nn.Module, Generic[Array, Matrix, Cache]):
     A tile is a sequence whose tokens all see each other. Its layers take turns in one layer of KV.
     """
 
-    def __init__(self, config: Any, weights: Weights, kernels: Kernels[Array, Matrix, Cache]):
-        """`config` is transformers' config of the tower."""
+    def __init__(
+        self,
+        config: Any,
+        weights: Weights,
+        kernels: Kernels[Array, Matrix, Cache],
+        count_threads: Callable[[], int],
+    ) -> None:
+        """`config` is transformers' config of the tower.
+
+        `count_threads` is called at each layer, so that borrowed cores go back within a tile.
+        """
         super().__init__()
         self.kernels = kernels
         self._activation, self._eps = Activation(config.hidden_act), config.layer_norm_eps
@@ -68,20 +77,26 @@ class SiglipLayers(torch.nn.Module, Generic[Array, Matrix, Cache]):
         rope = torch.cat([torch.ones(patches, size // 2), torch.zeros(patches, size // 2)], dim=1)
         self._rope = kernels.adopt(rope)
         self._replay = kernels.record(self._run_layers)
+        self._count_threads = count_threads
 
     def forward(self, embeddings: torch.Tensor) -> torch.Tensor:
+        def update_threads(layer: int) -> None:
+            self.kernels.use_threads(self._count_threads())
+
+        update_threads(0)
         hidden = self.kernels.adopt(embeddings[0])
-        hidden = self._replay(hidden, self._batch, self._cache, lambda _: None)
+        hidden = self._replay(hidden, self._batch, self._cache, update_threads)
         return self.kernels.expose(hidden)[None]
 
     def _run_layers(
-        self, hidden: Array, batch: Batch[Array], cache: Cache, _: Callable[[int], None]
+        self, hidden: Array, batch: Batch[Array], cache: Cache, on_layer: Callable[[int], None]
     ) -> Array:
         kernels, eps, residual = self.kernels, self._eps, None
-        for layer in self._layers:
+        for index, layer in enumerate(self._layers):
             hidden, residual = kernels.add_layer_norm(hidden, residual, *layer.attention_norm, eps)
             qkv = kernels.linear(hidden, layer.qkv)
             queries = kernels.rotate_and_store(qkv, self._rope, batch, cache, 0)
+            on_layer(index)
             hidden = kernels.linear(kernels.attend(queries, batch, cache, 0), layer.attention_out)
             hidden, residual = kernels.add_layer_norm(hidden, residual, *layer.mlp_norm, eps)
             hidden = kernels.activate(kernels.linear(hidden, layer.up), self._activation)

@@ -3,6 +3,7 @@
 It is transformers' own, except that the tuned CPU kernels run the tower's layers.
 """
 
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -56,10 +57,9 @@ class VisionEncoder:
         return pixels
 
     @torch.inference_mode()
-    def embed(self, tile: torch.Tensor, threads: int) -> torch.Tensor:
+    def embed(self, tile: torch.Tensor, count_threads: Callable[[], int]) -> torch.Tensor:
         """For one caller at a time. The first call loads the encoder."""
-        if self._kernels:
-            self._kernels.use_threads(threads)
+        self._count_threads = count_threads
         tower, projector = self._modules.values()
         patches = tower(pixel_values=tile[None].to(self._device, self._dtype)).last_hidden_state
         rows: torch.Tensor = projector(patches)[0]
@@ -89,7 +89,9 @@ class VisionEncoder:
         config.vision_config.dtype = None
         layers = None
         if self._kernels and config.vision_config.hidden_act in list(Activation):
-            layers = SiglipLayers(config.vision_config, self._weights, self._kernels)
+            layers = SiglipLayers(
+                config.vision_config, self._weights, self._kernels, lambda: self._count_threads()
+            )
             config.vision_config.num_hidden_layers = 0
         tower = AutoModel.from_config(config.vision_config)
         if layers is not None:

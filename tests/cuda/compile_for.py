@@ -20,7 +20,6 @@ from triton.backends.compiler import GPUTarget
 from phasesplit.core.sampling import Sampling
 from phasesplit.engine import self_check
 from phasesplit.engine.cuda_sampler import CudaSampler
-from phasesplit.engine.loading import GPU_SPANS
 from phasesplit.engine.sampler import Row
 from phasesplit.kernels.cuda.backend import CudaKernels, Gpu
 from phasesplit.model.config import read_config
@@ -65,7 +64,7 @@ def main(capability, shared_bytes, dtype, *head_sizes):
     for head_size in map(int, head_sizes):
         config = gemma if head_size == gemma.head_size else replace(llama, head_size=head_size)
         window = config.windows[0]
-        for spans in GPU_SPANS:
+        for spans in self_check.GPU_SPANS:
             list(self_check.kernel_results(kernels, config, spans, window))
         at_start_up = len(compiled)
         for spans in (((0, 1),), ((0, 2),), ((5, 1), (0, 256)), ((0, 1),) * 16 + ((200, 56),)):
