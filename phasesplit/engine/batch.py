@@ -30,31 +30,35 @@ def tiles_in(step: Step) -> Iterator[tuple[Slice, Tile, int]]:
 
 def lay_out(step: Step) -> Batch[Ints]:
     """A token that is still on the device gets a placeholder id."""
+    # In lists, since the first call of each NumPy function after a step misses every CPU cache.
     token_ids: list[int] = []
-    tables = np.zeros((len(step), blocks_for(max(piece.end for piece in step))), np.int32)
-    for table, piece in zip(tables, step, strict=True):
-        sequence, blocks = piece.sequence, blocks_for(piece.end)
-        token_ids += [0] if piece.follows_step else sequence.token_ids[piece.start : piece.end]
-        table[:blocks] = sequence.blocks[:blocks]
-    ends = np.array([piece.end for piece in step], np.int32)
-    counts = ends - np.array([piece.start for piece in step], np.int32)
-    query_starts = np.zeros(len(step) + 1, np.int32)
-    np.cumsum(counts, out=query_starts[1:])
-    owners = np.repeat(np.arange(len(step)), counts)
-    positions = np.arange(len(token_ids), dtype=np.int32) + (ends - query_starts[1:])[owners]
-    horizons = positions.copy()
+    positions: list[int] = []
+    slots: list[int] = []
+    query_starts, ends = [0], [piece.end for piece in step]
+    tables = np.zeros((len(step), blocks_for(max(ends))), np.int32)
+    for index, (sequence, start, end, _, follows_step) in enumerate(step):
+        blocks = sequence.blocks[: blocks_for(end)]
+        tables[index, : len(blocks)] = blocks
+        token_ids += [0] if follows_step else sequence.token_ids[start:end]
+        for position in range(start, end):
+            positions.append(position)
+            slots.append(blocks[position // BLOCK_TOKENS] * BLOCK_TOKENS + position % BLOCK_TOKENS)
+        query_starts.append(len(positions))
+    horizons = np.array(positions, np.int32)
     for _, tile, first_row in tiles_in(step):
         if tile.two_way:
             horizons[first_row : first_row + len(tile.span)] = tile.span.stop - 1
+    counts = [piece.end - piece.start for piece in step]
+    logit_rows = [query_starts[i + 1] - 1 for i, piece in enumerate(step) if piece.samples]
     return Batch(
         token_ids=np.array(token_ids, np.int32),
-        positions=positions,
+        positions=np.array(positions, np.int32),
         horizons=horizons,
-        slots=tables[owners, positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS,
-        query_starts=query_starts,
-        context_lengths=ends,
+        slots=np.array(slots, np.int32),
+        query_starts=np.array(query_starts, np.int32),
+        context_lengths=np.array(ends, np.int32),
         block_tables=tables,
-        logit_rows=query_starts[1:][[piece.samples for piece in step]] - 1,
-        decoding_sequences=int(np.cumprod(counts == 1).sum()),
-        longest_query=int(counts.max()),
+        logit_rows=np.array(logit_rows, np.int32),
+        decoding_sequences=next((i for i, count in enumerate(counts) if count > 1), len(step)),
+        longest_query=max(counts),
     )

@@ -126,13 +126,14 @@ class Executor:
             hidden = self.decoder.hidden_states(
                 batch.map(self.kernels.adopt), self.cache, on_layers_stored, image_rows
             )
+        query_starts = arrays.query_starts.tolist()
         scores = [
             (piece.sequence, group)
-            for piece, first_row in zip(step, arrays.query_starts.tolist(), strict=False)
+            for piece, first_row in zip(step, query_starts, strict=False)
             if piece.sampling.prompt_logprobs is not None
             for group in score(piece, first_row, lambda rows: self._logits(hidden, list(rows)))
         ]
-        return ForwardPass(hidden, token_ids, (arrays.query_starts[1:] - 1).tolist(), scores)
+        return ForwardPass(hidden, token_ids, [start - 1 for start in query_starts[1:]], scores)
 
     def _logits(self, hidden: Any, rows: list[int]) -> torch.Tensor:
         chosen = upload(np.array(rows, np.int32), self.runtime.device)

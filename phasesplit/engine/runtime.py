@@ -18,6 +18,7 @@ OnLayersStored = Callable[[int], None]
 """Called with a layer, once the work that stores its KV and all earlier layers' is queued."""
 Forward = Callable[[OnLayersStored], None]
 
+_CPU = torch.device("cpu")
 # The CUDA context, and the code of cuBLAS and the kernels, which torch's allocator does not count.
 _CUDA_CONTEXT_BYTES = 1 << 30
 # For graphs, the staging ring and fragmentation.
@@ -68,7 +69,7 @@ class Runtime:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.sampling_device = torch.device("cpu")
+        self.sampling_device = _CPU
         self.compute: Lane = _ImmediateLane()
         self.copy: Lane = _ImmediateLane()
 
@@ -151,6 +152,8 @@ class CudaRuntime(Runtime):
 def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
     """Copy to the device without waiting for it. CUDA promises that only from pinned memory."""
     tensor = torch.from_numpy(array)
+    if device == _CPU:
+        return tensor
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
