@@ -123,5 +123,6 @@ class Worker:
             max_sequences=self.engine.scheduler.max_sequences,
             max_model_len=self.engine.executor.decoder.max_positions,
             warm_up_pace=self.engine.warm_up_pace,
-            borrowable_share=self.engine.threads.most() / self.engine.threads.guaranteed() - 1,
+            borrowable_cores_ratio=self.engine.threads.maximum() / self.engine.threads.guaranteed()
+            - 1,
         )

@@ -43,7 +43,7 @@ def _best_pace(worker: WorkerLoad) -> Pace:
     """Its step times at best, with every core that it may borrow."""
     # A refused request runs no step, so the pace of a slow spell might never be corrected.
     pace = Pace._make(map(min, worker.pace, worker.warm_up_pace))
-    return pace.scaled(1 / (1 + worker.borrowable_share))
+    return pace.scaled(1 / (1 + worker.borrowable_cores_ratio))
 
 
 def _tokens_ahead(request: Request, others: Iterable[Request]) -> Counter[WorkerLoad | None]:

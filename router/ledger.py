@@ -42,7 +42,7 @@ class WorkerLoad:
     max_sequences: int
     warm_up_pace: Pace = field(default_factory=Pace)
     rules: StepRules = field(default_factory=StepRules)
-    borrowable_share: float = 0.0
+    borrowable_cores_ratio: float = 0.0
     """The CPU cores that it may borrow from idle workers, as a multiple of its own."""
     draining: bool = False
     reported: Load = field(default_factory=Load)

@@ -121,7 +121,7 @@ class Link:
         name, sizes = self.listing.name, (self.hello.total_blocks, self.hello.max_sequences)
         pace = Pace(*self.hello.warm_up_pace)
         self.load = WorkerLoad(name, self.listing.role, self.listing.address, *sizes, pace)
-        self.load.borrowable_share = self.hello.borrowable_share
+        self.load.borrowable_cores_ratio = self.hello.borrowable_cores_ratio
         self.load.draining = self.evict_at_s is not None
         duties = (self._write(call), self._read(messages), self._listen_for_silence())
         tasks = [asyncio.create_task(duty) for duty in duties]

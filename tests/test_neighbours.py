@@ -5,9 +5,11 @@ import itertools
 import pytest
 
 from phasesplit.core import topology
+from phasesplit.core.pace import Pace, Work
 from phasesplit.engine import neighbours
 from phasesplit.engine.neighbours import Neighbours
 from phasesplit.engine.pool_size import host_pool_bytes
+from phasesplit.engine.thread_scaling import ThreadScaling
 from tests.support.checkpoints import random_prompt
 from tests.support.cluster import Cluster, eventually
 
@@ -81,11 +83,27 @@ def test_an_engine_borrows_while_its_neighbour_idles_and_gives_back_within_a_lay
         neighbour.set_busy(False)
         first = cluster.client.generate(prompt, max_tokens=1, temperature=0)
         assert counts == [2, 1, 1, 1], "before the step, and after each of three layers"
-        assert engine.scheduler.pace == pace, "it learnt from a step on borrowed cores"
+        assert engine.scheduler.pace == pace, "it learnt from a step whose thread count changed"
         second = cluster.client.generate(prompt, max_tokens=1, temperature=0)
         assert engine.scheduler.pace != pace
-        assert cluster.dispatcher.ledger.workers["mixed-0"].borrowable_share == 1
+        assert cluster.dispatcher.ledger.workers["mixed-0"].borrowable_cores_ratio == 1
     assert first.token_ids == second.token_ids == tiny.greedy(prompt, 1)
+
+
+@pytest.mark.parametrize(("guess_s", "expected_s"), [(1.0, 0.04), (0.001, 0.01), (0.02, 0.02)])
+def test_steps_on_borrowed_cores_correct_a_model_only_as_far_as_they_can_show(guess_s, expected_s):
+    # Four threads take 10 ms, so one must take between 10 and 40.
+    scaling, pace = ThreadScaling(1), Pace(step_s=guess_s)
+    for _ in range(300):
+        pace = scaling.after_step(pace, 4, Work(1, 0, 0, 0, 0), 0.01)
+    assert pace.step_s == pytest.approx(expected_s, rel=0.01)
+
+
+def test_the_model_follows_a_neighbour_that_starts_and_stops():
+    scaling, alone = ThreadScaling(8), Pace(step_s=0.01)
+    shared = scaling.for_guaranteed(alone, 4)
+    assert shared.step_s == 0.02
+    assert scaling.for_guaranteed(shared._replace(step_s=0.015), 8) == alone
 
 
 @pytest.fixture

@@ -227,7 +227,7 @@ def test_a_deadline_counts_the_prompts_ahead_but_not_those_that_it_would_pass():
     with pytest.raises(Timeout, match="about 11 s and its timeout leaves 5 s"):
         harness.dispatcher.check_deadline(harness.request(1000), 5, 0)
     for worker in harness.dispatcher.ledger.workers.values():
-        worker.borrowable_share = 7  # With its idle neighbours' cores, it could be in time.
+        worker.borrowable_cores_ratio = 7  # With its idle neighbours' cores, it could be in time.
     harness.dispatcher.check_deadline(harness.request(1000), 5, 0)
 
 

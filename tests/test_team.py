@@ -23,16 +23,19 @@ def add_reversed(task, source, target, rows):
 
 
 def meet(task, arrived, threads):
-    """Ends only if `threads` tasks run at once."""
+    """Waits until `threads` tasks run at once, and counts in `arrived[1]` those that gave up."""
     atomics.fetch_add(at(arrived, 0), 1)
-    while True:
-        if atomics.load(at(arrived, 0)) >= threads:
+    deadline_ns = atomics.monotonic_ns() + 60 * 10**9
+    while atomics.load(at(arrived, 0)) < threads:
+        if atomics.monotonic_ns() > deadline_ns:
+            atomics.fetch_add(at(arrived, 1), 1)
             return
 
 
 def run_meeting(team, threads):
-    team.threads, arrived = threads, np.zeros(threads, np.int64)
-    team.run(encode(meet, Grid(arrived, 1), (arrived, threads)), 0)
+    team.threads, arrived = threads, np.zeros(2, np.int64)
+    team.run(encode(meet, Grid(np.empty(threads), 1), (arrived, threads)), 0)
+    assert arrived.tolist() == [threads, 0]
 
 
 def start_helpers(team, threads):

@@ -25,13 +25,16 @@ from phasesplit.v1.inference_pb2 import Options
 from phasesplit_app.worker import GIL_TURN_S
 from router.grammars import grammar_of
 
-_ROUNDS, _WARM_STEPS, _STEPS, _MAX_TOKENS = 3, 4, 24, 128
+_ROUNDS, _WARM_STEPS, _STEPS, _MAX_TOKENS = 3, 4, 24, 96
 _GREEDY = Sampling(_MAX_TOKENS, temperature=0)
 _LLAMA_DEFAULTS = Sampling(_MAX_TOKENS, temperature=0.6, top_p=0.9)
 _QWEN_DEFAULTS = Sampling(_MAX_TOKENS, 0, 0.7, top_k=20, top_p=0.8, repetition_penalty=1.05)
 _RECORD = {"properties": {"name": {"type": "string"}, "age": {"type": "integer"}}}
-_SCHEMA = {"type": "array", "minItems": 100, "items": {"type": "object", **_RECORD}}
-_JSON = replace(_LLAMA_DEFAULTS, grammar=grammar_of(Options(json_schema=json.dumps(_SCHEMA))))
+_SCHEMA = {"type": "array", "minItems": 500, "items": {"type": "object", **_RECORD}}
+# Grammars compile one after another, and the first streams must still be running after the last.
+_JSON = replace(
+    _LLAMA_DEFAULTS, max_tokens=2048, grammar=grammar_of(Options(json_schema=json.dumps(_SCHEMA)))
+)
 
 
 class Case(NamedTuple):
@@ -77,7 +80,9 @@ def time_phasesplit(model: str, device: str) -> dict[str, float]:
     sys.setswitchinterval(GIL_TURN_S)
 
     def fits(case: Case) -> bool:
-        blocks = sum(blocks_for(cached + new + _MAX_TOKENS) for cached, new in case.spans)
+        blocks = sum(
+            blocks_for(cached + new + case.sampling.max_tokens) for cached, new in case.spans
+        )
         return blocks <= engine.scheduler.pool.total_blocks
 
     async def time_all() -> dict[str, float]:
@@ -124,7 +129,7 @@ async def _generate(engine: Engine, sequences: int, tokens_each: int) -> float:
         encode_report(report).SerializeToString()  # A worker does this on the same event loop.
         counts.update(each.attempt_id for each in report.events if isinstance(each, Token))
         for each in report.events:
-            assert not isinstance(each, Ended) or counts[each.attempt_id] >= tokens_each, each
+            assert not isinstance(each, Ended) or counts[each.attempt_id] == tokens_each == 1, each
     return counts.total() / sequences
 
 

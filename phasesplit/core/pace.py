@@ -59,8 +59,9 @@ class Pace(NamedTuple):
         return max(limit_s / self.jitter - decode_s, decode_s * _LEAST_PROMPT_SHARE)
 
     def scaled(self, factor: float) -> "Pace":
-        *prices_s, jitter = self
-        return Pace._make([*(price_s * factor for price_s in prices_s), jitter])
+        """The same model for steps that take `factor` times as long."""
+        *coefficients_s, jitter = self
+        return Pace._make([*(each_s * factor for each_s in coefficients_s), jitter])
 
     def corrected(self, work: Work, took_s: float) -> "Pace":
         """Blame each price for a step's error by its part in the step. None can turn negative."""

@@ -49,7 +49,6 @@ def lay_out(step: Step) -> Batch[Ints]:
         if tile.two_way:
             horizons[first_row : first_row + len(tile.span)] = tile.span.stop - 1
     counts = [piece.end - piece.start for piece in step]
-    logit_rows = [query_starts[i + 1] - 1 for i, piece in enumerate(step) if piece.samples]
     return Batch(
         token_ids=np.array(token_ids, np.int32),
         positions=np.array(positions, np.int32),
@@ -58,7 +57,6 @@ def lay_out(step: Step) -> Batch[Ints]:
         query_starts=np.array(query_starts, np.int32),
         context_lengths=np.array(ends, np.int32),
         block_tables=tables,
-        logit_rows=np.array(logit_rows, np.int32),
         decoding_sequences=next((i for i, count in enumerate(counts) if count > 1), len(step)),
         longest_query=max(counts),
     )

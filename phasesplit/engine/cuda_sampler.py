@@ -1,4 +1,8 @@
-"""The sampler for GPUs. It follows `sampler.py`, in a number of launches that no batch changes."""
+"""The sampler for GPUs. It gives the results of `sampler.py`, for a whole batch at once.
+
+The number of launches does not grow with the batch, except at the first step of a sequence with
+penalties, which counts its earlier tokens.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence

@@ -28,6 +28,8 @@ from phasesplit.engine.scheduler import Scheduler
 from phasesplit.engine.sequence import Sequence, Step
 from phasesplit.engine.settings import Quantization
 from phasesplit.engine.staging import Staging
+from phasesplit.engine.step_plan import work_of
+from phasesplit.engine.thread_scaling import ThreadScaling
 from phasesplit.engine.watchdog import Watchdog
 from phasesplit.model.vision import VisionEncoder
 
@@ -56,14 +58,15 @@ class Engine:
         self.warm_up_pace = scheduler.pace
         self._step_began_s = 0.0
         self.threads = threads
-        self._has_borrowed = False
-        """Whether the step that is being timed has used another worker's cores."""
+        self._scaling = ThreadScaling(threads.guaranteed())
+        self._step_thread_counts: set[int] = set()
+        """Those that the step being timed has run on."""
         self._guides = Guides(vocabulary, self._reject, self._wake)
         self._images = vision and ImageEncoding(
             vision, executor.runtime, self._count_image_threads, self._fail, self._wake
         )
         self._transfers: dict[asyncio.Task[None], Sequence] = {}
-        self._thread = thread
+        self._step_thread = thread
         self._has_work = asyncio.Event()
         self._has_news = asyncio.Event()
 
@@ -116,20 +119,22 @@ class Engine:
     async def run(self) -> None:
         """Run steps until cancelled. An exception means that the engine is beyond use."""
         try:
-            thread_id = await asyncio.wrap_future(self._thread.submit(threading.get_ident))
+            thread_id = await asyncio.wrap_future(self._step_thread.submit(threading.get_ident))
             async with asyncio.TaskGroup() as group:
                 group.create_task(self.watchdog.watch(thread_id))
                 group.create_task(self._run_steps())
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
         finally:
-            self._thread.shutdown(wait=False)
+            self._step_thread.shutdown(wait=False)
 
     async def _run_steps(self) -> None:
         launched: deque[Launched] = deque()
         while True:
             self._has_work.clear()
             await self._guides.catch_up()
+            guaranteed = self.threads.guaranteed()
+            self.scheduler.pace = self._scaling.for_guaranteed(self.scheduler.pace, guaranteed)
             step = self.scheduler.plan()
             self._has_news.set()
             self.watchdog.is_busy = bool(step or launched)
@@ -150,13 +155,16 @@ class Engine:
         """Launch a step whose grammar masks depend on the tokens of the step in flight.
 
         Only sampling needs the masks, so they are computed during the forward pass. A sequence
-        whose mask is late gives up its token, and holds up no other.
+        whose mask is late gives up its token, so the others wait a few milliseconds at most.
         """
         on_stored = self._progress_callback(step)
         forward, done = await self._on_thread(self.executor.launch_forward, step, on_stored)
         await self._collect(previous)
-        await self._guides.catch_up(device_busy=done)
-        step = [self.scheduler.withdraw(piece) if piece.lacks_mask else piece for piece in step]
+        await self._guides.catch_up(forward_done=done)
+        step = [
+            self.scheduler.roll_back_unsampled(piece) if piece.lacks_mask else piece
+            for piece in step
+        ]
         return await self._on_thread(self.executor.launch_sampling, step, forward)
 
     async def _on_thread(self, launch: Callable[..., Result], *arguments: object) -> Result:
@@ -164,14 +172,15 @@ class Engine:
             self._use_available_threads()
             return launch(*arguments)
 
-        return await asyncio.wrap_future(self._thread.submit(run))
+        return await asyncio.wrap_future(self._step_thread.submit(run))
 
     def _use_available_threads(self) -> None:
         """Called before each step, and after each layer of a prefill, to return borrowed cores."""
         count = self.threads.available()
-        self._has_borrowed |= count > self.threads.guaranteed()
-        # Steps and the image encoder take half of the threads each while both run.
-        self.executor.kernels.use_threads(count - count // 2 if self._is_encoding_images else count)
+        if self._is_encoding_images:
+            count -= count // 2  # The encoder has the other half.
+        self._step_thread_counts.add(count)
+        self.executor.kernels.use_threads(count)
 
     def _count_image_threads(self) -> int:
         count = self.threads.available()
@@ -212,10 +221,13 @@ class Engine:
             await asyncio.wrap_future(launched.done)
         # A step that was launched early begins when the one before it ends.
         began_s, self._step_began_s = self._step_began_s, time.monotonic()
-        # Borrowed cores can be taken back at any time, so the step-time model ignores those steps.
-        took_s = None if self._has_borrowed else self._step_began_s - began_s
-        self._has_borrowed = False
-        self.scheduler.commit(launched.step, launched.collect(), took_s)
+        scheduler, took_s = self.scheduler, self._step_began_s - began_s
+        counts, self._step_thread_counts = self._step_thread_counts, set()
+        is_typical = counts <= {self.threads.guaranteed()}
+        if not is_typical and len(counts) == 1:
+            work = work_of(launched.step)
+            scheduler.pace = self._scaling.after_step(scheduler.pace, counts.pop(), work, took_s)
+        scheduler.commit(launched.step, launched.collect(), took_s if is_typical else None)
         self._has_news.set()
         for piece in launched.step:
             if progress := self.progress.get(piece.sequence):

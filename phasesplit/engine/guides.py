@@ -40,7 +40,7 @@ class Guides:
     def add(self, sequence: Sequence) -> None:
         self._matchers[sequence] = None
 
-    async def catch_up(self, device_busy: Future[None] | None = None) -> None:
+    async def catch_up(self, forward_done: Future[None] | None = None) -> None:
         """Start the masks that are due, and wait for them briefly, or while the device is busy."""
         started = []
         for sequence in list(self._matchers):
@@ -54,9 +54,9 @@ class Guides:
         if not started:
             return
         _, unfinished = await asyncio.wait(started, timeout=_PATIENCE_S)
-        if unfinished and device_busy:
+        if unfinished and forward_done:
             all_finished = asyncio.ensure_future(asyncio.wait(unfinished))
-            either: list[asyncio.Future[Any]] = [all_finished, asyncio.wrap_future(device_busy)]
+            either: list[asyncio.Future[Any]] = [all_finished, asyncio.wrap_future(forward_done)]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             all_finished.cancel()
 

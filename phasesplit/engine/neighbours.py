@@ -28,14 +28,14 @@ class Threads:
         """Say whether the worker is computing. While it is not, others may use its cores."""
 
     def available(self) -> int:
-        """The number to use now. It may change at any time, because no result depends on it."""
+        """The number to use now. It may change at any time: the CPU kernels allow that."""
         return self._count
 
     def guaranteed(self) -> int:
         """The number when every worker on the machine is busy."""
         return self._count
 
-    def most(self) -> int:
+    def maximum(self) -> int:
         """The number when every other worker is idle."""
         return self._count
 
@@ -74,14 +74,18 @@ class Neighbours(Threads):
         self._own.header[_IS_BUSY] = is_busy
 
     def available(self) -> int:
-        busy = [each for each in self._rivals() if each is self._own or each.header[_IS_BUSY]]
-        return min(self._share_among(busy), self.most())
+        busy = [
+            each
+            for each in self._overlapping_workers()
+            if each is self._own or each.header[_IS_BUSY]
+        ]
+        return min(self._share_among(busy), self.maximum())
 
     def guaranteed(self) -> int:
-        return self._share_among(self._rivals())
+        return self._share_among(self._overlapping_workers())
 
-    def most(self) -> int:
-        # Borrowing stops at one NUMA node's cores, since weights are slow to read from another.
+    def maximum(self) -> int:
+        # Borrowing stops at one NUMA node's cores. More threads must read weights across nodes.
         return max(self.guaranteed(), min(self._share_among([self._own]), self._node_cores))
 
     def claim_pool(self, size_bytes: int) -> None:
@@ -99,7 +103,7 @@ class Neighbours(Threads):
         share, left_over = divmod(cores, len(sharing))
         return max(1, share + (sharing.index(self._own.name) < left_over))
 
-    def _rivals(self) -> list[_Worker]:
+    def _overlapping_workers(self) -> list[_Worker]:
         """The workers that may run on any of this one's CPUs, in an order that all agree on."""
         if time.monotonic() - self._scanned_at_s >= _RESCAN_EVERY_S:
             workers = self._live_workers()

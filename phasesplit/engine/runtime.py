@@ -133,6 +133,7 @@ class CudaRuntime(Runtime):
             # Compiling a kernel and setting up cuBLAS cannot be captured, so run it once first.
             forward(lambda layer: None)
             torch.cuda.synchronize(self.device)
+            torch.cuda.empty_cache()  # Graphs cannot use the memory that eager runs left cached.
             begin_graph()
             try:
                 forward(next_graph)

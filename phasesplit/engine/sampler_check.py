@@ -31,7 +31,7 @@ def check_sampler(
     logits, token_ids = logits.to(dtype), likely[:4].tolist()
     last_ids = torch.full((len(_OPTIONS),), token_ids[-1], dtype=torch.int32)
     even_tokens = b"\x55" * -(-vocabulary // 8)
-    # The kernels are compiled apart for logits that nothing adjusts, so those come alone too.
+    # The first five rows also run alone: unadjusted logits keep their dtype, and have own kernels.
     for count, mask in ((5, b""), (len(_OPTIONS), b""), (len(_OPTIONS), even_tokens)):
         rows = [
             # Negative ids are no real sequence's.

@@ -95,7 +95,7 @@ class Scheduler:
             self.sequences.values(), self.step_tokens, self.rules, self.pace, self._shares
         )
 
-    def withdraw(self, piece: Slice) -> Slice:
+    def roll_back_unsampled(self, piece: Slice) -> Slice:
         """Take back the latest token of a sequence, unsampled, so that a later step computes it.
 
         Return the empty slice to commit in its place. That keeps the sequence's blocks until the
@@ -108,7 +108,7 @@ class Scheduler:
     def commit(self, step: Step, sampled: Iterable[Sampled], took_s: float | None) -> None:
         """Record a finished step's tokens, one for each slice that samples.
 
-        `took_s` updates the step-time model. It is None for a step that is not typical.
+        `took_s` updates the step-time model. It is None for a step on an unusual thread count.
         """
         self._has_stepped = True
         if took_s is not None:

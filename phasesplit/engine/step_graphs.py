@@ -113,7 +113,6 @@ class StepGraphs:
             query_starts=self._inputs[3, : sequences + 1],
             context_lengths=self._inputs[4, :sequences],
             block_tables=self._tables[:sequences],
-            logit_rows=positions[:0],
             decoding_sequences=shape.decodes,
             longest_query=shape.tokens if shape.prefills else 1,
         ).map(kernels.adopt)

@@ -64,9 +64,8 @@ class Batch(Generic[Array]):
     context_lengths: Array
     """Each sequence's tokens in the cache, this step's included."""
     block_tables: Array
-    logit_rows: Array
     decoding_sequences: int
-    """How many sequences at the front have a single token."""
+    """How many sequences at the front have a single token, or none if they are padding."""
     longest_query: int
 
     def map(self, convert: Callable[[Array], Other]) -> "Batch[Other]":

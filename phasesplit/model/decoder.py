@@ -88,12 +88,6 @@ class Decoder(Generic[Array, Matrix, Cache]):
         final_norm = kernels.adopt(self._gains("norm", config.hidden_size))
         self._run_layers = kernels.record(_LayerStack(config, kernels, layers, final_norm))
 
-    def forward(
-        self, batch: Batch[Array], cache: Cache, on_layer_stored: Callable[[int], None]
-    ) -> torch.Tensor:
-        """Store the batch's KV, and return the logits of its `logit_rows`."""
-        return self.logits(self.hidden_states(batch, cache, on_layer_stored), batch.logit_rows)
-
     def logits(self, hidden: Array, rows: Array) -> torch.Tensor:
         kernels = self.kernels
         return kernels.expose(kernels.linear(kernels.take_rows(hidden, rows), self._head))

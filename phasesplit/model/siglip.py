@@ -29,7 +29,7 @@ class _Layer(Generic[Array, Matrix]):
 class SiglipLayers(torch.nn.Module, Generic[Array, Matrix, Cache]):
     """Takes one tile's [1, patches, width] embeddings through every layer and the final norm.
 
-    A tile is a sequence whose tokens all see each other. Its layers take turns in one layer of KV.
+    A tile is a sequence whose tokens all see each other. All layers reuse one layer's KV cache.
     """
 
     def __init__(
@@ -114,7 +114,6 @@ def _one_bidirectional_sequence(tokens: int) -> Batch[torch.Tensor]:
         query_starts=torch.tensor([0, tokens]),
         context_lengths=torch.tensor([tokens]),
         block_tables=torch.arange(blocks_for(tokens))[None],
-        logit_rows=torch.empty(0),
         decoding_sequences=0,
         longest_query=tokens,
     ).map(torch.Tensor.int)

@@ -264,14 +264,14 @@ class Hello(google.protobuf.message.Message):
     MAX_MODEL_LEN_FIELD_NUMBER: builtins.int
     INCARNATION_FIELD_NUMBER: builtins.int
     WARM_UP_PACE_FIELD_NUMBER: builtins.int
-    BORROWABLE_SHARE_FIELD_NUMBER: builtins.int
+    BORROWABLE_CORES_RATIO_FIELD_NUMBER: builtins.int
     pid: builtins.int
     total_blocks: builtins.int
     max_sequences: builtins.int
     max_model_len: builtins.int
     incarnation: builtins.int
     """Random, and new with each process. In containers the pid is not."""
-    borrowable_share: builtins.float
+    borrowable_cores_ratio: builtins.float
     """The cores that a CPU worker may borrow from idle ones, as a multiple of its own."""
     @property
     def fingerprint(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
@@ -291,9 +291,9 @@ class Hello(google.protobuf.message.Message):
         max_model_len: builtins.int = ...,
         incarnation: builtins.int = ...,
         warm_up_pace: collections.abc.Iterable[builtins.float] | None = ...,
-        borrowable_share: builtins.float = ...,
+        borrowable_cores_ratio: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["borrowable_share", b"borrowable_share", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "max_model_len", b"max_model_len", "max_sequences", b"max_sequences", "pid", b"pid", "total_blocks", b"total_blocks", "warm_up_pace", b"warm_up_pace"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["borrowable_cores_ratio", b"borrowable_cores_ratio", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "max_model_len", b"max_model_len", "max_sequences", b"max_sequences", "pid", b"pid", "total_blocks", b"total_blocks", "warm_up_pace", b"warm_up_pace"]) -> None: ...
 
 global___Hello = Hello
 

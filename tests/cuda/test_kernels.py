@@ -94,7 +94,7 @@ def test_the_references_window_holds_that_many_tokens_with_the_newest():
     kernels = ReferenceKernels(torch.device("cpu"), torch.float32)
     cache = kernels.new_cache(KvShape(1, 1, 2, torch.float32), blocks=1)
     cache.rows[0, :, 0], cache.rows[0, :, 1] = 0, torch.arange(16.0)[:, None, None]
-    last = [torch.tensor(each) for each in ([0], [9], [9], [9], [0, 1], [10], [[0]], [0])]
+    last = [torch.tensor(each) for each in ([0], [9], [9], [9], [0, 1], [10], [[0]])]
     # Equal keys weigh equally, so the result is the mean of the positions in the window.
     out = kernels.attend(torch.ones(1, 1, 2), Batch(*last, 1, 1), cache, 0, window=4)
     assert out.tolist() == [[(6 + 7 + 8 + 9) / 4] * 2]

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ import torch
 from decode_worker import service as decode_service
 from phasesplit.core.sampling import Sampling
 from phasesplit.engine import guides
-from phasesplit.engine.runtime import Runtime
+from phasesplit.engine.runtime import CudaRuntime, Runtime
 from phasesplit.engine.sampler import Row, sample
 from phasesplit.engine.staging import Staging
 from phasesplit.kernels.cpu.backend import CpuKernels
@@ -47,6 +48,9 @@ def test_padded_overlapped_steps_give_transformers_tokens(tiny):
 
     executor.launch = watched_launch
     executor.graphs.load = lambda batch, shape: seen.add(len(batch.slots)) or load(batch, shape)
+    graphs, prefill_shapes = cluster.workers["prefill-0"].engine.executor.graphs, set()
+    replay = graphs.replay
+    graphs.replay = lambda shape, *rest: prefill_shapes.add(shape) or replay(shape, *rest)
     requests = [
         (random_prompt(1 + 13 * i), {"max_tokens": 90 - 5 * i, **GREEDY}) for i in range(11)
     ]
@@ -54,6 +58,7 @@ def test_padded_overlapped_steps_give_transformers_tokens(tiny):
     for (prompt, options), reply in zip(requests, replies, strict=True):
         assert reply.token_ids == tiny.greedy(prompt, options["max_tokens"])
     assert "overlap" in seen
+    assert any(shape.prefills for shape in prefill_shapes)
     assert seen & {3, 5, 6, 7, 9, 10, 11}, "no step needed padding"
     assert executor.runtime.staging_buffers == executor.runtime.copy_threads
 
@@ -71,6 +76,35 @@ def test_overlap_changes_no_token_under_penalties_stops_and_preemption(tiny, poo
     ]
     assert {reply.finish_reason for reply in overlapped} == {"stop", "length"}
     assert any(reply.route.recoveries for reply in overlapped)
+
+
+def test_a_captured_pass_replays_its_graphs_in_order_with_each_layer_reported_between(monkeypatch):
+    log, capturing = [], []
+
+    class Graph:
+        def capture_begin(self, pool, capture_error_mode):
+            assert not capturing
+            self.kernels = []
+            capturing.append(self)
+
+        def capture_end(self):
+            assert capturing.pop() is self
+
+        def replay(self):
+            log.extend(self.kernels)
+
+    def forward(on_layers_stored):
+        for layer in range(5):
+            (capturing[0].kernels if capturing else log).append(f"layer {layer}")
+            if layer % 2:
+                on_layers_stored(layer)
+
+    monkeypatch.setattr(torch, "cuda", MagicMock(CUDAGraph=Graph))
+    replay = CudaRuntime(torch.device("cpu"), graphs=True).capture(forward)
+    assert (len(log), capturing) == (5, []), "it runs once for real before it is captured"
+    log.clear()
+    replay(log.append)
+    assert log == ["layer 0", "layer 1", 1, "layer 2", "layer 3", 3, "layer 4"]
 
 
 def steps_by_stream(cluster, **guided):

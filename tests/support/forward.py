@@ -1,7 +1,5 @@
 """Runs the decoder directly, so that a test chooses the batches and sees logits and KV."""
 
-from dataclasses import replace
-
 import torch
 
 from phasesplit.core.blocks import blocks_for
@@ -48,8 +46,9 @@ class Forward:
             ]
             batch = lay_out(step).map(torch.from_numpy)
             every_row = torch.arange(len(batch.token_ids), dtype=torch.int32)
-            batch = replace(batch, logit_rows=every_row).map(self.kernels.adopt)
-            rows = self.decoder.forward(batch, self.cache, on_layer_stored).float().cpu()
+            adopt = self.kernels.adopt
+            hidden = self.decoder.hidden_states(batch.map(adopt), self.cache, on_layer_stored)
+            rows = self.decoder.logits(hidden, adopt(every_row)).float().cpu()
             for piece, own in zip(step, rows.split([p.end - p.start for p in step]), strict=True):
                 logits[piece.sequence].append(own)
         return [(torch.cat(logits[sequence]), self._kv(sequence)) for sequence in sequences]

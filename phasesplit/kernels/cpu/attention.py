@@ -39,7 +39,8 @@ MAX_SPLIT_SEGMENTS = 512
 _TASK_TOKENS = 48
 _WIDENING_ROWS = 4 * TILE_ROWS
 """From this many rows, a segment's values are converted to float32 once, not for each tile."""
-# A run may overhang a row. The room also keeps rows from being a power of two apart.
+# Exponentials are computed in whole runs, so they may write past the end of a row of scores. The
+# padding for that also avoids a power-of-two stride.
 _SCORES_STRIDE = SEGMENT_TOKENS + EXP_RUN
 
 # The fields of a work item. Its split is its place among the partials, or -1 if it is not split.
@@ -68,8 +69,8 @@ def plan(query_starts: Ints, horizons: Ints, block_tables: Ints) -> tuple[Ints, 
         for block in range(width):
             tables[sequence * width + block] = block_tables[sequence, block]
         first, end = query_starts[sequence], query_starts[sequence + 1]
-        segments = horizons[first] // SEGMENT_TOKENS + 1
-        is_split = end - first == 1 and 1 < segments <= MAX_SPLIT_SEGMENTS - splits
+        segments = horizons[first] // SEGMENT_TOKENS + 1 if end - first == 1 else 1
+        is_split = 1 < segments <= MAX_SPLIT_SEGMENTS - splits
         for part in range(segments if is_split else -(-(end - first) // _TASK_TOKENS)):
             item, token = work[items], first if is_split else first + part * _TASK_TOKENS
             item[_FIRST_TOKEN], item[_END_TOKEN] = token, min(token + _TASK_TOKENS, end)

@@ -3,7 +3,7 @@
 The thread that calls `run` is the leader, number 0. For each launch it deals every thread a range
 of tasks. A thread takes its own from the front, so that it reads weights from end to end, and then
 steals from the back of the others'. A launch ends when its tasks are done, whoever did them, so a
-helper that is asleep or descheduled delays nobody unless it is in the middle of a task.
+helper that is asleep or descheduled delays nobody unless it has already taken a task.
 """
 
 import threading
@@ -101,14 +101,14 @@ def _lead(array: State, launches: Launches, threads: int, scratch: Floats) -> No
     for index in range(len(launches)):
         launch = at(launches, index * LAUNCH_WORDS)
         tasks = count_tasks(launch)
-        sharing = min(threads, tasks)
-        if sharing <= 1:
+        active_threads = min(threads, tasks)
+        if active_threads <= 1:
             for task in range(tasks):
                 run_task(launch, task, at(scratch, 0))
             continue
-        state[_LAUNCH], state[_THREADS], state[_UNFINISHED] = address(launch), sharing, tasks
-        for thread in range(sharing):
-            first, end = tasks * thread // sharing, tasks * (thread + 1) // sharing
+        state[_LAUNCH], state[_THREADS], state[_UNFINISHED] = address(launch), active_threads, tasks
+        for thread in range(active_threads):
+            first, end = tasks * thread // active_threads, tasks * (thread + 1) // active_threads
             atomics.exchange(_word(state, thread, _QUEUE), end << 32 | first)
             _wake(state, thread)
         _work(state, 0, _take(state, 0, False))
@@ -134,13 +134,13 @@ def _work(state: Pointer, thread: int, task: int) -> None:
     """Run `task` (unless negative) and all that can still be taken, and then count them done."""
     launch, threads = pointer_to(np.int64, state[_LAUNCH]), state[_THREADS]
     scratch = at(pointer_to(np.float32, state[_SCRATCH]), thread * state[_SCRATCH_FLOATS])
-    done = emptied = 0
-    while emptied < threads:
+    done = empty_queues = 0
+    while empty_queues < threads:
         if task >= 0:
             run_task(launch, task, scratch)
             done += 1
-        task = _take(state, (thread + emptied) % threads, emptied > 0)
-        emptied += task < 0
+        task = _take(state, (thread + empty_queues) % threads, empty_queues > 0)
+        empty_queues += task < 0
     if atomics.fetch_add(at(state, _UNFINISHED), -done) == done:
         _wake(state, 0)
 

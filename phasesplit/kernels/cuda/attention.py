@@ -184,9 +184,11 @@ def decode(
     is_real = indices < tl.load(query_starts + sequences)
     spans = tl.load(context_lengths + indices, indices < sequences, 0)
     spans = tl.where(is_real, tl.minimum(spans, WINDOW) if WINDOW else spans, 0)
-    even_tokens = tl.cdiv(tl.sum(spans), tl.num_programs(1) - sequences)
-    even_tokens = tl.maximum(even_tokens, MIN_SPLIT_TOKENS)
-    all_splits = tl.where(is_real, tl.maximum((spans + even_tokens // 2) // even_tokens, 1), 0)
+    tokens_per_split = tl.cdiv(tl.sum(spans), tl.num_programs(1) - sequences)
+    tokens_per_split = tl.maximum(tokens_per_split, MIN_SPLIT_TOKENS)
+    all_splits = tl.where(
+        is_real, tl.maximum((spans + tokens_per_split // 2) // tokens_per_split, 1), 0
+    )
     sequence, split = _find_owner(all_splits, item)
     splits = tl.sum(tl.where(indices == sequence, all_splits, 0))
     length = tl.load(context_lengths + sequence, sequence < sequences, 0)
