@@ -117,14 +117,17 @@ def test_kv_of_the_first_layer_arrives_while_the_prompt_is_still_being_computed(
         return [data]
 
     with Cluster(tiny) as cluster, KvProxy(cluster, watch):
-        kernels = cluster.workers["prefill-0"].engine.executor.kernels
-        attend = kernels.attend
+        executor = cluster.workers["prefill-0"].engine.executor
+        launch = executor.launch
 
-        def attend_after_a_frame(*arguments):
-            arrived_in_time.append(arrived.wait(20))
-            return attend(*arguments)
+        def launch_with_pauses(step, on_layers_stored):
+            def wait_for_a_frame(layer):
+                on_layers_stored(layer)
+                arrived_in_time.append(arrived.wait(20))
 
-        kernels.attend = attend_after_a_frame
+            return launch(step, wait_for_a_frame)
+
+        executor.launch = launch_with_pauses
         reply = cluster.client.generate(PROMPT, max_tokens=5, **GREEDY)
     assert arrived_in_time == [True] * 3
     assert reply.token_ids == tiny.greedy(PROMPT, 5)

@@ -16,12 +16,19 @@ if __name__ == "__main__":
     # Any other Ray on this machine holds the usual port, and jobs cannot start without the agent.
     head["dashboard_agent_listen_port"] = 0
     cluster = Cluster(initialize_head=True, head_node_args=head)
+
+    def add_node(pool, gpus):
+        # Nodes would otherwise unpack a job's files into one folder. Each empties it first, and so
+        # could take the working directory away from another node's actor.
+        own = {"resources": {pool: 1}, "runtime_env_dir_name": f"runtime_resources_{pool}"}
+        return cluster.add_node(num_cpus=2, num_gpus=gpus, **own, **small)
+
     try:
         # The GPUs are pretended, so serving on this cluster takes --device cpu.
         nodes = {
             "head": cluster.head_node,
-            "prefill": cluster.add_node(num_cpus=2, num_gpus=2, resources={"prefill": 1}, **small),
-            "decode": cluster.add_node(num_cpus=2, num_gpus=0, resources={"decode": 1}, **small),
+            "prefill": add_node("prefill", gpus=2),
+            "decode": add_node("decode", gpus=0),
         }
         raylets = {
             name: node.all_processes["raylet"][0].process.pid for name, node in nodes.items()
