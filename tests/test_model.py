@@ -150,8 +150,9 @@ def test_a_gated_model_says_how_to_log_in(monkeypatch, tmp_path):
     with HTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         where = {"endpoint": f"http://127.0.0.1:{hub.server_port}", "cache_dir": tmp_path}
-        download = functools.partial(huggingface_hub.snapshot_download, **where, token=False)
-        monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+        for name in ("hf_hub_download", "snapshot_download"):
+            download = functools.partial(getattr(huggingface_hub, name), **where, token=False)
+            monkeypatch.setattr(huggingface_hub, name, download)
         with pytest.raises(StartupError, match=r"maker/gated is gated.*hf auth login"):
             source.locate("maker/gated")
         hub.shutdown()

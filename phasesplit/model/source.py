@@ -1,6 +1,8 @@
 """Finds a model's files: in a folder, or in the Hugging Face cache after one download."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +34,7 @@ def is_path(model: str) -> bool:
 def locate(model: str) -> Path:
     """Return a folder with the model's config and tokenizer, but perhaps not yet its weights."""
     if not is_path(model):
-        return _download(model, _SMALL_FILES)
+        return _download_small_files(model)
     folder = Path(model).expanduser()
     if not folder.is_dir():
         raise StartupError(f"{model} is not a folder. Give the folder that holds config.json.")
@@ -53,8 +55,7 @@ def fetch_weights(model: str, folder: Path) -> list[Path]:
         names = [WEIGHTS_FILE]
     files = [folder / name for name in names]
     if not all(map(Path.exists, files)) and not is_path(model):
-        # The snapshot's folder is named after its commit, so weights and config belong together.
-        _download(model, names, revision=folder.name)
+        _download_weights(model, names, folder)
     for file in files:
         if not file.exists():
             raise StartupError(
@@ -76,14 +77,42 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _download(model: str, names: list[str], revision: str | None = None) -> Path:
+def _download_small_files(model: str) -> Path:
     # Imported here so that a worker given a folder never pays for it.
-    from huggingface_hub import close_session, errors, snapshot_download
+    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
 
-    model, _, named_revision = model.partition("@")
-    revision = revision or named_revision or None
+    class NoProgressBar(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"disable": True})
+
+    repo, _, revision = model.partition("@")
+    with _hub_session(repo):
+        # The commit is the one that config.json comes from, as in transformers. A mirror's model
+        # page can name a newer commit than the one whose files it holds.
+        commit = Path(hf_hub_download(repo, "config.json", revision=revision or None)).parent.name
+        folder = snapshot_download(
+            repo, allow_patterns=_SMALL_FILES, revision=commit, tqdm_class=NoProgressBar
+        )
+    return Path(folder)
+
+
+def _download_weights(model: str, names: list[str], folder: Path) -> None:
+    from huggingface_hub import snapshot_download
+
+    repo = model.partition("@")[0]
+    with _hub_session(repo):
+        # A snapshot's folder is named after its commit, so weights and config belong together.
+        snapshot_download(repo, allow_patterns=names, revision=folder.name)
+
+
+@contextmanager
+def _hub_session(model: str) -> Iterator[None]:
+    """Turn download errors into start-up errors, and close the connection afterwards."""
+    from huggingface_hub import close_session, errors
+
     try:
-        return Path(snapshot_download(model, allow_patterns=names, revision=revision))
+        yield
     except errors.GatedRepoError:
         raise StartupError(
             f"{model} is gated. Accept its terms at https://huggingface.co/{model}, "
