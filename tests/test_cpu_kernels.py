@@ -24,6 +24,7 @@ VARIANTS = {
     "float16": (torch.float16, False),
     "bfloat16": (torch.bfloat16, False),
     "bf16 dot": (torch.bfloat16, True),
+    "amx": (torch.bfloat16, True),
 }
 with_int8 = pytest.mark.parametrize("kernels", [*VARIANTS, "int8"], indirect=True)
 
@@ -35,13 +36,18 @@ def kernels(request):
     dtype, bf16_dot = VARIANTS[request.param]
     if bf16_dot and not jit.HAS_BF16_DOT:
         pytest.skip("no AVX-512 bf16 on this processor; test_avx512.py emulates it")
-    return CpuKernels(dtype, bf16_dot)
+    kernels = CpuKernels(dtype, bf16_dot, use_amx=request.param == "amx")
+    if request.param == "amx" and not kernels.uses_amx:
+        pytest.skip("no AMX on this processor")
+    return kernels
 
 
-@pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    # Groups of three against tiles of six rows, and widths that leave partial tiles.
-    shape = {"hidden_size": 96, "num_attention_heads": 6, "head_dim": 80, "intermediate_size": 201}
+@pytest.fixture(scope="module", params=[80, 128])
+def checkpoint(request, tmp_path_factory):
+    # Groups of three against tiles of 6 or 16 rows, and widths that leave partial tiles.
+    # Attention uses AMX only for heads that are a multiple of 64.
+    shape = {"hidden_size": 96, "num_attention_heads": 6, "intermediate_size": 201}
+    shape["head_dim"] = request.param
     folder = tmp_path_factory.mktemp("uneven")
     return write_checkpoint(folder, dtype=torch.bfloat16, initializer_range=0.1, **shape)
 
@@ -73,7 +79,7 @@ def test_logits_and_kv_are_the_same_bits_in_any_batch_chunk_or_thread_count(kern
 
 @pytest.mark.parametrize("window", [None, 40, 300])
 def test_a_long_context_is_the_same_bits_split_between_threads_or_not(kernels, tmp_path, window):
-    family = {"model_type": "mistral", "sliding_window": window}
+    family = {"model_type": "mistral", "sliding_window": window, "head_dim": 64}
     checkpoint = write_checkpoint(tmp_path, dtype=torch.bfloat16, initializer_range=0.1, **family)
     forward = Forward(checkpoint, kernels)
     prompts = [random_prompt(length) for length in (3 * SEGMENT_TOKENS + 5, SEGMENT_TOKENS + 1)]
@@ -146,4 +152,4 @@ def test_rounding_to_bfloat16_is_torchs():
 
 def test_compiled_code_is_kept_on_disk(kernels):
     kernels.linear(np.ones((1, 2), np.float32), kernels.pack(torch.ones(16, 2), None))
-    assert list(jit.CACHE_FOLDER.rglob("linear.multiply-*.nbc"))
+    assert list(jit.CACHE_FOLDER.rglob("linear.multiply*.nbc"))

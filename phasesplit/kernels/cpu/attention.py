@@ -10,6 +10,7 @@ threads can share one long context, and prefill and decode still give the same b
 import numpy as np
 
 from phasesplit.core.blocks import BLOCK_TOKENS
+from phasesplit.kernels.cpu import amx
 from phasesplit.kernels.cpu.cache import padded
 from phasesplit.kernels.cpu.jit import Floats, Ints, Pointer, Stored, kernel
 from phasesplit.kernels.cpu.launch import Task
@@ -21,6 +22,7 @@ from phasesplit.kernels.cpu.primitives import (
     exp,
     exp_run,
     largest_of,
+    pointer_to,
     total_of,
     widen_vector,
 )
@@ -37,6 +39,7 @@ _SEGMENT_BLOCKS = SEGMENT_TOKENS // BLOCK_TOKENS
 MAX_SPLIT_SEGMENTS = 512
 """In one step. It bounds the memory for partials, and contexts beyond it are not split."""
 _TASK_TOKENS = 48
+_MAX_TILE_ROWS = max(TILE_ROWS, amx.TILE_ROWS)
 _WIDENING_ROWS = 4 * TILE_ROWS
 """From this many rows, a segment's values are converted to float32 once, not for each tile."""
 # Exponentials are computed in whole runs, so they may write past the end of a row of scores. The
@@ -91,8 +94,8 @@ def partial_floats(size: int) -> int:
 
 
 def scratch_floats(group: int, size: int) -> int:
-    partials = (TILE_ROWS + _TASK_TOKENS * group) * partial_floats(size)
-    return TILE_ROWS * _SCORES_STRIDE + SEGMENT_TOKENS * padded(size) + partials
+    partials = (_MAX_TILE_ROWS + _TASK_TOKENS * group) * partial_floats(size)
+    return _MAX_TILE_ROWS * _SCORES_STRIDE + SEGMENT_TOKENS * padded(size) + partials
 
 
 def attend(
@@ -112,6 +115,7 @@ def attend(
     tokens: int,
     group: int,
     size: int,
+    use_amx: bool,
 ) -> None:
     """Compute one work item for one KV head. A row is one query head of one token."""
     item, head = at(work, task.first_row * _WORK_FIELDS), task.column
@@ -119,9 +123,9 @@ def attend(
     rows, stride, value_size = (end_token - first_token) * group, partial_floats(size), padded(size)
     scale = np.float32(1 / np.sqrt(size))
     scores = task.scratch
-    wide_values = at(scores, TILE_ROWS * _SCORES_STRIDE)
+    wide_values = at(scores, _MAX_TILE_ROWS * _SCORES_STRIDE)
     partials = at(wide_values, SEGMENT_TOKENS * value_size)
-    merged = at(partials, TILE_ROWS * stride)
+    merged = at(partials, _MAX_TILE_ROWS * stride)
     if split >= 0:
         merged = at(splits, (split * kv_heads + head) * group * stride)
     for row in range(rows):
@@ -134,29 +138,41 @@ def attend(
     keys = at(keys, head * blocks * BLOCK_TOKENS * size)
     values = at(values, head * blocks * BLOCK_TOKENS * value_size)
     queries = at(queries, (head * tokens + first_token) * group * size)
-    widens_values = rows >= _WIDENING_ROWS
+    widens_values = rows >= _WIDENING_ROWS and not use_amx
+    max_tile_rows, configured_rows = amx.TILE_ROWS if use_amx else TILE_ROWS, 0
 
     oldest, end = _oldest(positions[first_token], window), horizons[end_token - 1] + 1
     if split >= 0:
         oldest = max(oldest, item[_SEGMENT] * SEGMENT_TOKENS)
         end = min(end, (item[_SEGMENT] + 1) * SEGMENT_TOKENS)
-    origin = oldest - oldest % BLOCK_TOKENS
+    # AMX sums 32 tokens at a time, and a token must fall in the same group in every batch.
+    origin = oldest - oldest % (amx.TILE_DEPTH if use_amx else BLOCK_TOKENS)
     while origin < end:
         # From here on, tokens count from `origin`: the segment's first block that any row sees.
         segment_length = min(SEGMENT_TOKENS - origin % SEGMENT_TOKENS, end - origin)
         table = at(tables, item[_TABLE] + origin // BLOCK_TOKENS)
         if widens_values:
             _widen_values(values, table, segment_length, value_size, wide_values)
-        for first_row in range(0, rows, TILE_ROWS):
-            tile_rows = min(TILE_ROWS, rows - first_row)
+        is_packed = False
+        for first_row in range(0, rows, max_tile_rows):
+            tile_rows = min(max_tile_rows, rows - first_row)
             last_token = first_token + (first_row + tile_rows - 1) // group
             length = min(segment_length, horizons[last_token] + 1 - origin)
             if length <= 0:
                 continue
-            _multiply_keys(
-                scores, _SCORES_STRIDE, at(queries, first_row * size), size, tile_rows, keys,
-                -(-length // BLOCK_TOKENS), size // depths_in_word(keys), (table, values, table),
-            )  # fmt: skip
+            tile_queries, key_blocks = at(queries, first_row * size), -(-length // BLOCK_TOKENS)
+            if use_amx:
+                if tile_rows != configured_rows:
+                    amx.configure(configured_rows := tile_rows)
+                amx.multiply_keys(
+                    scores, _SCORES_STRIDE, tile_queries, size, keys, table, key_blocks, values,
+                    not is_packed,
+                )  # fmt: skip
+            else:
+                _multiply_keys(
+                    scores, _SCORES_STRIDE, tile_queries, size, tile_rows, keys, key_blocks,
+                    size // depths_in_word(keys), (table, values, table),
+                )  # fmt: skip
             for row in range(tile_rows):
                 token = first_token + (first_row + row) // group
                 start = min(max(_oldest(positions[token], window) - origin, 0), length)
@@ -166,7 +182,16 @@ def attend(
                     at(partials, (row + 1) * stride),
                 )
                 _exponentiate(row_scores, start, stop, length, scale, ending)
-            if widens_values:
+            if use_amx:
+                pairs = pointer_to(np.uint16, wide_values)
+                if not is_packed:
+                    amx.pack_values(
+                        pointer_to(np.uint16, values), table, segment_length, size, pairs,
+                        SEGMENT_TOKENS, next_keys, next_table,
+                    )  # fmt: skip
+                    is_packed = True
+                _multiply_values_amx(partials, stride, scores, tile_rows, pairs, size, length)
+            elif widens_values:
                 _multiply_panels(
                     partials, stride, scores, _SCORES_STRIDE, tile_rows, wide_values,
                     value_size // LANES, length, SEGMENT_TOKENS,
@@ -212,6 +237,23 @@ def _widen_values(values: Pointer, table: Pointer, length: int, size: int, out: 
         for first in range(0, size, LANES):
             target = at(out, first * SEGMENT_TOKENS + token * LANES)
             widen_vector(at(values, slot * size + first), target)
+
+
+@kernel
+def _multiply_values_amx(
+    out: Pointer, stride: int, scores: Pointer, rows: int, pairs: Pointer, size: int, length: int
+) -> None:
+    """Round each row of weights to bfloat16 in place, and multiply them by packed values."""
+    depth, weights = length + -length % amx.TILE_DEPTH, pointer_to(np.uint16, scores)
+    for row in range(rows):
+        source, target = at(scores, row * _SCORES_STRIDE), at(weights, 2 * row * _SCORES_STRIDE)
+        for index in range(length, depth):
+            source[index] = 0
+        for first in range(0, depth, amx.TILE_DEPTH):
+            amx.round_to_bfloat16(at(source, first), at(target, first))
+    for first in range(0, size, amx.COLUMNS):
+        strip = at(pairs, first * SEGMENT_TOKENS)
+        amx.multiply(at(out, first), stride, weights, 2 * _SCORES_STRIDE, strip, depth, strip, 0)
 
 
 @kernel

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import DTypeLike
 
 from phasesplit.core.activations import Activation
-from phasesplit.kernels.cpu import attention, int8, launch, linear, pointwise
+from phasesplit.kernels.cpu import amx, attention, int8, launch, linear, pointwise
 from phasesplit.kernels.cpu.cache import CpuCache
 from phasesplit.kernels.cpu.jit import HAS_BF16_DOT
 from phasesplit.kernels.cpu.launch import Argument, Array, Grid, Task
@@ -50,7 +50,11 @@ class CpuKernels:
     """Each method launches kernels on the thread team, or adds them to the recording under way."""
 
     def __init__(
-        self, dtype: torch.dtype, bf16_dot: bool = HAS_BF16_DOT, quantized: bool = False
+        self,
+        dtype: torch.dtype,
+        bf16_dot: bool = HAS_BF16_DOT,
+        quantized: bool = False,
+        use_amx: bool = True,
     ) -> None:
         self.device = torch.device("cpu")
         self.dtype = dtype
@@ -59,7 +63,8 @@ class CpuKernels:
         self.recorder: Recorder | None = None
         self._bf16_dot = bf16_dot and dtype == torch.bfloat16
         self._quantized = quantized
-        self._packer = Packer(dtype, quantized)
+        self.uses_amx = use_amx and self._bf16_dot and amx.enable()
+        self._packer = Packer(dtype, quantized, amx.TILE_DEPTH if self.uses_amx else 1)
 
     def use_threads(self, threads: int) -> None:
         """Safe from any thread at any time. A step with a prompt changes at its next layer."""
@@ -97,7 +102,7 @@ class CpuKernels:
         x, out = self._product_inputs(x, matrix), self._empty(len(x), matrix.outputs)
         columns = -(-matrix.outputs // TILE_COLUMNS)
         self._launch(
-            linear.multiply,
+            linear.multiply_amx if self.uses_amx and not self._quantized else linear.multiply,
             Grid(x, linear.TASK_ROWS, columns, linear.SCRATCH_FLOATS),
             x,
             x.shape[1],
@@ -191,6 +196,7 @@ class CpuKernels:
             tokens,
             group,
             size,
+            self.uses_amx and size % amx.COLUMNS == 0,
         )
         merges = step.attention_merges
         grid = Grid(merges, 1, kv_heads)

@@ -29,6 +29,7 @@ _FEATURES = (codegen.get_host_cpu_features() if _features is None else _features
 HAS_AVX512 = "+avx512f" in _FEATURES
 HAS_BF16_DOT = "+avx512bf16" in _FEATURES
 HAS_INT8_DOT = "+avx512vnni" in _FEATURES
+HAS_AMX = HAS_BF16_DOT and "+amx-bf16" in _FEATURES
 
 # numba notices a change to a kernel's own file, but not to the files that it draws code from.
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
@@ -61,9 +62,10 @@ def _own_cache_folder() -> Iterator[None]:
             numba.config.CACHE_DIR = usual_folder
 
 
-def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
+def intrinsic(definition: Callable[..., Any], prefer_literal: bool = False) -> Callable[..., Any]:
     """Make a function of LLVM IR callable from kernels."""
-    return cast(Callable[..., Any], numba.extending.intrinsic(definition))
+    wrap = numba.extending.intrinsic(prefer_literal=prefer_literal)
+    return cast(Callable[..., Any], wrap(definition))
 
 
 def as_stored(tensor: torch.Tensor) -> Stored:

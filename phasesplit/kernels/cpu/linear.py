@@ -2,8 +2,9 @@
 
 from numba import types
 
+from phasesplit.kernels.cpu import amx
 from phasesplit.kernels.cpu.int8 import Int8Product
-from phasesplit.kernels.cpu.jit import Floats, Ints, Stored
+from phasesplit.kernels.cpu.jit import Floats, Ints, Pointer, Stored, kernel
 from phasesplit.kernels.cpu.launch import Task
 from phasesplit.kernels.cpu.primitives import at, depths_in_word, put, widen
 from phasesplit.kernels.cpu.tile import (
@@ -17,7 +18,8 @@ from phasesplit.kernels.cpu.tile import (
 
 TASK_ROWS = 16 * TILE_ROWS
 """The rows that stay in cache while the weights pass by once."""
-SCRATCH_FLOATS = TILE_ROWS * TILE_COLUMNS
+SCRATCH_FLOATS = amx.TILE_ROWS * TILE_COLUMNS
+AHEAD = 4096
 _multiply_tile = as_function(lambda weight: Int8Product if weight == types.uint8 else Product)
 
 
@@ -52,10 +54,62 @@ def multiply(
             steps,
             tile_weights,
         )
-        for row in range(0 if is_direct else rows):
-            sums, own = at(task.scratch, row * TILE_COLUMNS), at(target, row * outputs)
-            for index in range(columns):
-                own[index] = sums[index] + bias[first_column + index] if has_bias else sums[index]
+        if not is_direct:
+            _copy_tile(
+                task.scratch, rows, columns, at(bias, first_column), has_bias, target, outputs
+            )
+
+
+def multiply_amx(
+    task: Task,
+    x: Stored,
+    x_stride: int,
+    weights: Stored,
+    steps: int,
+    bias: Floats,
+    has_bias: bool,
+    out: Floats,
+    outputs: int,
+) -> None:
+    """As `multiply`, on AMX."""
+    first_column, depth = task.column * TILE_COLUMNS, 2 * steps
+    columns = min(TILE_COLUMNS, outputs - first_column)
+    strip = at(weights, first_column * depth)
+    is_direct = columns == TILE_COLUMNS and not has_bias
+    # The row tiles take equal turns to prefetch the next strip, so that memory is never idle.
+    tiles = -(-(task.end_row - task.first_row) // amx.TILE_ROWS)
+    lines = -(-TILE_COLUMNS // tiles)
+    ahead = at(strip, TILE_COLUMNS * depth if tiles > 1 else AHEAD)
+    for tile in range(tiles):
+        first_row = task.first_row + tile * amx.TILE_ROWS
+        rows = min(amx.TILE_ROWS, task.end_row - first_row)
+        if tile == 0 or rows < amx.TILE_ROWS:
+            amx.configure(rows)
+        target = at(out, first_row * outputs + first_column)
+        amx.multiply(
+            target if is_direct else task.scratch,
+            outputs if is_direct else TILE_COLUMNS,
+            at(x, first_row * x_stride),
+            x_stride,
+            strip,
+            depth,
+            at(ahead, tile * lines * depth),
+            lines,
+        )
+        if not is_direct:
+            _copy_tile(
+                task.scratch, rows, columns, at(bias, first_column), has_bias, target, outputs
+            )
+
+
+@kernel
+def _copy_tile(
+    tile: Pointer, rows: int, columns: int, bias: Pointer, has_bias: bool, out: Pointer, stride: int
+) -> None:
+    for row in range(rows):
+        sums, target = at(tile, row * TILE_COLUMNS), at(out, row * stride)
+        for index in range(columns):
+            target[index] = sums[index] + bias[index] if has_bias else sums[index]
 
 
 def convert_rows(task: Task, x: Floats, width: int, out: Stored, padded_width: int) -> None:

@@ -29,7 +29,8 @@ class PackedMatrix:
 class Packer:
     """Lays matrices end to end in huge pages, since every step reads them all."""
 
-    def __init__(self, dtype: torch.dtype, quantized: bool) -> None:
+    def __init__(self, dtype: torch.dtype, quantized: bool, depth_multiple: int = 1) -> None:
+        self._depth_multiple = depth_multiple
         self._quantized = quantized
         self._dtype = torch.uint8 if quantized else dtype
         self._unused = torch.empty(0, dtype=self._dtype)
@@ -37,7 +38,9 @@ class Packer:
     def pack(self, weight: torch.Tensor, bias: torch.Tensor | None) -> PackedMatrix:
         outputs, inputs = weight.shape
         depths = int8.GROUP if self._quantized else 4 // self._dtype.itemsize
-        if any(padding := (0, -inputs % depths, 0, -outputs % TILE_COLUMNS)):
+        if any(
+            padding := (0, -inputs % max(depths, self._depth_multiple), 0, -outputs % TILE_COLUMNS)
+        ):
             weight = functional.pad(weight, padding)
         if self._quantized:
             strips = self._quantize(weight)
