@@ -13,9 +13,9 @@ from benchmarks.processes import FIXED_SPLIT, peak_bytes, running
 from benchmarks.transfer import HandOff, grpc_bytes_per_s, linked, tcp_bytes_per_s
 from phasesplit import AsyncClient
 from phasesplit.engine.settings import WORKER_OVERHEAD_BYTES
+from phasesplit.kv_transfer.frames import FRAME_BYTES
 from phasesplit.model import source
 from phasesplit.model.config import read_config
-from phasesplit.rpc.kv_frames import FRAME_BYTES
 
 _ON_CPU = ("--device", "cpu", "--dtype", "bfloat16")
 _POOL_TOKENS = 8192

@@ -10,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from phasesplit.core.pace import Pace
+from phasesplit.core.step_cost import Pace
 from phasesplit.model import source
 from phasesplit.model.config import read_config
 from phasesplit.v1 import worker_pb2, worker_pb2_grpc

@@ -19,8 +19,8 @@ from benchmarks import ceilings, llama_cpp
 from benchmarks.engines import Contender, Phasesplit, Transformers
 from benchmarks.processes import peak_bytes
 from benchmarks.tables import spread, table
-from phasesplit.engine.loading import load_engine
 from phasesplit.engine.settings import Dtype, EngineSettings, LoadFormat, Quantization
+from phasesplit.engine.startup.loading import load_engine
 from phasesplit.model import source
 from phasesplit.model.config import ModelConfig, read_config
 

@@ -14,19 +14,19 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.shifting import shifting_workload
+from phasesplit.core.block_hashes import scope_of, tags_of
 from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.events import Load, Report
-from phasesplit.core.prefixes import scope_of, tags_of
 from phasesplit.core.sampling import Sampling
 from phasesplit_app.loadtest.arrivals import Arrivals, Pattern
 from phasesplit_app.loadtest.prompts import Prompts
 from phasesplit_app.loadtest.traces import read_trace
 from phasesplit_app.loadtest.workload import Workload
-from phasesplit_app.planner.simulator import TimedCluster
-from router.dispatcher import Dispatcher
-from router.ledger import Objective, Role, WorkerLoad
-from router.policies import POLICIES, PolicyName
-from router.request import Request
+from phasesplit_app.simulation.cluster import TimedCluster
+from router.scheduling.cluster_state import Objective, Role, WorkerLoad
+from router.scheduling.dispatcher import Dispatcher
+from router.scheduling.policies import POLICIES, PolicyName
+from router.scheduling.request import Request
 from tests.simulator.timed import LLAMA_70B, PACE, pools
 
 _WORKERS, _PRECISION, _LOWEST_RATE = 8, 0.03, 2

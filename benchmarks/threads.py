@@ -20,9 +20,9 @@ from benchmarks.tables import spread, table
 from phasesplit import Client
 from phasesplit.core.topology import usable_cores
 from phasesplit.engine.engine import Engine
-from phasesplit.engine.loading import load_engine
-from phasesplit.engine.neighbours import Threads
+from phasesplit.engine.host_resources import Threads
 from phasesplit.engine.settings import Dtype, EngineSettings
+from phasesplit.engine.startup.loading import load_engine
 from phasesplit.kernels.cpu.jit import HAS_BF16_DOT
 from phasesplit.kernels.cpu.launch import Launches, count_tasks
 from phasesplit.model import source

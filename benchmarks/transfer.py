@@ -14,9 +14,9 @@ import grpc
 from phasesplit.core.events import Command, Ended, EndReason, Event, Job, KvReceived, Token
 from phasesplit.core.machine import keep_freed_memory
 from phasesplit.core.sampling import Sampling
+from phasesplit.kv_transfer.frames import FRAME_BYTES
 from phasesplit.rpc.channels import CHANNEL_OPTIONS
-from phasesplit.rpc.kv_frames import FRAME_BYTES
-from phasesplit.rpc.link_messages import decode_report, encode_commands
+from phasesplit.rpc.worker_messages import decode_report, encode_commands
 from phasesplit.v1.worker_pb2 import Commands
 from phasesplit.v1.worker_pb2_grpc import WorkerStub
 

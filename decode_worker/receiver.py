@@ -7,11 +7,10 @@ import grpc
 
 from phasesplit.core.fingerprint import differences
 from phasesplit.core.sampling import Sampled
-from phasesplit.engine.batch import slots_of
 from phasesplit.engine.engine import Engine
-from phasesplit.engine.sequence import Sequence
-from phasesplit.rpc.credentials import Metadata
-from phasesplit.rpc.kv_frames import (
+from phasesplit.engine.execution.inputs import slots_of
+from phasesplit.engine.scheduling.sequence import Sequence
+from phasesplit.kv_transfer.frames import (
     KV_METHOD,
     KV_SERVICE,
     Coverage,
@@ -19,7 +18,8 @@ from phasesplit.rpc.kv_frames import (
     TransferError,
     decode_frame,
 )
-from phasesplit.rpc.link_messages import decode_sampled
+from phasesplit.rpc.credentials import Metadata
+from phasesplit.rpc.worker_messages import decode_sampled
 from phasesplit.v1 import worker_pb2
 
 STALL_AFTER_S = 5.0

@@ -9,10 +9,10 @@ from decode_worker.receiver import NeverAnswered, Receiver
 from phasesplit.core.events import EndReason, Job
 from phasesplit.core.sampling import Sampled
 from phasesplit.engine.engine import Engine
-from phasesplit.engine.sequence import Sequence
+from phasesplit.engine.scheduling.sequence import Sequence
+from phasesplit.kv_transfer.frames import TransferError
 from phasesplit.rpc.channels import open_worker_channel
 from phasesplit.rpc.credentials import WorkerAccess
-from phasesplit.rpc.kv_frames import TransferError
 
 MAX_STRIPES = 4
 STRIPE_BYTES = 8 << 20

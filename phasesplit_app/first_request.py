@@ -8,7 +8,7 @@ from phasesplit.client.requests import Messages, Prompt, build_request
 from phasesplit.v1.inference_pb2 import GenerateResponse
 
 if TYPE_CHECKING:
-    from router.grpc_front_end import GrpcFrontEnd
+    from router.api.grpc_api import GrpcFrontEnd
 
 _QUESTION = "What is the capital of France?"
 OPENING = "The capital of France is"

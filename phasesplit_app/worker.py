@@ -12,13 +12,13 @@ from decode_worker.service import DecodeService
 from phasesplit.core.errors import first_line
 from phasesplit.core.events import Cancel, Images
 from phasesplit.core.machine import tune_for_many_streams
-from phasesplit.core.pace import StepRules
+from phasesplit.core.step_cost import StepRules
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.watchdog import EngineHung
+from phasesplit.rpc.auth import Guard, Lock
 from phasesplit.rpc.channels import open_server
 from phasesplit.rpc.credentials import WorkerAccess
-from phasesplit.rpc.guard import Guard, Lock
-from phasesplit.rpc.link_messages import decode_command, encode_report
+from phasesplit.rpc.worker_messages import decode_command, encode_report
 from phasesplit.v1 import worker_pb2, worker_pb2_grpc
 from prefill_worker.service import PrefillService
 

@@ -6,12 +6,12 @@ from collections.abc import Awaitable, Callable
 import grpc
 
 from phasesplit.core.events import Job
-from phasesplit.engine.batch import Ints, slots_of
 from phasesplit.engine.engine import Engine
-from phasesplit.engine.sequence import Sequence
-from phasesplit.rpc import kv_frames
-from phasesplit.rpc.kv_frames import Frame, Kind, frame_extents
-from phasesplit.rpc.link_messages import encode_sampled
+from phasesplit.engine.execution.inputs import Ints, slots_of
+from phasesplit.engine.scheduling.sequence import Sequence
+from phasesplit.kv_transfer import frames
+from phasesplit.kv_transfer.frames import Frame, Kind, frame_extents
+from phasesplit.rpc.worker_messages import encode_sampled
 from phasesplit.v1.worker_pb2 import FetchKvRequest, KvHeader
 
 WAITING_EVERY_S = 1.0
@@ -29,9 +29,9 @@ class PrefillService:
     def add_to(self, server: grpc.aio.Server) -> None:
         method: grpc.RpcMethodHandler[FetchKvRequest, bytes]
         method = grpc.unary_stream_rpc_method_handler(self._fetch_kv, FetchKvRequest.FromString)
-        methods = {kv_frames.KV_METHOD: method}
+        methods = {frames.KV_METHOD: method}
         server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(kv_frames.KV_SERVICE, methods)]
+            [grpc.method_handlers_generic_handler(frames.KV_SERVICE, methods)]
         )
 
     async def _fetch_kv(

@@ -10,11 +10,11 @@ from phasesplit.core.machine import allow_many_files
 from phasesplit.model import source
 from phasesplit.rpc.channels import MAX_REQUEST_BYTES, open_server
 from phasesplit.v1 import admin_pb2_grpc, inference_pb2_grpc
-from router.access import grpc_guard, locks_for
-from router.admin import AdminFrontEnd, Resize
-from router.grpc_front_end import GrpcFrontEnd
-from router.http.front_end import HttpFrontEnd
-from router.service import RouterService
+from router.api.admin import AdminFrontEnd, Resize
+from router.api.auth import grpc_guard, locks_for
+from router.api.grpc_api import GrpcFrontEnd
+from router.api.http.server import HttpFrontEnd
+from router.api.service import RouterService
 from router.settings import Ports, RouterSettings
 
 _INFERENCE, _ADMIN = "phasesplit.v1.Inference", "phasesplit.v1.Admin"

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from phasesplit.rpc.channels import DEFAULT_PORT, check_port_free, join_address
 from phasesplit.rpc.credentials import CallerAccess, WorkerAccess
-from router.fair_queue import MAX_QUEUED
-from router.ledger import Objective
-from router.policies import PolicyName
+from router.scheduling.cluster_state import Objective
+from router.scheduling.fair_queue import MAX_QUEUED
+from router.scheduling.policies import PolicyName
 
 
 class Ports(NamedTuple):

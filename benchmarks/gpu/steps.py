@@ -18,12 +18,12 @@ from phasesplit.core.events import Ended, Job, Token
 from phasesplit.core.machine import tune_for_many_streams
 from phasesplit.core.sampling import Sampled, Sampling
 from phasesplit.engine.engine import Engine
-from phasesplit.engine.loading import load_engine
 from phasesplit.engine.settings import Dtype, EngineSettings, LoadFormat
-from phasesplit.rpc.link_messages import encode_report
+from phasesplit.engine.startup.loading import load_engine
+from phasesplit.rpc.worker_messages import encode_report
 from phasesplit.v1.inference_pb2 import Options
 from phasesplit_app.worker import GIL_TURN_S
-from router.grammars import grammar_of
+from router.inputs.grammars import grammar_of
 
 _ROUNDS, _WARM_STEPS, _STEPS, _MAX_TOKENS = 3, 4, 24, 96
 _GREEDY = Sampling(_MAX_TOKENS, temperature=0)

@@ -9,8 +9,8 @@ import grpc
 
 from phasesplit.core.errors import EARLY_REFUSAL, PhasesplitError, Timeout, Unavailable
 from phasesplit.core.sampling import FinishReason, TokenLogprob
-from phasesplit.rpc.link_messages import decode_logprob
 from phasesplit.rpc.status_codes import ERROR_OF
+from phasesplit.rpc.worker_messages import decode_logprob
 from phasesplit.v1 import inference_pb2
 
 Record = TypeVar("Record")

@@ -6,8 +6,8 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from phasesplit.core.images import Tile
-from phasesplit.core.pace import Pace, StepRules
 from phasesplit.core.sampling import FinishReason, Sampled, Sampling
+from phasesplit.core.step_cost import Pace, StepRules
 
 
 @dataclass(frozen=True)

@@ -18,20 +18,20 @@ from llguidance import LLTokenizer
 from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.events import EndReason, Images, Job, Report
 from phasesplit.core.fingerprint import Fingerprint
-from phasesplit.engine.executor import Executor, Launched
-from phasesplit.engine.guides import Guides
+from phasesplit.engine.execution.model_runner import Executor, Launched
+from phasesplit.engine.execution.runtime import OnLayersStored
+from phasesplit.engine.execution.staging import Staging
+from phasesplit.engine.grammar_masks import Guides
+from phasesplit.engine.host_resources import Threads
 from phasesplit.engine.image_encoding import ImageEncoding
-from phasesplit.engine.neighbours import Threads
-from phasesplit.engine.progress import Progress
-from phasesplit.engine.runtime import OnLayersStored
-from phasesplit.engine.scheduler import Scheduler
-from phasesplit.engine.sequence import Sequence, Step
+from phasesplit.engine.scheduling.batching import work_of
+from phasesplit.engine.scheduling.scheduler import Scheduler
+from phasesplit.engine.scheduling.sequence import Sequence, Step
+from phasesplit.engine.scheduling.thread_scaling import ThreadScaling
 from phasesplit.engine.settings import Quantization
-from phasesplit.engine.staging import Staging
-from phasesplit.engine.step_plan import work_of
-from phasesplit.engine.thread_scaling import ThreadScaling
 from phasesplit.engine.watchdog import Watchdog
 from phasesplit.model.vision import VisionEncoder
+from prefill_worker.progress import Progress
 
 Result = TypeVar("Result")
 

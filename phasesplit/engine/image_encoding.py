@@ -12,8 +12,8 @@ import torch
 
 from phasesplit.core.errors import first_line
 from phasesplit.core.images import Tile
-from phasesplit.engine.runtime import Runtime
-from phasesplit.engine.sequence import Sequence
+from phasesplit.engine.execution.runtime import Runtime
+from phasesplit.engine.scheduling.sequence import Sequence
 from phasesplit.model.vision import KEPT_BYTES, VisionEncoder
 
 _log = logging.getLogger(__name__)

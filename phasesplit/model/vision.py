@@ -13,7 +13,7 @@ import torch
 from phasesplit.core.activations import Activation
 from phasesplit.core.errors import PhasesplitError
 from phasesplit.kernels.interface import Kernels
-from phasesplit.model.pictures import open_picture
+from phasesplit.model.image_files import open_picture
 from phasesplit.model.siglip import SiglipLayers
 from phasesplit.model.vision_config import VisionConfig
 from phasesplit.model.weights import Weights, bare_name

@@ -7,8 +7,8 @@ import socket
 import grpc
 
 from phasesplit.core.errors import StartupError
+from phasesplit.rpc.auth import Guard
 from phasesplit.rpc.credentials import WORKER_TLS_NAME, Identity, WorkerAccess
-from phasesplit.rpc.guard import Guard
 
 DEFAULT_PORT = 50051
 DEFAULT_ADDRESS = f"127.0.0.1:{DEFAULT_PORT}"

@@ -22,9 +22,9 @@ from phasesplit_app.cluster import sites
 from phasesplit_app.cluster.embedded import embedded_ray
 from phasesplit_app.cluster.launch import Launch
 from phasesplit_app.cluster.seats import embedded_seats
-from router.ledger import Role
-from router.members import missing_phase
+from router.scheduling.cluster_state import Role
 from router.settings import RouterSettings
+from router.workers.spec import missing_phase
 
 if TYPE_CHECKING:
     from phasesplit_app.cluster.deployment import Deployment

@@ -7,8 +7,8 @@ from typer import Argument, BadParameter, Option
 
 from phasesplit.engine.settings import Dtype, EngineSettings, KernelChoice, LoadFormat, Quantization
 from phasesplit_app.cli.groups import Group
-from router.ledger import Objective
-from router.policies import PolicyName
+from router.scheduling.cluster_state import Objective
+from router.scheduling.policies import PolicyName
 from router.settings import Ports, RouterSettings
 
 _engine = partial(Option, rich_help_panel="Engine")

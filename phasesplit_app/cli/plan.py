@@ -20,7 +20,7 @@ from phasesplit_app.loadtest.objective import NamedObjective, Objective
 from phasesplit_app.loadtest.workload import Workload
 from phasesplit_app.planner.search import MAX_MACHINES, Answer, Outcome, Search
 from phasesplit_app.planner.trial import Layout, Scenario, Trial, over_idle
-from router.policies import PolicyName
+from router.scheduling.policies import PolicyName
 
 if TYPE_CHECKING:
     from phasesplit_app.planner.plan import Plan
@@ -43,7 +43,7 @@ def profile(
     """Time one worker's steps on this machine, for `plan`."""
     check_outputs([output])
     with stage(f"Loading {model}"):
-        from phasesplit.engine.loading import load_engine
+        from phasesplit.engine.startup.loading import load_engine
         from phasesplit_app.planner.profiler import measure
 
         engine = load_engine(model, settings)

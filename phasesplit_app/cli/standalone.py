@@ -15,8 +15,8 @@ from phasesplit.rpc.credentials import API_KEY_VARIABLE, CLUSTER_SECRET_VARIABLE
 from phasesplit_app.cli import access, options
 from phasesplit_app.cli.signals import Stopper
 from phasesplit_app.cli.terminal import announce_ready, say, stage
-from router.ledger import Role
-from router.members import Listing, missing_phase
+from router.scheduling.cluster_state import Role
+from router.workers.spec import Listing, missing_phase
 
 WORKER_PORT = 50061
 
@@ -42,7 +42,7 @@ def worker(
     access.require_key(host, bool(workers.secrets), CLUSTER_SECRET_VARIABLE, allow_no_key)
     check_port_free(host, port)
     with stage(f"Loading {model}"):
-        from phasesplit.engine.loading import load_engine
+        from phasesplit.engine.startup.loading import load_engine
         from phasesplit_app.worker import Worker
 
         engine = load_engine(model, replace(settings, memory_share=memory_share))

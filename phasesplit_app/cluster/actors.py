@@ -21,9 +21,9 @@ from phasesplit_app.cluster.launch import Launch
 from phasesplit_app.cluster.seats import Seat
 from phasesplit_app.first_request import send_first_request
 from phasesplit_app.logs import configure_logging
-from router.ledger import Role
-from router.members import Listing, State, missing_phase
+from router.scheduling.cluster_state import Role
 from router.settings import Ports
+from router.workers.spec import Listing, State, missing_phase
 
 if TYPE_CHECKING:
     from router.server import Router
@@ -73,7 +73,7 @@ class WorkerActor(_Actor):
         """Return the address at which the other nodes reach the worker."""
         if not self._address:
             # Imported here, so that only workers load torch.
-            from phasesplit.engine.loading import load_engine
+            from phasesplit.engine.startup.loading import load_engine
             from phasesplit_app.worker import Worker
 
             launch, (host, _) = self._launch, await self.node()

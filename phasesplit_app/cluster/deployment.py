@@ -16,9 +16,9 @@ from phasesplit_app.cluster.actors import RouterActor, RouterView, spawn
 from phasesplit_app.cluster.keeper import Keeper, explained, unless_frozen
 from phasesplit_app.cluster.launch import Launch
 from phasesplit_app.cluster.sites import Site
-from router.ledger import Role
-from router.members import State
+from router.scheduling.cluster_state import Role
 from router.settings import Ports
+from router.workers.spec import State
 
 _TICK_S = 0.25
 _ROUTER_GONE_AFTER_S = 60.0

@@ -15,8 +15,8 @@ from phasesplit_app.cluster.actors import WorkerActor, spawn
 from phasesplit_app.cluster.launch import Launch
 from phasesplit_app.cluster.seats import Seat
 from phasesplit_app.cluster.sites import Site
-from router.ledger import Role
-from router.members import Listing, State
+from router.scheduling.cluster_state import Role
+from router.workers.spec import Listing, State
 
 Result = TypeVar("Result")
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from phasesplit.core.errors import StartupError, first_line
 from phasesplit_app.cluster.seats import LABEL_AMOUNT, Resources, Seat, cluster_seat
-from router.ledger import Role
+from router.scheduling.cluster_state import Role
 
 POOL_RESOURCES = {Role.PREFILL: "prefill", Role.DECODE: "decode"}
 """What a node advertises to join a pool. Mixed workers go on any node."""

@@ -12,7 +12,7 @@ from phasesplit.core.errors import InvalidRequest
 from phasesplit_app.loadtest.arrivals import Arrivals
 from phasesplit_app.planner.search import RATE_STEP, Answer, Outcome
 from phasesplit_app.planner.trial import Layout, Scenario
-from router.policies import PolicyName
+from router.scheduling.policies import PolicyName
 
 FORMAT_VERSION = 1
 

@@ -14,7 +14,7 @@ from phasesplit.core.errors import StartupError
 from phasesplit.core.events import Job, Token
 from phasesplit.core.sampling import Sampled, Sampling
 from phasesplit.engine.engine import Engine
-from phasesplit.engine.neighbours import Threads
+from phasesplit.engine.host_resources import Threads
 from phasesplit.engine.settings import EngineSettings
 from phasesplit_app.planner.profile_file import Profile
 from phasesplit_app.planner.timings import Sample

@@ -10,7 +10,7 @@ from statistics import fmean
 from phasesplit.core.errors import InvalidRequest
 from phasesplit_app.planner.hardware import Hardware
 from phasesplit_app.planner.trial import Layout, Scenario, Trial
-from router.policies import PolicyName
+from router.scheduling.policies import PolicyName
 
 MAX_MACHINES = 2000
 RATE_STEP = 1.03

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from statistics import fmean, median
 from typing import NamedTuple
 
-from phasesplit.core.pace import Pace, Work
+from phasesplit.core.step_cost import Pace, Work
 
 _USUAL_STREAMS = 32
 _LEAST_S = 1e-9

@@ -8,17 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from phasesplit.engine.scheduler import MAX_SEQUENCES
+from phasesplit.engine.scheduling.scheduler import MAX_SEQUENCES
 from phasesplit_app.loadtest.arrivals import Pattern
 from phasesplit_app.loadtest.objective import SPLITWISE_SLOWDOWNS, Check, IdlePoint, Objective
 from phasesplit_app.loadtest.prompts import USUAL_VOCAB_SIZE, Prompts
 from phasesplit_app.loadtest.records import Record, Run
 from phasesplit_app.loadtest.workload import Workload
 from phasesplit_app.planner.hardware import Hardware
-from phasesplit_app.planner.simulator import Arrival, Machine, Reply, TimedCluster
-from router import ledger
-from router.fair_queue import MAX_QUEUED
-from router.policies import PolicyName
+from phasesplit_app.simulation.cluster import Arrival, Machine, Reply, TimedCluster
+from router.scheduling import cluster_state
+from router.scheduling.fair_queue import MAX_QUEUED
+from router.scheduling.policies import PolicyName
 
 _IDLE_POINTS = 64
 _MOST_QUEUE_GROWTH = 0.05
@@ -81,7 +81,7 @@ class Scenario:
     """For prefill, and for decode."""
 
     @property
-    def aims(self) -> ledger.Objective:
+    def aims(self) -> cluster_state.Objective:
         """The adaptive policy's flags. Slowdowns are turned into seconds at the median prompt."""
         ttft_s, gap_s = self.objective.ttft_s, self.objective.token_gap_s
         if idle := self.objective.idle:
@@ -89,11 +89,11 @@ class Scenario:
             usual = min(idle, key=lambda point: abs(point.prompt_tokens - tokens))
             ttft_s = ttft_s or float(f"{usual.ttft_s * SPLITWISE_SLOWDOWNS['ttft_s'][1]:.3g}")
             gap_s = gap_s or float(f"{usual.tpot_s * SPLITWISE_SLOWDOWNS['tpot_s'][1]:.3g}")
-        return ledger.Objective(ttft_s or 0, gap_s or 0)
+        return cluster_state.Objective(ttft_s or 0, gap_s or 0)
 
-    def pools(self, layout: Layout) -> list[tuple[ledger.Role, int, Hardware]]:
+    def pools(self, layout: Layout) -> list[tuple[cluster_state.Role, int, Hardware]]:
         kinds = (*self.hardware, self.hardware[layout.mixed_kind])
-        return [pool for pool in zip(ledger.Role, layout[:3], kinds, strict=True) if pool[1]]
+        return [pool for pool in zip(cluster_state.Role, layout[:3], kinds, strict=True) if pool[1]]
 
     def price_per_hour(self, layout: Layout) -> float:
         return sum(count * kind.price_per_hour for _, count, kind in self.pools(layout))

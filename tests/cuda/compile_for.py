@@ -18,9 +18,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from phasesplit.core.sampling import Sampling
-from phasesplit.engine import self_check
-from phasesplit.engine.cuda_sampler import CudaSampler
-from phasesplit.engine.sampler import Row
+from phasesplit.engine.execution.cuda_sampler import CudaSampler
+from phasesplit.engine.execution.sampler import Row
+from phasesplit.engine.startup import kernel_check
 from phasesplit.kernels.cuda.backend import CudaKernels, Gpu
 from phasesplit.model.config import read_config
 
@@ -64,11 +64,11 @@ def main(capability, shared_bytes, dtype, *head_sizes):
     for head_size in map(int, head_sizes):
         config = gemma if head_size == gemma.head_size else replace(llama, head_size=head_size)
         window = config.windows[0]
-        for spans in self_check.GPU_SPANS:
-            list(self_check.kernel_results(kernels, config, spans, window))
+        for spans in kernel_check.GPU_SPANS:
+            list(kernel_check.kernel_results(kernels, config, spans, window))
         at_start_up = len(compiled)
         for spans in (((0, 1),), ((0, 2),), ((5, 1), (0, 256)), ((0, 1),) * 16 + ((200, 56),)):
-            list(self_check.kernel_results(kernels, config, spans, window))
+            list(kernel_check.kernel_results(kernels, config, spans, window))
         late += len(compiled) - at_start_up
     logits = torch.empty(1, llama.vocab_size, dtype=kernels.dtype)
     for sampling in (Sampling(1), Sampling(1, repetition_penalty=2)):

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from phasesplit.core.errors import StartupError
-from phasesplit.engine.backends import Backend
-from phasesplit.engine.cuda_sampler import CudaSampler
-from phasesplit.engine.self_check import check_kernels
+from phasesplit.engine.execution.backends import Backend
+from phasesplit.engine.execution.cuda_sampler import CudaSampler
+from phasesplit.engine.startup.kernel_check import check_kernels
 from phasesplit.kernels.cuda.backend import CudaKernels, Gpu
 from phasesplit.kernels.interface import Batch, KvShape
 from phasesplit.kernels.reference import ReferenceKernels
@@ -111,7 +111,7 @@ def test_other_families_have_transformers_logits(tmp_path, name):
 @pytest.mark.skipif(HAS_GPU, reason="test_on_gpu.py does this for real")
 def test_a_tiny_model_generates_transformers_tokens_through_the_kernels(tiny, monkeypatch):
     # The tests above have done the start-up check, which is slow in the interpreter.
-    monkeypatch.setattr("phasesplit.engine.loading.check_kernels", lambda *_: None)
+    monkeypatch.setattr("phasesplit.engine.startup.loading.check_kernels", lambda *_: None)
 
     def backend():
         return Backend(kernels_for(torch.float32), GpuLikeRuntime(), CudaSampler())

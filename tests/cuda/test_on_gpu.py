@@ -9,9 +9,9 @@ from phasesplit import Client
 from phasesplit.core.errors import StartupError
 from phasesplit.core.events import Job, Token
 from phasesplit.core.sampling import Sampling
-from phasesplit.engine.loading import load_engine
-from phasesplit.engine.scheduler import Scheduler
+from phasesplit.engine.scheduling.scheduler import Scheduler
 from phasesplit.engine.settings import Dtype, EngineSettings, KernelChoice, LoadFormat
+from phasesplit.engine.startup.loading import load_engine
 from tests.support.checkpoints import random_prompt, write_checkpoint
 from tests.support.processes import Server
 

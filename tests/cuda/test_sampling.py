@@ -1,4 +1,4 @@
-"""The GPU sampler against the torch one, which tests/test_sampler.py holds to transformers."""
+"""The GPU sampler against the torch one, which test_sampler.py compares with transformers."""
 
 import math
 import random
@@ -10,9 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from phasesplit.core.errors import StartupError
 from phasesplit.core.sampling import Sampling
-from phasesplit.engine.cuda_sampler import CudaSampler
-from phasesplit.engine.sampler import Row, probabilities, sample
-from phasesplit.engine.sampler_check import check_sampler
+from phasesplit.engine.execution.cuda_sampler import CudaSampler
+from phasesplit.engine.execution.sampler import Row, probabilities, sample
+from phasesplit.engine.startup.sampler_check import check_sampler
 from phasesplit.kernels.cuda import sampling
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")

@@ -12,10 +12,10 @@ import torch
 
 from decode_worker import service as decode_service
 from phasesplit.core.sampling import Sampling
-from phasesplit.engine import guides
-from phasesplit.engine.runtime import CudaRuntime, Runtime
-from phasesplit.engine.sampler import Row, sample
-from phasesplit.engine.staging import Staging
+from phasesplit.engine import grammar_masks
+from phasesplit.engine.execution.runtime import CudaRuntime, Runtime
+from phasesplit.engine.execution.sampler import Row, sample
+from phasesplit.engine.execution.staging import Staging
 from phasesplit.kernels.cpu.backend import CpuKernels
 from phasesplit.kernels.interface import KvShape
 from tests.support.checkpoints import random_prompt
@@ -126,7 +126,9 @@ def steps_by_stream(cluster, **guided):
 
 
 def test_a_stream_with_a_grammar_gets_a_token_in_every_step(tiny, split, monkeypatch):
-    monkeypatch.setattr(guides, "_PATIENCE_S", 30)  # So that a slow machine makes no mask late.
+    monkeypatch.setattr(
+        grammar_masks, "_PATIENCE_S", 30
+    )  # So that a slow machine makes no mask late.
     with Cluster(tiny, 0, 0, 1, backend=gpu_like) as cluster:
         reply, _, steps = steps_by_stream(cluster, seed=1)
     assert steps == list(range(steps[0], steps[0] + 31))
@@ -134,7 +136,7 @@ def test_a_stream_with_a_grammar_gets_a_token_in_every_step(tiny, split, monkeyp
 
 
 def test_a_late_mask_costs_only_its_own_stream_and_changes_no_token(tiny, split, monkeypatch):
-    options, update = {"seed": 1, "frequency_penalty": 1}, guides.Guides._update
+    options, update = {"seed": 1, "frequency_penalty": 1}, grammar_masks.Guides._update
     expected = split.client.generate([5, 9], regex="[0-9]{30}", **options)
 
     async def update_after_two_more_steps(self, sequence):
@@ -144,7 +146,7 @@ def test_a_late_mask_costs_only_its_own_stream_and_changes_no_token(tiny, split,
             await asyncio.sleep(0.001)
         await update(self, sequence)
 
-    monkeypatch.setattr(guides.Guides, "_update", update_after_two_more_steps)
+    monkeypatch.setattr(grammar_masks.Guides, "_update", update_after_two_more_steps)
     with Cluster(tiny, 0, 0, 1, backend=gpu_like) as cluster:
         scheduler = cluster.workers["mixed-0"].engine.scheduler
         reply, plain_steps, steps = steps_by_stream(cluster, **options)

@@ -3,9 +3,9 @@
 import operator
 import random
 
-from phasesplit.core.pace import Pace
-from phasesplit_app.planner.simulator import Machine
-from router.ledger import Role
+from phasesplit.core.step_cost import Pace
+from phasesplit_app.simulation.cluster import Machine
+from router.scheduling.cluster_state import Role
 
 # Llama-2-70B on 8 H100s, rounded from the timings in Splitwise's simulator.
 PACE = Pace(0.0295, 8.5e-5, 2e-9, 2.6e-4, 1e-7)

@@ -7,9 +7,9 @@ from collections import deque
 
 from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.events import Cancel, EndReason
-from phasesplit.core.pace import Pace, StepRules
 from phasesplit.core.sampling import Sampled
-from phasesplit.engine.scheduler import Scheduler
+from phasesplit.core.step_cost import Pace, StepRules
+from phasesplit.engine.scheduling.scheduler import Scheduler
 
 POISON = 999
 STOP = 0

@@ -4,14 +4,14 @@ import random
 from collections import Counter
 
 from phasesplit import Unavailable
+from phasesplit.core.block_hashes import scope_of, tag_of, tags_of
 from phasesplit.core.blocks import BLOCK_TOKENS
-from phasesplit.core.prefixes import scope_of, tag_of, tags_of
 from phasesplit.core.sampling import Sampling
-from phasesplit_app.planner.clock import Clock
-from router.dispatcher import MAX_CRASHES, SUSPECT_AFTER_CRASHES, Dispatcher
-from router.ledger import Objective, Role, WorkerLoad
-from router.policies import POLICIES
-from router.request import Request
+from phasesplit_app.simulation.clock import Clock
+from router.scheduling.cluster_state import Objective, Role, WorkerLoad
+from router.scheduling.dispatcher import MAX_CRASHES, SUSPECT_AFTER_CRASHES, Dispatcher
+from router.scheduling.policies import POLICIES
+from router.scheduling.request import Request
 from tests.simulator.network import Link
 from tests.simulator.worker import POISON, STOP, Worker, tenant_of, undisturbed
 

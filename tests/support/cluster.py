@@ -11,14 +11,14 @@ from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 from phasesplit import Client
-from phasesplit.engine.loading import load_engine
 from phasesplit.engine.settings import Dtype, EngineSettings
+from phasesplit.engine.startup.loading import load_engine
 from phasesplit.rpc.credentials import CallerAccess, WorkerAccess
 from phasesplit_app.worker import Worker
-from router.ledger import Objective, Role
-from router.members import Listing
-from router.policies import PolicyName
+from router.scheduling.cluster_state import Objective, Role
+from router.scheduling.policies import PolicyName
 from router.settings import Ports, RouterSettings
+from router.workers.spec import Listing
 
 SETTINGS = EngineSettings("cpu", dtype=Dtype.FLOAT32, kv_cache_tokens=4096, threads=1)
 

@@ -1,13 +1,13 @@
 """A dispatcher with no network and a fake clock, whose workers' reports are written by hand."""
 
+from phasesplit.core.block_hashes import scope_of, tags_of
 from phasesplit.core.events import Load, Report, Token
-from phasesplit.core.pace import Pace, StepRules
-from phasesplit.core.prefixes import scope_of, tags_of
 from phasesplit.core.sampling import Sampled, Sampling
-from router.dispatcher import Dispatcher
-from router.ledger import Objective, Role, WorkerLoad
-from router.policies import POLICIES
-from router.request import Request
+from phasesplit.core.step_cost import Pace, StepRules
+from router.scheduling.cluster_state import Objective, Role, WorkerLoad
+from router.scheduling.dispatcher import Dispatcher
+from router.scheduling.policies import POLICIES
+from router.scheduling.request import Request
 
 # 10 ms a step, and 1 ms for each prompt token or stream in it.
 PACE = Pace(0.01, 0.001, 0, 0.001, 0, jitter=1)

@@ -28,7 +28,7 @@ def fail(fault):
 
 
 if __name__ == "__main__":
-    from phasesplit.engine.executor import Executor
+    from phasesplit.engine.execution.model_runner import Executor
     from phasesplit_app.cli.main import main
 
     orders, launch = Path(sys.argv.pop(1)), Executor.launch

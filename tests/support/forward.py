@@ -5,8 +5,8 @@ import torch
 from phasesplit.core.blocks import blocks_for
 from phasesplit.core.events import Job
 from phasesplit.core.sampling import Sampling
-from phasesplit.engine.batch import lay_out, slots_of
-from phasesplit.engine.sequence import Sequence, Slice
+from phasesplit.engine.execution.inputs import lay_out, slots_of
+from phasesplit.engine.scheduling.sequence import Sequence, Slice
 from phasesplit.kernels.interface import KvShape
 from phasesplit.model import source
 from phasesplit.model.config import read_config

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from phasesplit.engine.backends import Backend
-from phasesplit.engine.runtime import Runtime
+from phasesplit.engine.execution.backends import Backend
+from phasesplit.engine.execution.runtime import Runtime
 from phasesplit.kernels.cpu.backend import CpuKernels
 
 

@@ -4,10 +4,10 @@ import asyncio
 
 import grpc
 
+from phasesplit.kv_transfer.frames import KV_METHOD, KV_SERVICE, Kind, decode_frame
+from phasesplit.rpc.auth import Guard
 from phasesplit.rpc.channels import open_server, open_worker_channel
 from phasesplit.rpc.credentials import WorkerAccess
-from phasesplit.rpc.guard import Guard
-from phasesplit.rpc.kv_frames import KV_METHOD, KV_SERVICE, Kind, decode_frame
 from phasesplit.v1.worker_pb2 import FetchKvRequest
 from tests.support.cluster import eventually, run
 

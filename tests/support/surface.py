@@ -17,8 +17,8 @@ import phasesplit
 from phasesplit.rpc import credentials
 from phasesplit.v1 import admin_pb2, inference_pb2
 from phasesplit_app.cli.main import app
-from router.http import bodies
-from router.placement import Reason
+from router.api.http import schemas
+from router.scheduling.placement import Reason
 
 _PROTOCOL_METHODS = {"__init__", "__enter__", "__aenter__", "__iter__", "__aiter__", "__next__"}
 _MAKE_TARGETS = {"install", "serve", "test", "lint", "check-cuda", "bench", "bench-cuda"}
@@ -99,8 +99,8 @@ def served(cluster, log_records):
     for route in cluster.router._http._runner.app.router.routes():
         if route.resource.canonical != "/live":
             yield f"http {route.method} {route.resource.canonical}"
-    for model in vars(bodies).values():
-        if isinstance(model, type) and model.__module__ == bodies.__name__:
+    for model in vars(schemas).values():
+        if isinstance(model, type) and model.__module__ == schemas.__name__:
             yield from (f"http body field {field}" for field in getattr(model, "model_fields", ()))
     yield from (f"route reason {reason}" for reason in Reason)
     cluster.client.generate([5, 6, 7], max_tokens=3, ignore_eos=True)

@@ -1,0 +1,211 @@
+"""Chooses tokens where the logits are, without waiting for the device.
+
+A row's choice depends on its own logits, options, seed and position, and on nothing else.
+This plain torch sampler serves CPUs, and is the reference for `cuda_sampler.py`.
+"""
+
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from phasesplit.core.sampling import Sampled, Sampling, TokenLogprob
+from phasesplit.engine.execution.runtime import upload
+
+# Below this, dividing by the temperature overflows, and the choice is the greedy one anyway.
+GREEDY_BELOW = 1e-5
+# Sampling makes several copies of its rows. A few at a time stay small and in the CPU's cache.
+_CPU_GROUP_ROWS = 8
+# A full batch's logits take 50 MB or more. This many rows still share one read of the weights.
+_CPU_LOGIT_ROWS = 40
+
+
+class Row(NamedTuple):
+    sampling: Sampling
+    position: int
+    """Counted from the end of the prompt."""
+    prompt_tokens: int
+    token_ids: Sequence[int]
+    """The sequence's tokens. The last may be missing, because it is still on the device."""
+    token_mask: bytes = b""
+    sequence_id: int = 0
+
+    def earlier_ids(self) -> Sequence[int]:
+        """The tokens before the last."""
+        return self.token_ids[: self.prompt_tokens + self.position - 1]
+
+    def uniform(self) -> float:
+        """The random number in [0, 1) that belongs to this seed and position."""
+        key = struct.pack("<qQ", self.sampling.seed, self.position)
+        return (xxhash.xxh3_64_intdigest(key) >> 11) / 2**53
+
+
+@dataclass(frozen=True)
+class Choices:
+    token_ids: Tensor
+    logprobs: Tensor
+    """For each row that asked: the chosen token's, then those of the likeliest."""
+    likeliest_ids: Tensor
+
+    def start_download(self) -> "Choices":
+        """The copies are valid once the device has reached this point."""
+        return Choices(*(tensor.to("cpu", non_blocking=True) for tensor in vars(self).values()))
+
+    def read(self, rows: Sequence[Row]) -> list[Sampled]:
+        asked = zip(self.logprobs.tolist(), self.likeliest_ids.tolist(), strict=True)
+        sampled = []
+        for row, token_id in zip(rows, self.token_ids.tolist(), strict=True):
+            logprob = None
+            if row.sampling.logprobs is not None:
+                (own, *others), ids = next(asked)
+                top = dict(zip(ids[: row.sampling.logprobs], others, strict=False))
+                logprob = TokenLogprob(token_id, own, top)
+            sampled.append(Sampled(token_id, logprob))
+        return sampled
+
+
+Sampler = Callable[[Callable[[slice], Tensor], Sequence[Row], Tensor], Choices]
+"""The type of `sample`."""
+
+
+class Logprobs:
+    """The log-probabilities of the rows that ask for them, taken before logits are adjusted."""
+
+    def __init__(self, logits: Tensor, rows: Sequence[Row], likeliest: int) -> None:
+        self._likeliest = min(likeliest, logits.shape[1])
+        self._asked: Tensor | None = None
+        if asking := [i for i, row in enumerate(rows) if row.sampling.logprobs is not None]:
+            self._asked = _beside(logits, asking, np.int64)
+            self._values = logits.index_select(0, self._asked).log_softmax(1, torch.float32)
+
+    def with_tokens(self, token_ids: Tensor) -> Choices:
+        if self._asked is None:
+            no_logprobs = token_ids.new_empty(0, 1 + self._likeliest, dtype=torch.float32)
+            return Choices(token_ids, no_logprobs, token_ids.new_empty(0, self._likeliest))
+        top = self._values.topk(self._likeliest)
+        chosen = self._values.gather(1, token_ids.index_select(0, self._asked)[:, None])
+        return Choices(token_ids, torch.cat([chosen, top.values], 1), top.indices)
+
+
+def sample(logits_of: Callable[[slice], Tensor], rows: Sequence[Row], last_ids: Tensor) -> Choices:
+    """Choose a token for each row. This overwrites the logits that it is given."""
+    likeliest = max((row.sampling.logprobs or 0 for row in rows), default=0)
+    if not last_ids.is_cpu or len(rows) <= _CPU_GROUP_ROWS:
+        return _sample(logits_of(slice(None)), rows, last_ids, likeliest)
+    parts = []
+    for held in _spans(len(rows), _CPU_LOGIT_ROWS):
+        logits = logits_of(held)
+        for group in _spans(len(logits), _CPU_GROUP_ROWS):
+            parts += [_sample(logits[group], rows[held][group], last_ids[held][group], likeliest)]
+        del logits
+    return Choices(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
+
+
+def _spans(rows: int, rows_each: int) -> list[slice]:
+    return [slice(row, row + rows_each) for row in range(0, rows, rows_each)]
+
+
+def _sample(logits: Tensor, rows: Sequence[Row], last_ids: Tensor, likeliest: int) -> Choices:
+    logits = logits.float()
+    logprobs = Logprobs(logits, rows, likeliest)
+    _penalize(logits, rows, last_ids)
+    logits = add_biases(logits, rows)
+    _mask(logits, rows)
+    token_ids = _best(logits)
+    drawing = [index for index, row in enumerate(rows) if row.sampling.temperature >= GREEDY_BELOW]
+    if drawing:
+        drawn = _beside(logits, drawing, np.int64)
+        weights = probabilities(logits.index_select(0, drawn), [rows[i].sampling for i in drawing])
+        token_ids.index_copy_(0, drawn, _draw(weights, [rows[index] for index in drawing]))
+    return logprobs.with_tokens(token_ids)
+
+
+def probabilities(logits: Tensor, options: Sequence[Sampling]) -> Tensor:
+    """Apply temperature, then zero what top-k, top-p and min-p exclude. Not renormalised."""
+
+    def column(values: Sequence[float], dtype: Any = np.float32) -> Tensor:
+        return _beside(logits, values, dtype)[:, None]
+
+    weights = logits.div_(column([each.temperature for each in options])).softmax(1)
+    vocabulary = weights.shape[1]
+    if any(each.top_k or each.top_p < 1 for each in options):
+        ranked = _descending(weights)
+        mass = ranked.cumsum(1, dtype=torch.float64)
+        last = column([min(each.top_k or vocabulary, vocabulary) - 1 for each in options], np.int64)
+        # A top-p of 1 must keep everything, even the tail that rounding hides from the sum.
+        wanted = column([each.top_p if each.top_p < 1 else 2 for each in options])
+        last = last.minimum(torch.searchsorted(mass, wanted * mass.gather(1, last)))
+        weights.masked_fill_(weights < ranked.gather(1, last), 0)
+    if any(each.min_p for each in options):
+        floor = weights.amax(1, keepdim=True) * column([each.min_p for each in options])
+        weights.masked_fill_(weights < floor, 0)
+    return weights
+
+
+def _draw(weights: Tensor, rows: Sequence[Row]) -> Tensor:
+    uniform = [row.uniform() for row in rows]
+    mass = weights.cumsum(1, dtype=torch.float64)
+    target = mass[:, -1:] * _beside(weights, uniform, np.float64)[:, None]
+    # The clamp matters only if a broken model gives NaN: the id must still be a token.
+    return torch.searchsorted(mass, target, right=True)[:, 0].clamp_(max=weights.shape[1] - 1)
+
+
+def _penalize(logits: Tensor, rows: Sequence[Row], last_ids: Tensor) -> None:
+    """Repetition counts the prompt too. Presence and frequency count generated tokens only."""
+    for index, row in enumerate(rows):
+        options = row.sampling
+        if not options.has_penalty:
+            continue
+        earlier_ids = _beside(logits, row.earlier_ids(), np.int64)
+        ids = torch.cat([earlier_ids, last_ids[index : index + 1]])
+        generated = ids[row.prompt_tokens :]
+        counts = torch.zeros_like(logits[index])
+        counts.index_add_(0, generated, torch.ones_like(generated, dtype=counts.dtype))
+        counts, seen = counts.index_select(0, ids), logits[index].index_select(0, ids)
+        penalty = options.repetition_penalty
+        seen = torch.where(seen > 0, seen / penalty, seen * penalty)
+        seen -= counts * options.frequency_penalty + counts.sign() * options.presence_penalty
+        logits[index].scatter_(0, ids, seen)
+
+
+def add_biases(logits: Tensor, rows: Sequence[Row]) -> Tensor:
+    """Apply `logit_bias`, and bar the stop tokens until `min_tokens`. May work in place."""
+    offsets: dict[int, float] = {}
+    for index, row in enumerate(rows):
+        first = index * logits.shape[1]
+        for token, bias in row.sampling.logit_bias.items():
+            offsets[first + token] = bias
+        if row.position < row.sampling.min_tokens:
+            offsets.update((first + token, -np.inf) for token in row.sampling.stop_token_ids)
+    if offsets:
+        logits, places = logits.float(), _beside(logits, list(offsets), np.int64)
+        logits.view(-1).index_add_(0, places, _beside(logits, list(offsets.values()), np.float32))
+    return logits
+
+
+def _mask(logits: Tensor, rows: Sequence[Row]) -> None:
+    for index, row in enumerate(rows):
+        if row.token_mask:
+            packed = np.frombuffer(row.token_mask, np.uint8)
+            allowed = np.unpackbits(packed, count=logits.shape[1], bitorder="little")
+            logits[index].masked_fill_(upload(allowed == 0, logits.device), -np.inf)
+
+
+# On a CPU, NumPy's vectorized sort and argmax are many times quicker than torch's.
+def _descending(weights: Tensor) -> Tensor:
+    if weights.is_cpu:
+        return torch.from_numpy(np.sort(weights.numpy())).flip(1)
+    return weights.sort(descending=True).values
+
+
+def _best(logits: Tensor) -> Tensor:
+    return torch.from_numpy(logits.numpy().argmax(1)) if logits.is_cpu else logits.argmax(1)
+
+
+def _beside(other: Tensor, values: Sequence[float], dtype: Any) -> Tensor:
+    return upload(np.array(values, dtype), other.device)

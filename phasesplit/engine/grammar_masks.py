@@ -1,0 +1,91 @@
+"""Works out which tokens each grammar allows next, away from the steps.
+
+A sequence sits out until its mask is ready, so a slow grammar delays no stream without one.
+"""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+from weakref import WeakValueDictionary
+
+from llguidance import LLMatcher, LLTokenizer
+
+from phasesplit.engine.scheduling.sequence import Sequence
+from phasesplit.model.vocabulary import compile_grammar
+
+# Nearly every mask is ready in this time, and its stream then misses no step.
+_PATIENCE_S = 0.003
+# The lexer's budget is renewed with each mask, so a recovered reply is replayed in slices.
+_REPLAY_TOKENS = 16
+
+
+class Guides:
+    def __init__(
+        self,
+        vocabulary: LLTokenizer | None,
+        reject: Callable[[Sequence, str], None],
+        wake: Callable[[], None],
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._reject = reject
+        self._wake = wake
+        self._matchers: dict[Sequence, LLMatcher | None] = {}
+        self._tasks: dict[Sequence, asyncio.Task[None]] = {}
+        self._compiling = ThreadPoolExecutor(2, "grammar-compile")
+        self._masking = ThreadPoolExecutor(4, "grammar-mask")
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        """The requests of one slow grammar take one thread, and leave the other free."""
+
+    def add(self, sequence: Sequence) -> None:
+        self._matchers[sequence] = None
+
+    async def catch_up(self, forward_done: Future[None] | None = None) -> None:
+        """Start the masks that are due, and wait for them briefly, or while the device is busy."""
+        started = []
+        for sequence in list(self._matchers):
+            if sequence.ended:
+                del self._matchers[sequence]
+                if task := self._tasks.pop(sequence, None):
+                    task.cancel()
+            elif sequence not in self._tasks and sequence.needs_mask:
+                started.append(asyncio.create_task(self._update(sequence)))
+                self._tasks[sequence] = started[-1]
+        if not started:
+            return
+        _, unfinished = await asyncio.wait(started, timeout=_PATIENCE_S)
+        if unfinished and forward_done:
+            all_finished = asyncio.ensure_future(asyncio.wait(unfinished))
+            either: list[asyncio.Future[Any]] = [all_finished, asyncio.wrap_future(forward_done)]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            all_finished.cancel()
+
+    async def _update(self, sequence: Sequence) -> None:
+        job, vocabulary, matcher = sequence.job, self._vocabulary, self._matchers[sequence]
+        grammar, length = job.sampling.grammar, len(sequence.token_ids)
+        new_ids = sequence.token_ids[max(sequence.masked_length, len(job.prompt_ids)) :]
+
+        def advance() -> tuple[LLMatcher, bytes]:
+            assert vocabulary
+            # Copies of one matcher would share a lexer, and so its limits and its errors.
+            own = matcher or compile_grammar(vocabulary, grammar)
+            for start in range(0, len(new_ids) or 1, _REPLAY_TOKENS):
+                own.consume_tokens(new_ids[start : start + _REPLAY_TOKENS])
+                mask = own.compute_bitmask()
+            return own, mask
+
+        error = "this worker's copy of the model has no usable tokenizer.json"
+        if vocabulary:
+            if matcher:
+                own, mask = await asyncio.wrap_future(self._masking.submit(advance))
+            else:
+                async with self._turns.setdefault(grammar, asyncio.Lock()):
+                    own, mask = await asyncio.wrap_future(self._compiling.submit(advance))
+            self._matchers[sequence], error = own, own.get_error()
+        if error:
+            cause = " ".join(error[:300].split())
+            self._reject(sequence, f"The reply's format cannot be followed: {cause}")
+        else:
+            sequence.token_mask, sequence.masked_length = mask, length
+        del self._tasks[sequence]
+        self._wake()

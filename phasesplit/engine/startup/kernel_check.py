@@ -1,0 +1,120 @@
+"""Compares a back end's kernels with the reference, on the real device and the model's shapes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
+from phasesplit.core.errors import StartupError
+from phasesplit.core.events import Job
+from phasesplit.core.images import Tile
+from phasesplit.core.sampling import Sampling
+from phasesplit.engine.execution.inputs import lay_out, slots_of
+from phasesplit.engine.execution.runtime import upload
+from phasesplit.engine.scheduling.sequence import Sequence, Slice
+from phasesplit.kernels.interface import Kernels, KvShape
+from phasesplit.kernels.reference import ReferenceKernels
+from phasesplit.model.config import ModelConfig
+from phasesplit.model.decoder import rope_table
+
+# The (cached, new) tokens of each sequence: two that decode, a prompt, and a later chunk of one.
+# The longer contexts have two of the CPU's attention segments.
+SPANS = ((16, 1), (278, 1), (0, 17), (134, 131))
+GPU_SPANS = (SPANS, ((2500, 1), (3, 1), (2100, 9)))
+"""A GPU is also checked on long contexts, which are split and fill its pipelines."""
+_TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+
+
+def check_kernels(
+    kernels: Kernels[Any, Any, Any],
+    config: ModelConfig,
+    spans: tuple[tuple[int, int], ...] = SPANS,
+    window: int = 0,
+) -> None:
+    reference = ReferenceKernels(torch.device("cpu"), torch.float32)
+    results = (kernel_results(each, config, spans, window) for each in (kernels, reference))
+    for (name, actual), (_, expected) in zip(*results, strict=True):
+        # By row, so that a single wrong token cannot hide among the right ones.
+        errors = (actual.cpu().float() - expected).norm(dim=1) / expected.norm(dim=1)
+        if not (error := errors.max().item()) <= _TOLERANCES[kernels.dtype]:
+            raise StartupError(
+                f"The {name} kernel is wrong on {kernels.device}: its relative error against the "
+                f"reference is {error:.2g}, and the limit is {_TOLERANCES[kernels.dtype]:g}. "
+                "Please report this. --kernels reference serves meanwhile."
+            )
+
+
+def kernel_results(
+    kernels: Kernels[Any, Any, Any],
+    config: ModelConfig,
+    spans: tuple[tuple[int, int], ...],
+    window: int,
+) -> Iterator[tuple[str, torch.Tensor]]:
+    generator, device, expose = torch.Generator().manual_seed(0), kernels.device, kernels.expose
+
+    def random(*shape: int) -> torch.Tensor:
+        # Every dtype holds these values exactly.
+        return torch.randint(-64, 65, shape, generator=generator, dtype=torch.int8) / 32
+
+    def activations(width: int) -> Any:
+        inputs = random(len(batch.token_ids), width)
+        return kernels.adopt(inputs.to(kernels.activation_dtype))
+
+    blocks = sum(blocks_for(cached + new) for cached, new in spans)
+    free = torch.randperm(blocks, generator=generator).tolist()
+    step = []
+    for cached, new in spans:
+        own = [free.pop() for _ in range(blocks_for(cached + new))]
+        image = Tile(b"", 0, range(cached + new // 2, cached + new - 1), two_way=True)
+        tiles = [image] if config.vision and config.vision.two_way and new > 2 else []
+        sequence = Sequence(Job(0, [0] * (cached + new), [], Sampling(1), tiles=tiles), own)
+        step.append(Slice(sequence, cached, cached + new, samples=True, follows_step=False))
+    arrays = lay_out(step)
+    batch = arrays.map(lambda array: kernels.adopt(upload(array, device)))
+
+    hidden, size, kv_width = (
+        config.hidden_size,
+        config.head_size,
+        2 * config.kv_heads * config.head_size,
+    )
+    weight, inputs = random(80, hidden), random(len(batch.token_ids), hidden)
+    weight[:, ::16] = inputs[:, ::16] = 127 / 32  # With this as the largest, 8 bits are exact too.
+    weight /= 2 ** ((torch.arange(80)[:, None] + torch.arange(hidden) // 64) % 3)  # Unlike scales.
+    inputs = kernels.adopt(inputs.to(kernels.activation_dtype))
+    yield "matrix product", expose(kernels.linear(inputs, kernels.pack(weight, None)))
+    gain = kernels.adopt(random(hidden))
+    normed, total = kernels.add_norm(
+        activations(hidden), activations(hidden), gain, config.norm_eps
+    )
+    yield "norm", expose(normed)
+    yield "residual", expose(total)
+    gate_up = activations(2 * config.intermediate_size)
+    yield "activation", expose(kernels.gate(gate_up, config.activation))
+    qkv_width = config.heads * size + kv_width
+    if config.vision:
+        rows, bias = (activations(hidden), activations(hidden)), kernels.adopt(random(hidden))
+        yield "layer norm", expose(kernels.add_layer_norm(*rows, gain, bias, config.norm_eps)[0])
+        yield "ungated activation", expose(kernels.activate(activations(hidden), config.activation))
+    if config.head_norms:
+        gains = kernels.adopt(random(config.heads + config.kv_heads, size))
+        normed = kernels.norm_slices(activations(qkv_width), gains, config.norm_eps)
+        yield "head norm", expose(normed)
+    if config.output_norms:
+        gains = kernels.adopt(random(1, hidden))
+        normed = kernels.norm_slices(activations(hidden), gains, config.norm_eps)
+        yield "output norm", expose(normed)
+
+    cache = kernels.new_cache(KvShape(1, config.kv_heads, size, kernels.dtype), blocks)
+    stored = torch.full((blocks * BLOCK_TOKENS, kv_width), torch.nan)
+    for piece in step:
+        stored[slots_of(piece.sequence.blocks)[: piece.start]] = random(piece.start, kv_width)
+    stored = stored.to(device, kernels.dtype)
+    every_slot = torch.arange(len(stored), dtype=torch.int32, device=device)
+    cache.scatter(range(1), every_slot, stored.view(-1).view(torch.uint8))
+    rope = kernels.adopt(rope_table(config.rope, size, max(piece.end for piece in step)))
+    queries = kernels.rotate_and_store(activations(qkv_width), rope, batch, cache, 0)
+    written = stored[: len(arrays.slots)]
+    cache.gather(range(1), upload(arrays.slots, device), written.view(-1).view(torch.uint8))
+    yield "RoPE and cache write", written
+    yield "attention", expose(kernels.attend(queries, batch, cache, 0, window))

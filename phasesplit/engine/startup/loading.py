@@ -1,0 +1,156 @@
+"""Builds an engine from a model and an operator's settings."""
+
+import subprocess
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+from phasesplit.core.blocks import blocks_for
+from phasesplit.core.errors import StartupError, first_line
+from phasesplit.core.machine import format_bytes, keep_freed_memory
+from phasesplit.core.topology import free_memory_bytes
+from phasesplit.engine.engine import Engine
+from phasesplit.engine.execution.backends import Backend, choose_backend
+from phasesplit.engine.execution.model_runner import Executor
+from phasesplit.engine.execution.sampler import sample
+from phasesplit.engine.host_resources import Neighbours, Threads
+from phasesplit.engine.scheduling.scheduler import MAX_SEQUENCES, Scheduler
+from phasesplit.engine.settings import EngineSettings, KernelChoice, LoadFormat
+from phasesplit.engine.startup.kernel_check import GPU_SPANS, SPANS, check_kernels
+from phasesplit.engine.startup.kv_sizing import host_pool_bytes, pool_blocks
+from phasesplit.engine.startup.sampler_check import check_sampler
+from phasesplit.engine.startup.warm_up import measure_pace, run_largest_step
+from phasesplit.kernels.interface import KvShape
+from phasesplit.kv_transfer.frames import LAYOUT
+from phasesplit.model import source
+from phasesplit.model.config import ModelConfig, read_config
+from phasesplit.model.decoder import Decoder
+from phasesplit.model.vision import VisionEncoder
+from phasesplit.model.vocabulary import load_vocabulary
+from phasesplit.model.weights import DummyWeights, FileWeights, Weights
+
+Result = TypeVar("Result")
+
+_CPU_PROBE_TOKENS = 48
+
+
+def load_engine(model: str, settings: EngineSettings, backend: Backend | None = None) -> Engine:
+    """`backend` stands in for the one that the settings would choose."""
+    folder = source.locate(model)
+    config = read_config(folder)
+    dtype = getattr(torch, settings.dtype_for(config))
+    backend = backend or choose_backend(settings, dtype, config.head_size)
+    try:
+        return _build(model, folder, config, settings, backend)
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            f"Too little memory on {backend.runtime.device} for "
+            f"{format_bytes(settings.weights_bytes(config))} of weights, a step and a KV pool. "
+            "Use a smaller model, fewer workers on it, or a lower --step-tokens."
+        ) from None
+
+
+def _build(
+    model: str, folder: Path, config: ModelConfig, settings: EngineSettings, backend: Backend
+) -> Engine:
+    kernels, runtime, _ = backend
+    max_model_len = settings.context_tokens(config)
+    if config.overflows_float16 and kernels.activation_dtype == torch.float16:
+        raise StartupError("This model's activations overflow float16. Pass --dtype bfloat16.")
+    on_cpu = runtime.device.type == "cpu"
+    if on_cpu:
+        settings.check_host_memory(config)
+    neighbours = Neighbours(settings.threads) if on_cpu else None
+    threads = neighbours or Threads(settings.threads or 1)
+    thread = ThreadPoolExecutor(1, "engine")
+
+    def on_engine_thread(work: Callable[..., Result], *arguments: object) -> Result:
+        """Warm up on the thread that will run the steps, since cuBLAS sets up each thread."""
+        thread.submit(kernels.use_threads, threads.guaranteed())
+        return thread.submit(work, *arguments).result()
+
+    weights: Weights
+    if settings.load_format == LoadFormat.DUMMY:
+        weights = DummyWeights(runtime.device)
+    else:
+        weights = FileWeights(source.fetch_weights(model, folder))
+    if settings.kernels != KernelChoice.REFERENCE:
+        _compile_and_check(backend, config)
+    kernels.use_threads(threads.available())
+    decoder = Decoder(config, weights, kernels, max_model_len)
+    vision = None
+    if config.vision:
+        is_tuned_cpu = on_cpu and settings.kernels != KernelChoice.REFERENCE
+        vision = VisionEncoder(
+            folder,
+            config.vision,
+            weights,
+            runtime.device,
+            kernels.activation_dtype,
+            cpu_kernels_dtype=kernels.dtype if is_tuned_cpu else None,
+        )
+    shape = KvShape(config.layers, config.kv_heads, config.head_size, kernels.dtype)
+    step_tokens = settings.step_tokens or runtime.default_step_tokens
+    # A CPU's step takes seconds, and little memory beside the margin that its pool leaves.
+    largest_tokens = 1 if on_cpu else step_tokens
+    on_engine_thread(run_largest_step, decoder, backend, shape, largest_tokens, MAX_SEQUENCES)
+    free_bytes = runtime.free_bytes(settings.memory_share)
+    if vision:
+        free_bytes = max(0, free_bytes - vision.needed_bytes)
+    default_bytes = min(
+        host_pool_bytes(free_memory_bytes(), neighbours.pools()) if neighbours else free_bytes,
+        free_bytes,
+        MAX_SEQUENCES * blocks_for(max_model_len) * shape.block_bytes,
+    )
+    blocks = pool_blocks(
+        settings.kv_cache_tokens, default_bytes, free_bytes, shape.block_bytes, runtime.device
+    )
+    if neighbours:
+        neighbours.claim_pool(blocks * shape.block_bytes)
+    executor = Executor(decoder, backend, shape, blocks)
+    if runtime.uses_graphs:
+        executor.capture_graphs(step_tokens)
+    vocabulary = load_vocabulary(folder)
+    keep_freed_memory()
+    fingerprint = {
+        **config.fingerprint(),
+        "weights": weights.digest(),
+        "dtype": str(settings.dtype_for(config)),
+        "quantization": str(settings.quantization),
+        "max_model_len": str(max_model_len),
+        "kv_layout": LAYOUT,
+    }
+    scheduler = Scheduler(blocks, step_tokens, MAX_SEQUENCES)
+    probe_tokens = min(_CPU_PROBE_TOKENS if on_cpu else step_tokens, max_model_len - 2)
+    scheduler.pace = on_engine_thread(measure_pace, executor, config, blocks, probe_tokens)
+    return Engine(scheduler, executor, fingerprint, threads, vocabulary, vision, thread)
+
+
+def _compile_and_check(backend: Backend, config: ModelConfig) -> None:
+    kernels, runtime, sampler = backend
+    try:
+        kernels.use_threads(2)  # So that the CPU's thread team is compiled and checked too.
+        for spans in (SPANS,) if kernels.device.type == "cpu" else GPU_SPANS:
+            for window in set(config.windows):
+                check_kernels(kernels, config, spans, window)
+        if sampler is not sample:
+            check_sampler(sampler, runtime.device, kernels.dtype, config.vocab_size)
+    except (StartupError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # Compilers and drivers raise many kinds.
+        raise StartupError(
+            f"The kernels cannot run on {runtime.device}: {_root_cause(error)} "
+            "--kernels reference runs without them, more slowly."
+        ) from error
+
+
+def _root_cause(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    if isinstance(error, subprocess.CalledProcessError):
+        return "the C compiler failed. Triton needs one, and Python's headers."
+    # Triton's own errors begin with a source listing, and keep the cause apart.
+    return first_line(RuntimeError(getattr(error, "error_message", None) or error))

@@ -1,0 +1,203 @@
+"""A cluster with no model, whose steps take as long as a machine's would.
+
+Every decision is the product's own: the dispatcher, its policy and each worker's scheduler.
+"""
+
+import math
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from phasesplit.core.block_hashes import scope_of, tags_of
+from phasesplit.core.blocks import blocks_for
+from phasesplit.core.events import Cancel, Command, EndReason, Job
+from phasesplit.core.sampling import Sampled, Sampling
+from phasesplit.core.step_cost import Pace, StepRules, Work
+from phasesplit.engine.scheduling.batching import work_of
+from phasesplit.engine.scheduling.scheduler import MAX_SEQUENCES, Scheduler
+from phasesplit.engine.scheduling.sequence import Sequence
+from phasesplit_app.simulation.clock import Clock
+from router.scheduling.cluster_state import Objective, Role, WorkerLoad
+from router.scheduling.dispatcher import Dispatcher
+from router.scheduling.policies import POLICIES, PolicyName
+from router.scheduling.request import Request
+
+MESSAGE_S, STEP_NOISE = 0.0003, 0.05
+_TICK_S = 0.25
+_TOKEN = Sampled(0)
+
+Arrival = tuple[float, list[int], int, bytes]
+"""The time, the prompt, the tokens to generate, and the tenant."""
+
+
+class Machine(NamedTuple):
+    step_s: Callable[[Work], float]
+    pace: Pace
+    """What it believes at first. It learns from its steps, as a real one does."""
+    kv_tokens: int
+    step_tokens: int
+    link_token_s: float
+
+
+@dataclass(eq=False)
+class Reply:
+    arrived_s: float
+    request: Request = field(init=False)
+    token_times_s: list[float] = field(default_factory=list)
+
+    @property
+    def ttft_s(self) -> float:
+        return self.token_times_s[0] - self.arrived_s
+
+
+class TimedCluster:
+    def __init__(
+        self,
+        machines: Mapping[str, Machine],
+        policy: PolicyName,
+        objective: Objective,
+        seed: int = 0,
+        prefix_cache: bool = True,
+    ) -> None:
+        """`machines` is by worker, and a worker's name begins with its role."""
+        self.clock, self.chance = Clock(), random.Random(seed)
+        self.dispatcher = Dispatcher(
+            POLICIES[policy], self._send, lambda: self.clock.now_s, 0, objective=objective
+        )
+        self.workers = {name: _Worker(self, name, machine) for name, machine in machines.items()}
+        self.replies: list[Reply] = []
+        self.role_history: list[int] = []
+        """The size of the prefill pool at each tick."""
+        self.steps = self.most_streams = 0
+        self.link_wait_s = 0.0
+        """How long, in all, first tokens were ahead of their KV."""
+        self._is_ticking = False
+        self._scope = scope_of(b"", "") if prefix_cache else b""
+        for name, worker in self.workers.items():
+            sizes = (worker.scheduler.pool.total_blocks, MAX_SEQUENCES, worker.scheduler.pace)
+            role = Role(name.partition("-")[0])
+            self.dispatcher.worker_joined(WorkerLoad(name, role, name, *sizes))
+
+    def run(self, arrivals: Iterable[Arrival]) -> list[Reply]:
+        """The arrivals are in order of time, and are read one at a time."""
+
+        def arrive() -> Iterator[float]:
+            for time_s, prompt_ids, max_tokens, tenant in arrivals:
+                yield max(0, time_s - self.clock.now_s)
+                self.replies.append(self._submit(prompt_ids, max_tokens, tenant))
+                if not self._is_ticking:
+                    self.clock.run_process(self._tick())
+
+        self.clock.run_process(arrive())
+        self.clock.run_until(math.inf)
+        return self.replies
+
+    def _tick(self) -> Iterator[float]:
+        """Only while there is work, so that a low rate takes no longer to simulate."""
+        dispatcher, self._is_ticking = self.dispatcher, True
+        while dispatcher.queue or dispatcher.active:
+            yield _TICK_S
+            dispatcher.tick()
+            self.role_history.append(len(dispatcher.ledger.prefill_pool))
+            assert not (self.clock.is_empty and dispatcher.active), "a request makes no progress"
+        self._is_ticking = False
+
+    def _submit(self, prompt_ids: list[int], max_tokens: int, tenant: bytes) -> Reply:
+        reply = Reply(self.clock.now_s)
+        sharing = (tenant, self._scope, tags_of(self._scope, prompt_ids))
+        reply.request = Request(
+            prompt_ids,
+            Sampling(max_tokens),
+            lambda: reply.token_times_s.append(self.clock.now_s),
+            *sharing,
+        )
+        self.dispatcher.submit(reply.request)
+        return reply
+
+    def _send(self, name: str, command: Command) -> None:
+        self.clock.after(MESSAGE_S, self.workers[name].obey, command)
+
+
+@dataclass
+class _Fetch:
+    receiver: "_Worker"
+    sequence: Sequence
+    sent_tokens: int
+    done_s: float = 0.0
+
+
+class _Worker:
+    def __init__(self, cluster: TimedCluster, name: str, machine: Machine) -> None:
+        blocks = blocks_for(machine.kv_tokens)
+        self.scheduler = Scheduler(blocks, machine.step_tokens, MAX_SEQUENCES)
+        self.scheduler.pace = machine.pace
+        self._cluster, self._clock = cluster, cluster.clock
+        self._name, self._machine = name, machine
+        self._is_stepping = False
+        self._fetches: dict[int, _Fetch] = {}
+        """Of its own KV, by attempt."""
+        self._sending_until_s = self._receiving_until_s = 0.0
+
+    def obey(self, command: Command) -> None:
+        scheduler = self.scheduler
+        if isinstance(command, StepRules):
+            scheduler.rules = command
+        elif isinstance(command, Cancel):
+            self._fetches.pop(command.attempt_id, None)
+            if sequence := scheduler.sequences.get(command.attempt_id):
+                scheduler.end(sequence, EndReason.CANCELLED)
+        elif isinstance(command, Job) and (new := scheduler.admit(command)) and new.awaiting_kv:
+            sender = self._cluster.workers[command.kv_source]
+            sender._fetches[command.attempt_id] = _Fetch(self, new, new.cached_tokens)
+            sender._send_kv(self._clock.now_s, [command.attempt_id])
+        self._wake()
+
+    def _send_kv(self, from_s: float, attempt_ids: Iterable[int]) -> None:
+        """KV follows its step layer by layer, and takes its turn on the links at both ends."""
+        for attempt_id in attempt_ids:
+            fetch, source = self._fetches.get(attempt_id), self.scheduler.sequences.get(attempt_id)
+            if not (fetch and source):
+                continue
+            if (tokens := source.stored_tokens - fetch.sent_tokens) > 0:
+                receiver, fetch.sent_tokens = fetch.receiver, source.stored_tokens
+                sending_s = tokens * self._machine.link_token_s
+                receiving_s = tokens * receiver._machine.link_token_s
+                self._sending_until_s = max(self._sending_until_s, from_s) + sending_s
+                receiver._receiving_until_s = max(receiver._receiving_until_s, from_s) + receiving_s
+                fetch.done_s = max(self._sending_until_s, receiver._receiving_until_s)
+            if source.first_sampled:
+                done_s = max(fetch.done_s, soonest_s := self._clock.now_s + 3 * MESSAGE_S)
+                self._cluster.link_wait_s += done_s - soonest_s
+                self._clock.at(done_s, fetch.receiver._receive, self._fetches.pop(attempt_id))
+
+    def _receive(self, fetch: _Fetch) -> None:
+        if not fetch.sequence.ended:
+            self.scheduler.receive_kv(fetch.sequence, _TOKEN, 0)
+            self._wake()
+
+    def _wake(self) -> None:
+        if not self._is_stepping:
+            self._is_stepping = True
+            self._clock.run_process(self._run_steps())
+        self._report()
+
+    def _run_steps(self) -> Iterator[float]:
+        cluster = self._cluster
+        while step := self.scheduler.plan():
+            self._report()
+            began_s, work = self._clock.now_s, work_of(step)
+            cluster.steps += 1
+            cluster.most_streams = max(cluster.most_streams, work.streams)
+            took_s = self._machine.step_s(work) * math.exp(cluster.chance.gauss(0, STEP_NOISE))
+            yield took_s
+            self.scheduler.commit(step, [_TOKEN for piece in step if piece.samples], took_s)
+            if self._fetches:
+                self._send_kv(began_s, [piece.sequence.job.attempt_id for piece in step])
+        self._is_stepping = False
+        self._report()
+
+    def _report(self) -> None:
+        if self.scheduler.has_news:
+            reported = self._cluster.dispatcher.worker_reported
+            self._clock.after(MESSAGE_S, reported, self._name, self.scheduler.report())

@@ -1,0 +1,75 @@
+"""One caller's request from arrival to outcome, whichever front end it came through."""
+
+import asyncio
+import secrets
+import time
+from contextlib import ExitStack
+from datetime import UTC, datetime
+from typing import Any, Self
+
+from phasesplit.core import errors
+from router.outputs.generation import Generation
+from router.outputs.metrics import Monitor
+
+_OUTCOMES = {
+    errors.InvalidRequest: "invalid",
+    errors.Overloaded: "overloaded",
+    errors.Timeout: "overloaded",
+    errors.Unauthenticated: "unauthenticated",
+    errors.Unavailable: "unavailable",
+    asyncio.CancelledError: "cancelled",
+    ConnectionError: "cancelled",
+}
+
+
+class Call:
+    """Leaving it stops whatever work remains, and logs and counts the outcome."""
+
+    def __init__(self, api: str, monitor: Monitor, tenant: bytes, timeout_s: float | None) -> None:
+        self.id = secrets.token_hex(12)
+        self.began_s = time.monotonic()
+        self.deadline_s = None if timeout_s is None else self.began_s + timeout_s
+        self.tenant = tenant
+        self.generations: list[Generation] = []
+        self.prompt_tokens = 0
+        """Each prompt counts once, however many choices it has."""
+        self._firsts: list[Generation] = []
+        self._api = api
+        self._monitor = monitor
+        self._running = ExitStack()
+
+    @property
+    def output_tokens(self) -> int:
+        return sum(generation.read_tokens for generation in self.generations)
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(generation.request.cached_tokens for generation in self._firsts)
+
+    def start(self, generation: Generation, is_first_choice: bool) -> None:
+        if is_first_choice:
+            self.prompt_tokens += len(generation.request.prompt_ids)
+            self._firsts.append(generation)
+        self.generations.append(self._running.enter_context(generation))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._running.close()
+        named = (name for cause, name in _OUTCOMES.items() if isinstance(error, cause))
+        entry: dict[str, Any] = {
+            "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
+            "id": self.id,
+            "api": self._api,
+            "outcome": next(named, "internal") if error else "ok",
+            "seconds": round(time.monotonic() - self.began_s, 4),
+        }
+        if self.generations:
+            # The slowest choice is the one that the caller waited for.
+            slowest = max(self.generations, key=lambda each: sum(each.request.seconds_in.values()))
+            entry["choices"] = len(self.generations)
+            entry |= {"prompt_tokens": self.prompt_tokens, "output_tokens": self.output_tokens}
+            entry["cached_tokens"] = self.cached_tokens
+            entry |= slowest.describe()
+        self._monitor.record(entry)

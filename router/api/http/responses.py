@@ -1,0 +1,201 @@
+"""One choice of a reply in OpenAI's form, as parts that are streamed or joined."""
+
+import asyncio
+import secrets
+import string
+from collections.abc import AsyncIterator, Iterable
+from typing import Any, Protocol
+
+import numpy as np
+
+from phasesplit.core.sampling import TokenLogprob
+from router.api.http import schemas
+from router.inputs.validation import Validator
+from router.outputs.generation import Generation
+from router.outputs.tool_calls import ToolCallParser
+
+Part = dict[str, Any]
+
+_ECHO_GROUP_TOKENS = 128
+
+
+class Choice(Protocol):
+    def parts(self) -> AsyncIterator[Part]: ...
+
+    def join(self, whole: Part | None, part: Part) -> Part:
+        """Add a part to what has come before."""
+
+
+class Spelling:
+    """Names single tokens, which need not be whole characters."""
+
+    def __init__(self, validator: Validator) -> None:
+        self._vocabulary = validator.vocabulary
+        self._encoder = validator.encoder
+
+    def bytes_of(self, token_id: int) -> bytes:
+        if self._vocabulary:
+            return self._vocabulary.decode_bytes([token_id])
+        return (self.decode([token_id]) or f"token_id:{token_id}").encode()
+
+    def characters_in(self, token_id: int) -> int:
+        # Bytes that continue a character begin none.
+        return sum(byte >> 6 != 2 for byte in self.bytes_of(token_id))
+
+    def text_of(self, token_id: int) -> str:
+        try:
+            return (spelled := self.bytes_of(token_id)).decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelled)
+
+    def decode(self, token_ids: list[int]) -> str:
+        if self._encoder is None:
+            return ""
+        # The batch form releases the GIL.
+        return str(self._encoder.tokenizer.decode_batch([token_ids], skip_special_tokens=False)[0])
+
+
+class ChatChoice:
+    def __init__(self, body: schemas.Chat, generation: Generation, spelling: Spelling) -> None:
+        self._body = body
+        self._generation = generation
+        self._spelling = spelling
+        self._parser = None
+        if body.tools and body.tool_choice != "none":
+            names = {tool.function.name for tool in body.tools}
+            self._parser = ToolCallParser(names, None if body.parallel_tool_calls else 1)
+
+    async def parts(self) -> AsyncIterator[Part]:
+        generation, parser = self._generation, self._parser
+        # The role waits for the first token, or some tools would take it for one.
+        opening: Part = {"role": "assistant", "content": ""}
+        async for text, tokens in generation.pieces():
+            reason: str | None = generation.finish_reason
+            delta = self._parse(parser, text, bool(reason)) if parser else {"content": text}
+            if reason == "stop" and parser and parser.has_whole_calls:
+                reason = "tool_calls"
+            logprobs = None
+            if self._body.logprobs:
+                entries = [self._entry(token.logprob) for token in tokens if token.logprob]
+                logprobs = {"content": entries, "refusal": None}
+            yield {"delta": opening | delta, "logprobs": logprobs, "finish_reason": reason}
+            opening = {}
+
+    def join(self, whole: Part | None, part: Part) -> Part:
+        if whole is None:
+            message = {"role": "assistant", "content": "", "refusal": None}
+            whole = {"message": message, "logprobs": part["logprobs"]}
+        elif part["logprobs"]:
+            whole["logprobs"]["content"] += part["logprobs"]["content"]
+        message = whole["message"]
+        message["content"] += part["delta"].get("content", "")
+        for call in part["delta"].get("tool_calls", ()):
+            calls = message.setdefault("tool_calls", [])
+            if call.pop("index") == len(calls):
+                calls.append(call)
+            else:
+                calls[-1]["function"]["arguments"] += call["function"]["arguments"]
+        whole["finish_reason"] = part["finish_reason"]
+        if part["finish_reason"] and "tool_calls" in message:
+            message["content"] = message["content"] or None
+        return whole
+
+    def _parse(self, parser: ToolCallParser, text: str, is_last: bool) -> Part:
+        delta: Part = {}
+        for found in parser.add(text, is_last):
+            if found.index is None:
+                delta["content"] = delta.get("content", "") + found.text
+                continue
+            call: Part = {"index": found.index, "function": {"arguments": found.text}}
+            if found.name:
+                call |= {"id": _call_id(), "type": "function"}
+                call["function"]["name"] = found.name
+            delta.setdefault("tool_calls", []).append(call)
+        return delta
+
+    def _entry(self, entry: TokenLogprob) -> Part:
+        def described(token_id: int, logprob: float) -> Part:
+            text, spelled = self._spelling.text_of(token_id), self._spelling.bytes_of(token_id)
+            return {"token": text, "logprob": logprob, "bytes": list(spelled)}
+
+        top = [described(*pair) for pair in entry.top.items()]
+        return described(entry.token_id, entry.logprob) | {"top_logprobs": top}
+
+
+class CompletionChoice:
+    def __init__(
+        self, body: schemas.Completion, generation: Generation, spelling: Spelling, prompt: object
+    ) -> None:
+        self._body = body
+        self._generation = generation
+        self._spelling = spelling
+        self._prompt = prompt
+        self._offset = len(prompt) if isinstance(prompt, str) and not body.echo else 0
+
+    async def parts(self) -> AsyncIterator[Part]:
+        generation, must_echo = self._generation, self._body.echo
+        async for text, tokens in generation.pieces():
+            if must_echo:
+                must_echo = False
+                async for part in self._echo(tokens[0].prompt_scores):
+                    yield part
+            if self._body.token_limit == 0:
+                generation.read_tokens = 0
+                yield self._part("", (), "length")
+            else:
+                entries = ((token.token_id, token.logprob) for token in tokens)
+                yield self._part(text, entries, generation.finish_reason)
+
+    def join(self, whole: Part | None, part: Part) -> Part:
+        if whole is None:
+            return part
+        whole["text"] += part["text"]
+        whole["finish_reason"] = part["finish_reason"]
+        for name, values in (part["logprobs"] or {}).items():
+            whole["logprobs"][name] += values
+        return whole
+
+    async def _echo(self, scores: bytes) -> AsyncIterator[Part]:
+        first_id, *later_ids = prompt_ids = self._generation.request.prompt_ids
+        text = self._prompt
+        if not isinstance(text, str):
+            text = await asyncio.to_thread(self._spelling.decode, prompt_ids)
+        if self._body.logprobs is not None:
+            # Tokens may begin with what the text lacks, such as BOS or SentencePiece's space.
+            spelled = await asyncio.to_thread(sum, map(self._spelling.characters_in, prompt_ids))
+            self._offset = len(text) - spelled
+        yield self._part(text, [(first_id, None)], None)
+        if not scores:
+            return
+        rows = np.frombuffer(scores, np.float32).reshape(len(later_ids), -1)
+        likeliest = rows.shape[1] // 2
+        for start in range(0, len(later_ids), _ECHO_GROUP_TOKENS):
+            group, entries = slice(start, start + _ECHO_GROUP_TOKENS), []
+            for token_id, (own, *rest) in zip(later_ids[group], rows[group].tolist(), strict=True):
+                top = dict(zip(map(int, rest[likeliest:]), rest, strict=False))
+                entries.append((token_id, TokenLogprob(token_id, own, top)))
+            yield self._part("", entries, None)
+            await asyncio.sleep(0)  # A long prompt must not pause the other streams.
+
+    def _part(
+        self, text: str, entries: Iterable[tuple[int, TokenLogprob | None]], reason: str | None
+    ) -> Part:
+        logprobs: dict[str, list[Any]] | None = None
+        if self._body.logprobs is not None:
+            logprobs = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+            for token_id, entry in entries:
+                spelled, top = self._spelling.text_of(token_id), None
+                if entry:  # OpenAI lists the token itself beside the likeliest.
+                    ranked = {**entry.top, token_id: entry.logprob}.items()
+                    top = {self._spelling.text_of(id_): value for id_, value in reversed(ranked)}
+                    top = dict(reversed(top.items()))
+                values = (spelled, entry and entry.logprob, top, max(0, self._offset))
+                for column, value in zip(logprobs.values(), values, strict=True):
+                    column.append(value)
+                self._offset += self._spelling.characters_in(token_id)
+        return {"text": text, "logprobs": logprobs, "finish_reason": reason}
+
+
+def _call_id() -> str:
+    """Mistral's chat template takes back only ids of nine letters and digits."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))

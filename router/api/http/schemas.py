@@ -1,0 +1,220 @@
+"""The request bodies of OpenAI's API, with vLLM's usual extras.
+
+These check only shapes. Ranges and limits belong to the validator that gRPC uses too.
+"""
+
+import reprlib
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, ValidationError
+from pydantic_core import from_json
+
+from phasesplit.core.errors import InvalidRequest
+from router.api.http.errors import TooLarge
+from router.inputs.prompts import MAX_MESSAGES
+
+MAX_BODY_VALUES = 2_000_000
+MAX_CHOICES = 256
+MAX_TOOLS = 512
+
+Item = TypeVar("Item")
+Parsed = TypeVar("Parsed", bound="Named")
+Many = Annotated[list[Item], Field(fail_fast=True)]
+Json = dict[str, Any]
+
+# Accepted with any value, as they change no reply.
+_IGNORED = frozenset(
+    "user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention "  # noqa: SIM905
+    "prediction request_id cache_prompt".split()
+)
+# Accepted only with the value that this server behaves by.
+_FIXED = {
+    "best_of": 1,
+    "suffix": "",
+    "echo": False,
+    "modalities": ["text"],
+    "use_beam_search": False,
+    "length_penalty": 1,
+    "skip_special_tokens": True,
+    "spaces_between_special_tokens": True,
+    "include_stop_str_in_output": False,
+    "add_generation_prompt": True,
+    "continue_final_message": False,
+    "priority": 0,
+}
+
+
+class _Closed(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class ImageUrl(BaseModel):
+    """`detail` is only a hint, and is ignored."""
+
+    url: str
+
+
+class ImagePart(BaseModel):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+
+class CalledFunction(BaseModel):
+    name: str
+    arguments: str | Json = "{}"
+
+
+class ToolCall(BaseModel):
+    id: str | None = None
+    function: CalledFunction
+
+
+class Message(BaseModel):
+    """Clients send back whole replies, so fields that no template reads are let through."""
+
+    role: str
+    content: Many[Annotated[TextPart | ImagePart, Field(discriminator="type")]] | str | None = None
+    name: str | None = None
+    tool_calls: Many[ToolCall] | None = None
+    tool_call_id: str | None = None
+    function_call: Json | None = None
+
+
+class Function(BaseModel):
+    name: str = Field(pattern=r"^[\w.:/-]{1,128}$")
+    description: str | None = None
+    parameters: Json | None = None
+
+
+class Tool(BaseModel):
+    type: Literal["function"]
+    function: Function
+
+
+class SchemaFormat(BaseModel):
+    body: Json = Field(alias="schema")
+
+
+class ResponseFormat(_Closed):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: SchemaFormat | None = None
+
+
+class StructuredOutputs(_Closed):
+    json_schema: Json | str | None = Field(default=None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Many[str] | None = None
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class Named(_Closed):
+    model: str | None = None
+
+
+class Sampled(Named):
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    stop: Many[str] | str | None = None
+    stop_token_ids: Many[int] | None = None
+    ignore_eos: bool | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: Annotated[dict[int, float], Field(fail_fast=True)] | None = None
+    cache_salt: str | None = None
+
+
+class Generate(Sampled):
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    max_completion_tokens: int | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: Json | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Many[str] | None = None
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+
+class Completion(Generate):
+    prompt: Many[StrictInt] | Many[str] | Many[Many[StrictInt]] | str
+    echo: bool = False
+    logprobs: Annotated[
+        int | None, BeforeValidator(lambda value: None if value is False else value)
+    ] = None
+    add_special_tokens: bool = True
+
+
+class Chat(Generate):
+    messages: Many[Message] = Field(max_length=MAX_MESSAGES)
+    logprobs: bool = False
+    top_logprobs: int | None = None
+    tools: Many[Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: Json = {}
+
+
+class Tokenize(Named):
+    prompt: str | None = None
+    messages: Many[Message] | None = Field(None, max_length=MAX_MESSAGES)
+    tools: Many[Tool] = Field([], max_length=MAX_TOOLS)
+    chat_template_kwargs: Json = {}
+    add_special_tokens: bool = True
+
+
+class Detokenize(Named):
+    tokens: Many[StrictInt]
+
+
+def parse_body(shape: type[Parsed], data: bytes) -> Parsed:
+    # Parsing holds the GIL, for a time that goes by the number of values.
+    if (marks := sum(map(data.count, (b",", b"[", b"{")))) > MAX_BODY_VALUES:
+        raise TooLarge(f"The body has {marks} commas and brackets. The limit is {MAX_BODY_VALUES}.")
+    try:
+        fields = from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+    except ValueError as error:
+        cause = str(error).replace("recursion limit exceeded", "it nests past the limit of 200")
+        raise InvalidRequest(f"The body is not valid JSON: {cause}.") from None
+    if not isinstance(fields, dict):
+        raise InvalidRequest("The body must be a JSON object.")
+    known, given = shape.model_fields, {}
+    for name, value in fields.items():
+        if name in known and value is not None:
+            given[name] = value
+        elif value is not None and name not in _IGNORED and value != _FIXED.get(name):
+            advice = f"It can only be {_FIXED[name]!r}" if name in _FIXED else "Leave it out"
+            raise InvalidRequest(f"{name[:100]}={reprlib.repr(value)} is not supported. {advice}.")
+    try:
+        return shape.model_validate(given)
+    except ValidationError as error:
+        raise InvalidRequest(_first_problem(error)) from None
+
+
+def _first_problem(error: ValidationError) -> str:
+    # Of a union's branches, the one that got furthest says the most.
+    problem = max(error.errors(include_url=False), key=lambda each: len(each["loc"]))
+    steps = (str(step)[:100] for step in problem["loc"])
+    where = ".".join(step for step in steps if "[" not in step and step not in ("str", "Tool"))
+    if problem["type"] == "missing":
+        return f"{where} is missing."
+    return f"{where} is {reprlib.repr(problem['input'])}. {problem['msg']}."

@@ -1,0 +1,184 @@
+"""The HTTP server: its routes, keys and errors, and the pages for operators."""
+
+import asyncio
+import base64
+import hashlib
+import logging
+import re
+import ssl
+import tempfile
+import time
+from importlib import resources
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from google.protobuf.json_format import MessageToDict
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from phasesplit.core.blocks import blocks_for
+from phasesplit.core.errors import PhasesplitError, Unauthenticated, Unavailable
+from phasesplit.core.events import Load
+from phasesplit.rpc.channels import MAX_REQUEST_BYTES, listen
+from phasesplit.rpc.credentials import Identity
+from router.api.auth import Locks
+from router.api.http.errors import NotFound, WrongMethod, status_and_body
+from router.api.http.openai_api import CALL_ID, TENANT, OpenAiApi, json_response
+from router.api.service import RouterService
+from router.settings import RouterSettings
+
+_OPEN_PATHS = ("/", "/health", "/ready")
+_READ_PATHS = ("/metrics", "/live")
+_BACKLOG = 2048
+
+_log = logging.getLogger(__name__)
+
+
+class HttpFrontEnd:
+    def __init__(self, service: RouterService, settings: RouterSettings, locks: Locks) -> None:
+        self._service = service
+        self._locks = locks
+        self._tls = _tls_context(settings.callers.identity)
+        self._socket = listen(settings.host, settings.ports.http, "--http-port")
+        self.port: int = self._socket.getsockname()[1]
+        self._under_way: set[asyncio.Task[object] | None] = set()
+        self._stopping = False
+        api = OpenAiApi(service)
+        app = web.Application(middlewares=[self._guard], client_max_size=MAX_REQUEST_BYTES)
+        app.add_routes(
+            [
+                web.post("/v1/chat/completions", api.chat),
+                web.post("/v1/completions", api.complete),
+                web.get("/v1/models", api.models),
+                web.get("/v1/models/{name:.+}", api.models),
+                web.post("/tokenize", api.tokenize),
+                web.post("/detokenize", api.detokenize),
+                web.get("/health", self._health),
+                web.get("/ready", self._ready),
+                web.get("/metrics", self._metrics),
+                web.get("/live", self._live),
+                web.get("/", _page),
+            ]
+        )
+        app.on_response_prepare.append(_add_headers)
+        # aiohttp would log a traceback for each malformed request, with the caller's bytes in it.
+        quiet = logging.Logger("http", logging.CRITICAL)
+        self._runner = web.AppRunner(
+            app, handler_cancellation=True, access_log=None, logger=quiet, shutdown_timeout=0.1
+        )
+
+    async def start(self) -> None:
+        await self._runner.setup()
+        await web.SockSite(
+            self._runner, self._socket, ssl_context=self._tls, backlog=_BACKLOG
+        ).start()
+
+    async def finish_requests(self, timeout_s: float) -> None:
+        """Refuse new requests, and give those under way this long to end."""
+        self._stopping, deadline_s = True, time.monotonic() + timeout_s
+        while self._under_way and time.monotonic() < deadline_s:
+            await asyncio.sleep(0.02)
+
+    async def stop(self) -> None:
+        await self._runner.cleanup()
+        self._socket.close()
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            self._check_key(request)
+            if request.method == "POST":
+                if self._stopping:
+                    raise Unavailable("The server is stopping.")
+                # The task goes on past this function, to write the response.
+                task = asyncio.current_task()
+                assert task
+                self._under_way.add(task)
+                task.add_done_callback(self._under_way.discard)
+            return await handler(request)
+        except web.HTTPNotFound:
+            error: PhasesplitError = NotFound(
+                f"There is no {request.path[:200]}. The base URL for OpenAI's clients ends in /v1."
+            )
+        except web.HTTPMethodNotAllowed as refusal:
+            error = WrongMethod(f"Use {' or '.join(sorted(refusal.allowed_methods))}.")
+        except PhasesplitError as raised:
+            error = raised
+        except Exception:
+            _log.exception("An HTTP request failed")
+            if request.writer.output_size:
+                raise  # Too late for a status. The connection is closed.
+            error = PhasesplitError("The server failed. Its log has the cause.")
+        status, body = status_and_body(error)
+        response = json_response(body, status)
+        if status in (429, 503):
+            response.headers["Retry-After"] = "1"
+        return response
+
+    def _check_key(self, request: web.Request) -> None:
+        lock = self._locks.read if request.path in _READ_PATHS else self._locks.use
+        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+        authorization = f"{scheme.title()} {key}"
+        if lock and request.path not in _OPEN_PATHS and not lock.opens_for(authorization):
+            self._service.monitor.count("unauthenticated")
+            raise Unauthenticated("The API key is missing or wrong. Send it as a bearer token.")
+        request[TENANT] = self._locks.tenant_of(authorization)
+
+    async def _health(self, request: web.Request) -> web.Response:
+        return json_response({"status": "ok"})
+
+    async def _ready(self, request: web.Request) -> web.Response:
+        if self._stopping or not self._service.can_serve:
+            raise Unavailable(
+                "The server is stopping." if self._stopping else "A phase has no worker."
+            )
+        return json_response({"status": "ok"})
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        body = generate_latest(self._service.monitor.registry)
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def _live(self, request: web.Request) -> web.Response:
+        service = self._service
+        status = MessageToDict(service.status(), True, preserving_proto_field_name=True)
+        loads, queue = (
+            service.membership.dispatcher.ledger.workers,
+            service.membership.dispatcher.queue,
+        )
+        next_blocks = next((blocks_for(request.demand.known_tokens) for request in queue), 0)
+        for worker in status["workers"]:
+            known = loads.get(worker["name"])
+            load = known.load if known else Load()
+            worker |= {"pending_prompts": load.prompts, "pending_tokens": load.prompt_tokens}
+            worker["is_full"] = bool(known and not known.has_room(next_blocks, generates=True))
+        return json_response({"now_s": time.monotonic(), **status, **service.monitor.snapshot()})
+
+
+async def _page(request: web.Request) -> web.Response:
+    page = resources.files(__package__).joinpath("live.html").read_text("utf-8")
+    (script,) = re.findall(r"<script>(.*)</script>", page, re.S)
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    policy = (
+        f"default-src 'none'; script-src 'sha256-{digest}'; style-src 'unsafe-inline'; "
+        "connect-src 'self'; img-src data:; frame-ancestors 'none'"
+    )
+    headers = {"Content-Security-Policy": policy}
+    return web.Response(text=page, content_type="text/html", headers=headers)
+
+
+async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers["Cache-Control"] = "no-store"
+    response.headers["X-Content-Type-Options"] = "nosniff"
+    response.headers["X-Accel-Buffering"] = "no"  # Or nginx would hold a stream back.
+    if CALL_ID in request:
+        response.headers["X-Request-Id"] = request[CALL_ID]
+
+
+def _tls_context(identity: Identity | None) -> ssl.SSLContext | None:
+    if identity is None:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    with tempfile.NamedTemporaryFile() as file:  # The library reads keys only from files.
+        file.write(identity.certificate + b"\n" + identity.key)
+        file.flush()
+        context.load_cert_chain(file.name)
+    return context

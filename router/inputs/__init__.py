@@ -1,0 +1,1 @@
+"""From a caller's input to a validated request: chat templates, tokenizing, images and grammars."""

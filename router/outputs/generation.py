@@ -1,0 +1,158 @@
+"""One reply as a front end sees it: pieces of text, and then a summary."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from typing import Any, NamedTuple
+
+from tokenizers import Tokenizer
+
+from phasesplit.core.sampling import FinishReason, Sampled
+from phasesplit.v1 import inference_pb2
+from router.inputs.validation import ValidRequest
+from router.outputs.detokenizer import Detokenizer, StopStrings
+from router.outputs.metrics import Monitor
+from router.scheduling.dispatcher import Dispatcher
+from router.scheduling.request import Request
+
+_MAX_PIECE_TOKENS = 64
+
+
+class Piece(NamedTuple):
+    text: str
+    tokens: list[Sampled]
+
+
+class Generation:
+    """Entering it queues the request, and leaving it stops whatever work remains.
+
+    Tokens wait in the request until they are read, so a slow caller holds up no one else.
+    """
+
+    def __init__(
+        self,
+        valid: ValidRequest,
+        dispatcher: Dispatcher,
+        tokenizer: Tokenizer | None,
+        monitor: Monitor,
+        arrived_s: float,
+    ) -> None:
+        self.request = Request(
+            valid.prompt_ids,
+            valid.sampling,
+            self._on_change,
+            valid.tenant,
+            valid.cache_scope,
+            valid.tags,
+            valid.tiles,
+            valid.image_files,
+        )
+        self.request.resume_after(valid.generated_ids)
+        self._resumed_tokens = len(valid.generated_ids)
+        self.read_tokens = 0
+        self.finish_reason: FinishReason | None = None
+        """Set with the last piece."""
+        self._dispatcher = dispatcher
+        self._monitor = monitor
+        self._changed = asyncio.Event()
+        preceding_ids = valid.prompt_ids if valid.continues_prompt else []
+        self._detokenizer = Detokenizer(tokenizer, preceding_ids) if tokenizer else None
+        self._stops = StopStrings(valid.stop)
+        self._last_token_s = arrived_s
+        self._ttft_s: float | None = None
+
+    def __enter__(self) -> "Generation":
+        self._dispatcher.submit(self.request)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._dispatcher.cancel(self.request)
+        if self.finish_reason:
+            for stage, spent_s in self.request.seconds_in.items():
+                self._monitor.stages_s[stage].observe(spent_s)
+
+    async def pieces(self) -> AsyncIterator[Piece]:
+        request = self.request
+        while not self.finish_reason:
+            if self.read_tokens < self._resumed_tokens:
+                # The caller has these. Reading them again restores the text that was held back.
+                self._next_piece(min(self._resumed_tokens - self.read_tokens, _MAX_PIECE_TOKENS))
+                await asyncio.sleep(0)
+            elif self.read_tokens < len(request.tokens):
+                yield self._next_piece(_MAX_PIECE_TOKENS)
+            elif request.error:
+                raise request.error
+            else:
+                self._changed.clear()
+                await self._changed.wait()
+
+    def summary(self) -> inference_pb2.Finished:
+        request = self.request
+        return inference_pb2.Finished(
+            finish_reason=self.finish_reason or "",
+            usage=inference_pb2.Usage(
+                prompt_tokens=len(request.prompt_ids),
+                completion_tokens=self.read_tokens,
+                cached_tokens=request.cached_tokens,
+            ),
+            route=inference_pb2.Route(**self._route()),
+            timing=inference_pb2.Timing(**request.seconds_in),
+        )
+
+    def describe(self) -> dict[str, Any]:
+        times_s = [("ttft_s", self._ttft_s), *self.request.seconds_in.items()]
+        rounded = {name: round(time_s, 4) for name, time_s in times_s if time_s is not None}
+        return {"finish_reason": self.finish_reason, **rounded, **self._route()}
+
+    def _route(self) -> dict[str, Any]:
+        if (attempt := self.request.attempt) is None:
+            return {}
+        return {
+            "prefill_worker": attempt.prefill.name,
+            "decode_worker": attempt.decode.name,
+            "kv_bytes": attempt.kv_bytes,
+            "recoveries": self.request.recoveries,
+            "reason": attempt.placement.reason.value,
+        }
+
+    def _on_change(self) -> None:
+        self._changed.set()
+        if self.request.error:
+            return
+        monitor, now_s = self._monitor, time.monotonic()
+        waited_s, self._last_token_s = now_s - self._last_token_s, now_s
+        monitor.output_tokens.inc()
+        if self._ttft_s is None:
+            self._ttft_s = waited_s
+            monitor.ttft_s.observe(waited_s)
+            monitor.prompt_tokens.inc(len(self.request.prompt_ids))
+            monitor.cached_tokens.inc(self.request.cached_tokens)
+            if attempt := self.request.attempt:
+                monitor.routes[attempt.placement.reason].inc()
+        else:
+            monitor.token_gap_s.observe(waited_s)
+
+    def _next_piece(self, most_tokens: int) -> Piece:
+        start, text = self.read_tokens, ""
+        for token in self.request.tokens[start : start + most_tokens]:
+            text += self._read(token)
+            if self.finish_reason:
+                self._dispatcher.cancel(self.request)
+                break
+        return Piece(text, self.request.tokens[start : self.read_tokens])
+
+    def _read(self, token: Sampled) -> str:
+        request = self.request
+        self.read_tokens += 1
+        if self.read_tokens == len(request.tokens):
+            self.finish_reason = request.finish_reason
+        if self._detokenizer is None:
+            return ""
+        # The token that stops a reply is no part of its text.
+        text = "" if self.finish_reason == "stop" else self._detokenizer.add(token.token_id)
+        if self.finish_reason:
+            text += self._detokenizer.flush()
+        text = self._stops.add(text, may_stop=self.read_tokens > request.sampling.min_tokens)
+        if self._stops.matched:
+            self.finish_reason = "stop"
+        return text + self._stops.flush() if self.finish_reason else text

@@ -1,0 +1,118 @@
+"""What operators see of the requests: Prometheus metrics, a log line each, and the latest few."""
+
+import json
+import logging
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, get_args
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from phasesplit.v1.inference_pb2 import StatusResponse
+from router.scheduling.dispatcher import Dispatcher
+from router.scheduling.placement import Reason
+from router.scheduling.request import Stage
+
+OUTCOMES = (
+    "ok",
+    "cancelled",
+    "invalid",
+    "overloaded",
+    "unauthenticated",
+    "unavailable",
+    "internal",
+)
+
+_log = logging.getLogger("phasesplit.requests")
+_RECENT_REQUESTS = 25
+_BUCKETS_S = [
+    round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7.5)
+]
+
+
+class Monitor(Collector):
+    def __init__(
+        self, dispatcher: Dispatcher, status: Callable[[], StatusResponse], logs: bool
+    ) -> None:
+        self._logs = logs
+        self.registry = registry = CollectorRegistry()
+        self._dispatcher = dispatcher
+        self._status = status
+        self._recent: deque[dict[str, Any]] = deque(maxlen=_RECENT_REQUESTS)
+
+        def histogram(name: str, help_: str, *labels: str) -> Histogram:
+            return Histogram(
+                name, help_, labels, "phasesplit", "", "seconds", registry, None, _BUCKETS_S
+            )
+
+        def counter(name: str, help_: str, *labels: str) -> Counter:
+            return Counter(name, help_, labels, "phasesplit", registry=registry)
+
+        self.ttft_s = histogram("time_to_first_token", "From a request's arrival at the router.")
+        self.token_gap_s = histogram("token_gap", "Between two tokens of one stream.")
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens that were answered.")
+        self.cached_tokens = counter("cached_tokens", "Those of them that came from a cache.")
+        self.output_tokens = counter("output_tokens", "Tokens generated.")
+        stages_s = histogram("stage", "The time of a finished reply in each stage.", "stage")
+        self.stages_s = {stage: stages_s.labels(stage[:-2]) for stage in get_args(Stage)}
+        requests = counter("requests", "Requests that have ended, or were refused.", "outcome")
+        # Every series is there from the start, or an alert would miss its first rise.
+        self._requests = {outcome: requests.labels(outcome) for outcome in OUTCOMES}
+        routes = counter("routes", "Replies that have begun, by why they ran where.", "reason")
+        self.routes = {reason: routes.labels(reason) for reason in Reason}
+        registry.register(self)
+        ProcessCollector(registry=registry)
+
+    def count(self, outcome: str) -> None:
+        self._requests[outcome].inc()
+
+    def record(self, entry: dict[str, Any]) -> None:
+        """`entry` holds nothing that the caller wrote."""
+        self.count(entry["outcome"])
+        self._recent.appendleft(entry)
+        if self._logs:
+            _log.info(json.dumps(entry))
+
+    def collect(self) -> Iterator[Metric]:
+        status, dispatcher = self._status(), self._dispatcher
+        yield CounterMetricFamily("phasesplit_kv_bytes", "KV handed off.", dispatcher.kv_bytes)
+        yield CounterMetricFamily(
+            "phasesplit_recoveries", "Resubmissions, preemptions too.", dispatcher.recoveries
+        )
+        yield CounterMetricFamily(
+            "phasesplit_role_changes", "Workers that changed pool.", dispatcher.books.role_changes
+        )
+        yield GaugeMetricFamily("phasesplit_queued_requests", "Waiting for room.", status.queued)
+        for name, help_ in (
+            ("ready", "1 if it takes requests."),
+            ("running", "Requests that hold blocks on it."),
+            ("used_blocks", "KV blocks in use."),
+            ("cached_blocks", "KV blocks that are only kept for reuse."),
+            ("borrowed", "1 if it is helping the other phase."),
+            ("total_blocks", "KV blocks in its pool."),
+        ):
+            gauge = GaugeMetricFamily(f"phasesplit_worker_{name}", help_, labels=("worker", "role"))
+            for worker in status.workers:
+                value = worker.state == "ready" if name == "ready" else getattr(worker, name)
+                gauge.add_metric((worker.name, worker.role), value)
+            yield gauge
+
+    def snapshot(self) -> dict[str, Any]:
+        """Totals, from which the live page takes differences."""
+
+        def values(metric: Collector, suffix: str) -> list[float]:
+            (family,) = metric.collect()
+            return [sample.value for sample in family.samples if sample.name.endswith(suffix)]
+
+        return {
+            "buckets_s": _BUCKETS_S,
+            "ttft": values(self.ttft_s, "_bucket"),
+            "token_gap": values(self.token_gap_s, "_bucket"),
+            "prompt_tokens": values(self.prompt_tokens, "_total")[0],
+            "cached_tokens": values(self.cached_tokens, "_total")[0],
+            "output_tokens": values(self.output_tokens, "_total")[0],
+            "kv_bytes": self._dispatcher.kv_bytes,
+            "recent": list(self._recent),
+        }

@@ -1,0 +1,60 @@
+"""The requests that wait for room: resubmitted ones first, and the others in a fair order."""
+
+import bisect
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from operator import attrgetter
+
+from phasesplit.core.errors import Overloaded
+from phasesplit.core.fairness import Shares, rank
+from router.scheduling.request import Request
+
+MAX_QUEUED = 1024
+
+
+class FairQueue:
+    def __init__(self, max_queued: int) -> None:
+        self.shares = Shares()
+        self._max_queued = max_queued
+        self._first: list[Request] = []
+        self._lines: dict[bytes, list[Request]] = {}
+        self._turns: defaultdict[bytes, float] = defaultdict(float)
+
+    def __len__(self) -> int:
+        return len(self._first) + sum(map(len, self._lines.values()))
+
+    def __iter__(self) -> Iterator[Request]:
+        tenants = sorted(self._lines, key=self.shares.served_tokens.__getitem__)
+        return itertools.chain(self._first, *(self._lines[tenant] for tenant in tenants))
+
+    def check_room(self, tenant: bytes, is_resumed: bool) -> None:
+        """A full queue still takes resumed streams, and a tenant with less than an equal share."""
+        share = self._max_queued / len({tenant, *self._lines})
+        is_crowded_out = share < self._max_queued and len(self._lines.get(tenant, ())) < share
+        if len(self) >= self._max_queued * (2 if is_resumed or is_crowded_out else 1):
+            raise Overloaded(f"The queue is full at {self._max_queued} requests. Try again later.")
+
+    def give_turn(self, request: Request) -> None:
+        request.turn = self._turns[request.tenant]
+        request.rank = rank(request.turn, request.new_tokens)
+
+    def add(self, request: Request, workers: int) -> None:
+        self.give_turn(request)
+        # For each worker, so that a turn means the same on any one of them.
+        self._turns[request.tenant] += request.new_tokens / max(1, workers)
+        line = self._lines.setdefault(request.tenant, [])
+        bisect.insort_right(line, request, key=attrgetter("rank"))
+        self.shares.set_waiting(self._lines)
+
+    def add_first(self, request: Request) -> None:
+        request.turn = request.rank = -math.inf
+        self._first.insert(0, request)
+
+    def remove(self, request: Request) -> None:
+        line = self._first if request.is_resubmitted else self._lines[request.tenant]
+        line.remove(request)
+        if not line and not request.is_resubmitted:
+            del self._lines[request.tenant]
+            self.shares.set_waiting(self._lines)

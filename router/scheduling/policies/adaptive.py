@@ -1,0 +1,180 @@
+"""Splits while that meets the objective, and shares a phase out when it would not.
+
+A worker with even one stream must cut its steps short, and prefills more slowly. So while prefill
+is behind, streams are gathered on few workers, and the others are left free for prompts.
+"""
+
+from collections.abc import Callable, Sequence
+
+from phasesplit.core.blocks import BLOCK_TOKENS
+from phasesplit.core.step_cost import StepRules
+from router.scheduling.cluster_state import Ledger, Objective, Role, WorkerLoad
+from router.scheduling.placement import Demand, Placement, Reason, reason_for
+from router.scheduling.policies.forecast import Forecast
+
+_PROMPT_STEP_TTFT_SHARE = 1 / 8
+_TOO_CLOSE_TO_TELL = 1.2
+_SMALL_REPLY_SHARE = 1 / 8
+_SYSTEM_PROMPT_PARTINGS = 8
+
+
+def step_rules(objective: Objective) -> StepRules:
+    # A short prompt must wait for the step that is running.
+    prompt_step_s = max(objective.token_gap_s, objective.ttft_s * _PROMPT_STEP_TTFT_SHARE)
+    return StepRules(objective.token_gap_s, prompt_step_s)
+
+
+def place(ledger: Ledger, demand: Demand) -> Placement | None:
+    return _Choice(ledger, demand).place()
+
+
+class _Choice:
+    def __init__(self, ledger: Ledger, demand: Demand) -> None:
+        self._ledger, self._demand = ledger, demand
+        self._prefillers, self._decoders = ledger.prefill_pool, ledger.decode_pool
+        self._forecast = Forecast(ledger, demand, self._prefillers)
+
+    def place(self) -> Placement | None:
+        forecast, holder = self._forecast, self._history_holder()
+        prefill = self._best_prefill(self._prefillers, generates=False)
+        if holder and (prefill is None or self._continues_history(holder, instead_of=prefill)):
+            return Placement(holder, holder, Reason.HISTORY)
+        is_behind = prefill is None or forecast.is_behind(prefill)
+        is_helping = is_behind or any(each.borrowed_for for each in self._decoders)
+        kept = self._keep_for_streams() if is_helping else None
+        helpers = [each for each in self._decoders if each is not kept] if is_behind else []
+        if helper := self._best_prefill(helpers, generates=False):
+            prefill = min(filter(None, (prefill, helper)), key=forecast.cost_s)
+        if prefill and self._demand.wants_one_token:
+            if prefill.role is not Role.DECODE:
+                return Placement(prefill, prefill, Reason.ONE_TOKEN)
+            return self._placed(prefill, prefill)
+        if prefill and self._is_cut_off(prefill):
+            alone = self._best_prefill(self._decoders, generates=True)
+            return Placement(alone, alone, Reason.NO_LINK) if alone else None
+        if prefill and (decode := self._decoder_for(prefill, wanted=(holder, kept))):
+            return self._placed(prefill, decode)
+        alone = self._best_prefill(self._ledger.serving, generates=True)
+        return self._placed(alone, alone) if alone else None
+
+    def _is_cut_off(self, prefill: WorkerLoad) -> bool:
+        has_link = any(self._demand.can_move(prefill, each) for each in self._decoders)
+        return prefill.role is Role.PREFILL and bool(self._decoders) and not has_link
+
+    def _decoder_for(
+        self, prefill: WorkerLoad, wanted: Sequence[WorkerLoad | None]
+    ) -> WorkerLoad | None:
+        demand, forecast = self._demand, self._forecast
+        can_stay = demand.fits(prefill, generates=True)
+        pool = [each for each in self._decoders if each is not prefill]
+        pool = [each for each in pool if demand.can_move(prefill, each)]
+        if prefill.role is Role.MIXED and can_stay:
+            # Moving KV from one mixed worker to another would keep no phase apart from the other.
+            pool = [each for each in pool if each.role is Role.DECODE]
+        return (
+            next((each for each in wanted if each is prefill or each in pool), None)
+            or self._steady_decoder(prefill, pool)
+            or self._borrowed_decoder(prefill)
+            or (prefill if can_stay and forecast.keeps_pace(prefill) else None)
+            # The objective is out of reach everywhere, so the shortest step will have to do.
+            or self._best([*pool, prefill], forecast.step_s, generates=True)
+        )
+
+    def _borrowed_decoder(self, prefill: WorkerLoad) -> WorkerLoad | None:
+        """Rather than slow one more prefill worker with streams, join one that has some."""
+        if prefill.load.streams and self._forecast.keeps_pace(prefill):
+            return None
+        others = [each for each in self._prefillers if each.borrowed_for and each is not prefill]
+        others = [each for each in others if self._demand.can_move(prefill, each)]
+        return next(filter(self._is_steady, sorted(others, key=_streams, reverse=True)), None)
+
+    def _best_prefill(self, pool: Sequence[WorkerLoad], generates: bool) -> WorkerLoad | None:
+        forecast, cached = self._forecast, self._forecast.cached
+        if (best := self._best(pool, forecast.cost_s, generates)) is None:
+            return None
+        # A wait within the objective is worth it where the cache saves most of the work.
+        enough_tokens = (cached.get(best, 0) + self._demand.known_tokens) / 2
+        savers = [each for each in pool if cached.get(each, 0) >= enough_tokens]
+        in_time = [each for each in savers if not forecast.is_behind(each)]
+        return self._best(in_time, forecast.cost_s, generates) or best
+
+    def _keep_for_streams(self) -> WorkerLoad | None:
+        """The fullest decode worker that has room, if sparing it prompts frees enough others."""
+        decoders = [each for each in self._decoders if each.role is Role.DECODE]
+        decoders.sort(key=_streams, reverse=True)
+        if not self._prefillers or not (kept := next(filter(self._is_steady, decoders), None)):
+            return None
+        # The share of its time that a worker loses by having streams at all.
+        pace, rules = kept.pace, kept.rules
+        loss = pace.step_s * pace.jitter * (1 / rules.token_gap_s - 1 / rules.prompt_step_s)
+        freed = len(self._ledger.workers) - 1
+        return kept if loss * freed > 1 / kept.prompt_stretch else None
+
+    def _steady_decoder(self, prefill: WorkerLoad, pool: list[WorkerLoad]) -> WorkerLoad | None:
+        """One that will keep the gap from the second token on, with no prompts in the way."""
+        ttft_s = self._forecast.ttft_s(prefill)
+        pool = [each for each in pool if each.backlog_s <= ttft_s]
+        best = self._best(pool, self._forecast.reply_s, generates=True)
+        # An idle pair always splits, which also keeps its link measured.
+        if best and (self._is_steady(best) or not (best.load.sequences or prefill.load.sequences)):
+            return best
+        return next(filter(self._is_steady, pool), None)
+
+    def _is_steady(self, decode: WorkerLoad) -> bool:
+        forecast, fits = self._forecast, self._demand.fits(decode, generates=True)
+        return fits and forecast.keeps_pace(decode) and not forecast.is_link_too_slow(decode)
+
+    def _history_holder(self) -> WorkerLoad | None:
+        """The decode worker that has the turn before, and can take this one."""
+        forecast, tags = self._forecast, self._demand.tags
+        if not (tokens := max(forecast.cached.values(), default=0)):
+            return None
+        # A history is continued once or twice. Where prompts keep parting, it is a system prompt.
+        blocks = tokens // BLOCK_TOKENS
+        partings = self._ledger.partings.get(tags[blocks - 1], 0)
+        if partings and tokens <= self._most_on_prefillers():
+            return None
+        if partings >= _SYSTEM_PROMPT_PARTINGS and blocks < len(tags):
+            return None  # The prefill pool must learn it, or one worker would get every request.
+        holders = [each for each in self._decoders if forecast.cached.get(each) == tokens]
+        return self._best(list(filter(forecast.keeps_pace, holders)), forecast.cost_s, True)
+
+    def _continues_history(self, holder: WorkerLoad, instead_of: WorkerLoad) -> bool:
+        saves_work = self._forecast.cached[holder] > self._most_on_prefillers(but=holder)
+        return saves_work and self._forecast.is_new_part_small(holder, instead_of)
+
+    def _most_on_prefillers(self, but: WorkerLoad | None = None) -> int:
+        others = (each for each in self._prefillers if each is not but)
+        return max((self._forecast.cached.get(each, 0) for each in others), default=0)
+
+    def _best(
+        self, pool: Sequence[WorkerLoad], cost_s: Callable[[WorkerLoad], float], generates: bool
+    ) -> WorkerLoad | None:
+        """Of those too close to the best to tell apart, the one whose cache has changed least."""
+        costs_s = dict(zip(pool, map(cost_s, pool), strict=True))
+        while costs_s:
+            limit_s = min(costs_s.values()) * _TOO_CLOSE_TO_TELL
+            close = [worker for worker, time_s in costs_s.items() if time_s <= limit_s]
+            close.sort(key=_turnover if self._demand.tags else costs_s.__getitem__)
+            for worker in close:
+                if self._demand.fits(worker, generates):
+                    return worker
+            costs_s = {each: costs_s[each] for each in self._demand.fitting(costs_s, generates)}
+        return None
+
+    def _placed(self, prefill: WorkerLoad, decode: WorkerLoad) -> Placement:
+        cached = self._forecast.cached
+        # Two lasting copies of every prompt would halve the cluster's cache.
+        spare = min(prefill, decode, key=lambda each: (cached.get(each, 0), -each.cache_turnover))
+        if self._forecast.reply_tokens > self._demand.known_tokens * _SMALL_REPLY_SHARE:
+            spare = prefill  # Only the decode worker will have the reply.
+        reason = reason_for(self._ledger, prefill, decode)
+        return Placement(prefill, decode, reason, None if prefill is decode else spare)
+
+
+def _streams(worker: WorkerLoad) -> int:
+    return worker.load.streams
+
+
+def _turnover(worker: WorkerLoad) -> float:
+    return worker.cache_turnover

@@ -1,0 +1,96 @@
+"""When a worker changes pool for good. A role is only a label, so that reloads nothing."""
+
+import math
+from collections.abc import Iterable
+
+from router.scheduling.cluster_state import Ledger, Role, WorkerLoad
+
+WINDOW_S = 10.0
+"""The time over which demand is averaged."""
+
+_STAYS_BORROWED_SHARE = 0.8
+_BUSY_SHARE = 0.5
+# A move must leave the giving pool clearly less busy than the other was, or it would be undone.
+_CLEARLY_LESS = 0.8
+
+
+class Trends:
+    """Running means of what is asked of the cluster."""
+
+    def __init__(self, now_s: float) -> None:
+        self.borrowed_share: dict[WorkerLoad, float] = {}
+        self.needed_workers = {Role.PREFILL: 0.0, Role.DECODE: 0.0}
+        self.new_prompt_s = 0.0
+        """Prompt work that was placed since the last update."""
+        self.steady_s = 0.0
+        """Since a worker last came, went or moved."""
+        self._updated_s = now_s
+
+    def update(self, ledger: Ledger, now_s: float) -> None:
+        if (passed_s := now_s - self._updated_s) <= 0:
+            return
+        weight, workers = 1 - math.exp(-passed_s / WINDOW_S), ledger.serving
+
+        def moved(mean: float, latest: float) -> float:
+            return mean + (latest - mean) * weight
+
+        if self.borrowed_share.keys() != set(workers):
+            self.steady_s = -passed_s
+        self.borrowed_share = {
+            worker: moved(self.borrowed_share.get(worker, 0), bool(worker.borrowed_for))
+            for worker in workers
+        }
+        latest = {
+            Role.PREFILL: self.new_prompt_s / passed_s,
+            Role.DECODE: sum(map(_decode_use, workers)),
+        }
+        for role, needed in latest.items():
+            self.needed_workers[role] = moved(self.needed_workers[role], needed)
+        self.new_prompt_s, self._updated_s = 0.0, now_s
+        self.steady_s += passed_s
+
+
+def one_that_stays_borrowed(ledger: Ledger, trends: Trends) -> WorkerLoad | None:
+    def share(worker: WorkerLoad) -> float:
+        return trends.borrowed_share.get(worker, 0)
+
+    prefill, decode = (_pool(ledger.serving, role) for role in (Role.PREFILL, Role.DECODE))
+    for pool, other_pool in ((prefill, decode), (decode, prefill)):
+        # If both pools borrow, both are short, and a move would soon be undone.
+        is_one_way = max(map(share, other_pool), default=0) < 1 - _STAYS_BORROWED_SHARE
+        if len(pool) > 1 and is_one_way and max(map(share, pool)) > _STAYS_BORROWED_SHARE:
+            return max(pool, key=share)
+    return None
+
+
+def one_that_demand_calls_for(ledger: Ledger, trends: Trends) -> WorkerLoad | None:
+    needed, workers = trends.needed_workers, ledger.serving
+    # Mixed workers serve both pools, and never move.
+    shared = len(_pool(workers, Role.MIXED)) / 2
+    for giver, taker in ((Role.DECODE, Role.PREFILL), (Role.PREFILL, Role.DECODE)):
+        pool, takers = _pool(workers, giver), len(_pool(workers, taker)) + shared
+        if len(pool) < 2:
+            continue
+        taker_use = needed[taker] / max(takers, 1 / 2)
+        giver_use = needed[giver] / (len(pool) - 1 + shared)
+        if taker_use > _BUSY_SHARE and giver_use < taker_use * _CLEARLY_LESS:
+            choose = min if taker is Role.PREFILL else max
+            return choose(pool, key=_fitness_to_decode)
+    return None
+
+
+def _pool(workers: Iterable[WorkerLoad], role: Role) -> list[WorkerLoad]:
+    return [worker for worker in workers if worker.role is role]
+
+
+def _fitness_to_decode(worker: WorkerLoad) -> float:
+    """High if it is slow at prompts for its step, or has many streams already."""
+    return worker.pace.prompt_token_s / worker.pace.step_s * (1 + _decode_use(worker))
+
+
+def _decode_use(worker: WorkerLoad) -> float:
+    """The share that its streams take of its memory, or of the time that a step may have."""
+    pace = worker.pace
+    allowed_s = max(worker.rules.token_gap_s / pace.jitter - pace.step_s, pace.step_s)
+    time_share = (worker.decode_s - pace.step_s) / allowed_s
+    return max(time_share, worker.load.stream_tokens / worker.capacity_tokens)

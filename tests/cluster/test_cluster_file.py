@@ -1,0 +1,41 @@
+"""cluster.yaml, checked without calling a cloud."""
+
+from pathlib import Path
+
+import pytest
+import yaml
+from jsonschema import ValidationError
+from ray.autoscaler._private.util import prepare_config, validate_config
+
+from phasesplit_app.cli.options import DRAIN_TIMEOUT_S
+from phasesplit_app.cluster.seats import cluster_seat
+from phasesplit_app.cluster.sites import POOL_RESOURCES
+
+
+@pytest.fixture
+def config():
+    return yaml.safe_load((Path(__file__).parents[2] / "cluster.yaml").read_text())
+
+
+def test_it_passes_rays_validation(config):
+    validate_config(prepare_config(config))
+    with pytest.raises(ValidationError):
+        validate_config(prepare_config(config | {"max_workers": "many"}))
+
+
+@pytest.mark.parametrize("label", POOL_RESOURCES.values())
+def test_what_a_worker_asks_for_fits_its_own_pools_nodes_and_no_others(config, label):
+    types = {name: each["resources"] for name, each in config["available_node_types"].items()}
+    seat = cluster_seat(label, list(types.values()), "auto")
+    asked = {"CPU": seat.cpus, "GPU": seat.gpus, **seat.labels}
+    fitting = [name for name, has in types.items() if all(has.get(k, 0) >= asked[k] for k in asked)]
+    assert (fitting, seat.gpus) == ([label], 1)
+
+
+def test_it_installs_this_checkout_and_gives_a_stopping_job_time_to_drain(config):
+    (mount,) = (there for there, here in config["file_mounts"].items() if here == ".")
+    assert any(
+        line.endswith(f" {mount}") and "pip install" in line for line in config["setup_commands"]
+    )
+    wait_s = config["head_start_ray_commands"][-1].partition("RAY_JOB_STOP_WAIT_TIME_S=")[2]
+    assert int(wait_s.split()[0]) > DRAIN_TIMEOUT_S

@@ -1,0 +1,247 @@
+"""Serving on a real Ray head with two pool nodes, through the real `ray job submit`."""
+
+import contextlib
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import psutil
+import pytest
+
+from phasesplit import Client, Unavailable
+from phasesplit.rpc.channels import CHANNEL_OPTIONS
+from phasesplit.v1.worker_pb2_grpc import WorkerStub
+from phasesplit_app.cluster.embedded import offline_environment
+from phasesplit_app.cluster.sites import describe_autoscaler
+from tests.support.batches import assert_answered, request_lines
+from tests.support.certificates import write_certificate
+from tests.support.checkpoints import random_prompt
+from tests.support.cluster import eventually
+from tests.support.processes import Server, assert_short_error, is_alive, phasesplit
+
+ROOT = Path(__file__).parents[2]
+GREEDY = {"temperature": 0, "ignore_eos": True}
+API_KEY, ADMIN_KEY = "key-for-callers", "key-for-operators"
+
+ASK_FOR_GPUS = """
+import asyncio, json, os, sys
+from phasesplit.engine.settings import EngineSettings
+from phasesplit_app.cluster import sites
+from phasesplit_app.cluster.actors import WorkerActor, spawn
+from phasesplit_app.cluster.launch import Launch
+
+def own(actor):
+    return actor._launch.engine.device, os.environ.get("CUDA_VISIBLE_DEVICES") or None
+
+async def main():
+    seats = [await sites.Cluster("auto").seat(role) for role in ("prefill", "prefill", "decode")]
+    actors = [spawn(WorkerActor, seat, Launch("", "", EngineSettings(), None)) for seat in seats]
+    print(json.dumps([await actor.__ray_call__.remote(own) for actor in actors]))
+
+with sites.joined_ray(sys.argv[1]):
+    asyncio.run(main())
+"""
+
+
+class RayCluster:
+    def __init__(self, environment, gcs, dashboard, raylets):
+        self.environment, self.gcs = environment, gcs
+        self._dashboard, self._raylets = dashboard, raylets
+
+    def job(self, command, *arguments):
+        ray = Path(sys.executable).with_name("ray")
+        line = [ray, "job", command, "--address", self._dashboard, *map(str, arguments)]
+        return subprocess.check_output(line, cwd=ROOT, env=self.environment, text=True)
+
+    def node_of(self, process):
+        ancestors = {parent.pid for parent in process.parents()}
+        return next(name for name, pid in self._raylets.items() if pid in ancestors)
+
+    def router(self):
+        on_head = psutil.Process(self._raylets["head"]).children()
+        return next(each for each in on_head if "RouterActor" in " ".join(each.cmdline()))
+
+
+@pytest.fixture(scope="module")
+def ray_cluster():
+    # The job's `python` must be this one.
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | offline_environment() | {"PATH": path, "RAY_AUTH_MODE": "token"}
+    environment.pop("CUDA_VISIBLE_DEVICES", None)
+    command = [sys.executable, "-m", "tests.support.ray_cluster"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=ROOT, env=environment, **pipes) as process:
+        cluster = RayCluster(environment, **json.loads(process.stdout.readline()))
+        yield cluster
+        family = psutil.Process(process.pid).children(recursive=True)
+    for survivor in family:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            survivor.kill()
+
+
+@contextlib.contextmanager
+def steady_load(client, tiny):
+    """Yields the workers that have served. Leaving it raises if any request failed or differed."""
+    prompts = [random_prompt(length) for length in (20, 90, 300)]
+    expected = [tiny.greedy(prompt, 100) for prompt in prompts]
+    stop, used = threading.Event(), set()
+
+    def keep_asking(index):
+        for _ in range(5000):
+            reply = client.generate(prompts[index], max_tokens=100, **GREEDY)
+            assert reply.token_ids == expected[index]
+            used.update([reply.route.prefill_worker, reply.route.decode_worker])
+            if stop.wait(0.1):
+                return
+        pytest.fail("the load ran out before the test was over")
+
+    with ThreadPoolExecutor(3) as pool:
+        callers = [pool.submit(keep_asking, index) for index in range(3)]
+        try:
+            yield used
+        finally:
+            stop.set()
+    for caller in callers:
+        caller.result()
+
+
+@pytest.mark.timeout(600)
+def test_a_job_serves_scales_drains_survives_restarts_and_stops_gently(ray_cluster, tiny, tmp_path):
+    (tmp_path / "api").write_text(API_KEY)
+    (tmp_path / "admin").write_text(ADMIN_KEY)
+    worker_cert, worker_key = write_certificate(tmp_path, "phasesplit-worker")
+    keys = ("--api-key-file", tmp_path / "api", "--admin-key-file", tmp_path / "admin")
+    serve = ("serve", tiny, "--port", 0, "--device", "cpu", "--dtype", "float32", *keys)
+    serve += ("--worker-tls-cert", worker_cert, "--worker-tls-key", worker_key)
+    serve += ("--policy", "static")  # The default would send a repeated prompt back to its cache.
+    patient = json.dumps({"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": "70"}})
+    submit = ("--submission-id", "it", "--no-wait", "--runtime-env-json", patient)
+    ray_cluster.job(
+        "submit", *submit, "--working-dir", ".", "--", "python", "-m", "phasesplit_app", *serve
+    )
+
+    def ready_line():
+        log = ray_cluster.job("logs", "it")
+        assert not re.search("^(error:|Traceback)", log, re.M), log
+        time.sleep(2)
+        return re.search(r"^ready grpc=(\S+)", log, re.M)
+
+    address = eventually(ready_line, timeout_s=200)[1]
+
+    def admin(*arguments):
+        return phasesplit(*arguments, "--address", address, *keys[2:])
+
+    with Client(address, api_key=API_KEY, resume_for=200) as client:
+
+        def processes():
+            return {each.name: psutil.Process(each.pid) for each in client.status().workers}
+
+        # `serve` was given no cluster secret, and has made one.
+        worker = json.loads(admin("status", "--json").stdout)["workers"][0]["address"]
+        tls = grpc.ssl_channel_credentials(worker_cert.read_bytes())
+        name = [("grpc.ssl_target_name_override", "phasesplit-worker"), *CHANNEL_OPTIONS]
+        with grpc.secure_channel(worker, tls, name) as channel:
+            with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
+                next(WorkerStub(channel).Link(iter(())))
+
+        with steady_load(client, tiny) as used:
+            assert admin("scale", "--prefill", 2, "--decode", 2).stdout == "2 prefill, 2 decode\n"
+            four = processes()
+            for name, process in four.items():
+                assert ray_cluster.node_of(process) == name.partition("-")[0]
+            eventually(lambda: used == set(four))
+            assert admin("drain", "decode-0").returncode == 0
+            assert admin("scale", "--prefill", 1, "--decode", 1).stdout == "1 prefill, 1 decode\n"
+        assert set(processes()) == {"prefill-0", "decode-1"}
+        eventually(lambda: sum(map(is_alive, four.values())) == 2)
+        assert_short_error(admin("scale", "--decode", 0), "no worker to decode")
+
+        frozen = [ray_cluster.router(), four["decode-1"]]
+        with steady_load(client, tiny):
+            for process in frozen:
+                process.suspend()
+            eventually(lambda: not any(map(is_alive, frozen)), timeout_s=120)
+
+        last = [*processes().values(), ray_cluster.router()]
+        decoder = processes()["decode-1"]
+        decoder.suspend()
+        stream = client.stream([5], max_tokens=50, **GREEDY)
+        next(stream)
+        ray_cluster.job("stop", "--no-wait", "it")
+        time.sleep(5)  # Longer than Ray would wait by default.
+        decoder.resume()
+        list(stream)
+        assert stream.reply.token_ids == tiny.greedy([5], 50)
+    eventually(lambda: not any(map(is_alive, last)))
+    shown = ray_cluster.job("logs", "it") + ray_cluster.job("list")
+    assert "Stopping ..." in shown
+    assert not any(word in shown for word in (API_KEY, ADMIN_KEY, "Traceback"))
+
+
+def test_a_batch_runs_as_a_job(ray_cluster, tiny, tmp_path):
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text("".join(request_lines(20)))
+    batch = ("batch", tiny, "--input", source, "--output", output, "--device", "cpu")
+
+    log = ray_cluster.job(
+        "submit",
+        "--working-dir",
+        ".",
+        "--",
+        "python",
+        "-m",
+        "phasesplit_app",
+        *batch,
+        "--dtype",
+        "float32",
+    )
+
+    assert "20 of 20 lines done" in log
+    assert_answered([json.loads(line) for line in output.read_text().splitlines()], tiny, 20)
+
+
+def test_gpus_follow_the_pools_nodes_and_not_the_head(ray_cluster):
+    program = [sys.executable, "-c", ASK_FOR_GPUS, ray_cluster.gcs]
+    *prefill, decode = json.loads(subprocess.check_output(program, env=ray_cluster.environment))
+    assert (sorted(prefill), decode) == ([["cuda", "0"], ["cuda", "1"]], ["cpu", None])
+
+
+def test_a_pool_that_no_node_can_hold_is_reported_and_then_fails(ray_cluster, tiny):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    serve = ("serve", tiny, "--ray-address", ray_cluster.gcs, "--decode", 3, "--device", "cpu")
+    shortage = "no node with the resource 'decode' has 1 CPU free; no autoscaler is adding one"
+
+    def status_tells():
+        with contextlib.suppress(Unavailable), Client(f"127.0.0.1:{port}") as client:
+            return shortage in [worker.detail for worker in client.status().workers]
+
+    # Two runs, since on a busy machine a short timeout would end before the router is up.
+    with Server(*serve, "--port", port, "--http-port", 0, env=ray_cluster.environment) as server:
+        eventually(lambda: time.sleep(0.2) or status_tells(), timeout_s=150)
+        eventually(lambda: re.search(rf"^  decode-\d: {shortage}", server.log, re.M))
+    result = phasesplit(*serve, "--port", 0, "--startup-timeout", 20, env=ray_cluster.environment)
+    assert_short_error(result, f"found no place in 20 s: {shortage}.*--startup-timeout")
+
+
+def test_the_autoscalers_launches_and_failures_are_told():
+    from ray.autoscaler.v2.schema import ClusterStatus, LaunchRequest
+
+    launch = LaunchRequest("g6e.4xlarge", "decode", 1, LaunchRequest.Status.PENDING, 0, 0, "quota")
+
+    assert "adding decode" in describe_autoscaler(ClusterStatus(pending_launches=[launch]))
+    assert "add decode: quota" in describe_autoscaler(ClusterStatus(failed_launches=[launch]))
+
+
+def test_a_model_folder_that_a_node_lacks_is_reported_with_the_node(ray_cluster, tmp_path):
+    joined = ("--ray-address", ray_cluster.gcs, "--port", 0, "--device", "cpu")
+    result = phasesplit("serve", tmp_path / "absent", *joined, env=ray_cluster.environment)
+    assert_short_error(result, r"on \S+ \(127.0.0.1, node \w{8}\): .*absent is not a folder")

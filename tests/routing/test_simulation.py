@@ -1,0 +1,74 @@
+import inspect
+import sys
+import textwrap
+
+import pytest
+
+from phasesplit.engine.scheduling.scheduler import Scheduler
+from router.scheduling.dispatcher import Dispatcher
+from router.scheduling.placement import Reason
+from router.scheduling.policies import PolicyName
+from tests.simulator.__main__ import run_seeds
+
+BUGS = {
+    "an early free": (
+        Scheduler._free_if_unused,
+        "if sequence.ended and not sequence.steps_in_flight and not sequence.transfers:",
+        "if sequence.ended and not sequence.steps_in_flight and not hasattr(sequence, 'freed'):\n"
+        "        sequence.freed = self.pool.release(sequence.blocks)\n"
+        "    if sequence.ended and not sequence.steps_in_flight and not sequence.transfers:\n"
+        "        sequence.blocks = []",
+        "a free block was used",
+    ),
+    "a leaked count": (
+        Dispatcher._stop,
+        "attempt.decode.withdraw(attempt.id)",
+        "pass",
+        "a count leaked|stopped making progress",
+    ),
+    "a block shared before it is whole": (
+        Scheduler.admit,
+        "self.sequences[job.attempt_id] = sequence",
+        "self.sequences[job.attempt_id] = sequence\n"
+        "    for block, key in zip(sequence.blocks, sequence.keys):\n"
+        "        self.pool.publish(block, key, False)",
+        "wrong tokens|a shared block was written",
+    ),
+    "a scope that is ignored": (
+        Dispatcher._send_job,
+        "cache_scope=request.cache_scope",
+        "cache_scope=b'one for all'",
+        "wrong tokens|the ledger has another cache",
+    ),
+    "a repeated token": (
+        Dispatcher._handle,
+        "event.position == len(request.tokens)",
+        "event.position <= len(request.tokens)",
+        "wrong tokens",
+    ),
+}
+
+
+def test_500_seeds_pass_and_reach_every_kind_of_trouble():
+    seen = run_seeds(range(500))
+
+    endings = ("finished", "left", "failed", "REFUSED", "PREEMPTED", "TRANSFER_FAILED")
+    assert all(seen[kind] for kind in (*endings, "poisonings", "worker losses", "router losses"))
+    assert all(seen[kind] for kind in (*PolicyName, *Reason, "cache hits", "role changes"))
+
+
+def test_a_seed_replays():
+    assert run_seeds(range(20)) == run_seeds(range(20))
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_is_caught(monkeypatch, bug):
+    method, good, bad, complaint = BUGS[bug]
+    module, source = sys.modules[method.__module__], textwrap.dedent(inspect.getsource(method))
+    assert source.count(good) == 1
+    planted = {}
+    exec(source.replace(good, bad), vars(module), planted)
+    monkeypatch.setattr(f"{method.__module__}.{method.__qualname__}", planted[method.__name__])
+
+    with pytest.raises(AssertionError, match=complaint):
+        run_seeds(range(500))

@@ -1,0 +1,179 @@
+"""`phasesplit profile` and `phasesplit plan`, and the files that they read."""
+
+import base64
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from phasesplit import PhasesplitError
+from phasesplit.core.step_cost import Work
+from phasesplit_app.cli.main import app
+from phasesplit_app.planner.timing_table import read_table
+from tests.support.checkpoints import edit_json
+from tests.support.processes import phasesplit
+
+SAVED = Path(__file__).parents[1] / "saved" / "profile-1.json"
+SMALL = ("--prompt-tokens", 300, "--output-tokens", 4, "--requests", 40, "--ttft", 0.5)
+HEADER = "model,hardware,prompt_size,batch_size,token_size,prompt_time,token_time,tensor_parallel"
+ROWS = [
+    f"llama2-70b,{hardware},{tokens},{batch},128,{prompt_ms * slower},{token_ms * slower},{gpus}"
+    for hardware, slower in (("h100-80gb", 1), ("a100-80gb", 2))
+    for gpus in (4, 8)
+    for tokens, batch, prompt_ms, token_ms in ((512, 1, 50.5, 30.25), (512, 32, 1600.5, 38.25))
+]
+CLEAN = "\n".join([HEADER, *ROWS])
+
+
+@pytest.fixture
+def table(tmp_path):
+    (path := tmp_path / "timings.csv").write_text(CLEAN)
+    return path
+
+
+def refusal(*arguments):
+    with pytest.raises((PhasesplitError, typer.BadParameter)) as raised:
+        CliRunner().invoke(
+            app, ["plan", *map(str, arguments)], catch_exceptions=False, standalone_mode=False
+        )
+    return str(raised.value)
+
+
+def test_a_profile_of_a_real_engine_gives_a_plan_whose_command_serve_accepts(tiny, tmp_path):
+    flags = ("--device", "cpu", "--dtype", "float32", "--threads", 1, "--kv-cache-tokens", 2048)
+    done = phasesplit("profile", tiny, *flags, "--rounds", 1, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    saved = json.loads((path := tmp_path / "profile.json").read_text())
+    assert saved.keys() == json.loads(SAVED.read_text()).keys()
+    # 3 layers, keys and values, 2 heads of 16, and 4 bytes.
+    assert (saved["kv_token_bytes"], saved["kv_tokens"]) == (3 * 2 * 2 * 16 * 4, 2048)
+    done = phasesplit("plan", "--profile", path, *SMALL, "--ttft", 60, "--rate", 0.1, "--json", "-")
+    name, *words = shlex.split(json.loads(done.stdout)["serve_command"])
+    serve = typer.main.get_command(app).commands[words[0]]
+    given = serve.make_context(name, words[1:]).params
+    wanted = {"model": str(tiny), "prefill": 0, "mixed": 1, "ttft": 60, "kv_cache_tokens": 2048}
+    assert {name: given[name] for name in wanted} == wanted
+
+
+def test_one_seed_gives_one_plan_and_another_seed_another():
+    plans = [
+        phasesplit("plan", "--profile", SAVED, *SMALL, "--machines", 3, "--json", "-", "--seed", n)
+        for n in (1, 1, 2)
+    ]
+    assert plans[0].stdout == plans[1].stdout
+    first, _, other = (json.loads(each.stdout) for each in plans)
+    assert first["best"]["checks"] != other["best"]["checks"]
+    assert (first["format_version"], first["simulated"]) == (1, True)
+    assert [first["best"][role] for role in ("prefill", "decode", "mixed")] in (
+        [1, 2, 0],
+        [2, 1, 0],
+    )
+    assert first["unsplit"]["mixed"] == first["unsplit_unchunked"]["mixed"] == 3
+    assert sum(first["node_counts"].values()) == 3
+    assert "Simulated 3 unsplit, chunked prompts" in plans[0].stderr
+
+
+def test_tensor_parallelism_gets_a_plan_and_a_report_but_no_command(table, tmp_path):
+    kinds = ("--hardware", "H100-80GB", "--decode-hardware", "a100-80gb")
+    outputs = ("--json", saved := tmp_path / "p.json", "--report", page := tmp_path / "p.html")
+    done = phasesplit("plan", "--profile", table, *kinds, *SMALL, "--budget", 60, *outputs)
+    assert "cannot be served yet: it needs 8 GPUs" in done.stdout
+    assert "phasesplit serve" not in done.stdout + page.read_text()
+    plan = json.loads(saved.read_text())
+    assert (plan["serve_command"], plan["best"]["price_per_hour"]) == (None, 38 + 17.6)
+    (svg,) = re.findall(r'base64,([^"]+)', page.read_text())
+    texts = set(ElementTree.fromstring(base64.b64decode(svg)).itertext())
+    assert {"Simulated goodput", "best: 1 prefill + 1 decode"} <= texts
+
+
+def test_names_stay_text_and_a_workload_outside_the_profile_is_named(tmp_path):
+    name, page = "<script>$(x); 'a'", tmp_path / "plan.html"
+    edit_json(path := Path(shutil.copy(SAVED, tmp_path)), model=name, context_tokens=100)
+    done = phasesplit("plan", "--profile", path, *SMALL, "--rate", 1, "--report", page)
+    (command,) = re.findall("^phasesplit serve.*", done.stdout, re.M)
+    assert shlex.split(command)[2] == name
+    assert "<script>" not in page.read_text()
+    assert re.search("far outside the profiled range.* 304 tokens.* up to 100", done.stderr)
+
+
+def test_an_objective_out_of_reach_says_so_with_status_3():
+    done = phasesplit("plan", "--profile", SAVED, *SMALL, "--ttft", 0.001, "--machines", 2)
+    assert done.returncode == 3
+    assert "No layout that was simulated meets the objective" in done.stdout
+    assert "phasesplit serve" not in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("--machines", 2, "--model", "bloom-176b"), "no model 'bloom-176b'. It has llama2-70b"),
+        (
+            ("--machines", 2, "--decode-hardware", "tpu"),
+            "no hardware 'tpu'. It has a100-80gb, h100",
+        ),
+        (("--machines", 2, "--tensor-parallel", 2), "--tensor-parallel 4 or 8, and not 2"),
+        (("--machines", 2, "--kv-cache-tokens", 100), "304 tokens.*KV pool holds 100"),
+        (("--machines", 2, "--reference-hardware", "a100-80gb"), "is for --objective"),
+        (("--machines", 2, "--requests", 1), "needs several requests"),
+        (("--machines", 2, "--rate", 1), "Ask one question"),
+        (("--budget", 50), "one machine for each pool costs 76"),
+        (("--rate", 1e6), "The limit is 2,000"),
+    ],
+)
+def test_a_question_that_cannot_be_answered_says_why(table, flags, message):
+    assert re.search(
+        message, refusal("--profile", table, "--hardware", "h100-80gb", *SMALL, *flags)
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model": "another"}, "no model 'maker/model'. It has another"),
+        ({"format_version": 2}, "format_version is 2"),
+        ({"prompt_steps": ...}, "not from `phasesplit profile`"),
+        ({"stream_steps": [[1, 0, -1]]}, "stream_steps.0.2: Input should be greater"),
+    ],
+)
+def test_a_profile_that_cannot_be_used_says_why(tmp_path, changes, message):
+    edit_json(path := Path(shutil.copy(SAVED, tmp_path)), **changes)
+    assert message in refusal("--profile", path, "--model", "maker/model", "--machines", 2)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "Timings\n\n" + CLEAN.upper().replace("\n", "\r\n\r\n"),
+        CLEAN.replace(",", ";").replace(".", ",").replace("1600,5", "1.600,5"),
+        CLEAN.replace("1600.5", '"1,600.50"'),
+    ],
+    ids=["clean", "titled, in capitals", "European", "thousands"],
+)
+def test_a_table_gives_its_own_times_however_it_is_saved(table, text):
+    table.write_text(text)
+    kind = read_table(table, None, "h100-80gb", None)
+    assert kind.timings.step_s(Work(1, 32 * 512, 32 * 512**2 / 2, 0, 0)) == pytest.approx(1.6005)
+    assert kind.timings.streams_s(32, 512 + 64) == pytest.approx(0.03825)
+    assert kind.kv_tokens == int((8 * 80 * 2**30 * 0.9 - 138e9) / 327_680)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("50.5", '"50,500"', "line 4: prompt_time is '50,500', which reads two ways"),
+        ("30.25", "nan", "token_time is 'nan'"),
+        ("token_time", "other", "no column or field token_time"),
+        (",32,", ",1,", "two batch sizes"),
+        ("llama2-70b", "unheard-of", "Give --kv-cache-tokens and --kv-token-bytes"),
+    ],
+)
+def test_a_table_that_cannot_be_used_says_why(table, old, new, message):
+    table.write_text(CLEAN.replace(old, new))
+    assert message in refusal("--profile", table, "--hardware", "h100-80gb", "--machines", 2)
