@@ -10,7 +10,7 @@ import torch
 
 from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.events import Ended, Job, Token
-from phasesplit.core.sampling import Sampling
+from phasesplit.core.sampling import SamplingParams
 from phasesplit.engine.engine import Engine
 
 Answer = TypeVar("Answer")
@@ -41,7 +41,7 @@ class Phasesplit:
         """Of each token but the first."""
 
         async def score() -> list[float]:
-            assert self._engine.admit(Job(0, prompt, [], Sampling(1, prompt_logprobs=0)))
+            assert self._engine.admit(Job(0, prompt, [], SamplingParams(1, prompt_logprobs=0)))
             while True:
                 for event in (await self._engine.next_report(1)).events:
                     if isinstance(event, Token):
@@ -60,7 +60,7 @@ class Phasesplit:
     async def _time(self, streams: int, prompt_tokens: int, steps: int) -> tuple[float, float]:
         engine = self._engine
         # Early streams decode while later ones prefill, so each is given tokens to spare.
-        sampling = Sampling(steps + 2 * streams, temperature=0)
+        sampling = SamplingParams(steps + 2 * streams, temperature=0)
         began_s = time.perf_counter()
         for attempt_id, prompt in enumerate(prompts(streams, prompt_tokens).tolist()):
             assert engine.admit(Job(attempt_id, prompt, [], sampling))

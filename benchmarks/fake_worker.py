@@ -10,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from phasesplit.core.step_cost import Pace
+from phasesplit.core.step_cost import StepCostModel
 from phasesplit.model import source
 from phasesplit.model.config import read_config
 from phasesplit.v1 import worker_pb2, worker_pb2_grpc
@@ -23,7 +23,9 @@ class _FakeWorker(worker_pb2_grpc.WorkerServicer):
     def __init__(self, model: str, step_s: float) -> None:
         fingerprint = read_config(source.locate(model)).fingerprint()
         sizes = {"total_blocks": 10**6, "max_sequences": 10**4, "max_model_len": 8192}
-        self._hello = worker_pb2.Hello(fingerprint=fingerprint, warm_up_pace=Pace(), **sizes)
+        self._hello = worker_pb2.Hello(
+            fingerprint=fingerprint, warm_up_cost_model=StepCostModel(), **sizes
+        )
         self._step_s = step_s
 
     async def Link(self, commands: object, context: Any) -> None:
@@ -72,7 +74,7 @@ class _FakeWorker(worker_pb2_grpc.WorkerServicer):
                     lengths[attempt_id] = job.options.max_tokens
                     positions[attempt_id] = iter(range(lengths[attempt_id]))
                     add_token(report, attempt_id)
-                    if job.hands_off:
+                    if job.prefill_only:
                         positions.pop(attempt_id, None)
                 await send(report)
         finally:

@@ -112,9 +112,9 @@ def hold_streams() -> None:
 
 
 def read_traces() -> None:
-    def seconds(folder: str, rows: int, spelling: str) -> float:
+    def seconds(folder: str, rows: int, token_text: str) -> float:
         path, start = Path(folder, "trace.csv"), datetime(2023, 11, 16)
-        times = ((start + timedelta(seconds=row / 7)).strftime(spelling) for row in range(rows))
+        times = ((start + timedelta(seconds=row / 7)).strftime(token_text) for row in range(rows))
         lines = (f"{when},1020,129\n" for when in times)
         path.write_text("TIMESTAMP,ContextTokens,GeneratedTokens\n" + "".join(lines))
         began_s = time.process_time()
@@ -122,9 +122,11 @@ def read_traces() -> None:
         return time.process_time() - began_s
 
     with tempfile.TemporaryDirectory() as folder:
-        for spelling in ("%Y-%m-%d %H:%M:%S.%f", "%m/%d/%Y %I:%M:%S %p"):
-            small_s, large_s = (seconds(folder, rows, spelling) for rows in (20_000, 200_000))
-            print(f"{spelling}: 200,000 rows in {large_s:.1f} s, {large_s / small_s:.1f} x 20,000")
+        for token_text in ("%Y-%m-%d %H:%M:%S.%f", "%m/%d/%Y %I:%M:%S %p"):
+            small_s, large_s = (seconds(folder, rows, token_text) for rows in (20_000, 200_000))
+            print(
+                f"{token_text}: 200,000 rows in {large_s:.1f} s, {large_s / small_s:.1f} x 20,000"
+            )
 
 
 if __name__ == "__main__":

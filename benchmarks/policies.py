@@ -14,20 +14,20 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.shifting import shifting_workload
-from phasesplit.core.block_hashes import scope_of, tags_of
+from phasesplit.core.block_hashes import cache_scope_of, short_block_hashes
 from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.events import Load, Report
-from phasesplit.core.sampling import Sampling
+from phasesplit.core.sampling import SamplingParams
 from phasesplit_app.loadtest.arrivals import Arrivals, Pattern
 from phasesplit_app.loadtest.prompts import Prompts
 from phasesplit_app.loadtest.traces import read_trace
 from phasesplit_app.loadtest.workload import Workload
 from phasesplit_app.simulation.cluster import TimedCluster
-from router.scheduling.cluster_state import Objective, Role, WorkerLoad
+from router.scheduling.cluster_state import Objective, Role, WorkerState
 from router.scheduling.dispatcher import Dispatcher
 from router.scheduling.policies import POLICIES, PolicyName
 from router.scheduling.request import Request
-from tests.simulator.timed import LLAMA_70B, PACE, pools
+from tests.simulator.timed import COST_MODEL, LLAMA_70B, pools
 
 _WORKERS, _PRECISION, _LOWEST_RATE = 8, 0.03, 2
 _OBJECTIVE = Objective(ttft_s=2, token_gap_s=0.1)
@@ -148,30 +148,32 @@ def hits(trace: Path) -> None:
 def decisions(workers: int = 200, prompt_tokens: int = 2048) -> None:
     """Every worker is busy and has the system prompt, so none can be passed over."""
     print(f"Queueing, placing and booking {prompt_tokens:,} tokens among {workers} workers, in ms")
-    scope, system_ids, pace = scope_of(b"", ""), list(range(512)), PACE
+    scope, system_ids, cost_model = cache_scope_of(b"", ""), list(range(512)), COST_MODEL
     for name, policy in POLICIES.items():
         chance, times_s = random.Random(0), []
-        dispatcher = Dispatcher(policy, lambda *_: None, time.monotonic, 0, objective=_OBJECTIVE)
+        dispatcher = Dispatcher(policy, lambda *_: None, time.monotonic, 0, slo=_OBJECTIVE)
         for index in range(workers):
             role = Role.PREFILL if index % 2 else Role.DECODE
-            dispatcher.worker_joined(WorkerLoad(str(index), role, "", 87_500, 256, pace))
+            dispatcher.worker_joined(WorkerState(str(index), role, "", 87_500, 256, cost_model))
             waiting = chance.randrange(4000, 20_000) * (role is Role.PREFILL)
             streams = chance.randrange(10, 100) * (role is Role.DECODE)
-            prompts = (int(waiting > 0), waiting, pace.prompt_s(0, waiting))
+            prompts = (int(waiting > 0), waiting, cost_model.prefill_s(0, waiting))
             load = Load(streams * 64, streams + 1, *prompts, streams, streams * 1024, streams)
-            tags = tags_of(scope, system_ids) + [chance.getrandbits(56) for _ in range(20_000)]
-            dispatcher.worker_reported(str(index), Report([], load, pace, 0, tags))
+            short_hashes = short_block_hashes(scope, system_ids) + [
+                chance.getrandbits(56) for _ in range(20_000)
+            ]
+            dispatcher.worker_reported(str(index), Report([], load, cost_model, 0, short_hashes))
         for _ in range(1000):
             prompt_ids = system_ids + chance.choices(range(32_000), k=prompt_tokens - 512)
-            sharing = (b"", scope, tags_of(scope, prompt_ids))
-            request = Request(prompt_ids, Sampling(256), lambda: None, *sharing)
+            sharing = (b"", scope, short_block_hashes(scope, prompt_ids))
+            request = Request(prompt_ids, SamplingParams(256), lambda: None, *sharing)
             began_s = time.perf_counter()
             dispatcher.submit(request)
             times_s.append(time.perf_counter() - began_s)
             attempt = request.attempt
             dispatcher.cancel(request)
             for worker in (attempt.prefill, attempt.decode):
-                worker.withdraw(attempt.id)
+                worker.cancel_reservation(attempt.id)
         p50_s, p99_s = statistics.median(times_s), np.percentile(times_s, 99)
         print(f"  {name}: {p50_s * 1e3:.2f} at p50, {p99_s * 1e3:.2f} at p99")
 

@@ -23,7 +23,7 @@ from benchmarks.transfer import linked
 from phasesplit import AsyncClient
 from phasesplit.client.requests import build_request
 from phasesplit.core.events import Job, Token
-from phasesplit.core.sampling import Sampling
+from phasesplit.core.sampling import SamplingParams
 from phasesplit.rpc.credentials import CallerAccess
 from phasesplit_app.batch.entries import count_entries, read_entries
 from phasesplit_app.batch.results import Results
@@ -113,7 +113,7 @@ def _link_round_trip_s(address: str) -> float:
         for attempt_id in range(_TTFT_SAMPLES):
             time.sleep(0.01)
             began_s = time.perf_counter()
-            link.send(Job(attempt_id, [1] * 40, [], Sampling(1)))
+            link.send(Job(attempt_id, [1] * 40, [], SamplingParams(1)))
             link.wait_for(Token, attempt_id)
             samples_s.append(time.perf_counter() - began_s)
     return median(samples_s)

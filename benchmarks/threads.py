@@ -20,7 +20,7 @@ from benchmarks.tables import spread, table
 from phasesplit import Client
 from phasesplit.core.topology import usable_cores
 from phasesplit.engine.engine import Engine
-from phasesplit.engine.host_resources import Threads
+from phasesplit.engine.host_resources import ThreadBudget
 from phasesplit.engine.settings import Dtype, EngineSettings
 from phasesplit.engine.startup.loading import load_engine
 from phasesplit.kernels.cpu.jit import HAS_BF16_DOT
@@ -114,7 +114,7 @@ def serial_share(model: str, rounds: int) -> str:
     them again on their own, which spoils the tokens and not the times.
     """
     engine, runs = _engine(model, 1), []
-    team = engine.executor.kernels.team
+    team = engine.runner.kernels.team
     run = team.run
 
     def timed_run(launches: Launches, scratch_floats: int) -> None:
@@ -147,7 +147,7 @@ def beside_a_busy_process(model: str, rounds: int) -> str:
     with closing(Phasesplit(engine)) as timer, _busy_process():
         for _ in range(rounds):
             for threads in sorted({1, cores}):
-                engine.threads = Threads(threads)
+                engine.threads = ThreadBudget(threads)
                 rates[_OURS, threads].append(_rates(timer))
     return f"Beside a process that spins on one core:\n\n{_rate_table(rates, cores)}"
 

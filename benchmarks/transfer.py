@@ -13,7 +13,7 @@ import grpc
 
 from phasesplit.core.events import Command, Ended, EndReason, Event, Job, KvReceived, Token
 from phasesplit.core.machine import keep_freed_memory
-from phasesplit.core.sampling import Sampling
+from phasesplit.core.sampling import SamplingParams
 from phasesplit.kv_transfer.frames import FRAME_BYTES
 from phasesplit.rpc.channels import CHANNEL_OPTIONS
 from phasesplit.rpc.worker_messages import decode_report, encode_commands
@@ -59,8 +59,8 @@ class HandOff:
 
     def __init__(self, prefill: Link, decode: Link, prompt_tokens: int) -> None:
         self._decode = decode
-        prompt, sampling = [1] * prompt_tokens, Sampling(max_tokens=1)
-        prefill.send(Job(1, prompt, [], sampling, hands_off=True))
+        prompt, sampling = [1] * prompt_tokens, SamplingParams(max_tokens=1)
+        prefill.send(Job(1, prompt, [], sampling, prefill_only=True))
         prefill.wait_for(Token)
         self.job = Job(1, prompt, [], sampling, kv_source=prefill.address)
         self.kv_bytes = self.once()  # Also opens the connections and touches the pool's pages.

@@ -6,7 +6,7 @@ from functools import partial
 import grpc
 
 from phasesplit.core.fingerprint import differences
-from phasesplit.core.sampling import Sampled
+from phasesplit.core.sampling import SampledToken
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.execution.inputs import slots_of
 from phasesplit.engine.scheduling.sequence import Sequence
@@ -37,14 +37,14 @@ class Receiver:
         self._request = worker_pb2.FetchKvRequest(
             attempt_id=sequence.job.attempt_id,
             start_token=sequence.cached_tokens,
-            end_token=sequence.known_tokens,
+            end_token=sequence.num_prefill_tokens,
             first_layer=layers.start,
             layer_step=layers.step,
         )
-        tokens = range(sequence.cached_tokens, sequence.known_tokens)
+        tokens = range(sequence.cached_tokens, sequence.num_prefill_tokens)
         self._coverage = Coverage(layers, tokens, engine.staging.shape.row_bytes)
 
-    async def fetch(self, channel: grpc.aio.Channel, metadata: Metadata) -> Sampled:
+    async def fetch(self, channel: grpc.aio.Channel, metadata: Metadata) -> SampledToken:
         """Return the first token, once all the stripe's KV is in the cache."""
         method: grpc.aio.UnaryStreamMultiCallable[bytes, bytes]
         method = channel.unary_stream(f"/{KV_SERVICE}/{KV_METHOD}")
@@ -65,11 +65,11 @@ class Receiver:
         if mismatch := differences(self._engine.fingerprint, theirs):
             raise TransferError(f"the sender runs another model: {mismatch}")
 
-    def _take(self, data: bytes) -> Sampled | None:
+    def _take(self, data: bytes) -> SampledToken | None:
         frame = decode_frame(data, self._request.attempt_id)
         if frame.kind == Kind.FIRST_TOKEN:
             self._coverage.check_complete()
-            return decode_sampled(worker_pb2.Sampled.FromString(bytes(frame.payload)))
+            return decode_sampled(worker_pb2.SampledToken.FromString(bytes(frame.payload)))
         if frame.kind != Kind.WAITING:
             self._coverage.add(frame)
             slots = self._slots[frame.tokens.start : frame.tokens.stop]

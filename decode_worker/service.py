@@ -7,7 +7,7 @@ import grpc
 
 from decode_worker.receiver import NeverAnswered, Receiver
 from phasesplit.core.events import EndReason, Job
-from phasesplit.core.sampling import Sampled
+from phasesplit.core.sampling import SampledToken
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.scheduling.sequence import Sequence
 from phasesplit.kv_transfer.frames import TransferError
@@ -38,7 +38,9 @@ class DecodeService:
 
     async def _take_over(self, sequence: Sequence) -> None:
         scheduler, shape = self._engine.scheduler, self._engine.staging.shape
-        kv_bytes = (sequence.known_tokens - sequence.cached_tokens) * shape.layers * shape.row_bytes
+        kv_bytes = (
+            (sequence.num_prefill_tokens - sequence.cached_tokens) * shape.layers * shape.row_bytes
+        )
         stripes = min(1 + kv_bytes // STRIPE_BYTES, MAX_STRIPES, shape.layers)
         try:
             async with asyncio.TaskGroup() as group:
@@ -55,7 +57,7 @@ class DecodeService:
         else:
             scheduler.receive_kv(sequence, first_token.result(), kv_bytes)
 
-    async def _fetch(self, sequence: Sequence, layers: range) -> Sampled:
+    async def _fetch(self, sequence: Sequence, layers: range) -> SampledToken:
         channel, metadata = (
             self._channel(sequence.job.kv_source, layers.start),
             self._access.metadata,

@@ -8,13 +8,13 @@ from phasesplit.client.requests import Messages, Prompt, build_request
 from phasesplit.v1.inference_pb2 import GenerateResponse
 
 if TYPE_CHECKING:
-    from router.api.grpc_api import GrpcFrontEnd
+    from router.api.grpc_api import GrpcApi
 
 _QUESTION = "What is the capital of France?"
 OPENING = "The capital of France is"
 
 
-async def send_first_request(front_end: "GrpcFrontEnd") -> tuple[str, Reply]:
+async def send_first_request(front_end: "GrpcApi") -> tuple[str, Reply]:
     """Use the richest prompt that the model's tokenizer and length allow. Return it too."""
     try:
         return _QUESTION, await _ask(front_end, [{"role": "user", "content": _QUESTION}], 12)
@@ -25,7 +25,7 @@ async def send_first_request(front_end: "GrpcFrontEnd") -> tuple[str, Reply]:
             return "[0]", await _ask(front_end, [0], 2)
 
 
-async def _ask(front_end: "GrpcFrontEnd", prompt: Prompt | Messages, max_tokens: int) -> Reply:
+async def _ask(front_end: "GrpcApi", prompt: Prompt | Messages, max_tokens: int) -> Reply:
     builder = ReplyBuilder()
 
     async def add(response: GenerateResponse) -> None:

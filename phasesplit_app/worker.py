@@ -12,10 +12,10 @@ from decode_worker.service import DecodeService
 from phasesplit.core.errors import first_line
 from phasesplit.core.events import Cancel, Images
 from phasesplit.core.machine import tune_for_many_streams
-from phasesplit.core.step_cost import StepRules
+from phasesplit.core.step_cost import StepLimits
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.watchdog import EngineHung
-from phasesplit.rpc.auth import Guard, Lock
+from phasesplit.rpc.auth import AuthInterceptor, KeySet
 from phasesplit.rpc.channels import open_server
 from phasesplit.rpc.credentials import WorkerAccess
 from phasesplit.rpc.worker_messages import decode_command, encode_report
@@ -38,8 +38,8 @@ class Worker:
         self._decode = DecodeService(engine, access)
         self._incarnation = secrets.randbits(63)
         self._link_tasks: list[asyncio.Task[None]] = []
-        lock = Lock(access.secrets, "The cluster secret is missing or wrong.")
-        guard = Guard(lock if access.secrets else None)
+        lock = KeySet(access.secrets, "The cluster secret is missing or wrong.")
+        guard = AuthInterceptor(lock if access.secrets else None)
         self._server, self.port = open_server(host, port, guard, access.identity)
         self._prefill.add_to(self._server)
         worker_pb2_grpc.add_WorkerServicer_to_server(self, self._server)  # type: ignore[arg-type]
@@ -72,7 +72,7 @@ class Worker:
         self._close_link()
         self.engine.scheduler.pool.report_again()  # The cache outlives a router.
         tasks = self._link_tasks = [
-            asyncio.create_task(self._obey(context)),
+            asyncio.create_task(self._handle_commands(context)),
             asyncio.create_task(self._report(context)),
         ]
         try:
@@ -97,14 +97,14 @@ class Worker:
             task.cancel()
         self.engine.cancel_all()
 
-    async def _obey(self, context: LinkContext) -> None:
+    async def _handle_commands(self, context: LinkContext) -> None:
         while message := await context.read():
             for command in map(decode_command, message.commands):
                 if isinstance(command, Cancel):
                     self.engine.cancel(command.attempt_id)
-                elif isinstance(command, StepRules):
-                    self.engine.scheduler.rules = command
-                elif command.hands_off:
+                elif isinstance(command, StepLimits):
+                    self.engine.scheduler.limits = command
+                elif command.prefill_only:
                     self._prefill.start(command)
                 else:
                     self._decode.start(command)
@@ -121,8 +121,8 @@ class Worker:
             pid=os.getpid(),
             total_blocks=self.engine.scheduler.pool.total_blocks,
             max_sequences=self.engine.scheduler.max_sequences,
-            max_model_len=self.engine.executor.decoder.max_positions,
-            warm_up_pace=self.engine.warm_up_pace,
+            max_model_len=self.engine.runner.decoder.max_positions,
+            warm_up_cost_model=self.engine.warm_up_cost_model,
             borrowable_cores_ratio=self.engine.threads.maximum() / self.engine.threads.guaranteed()
             - 1,
         )

@@ -4,15 +4,15 @@ import asyncio
 from collections.abc import Callable
 
 
-class Progress:
+class LayerProgress:
     def __init__(self, layers: int, cached_tokens: int) -> None:
-        self.stored_tokens = [cached_tokens] * layers
+        self.num_computed_tokens = [cached_tokens] * layers
         self._changed = asyncio.Event()
 
     def advance(self, last_layer: int, tokens: int) -> None:
         """Record that every layer up to `last_layer` has stored this many tokens."""
         for layer in range(last_layer + 1):
-            self.stored_tokens[layer] = max(tokens, self.stored_tokens[layer])
+            self.num_computed_tokens[layer] = max(tokens, self.num_computed_tokens[layer])
         self.notify()
 
     def notify(self) -> None:

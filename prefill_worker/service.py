@@ -42,8 +42,13 @@ class PrefillService:
             await context.abort(grpc.StatusCode.NOT_FOUND, "the attempt's KV is not held here")
         all_layers = range(self._engine.staging.shape.layers)
         layers = all_layers[request.first_layer :: request.layer_step or 1]
-        if not layers or not request.start_token <= request.end_token <= sequence.known_tokens:
-            detail = f"the attempt has {len(all_layers)} layers of {sequence.known_tokens} tokens"
+        if (
+            not layers
+            or not request.start_token <= request.end_token <= sequence.num_prefill_tokens
+        ):
+            detail = (
+                f"the attempt has {len(all_layers)} layers of {sequence.num_prefill_tokens} tokens"
+            )
             await context.abort(grpc.StatusCode.OUT_OF_RANGE, detail)
         sender = _Sender(self._engine, sequence, context.write)
         tokens = range(request.start_token, request.end_token)
@@ -72,7 +77,7 @@ class _Sender:
         while tokens:
             # Take all that has reached the first layer, and follow it through the others.
             await self._until_stored(layers[0], tokens.start + 1)
-            chunk = tokens[: self._progress.stored_tokens[layers[0]] - tokens.start]
+            chunk = tokens[: self._progress.num_computed_tokens[layers[0]] - tokens.start]
             # Only now, since a block that is not stored yet may be swapped for a cached one.
             slots = slots_of(self._sequence.blocks)
             for extent in frame_extents(layers, chunk, self._engine.staging.frame_rows):
@@ -94,7 +99,7 @@ class _Sender:
         await self._write(await staging.run(encode))
 
     async def _until_stored(self, layer: int, tokens: int) -> None:
-        await self._until(lambda: self._progress.stored_tokens[layer] >= tokens)
+        await self._until(lambda: self._progress.num_computed_tokens[layer] >= tokens)
 
     async def _until(self, condition: Callable[[], object]) -> None:
         while not (condition() or await self._progress.wait_for(condition, WAITING_EVERY_S)):

@@ -10,10 +10,10 @@ from phasesplit.core.machine import allow_many_files
 from phasesplit.model import source
 from phasesplit.rpc.channels import MAX_REQUEST_BYTES, open_server
 from phasesplit.v1 import admin_pb2_grpc, inference_pb2_grpc
-from router.api.admin import AdminFrontEnd, Resize
-from router.api.auth import grpc_guard, locks_for
-from router.api.grpc_api import GrpcFrontEnd
-from router.api.http.server import HttpFrontEnd
+from router.api.admin import AdminApi, Resize
+from router.api.auth import auth_policy, grpc_interceptor
+from router.api.grpc_api import GrpcApi
+from router.api.http.server import HttpServer
 from router.api.service import RouterService
 from router.settings import Ports, RouterSettings
 
@@ -28,19 +28,19 @@ class Router:
     ) -> None:
         """`name` is what status calls the model, if `model` is only where its files are."""
         self.service = RouterService(name or model, source.locate(model), settings)
-        self.membership = self.service.membership
-        locks, identity = locks_for(settings.callers, settings.host), settings.callers.identity
-        guard = grpc_guard(locks, lambda: self.service.monitor.count("unauthenticated"))
+        self.registry = self.service.registry
+        auth, identity = auth_policy(settings.callers, settings.host), settings.callers.identity
+        guard = grpc_interceptor(auth, lambda: self.service.metrics.count("unauthenticated"))
         server, port = open_server(
             settings.host, settings.ports.grpc, guard, identity, MAX_REQUEST_BYTES
         )
         self._server = server
-        self._http = HttpFrontEnd(self.service, settings, locks)
+        self._http = HttpServer(self.service, settings, auth)
         self.ports = Ports(port, self._http.port)
         self._health = health.aio.HealthServicer()
         self._healthy: bool | None = None
-        self.front_end = GrpcFrontEnd(self.service, locks)
-        admin = AdminFrontEnd(self.membership, resize)
+        self.front_end = GrpcApi(self.service, auth)
+        admin = AdminApi(self.registry, resize)
         inference_pb2_grpc.add_InferenceServicer_to_server(self.front_end, server)  # type: ignore[arg-type]
         admin_pb2_grpc.add_AdminServicer_to_server(admin, server)  # type: ignore[arg-type]
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
@@ -57,10 +57,10 @@ class Router:
             while True:
                 await asyncio.sleep(_TICK_S)
                 await self._update_health()
-                self.membership.tick()
+                self.registry.tick()
         finally:
             await asyncio.gather(self._server.stop(None), self._http.stop())
-            await self.membership.update([])
+            await self.registry.update([])
 
     async def finish_requests(self, timeout_s: float) -> None:
         """Refuse new calls, and give those under way this long to end."""
@@ -71,15 +71,15 @@ class Router:
         """Wait for every worker, or for enough to serve and then a little for the others."""
         waited_s = 0.0
         while waited_s < _LATECOMERS_S:
-            links = self.membership.links
-            for name, link in links.items():
-                if link.state == "refused":
+            connections = self.registry.connections
+            for name, connection in connections.items():
+                if connection.state == "refused":
                     raise StartupError(
-                        f"Cannot use {name} at {link.listing.address}: {link.detail}."
+                        f"Cannot use {name} at {connection.spec.address}: {connection.detail}."
                     )
-            ledger = self.membership.dispatcher.ledger
-            if ledger.prefill_pool and ledger.decode_pool:
-                if all(link.state == "ready" for link in links.values()):
+            cluster = self.registry.dispatcher.cluster
+            if cluster.prefill_pool and cluster.decode_pool:
+                if all(connection.state == "ready" for connection in connections.values()):
                     break
                 waited_s += 0.02
             await asyncio.sleep(0.02)

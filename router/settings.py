@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from phasesplit.rpc.channels import DEFAULT_PORT, check_port_free, join_address
 from phasesplit.rpc.credentials import CallerAccess, WorkerAccess
-from router.scheduling.cluster_state import Objective
+from router.scheduling.cluster_state import Slo
 from router.scheduling.fair_queue import MAX_QUEUED
 from router.scheduling.policies import PolicyName
 
@@ -31,7 +31,7 @@ class RouterSettings:
     model_names: tuple[str, ...] = ()
     """What callers call the model, if not by the name that it was loaded by."""
     log_requests: bool = True
-    objective: Objective = field(default_factory=Objective)
+    slo: Slo = field(default_factory=Slo)
     prefix_cache: bool = True
     callers: CallerAccess = field(default_factory=CallerAccess)
     workers: WorkerAccess = field(default_factory=WorkerAccess)

@@ -12,7 +12,7 @@ from benchmarks.processes import COMMAND, running
 from benchmarks.tables import table
 from benchmarks.transfer import HandOff, linked, tcp_bytes_per_s
 from phasesplit.core.events import Job, Token
-from phasesplit.core.sampling import Sampling
+from phasesplit.core.sampling import SamplingParams
 
 _STREAMS, _CONTEXT_TOKENS, _PROMPT_TOKENS = 64, 1024, 2048
 _WINDOW_S, _WINDOW_STEPS = 2.0, 200
@@ -34,7 +34,7 @@ def measure_hand_off(sender: str, receiver: str) -> str:
         hand_off = HandOff(prefill, decode, _PROMPT_TOKENS)
         idle_rate = median(hand_off.bytes_per_s(8 * hand_off.kv_bytes) for _ in range(3))
         tcp_rate = tcp_bytes_per_s(8 * hand_off.kv_bytes, hand_off.kv_bytes)
-        sampling = Sampling(_CONTEXT_TOKENS, temperature=0)
+        sampling = SamplingParams(_CONTEXT_TOKENS, temperature=0)
         attempts = range(100, 100 + _STREAMS)
         decode.send(*(Job(each, [1] * _CONTEXT_TOKENS, [], sampling) for each in attempts))
 

@@ -16,7 +16,7 @@ from benchmarks.gpu.model import OPEN_BRACKET_ID
 from phasesplit.core.blocks import blocks_for
 from phasesplit.core.events import Ended, Job, Token
 from phasesplit.core.machine import tune_for_many_streams
-from phasesplit.core.sampling import Sampled, Sampling
+from phasesplit.core.sampling import SampledToken, SamplingParams
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.settings import Dtype, EngineSettings, LoadFormat
 from phasesplit.engine.startup.loading import load_engine
@@ -26,9 +26,9 @@ from phasesplit_app.worker import GIL_TURN_S
 from router.inputs.grammars import grammar_of
 
 _ROUNDS, _WARM_STEPS, _STEPS, _MAX_TOKENS = 3, 4, 24, 96
-_GREEDY = Sampling(_MAX_TOKENS, temperature=0)
-_LLAMA_DEFAULTS = Sampling(_MAX_TOKENS, temperature=0.6, top_p=0.9)
-_QWEN_DEFAULTS = Sampling(_MAX_TOKENS, 0, 0.7, top_k=20, top_p=0.8, repetition_penalty=1.05)
+_GREEDY = SamplingParams(_MAX_TOKENS, temperature=0)
+_LLAMA_DEFAULTS = SamplingParams(_MAX_TOKENS, temperature=0.6, top_p=0.9)
+_QWEN_DEFAULTS = SamplingParams(_MAX_TOKENS, 0, 0.7, top_k=20, top_p=0.8, repetition_penalty=1.05)
 _RECORD = {"properties": {"name": {"type": "string"}, "age": {"type": "integer"}}}
 _SCHEMA = {"type": "array", "minItems": 500, "items": {"type": "object", **_RECORD}}
 # Grammars compile one after another, and the first streams must still be running after the last.
@@ -43,7 +43,7 @@ class Case(NamedTuple):
     label: str
     contexts: tuple[int, ...] = ()
     prompt_tokens: int = 0
-    sampling: Sampling = _GREEDY
+    sampling: SamplingParams = _GREEDY
     target: float | None = None
     """The share of the card's limit. Cases with a target are also timed in transformers."""
 
@@ -75,7 +75,7 @@ def time_phasesplit(model: str, device: str) -> dict[str, float]:
     settings = EngineSettings(device, Dtype.BFLOAT16, load_format=LoadFormat.DUMMY)
     engine = load_engine(model, settings)
     # Decode cases skip their prefill, so the cache is given random values to read.
-    engine.executor.cache.rows.normal_()
+    engine.runner.cache.rows.normal_()
     tune_for_many_streams()
     sys.setswitchinterval(GIL_TURN_S)
 
@@ -109,7 +109,7 @@ async def _time(engine: Engine, case: Case) -> float:
         sequence = engine.admit(Job(attempt_id, prompt, [], sampling))
         assert sequence
         if case.contexts:
-            engine.scheduler.receive_kv(sequence, Sampled(OPEN_BRACKET_ID), 0)
+            engine.scheduler.receive_kv(sequence, SampledToken(OPEN_BRACKET_ID), 0)
     if case.contexts:
         await _generate(engine, len(prompts), _WARM_STEPS)
         began_s = time.perf_counter()

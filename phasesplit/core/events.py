@@ -6,8 +6,8 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from phasesplit.core.images import Tile
-from phasesplit.core.sampling import FinishReason, Sampled, Sampling
-from phasesplit.core.step_cost import Pace, StepRules
+from phasesplit.core.sampling import FinishReason, SampledToken, SamplingParams
+from phasesplit.core.step_cost import StepCostModel, StepLimits
 
 
 @dataclass(frozen=True)
@@ -18,18 +18,18 @@ class Job:
     prompt_ids: Sequence[int]
     generated_ids: Sequence[int]
     """Tokens from earlier attempts. Penalties and limits depend on where the prompt ended."""
-    sampling: Sampling
-    hands_off: bool = False
+    sampling: SamplingParams
+    prefill_only: bool = False
     """Stop after one token and hold the KV for another worker."""
     kv_source: str = ""
     """The address to fetch the KV from, instead of computing it."""
     cache_scope: bytes = b""
     """Whose blocks it may share. If empty, it neither reads the cache nor adds to it."""
-    is_spare_copy: bool = False
+    is_redundant_copy: bool = False
     """The other worker keeps this KV, so here it may be evicted early."""
     tenant: bytes = b""
-    turn: float = 0.0
-    """As in `fairness.rank`. Minus infinity goes before every tenant."""
+    virtual_time: float = 0.0
+    """As in `fairness.priority`. Minus infinity goes before every tenant."""
     tiles: Sequence[Tile] = ()
     """In order. Their images follow once the job is accepted, if this worker computes it."""
 
@@ -45,7 +45,7 @@ class Cancel:
     attempt_id: int
 
 
-Command = Job | Images | Cancel | StepRules
+Command = Job | Images | Cancel | StepLimits
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Token:
     attempt_id: int
     position: int
     """Counted from the end of the prompt."""
-    sampled: Sampled
+    sampled: SampledToken
     finish_reason: FinishReason | None
 
 
@@ -71,10 +71,10 @@ class KvReceived:
 class EndReason(IntEnum):
     FINISHED = 0
     CANCELLED = 1
-    REFUSED = 2
+    NO_CAPACITY = 2
     PREEMPTED = 3
     TRANSFER_FAILED = 4
-    REJECTED = 5
+    INVALID_GRAMMAR = 5
     """Its grammar failed, as it would on any worker."""
     FAILED = 6
     """By the worker's own fault."""
@@ -92,19 +92,19 @@ class Ended:
 Event = Accepted | Token | KvReceived | Ended
 
 
-class Load(NamedTuple):
+class WorkerLoad(NamedTuple):
     """What a worker has taken on, or one job's part of that."""
 
     blocks: int = 0
     sequences: int = 0
-    prompts: int = 0
+    num_prefills: int = 0
     """Still to be computed there."""
-    prompt_tokens: int = 0
-    prompt_s: float = 0.0
-    streams: int = 0
+    prefill_tokens: int = 0
+    prefill_s: float = 0.0
+    num_decodes: int = 0
     """Sequences that generate there, now or once they have their KV."""
-    stream_tokens: int = 0
-    running_streams: int = 0
+    decode_context_tokens: int = 0
+    num_running_decodes: int = 0
     """Those of them that have begun."""
 
 
@@ -113,9 +113,9 @@ class Report:
     """The events since the last report, and the worker's state after them."""
 
     events: Sequence[Event]
-    load: Load
-    pace: Pace
+    load: WorkerLoad
+    cost_model: StepCostModel
     cached_blocks: int = 0
     """Kept for reuse, and held by no sequence."""
-    gained_tags: Sequence[int] = ()
-    lost_tags: Sequence[int] = ()
+    added_hashes: Sequence[int] = ()
+    removed_hashes: Sequence[int] = ()

@@ -6,16 +6,16 @@ prompts pass long ones, but only so many.
 
 from collections.abc import Collection, Hashable
 
-PROMPT_PATIENCE = 32
+MAX_OVERTAKE_RATIO = 32
 """Later prompts may pass a waiting one until they add up to this many times what it has left."""
 
 
-def rank(turn: float, tokens: int) -> float:
-    """`turn` is how many tokens its tenant had asked for before it, for each worker."""
-    return turn + PROMPT_PATIENCE * tokens
+def priority(virtual_time: float, tokens: int) -> float:
+    """`virtual_time` is how many tokens its tenant had asked for before it, for each worker."""
+    return virtual_time + MAX_OVERTAKE_RATIO * tokens
 
 
-class Shares:
+class TenantShares:
     def __init__(self) -> None:
         self.served_tokens: dict[Hashable, int] = {}
 

@@ -11,5 +11,5 @@ class Tile(NamedTuple):
     number: int
     """Among that image's tiles."""
     span: range
-    two_way: bool
+    bidirectional: bool
     """Its tokens also attend to its later ones, so they must be computed in one step."""

@@ -8,7 +8,7 @@ FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """Validated options with every default filled in. The defaults here change nothing."""
 
     max_tokens: int
@@ -49,7 +49,7 @@ class TokenLogprob:
 
 
 @dataclass(frozen=True)
-class Sampled:
+class SampledToken:
     token_id: int
     logprob: TokenLogprob | None = None
     prompt_scores: bytes = b""

@@ -5,74 +5,83 @@ from typing import NamedTuple
 
 _LEARNING_RATE = 0.1
 _OUTLIER_RATIO = 2.0
-_JITTER_QUANTILE, _JITTER_RATE, _MAX_JITTER = 0.995, 0.04, 2.0
+_TAIL_QUANTILE, _TAIL_LEARNING_RATE, _MAX_TAIL_FACTOR = 0.995, 0.04, 2.0
 # Streams that alone miss the objective must not shut prompts out for good.
 _LEAST_PROMPT_SHARE = 1 / 8
 
 
-class StepRules(NamedTuple):
+class StepLimits(NamedTuple):
     """The router's limits on a worker's steps. The defaults limit nothing."""
 
-    token_gap_s: float = math.inf
+    itl_s: float = math.inf
     """For a step that a stream waits for."""
-    prompt_step_s: float = math.inf
+    prefill_step_s: float = math.inf
     """For any other step."""
-    prompt_tokens: int = 2**31 - 1
+    prefill_tokens: int = 2**31 - 1
 
 
-class Work(NamedTuple):
-    """What a step computes, in the order of the prices in `Pace`."""
+class StepWork(NamedTuple):
+    """What a step computes, in the order of the prices in `StepCostModel`."""
 
     steps: int
-    prompt_tokens: int
-    prompt_pairs: float
+    prefill_tokens: int
+    prefill_pairs: float
     """Each prompt token with each token that it attends to."""
-    streams: int
-    stream_tokens: int
+    num_decodes: int
+    decode_context_tokens: int
     """The streams' lengths, added up."""
 
 
-class Pace(NamedTuple):
+class StepCostModel(NamedTuple):
     """A price in seconds for each kind of work."""
 
     step_s: float = 1e-2
-    prompt_token_s: float = 1e-3
-    prompt_pair_s: float = 1e-8
-    stream_s: float = 1e-3
-    stream_token_s: float = 1e-7
-    jitter: float = 1.25
+    prefill_token_s: float = 1e-3
+    prefill_pair_s: float = 1e-8
+    decode_sequence_s: float = 1e-3
+    decode_context_token_s: float = 1e-7
+    tail_factor: float = 1.25
     """Nearly all steps take less than this many times their price."""
 
-    def prompt_s(self, start: int, end: int) -> float:
-        return (end - start) * (self.prompt_token_s + self.prompt_pair_s * (start + end) / 2)
+    def prefill_s(self, start: int, end: int) -> float:
+        return (end - start) * (self.prefill_token_s + self.prefill_pair_s * (start + end) / 2)
 
-    def prompt_tokens_within(self, start: int, time_s: float) -> int:
-        """The inverse of `prompt_s`."""
-        first_s = self.prompt_token_s + self.prompt_pair_s * start
-        return int(2 * time_s / (first_s + math.sqrt(first_s**2 + 2 * self.prompt_pair_s * time_s)))
+    def prefill_tokens_within(self, start: int, time_s: float) -> int:
+        """The inverse of `prefill_s`."""
+        first_s = self.prefill_token_s + self.prefill_pair_s * start
+        return int(
+            2 * time_s / (first_s + math.sqrt(first_s**2 + 2 * self.prefill_pair_s * time_s))
+        )
 
-    def decode_s(self, streams: int, stream_tokens: int) -> float:
-        return self.step_s + streams * self.stream_s + stream_tokens * self.stream_token_s
+    def decode_s(self, num_decodes: int, decode_context_tokens: int) -> float:
+        return (
+            self.step_s
+            + num_decodes * self.decode_sequence_s
+            + decode_context_tokens * self.decode_context_token_s
+        )
 
-    def prompt_room_s(self, limit_s: float, decode_s: float) -> float:
+    def prefill_budget_s(self, limit_s: float, decode_s: float) -> float:
         """The time left for prompts in a step that must end within `limit_s`."""
-        return max(limit_s / self.jitter - decode_s, decode_s * _LEAST_PROMPT_SHARE)
+        return max(limit_s / self.tail_factor - decode_s, decode_s * _LEAST_PROMPT_SHARE)
 
-    def scaled(self, factor: float) -> "Pace":
+    def scaled(self, factor: float) -> "StepCostModel":
         """The same model for steps that take `factor` times as long."""
-        *coefficients_s, jitter = self
-        return Pace._make([*(each_s * factor for each_s in coefficients_s), jitter])
+        *coefficients_s, tail_factor = self
+        return StepCostModel._make([*(each_s * factor for each_s in coefficients_s), tail_factor])
 
-    def corrected(self, work: Work, took_s: float) -> "Pace":
+    def updated(self, work: StepWork, took_s: float) -> "StepCostModel":
         """Blame each price for a step's error by its part in the step. None can turn negative."""
-        *prices_s, jitter = self
-        parts_s = [price_s * amount for price_s, amount in zip(prices_s, work, strict=True)]
-        priced_s = sum(parts_s)
-        ratio = min(max(took_s / priced_s, 1 / _OUTLIER_RATIO), _OUTLIER_RATIO)
-        if work.prompt_tokens and work.streams:  # Only these steps are cut to fit.
-            jitter *= 1 + _JITTER_RATE * ((ratio > jitter) - (1 - _JITTER_QUANTILE))
-        prices_s = [
-            price_s * ratio ** (_LEARNING_RATE * part_s / priced_s)
-            for price_s, part_s in zip(prices_s, parts_s, strict=True)
+        *coefficients_s, tail_factor = self
+        parts_s = [
+            coefficient_s * amount
+            for coefficient_s, amount in zip(coefficients_s, work, strict=True)
         ]
-        return Pace._make([*prices_s, min(max(jitter, 1.0), _MAX_JITTER)])
+        predicted_s = sum(parts_s)
+        ratio = min(max(took_s / predicted_s, 1 / _OUTLIER_RATIO), _OUTLIER_RATIO)
+        if work.prefill_tokens and work.num_decodes:  # Only these steps are cut to fit.
+            tail_factor *= 1 + _TAIL_LEARNING_RATE * ((ratio > tail_factor) - (1 - _TAIL_QUANTILE))
+        coefficients_s = [
+            coefficient_s * ratio ** (_LEARNING_RATE * part_s / predicted_s)
+            for coefficient_s, part_s in zip(coefficients_s, parts_s, strict=True)
+        ]
+        return StepCostModel._make([*coefficients_s, min(max(tail_factor, 1.0), _MAX_TAIL_FACTOR)])

@@ -18,11 +18,11 @@ from llguidance import LLTokenizer
 from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.events import EndReason, Images, Job, Report
 from phasesplit.core.fingerprint import Fingerprint
-from phasesplit.engine.execution.model_runner import Executor, Launched
+from phasesplit.engine.execution.model_runner import Launched, ModelRunner
 from phasesplit.engine.execution.runtime import OnLayersStored
-from phasesplit.engine.execution.staging import Staging
-from phasesplit.engine.grammar_masks import Guides
-from phasesplit.engine.host_resources import Threads
+from phasesplit.engine.execution.staging import KvStaging
+from phasesplit.engine.grammar_masks import GrammarMasks
+from phasesplit.engine.host_resources import ThreadBudget
 from phasesplit.engine.image_encoding import ImageEncoding
 from phasesplit.engine.scheduling.batching import work_of
 from phasesplit.engine.scheduling.scheduler import Scheduler
@@ -31,7 +31,7 @@ from phasesplit.engine.scheduling.thread_scaling import ThreadScaling
 from phasesplit.engine.settings import Quantization
 from phasesplit.engine.watchdog import Watchdog
 from phasesplit.model.vision import VisionEncoder
-from prefill_worker.progress import Progress
+from prefill_worker.progress import LayerProgress
 
 Result = TypeVar("Result")
 
@@ -40,49 +40,49 @@ class Engine:
     def __init__(
         self,
         scheduler: Scheduler,
-        executor: Executor,
+        runner: ModelRunner,
         fingerprint: Fingerprint,
-        threads: Threads,
+        threads: ThreadBudget,
         vocabulary: LLTokenizer | None,
         vision: VisionEncoder | None,
         thread: ThreadPoolExecutor,
     ) -> None:
         """`thread` is the one thread that launches steps."""
         self.scheduler = scheduler
-        self.executor = executor
-        self.staging = Staging(executor.cache, executor.runtime)
+        self.runner = runner
+        self.staging = KvStaging(runner.cache, runner.runtime)
         self.fingerprint = fingerprint
-        self.progress: dict[Sequence, Progress] = {}
+        self.progress: dict[Sequence, LayerProgress] = {}
         """Of each hand-off that has not been cancelled."""
         self.watchdog = Watchdog()
-        self.warm_up_pace = scheduler.pace
+        self.warm_up_cost_model = scheduler.cost_model
         self._step_began_s = 0.0
         self.threads = threads
         self._scaling = ThreadScaling(threads.guaranteed())
         self._step_thread_counts: set[int] = set()
         """Those that the step being timed has run on."""
-        self._guides = Guides(vocabulary, self._reject, self._wake)
+        self._grammar_masks = GrammarMasks(vocabulary, self._reject, self._wake)
         self._images = vision and ImageEncoding(
-            vision, executor.runtime, self._count_image_threads, self._fail, self._wake
+            vision, runner.runtime, self._count_image_threads, self._fail, self._wake
         )
         self._transfers: dict[asyncio.Task[None], Sequence] = {}
         self._step_thread = thread
         self._has_work = asyncio.Event()
-        self._has_news = asyncio.Event()
+        self._has_report = asyncio.Event()
 
     def describe(self) -> str:
-        kernels, tokens = self.executor.kernels, self.scheduler.pool.total_blocks * BLOCK_TOKENS
+        kernels, tokens = self.runner.kernels, self.scheduler.pool.total_blocks * BLOCK_TOKENS
         dtype, quantization = self.fingerprint["dtype"], self.fingerprint["quantization"]
         weights = dtype if quantization == Quantization.NONE else quantization
         return f"{weights} on {kernels.device}, with KV for {tokens:,} tokens"
 
     def admit(self, job: Job) -> Sequence | None:
         sequence = self.scheduler.admit(job)
-        if sequence and job.hands_off:
-            layers = self.executor.cache.shape.layers
-            self.progress[sequence] = Progress(layers, sequence.cached_tokens)
+        if sequence and job.prefill_only:
+            layers = self.runner.cache.shape.layers
+            self.progress[sequence] = LayerProgress(layers, sequence.cached_tokens)
         if sequence and job.sampling.grammar:
-            self._guides.add(sequence)
+            self._grammar_masks.add(sequence)
         self._wake()
         return sequence
 
@@ -111,9 +111,9 @@ class Engine:
     async def next_report(self, within_s: float) -> Report:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(within_s):
-                while not self.scheduler.has_news:
-                    self._has_news.clear()
-                    await self._has_news.wait()
+                while not self.scheduler.has_report:
+                    self._has_report.clear()
+                    await self._has_report.wait()
         return self.scheduler.report()
 
     async def run(self) -> None:
@@ -132,21 +132,23 @@ class Engine:
         launched: deque[Launched] = deque()
         while True:
             self._has_work.clear()
-            await self._guides.catch_up()
+            await self._grammar_masks.refresh()
             guaranteed = self.threads.guaranteed()
-            self.scheduler.pace = self._scaling.for_guaranteed(self.scheduler.pace, guaranteed)
+            self.scheduler.cost_model = self._scaling.for_guaranteed(
+                self.scheduler.cost_model, guaranteed
+            )
             step = self.scheduler.plan()
-            self._has_news.set()
+            self._has_report.set()
             self.watchdog.is_busy = bool(step or launched)
             self.threads.set_busy(bool(step or launched or self._is_encoding_images))
             if step and not launched:
                 self._step_began_s = time.monotonic()
-            if any(piece.lacks_mask for piece in step):
+            if any(chunk.lacks_mask for chunk in step):
                 launched.append(await self._launch_around_masks(step, launched.popleft()))
             elif step:
                 on_stored = self._progress_callback(step)
-                launched.append(await self._on_thread(self.executor.launch, step, on_stored))
-            if len(launched) >= (self.executor.runtime.steps_in_flight if step else 1):
+                launched.append(await self._on_thread(self.runner.launch, step, on_stored))
+            if len(launched) >= (self.runner.runtime.steps_in_flight if step else 1):
                 await self._collect(launched.popleft())
             elif not step:
                 await self._has_work.wait()
@@ -158,14 +160,14 @@ class Engine:
         whose mask is late gives up its token, so the others wait a few milliseconds at most.
         """
         on_stored = self._progress_callback(step)
-        forward, done = await self._on_thread(self.executor.launch_forward, step, on_stored)
+        forward, done = await self._on_thread(self.runner.launch_forward, step, on_stored)
         await self._collect(previous)
-        await self._guides.catch_up(forward_done=done)
+        await self._grammar_masks.refresh(forward_done=done)
         step = [
-            self.scheduler.roll_back_unsampled(piece) if piece.lacks_mask else piece
-            for piece in step
+            self.scheduler.roll_back_unsampled(chunk) if chunk.lacks_mask else chunk
+            for chunk in step
         ]
-        return await self._on_thread(self.executor.launch_sampling, step, forward)
+        return await self._on_thread(self.runner.launch_sampling, step, forward)
 
     async def _on_thread(self, launch: Callable[..., Result], *arguments: object) -> Result:
         def run() -> Result:
@@ -180,7 +182,7 @@ class Engine:
         if self._is_encoding_images:
             count -= count // 2  # The encoder has the other half.
         self._step_thread_counts.add(count)
-        self.executor.kernels.use_threads(count)
+        self.runner.kernels.use_threads(count)
 
     def _count_image_threads(self) -> int:
         count = self.threads.available()
@@ -194,11 +196,11 @@ class Engine:
         """Tells the watchdog, and the step's hand-offs, of each layer that the device stores."""
         loop = asyncio.get_running_loop()
         watched = [
-            (self.progress[piece.sequence], piece.end)
-            for piece in step
-            if piece.sequence in self.progress
+            (self.progress[chunk.sequence], chunk.end)
+            for chunk in step
+            if chunk.sequence in self.progress
         ]
-        has_prompt = any(piece.end - piece.start > 1 for piece in step)
+        has_prompt = any(chunk.end - chunk.start > 1 for chunk in step)
 
         def advance(last_layer: int) -> None:
             self.watchdog.advance()
@@ -211,7 +213,7 @@ class Engine:
                 self._use_available_threads()
             if watched or has_prompt:
                 # The layer has only been queued. It is news again once the device has run it.
-                stored = self.executor.runtime.compute.submit(lambda: None)
+                stored = self.runner.runtime.compute.submit(lambda: None)
                 stored.add_done_callback(lambda _: loop.call_soon_threadsafe(advance, layer))
 
         return on_layers_stored
@@ -226,15 +228,17 @@ class Engine:
         is_typical = counts <= {self.threads.guaranteed()}
         if not is_typical and len(counts) == 1:
             work = work_of(launched.step)
-            scheduler.pace = self._scaling.after_step(scheduler.pace, counts.pop(), work, took_s)
+            scheduler.cost_model = self._scaling.after_step(
+                scheduler.cost_model, counts.pop(), work, took_s
+            )
         scheduler.commit(launched.step, launched.collect(), took_s if is_typical else None)
-        self._has_news.set()
-        for piece in launched.step:
-            if progress := self.progress.get(piece.sequence):
+        self._has_report.set()
+        for chunk in launched.step:
+            if progress := self.progress.get(chunk.sequence):
                 progress.notify()
 
     def _reject(self, sequence: Sequence, detail: str) -> None:
-        self._stop(sequence, EndReason.REJECTED, detail)
+        self._stop(sequence, EndReason.INVALID_GRAMMAR, detail)
 
     def _fail(self, sequence: Sequence, detail: str) -> None:
         self._stop(sequence, EndReason.FAILED, detail)
@@ -253,4 +257,4 @@ class Engine:
 
     def _wake(self) -> None:
         self._has_work.set()
-        self._has_news.set()
+        self._has_report.set()

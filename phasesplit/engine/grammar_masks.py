@@ -15,12 +15,12 @@ from phasesplit.engine.scheduling.sequence import Sequence
 from phasesplit.model.vocabulary import compile_grammar
 
 # Nearly every mask is ready in this time, and its stream then misses no step.
-_PATIENCE_S = 0.003
+_MASK_WAIT_S = 0.003
 # The lexer's budget is renewed with each mask, so a recovered reply is replayed in slices.
 _REPLAY_TOKENS = 16
 
 
-class Guides:
+class GrammarMasks:
     def __init__(
         self,
         vocabulary: LLTokenizer | None,
@@ -40,7 +40,7 @@ class Guides:
     def add(self, sequence: Sequence) -> None:
         self._matchers[sequence] = None
 
-    async def catch_up(self, forward_done: Future[None] | None = None) -> None:
+    async def refresh(self, forward_done: Future[None] | None = None) -> None:
         """Start the masks that are due, and wait for them briefly, or while the device is busy."""
         started = []
         for sequence in list(self._matchers):
@@ -53,7 +53,7 @@ class Guides:
                 self._tasks[sequence] = started[-1]
         if not started:
             return
-        _, unfinished = await asyncio.wait(started, timeout=_PATIENCE_S)
+        _, unfinished = await asyncio.wait(started, timeout=_MASK_WAIT_S)
         if unfinished and forward_done:
             all_finished = asyncio.ensure_future(asyncio.wait(unfinished))
             either: list[asyncio.Future[Any]] = [all_finished, asyncio.wrap_future(forward_done)]

@@ -18,7 +18,7 @@ _HEADER = struct.Struct("3q")
 _IS_BUSY, _FIXED_THREADS, _POOL_BYTES = range(3)
 
 
-class Threads:
+class ThreadBudget:
     """How many CPU threads a worker's kernels use. Here the number is fixed, as for a GPU."""
 
     def __init__(self, count: int) -> None:
@@ -47,7 +47,7 @@ class _Worker(NamedTuple):
     cpus: frozenset[str]
 
 
-class Neighbours(Threads):
+class HostResources(ThreadBudget):
     """The busy workers share the cores equally, so an idle worker's cores are lent to the others.
 
     Each worker describes itself in a file, which the others map into memory. It holds a lock on

@@ -98,7 +98,9 @@ class ImageEncoding:
     def _lacking(self, sequence: Sequence, digest: bytes) -> list[Tile]:
         """Give it those tiles of an image that are at hand, and return the rest that it needs."""
         lacking = []
-        for tile in sequence.tiles_between(sequence.computed_tokens, sequence.known_tokens):
+        for tile in sequence.tiles_between(
+            sequence.num_scheduled_tokens, sequence.num_prefill_tokens
+        ):
             if tile.digest == digest and tile not in sequence.embeddings and not sequence.ended:
                 if (key := (sequence.job.cache_scope, digest, tile.number)) in self._recent:
                     self._recent.move_to_end(key)

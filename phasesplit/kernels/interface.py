@@ -55,7 +55,7 @@ class Batch(Generic[Array]):
 
     token_ids: Array
     positions: Array
-    horizons: Array
+    last_visible_positions: Array
     """The last position that each token sees: its own, or the end of its image."""
     slots: Array
     """Where each token's KV goes."""
@@ -90,9 +90,9 @@ class Kernels(Protocol[Array, Matrix, Cache]):
 
     def use_threads(self, threads: int) -> None: ...
 
-    def adopt(self, tensor: torch.Tensor) -> Array: ...
+    def from_torch(self, tensor: torch.Tensor) -> Array: ...
 
-    def expose(self, array: Array) -> torch.Tensor: ...
+    def to_torch(self, array: Array) -> torch.Tensor: ...
 
     def pack(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Matrix:
         """Copy an [outputs, inputs] weight into the form that `linear` and `embed` read."""

@@ -49,10 +49,10 @@ class ReferenceKernels:
     def use_threads(self, threads: int) -> None:
         torch.set_num_threads(threads)
 
-    def adopt(self, tensor: Tensor) -> Tensor:
+    def from_torch(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device)
 
-    def expose(self, array: Tensor) -> Tensor:
+    def to_torch(self, array: Tensor) -> Tensor:
         return array
 
     def pack(self, weight: Tensor, bias: Tensor | None) -> TorchMatrix:
@@ -132,7 +132,7 @@ class ReferenceKernels:
                     queries[None, rows].transpose(1, 2),
                     keys[None],
                     values[None],
-                    attn_mask=is_recent & (tokens <= batch.horizons[rows, None]),
+                    attn_mask=is_recent & (tokens <= batch.last_visible_positions[rows, None]),
                     enable_gqa=True,
                 )[0].transpose(0, 1)
         return out.flatten(1)

@@ -81,16 +81,16 @@ class Decoder(Generic[Array, Matrix, Cache]):
         if not config.tied_embeddings:
             self._head = self._matrix({"lm_head": vocabulary}, config.hidden_size)
         self._ropes = {
-            rope: kernels.adopt(rope_table(rope, config.head_size, max_positions))
+            rope: kernels.from_torch(rope_table(rope, config.head_size, max_positions))
             for rope in set(map(config.rope_of, range(config.layers)))
         }
         layers = [self._layer(index) for index in range(config.layers)]
-        final_norm = kernels.adopt(self._gains("norm", config.hidden_size))
+        final_norm = kernels.from_torch(self._gains("norm", config.hidden_size))
         self._run_layers = kernels.record(_LayerStack(config, kernels, layers, final_norm))
 
     def logits(self, hidden: Array, rows: Array) -> torch.Tensor:
         kernels = self.kernels
-        return kernels.expose(kernels.linear(kernels.take_rows(hidden, rows), self._head))
+        return kernels.to_torch(kernels.linear(kernels.take_rows(hidden, rows), self._head))
 
     def hidden_states(
         self,
@@ -103,13 +103,13 @@ class Decoder(Generic[Array, Matrix, Cache]):
         kernels, config = self.kernels, self.config
         hidden = kernels.embed(batch.token_ids, self._embedding)
         if config.embedding_scale != 1:
-            kernels.expose(hidden).mul_(config.embedding_scale)
+            kernels.to_torch(hidden).mul_(config.embedding_scale)
         for first_row, rows in image_rows:
-            kernels.expose(hidden)[first_row : first_row + len(rows)] = rows
+            kernels.to_torch(hidden)[first_row : first_row + len(rows)] = rows
         return self._run_layers(hidden, batch, cache, on_layer_stored)
 
     def _layer(self, index: int) -> _Layer[Array, Matrix]:
-        config, prefix, adopt = self.config, f"layers.{index}", self.kernels.adopt
+        config, prefix, from_torch = self.config, f"layers.{index}", self.kernels.from_torch
         hidden, inner = config.hidden_size, config.intermediate_size
         query, kv = config.heads * config.head_size, config.kv_heads * config.head_size
 
@@ -125,18 +125,20 @@ class Decoder(Generic[Array, Matrix, Cache]):
             return self._gains(f"{prefix}.{name}_layernorm", hidden)
 
         def output_norm(name: str) -> Array | None:
-            return adopt(norm(name)[None]) if config.output_norms else None
+            return from_torch(norm(name)[None]) if config.output_norms else None
 
         return _Layer(
-            attention_norm=adopt(norm("input")),
+            attention_norm=from_torch(norm("input")),
             qkv=attention(hidden, config.qkv_bias, q_proj=query, k_proj=kv, v_proj=kv),
             attention_out=attention(query, config.attention_out_bias, o_proj=hidden),
-            mlp_norm=adopt(norm("pre_feedforward" if config.output_norms else "post_attention")),
+            mlp_norm=from_torch(
+                norm("pre_feedforward" if config.output_norms else "post_attention")
+            ),
             gate_up=mlp(hidden, gate_proj=inner, up_proj=inner),
             down=mlp(inner, down_proj=hidden),
             window=config.windows[index],
             rope=self._ropes[config.rope_of(index)],
-            head_norms=adopt(self._head_gains(prefix)) if config.head_norms else None,
+            head_norms=from_torch(self._head_gains(prefix)) if config.head_norms else None,
             attention_out_norm=output_norm("post_attention"),
             mlp_out_norm=output_norm("post_feedforward"),
         )

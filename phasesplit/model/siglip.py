@@ -50,7 +50,7 @@ class SiglipLayers(torch.nn.Module, Generic[Array, Matrix, Cache]):
 
         def norm(name: str) -> tuple[Array, Array]:
             gain, bias = (weights.read(f"{name}.{each}", width) for each in ("weight", "bias"))
-            return kernels.adopt(gain.float()), kernels.adopt(bias.float())
+            return kernels.from_torch(gain.float()), kernels.from_torch(bias.float())
 
         def matrix(outputs: int, inputs: int, *names: str) -> Matrix:
             weight = torch.cat([weights.read(f"{name}.weight", outputs, inputs) for name in names])
@@ -72,10 +72,10 @@ class SiglipLayers(torch.nn.Module, Generic[Array, Matrix, Cache]):
         patches, heads = (config.image_size // config.patch_size) ** 2, config.num_attention_heads
         size = width // heads
         self._cache = kernels.new_cache(KvShape(1, heads, size, kernels.dtype), blocks_for(patches))
-        self._batch = _one_bidirectional_sequence(patches).map(kernels.adopt)
+        self._batch = _one_bidirectional_sequence(patches).map(kernels.from_torch)
         # The tower has no RoPE, so every angle is zero: cosines of 1, and then sines of 0.
         rope = torch.cat([torch.ones(patches, size // 2), torch.zeros(patches, size // 2)], dim=1)
-        self._rope = kernels.adopt(rope)
+        self._rope = kernels.from_torch(rope)
         self._replay = kernels.record(self._run_layers)
         self._count_threads = count_threads
 
@@ -84,9 +84,9 @@ class SiglipLayers(torch.nn.Module, Generic[Array, Matrix, Cache]):
             self.kernels.use_threads(self._count_threads())
 
         update_threads(0)
-        hidden = self.kernels.adopt(embeddings[0])
+        hidden = self.kernels.from_torch(embeddings[0])
         hidden = self._replay(hidden, self._batch, self._cache, update_threads)
-        return self.kernels.expose(hidden)[None]
+        return self.kernels.to_torch(hidden)[None]
 
     def _run_layers(
         self, hidden: Array, batch: Batch[Array], cache: Cache, on_layer: Callable[[int], None]
@@ -109,7 +109,7 @@ def _one_bidirectional_sequence(tokens: int) -> Batch[torch.Tensor]:
     return Batch(
         token_ids=torch.zeros(tokens),
         positions=positions,
-        horizons=torch.full((tokens,), tokens - 1),
+        last_visible_positions=torch.full((tokens,), tokens - 1),
         slots=positions,
         query_starts=torch.tensor([0, tokens]),
         context_lengths=torch.tensor([tokens]),

@@ -84,7 +84,7 @@ def _download_small_files(model: str) -> Path:
 
     class NoProgressBar(tqdm):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs | {"disable": True})
+            super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
 
     repo, _, revision = model.partition("@")
     with _hub_session(repo):

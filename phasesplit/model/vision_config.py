@@ -15,7 +15,7 @@ class VisionConfig:
     tile_tokens: int
     frame_ids: tuple[int, ...]
     """The tokens before and after an image, if the config names them."""
-    two_way: bool
+    bidirectional: bool
     """A tile's tokens also attend to its later ones."""
     parameters: int
     """Roughly."""

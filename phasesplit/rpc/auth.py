@@ -8,38 +8,38 @@ from typing import Any
 import grpc
 
 
-class Lock:
+class KeySet:
     """The keys that open a method."""
 
     def __init__(self, keys: Iterable[str], refusal: str) -> None:
         self.refusal = refusal
         self._digests = [digest(f"Bearer {key}") for key in keys]
 
-    def opens_for(self, authorization: str) -> bool:
+    def accepts(self, authorization: str) -> bool:
         # Digests hide the keys' lengths, and the sum tries every key whichever one matches.
         offered = digest(authorization)
         return sum(hmac.compare_digest(offered, each) for each in self._digests) > 0
 
 
-class Guard(grpc.aio.ServerInterceptor):
+class AuthInterceptor(grpc.aio.ServerInterceptor):
     """A method that no prefix names gets the default lock, so a new one is never left open."""
 
     def __init__(
         self,
-        default: Lock | None,
-        by_prefix: Mapping[str, Lock | None] | None = None,
+        default: KeySet | None,
+        by_prefix: Mapping[str, KeySet | None] | None = None,
         on_refusal: Callable[[], None] = lambda: None,
     ) -> None:
         self._on_refusal = on_refusal
-        self._locks = [*(by_prefix or {}).items(), ("", default)]
+        self._auth = [*(by_prefix or {}).items(), ("", default)]
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
     ) -> Any:
         method = handler_call_details.method
-        lock = next(lock for prefix, lock in self._locks if method.startswith(prefix))
+        lock = next(lock for prefix, lock in self._auth if method.startswith(prefix))
         authorization = dict(handler_call_details.invocation_metadata).get("authorization", "")
-        if lock is None or lock.opens_for(authorization):
+        if lock is None or lock.accepts(authorization):
             return await continuation(handler_call_details)
         self._on_refusal()
 

@@ -7,7 +7,7 @@ import socket
 import grpc
 
 from phasesplit.core.errors import StartupError
-from phasesplit.rpc.auth import Guard
+from phasesplit.rpc.auth import AuthInterceptor
 from phasesplit.rpc.credentials import WORKER_TLS_NAME, Identity, WorkerAccess
 
 DEFAULT_PORT = 50051
@@ -82,7 +82,11 @@ def open_worker_channel(address: str, access: WorkerAccess) -> grpc.aio.Channel:
 
 
 def open_server(
-    host: str, port: int, guard: Guard, identity: Identity | None, max_message_bytes: int = -1
+    host: str,
+    port: int,
+    guard: AuthInterceptor,
+    identity: Identity | None,
+    max_message_bytes: int = -1,
 ) -> tuple[grpc.aio.Server, int]:
     """Return a server that is bound but not started, and its port."""
     options = [

@@ -6,20 +6,20 @@ from typing import cast
 
 from phasesplit.core import events
 from phasesplit.core.images import Tile
-from phasesplit.core.sampling import FinishReason, Sampled, Sampling, TokenLogprob
-from phasesplit.core.step_cost import Pace, StepRules
+from phasesplit.core.sampling import FinishReason, SampledToken, SamplingParams, TokenLogprob
+from phasesplit.core.step_cost import StepCostModel, StepLimits
 from phasesplit.v1 import inference_pb2, worker_pb2
 
-LinkCommand = events.Job | events.Cancel | StepRules
+LinkCommand = events.Job | events.Cancel | StepLimits
 
-_OPTIONS = {field.name for field in fields(Sampling)} - {"grammar", "prompt_logprobs"}
+_OPTIONS = {field.name for field in fields(SamplingParams)} - {"grammar", "prompt_logprobs"}
 
 
 def encode_commands(commands: Iterable[LinkCommand]) -> worker_pb2.Commands:
     message = worker_pb2.Commands()
     for command in commands:
-        if isinstance(command, StepRules):
-            message.commands.add(rules=worker_pb2.StepRules(**command._asdict()))
+        if isinstance(command, StepLimits):
+            message.commands.add(limits=worker_pb2.StepLimits(**command._asdict()))
             continue
         job = None
         if isinstance(command, events.Job):
@@ -30,12 +30,12 @@ def encode_commands(commands: Iterable[LinkCommand]) -> worker_pb2.Commands:
                 options=inference_pb2.Options(**{name: values[name] for name in _OPTIONS}),
                 grammar=command.sampling.grammar,
                 prompt_logprobs=command.sampling.prompt_logprobs,
-                hands_off=command.hands_off,
+                prefill_only=command.prefill_only,
                 kv_source=command.kv_source,
                 cache_scope=command.cache_scope,
-                is_spare_copy=command.is_spare_copy,
+                is_redundant_copy=command.is_redundant_copy,
                 tenant=command.tenant,
-                turn=command.turn,
+                virtual_time=command.virtual_time,
                 tiles=map(_encode_tile, command.tiles),
             )
         message.commands.add(attempt_id=command.attempt_id, job=job)
@@ -43,8 +43,8 @@ def encode_commands(commands: Iterable[LinkCommand]) -> worker_pb2.Commands:
 
 
 def decode_command(message: worker_pb2.Command) -> LinkCommand:
-    if message.HasField("rules"):
-        return StepRules._make(getattr(message.rules, name) for name in StepRules._fields)
+    if message.HasField("limits"):
+        return StepLimits._make(getattr(message.limits, name) for name in StepLimits._fields)
     if not message.HasField("job"):
         return events.Cancel(message.attempt_id)
     job, options = message.job, message.job.options
@@ -57,31 +57,31 @@ def decode_command(message: worker_pb2.Command) -> LinkCommand:
         message.attempt_id,
         list(job.prompt_ids),
         list(job.generated_ids),
-        Sampling(**values, grammar=job.grammar),
-        job.hands_off,
+        SamplingParams(**values, grammar=job.grammar),
+        job.prefill_only,
         job.kv_source,
         job.cache_scope,
-        job.is_spare_copy,
+        job.is_redundant_copy,
         job.tenant,
-        job.turn,
-        [Tile(t.digest, t.number, range(t.start, t.stop), t.two_way) for t in job.tiles],
+        job.virtual_time,
+        [Tile(t.digest, t.number, range(t.start, t.stop), t.bidirectional) for t in job.tiles],
     )
 
 
 def _encode_tile(tile: Tile) -> worker_pb2.Tile:
-    digest, number, span, two_way = tile
+    digest, number, span, bidirectional = tile
     return worker_pb2.Tile(
-        digest=digest, number=number, start=span.start, stop=span.stop, two_way=two_way
+        digest=digest, number=number, start=span.start, stop=span.stop, bidirectional=bidirectional
     )
 
 
 def encode_report(report: events.Report) -> worker_pb2.Report:
     message = worker_pb2.Report(
-        load=worker_pb2.Load(**report.load._asdict()),
-        pace=report.pace,
+        load=worker_pb2.WorkerLoad(**report.load._asdict()),
+        cost_model=report.cost_model,
         cached_blocks=report.cached_blocks,
-        gained_tags=report.gained_tags,
-        lost_tags=report.lost_tags,
+        added_hashes=report.added_hashes,
+        removed_hashes=report.removed_hashes,
     )
     for event in report.events:
         encoded = message.events.add(attempt_id=event.attempt_id)
@@ -104,11 +104,11 @@ def decode_report(message: worker_pb2.Report) -> events.Report:
     load = message.load
     return events.Report(
         [_decode_event(event) for event in message.events],
-        events.Load._make([getattr(load, name) for name in events.Load._fields]),
-        Pace(*message.pace),
+        events.WorkerLoad._make([getattr(load, name) for name in events.WorkerLoad._fields]),
+        StepCostModel(*message.cost_model),
         message.cached_blocks,
-        message.gained_tags,
-        message.lost_tags,
+        message.added_hashes,
+        message.removed_hashes,
     )
 
 
@@ -126,9 +126,9 @@ def _decode_event(event: worker_pb2.Event) -> events.Event:
     return events.Ended(event.attempt_id, events.EndReason(event.ended.reason), event.ended.detail)
 
 
-def encode_sampled(sampled: Sampled) -> worker_pb2.Sampled:
+def encode_sampled(sampled: SampledToken) -> worker_pb2.SampledToken:
     logprob = encode_logprob(sampled.logprob) if sampled.logprob else None
-    return worker_pb2.Sampled(
+    return worker_pb2.SampledToken(
         token_id=sampled.token_id,
         logprob=logprob,
         prompt_scores=sampled.prompt_scores,
@@ -136,11 +136,11 @@ def encode_sampled(sampled: Sampled) -> worker_pb2.Sampled:
     )
 
 
-def decode_sampled(message: worker_pb2.Sampled) -> Sampled:
+def decode_sampled(message: worker_pb2.SampledToken) -> SampledToken:
     logprob = None
     if message.HasField("logprob"):
         logprob = decode_logprob(message.token_id, message.logprob)
-    return Sampled(message.token_id, logprob, message.prompt_scores, message.cached_tokens)
+    return SampledToken(message.token_id, logprob, message.prompt_scores, message.cached_tokens)
 
 
 def encode_logprob(entry: TokenLogprob) -> inference_pb2.TokenLogprob:

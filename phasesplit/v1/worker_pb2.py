@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from phasesplit.v1 import inference_pb2 as phasesplit_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aphasesplit/v1/worker.proto\x12\rphasesplit.v1\x1a\x1dphasesplit/v1/inference.proto\"4\n\x08\x43ommands\x12(\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x16.phasesplit.v1.Command\"g\n\x07\x43ommand\x12\x12\n\nattempt_id\x18\x01 \x01(\x04\x12\x1f\n\x03job\x18\x02 \x01(\x0b\x32\x12.phasesplit.v1.Job\x12\'\n\x05rules\x18\x03 \x01(\x0b\x32\x18.phasesplit.v1.StepRules\"N\n\tStepRules\x12\x13\n\x0btoken_gap_s\x18\x01 \x01(\x01\x12\x15\n\rprompt_step_s\x18\x02 \x01(\x01\x12\x15\n\rprompt_tokens\x18\x03 \x01(\x05\"\xb0\x02\n\x03Job\x12\x12\n\nprompt_ids\x18\x01 \x03(\x05\x12\x15\n\rgenerated_ids\x18\x02 \x03(\x05\x12\'\n\x07options\x18\x03 \x01(\x0b\x32\x16.phasesplit.v1.Options\x12\x11\n\thands_off\x18\x04 \x01(\x08\x12\x11\n\tkv_source\x18\x05 \x01(\t\x12\x0f\n\x07grammar\x18\x06 \x01(\t\x12\x1c\n\x0fprompt_logprobs\x18\x07 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x08 \x01(\x0c\x12\x15\n\ris_spare_copy\x18\t \x01(\x08\x12\x0e\n\x06tenant\x18\n \x01(\x0c\x12\x0c\n\x04turn\x18\x0b \x01(\x01\x12\"\n\x05tiles\x18\x0c \x03(\x0b\x32\x13.phasesplit.v1.TileB\x12\n\x10_prompt_logprobs\"T\n\x04Tile\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x0e\n\x06number\x18\x02 \x01(\x05\x12\r\n\x05start\x18\x03 \x01(\x05\x12\x0c\n\x04stop\x18\x04 \x01(\x05\x12\x0f\n\x07two_way\x18\x05 \x01(\x08\"+\n\x06Images\x12\x12\n\nattempt_id\x18\x01 \x01(\x04\x12\r\n\x05\x66iles\x18\x02 \x03(\x0c\"\x10\n\x0eImagesReceived\"g\n\rWorkerMessage\x12%\n\x05hello\x18\x01 \x01(\x0b\x32\x14.phasesplit.v1.HelloH\x00\x12\'\n\x06report\x18\x02 \x01(\x0b\x32\x15.phasesplit.v1.ReportH\x00\x42\x06\n\x04kind\"\x93\x02\n\x05Hello\x12:\n\x0b\x66ingerprint\x18\x01 \x03(\x0b\x32%.phasesplit.v1.Hello.FingerprintEntry\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12\x14\n\x0ctotal_blocks\x18\x03 \x01(\x05\x12\x15\n\rmax_sequences\x18\x04 \x01(\x05\x12\x15\n\rmax_model_len\x18\x05 \x01(\x05\x12\x13\n\x0bincarnation\x18\x06 \x01(\x04\x12\x14\n\x0cwarm_up_pace\x18\x07 \x03(\x01\x12\x1e\n\x16\x62orrowable_cores_ratio\x18\x08 \x01(\x01\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x9e\x01\n\x06Report\x12$\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x14.phasesplit.v1.Event\x12!\n\x04load\x18\x02 \x01(\x0b\x32\x13.phasesplit.v1.Load\x12\x0c\n\x04pace\x18\x03 \x03(\x01\x12\x15\n\rcached_blocks\x18\x04 \x01(\x05\x12\x13\n\x0bgained_tags\x18\x05 \x03(\x06\x12\x11\n\tlost_tags\x18\x06 \x03(\x06\"\xa4\x01\n\x04Load\x12\x0e\n\x06\x62locks\x18\x01 \x01(\x05\x12\x11\n\tsequences\x18\x02 \x01(\x05\x12\x0f\n\x07prompts\x18\x03 \x01(\x05\x12\x15\n\rprompt_tokens\x18\x04 \x01(\x03\x12\x10\n\x08prompt_s\x18\x05 \x01(\x01\x12\x0f\n\x07streams\x18\x06 \x01(\x05\x12\x15\n\rstream_tokens\x18\x07 \x01(\x03\x12\x17\n\x0frunning_streams\x18\x08 \x01(\x05\"\xa2\x01\n\x05\x45vent\x12\x12\n\nattempt_id\x18\x01 \x01(\x04\x12\x12\n\x08\x61\x63\x63\x65pted\x18\x02 \x01(\x08H\x00\x12%\n\x05token\x18\x03 \x01(\x0b\x32\x14.phasesplit.v1.TokenH\x00\x12\x1b\n\x11kv_received_bytes\x18\x04 \x01(\x03H\x00\x12%\n\x05\x65nded\x18\x05 \x01(\x0b\x32\x14.phasesplit.v1.EndedH\x00\x42\x06\n\x04kind\"Y\n\x05Token\x12\x10\n\x08position\x18\x01 \x01(\x05\x12\'\n\x07sampled\x18\x02 \x01(\x0b\x32\x16.phasesplit.v1.Sampled\x12\x15\n\rfinish_reason\x18\x03 \x01(\t\"w\n\x07Sampled\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12,\n\x07logprob\x18\x02 \x01(\x0b\x32\x1b.phasesplit.v1.TokenLogprob\x12\x15\n\rprompt_scores\x18\x03 \x01(\x0c\x12\x15\n\rcached_tokens\x18\x04 \x01(\x05\"\xb6\x01\n\x05\x45nded\x12+\n\x06reason\x18\x01 \x01(\x0e\x32\x1b.phasesplit.v1.Ended.Reason\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\"p\n\x06Reason\x12\x0c\n\x08\x46INISHED\x10\x00\x12\r\n\tCANCELLED\x10\x01\x12\x0b\n\x07REFUSED\x10\x02\x12\r\n\tPREEMPTED\x10\x03\x12\x13\n\x0fTRANSFER_FAILED\x10\x04\x12\x0c\n\x08REJECTED\x10\x05\x12\n\n\x06\x46\x41ILED\x10\x06\"u\n\x0e\x46\x65tchKvRequest\x12\x12\n\nattempt_id\x18\x01 \x01(\x04\x12\x13\n\x0bstart_token\x18\x02 \x01(\r\x12\x11\n\tend_token\x18\x03 \x01(\r\x12\x13\n\x0b\x66irst_layer\x18\x04 \x01(\r\x12\x12\n\nlayer_step\x18\x05 \x01(\r\"}\n\x08KvHeader\x12=\n\x0b\x66ingerprint\x18\x01 \x03(\x0b\x32(.phasesplit.v1.KvHeader.FingerprintEntry\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\x8e\x01\n\x06Worker\x12\x41\n\x04Link\x12\x17.phasesplit.v1.Commands\x1a\x1c.phasesplit.v1.WorkerMessage(\x01\x30\x01\x12\x41\n\tPutImages\x12\x15.phasesplit.v1.Images\x1a\x1d.phasesplit.v1.ImagesReceivedb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aphasesplit/v1/worker.proto\x12\rphasesplit.v1\x1a\x1dphasesplit/v1/inference.proto\"4\n\x08\x43ommands\x12(\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x16.phasesplit.v1.Command\"i\n\x07\x43ommand\x12\x12\n\nattempt_id\x18\x01 \x01(\x04\x12\x1f\n\x03job\x18\x02 \x01(\x0b\x32\x12.phasesplit.v1.Job\x12)\n\x06limits\x18\x03 \x01(\x0b\x32\x19.phasesplit.v1.StepLimits\"K\n\nStepLimits\x12\r\n\x05itl_s\x18\x01 \x01(\x01\x12\x16\n\x0eprefill_step_s\x18\x02 \x01(\x01\x12\x16\n\x0eprefill_tokens\x18\x03 \x01(\x05\"\xbf\x02\n\x03Job\x12\x12\n\nprompt_ids\x18\x01 \x03(\x05\x12\x15\n\rgenerated_ids\x18\x02 \x03(\x05\x12\'\n\x07options\x18\x03 \x01(\x0b\x32\x16.phasesplit.v1.Options\x12\x14\n\x0cprefill_only\x18\x04 \x01(\x08\x12\x11\n\tkv_source\x18\x05 \x01(\t\x12\x0f\n\x07grammar\x18\x06 \x01(\t\x12\x1c\n\x0fprompt_logprobs\x18\x07 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x08 \x01(\x0c\x12\x19\n\x11is_redundant_copy\x18\t \x01(\x08\x12\x0e\n\x06tenant\x18\n \x01(\x0c\x12\x14\n\x0cvirtual_time\x18\x0b \x01(\x01\x12\"\n\x05tiles\x18\x0c \x03(\x0b\x32\x13.phasesplit.v1.TileB\x12\n\x10_prompt_logprobs\"Z\n\x04Tile\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x0e\n\x06number\x18\x02 \x01(\x05\x12\r\n\x05start\x18\x03 \x01(\x05\x12\x0c\n\x04stop\x18\x04 \x01(\x05\x12\x15\n\rbidirectional\x18\x05 \x01(\x08\"+\n\x06Images\x12\x12\n\nattempt_id\x18\x01 \x01(\x04\x12\r\n\x05\x66iles\x18\x02 \x03(\x0c\"\x10\n\x0eImagesReceived\"g\n\rWorkerMessage\x12%\n\x05hello\x18\x01 \x01(\x0b\x32\x14.phasesplit.v1.HelloH\x00\x12\'\n\x06report\x18\x02 \x01(\x0b\x32\x15.phasesplit.v1.ReportH\x00\x42\x06\n\x04kind\"\x99\x02\n\x05Hello\x12:\n\x0b\x66ingerprint\x18\x01 \x03(\x0b\x32%.phasesplit.v1.Hello.FingerprintEntry\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12\x14\n\x0ctotal_blocks\x18\x03 \x01(\x05\x12\x15\n\rmax_sequences\x18\x04 \x01(\x05\x12\x15\n\rmax_model_len\x18\x05 \x01(\x05\x12\x13\n\x0bincarnation\x18\x06 \x01(\x04\x12\x1a\n\x12warm_up_cost_model\x18\x07 \x03(\x01\x12\x1e\n\x16\x62orrowable_cores_ratio\x18\x08 \x01(\x01\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xb0\x01\n\x06Report\x12$\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x14.phasesplit.v1.Event\x12\'\n\x04load\x18\x02 \x01(\x0b\x32\x19.phasesplit.v1.WorkerLoad\x12\x12\n\ncost_model\x18\x03 \x03(\x01\x12\x15\n\rcached_blocks\x18\x04 \x01(\x05\x12\x14\n\x0c\x61\x64\x64\x65\x64_hashes\x18\x05 \x03(\x06\x12\x16\n\x0eremoved_hashes\x18\x06 \x03(\x06\"\xc1\x01\n\nWorkerLoad\x12\x0e\n\x06\x62locks\x18\x01 \x01(\x05\x12\x11\n\tsequences\x18\x02 \x01(\x05\x12\x14\n\x0cnum_prefills\x18\x03 \x01(\x05\x12\x16\n\x0eprefill_tokens\x18\x04 \x01(\x03\x12\x11\n\tprefill_s\x18\x05 \x01(\x01\x12\x13\n\x0bnum_decodes\x18\x06 \x01(\x05\x12\x1d\n\x15\x64\x65\x63ode_context_tokens\x18\x07 \x01(\x03\x12\x1b\n\x13num_running_decodes\x18\x08 \x01(\x05\"\xa2\x01\n\x05\x45vent\x12\x12\n\nattempt_id\x18\x01 \x01(\x04\x12\x12\n\x08\x61\x63\x63\x65pted\x18\x02 \x01(\x08H\x00\x12%\n\x05token\x18\x03 \x01(\x0b\x32\x14.phasesplit.v1.TokenH\x00\x12\x1b\n\x11kv_received_bytes\x18\x04 \x01(\x03H\x00\x12%\n\x05\x65nded\x18\x05 \x01(\x0b\x32\x14.phasesplit.v1.EndedH\x00\x42\x06\n\x04kind\"^\n\x05Token\x12\x10\n\x08position\x18\x01 \x01(\x05\x12,\n\x07sampled\x18\x02 \x01(\x0b\x32\x1b.phasesplit.v1.SampledToken\x12\x15\n\rfinish_reason\x18\x03 \x01(\t\"|\n\x0cSampledToken\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12,\n\x07logprob\x18\x02 \x01(\x0b\x32\x1b.phasesplit.v1.TokenLogprob\x12\x15\n\rprompt_scores\x18\x03 \x01(\x0c\x12\x15\n\rcached_tokens\x18\x04 \x01(\x05\"\xc1\x01\n\x05\x45nded\x12+\n\x06reason\x18\x01 \x01(\x0e\x32\x1b.phasesplit.v1.Ended.Reason\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\"{\n\x06Reason\x12\x0c\n\x08\x46INISHED\x10\x00\x12\r\n\tCANCELLED\x10\x01\x12\x0f\n\x0bNO_CAPACITY\x10\x02\x12\r\n\tPREEMPTED\x10\x03\x12\x13\n\x0fTRANSFER_FAILED\x10\x04\x12\x13\n\x0fINVALID_GRAMMAR\x10\x05\x12\n\n\x06\x46\x41ILED\x10\x06\"u\n\x0e\x46\x65tchKvRequest\x12\x12\n\nattempt_id\x18\x01 \x01(\x04\x12\x13\n\x0bstart_token\x18\x02 \x01(\r\x12\x11\n\tend_token\x18\x03 \x01(\r\x12\x13\n\x0b\x66irst_layer\x18\x04 \x01(\r\x12\x12\n\nlayer_step\x18\x05 \x01(\r\"}\n\x08KvHeader\x12=\n\x0b\x66ingerprint\x18\x01 \x03(\x0b\x32(.phasesplit.v1.KvHeader.FingerprintEntry\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\x8e\x01\n\x06Worker\x12\x41\n\x04Link\x12\x17.phasesplit.v1.Commands\x1a\x1c.phasesplit.v1.WorkerMessage(\x01\x30\x01\x12\x41\n\tPutImages\x12\x15.phasesplit.v1.Images\x1a\x1d.phasesplit.v1.ImagesReceivedb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,43 +39,43 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_COMMANDS']._serialized_start=76
   _globals['_COMMANDS']._serialized_end=128
   _globals['_COMMAND']._serialized_start=130
-  _globals['_COMMAND']._serialized_end=233
-  _globals['_STEPRULES']._serialized_start=235
-  _globals['_STEPRULES']._serialized_end=313
-  _globals['_JOB']._serialized_start=316
-  _globals['_JOB']._serialized_end=620
-  _globals['_TILE']._serialized_start=622
-  _globals['_TILE']._serialized_end=706
-  _globals['_IMAGES']._serialized_start=708
-  _globals['_IMAGES']._serialized_end=751
-  _globals['_IMAGESRECEIVED']._serialized_start=753
-  _globals['_IMAGESRECEIVED']._serialized_end=769
-  _globals['_WORKERMESSAGE']._serialized_start=771
-  _globals['_WORKERMESSAGE']._serialized_end=874
-  _globals['_HELLO']._serialized_start=877
-  _globals['_HELLO']._serialized_end=1152
-  _globals['_HELLO_FINGERPRINTENTRY']._serialized_start=1102
-  _globals['_HELLO_FINGERPRINTENTRY']._serialized_end=1152
-  _globals['_REPORT']._serialized_start=1155
-  _globals['_REPORT']._serialized_end=1313
-  _globals['_LOAD']._serialized_start=1316
-  _globals['_LOAD']._serialized_end=1480
-  _globals['_EVENT']._serialized_start=1483
-  _globals['_EVENT']._serialized_end=1645
-  _globals['_TOKEN']._serialized_start=1647
-  _globals['_TOKEN']._serialized_end=1736
-  _globals['_SAMPLED']._serialized_start=1738
-  _globals['_SAMPLED']._serialized_end=1857
-  _globals['_ENDED']._serialized_start=1860
-  _globals['_ENDED']._serialized_end=2042
-  _globals['_ENDED_REASON']._serialized_start=1930
-  _globals['_ENDED_REASON']._serialized_end=2042
-  _globals['_FETCHKVREQUEST']._serialized_start=2044
-  _globals['_FETCHKVREQUEST']._serialized_end=2161
-  _globals['_KVHEADER']._serialized_start=2163
-  _globals['_KVHEADER']._serialized_end=2288
-  _globals['_KVHEADER_FINGERPRINTENTRY']._serialized_start=1102
-  _globals['_KVHEADER_FINGERPRINTENTRY']._serialized_end=1152
-  _globals['_WORKER']._serialized_start=2291
-  _globals['_WORKER']._serialized_end=2433
+  _globals['_COMMAND']._serialized_end=235
+  _globals['_STEPLIMITS']._serialized_start=237
+  _globals['_STEPLIMITS']._serialized_end=312
+  _globals['_JOB']._serialized_start=315
+  _globals['_JOB']._serialized_end=634
+  _globals['_TILE']._serialized_start=636
+  _globals['_TILE']._serialized_end=726
+  _globals['_IMAGES']._serialized_start=728
+  _globals['_IMAGES']._serialized_end=771
+  _globals['_IMAGESRECEIVED']._serialized_start=773
+  _globals['_IMAGESRECEIVED']._serialized_end=789
+  _globals['_WORKERMESSAGE']._serialized_start=791
+  _globals['_WORKERMESSAGE']._serialized_end=894
+  _globals['_HELLO']._serialized_start=897
+  _globals['_HELLO']._serialized_end=1178
+  _globals['_HELLO_FINGERPRINTENTRY']._serialized_start=1128
+  _globals['_HELLO_FINGERPRINTENTRY']._serialized_end=1178
+  _globals['_REPORT']._serialized_start=1181
+  _globals['_REPORT']._serialized_end=1357
+  _globals['_WORKERLOAD']._serialized_start=1360
+  _globals['_WORKERLOAD']._serialized_end=1553
+  _globals['_EVENT']._serialized_start=1556
+  _globals['_EVENT']._serialized_end=1718
+  _globals['_TOKEN']._serialized_start=1720
+  _globals['_TOKEN']._serialized_end=1814
+  _globals['_SAMPLEDTOKEN']._serialized_start=1816
+  _globals['_SAMPLEDTOKEN']._serialized_end=1940
+  _globals['_ENDED']._serialized_start=1943
+  _globals['_ENDED']._serialized_end=2136
+  _globals['_ENDED_REASON']._serialized_start=2013
+  _globals['_ENDED_REASON']._serialized_end=2136
+  _globals['_FETCHKVREQUEST']._serialized_start=2138
+  _globals['_FETCHKVREQUEST']._serialized_end=2255
+  _globals['_KVHEADER']._serialized_start=2257
+  _globals['_KVHEADER']._serialized_end=2382
+  _globals['_KVHEADER_FINGERPRINTENTRY']._serialized_start=1128
+  _globals['_KVHEADER_FINGERPRINTENTRY']._serialized_end=1178
+  _globals['_WORKER']._serialized_start=2385
+  _globals['_WORKER']._serialized_end=2527
 # @@protoc_insertion_point(module_scope)

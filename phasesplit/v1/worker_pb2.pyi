@@ -23,7 +23,7 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 @typing.final
 class Commands(google.protobuf.message.Message):
     """Workers also serve /phasesplit.v1.KvSource/FetchKv. It takes a FetchKvRequest and streams raw
-    frames, which protobuf would copy twice. phasesplit/rpc/kv_frames.py defines them.
+    frames, which protobuf would copy twice. phasesplit/kv_transfer/frames.py defines them.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -46,7 +46,7 @@ class Command(google.protobuf.message.Message):
 
     ATTEMPT_ID_FIELD_NUMBER: builtins.int
     JOB_FIELD_NUMBER: builtins.int
-    RULES_FIELD_NUMBER: builtins.int
+    LIMITS_FIELD_NUMBER: builtins.int
     attempt_id: builtins.int
     """One try at one request. Never reused."""
     @property
@@ -54,41 +54,41 @@ class Command(google.protobuf.message.Message):
         """With neither of these, the command cancels the attempt."""
 
     @property
-    def rules(self) -> global___StepRules: ...
+    def limits(self) -> global___StepLimits: ...
     def __init__(
         self,
         *,
         attempt_id: builtins.int = ...,
         job: global___Job | None = ...,
-        rules: global___StepRules | None = ...,
+        limits: global___StepLimits | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["job", b"job", "rules", b"rules"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "job", b"job", "rules", b"rules"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["job", b"job", "limits", b"limits"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "job", b"job", "limits", b"limits"]) -> None: ...
 
 global___Command = Command
 
 @typing.final
-class StepRules(google.protobuf.message.Message):
-    """As in phasesplit/core/pace.py."""
+class StepLimits(google.protobuf.message.Message):
+    """As in phasesplit/core/step_cost.py."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    TOKEN_GAP_S_FIELD_NUMBER: builtins.int
-    PROMPT_STEP_S_FIELD_NUMBER: builtins.int
-    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
-    token_gap_s: builtins.float
-    prompt_step_s: builtins.float
-    prompt_tokens: builtins.int
+    ITL_S_FIELD_NUMBER: builtins.int
+    PREFILL_STEP_S_FIELD_NUMBER: builtins.int
+    PREFILL_TOKENS_FIELD_NUMBER: builtins.int
+    itl_s: builtins.float
+    prefill_step_s: builtins.float
+    prefill_tokens: builtins.int
     def __init__(
         self,
         *,
-        token_gap_s: builtins.float = ...,
-        prompt_step_s: builtins.float = ...,
-        prompt_tokens: builtins.int = ...,
+        itl_s: builtins.float = ...,
+        prefill_step_s: builtins.float = ...,
+        prefill_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["prompt_step_s", b"prompt_step_s", "prompt_tokens", b"prompt_tokens", "token_gap_s", b"token_gap_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["itl_s", b"itl_s", "prefill_step_s", b"prefill_step_s", "prefill_tokens", b"prefill_tokens"]) -> None: ...
 
-global___StepRules = StepRules
+global___StepLimits = StepLimits
 
 @typing.final
 class Job(google.protobuf.message.Message):
@@ -97,16 +97,16 @@ class Job(google.protobuf.message.Message):
     PROMPT_IDS_FIELD_NUMBER: builtins.int
     GENERATED_IDS_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
-    HANDS_OFF_FIELD_NUMBER: builtins.int
+    PREFILL_ONLY_FIELD_NUMBER: builtins.int
     KV_SOURCE_FIELD_NUMBER: builtins.int
     GRAMMAR_FIELD_NUMBER: builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
     CACHE_SCOPE_FIELD_NUMBER: builtins.int
-    IS_SPARE_COPY_FIELD_NUMBER: builtins.int
+    IS_REDUNDANT_COPY_FIELD_NUMBER: builtins.int
     TENANT_FIELD_NUMBER: builtins.int
-    TURN_FIELD_NUMBER: builtins.int
+    VIRTUAL_TIME_FIELD_NUMBER: builtins.int
     TILES_FIELD_NUMBER: builtins.int
-    hands_off: builtins.bool
+    prefill_only: builtins.bool
     """Stop after one token, and hold the KV until cancelled."""
     kv_source: builtins.str
     """If set, fetch the KV and the first token from the worker at this address."""
@@ -116,11 +116,11 @@ class Job(google.protobuf.message.Message):
     """If set, score the prompt's tokens, each with this many of the likeliest."""
     cache_scope: builtins.bytes
     """Whose blocks it may share. If empty, it neither reads the cache nor adds to it."""
-    is_spare_copy: builtins.bool
+    is_redundant_copy: builtins.bool
     """The other worker keeps this KV, so here it may be evicted early."""
     tenant: builtins.bytes
     """As in phasesplit/core/fairness.py. The tenant is a digest, never the key."""
-    turn: builtins.float
+    virtual_time: builtins.float
     @property
     def prompt_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -139,18 +139,18 @@ class Job(google.protobuf.message.Message):
         prompt_ids: collections.abc.Iterable[builtins.int] | None = ...,
         generated_ids: collections.abc.Iterable[builtins.int] | None = ...,
         options: phasesplit.v1.inference_pb2.Options | None = ...,
-        hands_off: builtins.bool = ...,
+        prefill_only: builtins.bool = ...,
         kv_source: builtins.str = ...,
         grammar: builtins.str = ...,
         prompt_logprobs: builtins.int | None = ...,
         cache_scope: builtins.bytes = ...,
-        is_spare_copy: builtins.bool = ...,
+        is_redundant_copy: builtins.bool = ...,
         tenant: builtins.bytes = ...,
-        turn: builtins.float = ...,
+        virtual_time: builtins.float = ...,
         tiles: collections.abc.Iterable[global___Tile] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "options", b"options", "prompt_logprobs", b"prompt_logprobs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "cache_scope", b"cache_scope", "generated_ids", b"generated_ids", "grammar", b"grammar", "hands_off", b"hands_off", "is_spare_copy", b"is_spare_copy", "kv_source", b"kv_source", "options", b"options", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "tenant", b"tenant", "tiles", b"tiles", "turn", b"turn"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "cache_scope", b"cache_scope", "generated_ids", b"generated_ids", "grammar", b"grammar", "is_redundant_copy", b"is_redundant_copy", "kv_source", b"kv_source", "options", b"options", "prefill_only", b"prefill_only", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "tenant", b"tenant", "tiles", b"tiles", "virtual_time", b"virtual_time"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]) -> typing.Literal["prompt_logprobs"] | None: ...
 
 global___Job = Job
@@ -165,12 +165,12 @@ class Tile(google.protobuf.message.Message):
     NUMBER_FIELD_NUMBER: builtins.int
     START_FIELD_NUMBER: builtins.int
     STOP_FIELD_NUMBER: builtins.int
-    TWO_WAY_FIELD_NUMBER: builtins.int
+    BIDIRECTIONAL_FIELD_NUMBER: builtins.int
     digest: builtins.bytes
     number: builtins.int
     start: builtins.int
     stop: builtins.int
-    two_way: builtins.bool
+    bidirectional: builtins.bool
     def __init__(
         self,
         *,
@@ -178,9 +178,9 @@ class Tile(google.protobuf.message.Message):
         number: builtins.int = ...,
         start: builtins.int = ...,
         stop: builtins.int = ...,
-        two_way: builtins.bool = ...,
+        bidirectional: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["digest", b"digest", "number", b"number", "start", b"start", "stop", b"stop", "two_way", b"two_way"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bidirectional", b"bidirectional", "digest", b"digest", "number", b"number", "start", b"start", "stop", b"stop"]) -> None: ...
 
 global___Tile = Tile
 
@@ -263,7 +263,7 @@ class Hello(google.protobuf.message.Message):
     MAX_SEQUENCES_FIELD_NUMBER: builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: builtins.int
     INCARNATION_FIELD_NUMBER: builtins.int
-    WARM_UP_PACE_FIELD_NUMBER: builtins.int
+    WARM_UP_COST_MODEL_FIELD_NUMBER: builtins.int
     BORROWABLE_CORES_RATIO_FIELD_NUMBER: builtins.int
     pid: builtins.int
     total_blocks: builtins.int
@@ -278,8 +278,8 @@ class Hello(google.protobuf.message.Message):
         """Weights, config, dtype, length limit and KV layout, by name."""
 
     @property
-    def warm_up_pace(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
-        """The fields of Pace in phasesplit/core/pace.py, as measured at start-up."""
+    def warm_up_cost_model(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """The fields of StepCostModel in phasesplit/core/step_cost.py, as measured at start-up."""
 
     def __init__(
         self,
@@ -290,10 +290,10 @@ class Hello(google.protobuf.message.Message):
         max_sequences: builtins.int = ...,
         max_model_len: builtins.int = ...,
         incarnation: builtins.int = ...,
-        warm_up_pace: collections.abc.Iterable[builtins.float] | None = ...,
+        warm_up_cost_model: collections.abc.Iterable[builtins.float] | None = ...,
         borrowable_cores_ratio: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["borrowable_cores_ratio", b"borrowable_cores_ratio", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "max_model_len", b"max_model_len", "max_sequences", b"max_sequences", "pid", b"pid", "total_blocks", b"total_blocks", "warm_up_pace", b"warm_up_pace"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["borrowable_cores_ratio", b"borrowable_cores_ratio", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "max_model_len", b"max_model_len", "max_sequences", b"max_sequences", "pid", b"pid", "total_blocks", b"total_blocks", "warm_up_cost_model", b"warm_up_cost_model"]) -> None: ...
 
 global___Hello = Hello
 
@@ -307,77 +307,77 @@ class Report(google.protobuf.message.Message):
 
     EVENTS_FIELD_NUMBER: builtins.int
     LOAD_FIELD_NUMBER: builtins.int
-    PACE_FIELD_NUMBER: builtins.int
+    COST_MODEL_FIELD_NUMBER: builtins.int
     CACHED_BLOCKS_FIELD_NUMBER: builtins.int
-    GAINED_TAGS_FIELD_NUMBER: builtins.int
-    LOST_TAGS_FIELD_NUMBER: builtins.int
+    ADDED_HASHES_FIELD_NUMBER: builtins.int
+    REMOVED_HASHES_FIELD_NUMBER: builtins.int
     cached_blocks: builtins.int
     @property
     def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Event]: ...
     @property
-    def load(self) -> global___Load: ...
+    def load(self) -> global___WorkerLoad: ...
     @property
-    def pace(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+    def cost_model(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """As in Hello, corrected by every step since."""
 
     @property
-    def gained_tags(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+    def added_hashes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The blocks that entered and left the cache. A new link is told of all that are in it."""
 
     @property
-    def lost_tags(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def removed_hashes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
         self,
         *,
         events: collections.abc.Iterable[global___Event] | None = ...,
-        load: global___Load | None = ...,
-        pace: collections.abc.Iterable[builtins.float] | None = ...,
+        load: global___WorkerLoad | None = ...,
+        cost_model: collections.abc.Iterable[builtins.float] | None = ...,
         cached_blocks: builtins.int = ...,
-        gained_tags: collections.abc.Iterable[builtins.int] | None = ...,
-        lost_tags: collections.abc.Iterable[builtins.int] | None = ...,
+        added_hashes: collections.abc.Iterable[builtins.int] | None = ...,
+        removed_hashes: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["load", b"load"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cached_blocks", b"cached_blocks", "events", b"events", "gained_tags", b"gained_tags", "load", b"load", "lost_tags", b"lost_tags", "pace", b"pace"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["added_hashes", b"added_hashes", "cached_blocks", b"cached_blocks", "cost_model", b"cost_model", "events", b"events", "load", b"load", "removed_hashes", b"removed_hashes"]) -> None: ...
 
 global___Report = Report
 
 @typing.final
-class Load(google.protobuf.message.Message):
+class WorkerLoad(google.protobuf.message.Message):
     """As in phasesplit/core/events.py."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     BLOCKS_FIELD_NUMBER: builtins.int
     SEQUENCES_FIELD_NUMBER: builtins.int
-    PROMPTS_FIELD_NUMBER: builtins.int
-    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
-    PROMPT_S_FIELD_NUMBER: builtins.int
-    STREAMS_FIELD_NUMBER: builtins.int
-    STREAM_TOKENS_FIELD_NUMBER: builtins.int
-    RUNNING_STREAMS_FIELD_NUMBER: builtins.int
+    NUM_PREFILLS_FIELD_NUMBER: builtins.int
+    PREFILL_TOKENS_FIELD_NUMBER: builtins.int
+    PREFILL_S_FIELD_NUMBER: builtins.int
+    NUM_DECODES_FIELD_NUMBER: builtins.int
+    DECODE_CONTEXT_TOKENS_FIELD_NUMBER: builtins.int
+    NUM_RUNNING_DECODES_FIELD_NUMBER: builtins.int
     blocks: builtins.int
     sequences: builtins.int
-    prompts: builtins.int
-    prompt_tokens: builtins.int
-    prompt_s: builtins.float
-    streams: builtins.int
-    stream_tokens: builtins.int
-    running_streams: builtins.int
+    num_prefills: builtins.int
+    prefill_tokens: builtins.int
+    prefill_s: builtins.float
+    num_decodes: builtins.int
+    decode_context_tokens: builtins.int
+    num_running_decodes: builtins.int
     def __init__(
         self,
         *,
         blocks: builtins.int = ...,
         sequences: builtins.int = ...,
-        prompts: builtins.int = ...,
-        prompt_tokens: builtins.int = ...,
-        prompt_s: builtins.float = ...,
-        streams: builtins.int = ...,
-        stream_tokens: builtins.int = ...,
-        running_streams: builtins.int = ...,
+        num_prefills: builtins.int = ...,
+        prefill_tokens: builtins.int = ...,
+        prefill_s: builtins.float = ...,
+        num_decodes: builtins.int = ...,
+        decode_context_tokens: builtins.int = ...,
+        num_running_decodes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "prompt_s", b"prompt_s", "prompt_tokens", b"prompt_tokens", "prompts", b"prompts", "running_streams", b"running_streams", "sequences", b"sequences", "stream_tokens", b"stream_tokens", "streams", b"streams"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "decode_context_tokens", b"decode_context_tokens", "num_decodes", b"num_decodes", "num_prefills", b"num_prefills", "num_running_decodes", b"num_running_decodes", "prefill_s", b"prefill_s", "prefill_tokens", b"prefill_tokens", "sequences", b"sequences"]) -> None: ...
 
-global___Load = Load
+global___WorkerLoad = WorkerLoad
 
 @typing.final
 class Event(google.protobuf.message.Message):
@@ -426,12 +426,12 @@ class Token(google.protobuf.message.Message):
     finish_reason: builtins.str
     """"stop" or "length" on the last token."""
     @property
-    def sampled(self) -> global___Sampled: ...
+    def sampled(self) -> global___SampledToken: ...
     def __init__(
         self,
         *,
         position: builtins.int = ...,
-        sampled: global___Sampled | None = ...,
+        sampled: global___SampledToken | None = ...,
         finish_reason: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["sampled", b"sampled"]) -> builtins.bool: ...
@@ -440,7 +440,7 @@ class Token(google.protobuf.message.Message):
 global___Token = Token
 
 @typing.final
-class Sampled(google.protobuf.message.Message):
+class SampledToken(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TOKEN_ID_FIELD_NUMBER: builtins.int
@@ -464,7 +464,7 @@ class Sampled(google.protobuf.message.Message):
     def HasField(self, field_name: typing.Literal["logprob", b"logprob"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "logprob", b"logprob", "prompt_scores", b"prompt_scores", "token_id", b"token_id"]) -> None: ...
 
-global___Sampled = Sampled
+global___SampledToken = SampledToken
 
 @typing.final
 class Ended(google.protobuf.message.Message):
@@ -478,19 +478,19 @@ class Ended(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
         FINISHED: Ended._Reason.ValueType  # 0
         CANCELLED: Ended._Reason.ValueType  # 1
-        REFUSED: Ended._Reason.ValueType  # 2
+        NO_CAPACITY: Ended._Reason.ValueType  # 2
         PREEMPTED: Ended._Reason.ValueType  # 3
         TRANSFER_FAILED: Ended._Reason.ValueType  # 4
-        REJECTED: Ended._Reason.ValueType  # 5
+        INVALID_GRAMMAR: Ended._Reason.ValueType  # 5
         FAILED: Ended._Reason.ValueType  # 6
 
     class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper): ...
     FINISHED: Ended.Reason.ValueType  # 0
     CANCELLED: Ended.Reason.ValueType  # 1
-    REFUSED: Ended.Reason.ValueType  # 2
+    NO_CAPACITY: Ended.Reason.ValueType  # 2
     PREEMPTED: Ended.Reason.ValueType  # 3
     TRANSFER_FAILED: Ended.Reason.ValueType  # 4
-    REJECTED: Ended.Reason.ValueType  # 5
+    INVALID_GRAMMAR: Ended.Reason.ValueType  # 5
     FAILED: Ended.Reason.ValueType  # 6
 
     REASON_FIELD_NUMBER: builtins.int

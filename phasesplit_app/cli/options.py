@@ -7,7 +7,7 @@ from typer import Argument, BadParameter, Option
 
 from phasesplit.engine.settings import Dtype, EngineSettings, KernelChoice, LoadFormat, Quantization
 from phasesplit_app.cli.groups import Group
-from router.scheduling.cluster_state import Objective
+from router.scheduling.cluster_state import Slo
 from router.scheduling.policies import PolicyName
 from router.settings import Ports, RouterSettings
 
@@ -120,7 +120,7 @@ def _router_settings(usual_port: int, logs: bool, usual_gap_s: float = 0) -> Gro
         names = tuple(served_model_name or ())
         if (ttft or token_gap) and policy is not PolicyName.ADAPTIVE:
             raise BadParameter(f"--policy {policy} takes no --ttft or --token-gap. adaptive does.")
-        aims = Objective(ttft or 0, token_gap or usual_gap_s)
+        aims = Slo(ttft or 0, token_gap or usual_gap_s)
         return RouterSettings(
             host, ports, policy, max_queued, names, log_requests, aims, prefix_cache
         )

@@ -16,7 +16,7 @@ from phasesplit_app.cli import access, options
 from phasesplit_app.cli.signals import Stopper
 from phasesplit_app.cli.terminal import announce_ready, say, stage
 from router.scheduling.cluster_state import Role
-from router.workers.spec import Listing, missing_phase
+from router.workers.spec import WorkerSpec, missing_phase
 
 WORKER_PORT = 50061
 
@@ -69,7 +69,7 @@ def router(
     allow_no_key: access.AllowNoKey = False,
 ) -> None:
     """Run the router without Ray, in front of workers at known addresses."""
-    listings = _listings({Role.PREFILL: prefill, Role.DECODE: decode, Role.MIXED: mixed})
+    specs = _listings({Role.PREFILL: prefill, Role.DECODE: decode, Role.MIXED: mixed})
     access.require_key(routing.host, bool(callers.api_keys), API_KEY_VARIABLE, allow_no_key)
     routing.ports.check_free(routing.host)
 
@@ -81,8 +81,8 @@ def router(
         tune_for_many_streams()
         serving = asyncio.create_task(server.run())
         try:
-            with stage("Waiting for " + ", ".join(listing.address for listing in listings)):
-                await server.membership.update(listings)
+            with stage("Waiting for " + ", ".join(spec.address for spec in specs)):
+                await server.registry.update(specs)
                 await server.wait_until_ready()
             stopper.finish_requests = partial(server.finish_requests, drain_timeout)
             announce_ready(**server.ports.on(routing.host))
@@ -95,18 +95,18 @@ def router(
     stopper.run(run)
 
 
-def _listings(pools: dict[Role, list[str] | None]) -> list[Listing]:
-    listings = [
-        Listing(f"{role}-{index}", role, address)
+def _listings(pools: dict[Role, list[str] | None]) -> list[WorkerSpec]:
+    specs = [
+        WorkerSpec(f"{role}-{index}", role, address)
         for role, values in pools.items()
         for index, address in enumerate(" ".join(values or ()).replace(",", " ").split())
     ]
-    for address, times in Counter(listing.address for listing in listings).items():
+    for address, times in Counter(spec.address for spec in specs).items():
         host, _, port = address.rpartition(":")
         if not host or not port.isdecimal() or not 0 < int(port) < 65536:
             raise StartupError(f"A worker's address is HOST:PORT, not {address!r}.")
         if times > 1:
             raise StartupError(f"{address} is listed twice. For both phases, use --mixed once.")
-    if missing_phase(Counter(listing.role for listing in listings)):
+    if missing_phase(Counter(spec.role for spec in specs)):
         raise StartupError("Give --prefill HOST:PORT and --decode HOST:PORT, or --mixed HOST:PORT.")
-    return listings
+    return specs

@@ -23,7 +23,7 @@ from phasesplit_app.first_request import send_first_request
 from phasesplit_app.logs import configure_logging
 from router.scheduling.cluster_state import Role
 from router.settings import Ports
-from router.workers.spec import Listing, State, missing_phase
+from router.workers.spec import State, WorkerSpec, missing_phase
 
 if TYPE_CHECKING:
     from router.server import Router
@@ -104,7 +104,7 @@ class RouterActor(_Actor):
 
     async def exchange(
         self,
-        listings: Sequence[Listing],
+        specs: Sequence[WorkerSpec],
         sizes: Mapping[Role, int] | None,
         max_workers: int,
     ) -> RouterView | None:
@@ -112,11 +112,11 @@ class RouterActor(_Actor):
         if self._router is None:
             return None
         self._sizes, self._max_workers = sizes, max_workers  # No sizes during start-up.
-        membership = self._router.membership
-        await membership.update(listings)
+        registry = self._router.registry
+        await registry.update(specs)
         asked, self._asked_sizes = self._asked_sizes, None
         self._sizes = asked or sizes
-        return RouterView({name: link.state for name, link in membership.links.items()}, asked)
+        return RouterView({name: link.state for name, link in registry.connections.items()}, asked)
 
     async def first_request(self) -> tuple[str, Reply]:
         await self._started.wait_until_ready()

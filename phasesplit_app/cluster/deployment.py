@@ -55,8 +55,8 @@ class Deployment:
                 if router.done() and router.result():
                     await explained("the head node", self._exchange())  # For `status`.
                 for name, keeper in self._keepers.items():
-                    if keeper.listing.failed:
-                        raise StartupError(f"{name} {keeper.listing.detail}")
+                    if keeper.spec.failed:
+                        raise StartupError(f"{name} {keeper.spec.detail}")
         finally:
             router.cancel()
         return router.result()
@@ -110,23 +110,23 @@ class Deployment:
         return ports.on(ip if host in ("0.0.0.0", "::") else host)
 
     async def _exchange(self) -> RouterView:
-        listings = [keeper.listing for keeper in self._keepers.values()]
-        news = (listings, self._sizes if self._serving else None, self._site.max_workers)
+        specs = [keeper.spec for keeper in self._keepers.values()]
+        news = (specs, self._sizes if self._serving else None, self._site.max_workers)
         router = self._router
         while not (view := await unless_frozen("router", router, router.exchange.remote(*news))):
             await router.ensure_started.remote(self._ports)
             self._say("router is up again")
-        for listing in listings:
-            self._keepers[listing.name].note_state(listing.address, view.states[listing.name])
+        for spec in specs:
+            self._keepers[spec.name].note_state(spec.address, view.states[spec.name])
         return cast(RouterView, view)
 
     def _all_started(self) -> bool:
-        return all(keeper.listing.address for keeper in self._keepers.values())
+        return all(keeper.spec.address for keeper in self._keepers.values())
 
     def _resize(self, sizes: Mapping[Role, int], states: Mapping[str, State]) -> None:
         self._sizes = sizes
         for role, size in sizes.items():
-            pool = [name for name, keeper in self._keepers.items() if keeper.listing.role == role]
+            pool = [name for name, keeper in self._keepers.items() if keeper.spec.role == role]
             fit = [name for name in pool if states[name] in ("ready", "starting", "connecting")]
             # Those that serve already are kept first, and of them the oldest.
             kept = sorted(fit, key=lambda name: states[name] != "ready")[:size]
@@ -138,7 +138,7 @@ class Deployment:
 
     def _remove_those_gone(self, states: Mapping[str, State]) -> None:
         for name, state in states.items():
-            if self._keepers[name].listing.leaving and state not in ("ready", "draining"):
+            if self._keepers[name].spec.leaving and state not in ("ready", "draining"):
                 self._keepers.pop(name).task.cancel()
                 self._said.pop(name, None)
                 self._say(f"{name} has left")
@@ -147,9 +147,9 @@ class Deployment:
         for name, keeper in self._keepers.items():
             if keeper.task.done():
                 keeper.task.result()  # It ends only through a bug, which must not stay hidden.
-            listing = keeper.listing
-            news = f"{name} is up" if listing.address else f"{name}: {listing.detail}"
-            if (listing.address or listing.detail) and news != self._said.get(name):
+            spec = keeper.spec
+            news = f"{name} is up" if spec.address else f"{name}: {spec.detail}"
+            if (spec.address or spec.detail) and news != self._said.get(name):
                 self._said[name] = news
-                if self._serving or not listing.failed:
+                if self._serving or not spec.failed:
                     self._say(news)

@@ -16,7 +16,7 @@ from phasesplit_app.cluster.launch import Launch
 from phasesplit_app.cluster.seats import Seat
 from phasesplit_app.cluster.sites import Site
 from router.scheduling.cluster_state import Role
-from router.workers.spec import Listing, State
+from router.workers.spec import State, WorkerSpec
 
 Result = TypeVar("Result")
 
@@ -24,14 +24,14 @@ _CHECK_EVERY_S = 1.0
 _RETRY_AFTER_S = 15.0
 _FROZEN_AFTER_S = 10
 # Ray takes a few seconds to start a process even where there is room.
-_PATIENCE_S = 8.0
+_MASK_WAIT_S = 8.0
 
 _log = logging.getLogger(__name__)
 
 
 class Keeper:
     def __init__(self, name: str, role: Role, site: Site, launch: Launch, timeout_s: float) -> None:
-        self.listing = Listing(name, role, address="")
+        self.spec = WorkerSpec(name, role, address="")
         self._site = site
         self._launch = launch
         self._timeout_s = timeout_s
@@ -39,44 +39,42 @@ class Keeper:
         self.task = asyncio.create_task(self._keep())
 
     def set_leaving(self, leaving: bool) -> None:
-        self.listing = replace(self.listing, leaving=leaving)
+        self.spec = replace(self.spec, leaving=leaving)
 
     def note_state(self, address: str, state: State) -> None:
         """Remember a drain, in case the router restarts."""
-        if address == self.listing.address and state in ("ready", "draining", "drained"):
-            self.listing = replace(self.listing, drained=state != "ready")
+        if address == self.spec.address and state in ("ready", "draining", "drained"):
+            self.spec = replace(self.spec, drained=state != "ready")
 
     async def _keep(self) -> None:
         while True:
             try:
                 await self._run_one_actor()
             except StartupError as error:
-                self.listing = replace(self.listing, address="", detail=str(error), failed=True)
+                self.spec = replace(self.spec, address="", detail=str(error), failed=True)
             await asyncio.sleep(_RETRY_AFTER_S)
-            _log.warning("Trying %s again. It failed: %s", self.listing.name, self.listing.detail)
+            _log.warning("Trying %s again. It failed: %s", self.spec.name, self.spec.detail)
 
     async def _run_one_actor(self) -> None:
         if self._seat is None:
-            self._seat = await self._placed(self._site.seat(self.listing.role), 0)
+            self._seat = await self._placed(self._site.seat(self.spec.role), 0)
         actor = spawn(WorkerActor, self._seat, self._launch)
         try:
             placed = explained("its node", actor.node.remote())
-            _, node = await self._placed(placed, _PATIENCE_S)
-            self.listing = replace(self.listing, detail=f"loading on {node}", failed=False)
+            _, node = await self._placed(placed, _MASK_WAIT_S)
+            self.spec = replace(self.spec, detail=f"loading on {node}", failed=False)
             while True:
                 try:
                     # Loading may take any time, so only a worker that is up has to be prompt.
-                    if self.listing.address:
-                        ping = unless_frozen(self.listing.name, actor, actor.address.remote())
+                    if self.spec.address:
+                        ping = unless_frozen(self.spec.name, actor, actor.address.remote())
                         if not await explained(node, ping):
                             raise ActorDied
                     else:
                         address = await explained(node, actor.ensure_started.remote())
-                        self.listing = replace(
-                            self.listing, address=address, detail="", drained=False
-                        )
+                        self.spec = replace(self.spec, address=address, detail="", drained=False)
                 except ActorDied:
-                    if not self.listing.address:
+                    if not self.spec.address:
                         raise
                     _, node = await self._restarted(actor)
                 await asyncio.sleep(_CHECK_EVERY_S)
@@ -84,9 +82,9 @@ class Keeper:
             ray.kill(actor)
 
     async def _restarted(self, actor: Any) -> tuple[str, str]:
-        self.listing = replace(self.listing, address="", detail="restarting")
+        self.spec = replace(self.spec, address="", detail="restarting")
         call: Awaitable[tuple[str, str]] = actor.node.options(max_task_retries=-1).remote()
-        return await self._placed(explained("its node", call), _PATIENCE_S)
+        return await self._placed(explained("its node", call), _MASK_WAIT_S)
 
     async def _placed(self, call: Awaitable[Result], patience_s: float) -> Result:
         """Wait for something that needs a node, and say what is missing meanwhile."""
@@ -95,15 +93,13 @@ class Keeper:
         try:
             await asyncio.wait([waiting], timeout=patience_s or _CHECK_EVERY_S)
             while not waiting.done():
-                shortage = await asyncio.to_thread(
-                    self._site.shortage, self.listing.role, self._seat
-                )
+                shortage = await asyncio.to_thread(self._site.shortage, self.spec.role, self._seat)
                 if time.monotonic() >= deadline_s:
                     raise StartupError(
                         f"found no place in {self._timeout_s:g} s: {shortage}. "
                         "Add such a node, ask for fewer workers, or raise --startup-timeout."
                     )
-                self.listing = replace(self.listing, detail=shortage, failed=False)
+                self.spec = replace(self.spec, detail=shortage, failed=False)
                 await asyncio.wait([waiting], timeout=_CHECK_EVERY_S)
             return waiting.result()
         finally:

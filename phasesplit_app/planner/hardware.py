@@ -29,5 +29,5 @@ class Hardware:
 
     def machine(self, step_tokens: int, free_link: bool) -> Machine:
         link_token_s = 0 if free_link else self.kv_token_bytes / self.link_bytes_per_s
-        pace = self.timings.pace(self.step_tokens)
-        return Machine(self.timings.step_s, pace, self.kv_tokens, step_tokens, link_token_s)
+        cost_model = self.timings.cost_model(self.step_tokens)
+        return Machine(self.timings.step_s, cost_model, self.kv_tokens, step_tokens, link_token_s)

@@ -12,9 +12,9 @@ import torch
 from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
 from phasesplit.core.errors import StartupError
 from phasesplit.core.events import Job, Token
-from phasesplit.core.sampling import Sampled, Sampling
+from phasesplit.core.sampling import SampledToken, SamplingParams
 from phasesplit.engine.engine import Engine
-from phasesplit.engine.host_resources import Threads
+from phasesplit.engine.host_resources import ThreadBudget
 from phasesplit.engine.settings import EngineSettings
 from phasesplit_app.planner.profile_file import Profile
 from phasesplit_app.planner.timings import Sample
@@ -45,9 +45,9 @@ async def measure(
     rounds: int,
     on_progress: Callable[[int, int], None],
 ) -> Profile:
-    scheduler, executor = engine.scheduler, engine.executor
+    scheduler, runner = engine.scheduler, engine.runner
     kv_tokens = scheduler.pool.total_blocks * BLOCK_TOKENS
-    room_tokens = min(executor.decoder.max_positions, kv_tokens)
+    room_tokens = min(runner.decoder.max_positions, kv_tokens)
     if (context_tokens := min(context_tokens, room_tokens)) < _LEAST_TOKENS:
         raise StartupError(
             f"A profile needs a context of {_LEAST_TOKENS} tokens, and has {context_tokens}. "
@@ -60,7 +60,7 @@ async def measure(
     streams: list[Sample] = []
     # Plans are for busy machines, so the worker keeps its own cores and borrows none.
     neighbours = engine.threads
-    engine.threads = Threads(neighbours.guaranteed())
+    engine.threads = ThreadBudget(neighbours.guaranteed())
     running = asyncio.create_task(engine.run())
     try:
         # In turns, so that a slow spell of the machine falls on every case alike.
@@ -73,7 +73,7 @@ async def measure(
             on_progress(done + 1, len(cases) * rounds)
     finally:
         running.cancel()
-    device, shape = executor.runtime.device, executor.cache.shape
+    device, shape = runner.runtime.device, runner.cache.shape
     if device.type == "cpu":
         settings = replace(settings, threads=engine.threads.guaranteed())
     return Profile(
@@ -82,7 +82,7 @@ async def measure(
         on_gpu=device.type != "cpu",
         engine_flags=_flags_of(settings),
         context_tokens=context_tokens,
-        max_model_len=executor.decoder.max_positions,
+        max_model_len=runner.decoder.max_positions,
         step_tokens=scheduler.step_tokens,
         kv_tokens=kv_tokens,
         kv_token_bytes=shape.layers * shape.row_bytes,
@@ -111,7 +111,7 @@ def _cases(step_tokens: int, context_tokens: int) -> list[_Case]:
 
 def _fill_cache(engine: Engine, tokens: int) -> None:
     """Cases skip their contexts, and memory that was never written would be too quick to read."""
-    cache, device = engine.executor.cache, engine.executor.runtime.device
+    cache, device = engine.runner.cache, engine.runner.runtime.device
     shape = cache.shape
     rows = torch.randn(_FILLED_ROWS, shape.row_bytes // shape.dtype.itemsize).to(
         device, shape.dtype
@@ -128,13 +128,13 @@ async def _time(engine: Engine, case: _Case) -> Sample:
     times_s = [time.perf_counter()]
     for attempt_id in range(max(1, streams)):
         prompt_ids = [0] * (cached if streams else cached + new)
-        sampling = Sampling(new if streams else 1, temperature=0)
+        sampling = SamplingParams(new if streams else 1, temperature=0)
         sequence = engine.admit(Job(attempt_id, prompt_ids, [], sampling))
         assert sequence
         if streams:
-            engine.scheduler.receive_kv(sequence, Sampled(0), 0)
+            engine.scheduler.receive_kv(sequence, SampledToken(0), 0)
         else:
-            sequence.computed_tokens = sequence.stored_tokens = cached
+            sequence.num_scheduled_tokens = sequence.num_computed_tokens = cached
     while engine.scheduler.sequences:
         events = (await engine.next_report(1)).events
         tokens = [each for each in events if isinstance(each, Token) and each.attempt_id == 0]

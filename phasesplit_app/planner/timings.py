@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from statistics import fmean, median
 from typing import NamedTuple
 
-from phasesplit.core.step_cost import Pace, Work
+from phasesplit.core.step_cost import StepCostModel, StepWork
 
 _USUAL_STREAMS = 32
 _LEAST_S = 1e-9
@@ -63,17 +63,17 @@ class Timings:
             self._streams.tokens[-1],
         )
 
-    def step_s(self, work: Work) -> float:
-        streams, prompts, tokens = self._streams, self._prompts, work.prompt_tokens
-        if not work.streams:
-            return prompts(tokens, work.prompt_pairs)
-        streams_s = streams(work.streams, work.stream_tokens)
+    def step_s(self, work: StepWork) -> float:
+        streams, prompts, tokens = self._streams, self._prompts, work.prefill_tokens
+        if not work.num_decodes:
+            return prompts(tokens, work.prefill_pairs)
+        streams_s = streams(work.num_decodes, work.decode_context_tokens)
         if not tokens:
             return streams_s
         # Both parts read the weights, which happens once. But each stream is also one more row.
-        apart_s = prompts(tokens + 1, work.prompt_pairs) + streams_s - self._lone_token_s
-        as_rows_s = prompts(tokens + work.streams, work.prompt_pairs)
-        return max(apart_s, as_rows_s + work.stream_tokens * streams.pair_s)
+        apart_s = prompts(tokens + 1, work.prefill_pairs) + streams_s - self._lone_token_s
+        as_rows_s = prompts(tokens + work.num_decodes, work.prefill_pairs)
+        return max(apart_s, as_rows_s + work.decode_context_tokens * streams.pair_s)
 
     def prompt_s(self, tokens: int, step_tokens: int) -> float:
         """On an idle worker."""
@@ -85,9 +85,9 @@ class Timings:
     def streams_s(self, streams: int, context_tokens: float) -> float:
         return self._streams(streams, streams * context_tokens)
 
-    def pace(self, step_tokens: int) -> Pace:
+    def cost_model(self, step_tokens: int) -> StepCostModel:
         """The nearest thing in the prices that a scheduler plans by."""
         step_s, tokens = self._lone_token_s, min(step_tokens, self.most_prompt_tokens)
         token_s = max(self._prompts(tokens, 0) - step_s, step_s / 100) / tokens
         stream_s = max(self._streams(_USUAL_STREAMS, 0) - step_s, _LEAST_S) / (_USUAL_STREAMS - 1)
-        return Pace(step_s, token_s, self._prompts.pair_s, stream_s, self._streams.pair_s)
+        return StepCostModel(step_s, token_s, self._prompts.pair_s, stream_s, self._streams.pair_s)

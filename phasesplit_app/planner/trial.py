@@ -81,7 +81,7 @@ class Scenario:
     """For prefill, and for decode."""
 
     @property
-    def aims(self) -> cluster_state.Objective:
+    def aims(self) -> cluster_state.Slo:
         """The adaptive policy's flags. Slowdowns are turned into seconds at the median prompt."""
         ttft_s, gap_s = self.objective.ttft_s, self.objective.token_gap_s
         if idle := self.objective.idle:
@@ -89,7 +89,7 @@ class Scenario:
             usual = min(idle, key=lambda point: abs(point.prompt_tokens - tokens))
             ttft_s = ttft_s or float(f"{usual.ttft_s * SPLITWISE_SLOWDOWNS['ttft_s'][1]:.3g}")
             gap_s = gap_s or float(f"{usual.tpot_s * SPLITWISE_SLOWDOWNS['tpot_s'][1]:.3g}")
-        return cluster_state.Objective(ttft_s or 0, gap_s or 0)
+        return cluster_state.Slo(ttft_s or 0, gap_s or 0)
 
     def pools(self, layout: Layout) -> list[tuple[cluster_state.Role, int, Hardware]]:
         kinds = (*self.hardware, self.hardware[layout.mixed_kind])

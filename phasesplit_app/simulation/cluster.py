@@ -9,31 +9,31 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from phasesplit.core.block_hashes import scope_of, tags_of
+from phasesplit.core.block_hashes import cache_scope_of, short_block_hashes
 from phasesplit.core.blocks import blocks_for
 from phasesplit.core.events import Cancel, Command, EndReason, Job
-from phasesplit.core.sampling import Sampled, Sampling
-from phasesplit.core.step_cost import Pace, StepRules, Work
+from phasesplit.core.sampling import SampledToken, SamplingParams
+from phasesplit.core.step_cost import StepCostModel, StepLimits, StepWork
 from phasesplit.engine.scheduling.batching import work_of
 from phasesplit.engine.scheduling.scheduler import MAX_SEQUENCES, Scheduler
 from phasesplit.engine.scheduling.sequence import Sequence
 from phasesplit_app.simulation.clock import Clock
-from router.scheduling.cluster_state import Objective, Role, WorkerLoad
+from router.scheduling.cluster_state import Role, Slo, WorkerState
 from router.scheduling.dispatcher import Dispatcher
 from router.scheduling.policies import POLICIES, PolicyName
 from router.scheduling.request import Request
 
 MESSAGE_S, STEP_NOISE = 0.0003, 0.05
 _TICK_S = 0.25
-_TOKEN = Sampled(0)
+_TOKEN = SampledToken(0)
 
 Arrival = tuple[float, list[int], int, bytes]
 """The time, the prompt, the tokens to generate, and the tenant."""
 
 
 class Machine(NamedTuple):
-    step_s: Callable[[Work], float]
-    pace: Pace
+    step_s: Callable[[StepWork], float]
+    cost_model: StepCostModel
     """What it believes at first. It learns from its steps, as a real one does."""
     kv_tokens: int
     step_tokens: int
@@ -56,14 +56,14 @@ class TimedCluster:
         self,
         machines: Mapping[str, Machine],
         policy: PolicyName,
-        objective: Objective,
+        slo: Slo,
         seed: int = 0,
         prefix_cache: bool = True,
     ) -> None:
         """`machines` is by worker, and a worker's name begins with its role."""
         self.clock, self.chance = Clock(), random.Random(seed)
         self.dispatcher = Dispatcher(
-            POLICIES[policy], self._send, lambda: self.clock.now_s, 0, objective=objective
+            POLICIES[policy], self._send, lambda: self.clock.now_s, 0, slo=slo
         )
         self.workers = {name: _Worker(self, name, machine) for name, machine in machines.items()}
         self.replies: list[Reply] = []
@@ -73,11 +73,11 @@ class TimedCluster:
         self.link_wait_s = 0.0
         """How long, in all, first tokens were ahead of their KV."""
         self._is_ticking = False
-        self._scope = scope_of(b"", "") if prefix_cache else b""
+        self._scope = cache_scope_of(b"", "") if prefix_cache else b""
         for name, worker in self.workers.items():
-            sizes = (worker.scheduler.pool.total_blocks, MAX_SEQUENCES, worker.scheduler.pace)
+            sizes = (worker.scheduler.pool.total_blocks, MAX_SEQUENCES, worker.scheduler.cost_model)
             role = Role(name.partition("-")[0])
-            self.dispatcher.worker_joined(WorkerLoad(name, role, name, *sizes))
+            self.dispatcher.worker_joined(WorkerState(name, role, name, *sizes))
 
     def run(self, arrivals: Iterable[Arrival]) -> list[Reply]:
         """The arrivals are in order of time, and are read one at a time."""
@@ -99,16 +99,16 @@ class TimedCluster:
         while dispatcher.queue or dispatcher.active:
             yield _TICK_S
             dispatcher.tick()
-            self.role_history.append(len(dispatcher.ledger.prefill_pool))
+            self.role_history.append(len(dispatcher.cluster.prefill_pool))
             assert not (self.clock.is_empty and dispatcher.active), "a request makes no progress"
         self._is_ticking = False
 
     def _submit(self, prompt_ids: list[int], max_tokens: int, tenant: bytes) -> Reply:
         reply = Reply(self.clock.now_s)
-        sharing = (tenant, self._scope, tags_of(self._scope, prompt_ids))
+        sharing = (tenant, self._scope, short_block_hashes(self._scope, prompt_ids))
         reply.request = Request(
             prompt_ids,
-            Sampling(max_tokens),
+            SamplingParams(max_tokens),
             lambda: reply.token_times_s.append(self.clock.now_s),
             *sharing,
         )
@@ -116,7 +116,7 @@ class TimedCluster:
         return reply
 
     def _send(self, name: str, command: Command) -> None:
-        self.clock.after(MESSAGE_S, self.workers[name].obey, command)
+        self.clock.after(MESSAGE_S, self.workers[name].handle_command, command)
 
 
 @dataclass
@@ -131,7 +131,7 @@ class _Worker:
     def __init__(self, cluster: TimedCluster, name: str, machine: Machine) -> None:
         blocks = blocks_for(machine.kv_tokens)
         self.scheduler = Scheduler(blocks, machine.step_tokens, MAX_SEQUENCES)
-        self.scheduler.pace = machine.pace
+        self.scheduler.cost_model = machine.cost_model
         self._cluster, self._clock = cluster, cluster.clock
         self._name, self._machine = name, machine
         self._is_stepping = False
@@ -139,10 +139,10 @@ class _Worker:
         """Of its own KV, by attempt."""
         self._sending_until_s = self._receiving_until_s = 0.0
 
-    def obey(self, command: Command) -> None:
+    def handle_command(self, command: Command) -> None:
         scheduler = self.scheduler
-        if isinstance(command, StepRules):
-            scheduler.rules = command
+        if isinstance(command, StepLimits):
+            scheduler.limits = command
         elif isinstance(command, Cancel):
             self._fetches.pop(command.attempt_id, None)
             if sequence := scheduler.sequences.get(command.attempt_id):
@@ -159,8 +159,8 @@ class _Worker:
             fetch, source = self._fetches.get(attempt_id), self.scheduler.sequences.get(attempt_id)
             if not (fetch and source):
                 continue
-            if (tokens := source.stored_tokens - fetch.sent_tokens) > 0:
-                receiver, fetch.sent_tokens = fetch.receiver, source.stored_tokens
+            if (tokens := source.num_computed_tokens - fetch.sent_tokens) > 0:
+                receiver, fetch.sent_tokens = fetch.receiver, source.num_computed_tokens
                 sending_s = tokens * self._machine.link_token_s
                 receiving_s = tokens * receiver._machine.link_token_s
                 self._sending_until_s = max(self._sending_until_s, from_s) + sending_s
@@ -188,16 +188,16 @@ class _Worker:
             self._report()
             began_s, work = self._clock.now_s, work_of(step)
             cluster.steps += 1
-            cluster.most_streams = max(cluster.most_streams, work.streams)
+            cluster.most_streams = max(cluster.most_streams, work.num_decodes)
             took_s = self._machine.step_s(work) * math.exp(cluster.chance.gauss(0, STEP_NOISE))
             yield took_s
-            self.scheduler.commit(step, [_TOKEN for piece in step if piece.samples], took_s)
+            self.scheduler.commit(step, [_TOKEN for chunk in step if chunk.samples], took_s)
             if self._fetches:
-                self._send_kv(began_s, [piece.sequence.job.attempt_id for piece in step])
+                self._send_kv(began_s, [chunk.sequence.job.attempt_id for chunk in step])
         self._is_stepping = False
         self._report()
 
     def _report(self) -> None:
-        if self.scheduler.has_news:
+        if self.scheduler.has_report:
             reported = self._cluster.dispatcher.worker_reported
             self._clock.after(MESSAGE_S, reported, self._name, self.scheduler.report())

@@ -9,7 +9,7 @@ from phasesplit.core.errors import InvalidRequest
 from phasesplit.rpc.status_codes import errors_as_status
 from phasesplit.v1.admin_pb2 import DrainRequest, DrainResponse, PoolSizes
 from router.scheduling.cluster_state import Role
-from router.workers.registry import DRAIN_GRACE_S, Membership
+from router.workers.registry import DRAIN_GRACE_S, WorkerRegistry
 
 Resize = Callable[[Mapping[Role, int]], Mapping[Role, int]]
 """Takes the sizes to change, and returns them all."""
@@ -17,9 +17,9 @@ Resize = Callable[[Mapping[Role, int]], Mapping[Role, int]]
 _MAX_GRACE_S = 86_400
 
 
-class AdminFrontEnd:
-    def __init__(self, membership: Membership, resize: Resize | None) -> None:
-        self._membership = membership
+class AdminApi:
+    def __init__(self, registry: WorkerRegistry, resize: Resize | None) -> None:
+        self._registry = registry
         self._resize = resize
 
     async def Scale(
@@ -43,7 +43,7 @@ class AdminFrontEnd:
                 raise InvalidRequest(
                     f"The grace is {grace_s} s. It must be from 0 to {_MAX_GRACE_S}."
                 )
-            link = self._membership.drain(request.worker, None if request.undo else grace_s)
-        while link.state == "draining":
+            connection = self._registry.drain(request.worker, None if request.undo else grace_s)
+        while connection.state == "draining":
             await asyncio.sleep(0.05)
         return DrainResponse()

@@ -5,45 +5,45 @@ from typing import NamedTuple
 
 from grpc_health.v1 import health
 
-from phasesplit.rpc.auth import Guard, Lock, digest
+from phasesplit.rpc.auth import AuthInterceptor, KeySet, digest
 from phasesplit.rpc.channels import is_loopback
 from phasesplit.rpc.credentials import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, CallerAccess
 
 
-class Locks(NamedTuple):
+class AuthPolicy(NamedTuple):
     """None is open to all."""
 
-    use: Lock | None
-    read: Lock | None
-    administer: Lock | None
+    use: KeySet | None
+    read: KeySet | None
+    administer: KeySet | None
 
     def tenant_of(self, authorization: str) -> bytes:
         """Each API key is a tenant. Where there are none, all callers are one."""
         return digest(authorization) if self.use else b""
 
 
-def locks_for(access: CallerAccess, host: str) -> Locks:
+def auth_policy(access: CallerAccess, host: str) -> AuthPolicy:
     use = read = administer = None
     if access.api_keys:
         refusal = f"The API key is missing or wrong. Set {API_KEY_VARIABLE}."
         use, read = (
-            Lock(access.api_keys, refusal),
-            Lock(access.api_keys + access.admin_keys, refusal),
+            KeySet(access.api_keys, refusal),
+            KeySet(access.api_keys + access.admin_keys, refusal),
         )
     if access.admin_keys:
-        administer = Lock(
+        administer = KeySet(
             access.admin_keys, f"The admin key is missing or wrong. Set {ADMIN_KEY_VARIABLE}."
         )
     elif access.api_keys or not is_loopback(host):
         # Only a server that is open anyway, and only to this machine, needs no admin key.
-        administer = Lock((), f"The server has no admin key. Start it with {ADMIN_KEY_VARIABLE}.")
-    return Locks(use, read, administer)
+        administer = KeySet((), f"The server has no admin key. Start it with {ADMIN_KEY_VARIABLE}.")
+    return AuthPolicy(use, read, administer)
 
 
-def grpc_guard(locks: Locks, on_refusal: Callable[[], None]) -> Guard:
+def grpc_interceptor(auth: AuthPolicy, on_refusal: Callable[[], None]) -> AuthInterceptor:
     by_prefix = {
         f"/{health.SERVICE_NAME}/": None,
-        "/phasesplit.v1.Admin/": locks.administer,
-        "/phasesplit.v1.Inference/Status": locks.read,
+        "/phasesplit.v1.Admin/": auth.administer,
+        "/phasesplit.v1.Inference/Status": auth.read,
     }
-    return Guard(locks.use, by_prefix, on_refusal)
+    return AuthInterceptor(auth.use, by_prefix, on_refusal)

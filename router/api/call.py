@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from phasesplit.core import errors
 from router.outputs.generation import Generation
-from router.outputs.metrics import Monitor
+from router.outputs.metrics import Metrics
 
 _OUTCOMES = {
     errors.InvalidRequest: "invalid",
@@ -22,10 +22,10 @@ _OUTCOMES = {
 }
 
 
-class Call:
+class ApiCall:
     """Leaving it stops whatever work remains, and logs and counts the outcome."""
 
-    def __init__(self, api: str, monitor: Monitor, tenant: bytes, timeout_s: float | None) -> None:
+    def __init__(self, api: str, metrics: Metrics, tenant: bytes, timeout_s: float | None) -> None:
         self.id = secrets.token_hex(12)
         self.began_s = time.monotonic()
         self.deadline_s = None if timeout_s is None else self.began_s + timeout_s
@@ -35,7 +35,7 @@ class Call:
         """Each prompt counts once, however many choices it has."""
         self._firsts: list[Generation] = []
         self._api = api
-        self._monitor = monitor
+        self._metrics = metrics
         self._running = ExitStack()
 
     @property
@@ -72,4 +72,4 @@ class Call:
             entry |= {"prompt_tokens": self.prompt_tokens, "output_tokens": self.output_tokens}
             entry["cached_tokens"] = self.cached_tokens
             entry |= slowest.describe()
-        self._monitor.record(entry)
+        self._metrics.record(entry)

@@ -18,7 +18,7 @@ from phasesplit.v1.inference_pb2 import (
     StatusRequest,
     StatusResponse,
 )
-from router.api.auth import Locks
+from router.api.auth import AuthPolicy
 from router.api.service import RouterService
 from router.inputs.prompts import (
     Conversation,
@@ -26,16 +26,16 @@ from router.inputs.prompts import (
     check_message_count,
     content_of,
 )
-from router.inputs.validation import Ask
+from router.inputs.validation import RequestOptions
 
 # These are read on the event loop.
 MAX_PARTS = 20_000
 MAX_TEMPLATE_ARGUMENT_CHARS = 1 << 18
 
 
-class GrpcFrontEnd:
-    def __init__(self, service: RouterService, locks: Locks) -> None:
-        self._locks = locks
+class GrpcApi:
+    def __init__(self, service: RouterService, auth: AuthPolicy) -> None:
+        self._auth = auth
         self._service = service
 
     async def Generate(
@@ -49,7 +49,7 @@ class GrpcFrontEnd:
             await context.write(response)
 
         authorization = dict(context.invocation_metadata() or ()).get("authorization", "")
-        tenant = self._locks.tenant_of(str(authorization))
+        tenant = self._auth.tenant_of(str(authorization))
         # gRPC cancels this coroutine when the caller leaves or its deadline passes.
         async with errors_as_status(context):
             await self.generate(request, send, tenant, context.time_remaining())
@@ -71,10 +71,10 @@ class GrpcFrontEnd:
                 seed=generation.request.sampling.seed,
                 request_id=call.id,
                 max_tokens=generation.request.sampling.max_tokens,
-                model_digest=self._service.membership.model_digest,
+                model_digest=self._service.registry.model_digest,
             )
             await send(GenerateResponse(started=started))
-            async for text, tokens in generation.pieces():
+            async for text, tokens in generation.deltas():
                 response = GenerateResponse()
                 chunk = response.chunk
                 chunk.text = text
@@ -86,12 +86,12 @@ class GrpcFrontEnd:
             await send(GenerateResponse(finished=generation.summary()))
 
 
-def _ask(request: GenerateRequest) -> Ask:
+def _ask(request: GenerateRequest) -> RequestOptions:
     if not request.HasField("resume"):
-        return Ask(request.options)
+        return RequestOptions(request.options)
     started = request.resume.started
     request.options.seed, request.options.max_tokens = started.seed, started.max_tokens
-    return Ask(request.options, resume=request.resume)
+    return RequestOptions(request.options, resume=request.resume)
 
 
 def _prompt(request: GenerateRequest) -> Prompt:

@@ -7,41 +7,41 @@ from pathlib import Path
 
 from phasesplit.core.errors import InvalidRequest, Unavailable
 from phasesplit.v1.inference_pb2 import StatusResponse
-from router.api.call import Call
+from router.api.call import ApiCall
 from router.inputs.prompts import Prompt
-from router.inputs.validation import Ask, Validator
+from router.inputs.validation import RequestOptions, Validator
 from router.outputs.generation import Generation
-from router.outputs.metrics import Monitor
+from router.outputs.metrics import Metrics
 from router.scheduling.policies import PolicyName
 from router.settings import RouterSettings
-from router.workers.registry import Membership
+from router.workers.registry import WorkerRegistry
 
 
 class RouterService:
     def __init__(self, model: str, folder: Path, settings: RouterSettings) -> None:
         self.model_names = settings.model_names or (model,)
         self.validator = Validator(folder, settings.prefix_cache)
-        self.membership = Membership(self.validator.config.fingerprint(), settings)
+        self.registry = WorkerRegistry(self.validator.config.fingerprint(), settings)
         self._policy = settings.policy
-        self._dispatcher = self.membership.dispatcher
-        self.monitor = Monitor(self._dispatcher, self.status, settings.log_requests)
+        self._dispatcher = self.registry.dispatcher
+        self.metrics = Metrics(self._dispatcher, self.status, settings.log_requests)
 
     @property
     def can_serve(self) -> bool:
-        return self._dispatcher.ledger.capacity_tokens > 0
+        return self._dispatcher.cluster.capacity_tokens > 0
 
-    def call(self, api: str, tenant: bytes, timeout_s: float | None = None) -> Call:
-        return Call(api, self.monitor, tenant, timeout_s)
+    def call(self, api: str, tenant: bytes, timeout_s: float | None = None) -> ApiCall:
+        return ApiCall(api, self.metrics, tenant, timeout_s)
 
     async def start(
-        self, call: Call, prompts: Sequence[Prompt], ask: Ask, choices: int = 1
+        self, call: ApiCall, prompts: Sequence[Prompt], ask: RequestOptions, choices: int = 1
     ) -> None:
         """Queue `choices` replies to each prompt in turn, once every one is known to be valid."""
         dispatcher, encoder = self._dispatcher, self.validator.encoder
         if not dispatcher.peak_capacity_tokens:
             raise Unavailable("The router is still waiting for its first workers.")
-        is_resumed, context_tokens = bool(ask.resume), self.membership.max_model_len
-        if ask.resume and ask.resume.started.model_digest != self.membership.model_digest:
+        is_resumed, context_tokens = bool(ask.resume), self.registry.max_model_len
+        if ask.resume and ask.resume.started.model_digest != self.registry.model_digest:
             raise InvalidRequest("The stream cannot be resumed, as it began on another model.")
         dispatcher.queue.check_room(call.tenant, is_resumed)  # Before the cost of tokenizing.
         # A resumed request has fitted before, perhaps on a worker that has not rejoined yet.
@@ -54,10 +54,10 @@ class RouterService:
             for choice in range(choices):
                 seed = (valid.sampling.seed + choice + 2**63) % 2**64 - 2**63
                 own = replace(valid, sampling=replace(valid.sampling, seed=seed))
-                generation = Generation(own, dispatcher, tokenizer, self.monitor, call.began_s)
+                generation = Generation(own, dispatcher, tokenizer, self.metrics, call.began_s)
                 if call.deadline_s is not None and not is_resumed:
                     left_s = call.deadline_s - time.monotonic()
-                    dispatcher.check_deadline(generation.request, left_s, valid.least_tokens)
+                    dispatcher.check_deadline(generation.request, left_s, valid.min_output_tokens)
                 call.start(generation, is_first_choice=not choice)
 
     def status(self) -> StatusResponse:
@@ -65,18 +65,18 @@ class RouterService:
         status.vocab_size = self.validator.config.vocab_size
         status.policy = self._policy
         if self._policy is PolicyName.ADAPTIVE:
-            status.ttft_s, status.token_gap_s = self._dispatcher.ledger.objective
-        for name, link in self.membership.links.items():
+            status.ttft_s, status.token_gap_s = self._dispatcher.cluster.slo
+        for name, connection in self.registry.connections.items():
             worker = status.workers.add(
                 name=name,
-                role=link.listing.role,
-                pool=link.listing.role,
-                state=link.state,
-                detail=link.detail,
-                address=link.listing.address,
-                pid=link.hello.pid,
+                role=connection.spec.role,
+                pool=connection.spec.role,
+                state=connection.state,
+                detail=connection.detail,
+                address=connection.spec.address,
+                pid=connection.hello.pid,
             )
-            if load := link.load:
+            if load := connection.load:
                 worker.role, worker.borrowed = load.role, bool(load.borrowed_for)
                 worker.running, worker.used_blocks = load.load.sequences, load.load.blocks
                 worker.total_blocks, worker.cached_blocks = load.total_blocks, load.cached_blocks

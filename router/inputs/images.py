@@ -59,7 +59,7 @@ class ImageLayout:
         spans = (range(start, start + tokens) for start in places[::tokens])
         digests = (sha256(file).digest() for file in files)
         return [
-            Tile(digest, number, next(spans), config.two_way)
+            Tile(digest, number, next(spans), config.bidirectional)
             for digest, count in zip(digests, counts, strict=True)
             for number in range(count)
         ]

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from phasesplit.core.block_hashes import scope_of, tags_of
+from phasesplit.core.block_hashes import cache_scope_of, short_block_hashes
 from phasesplit.core.errors import InvalidRequest
 from phasesplit.core.images import Tile
-from phasesplit.core.sampling import Sampling
+from phasesplit.core.sampling import SamplingParams
 from phasesplit.model.config import read_config, read_generation_defaults
 from phasesplit.model.vocabulary import load_vocabulary
 from phasesplit.v1.inference_pb2 import Options, Resume
@@ -40,7 +40,7 @@ _INLINE_SIZE = 2048
 
 
 @dataclass(frozen=True)
-class Ask:
+class RequestOptions:
     """A request apart from its prompts. The gRPC API has only the options."""
 
     options: Options
@@ -57,19 +57,19 @@ class Ask:
 @dataclass(frozen=True)
 class ValidRequest:
     prompt_ids: list[int]
-    sampling: Sampling
+    sampling: SamplingParams
     stop: tuple[str, ...]
     continues_prompt: bool
     """False for a chat, whose reply is a text of its own."""
     generated_ids: Sequence[int]
     tenant: bytes
     cache_scope: bytes
-    tags: Sequence[int]
+    short_hashes: Sequence[int]
     tiles: Sequence[Tile]
     image_files: Sequence[bytes]
 
     @property
-    def least_tokens(self) -> int:
+    def min_output_tokens(self) -> int:
         """Nothing can end the reply sooner."""
         sampling = self.sampling
         may_stop = self.stop or sampling.stop_token_ids or sampling.grammar
@@ -89,7 +89,7 @@ class Validator:
     async def validate(
         self,
         prompts: Sequence[Prompt],
-        ask: Ask,
+        ask: RequestOptions,
         tenant: bytes,
         context_tokens: int,
         capacity_tokens: int,
@@ -130,7 +130,7 @@ class Validator:
     def _validate(
         self,
         prompts: Sequence[Prompt],
-        ask: Ask,
+        ask: RequestOptions,
         tenant: bytes,
         context_tokens: int,
         capacity_tokens: int,
@@ -142,7 +142,7 @@ class Validator:
         )
         # A cached token is not computed, so it could not be scored.
         shares = self._prefix_cache and ask.prompt_logprobs is None
-        scope = scope_of(tenant, options.cache_salt) if shares else b""
+        scope = cache_scope_of(tenant, options.cache_salt) if shares else b""
         requests = []
         for prompt in prompts:
             prompt_ids, tiles, files = self.encode(prompt, limit_tokens, ask.add_special_tokens)
@@ -176,14 +176,14 @@ class Validator:
                     ask.generated_ids,
                     tenant,
                     scope,
-                    tags_of(scope, prompt_ids, tiles),
+                    short_block_hashes(scope, prompt_ids, tiles),
                     tiles,
                     files,
                 )
             )
         return requests
 
-    def _sampling(self, ask: Ask) -> Sampling:
+    def _sampling(self, ask: RequestOptions) -> SamplingParams:
         options = ask.options
         self._check_collections(options)
         given = {
@@ -200,7 +200,7 @@ class Validator:
                 "Structured output ends when it is whole, so it takes no ignore_eos or min_tokens."
             )
         eos_token_ids = () if options.ignore_eos else self._defaults.eos_token_ids
-        return Sampling(
+        return SamplingParams(
             **values,
             logit_bias=dict(options.logit_bias),
             stop_token_ids=frozenset(

@@ -7,20 +7,20 @@ from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
-from phasesplit.core.sampling import FinishReason, Sampled
+from phasesplit.core.sampling import FinishReason, SampledToken
 from phasesplit.v1 import inference_pb2
 from router.inputs.validation import ValidRequest
 from router.outputs.detokenizer import Detokenizer, StopStrings
-from router.outputs.metrics import Monitor
+from router.outputs.metrics import Metrics
 from router.scheduling.dispatcher import Dispatcher
 from router.scheduling.request import Request
 
-_MAX_PIECE_TOKENS = 64
+_MAX_DELTA_TOKENS = 64
 
 
-class Piece(NamedTuple):
+class OutputDelta(NamedTuple):
     text: str
-    tokens: list[Sampled]
+    tokens: list[SampledToken]
 
 
 class Generation:
@@ -34,7 +34,7 @@ class Generation:
         valid: ValidRequest,
         dispatcher: Dispatcher,
         tokenizer: Tokenizer | None,
-        monitor: Monitor,
+        metrics: Metrics,
         arrived_s: float,
     ) -> None:
         self.request = Request(
@@ -43,7 +43,7 @@ class Generation:
             self._on_change,
             valid.tenant,
             valid.cache_scope,
-            valid.tags,
+            valid.short_hashes,
             valid.tiles,
             valid.image_files,
         )
@@ -53,7 +53,7 @@ class Generation:
         self.finish_reason: FinishReason | None = None
         """Set with the last piece."""
         self._dispatcher = dispatcher
-        self._monitor = monitor
+        self._metrics = metrics
         self._changed = asyncio.Event()
         preceding_ids = valid.prompt_ids if valid.continues_prompt else []
         self._detokenizer = Detokenizer(tokenizer, preceding_ids) if tokenizer else None
@@ -69,17 +69,17 @@ class Generation:
         self._dispatcher.cancel(self.request)
         if self.finish_reason:
             for stage, spent_s in self.request.seconds_in.items():
-                self._monitor.stages_s[stage].observe(spent_s)
+                self._metrics.stages_s[stage].observe(spent_s)
 
-    async def pieces(self) -> AsyncIterator[Piece]:
+    async def deltas(self) -> AsyncIterator[OutputDelta]:
         request = self.request
         while not self.finish_reason:
             if self.read_tokens < self._resumed_tokens:
                 # The caller has these. Reading them again restores the text that was held back.
-                self._next_piece(min(self._resumed_tokens - self.read_tokens, _MAX_PIECE_TOKENS))
+                self._next_delta(min(self._resumed_tokens - self.read_tokens, _MAX_DELTA_TOKENS))
                 await asyncio.sleep(0)
             elif self.read_tokens < len(request.tokens):
-                yield self._next_piece(_MAX_PIECE_TOKENS)
+                yield self._next_delta(_MAX_DELTA_TOKENS)
             elif request.error:
                 raise request.error
             else:
@@ -119,29 +119,29 @@ class Generation:
         self._changed.set()
         if self.request.error:
             return
-        monitor, now_s = self._monitor, time.monotonic()
+        metrics, now_s = self._metrics, time.monotonic()
         waited_s, self._last_token_s = now_s - self._last_token_s, now_s
-        monitor.output_tokens.inc()
+        metrics.output_tokens.inc()
         if self._ttft_s is None:
             self._ttft_s = waited_s
-            monitor.ttft_s.observe(waited_s)
-            monitor.prompt_tokens.inc(len(self.request.prompt_ids))
-            monitor.cached_tokens.inc(self.request.cached_tokens)
+            metrics.ttft_s.observe(waited_s)
+            metrics.prompt_tokens.inc(len(self.request.prompt_ids))
+            metrics.cached_tokens.inc(self.request.cached_tokens)
             if attempt := self.request.attempt:
-                monitor.routes[attempt.placement.reason].inc()
+                metrics.routes[attempt.placement.reason].inc()
         else:
-            monitor.token_gap_s.observe(waited_s)
+            metrics.token_gap_s.observe(waited_s)
 
-    def _next_piece(self, most_tokens: int) -> Piece:
+    def _next_delta(self, most_tokens: int) -> OutputDelta:
         start, text = self.read_tokens, ""
         for token in self.request.tokens[start : start + most_tokens]:
             text += self._read(token)
             if self.finish_reason:
                 self._dispatcher.cancel(self.request)
                 break
-        return Piece(text, self.request.tokens[start : self.read_tokens])
+        return OutputDelta(text, self.request.tokens[start : self.read_tokens])
 
-    def _read(self, token: Sampled) -> str:
+    def _read(self, token: SampledToken) -> str:
         request = self.request
         self.read_tokens += 1
         if self.read_tokens == len(request.tokens):

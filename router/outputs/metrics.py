@@ -32,7 +32,7 @@ _BUCKETS_S = [
 ]
 
 
-class Monitor(Collector):
+class Metrics(Collector):
     def __init__(
         self, dispatcher: Dispatcher, status: Callable[[], StatusResponse], logs: bool
     ) -> None:

@@ -20,7 +20,7 @@ _HEAD = re.compile(
 
 
 @dataclass(slots=True)
-class Found:
+class ParsedDelta:
     """Some of the reply's text or, with an index, some of that call's arguments."""
 
     text: str
@@ -34,7 +34,7 @@ class ToolCallParser:
         self.calls = 0
         self._names = names
         self._most_calls = most_calls
-        self._found: list[Found] = []
+        self._found: list[ParsedDelta] = []
         self._take: Callable[[str], None] = self._between
         self._held: list[str] = []
         """What will be text, unless it turns out to belong to a call."""
@@ -48,7 +48,7 @@ class ToolCallParser:
     def has_whole_calls(self) -> bool:
         return self.calls > 0 and self._take != self._in_arguments
 
-    def add(self, text: str, is_last: bool) -> list[Found]:
+    def add(self, text: str, is_last: bool) -> list[ParsedDelta]:
         for character in text:
             self._take(character)
         if is_last and not (self._after_call and self._take == self._between):
@@ -144,4 +144,4 @@ class ToolCallParser:
         if self._found and self._found[-1].index == index:
             self._found[-1].text += text
         else:
-            self._found.append(Found(text, index, name))
+            self._found.append(ParsedDelta(text, index, name))

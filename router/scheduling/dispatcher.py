@@ -22,7 +22,7 @@ from phasesplit.core.events import (
     Report,
     Token,
 )
-from router.scheduling.cluster_state import Objective, Role, WorkerLoad
+from router.scheduling.cluster_state import Role, Slo, WorkerState
 from router.scheduling.deadlines import check_deadline
 from router.scheduling.fair_queue import MAX_QUEUED, FairQueue
 from router.scheduling.placement import Placement
@@ -32,10 +32,10 @@ from router.scheduling.request import Attempt, Request
 
 MAX_CRASHES = 5
 SUSPECT_AFTER_CRASHES = 2
-HEADWAY_TOKENS = 16
+CRASH_RESET_TOKENS = 16
 """A request that gets this far in one attempt did not cause the crashes before it."""
-STRANDED_FOR_S = 900.0
-CUT_OFF_FOR_S = 30.0
+UNSERVABLE_TIMEOUT_S = 900.0
+UNREACHABLE_FOR_S = 30.0
 
 _log = logging.getLogger(__name__)
 
@@ -48,10 +48,10 @@ class Dispatcher:
         clock_s: Callable[[], float],
         first_attempt_id: int,
         max_queued: int = MAX_QUEUED,
-        objective: Objective | None = None,
+        slo: Slo | None = None,
     ) -> None:
-        self.books = Bookkeeper(policy, objective or Objective(), send, clock_s())
-        self.ledger = self.books.ledger
+        self.books = Bookkeeper(policy, slo or Slo(), send, clock_s())
+        self.cluster = self.books.cluster
         self.queue = FairQueue(max_queued)
         self.active: dict[int, Request] = {}
         """By the id of the attempt that is under way."""
@@ -65,22 +65,22 @@ class Dispatcher:
         self._attempt_ids = itertools.count(first_attempt_id)
         self._suspect: Request | None = None
 
-    def check_deadline(self, request: Request, left_s: float, least_tokens: int) -> None:
-        self._size_up(request)
-        self.queue.give_turn(request)
+    def check_deadline(self, request: Request, left_s: float, min_output_tokens: int) -> None:
+        self._count_uncached(request)
+        self.queue.assign_priority(request)
         others = itertools.chain(self.queue, self.active.values())
-        check_deadline(self.ledger, request, others, left_s, least_tokens)
+        check_deadline(self.cluster, request, others, left_s, min_output_tokens)
 
     def submit(self, request: Request) -> None:
         """The caller has checked the room and the deadline, once for all the choices of a call."""
         if request.finish_reason:
             return  # It was resumed after its last token.
         request.enter("queue_s", self._clock_s())
-        self._size_up(request)
+        self._count_uncached(request)
         if request.tokens:
             self.queue.add_first(request)
         else:
-            self.queue.add(request, len(self.ledger.workers))
+            self.queue.add(request, len(self.cluster.workers))
         self._dispatch()
 
     def cancel(self, request: Request) -> None:
@@ -88,23 +88,23 @@ class Dispatcher:
         self._end(request)
         self._dispatch()
 
-    def worker_joined(self, worker: WorkerLoad) -> None:
+    def worker_joined(self, worker: WorkerState) -> None:
         self.books.add_worker(worker)
-        self.peak_capacity_tokens = max(self.peak_capacity_tokens, self.ledger.capacity_tokens)
+        self.peak_capacity_tokens = max(self.peak_capacity_tokens, self.cluster.capacity_tokens)
         self._dispatch()
 
     def worker_left(self, name: str) -> None:
-        worker = self.ledger.workers.pop(name)
+        worker = self.cluster.workers.pop(name)
         for request in self.active.values():
             if request.attempt and worker in request.attempt.holders:
                 request.attempt.holders.remove(worker)
         self.evict(worker, crashed=True)
 
-    def set_draining(self, worker: WorkerLoad, draining: bool) -> None:
+    def set_draining(self, worker: WorkerState, draining: bool) -> None:
         worker.draining = draining
         self._dispatch()
 
-    def evict(self, worker: WorkerLoad, crashed: bool = False) -> None:
+    def evict(self, worker: WorkerState, crashed: bool = False) -> None:
         """Resubmit every request that still needs this worker."""
         # Youngest first, so that the oldest ends up at the head of the queue.
         for request in reversed(list(self.active.values())):
@@ -114,14 +114,14 @@ class Dispatcher:
                 self._recover(request)
         self._dispatch()
 
-    def uses(self, worker: WorkerLoad) -> bool:
+    def uses(self, worker: WorkerState) -> bool:
         attempts = (request.attempt for request in self.active.values())
         return bool(worker.reported.sequences) or any(
             each and each.needs(worker) for each in attempts
         )
 
     def worker_reported(self, name: str, report: Report) -> None:
-        worker = self.ledger.workers[name]
+        worker = self.cluster.workers[name]
         blocks_before = worker.load.blocks
         worker.record(report)
         for event in report.events:
@@ -134,26 +134,26 @@ class Dispatcher:
 
     def tick(self) -> None:
         """Let the books age, and fail what has had no worker for too long."""
-        now_s, capacity_tokens = self._clock_s(), self.ledger.capacity_tokens
+        now_s, capacity_tokens = self._clock_s(), self.cluster.capacity_tokens
         self.books.tick(now_s)
         for request in list(self.queue):
             if request.demand.total_tokens <= capacity_tokens:
-                request.stranded_since_s = None
-            elif request.stranded_since_s is None:
-                request.stranded_since_s = now_s
-            elif now_s - request.stranded_since_s >= STRANDED_FOR_S:
-                reason = f"No worker could serve the request for {STRANDED_FOR_S:g} s."
+                request.unservable_since_s = None
+            elif request.unservable_since_s is None:
+                request.unservable_since_s = now_s
+            elif now_s - request.unservable_since_s >= UNSERVABLE_TIMEOUT_S:
+                reason = f"No worker could serve the request for {UNSERVABLE_TIMEOUT_S:g} s."
                 self._fail(request, Unavailable(reason))
         self._dispatch()
 
-    def _size_up(self, request: Request) -> None:
-        new_tokens = len(request.prompt_ids) - self.ledger.most_cached_tokens(request.tags)
+    def _count_uncached(self, request: Request) -> None:
+        new_tokens = len(request.prompt_ids) - self.cluster.most_cached_tokens(request.short_hashes)
         # If cached prompts were free, they could pass a waiting one for ever.
         request.new_tokens = max(new_tokens, BLOCK_TOKENS)
 
     def _dispatch(self) -> None:
         """Place requests in order. One that waits for room holds the rest, so it never starves."""
-        if not (self.queue and (capacity_tokens := self.ledger.capacity_tokens)):
+        if not (self.queue and (capacity_tokens := self.cluster.capacity_tokens)):
             return
 
         def may_go(request: Request) -> bool:
@@ -162,7 +162,7 @@ class Dispatcher:
             return not (is_too_long or self._must_wait_its_turn(request))
 
         while request := next(filter(may_go, self.queue), None):
-            if (placement := self._policy.place(self.ledger, request.demand)) is None:
+            if (placement := self._policy.place(self.cluster, request.demand)) is None:
                 break
             self.queue.shares.charge(request.tenant, request.new_tokens)
             self.queue.remove(request)
@@ -180,32 +180,32 @@ class Dispatcher:
         generated_ids = [token.token_id for token in request.tokens]
         attempt, demand = Attempt(next(self._attempt_ids), placement, generated_ids), request.demand
         prefill_has_tokens, decode_has_tokens = self.books.book(attempt.id, demand, placement)
-        attempt.fetched_tokens = demand.known_tokens - decode_has_tokens
+        attempt.fetched_tokens = demand.num_prefill_tokens - decode_has_tokens
         if request.attempt is None:
             request.first_cached_tokens = prefill_has_tokens
-        request.attempt, request.stranded_since_s = attempt, None
+        request.attempt, request.unservable_since_s = attempt, None
         self.active[attempt.id] = request
         request.enter("prefill_s", self._clock_s())
         self._send_job(request, attempt, attempt.prefill)
 
-    def _send_job(self, request: Request, attempt: Attempt, worker: WorkerLoad) -> None:
+    def _send_job(self, request: Request, attempt: Attempt, worker: WorkerState) -> None:
         job = Job(
             attempt.id,
             request.prompt_ids,
             attempt.generated_ids,
             request.sampling,
-            hands_off=worker is not attempt.decode,
+            prefill_only=worker is not attempt.decode,
             kv_source="" if worker is attempt.prefill else attempt.prefill.address,
             cache_scope=request.cache_scope,
-            is_spare_copy=worker is attempt.placement.spare_copy_on,
+            is_redundant_copy=worker is attempt.placement.redundant_copy_on,
             tenant=request.tenant,
-            turn=request.turn,
+            virtual_time=request.virtual_time,
             tiles=request.tiles,
         )
         attempt.holders.append(worker)
         self._send(worker.name, job)
 
-    def _handle(self, request: Request, worker: WorkerLoad, event: Event) -> None:
+    def _handle(self, request: Request, worker: WorkerState, event: Event) -> None:
         attempt = request.attempt
         assert attempt
         match event:
@@ -227,9 +227,9 @@ class Dispatcher:
                 self._release(attempt, attempt.prefill)
             case Ended() if attempt.needs(worker):
                 attempt.holders.remove(worker)
-                if event.reason == EndReason.REFUSED:
+                if event.reason == EndReason.NO_CAPACITY:
                     self._requeue(request)
-                elif event.reason == EndReason.REJECTED:
+                elif event.reason == EndReason.INVALID_GRAMMAR:
                     self._fail(request, InvalidRequest(event.detail))
                 elif event.reason == EndReason.FAILED:
                     self._fail(request, Unavailable(event.detail))
@@ -245,7 +245,7 @@ class Dispatcher:
         attempt_tokens = len(request.tokens) - len(attempt.generated_ids)
         if attempt_tokens == 1:
             self._finish_prefill(request, attempt, token)
-        if attempt_tokens == HEADWAY_TOKENS:
+        if attempt_tokens == CRASH_RESET_TOKENS:
             request.crashes = 0
         if token.finish_reason:
             self._end(request)
@@ -266,9 +266,9 @@ class Dispatcher:
 
     def _route_around(self, attempt: Attempt, cause: str) -> None:
         prefill, decode = attempt.prefill, attempt.decode
-        if prefill not in decode.cut_off_until_s:
+        if prefill not in decode.unreachable_until_s:
             _log.warning("%s cannot fetch KV from %s: %s", decode.name, prefill.name, cause)
-        decode.cut_off_until_s[prefill] = self._clock_s() + CUT_OFF_FOR_S
+        decode.unreachable_until_s[prefill] = self._clock_s() + UNREACHABLE_FOR_S
 
     def _recover(self, request: Request) -> None:
         request.recoveries += 1
@@ -293,7 +293,7 @@ class Dispatcher:
         if request.stage:
             self.queue.shares.charge(request.tenant, len(request.tokens))
             if request.tokens:
-                self.ledger.record_reply(len(request.tokens))
+                self.cluster.record_reply(len(request.tokens))
         self._stop(request)
 
     def _stop(self, request: Request) -> None:
@@ -303,13 +303,13 @@ class Dispatcher:
             del self.active[attempt.id]
             if attempt.decode not in attempt.holders:
                 # It was never asked, so no report of its own will settle the promise.
-                attempt.decode.withdraw(attempt.id)
+                attempt.decode.cancel_reservation(attempt.id)
             for worker in (attempt.decode, attempt.prefill):
                 worker.borrowed_for.discard(attempt.id)
                 self._release(attempt, worker)
         request.enter(None, self._clock_s())
 
-    def _release(self, attempt: Attempt, worker: WorkerLoad) -> None:
+    def _release(self, attempt: Attempt, worker: WorkerState) -> None:
         if worker in attempt.holders:
             attempt.holders.remove(worker)
             self._send(worker.name, Cancel(attempt.id))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from operator import attrgetter
 
 from phasesplit.core.errors import Overloaded
-from phasesplit.core.fairness import Shares, rank
+from phasesplit.core.fairness import TenantShares, priority
 from router.scheduling.request import Request
 
 MAX_QUEUED = 1024
@@ -16,11 +16,11 @@ MAX_QUEUED = 1024
 
 class FairQueue:
     def __init__(self, max_queued: int) -> None:
-        self.shares = Shares()
+        self.shares = TenantShares()
         self._max_queued = max_queued
         self._first: list[Request] = []
         self._lines: dict[bytes, list[Request]] = {}
-        self._turns: defaultdict[bytes, float] = defaultdict(float)
+        self._virtual_times: defaultdict[bytes, float] = defaultdict(float)
 
     def __len__(self) -> int:
         return len(self._first) + sum(map(len, self._lines.values()))
@@ -36,20 +36,20 @@ class FairQueue:
         if len(self) >= self._max_queued * (2 if is_resumed or is_crowded_out else 1):
             raise Overloaded(f"The queue is full at {self._max_queued} requests. Try again later.")
 
-    def give_turn(self, request: Request) -> None:
-        request.turn = self._turns[request.tenant]
-        request.rank = rank(request.turn, request.new_tokens)
+    def assign_priority(self, request: Request) -> None:
+        request.virtual_time = self._virtual_times[request.tenant]
+        request.priority = priority(request.virtual_time, request.new_tokens)
 
     def add(self, request: Request, workers: int) -> None:
-        self.give_turn(request)
+        self.assign_priority(request)
         # For each worker, so that a turn means the same on any one of them.
-        self._turns[request.tenant] += request.new_tokens / max(1, workers)
+        self._virtual_times[request.tenant] += request.new_tokens / max(1, workers)
         line = self._lines.setdefault(request.tenant, [])
         bisect.insort_right(line, request, key=attrgetter("rank"))
         self.shares.set_waiting(self._lines)
 
     def add_first(self, request: Request) -> None:
-        request.turn = request.rank = -math.inf
+        request.virtual_time = request.priority = -math.inf
         self._first.insert(0, request)
 
     def remove(self, request: Request) -> None:

@@ -5,32 +5,32 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from phasesplit.core.blocks import blocks_for
-from router.scheduling.cluster_state import Ledger, Role, WorkerLoad
+from router.scheduling.cluster_state import ClusterState, Role, WorkerState
 
 
 class Demand(NamedTuple):
-    known_tokens: int
+    num_prefill_tokens: int
     """The tokens to prefill."""
     total_tokens: int
     """The length that the request may reach."""
     may_split: bool = True
-    tags: Sequence[int] = ()
+    short_hashes: Sequence[int] = ()
     """Of its prompt's full blocks, if it uses the cache."""
 
     @property
     def wants_one_token(self) -> bool:
-        return self.total_tokens == self.known_tokens + 1
+        return self.total_tokens == self.num_prefill_tokens + 1
 
-    def fits(self, worker: WorkerLoad, generates: bool) -> bool:
+    def fits(self, worker: WorkerState, generates: bool) -> bool:
         return bool(self.fitting((worker,), generates))
 
-    def fitting(self, workers: Iterable[WorkerLoad], generates: bool) -> list[WorkerLoad]:
-        tokens = self.total_tokens if generates else self.known_tokens
-        blocks = blocks_for(self.known_tokens)
+    def fitting(self, workers: Iterable[WorkerState], generates: bool) -> list[WorkerState]:
+        tokens = self.total_tokens if generates else self.num_prefill_tokens
+        blocks = blocks_for(self.num_prefill_tokens)
         return [w for w in workers if tokens <= w.capacity_tokens and w.has_room(blocks, generates)]
 
-    def can_move(self, prefill: WorkerLoad, decode: WorkerLoad) -> bool:
-        return self.may_split and prefill not in decode.cut_off_until_s
+    def can_transfer(self, prefill: WorkerState, decode: WorkerState) -> bool:
+        return self.may_split and prefill not in decode.unreachable_until_s
 
 
 class Reason(StrEnum):
@@ -45,23 +45,23 @@ class Reason(StrEnum):
 
 
 class Placement(NamedTuple):
-    prefill: WorkerLoad
-    decode: WorkerLoad
+    prefill: WorkerState
+    decode: WorkerState
     reason: Reason
-    spare_copy_on: WorkerLoad | None = None
+    redundant_copy_on: WorkerState | None = None
     """The one of the two that need not keep the prompt's KV for long."""
 
     @property
-    def borrowed(self) -> list[WorkerLoad]:
+    def borrowed(self) -> list[WorkerState]:
         if self.reason in (Reason.HISTORY, Reason.ONE_TOKEN, Reason.NO_LINK):
             return []
         phases = ((self.prefill, Role.DECODE), (self.decode, Role.PREFILL))
         return [worker for worker, other_role in phases if worker.role is other_role]
 
 
-def reason_for(ledger: Ledger, prefill: WorkerLoad, decode: WorkerLoad) -> Reason:
+def reason_for(cluster: ClusterState, prefill: WorkerState, decode: WorkerState) -> Reason:
     if prefill.role is Role.DECODE:
-        return Reason.PREFILL_BEHIND if ledger.prefill_pool else Reason.POOL_EMPTY
+        return Reason.PREFILL_BEHIND if cluster.prefill_pool else Reason.POOL_EMPTY
     if decode.role is Role.PREFILL:
-        return Reason.DECODE_BEHIND if ledger.decode_pool else Reason.POOL_EMPTY
+        return Reason.DECODE_BEHIND if cluster.decode_pool else Reason.POOL_EMPTY
     return Reason.MIXED if prefill is decode else Reason.SPLIT

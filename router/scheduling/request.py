@@ -7,8 +7,8 @@ from typing import Literal
 
 from phasesplit.core.errors import PhasesplitError
 from phasesplit.core.images import Tile
-from phasesplit.core.sampling import FinishReason, Sampled, Sampling
-from router.scheduling.cluster_state import WorkerLoad
+from phasesplit.core.sampling import FinishReason, SampledToken, SamplingParams
+from router.scheduling.cluster_state import WorkerState
 from router.scheduling.placement import Demand, Placement
 
 Stage = Literal["queue_s", "prefill_s", "transfer_s", "decode_s"]
@@ -19,22 +19,22 @@ _MAX_FAILED_TRANSFERS = 2
 @dataclass(eq=False)
 class Request:
     prompt_ids: list[int]
-    sampling: Sampling
+    sampling: SamplingParams
     on_change: Callable[[], None]
     """Called when there is a new token or an error."""
     tenant: bytes = b""
     cache_scope: bytes = b""
-    tags: Sequence[int] = ()
+    short_hashes: Sequence[int] = ()
     tiles: Sequence[Tile] = ()
     image_files: Sequence[bytes] = ()
-    turn: float = 0.0
-    rank: float = 0.0
+    virtual_time: float = 0.0
+    priority: float = 0.0
     new_tokens: int = 0
     """Of its prompt, those that no worker had when it arrived."""
     cached_tokens: int = 0
     first_cached_tokens: int = 0
     """What its first attempt was expected to find."""
-    tokens: list[Sampled] = field(default_factory=list)
+    tokens: list[SampledToken] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     error: PhasesplitError | None = None
     attempt: "Attempt | None" = None
@@ -46,20 +46,20 @@ class Request:
     seconds_in: dict[Stage, float] = field(default_factory=dict)
     stage: Stage | None = None
     stage_began_s: float = 0.0
-    stranded_since_s: float | None = None
+    unservable_since_s: float | None = None
 
     @property
     def demand(self) -> Demand:
         prompt_tokens = len(self.prompt_ids)
         lengths = (prompt_tokens + len(self.tokens), prompt_tokens + self.sampling.max_tokens)
-        return Demand(*lengths, self.failed_transfers < _MAX_FAILED_TRANSFERS, self.tags)
+        return Demand(*lengths, self.failed_transfers < _MAX_FAILED_TRANSFERS, self.short_hashes)
 
     @property
     def is_resubmitted(self) -> bool:
-        return self.turn == -math.inf
+        return self.virtual_time == -math.inf
 
     def resume_after(self, token_ids: Sequence[int]) -> None:
-        self.tokens = [Sampled(token_id) for token_id in token_ids]
+        self.tokens = [SampledToken(token_id) for token_id in token_ids]
         if token_ids:
             self.finish_reason = self.sampling.finish_reason(token_ids[-1], len(token_ids) - 1)
 
@@ -75,7 +75,7 @@ class Attempt:
     id: int
     placement: Placement
     generated_ids: list[int]
-    holders: list[WorkerLoad] = field(default_factory=list)
+    holders: list[WorkerState] = field(default_factory=list)
     """The workers that have been sent a job and have not ended it."""
     kv_bytes: int = 0
     has_kv: bool = False
@@ -88,5 +88,5 @@ class Attempt:
     def is_split(self) -> bool:
         return self.prefill is not self.decode
 
-    def needs(self, worker: WorkerLoad) -> bool:
+    def needs(self, worker: WorkerState) -> bool:
         return worker is self.decode or (worker is self.prefill and not self.has_kv)

@@ -7,15 +7,15 @@ from collections.abc import AsyncIterator, Callable
 import grpc
 
 from phasesplit.core.events import Command, Images
-from phasesplit.core.step_cost import Pace
+from phasesplit.core.step_cost import StepCostModel
 from phasesplit.rpc.channels import open_worker_channel
 from phasesplit.rpc.credentials import WorkerAccess
 from phasesplit.rpc.worker_messages import LinkCommand, decode_report, encode_commands
 from phasesplit.v1 import worker_pb2, worker_pb2_grpc
-from router.scheduling.cluster_state import WorkerLoad
+from router.scheduling.cluster_state import WorkerState
 from router.scheduling.dispatcher import Dispatcher
-from router.workers.image_uploader import ImageCourier
-from router.workers.spec import Listing, State
+from router.workers.image_uploader import ImageUploader
+from router.workers.spec import State, WorkerSpec
 
 SILENT_FOR_S = 4.0
 _CHECK_EVERY_S = _RETRY_AFTER_S = 0.25
@@ -30,25 +30,25 @@ _log = logging.getLogger(__name__)
 Call = grpc.aio.StreamStreamCall[worker_pb2.Commands, worker_pb2.WorkerMessage]
 
 
-class Link:
+class WorkerConnection:
     def __init__(
         self,
-        listing: Listing,
+        spec: WorkerSpec,
         dispatcher: Dispatcher,
         access: WorkerAccess,
-        objection_to: Callable[[worker_pb2.Hello], str],
+        incompatibility: Callable[[worker_pb2.Hello], str],
     ) -> None:
-        self.listing = listing
+        self.spec = spec
         self.hello = worker_pb2.Hello()
-        self.load: WorkerLoad | None = None
+        self.load: WorkerState | None = None
         """Set while it is connected."""
-        self.evict_at_s = 0.0 if listing.drained else None
+        self.evict_at_s = 0.0 if spec.drained else None
         """Set while it drains."""
         self._outbox: asyncio.Queue[LinkCommand] = asyncio.Queue()
-        self._courier = ImageCourier(listing.address, access, dispatcher.active.__contains__)
+        self._image_uploader = ImageUploader(spec.address, access, dispatcher.active.__contains__)
         self._dispatcher = dispatcher
         self._access = access
-        self._objection_to = objection_to
+        self._incompatibility = incompatibility
         self._refused = False
         self._silent_s = 0.0
         self._trouble = ""
@@ -60,19 +60,19 @@ class Link:
             return "draining" if self._dispatcher.uses(self.load) else "drained"
         if self.load:
             return "ready"
-        if self.listing.failed:
+        if self.spec.failed:
             return "failed"
-        if not self.listing.address:
+        if not self.spec.address:
             return "starting"
         return "refused" if self._refused else "connecting"
 
     @property
     def detail(self) -> str:
-        return "" if self.load else self.listing.detail or self._trouble
+        return "" if self.load else self.spec.detail or self._trouble
 
     def send(self, command: Command) -> None:
         if isinstance(command, Images):
-            self._courier.send(command)
+            self._image_uploader.send(command)
         else:
             self._outbox.put_nowait(command)
 
@@ -85,12 +85,12 @@ class Link:
     async def close(self) -> None:
         self._task.cancel()
         await asyncio.wait([self._task])
-        await self._courier.close()
+        await self._image_uploader.close()
 
     async def _stay_linked(self) -> None:
-        if not self.listing.address:
+        if not self.spec.address:
             return
-        async with open_worker_channel(self.listing.address, self._access) as channel:
+        async with open_worker_channel(self.spec.address, self._access) as channel:
             open_call = worker_pb2_grpc.WorkerStub(channel).Link
             while True:
                 call: Call = open_call(metadata=self._access.metadata)  # type: ignore[call-arg,assignment]
@@ -102,7 +102,7 @@ class Link:
                     if error.code() == grpc.StatusCode.ABORTED:
                         return  # Taking it back would have the two routers fight for ever.
                 except Exception:
-                    _log.exception("The link to %s failed", self.listing.name)
+                    _log.exception("The link to %s failed", self.spec.name)
                 finally:
                     call.cancel()
                 await asyncio.sleep(_RETRY_AFTER_S)
@@ -111,16 +111,16 @@ class Link:
         messages = aiter(call)
         if (first := await anext(messages, None)) is None:
             return
-        if objection := self._objection_to(first.hello):
-            self._note(objection, refused=True)
+        if mismatch := self._incompatibility(first.hello):
+            self._note(mismatch, refused=True)
             return
         if self.hello.incarnation not in (0, first.hello.incarnation):
             self.evict_at_s = None  # A drain ends with the process that it was meant for.
         self.hello, self._trouble, self._refused = first.hello, "", False
         self._outbox = asyncio.Queue()
-        name, sizes = self.listing.name, (self.hello.total_blocks, self.hello.max_sequences)
-        pace = Pace(*self.hello.warm_up_pace)
-        self.load = WorkerLoad(name, self.listing.role, self.listing.address, *sizes, pace)
+        name, sizes = self.spec.name, (self.hello.total_blocks, self.hello.max_sequences)
+        cost_model = StepCostModel(*self.hello.warm_up_cost_model)
+        self.load = WorkerState(name, self.spec.role, self.spec.address, *sizes, cost_model)
         self.load.borrowable_cores_ratio = self.hello.borrowable_cores_ratio
         self.load.draining = self.evict_at_s is not None
         duties = (self._write(call), self._read(messages), self._listen_for_silence())
@@ -137,7 +137,7 @@ class Link:
     async def _read(self, messages: AsyncIterator[worker_pb2.WorkerMessage]) -> None:
         async for message in messages:
             self._silent_s = 0
-            self._dispatcher.worker_reported(self.listing.name, decode_report(message.report))
+            self._dispatcher.worker_reported(self.spec.name, decode_report(message.report))
 
     async def _listen_for_silence(self) -> None:
         # Checks are counted and not timed, or a router that had been frozen would blame them all.
@@ -158,8 +158,6 @@ class Link:
             await asyncio.Future()  # The reader meets the same failure, and knows its cause.
 
     def _note(self, trouble: str, refused: bool) -> None:
-        if trouble != self._trouble and not self.listing.leaving:
-            _log.warning(
-                "Cannot use %s at %s: %s", self.listing.name, self.listing.address, trouble
-            )
+        if trouble != self._trouble and not self.spec.leaving:
+            _log.warning("Cannot use %s at %s: %s", self.spec.name, self.spec.address, trouble)
         self._trouble, self._refused = trouble, refused

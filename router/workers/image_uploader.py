@@ -16,7 +16,7 @@ _TIMEOUT_S, _RETRY_AFTER_S = 30.0, 1.0
 _log = logging.getLogger(__name__)
 
 
-class ImageCourier:
+class ImageUploader:
     def __init__(
         self, address: str, access: WorkerAccess, is_under_way: Callable[[int], bool]
     ) -> None:

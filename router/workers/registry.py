@@ -12,15 +12,15 @@ from phasesplit.v1 import worker_pb2
 from router.scheduling.dispatcher import Dispatcher
 from router.scheduling.policies import POLICIES
 from router.settings import RouterSettings
-from router.workers.connection import Link
-from router.workers.spec import Listing, missing_phase
+from router.workers.connection import WorkerConnection
+from router.workers.spec import WorkerSpec, missing_phase
 
 DRAIN_GRACE_S = 30.0
 
 
-class Membership:
+class WorkerRegistry:
     def __init__(self, model: Fingerprint, settings: RouterSettings) -> None:
-        self.links: dict[str, Link] = {}
+        self.connections: dict[str, WorkerConnection] = {}
         self.max_model_len = 0
         self.model_digest = ""
         # A random start keeps a restarted router's attempts apart from its predecessor's.
@@ -30,63 +30,75 @@ class Membership:
             time.monotonic,
             secrets.randbits(62),
             settings.max_queued,
-            settings.objective,
+            settings.slo,
         )
         self._model = model
         self._first_worker: Fingerprint = {}
         self._access = settings.workers
 
-    async def update(self, listings: Sequence[Listing]) -> None:
+    async def update(self, specs: Sequence[WorkerSpec]) -> None:
         """Make the workers exactly these. One with a new address gets a new link."""
-        addresses = {listing.name: listing.address for listing in listings}
-        for name, link in list(self.links.items()):
-            if addresses.get(name) != link.listing.address:
-                await link.close()
+        addresses = {spec.name: spec.address for spec in specs}
+        for name, connection in list(self.connections.items()):
+            if addresses.get(name) != connection.spec.address:
+                await connection.close()
                 if name not in addresses:
-                    del self.links[name]
-        for listing in listings:
-            known = self.links.get(listing.name)
-            if known and known.listing.address == listing.address:
-                if known.listing.leaving and not listing.leaving:
+                    del self.connections[name]
+        for spec in specs:
+            known = self.connections.get(spec.name)
+            if known and known.spec.address == spec.address:
+                if known.spec.leaving and not spec.leaving:
                     known.drain(None)
-                known.listing = listing
+                known.spec = spec
             else:
-                link = Link(listing, self.dispatcher, self._access, self._objection_to)
-                self.links[listing.name] = link
+                connection = WorkerConnection(
+                    spec, self.dispatcher, self._access, self._incompatibility
+                )
+                self.connections[spec.name] = connection
 
-    def drain(self, name: str, grace_s: float | None) -> Link:
+    def drain(self, name: str, grace_s: float | None) -> WorkerConnection:
         """Begin to drain a worker, or with None, put it back to work."""
-        link = self.links.get(name)
-        if link is None:
+        connection = self.connections.get(name)
+        if connection is None:
             raise InvalidRequest(
                 f"There is no worker {name[:100]!r}. `phasesplit status` lists them."
             )
-        if grace_s is not None and not link.load:
-            raise InvalidRequest(f"{name} is {link.state}, and has nothing to drain.")
-        if grace_s is not None and not self._can_spare(link, self.dispatcher.ledger.borrows):
+        if grace_s is not None and not connection.load:
+            raise InvalidRequest(f"{name} is {connection.state}, and has nothing to drain.")
+        if grace_s is not None and not self._can_spare(connection, self.dispatcher.cluster.borrows):
             raise InvalidRequest(f"No other worker could take over from {name}. Add one first.")
-        link.drain(None if grace_s is None else time.monotonic() + grace_s)
-        return link
+        connection.drain(None if grace_s is None else time.monotonic() + grace_s)
+        return connection
 
     def tick(self) -> None:
-        for name, link in self.links.items():
-            if link.listing.leaving and link.state == "ready" and self._can_spare(link, False):
+        for name, connection in self.connections.items():
+            if (
+                connection.spec.leaving
+                and connection.state == "ready"
+                and self._can_spare(connection, False)
+            ):
                 self.drain(name, DRAIN_GRACE_S)
-            if link.load and link.evict_at_s is not None and time.monotonic() >= link.evict_at_s:
-                self.dispatcher.evict(link.load)
+            if (
+                connection.load
+                and connection.evict_at_s is not None
+                and time.monotonic() >= connection.evict_at_s
+            ):
+                self.dispatcher.evict(connection.load)
         self.dispatcher.tick()
 
-    def _can_spare(self, link: Link, one_pool_will_do: bool) -> bool:
+    def _can_spare(self, connection: WorkerConnection, one_pool_will_do: bool) -> bool:
         others = [
-            each for each in self.links.values() if each is not link and each.state == "ready"
+            each
+            for each in self.connections.values()
+            if each is not connection and each.state == "ready"
         ]
-        has_both = missing_phase(Counter(each.listing.role for each in others)) is None
+        has_both = missing_phase(Counter(each.spec.role for each in others)) is None
         return has_both or (one_pool_will_do and bool(others))
 
     def _send(self, name: str, command: Command) -> None:
-        self.links[name].send(command)
+        self.connections[name].send(command)
 
-    def _objection_to(self, hello: worker_pb2.Hello) -> str:
+    def _incompatibility(self, hello: worker_pb2.Hello) -> str:
         if mismatch := differences(self._model, hello.fingerprint):
             return f"its model is not the router's: {mismatch}"
         # The first worker settles what the router's config cannot: weights, dtype and length.

@@ -10,7 +10,7 @@ State = Literal["starting", "failed", "connecting", "refused", "ready", "drainin
 
 
 @dataclass(frozen=True)
-class Listing:
+class WorkerSpec:
     """What whoever runs the workers tells the router about one."""
 
     name: str

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from phasesplit.core.sampling import Sampled
+from phasesplit.core.sampling import SampledToken
 from phasesplit.rpc.credentials import CallerAccess
 from tests.support.checkpoints import EOS, random_prompt
 from tests.support.cluster import Cluster, eventually
@@ -38,7 +38,7 @@ def test_it_asks_for_the_key_and_shows_a_reply_as_text(tiny, page):
         scheduler.commit = lambda step, _, took_s: type(scheduler).commit(
             scheduler,
             step,
-            [Sampled(ids[piece.next_position]) for piece in step if piece.samples],
+            [SampledToken(ids[chunk.next_position]) for chunk in step if chunk.samples],
             took_s,
         )
         page.goto(cluster.url)
@@ -73,7 +73,7 @@ def test_it_names_the_phase_that_holds_requests_up(tiny, page, phase):
 
 
 def test_it_shows_hits_routes_and_a_borrowed_worker(tiny, page):
-    with Cluster(tiny, policy="adaptive", prefix_cache=True, objective=(0.001, 10)) as cluster:
+    with Cluster(tiny, policy="adaptive", prefix_cache=True, slo=(0.001, 10)) as cluster:
         for _ in range(2):
             cluster.client.generate(random_prompt(33), max_tokens=2, ignore_eos=True)
             eventually(cluster.is_idle)

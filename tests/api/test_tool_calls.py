@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 from openai import BadRequestError
 
-from phasesplit.core.sampling import Sampled
+from phasesplit.core.sampling import SampledToken
 from router.outputs.tool_calls import ToolCallParser
 from tests.support.checkpoints import EOS
 from tests.support.cluster import Cluster
@@ -84,7 +84,7 @@ def say(split, monkeypatch):
             scheduler = worker.engine.scheduler
 
             def commit(step, _, took_s, scheduler=scheduler):
-                tokens = [Sampled(ids[piece.next_position]) for piece in step if piece.samples]
+                tokens = [SampledToken(ids[piece.next_position]) for piece in step if piece.samples]
                 type(scheduler).commit(scheduler, step, tokens, took_s)
 
             monkeypatch.setattr(scheduler, "commit", commit)

@@ -17,9 +17,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from phasesplit.core.sampling import Sampling
+from phasesplit.core.sampling import SamplingParams
 from phasesplit.engine.execution.cuda_sampler import CudaSampler
-from phasesplit.engine.execution.sampler import Row
+from phasesplit.engine.execution.sampler import SamplingRow
 from phasesplit.engine.startup import kernel_check
 from phasesplit.kernels.cuda.backend import CudaKernels, Gpu
 from phasesplit.model.config import read_config
@@ -71,8 +71,8 @@ def main(capability, shared_bytes, dtype, *head_sizes):
             list(kernel_check.kernel_results(kernels, config, spans, window))
         late += len(compiled) - at_start_up
     logits = torch.empty(1, llama.vocab_size, dtype=kernels.dtype)
-    for sampling in (Sampling(1), Sampling(1, repetition_penalty=2)):
-        CudaSampler(1)(logits.__getitem__, [Row(sampling, 0, 1, [0])], torch.zeros(1).int())
+    for sampling in (SamplingParams(1), SamplingParams(1, repetition_penalty=2)):
+        CudaSampler(1)(logits.__getitem__, [SamplingRow(sampling, 0, 1, [0])], torch.zeros(1).int())
     print(json.dumps({"kernels": list(map(describe, compiled.values())), "compiled_late": late}))
 
 

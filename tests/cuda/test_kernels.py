@@ -66,7 +66,7 @@ def test_head_sizes_and_groups(dtype, heads, kv_heads, head_size):
 @pytest.mark.parametrize("window", [0, 30])
 def test_gemmas_norms_and_activation_and_an_image_that_attends_both_ways(dtype, window):
     gemma = read_config(CONFIGS / "gemma-3-1b")
-    vision = VisionConfig("gemma3", 0, 1, (), two_way=True, parameters=0)
+    vision = VisionConfig("gemma3", 0, 1, (), bidirectional=True, parameters=0)
     sizes = {"heads": 2, "head_size": 80, "hidden_size": 100, "intermediate_size": 1100}
     check_kernels(kernels_for(dtype), replace(gemma, **sizes, vision=vision), RAGGED[2:], window)
 

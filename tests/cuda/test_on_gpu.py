@@ -8,7 +8,7 @@ import torch
 from phasesplit import Client
 from phasesplit.core.errors import StartupError
 from phasesplit.core.events import Job, Token
-from phasesplit.core.sampling import Sampling
+from phasesplit.core.sampling import SamplingParams
 from phasesplit.engine.scheduling.scheduler import Scheduler
 from phasesplit.engine.settings import Dtype, EngineSettings, KernelChoice, LoadFormat
 from phasesplit.engine.startup.loading import load_engine
@@ -28,12 +28,12 @@ def model(tmp_path_factory):
     return write_checkpoint(folder, initializer_range=0.1, num_hidden_layers=5, **shape)
 
 
-def executor_for(model, dtype=Dtype.FLOAT32, **settings):
+def runner_for(model, dtype=Dtype.FLOAT32, **settings):
     settings = EngineSettings("cuda", dtype, kv_cache_tokens=4096, **settings)
-    return load_engine(str(model), settings).executor
+    return load_engine(str(model), settings).runner
 
 
-def generate(executor, sampling, before_launch=lambda: None):
+def generate(runner, sampling, before_launch=lambda: None):
     """Keep two steps in flight, and return each prompt's Sampled tokens."""
     scheduler, launched = Scheduler(256, 256, 16), []
     for attempt_id, prompt in enumerate(PROMPTS):
@@ -41,7 +41,7 @@ def generate(executor, sampling, before_launch=lambda: None):
     while scheduler.sequences:
         if step := scheduler.plan():
             before_launch()
-            launched.append(executor.launch(step, lambda layer: None))
+            launched.append(runner.launch(step, lambda layer: None))
         if len(launched) > bool(step):
             oldest = launched.pop(0)
             scheduler.commit(oldest.step, oldest.collect(), 0.01)
@@ -51,33 +51,33 @@ def generate(executor, sampling, before_launch=lambda: None):
 
 @pytest.mark.parametrize("kernels", KernelChoice)
 def test_float32_tokens_are_transformers(model, kernels):
-    replies = generate(executor_for(model, kernels=kernels), Sampling(20, temperature=0))
+    replies = generate(runner_for(model, kernels=kernels), SamplingParams(20, temperature=0))
     for prompt, reply in zip(PROMPTS, replies, strict=True):
         assert [token.token_id for token in reply] == model.greedy(prompt, 20)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(Dtype.FLOAT32, 1e-3), (Dtype.BFLOAT16, 0.3)])
 def test_graphs_give_the_logprobs_of_eager_steps(model, dtype, tolerance):
-    executor = executor_for(model, dtype)
+    runner = runner_for(model, dtype)
     # The bias fixes the tokens, so that a rounding cannot send the two runs apart.
-    forced = Sampling(20, temperature=0, logit_bias={7: 100}, logprobs=0)
-    assert executor.graphs
-    replayed = generate(executor, forced)
-    executor.graphs = None
-    eager = generate(executor, forced)
+    forced = SamplingParams(20, temperature=0, logit_bias={7: 100}, logprobs=0)
+    assert runner.graphs
+    replayed = generate(runner, forced)
+    runner.graphs = None
+    eager = generate(runner, forced)
     for ours, expected in zip(replayed, eager, strict=True):
         expected = pytest.approx([token.logprob.logprob for token in expected], abs=tolerance)
         assert [token.logprob.logprob for token in ours] == expected
 
 
 def test_launching_a_step_never_waits_for_the_device(model):
-    executor = executor_for(model, Dtype.BFLOAT16)
-    sampling = Sampling(9, 3, top_k=9, top_p=0.9, min_p=0.01, presence_penalty=1, logprobs=2)
-    expected = generate(executor, sampling)
+    runner = runner_for(model, Dtype.BFLOAT16)
+    sampling = SamplingParams(9, 3, top_k=9, top_p=0.9, min_p=0.01, presence_penalty=1, logprobs=2)
+    expected = generate(runner, sampling)
     torch.cuda.set_sync_debug_mode("error")
     try:
         # Delaying the device shows up any buffer that the host reuses too early.
-        assert generate(executor, sampling, lambda: torch.cuda._sleep(10**7)) == expected
+        assert generate(runner, sampling, lambda: torch.cuda._sleep(10**7)) == expected
     finally:
         torch.cuda.set_sync_debug_mode("default")
 

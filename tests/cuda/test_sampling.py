@@ -9,9 +9,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from phasesplit.core.errors import StartupError
-from phasesplit.core.sampling import Sampling
+from phasesplit.core.sampling import SamplingParams
 from phasesplit.engine.execution.cuda_sampler import CudaSampler
-from phasesplit.engine.execution.sampler import Row, probabilities, sample
+from phasesplit.engine.execution.sampler import SamplingRow, probabilities, sample
 from phasesplit.engine.startup.sampler_check import check_sampler
 from phasesplit.kernels.cuda import sampling
 
@@ -46,7 +46,10 @@ def token_ids(sampler, logits, rows, device=DEVICE):
 @pytest.mark.parametrize("options", FILTERS, ids=str)
 def test_each_token_is_where_the_cumulative_probability_passes_the_random_number(options):
     logits = random_logits(4)
-    rows = [Row(Sampling(1, seed=seed, **options), 0, 1, [0]) for seed in range(len(logits))]
+    rows = [
+        SamplingRow(SamplingParams(1, seed=seed, **options), 0, 1, [0])
+        for seed in range(len(logits))
+    ]
     for row, row_logits, token in zip(
         rows, logits, token_ids(CudaSampler(), logits, rows), strict=True
     ):
@@ -73,7 +76,9 @@ def test_penalties_follow_sequences_that_come_go_and_pause():
     sequences = [[chance.randrange(12) for _ in range(4)] for _ in range(5)]
     for step in range(40):
         rows = [
-            Row(Sampling(99, temperature=0, **options), len(ids) - 4, 4, ids, b"", number)
+            SamplingRow(
+                SamplingParams(99, temperature=0, **options), len(ids) - 4, 4, ids, b"", number
+            )
             for number, ids in chance.sample(list(enumerate(sequences)), chance.randint(1, 3))
         ]
         logits = random_logits(len(rows), step, vocabulary=12) / 4
@@ -93,7 +98,10 @@ def test_masks_biases_and_logprobs_in_one_batch():
         ({"min_tokens": 5, "stop_token_ids": {best[2]}}, b""),
         ({}, bytes(255 - byte for byte in mask)),
     ]
-    rows = [Row(Sampling(9, temperature=0, **each), 0, 1, [0], mask) for each, mask in kinds]
+    rows = [
+        SamplingRow(SamplingParams(9, temperature=0, **each), 0, 1, [0], mask)
+        for each, mask in kinds
+    ]
     actual, expected = run(CudaSampler(), logits, rows), run(sample, logits, rows, "cpu")
     assert [each.token_id for each in actual] == [each.token_id for each in expected]
     assert actual[0].logprob.top == pytest.approx(expected[0].logprob.top, abs=1e-4)
@@ -104,7 +112,7 @@ def test_masks_biases_and_logprobs_in_one_batch():
 @pytest.mark.parametrize("options", [{"temperature": 0}, {"top_k": 2, "top_p": 0.5}])
 @pytest.mark.parametrize("logits", [[math.nan] * 3, [-math.inf] * 3, [1e38, -1e38, math.inf]])
 def test_extreme_logits_still_give_a_token(logits, options):
-    rows = [Row(Sampling(1, **options), 0, 1, [0])]
+    rows = [SamplingRow(SamplingParams(1, **options), 0, 1, [0])]
     assert token_ids(CudaSampler(), torch.tensor([logits]), rows)[0] in range(3)
 
 
@@ -132,14 +140,17 @@ def test_a_step_takes_the_same_operations_for_8_rows_and_256(monkeypatch):
     monkeypatch.setattr(sampling, "_choose", Kernel())
     monkeypatch.setattr(sampling, "_penalize_and_mask", Kernel())
     options = {"top_k": 9, "top_p": 0.9, "min_p": 0.1, "frequency_penalty": 1, "logprobs": 3}
-    options = Sampling(9, **options, logit_bias={4: 1}, min_tokens=9, stop_token_ids={2})
+    options = SamplingParams(9, **options, logit_bias={4: 1}, min_tokens=9, stop_token_ids={2})
 
     def operations(count):
         # A meta tensor has no values, so anything that would wait for a GPU raises here.
         sampler, logits = CudaSampler(), torch.empty(count, 64, device="meta")
         last_ids = torch.empty(count, dtype=torch.int32, device="meta")
         for position in (1, 2):  # A sequence's first step also counts its tokens.
-            rows = [Row(options, position, 2, [5, 6, 7], b"\1" * 8, each) for each in range(count)]
+            rows = [
+                SamplingRow(options, position, 2, [5, 6, 7], b"\1" * 8, each)
+                for each in range(count)
+            ]
             counts.clear()
             with Count():
                 sampler(logits.__getitem__, rows, last_ids)

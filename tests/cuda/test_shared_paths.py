@@ -11,11 +11,11 @@ import pytest
 import torch
 
 from decode_worker import service as decode_service
-from phasesplit.core.sampling import Sampling
+from phasesplit.core.sampling import SamplingParams
 from phasesplit.engine import grammar_masks
 from phasesplit.engine.execution.runtime import CudaRuntime, Runtime
-from phasesplit.engine.execution.sampler import Row, sample
-from phasesplit.engine.execution.staging import Staging
+from phasesplit.engine.execution.sampler import SamplingRow, sample
+from phasesplit.engine.execution.staging import KvStaging
 from phasesplit.kernels.cpu.backend import CpuKernels
 from phasesplit.kernels.interface import KvShape
 from tests.support.checkpoints import random_prompt
@@ -39,16 +39,16 @@ def together(cluster, requests):
 
 def test_padded_overlapped_steps_give_transformers_tokens(tiny):
     cluster = Cluster(tiny, backend=gpu_like, step_tokens=48)
-    executor, seen = cluster.workers["decode-0"].engine.executor, set()
-    launch, load = executor.launch, executor.graphs.load
+    runner, seen = cluster.workers["decode-0"].engine.runner, set()
+    launch, load = runner.launch, runner.graphs.load
 
     def watched_launch(step, on_layer_stored):
-        seen.update("overlap" for piece in step if piece.follows_step)
+        seen.update("overlap" for chunk in step if chunk.follows_step)
         return launch(step, on_layer_stored)
 
-    executor.launch = watched_launch
-    executor.graphs.load = lambda batch, shape: seen.add(len(batch.slots)) or load(batch, shape)
-    graphs, prefill_shapes = cluster.workers["prefill-0"].engine.executor.graphs, set()
+    runner.launch = watched_launch
+    runner.graphs.load = lambda batch, shape: seen.add(len(batch.slots)) or load(batch, shape)
+    graphs, prefill_shapes = cluster.workers["prefill-0"].engine.runner.graphs, set()
     replay = graphs.replay
     graphs.replay = lambda shape, *rest: prefill_shapes.add(shape) or replay(shape, *rest)
     requests = [
@@ -60,7 +60,7 @@ def test_padded_overlapped_steps_give_transformers_tokens(tiny):
     assert "overlap" in seen
     assert any(shape.prefills for shape in prefill_shapes)
     assert seen & {3, 5, 6, 7, 9, 10, 11}, "no step needed padding"
-    assert executor.runtime.staging_buffers == executor.runtime.copy_threads
+    assert runner.runtime.staging_buffers == runner.runtime.copy_threads
 
 
 @pytest.mark.parametrize("pools", [(1, 1, 0), (0, 0, 1)], ids=["split", "mixed"])
@@ -114,8 +114,8 @@ def steps_by_stream(cluster, **guided):
 
     def watched_commit(step, *rest):
         number = next(numbers)
-        for piece in step:
-            steps[bool(piece.sampling.grammar)] += [number] * piece.samples
+        for chunk in step:
+            steps[bool(chunk.sampling.grammar)] += [number] * chunk.samples
         commit(step, *rest)
 
     scheduler.commit = watched_commit
@@ -127,7 +127,7 @@ def steps_by_stream(cluster, **guided):
 
 def test_a_stream_with_a_grammar_gets_a_token_in_every_step(tiny, split, monkeypatch):
     monkeypatch.setattr(
-        grammar_masks, "_PATIENCE_S", 30
+        grammar_masks, "_MASK_WAIT_S", 30
     )  # So that a slow machine makes no mask late.
     with Cluster(tiny, 0, 0, 1, backend=gpu_like) as cluster:
         reply, _, steps = steps_by_stream(cluster, seed=1)
@@ -136,7 +136,7 @@ def test_a_stream_with_a_grammar_gets_a_token_in_every_step(tiny, split, monkeyp
 
 
 def test_a_late_mask_costs_only_its_own_stream_and_changes_no_token(tiny, split, monkeypatch):
-    options, update = {"seed": 1, "frequency_penalty": 1}, grammar_masks.Guides._update
+    options, update = {"seed": 1, "frequency_penalty": 1}, grammar_masks.GrammarMasks._update
     expected = split.client.generate([5, 9], regex="[0-9]{30}", **options)
 
     async def update_after_two_more_steps(self, sequence):
@@ -146,7 +146,7 @@ def test_a_late_mask_costs_only_its_own_stream_and_changes_no_token(tiny, split,
             await asyncio.sleep(0.001)
         await update(self, sequence)
 
-    monkeypatch.setattr(grammar_masks.Guides, "_update", update_after_two_more_steps)
+    monkeypatch.setattr(grammar_masks.GrammarMasks, "_update", update_after_two_more_steps)
     with Cluster(tiny, 0, 0, 1, backend=gpu_like) as cluster:
         scheduler = cluster.workers["mixed-0"].engine.scheduler
         reply, plain_steps, steps = steps_by_stream(cluster, **options)
@@ -184,7 +184,7 @@ def test_a_cancelled_copy_has_stopped_by_the_time_that_its_task_ends():
         order.append("copied")
 
     cache.scatter = slow_scatter
-    staging = Staging(cache, GpuLikeRuntime())
+    staging = KvStaging(cache, GpuLikeRuntime())
 
     async def cancel_midway():
         slots, payload = np.zeros(1, np.int32), bytes(shape.row_bytes)
@@ -202,12 +202,12 @@ def test_a_cancelled_copy_has_stopped_by_the_time_that_its_task_ends():
 def test_no_kv_is_sent_before_the_device_has_stored_it(tiny):
     with Cluster(tiny, backend=gpu_like) as cluster:
         engine, device_runs = cluster.workers["prefill-0"].engine, threading.Event()
-        engine.executor.runtime.compute.hold_until(device_runs)
+        engine.runner.runtime.compute.hold_until(device_runs)
         stream = cluster.client.stream(random_prompt(20), max_tokens=3, **GREEDY)
         # Until the whole step has been queued. The warm-up has left a row there too.
-        eventually(lambda: any(each in engine.progress for each in engine.executor._last_row_of))
+        eventually(lambda: any(each in engine.progress for each in engine.runner._last_row_of))
         run(asyncio.sleep(0))
-        stored_while_held = [each.stored_tokens[:] for each in engine.progress.values()]
+        stored_while_held = [each.num_computed_tokens[:] for each in engine.progress.values()]
         device_runs.set()
         list(stream)
     assert stored_while_held == [[0, 0, 0]]
@@ -217,7 +217,10 @@ def test_sampling_never_reads_a_value_back_from_the_device():
     # A meta tensor has no values, so anything that would wait for a GPU raises here.
     options = {"top_k": 9, "top_p": 0.9, "min_p": 0.1, "frequency_penalty": 1, "logprobs": 3}
     options |= {"logit_bias": {4: 1}, "min_tokens": 9, "stop_token_ids": {2}}
-    rows = [Row(Sampling(9, **each), 1, 2, [5, 6]) for each in (options, {"temperature": 0})]
+    rows = [
+        SamplingRow(SamplingParams(9, **each), 1, 2, [5, 6])
+        for each in (options, {"temperature": 0})
+    ]
     logits = torch.empty(2, 100, dtype=torch.bfloat16, device="meta")
     choices = sample(logits.__getitem__, rows, torch.empty(2, dtype=torch.int32, device="meta"))
     assert (choices.token_ids.shape, choices.logprobs.shape) == ((2,), (1, 4))

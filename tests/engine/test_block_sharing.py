@@ -6,24 +6,26 @@ from struct import pack
 
 from hypothesis import given, strategies
 
-from phasesplit.core.block_hashes import keys_after, scope_of, tag_of
+from phasesplit.core.block_hashes import cache_scope_of, hash_blocks, short_hash
 from phasesplit.core.events import EndReason, Job
-from phasesplit.core.sampling import Sampled, Sampling
+from phasesplit.core.sampling import SampledToken, SamplingParams
 from phasesplit.engine.scheduling.block_pool import BlockPool
 from phasesplit.engine.scheduling.scheduler import Scheduler
 from tests.engine.test_scheduler import advance, commit
 
-SCOPE = scope_of(b"", "")
+SCOPE = cache_scope_of(b"", "")
 
 
 def job(attempt_id, prompt_ids, max_tokens=1, **fields):
-    return Job(attempt_id, list(prompt_ids), [], Sampling(max_tokens), cache_scope=SCOPE, **fields)
+    return Job(
+        attempt_id, list(prompt_ids), [], SamplingParams(max_tokens), cache_scope=SCOPE, **fields
+    )
 
 
-def keep(pool, *keys, is_spare=False):
-    blocks = pool.take(len(keys))
-    for block, key in zip(blocks, keys, strict=True):
-        pool.publish(block, key, is_spare)
+def keep(pool, *block_hashes, is_redundant=False):
+    blocks = pool.take(len(block_hashes))
+    for block, block_hash in zip(blocks, block_hashes, strict=True):
+        pool.cache_block(block, block_hash, is_redundant)
     pool.release(blocks)
 
 
@@ -36,15 +38,15 @@ def evicted_by(pool, count):
 def test_a_key_is_a_sha256_chain_over_whole_blocks():
     first = sha256(SCOPE + pack("16I", *range(16))).digest()
     second = sha256(first + pack("16I", *range(16, 32))).digest()
-    assert keys_after(SCOPE, range(47)) == [first, second]
-    assert scope_of(b"ab", "c") != scope_of(b"a", "bc")
+    assert hash_blocks(SCOPE, range(47)) == [first, second]
+    assert cache_scope_of(b"ab", "c") != cache_scope_of(b"a", "bc")
 
 
 def test_eviction_takes_the_end_of_the_least_recently_used_chain():
     pool = BlockPool(4)
     keep(pool, b"a1", b"a2")
     keep(pool, b"b1", b"b2")
-    pool.release(pool.share([b"a1", b"a2"]))
+    pool.release(pool.acquire_cached([b"a1", b"a2"]))
     assert (pool.used_blocks, pool.cached_blocks) == (0, 4)
     assert [evicted_by(pool, count) for count in (1, 2, 3)] == [{b"b2"}, {b"b1"}, {b"a2"}]
 
@@ -52,9 +54,9 @@ def test_eviction_takes_the_end_of_the_least_recently_used_chain():
 def test_spare_copies_go_first_unless_they_are_few_or_were_used():
     pool = BlockPool(32)
     keep(pool, *(bytes([index]) for index in range(29)))
-    for key in (b"used", b"older", b"newer"):
-        keep(pool, key, is_spare=True)
-    pool.release(pool.share([b"used"]))
+    for block_hash in (b"used", b"older", b"newer"):
+        keep(pool, block_hash, is_redundant=True)
+    pool.release(pool.acquire_cached([b"used"]))
     assert evicted_by(pool, 2) == {b"older", bytes([28])}
 
 
@@ -81,7 +83,7 @@ def test_fetched_blocks_are_shared_only_once_they_are_verified():
     scheduler = Scheduler(100, 100, 9)
     fetching = scheduler.admit(job(0, range(32), max_tokens=9, kv_source="x"))
     assert scheduler.admit(job(1, range(32), kv_source="x")).cached_tokens == 0
-    scheduler.receive_kv(fetching, Sampled(7), 1)
+    scheduler.receive_kv(fetching, SampledToken(7), 1)
     assert scheduler.admit(job(2, range(32), kv_source="x")).cached_tokens == 32
 
 
@@ -94,11 +96,11 @@ def test_every_block_holds_its_readers_tokens_and_is_counted_once(random, steps_
             index,
             random.choice(texts)[: random.randint(1, 70)],
             random.randint(1, 50),
-            is_spare_copy=random.random() < 0.3,
+            is_redundant_copy=random.random() < 0.3,
         )
         for index in range(20)
     ]
-    pool, launched, written, tags = scheduler.pool, deque(), {}, set()
+    pool, launched, written, short_hashes = scheduler.pool, deque(), {}, set()
 
     def slots(sequence):
         return [(block, offset) for block in sequence.blocks for offset in range(16)]
@@ -114,13 +116,13 @@ def test_every_block_holds_its_readers_tokens_and_is_counted_once(random, steps_
         held = {block for each in scheduler.sequences.values() for block in each.blocks}
         assert len(held) == pool.used_blocks
         if len(launched) >= (steps_in_flight if step else 1):
-            for piece in (oldest := launched.popleft()):
+            for chunk in (oldest := launched.popleft()):
                 # A slot stands for the tokens up to its own. Every sampled token is 7.
-                ids, own = [*piece.sequence.token_ids, 7], slots(piece.sequence)
-                written |= {own[at]: ids[: at + 1] for at in range(piece.start, piece.end)}
-                assert all(written[own[at]] == ids[: at + 1] for at in range(0, piece.end, 5))
+                ids, own = [*chunk.sequence.token_ids, 7], slots(chunk.sequence)
+                written |= {own[at]: ids[: at + 1] for at in range(chunk.start, chunk.end)}
+                assert all(written[own[at]] == ids[: at + 1] for at in range(0, chunk.end, 5))
             commit(scheduler, oldest)
         report = scheduler.report()
-        tags = tags.difference(report.lost_tags).union(report.gained_tags)
-        assert tags == set(map(tag_of, pool._block_of))
+        short_hashes = short_hashes.difference(report.removed_hashes).union(report.added_hashes)
+        assert short_hashes == set(map(short_hash, pool._block_by_hash))
     assert sorted(pool.take(10)) == list(range(10))

@@ -5,9 +5,9 @@ import itertools
 import pytest
 
 from phasesplit.core import topology
-from phasesplit.core.step_cost import Pace, Work
+from phasesplit.core.step_cost import StepCostModel, StepWork
 from phasesplit.engine import host_resources
-from phasesplit.engine.host_resources import Neighbours
+from phasesplit.engine.host_resources import HostResources
 from phasesplit.engine.scheduling.thread_scaling import ThreadScaling
 from phasesplit.engine.startup.kv_sizing import host_pool_bytes
 from tests.support.checkpoints import random_prompt
@@ -20,7 +20,7 @@ def worker(tmp_path, monkeypatch):
         monkeypatch.setattr(host_resources, "allowed_cpus", lambda: cpus)
         monkeypatch.setattr(host_resources, "usable_cores", lambda: len(cpus))
         monkeypatch.setattr(host_resources, "numa_node_cores", lambda: node_cores)
-        return Neighbours(fixed_threads, tmp_path)
+        return HostResources(fixed_threads, tmp_path)
 
     monkeypatch.setattr(host_resources, "_RESCAN_EVERY_S", 0)
     return start
@@ -68,39 +68,43 @@ def test_an_engine_borrows_while_its_neighbour_idles_and_gives_back_within_a_lay
     tiny, worker, monkeypatch
 ):
     neighbour, counts, prompt = worker(range(2)), [], random_prompt(40)
-    monkeypatch.setattr("phasesplit.engine.startup.loading.Neighbours", lambda _: worker(range(2)))
+    monkeypatch.setattr(
+        "phasesplit.engine.startup.loading.HostResources", lambda _: worker(range(2))
+    )
     with Cluster(tiny, 0, 0, 1, threads=None) as cluster:
         engine = cluster.workers["mixed-0"].engine
-        use_threads, pace = engine.executor.kernels.use_threads, engine.scheduler.pace
+        use_threads, cost_model = engine.runner.kernels.use_threads, engine.scheduler.cost_model
 
         def wake_the_neighbour(count):
             counts.append(count)
             neighbour.set_busy(True)
             use_threads(count)
 
-        engine.executor.kernels.use_threads = wake_the_neighbour
+        engine.runner.kernels.use_threads = wake_the_neighbour
         eventually(lambda: neighbour.available() == 2)
         neighbour.set_busy(False)
         first = cluster.client.generate(prompt, max_tokens=1, temperature=0)
         assert counts == [2, 1, 1, 1], "before the step, and after each of three layers"
-        assert engine.scheduler.pace == pace, "it learnt from a step whose thread count changed"
+        assert engine.scheduler.cost_model == cost_model, (
+            "it learnt from a step whose thread count changed"
+        )
         second = cluster.client.generate(prompt, max_tokens=1, temperature=0)
-        assert engine.scheduler.pace != pace
-        assert cluster.dispatcher.ledger.workers["mixed-0"].borrowable_cores_ratio == 1
+        assert engine.scheduler.cost_model != cost_model
+        assert cluster.dispatcher.cluster.workers["mixed-0"].borrowable_cores_ratio == 1
     assert first.token_ids == second.token_ids == tiny.greedy(prompt, 1)
 
 
 @pytest.mark.parametrize(("guess_s", "expected_s"), [(1.0, 0.04), (0.001, 0.01), (0.02, 0.02)])
 def test_steps_on_borrowed_cores_correct_a_model_only_as_far_as_they_can_show(guess_s, expected_s):
     # Four threads take 10 ms, so one must take between 10 and 40.
-    scaling, pace = ThreadScaling(1), Pace(step_s=guess_s)
+    scaling, cost_model = ThreadScaling(1), StepCostModel(step_s=guess_s)
     for _ in range(300):
-        pace = scaling.after_step(pace, 4, Work(1, 0, 0, 0, 0), 0.01)
-    assert pace.step_s == pytest.approx(expected_s, rel=0.01)
+        cost_model = scaling.after_step(cost_model, 4, StepWork(1, 0, 0, 0, 0), 0.01)
+    assert cost_model.step_s == pytest.approx(expected_s, rel=0.01)
 
 
 def test_the_model_follows_a_neighbour_that_starts_and_stops():
-    scaling, alone = ThreadScaling(8), Pace(step_s=0.01)
+    scaling, alone = ThreadScaling(8), StepCostModel(step_s=0.01)
     shared = scaling.for_guaranteed(alone, 4)
     assert shared.step_s == 0.02
     assert scaling.for_guaranteed(shared._replace(step_s=0.015), 8) == alone
@@ -110,7 +114,7 @@ def test_the_model_follows_a_neighbour_that_starts_and_stops():
 def machine(tmp_path, monkeypatch):
     """Two NUMA nodes of four cores, each core with two SMT siblings, and the given files."""
 
-    def lay_out(files, cpus=range(16)):
+    def build_batch(files, cpus=range(16)):
         for cpu in range(16):
             folder, core = f"sys/devices/system/cpu/cpu{cpu}", cpu % 8
             files[f"{folder}/topology/thread_siblings_list"] = f"{core},{core + 8}\n"
@@ -121,7 +125,7 @@ def machine(tmp_path, monkeypatch):
         monkeypatch.setattr(topology, "_ROOT", tmp_path)
         monkeypatch.setattr(topology, "allowed_cpus", lambda: frozenset(cpus))
 
-    return lay_out
+    return build_batch
 
 
 @pytest.mark.parametrize(
@@ -162,9 +166,9 @@ def test_the_limits_of_a_cgroup_or_its_parent_hold(machine, version):
 
 @pytest.mark.parametrize("together", [True, False])
 def test_default_pools_never_add_up_to_more_than_the_free_memory(tmp_path, together):
-    workers = [Neighbours(folder=tmp_path) for _ in range(5 * together)]
+    workers = [HostResources(folder=tmp_path) for _ in range(5 * together)]
     for index in range(5):
-        workers += [] if together else [Neighbours(folder=tmp_path)]
+        workers += [] if together else [HostResources(folder=tmp_path)]
         workers[index].claim_pool(host_pool_bytes(1000, workers[index].pools()))
     pools = workers[0].pools()
     assert len(pools) == 5

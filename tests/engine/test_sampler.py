@@ -8,14 +8,14 @@ import torch
 import transformers
 from hypothesis import given, strategies
 
-from phasesplit.core.sampling import Sampling
-from phasesplit.engine.execution.sampler import Row, probabilities, sample
+from phasesplit.core.sampling import SamplingParams
+from phasesplit.engine.execution.sampler import SamplingRow, probabilities, sample
 
 LOGITS = [2.0, 1.0, 0.1]
 
 
 def distribution(logits, **options):
-    weights = probabilities(torch.tensor([logits]), [Sampling(1, **options)])[0]
+    weights = probabilities(torch.tensor([logits]), [SamplingParams(1, **options)])[0]
     return weights / weights.sum()
 
 
@@ -26,7 +26,12 @@ def choices(logits, rows, last_ids):
 def choose(logits, history=(0,), prompt_tokens=1, **options):
     position = len(history) - prompt_tokens
     rows = [
-        Row(Sampling(9, **{"temperature": 0, **options}), position, prompt_tokens, history[:-1])
+        SamplingRow(
+            SamplingParams(9, **{"temperature": 0, **options}),
+            position,
+            prompt_tokens,
+            history[:-1],
+        )
     ]
     logits = torch.tensor([logits])
     (sampled,) = choices(logits, rows, torch.tensor(history[-1:], dtype=torch.int32)).read(rows)
@@ -48,7 +53,8 @@ def choose(logits, history=(0,), prompt_tokens=1, **options):
 def test_known_distributions_are_computed_and_drawn_from(options, expected):
     assert distribution(LOGITS, **options).tolist() == pytest.approx(expected, abs=0.005)
     rows = [
-        Row(Sampling(1, seed=draw % 100, **options), draw // 100, 1, ()) for draw in range(10**4)
+        SamplingRow(SamplingParams(1, seed=draw % 100, **options), draw // 100, 1, ())
+        for draw in range(10**4)
     ]
     drawn = choices(torch.tensor([LOGITS] * len(rows)), rows, torch.zeros(len(rows))).token_ids
     counts = Counter(drawn.tolist())
@@ -104,7 +110,10 @@ def test_logprobs_are_the_models_own_whatever_the_options():
 def test_a_row_is_sampled_alike_alone_and_among_other_kinds():
     kinds = [{}, {"top_k": 5}, {"top_p": 0.7}, {"min_p": 0.1}, {"temperature": 0}, {"logprobs": 3}]
     kinds += [{"frequency_penalty": 1.0}, {"logprobs": 0, "logit_bias": {3: 5}}]
-    rows = [Row(Sampling(9, seed=i, **kind), 2, 1, [1, 2]) for i, kind in enumerate(kinds * 7)]
+    rows = [
+        SamplingRow(SamplingParams(9, seed=i, **kind), 2, 1, [1, 2])
+        for i, kind in enumerate(kinds * 7)
+    ]
     logits = torch.randn(len(rows), 50_001, generator=torch.Generator().manual_seed(0))
     last_ids = torch.full((len(rows),), 2)
     alone = [

@@ -5,22 +5,22 @@ from collections import deque
 from hypothesis import given, strategies
 
 from phasesplit.core.events import Accepted, Ended, EndReason, Job, Token
-from phasesplit.core.sampling import Sampled, Sampling
+from phasesplit.core.sampling import SampledToken, SamplingParams
 from phasesplit.engine.scheduling.scheduler import Scheduler
 
 
 def job(attempt_id, prompt_tokens, max_tokens=100, **fields):
-    return Job(attempt_id, [5] * prompt_tokens, [], Sampling(max_tokens), **fields)
+    return Job(attempt_id, [5] * prompt_tokens, [], SamplingParams(max_tokens), **fields)
 
 
 def commit(scheduler, step):
-    scheduler.commit(step, [Sampled(7) for piece in step if piece.samples], 0.01)
+    scheduler.commit(step, [SampledToken(7) for chunk in step if chunk.samples], 0.01)
 
 
 def advance(scheduler):
     step = scheduler.plan()
     commit(scheduler, step)
-    return [(piece.sequence.job.attempt_id, piece.start, piece.end) for piece in step]
+    return [(chunk.sequence.job.attempt_id, chunk.start, chunk.end) for chunk in step]
 
 
 def endings(scheduler):
@@ -59,7 +59,7 @@ def test_preemption_takes_the_youngest_that_is_not_in_transfer():
         job(0, 16),
         job(1, 2),
         job(2, 2),
-        job(3, 2, hands_off=True),
+        job(3, 2, prefill_only=True),
         job(4, 2, kv_source="x"),
     ):
         scheduler.admit(each)
@@ -79,7 +79,7 @@ def test_the_oldest_waits_rather_than_being_preempted():
 
 def test_a_cancelled_sequence_keeps_its_blocks_until_its_step_and_transfer_stop():
     scheduler = Scheduler(4, 100, 9)
-    sequence = scheduler.admit(job(0, 20, hands_off=True))
+    sequence = scheduler.admit(job(0, 20, prefill_only=True))
     scheduler.begin_transfer(sequence)
     step = scheduler.plan()
     scheduler.end(sequence, EndReason.CANCELLED)
@@ -102,7 +102,7 @@ def test_no_block_is_shared_or_lost_and_every_job_ends_once(random, steps_in_fli
             scheduler.end(random.choice(list(scheduler.sequences.values())), EndReason.CANCELLED)
         step = scheduler.plan()
         assert step or launched or not scheduler.sequences, "it is stuck"
-        assert sum(piece.end - piece.start for piece in step) <= scheduler.step_tokens
+        assert sum(chunk.end - chunk.start for chunk in step) <= scheduler.step_tokens
         launched += [step] if step else []
         held = [block for each in scheduler.sequences.values() for block in each.blocks]
         assert len(held) == len(set(held)) == scheduler.pool.used_blocks

@@ -85,7 +85,7 @@ def test_control_ignoring_the_window_changes_the_logits_past_it(tmp_path, name, 
 def test_a_sentencepiece_reply_streams_with_its_spaces(tmp_path, name):
     write_tokenizer(tmp_path)
     checkpoint, tokenizer = write_checkpoint(tmp_path, **FAMILIES[name]), sentencepiece_tokenizer()
-    words = {i: 50 for piece, i in tokenizer.get_vocab().items() if piece[0] == "▁" != piece}
+    words = {i: 50 for chunk, i in tokenizer.get_vocab().items() if chunk[0] == "▁" != chunk}
     with Cluster(checkpoint) as cluster:
         stream = cluster.client.stream("the thing", max_tokens=40, logit_bias=words, seed=1)
         text = "".join(chunk.text for chunk in stream)

@@ -16,7 +16,7 @@ from PIL import ExifTags, Image
 from safetensors.torch import load_file, save_file
 
 from phasesplit import InvalidRequest, Unavailable
-from phasesplit.core.block_hashes import keys_after
+from phasesplit.core.block_hashes import hash_blocks
 from phasesplit.core.errors import StartupError
 from phasesplit.core.images import Tile
 from phasesplit.engine.execution.backends import Backend
@@ -86,13 +86,13 @@ def chat(cluster, model, *content, **options):
 
 
 def record_slices(worker):
-    slices, launch = [], worker.engine.executor.launch
+    slices, launch = [], worker.engine.runner.launch
 
     def recording(step, *rest):
-        slices.extend(range(piece.start, piece.end) for piece in step)
+        slices.extend(range(chunk.start, chunk.end) for chunk in step)
         return launch(step, *rest)
 
-    worker.engine.executor.launch = recording
+    worker.engine.runner.launch = recording
     return slices
 
 
@@ -189,9 +189,9 @@ def test_the_same_image_is_shared_and_another_never(model, embedded):
 
 def test_an_image_that_begins_in_the_prompts_last_block_is_in_that_blocks_key():
     tiles = [Tile(b"one", 0, range(18, 22), False)]
-    whole = keys_after(b"scope", [5] * 32, tiles)
-    assert keys_after(whole[0], [5] * 16, tiles, first_block=1) == whole[1:]
-    plain = keys_after(b"scope", [5] * 32)
+    whole = hash_blocks(b"scope", [5] * 32, tiles)
+    assert hash_blocks(whole[0], [5] * 16, tiles, first_block=1) == whole[1:]
+    plain = hash_blocks(b"scope", [5] * 32)
     assert (plain[0] == whole[0], plain[1] == whole[1]) == (True, False)
 
 

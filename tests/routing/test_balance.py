@@ -6,12 +6,12 @@ import random
 import numpy as np
 import pytest
 
-from phasesplit.core.step_cost import Pace, Work
+from phasesplit.core.step_cost import StepCostModel, StepWork
 from phasesplit_app.simulation.cluster import TimedCluster
-from router.scheduling.cluster_state import Objective
-from tests.simulator.timed import LLAMA_70B, PACE, pools
+from router.scheduling.cluster_state import Slo
+from tests.simulator.timed import COST_MODEL, LLAMA_70B, pools
 
-OBJECTIVE = Objective(ttft_s=2, token_gap_s=0.1)
+OBJECTIVE = Slo(ttft_s=2, itl_s=0.1)
 SMALL = LLAMA_70B._replace(kv_tokens=200_000)
 CRAMPED = LLAMA_70B._replace(kv_tokens=6000)
 
@@ -33,16 +33,19 @@ def gap_p99_s(cluster):
 
 
 def test_a_pace_is_learned_from_steps_of_mixed_work():
-    true, chance = PACE, random.Random(0)
-    pace = Pace(
-        *(price_s * factor for price_s, factor in zip(true[:5], (2, 0.4, 3, 0.5, 2), strict=True))
+    true, chance = COST_MODEL, random.Random(0)
+    cost_model = StepCostModel(
+        *(
+            coefficient_s * factor
+            for coefficient_s, factor in zip(true[:5], (2, 0.4, 3, 0.5, 2), strict=True)
+        )
     )
     errors = []
     for _ in range(2000):
-        tokens, streams = chance.choice([0, 300, 2000]), chance.randrange(100)
-        work = Work(1, tokens, tokens * chance.randrange(8000), streams, streams * 1000)
-        errors.append(np.dot(pace[:5], work) / np.dot(true[:5], work) - 1)
-        pace = pace.corrected(work, np.dot(true[:5], work))
+        tokens, num_decodes = chance.choice([0, 300, 2000]), chance.randrange(100)
+        work = StepWork(1, tokens, tokens * chance.randrange(8000), num_decodes, num_decodes * 1000)
+        errors.append(np.dot(cost_model[:5], work) / np.dot(true[:5], work) - 1)
+        cost_model = cost_model.updated(work, np.dot(true[:5], work))
     assert np.abs(errors[:20]).mean() > 0.2
     assert np.abs(errors[-100:]).mean() < 0.05
 
@@ -57,12 +60,12 @@ def test_decode_takes_a_burst_of_prompts_in_chunks_that_keep_the_gap():
     )
     slowest_s = [max(reply.ttft_s for reply in each.replies) for each in (adaptive, static)]
     assert slowest_s[0] < 0.8 * slowest_s[1]
-    assert gap_p99_s(adaptive) <= OBJECTIVE.token_gap_s < gap_p99_s(splitwise)
+    assert gap_p99_s(adaptive) <= OBJECTIVE.itl_s < gap_p99_s(splitwise)
 
 
 def test_roles_follow_demand_there_and_back_without_flapping():
-    prompts, replies = (arrivals(9, 60, 2500, 4), arrivals(6, 60, 50, 500, start_s=60))
-    cluster = run(pools(2, 2, machine=SMALL), prompts, replies, arrivals(9, 60, 2500, 4, 150))
+    num_prefills, replies = (arrivals(9, 60, 2500, 4), arrivals(6, 60, 50, 500, start_s=60))
+    cluster = run(pools(2, 2, machine=SMALL), num_prefills, replies, arrivals(9, 60, 2500, 4, 150))
     assert [count for count, _ in itertools.groupby(cluster.role_history)] == [2, 3, 2, 1, 2, 3]
 
 
@@ -77,7 +80,7 @@ def test_tenants_that_both_ask_too_much_get_equal_tokens(machine):
     few_long = arrivals(5, 10, 2000, 1, tenant=b"b")
     cluster = TimedCluster(pools(0, 0, 1, machine), "adaptive", OBJECTIVE, prefix_cache=False)
     cluster.workers["mixed-0"].scheduler.max_sequences = 1000
-    cluster.dispatcher.ledger.workers["mixed-0"].max_sequences = 1000
+    cluster.dispatcher.cluster.workers["mixed-0"].max_sequences = 1000
     served = {b"a": 0, b"b": 0}
     for reply in cluster.run(sorted([*many_short, *few_long])):
         if 2 < reply.token_times_s[0] < 12:

@@ -4,7 +4,7 @@ import pytest
 
 from phasesplit import Overloaded, Unavailable
 from phasesplit.core.events import Accepted, Cancel, Ended, EndReason, KvReceived
-from router.scheduling.dispatcher import STRANDED_FOR_S
+from router.scheduling.dispatcher import UNSERVABLE_TIMEOUT_S
 from tests.support.dispatching import Harness, route, token
 
 
@@ -25,7 +25,7 @@ def test_mixed_workers_take_turns_and_keep_their_own_requests():
     harness = Harness("mixed-0", "mixed-1")
     harness.report("mixed-1", used_blocks=30)
     assert [route(harness.submit()) for _ in range(2)] == [("mixed-0",) * 2, ("mixed-1",) * 2]
-    assert [(job.hands_off, job.kv_source) for _, job in harness.sent] == [(False, "")] * 2
+    assert [(job.prefill_only, job.kv_source) for _, job in harness.sent] == [(False, "")] * 2
 
 
 def test_the_path_of_a_request_and_its_timings():
@@ -33,7 +33,7 @@ def test_the_path_of_a_request_and_its_timings():
     request = harness.submit(max_tokens=2)
     harness.now_s = 1
     harness.join("decode-0")
-    assert [(name, job.hands_off) for name, job in harness.sent] == [("prefill-0", True)]
+    assert [(name, job.prefill_only) for name, job in harness.sent] == [("prefill-0", True)]
     harness.report("prefill-0", Accepted(0))
     assert (harness.sent[-1][0], harness.sent[-1][1].kv_source) == ("decode-0", "prefill-0:1")
     harness.report("prefill-0", token(0, 0, 41), after_s=2)
@@ -48,7 +48,7 @@ def test_a_refusal_cancels_the_other_half_and_costs_the_request_nothing():
     harness = Harness("prefill-0", "decode-0")
     request = harness.submit()
     harness.report("prefill-0", Accepted(0), token(0, 0, 41))
-    harness.report("decode-0", Ended(0, EndReason.REFUSED), used_blocks=100)
+    harness.report("decode-0", Ended(0, EndReason.NO_CAPACITY), used_blocks=100)
     assert (harness.sent[-1], list(harness.dispatcher.queue)) == (
         ("prefill-0", Cancel(0)),
         [request],
@@ -83,7 +83,7 @@ def test_each_outage_gets_the_whole_wait():
     request = harness.submit()
     harness.dispatcher.tick()
     harness.join("mixed-0")
-    harness.now_s = 2 * STRANDED_FOR_S
+    harness.now_s = 2 * UNSERVABLE_TIMEOUT_S
     harness.dispatcher.worker_left("mixed-0")
     harness.dispatcher.tick()
     assert request.error is None
@@ -93,7 +93,7 @@ def test_a_request_with_no_worker_large_enough_lets_others_pass_and_fails_in_the
     harness = Harness("mixed-0", blocks=2)
     large, small = harness.submit(100), harness.submit(1)
     assert small.attempt
-    for harness.now_s in (0, STRANDED_FOR_S - 1, STRANDED_FOR_S):
+    for harness.now_s in (0, UNSERVABLE_TIMEOUT_S - 1, UNSERVABLE_TIMEOUT_S):
         assert large.error is None
         harness.dispatcher.tick()
     assert isinstance(large.error, Unavailable)

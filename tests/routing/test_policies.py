@@ -4,9 +4,9 @@ import pytest
 
 from phasesplit import Overloaded, Timeout
 from phasesplit.core.events import Accepted, Ended, EndReason, KvReceived
-from phasesplit.core.step_cost import Pace
+from phasesplit.core.step_cost import StepCostModel
 from router.scheduling.cluster_state import Role
-from tests.support.dispatching import PACE, Harness, route, token
+from tests.support.dispatching import COST_MODEL, Harness, route, token
 
 PAIR = ("prefill-0", "decode-0")
 HISTORY = list(range(1600))
@@ -23,14 +23,14 @@ def placed(request):
 def test_splitwise_joins_the_shortest_queue_on_both_sides_and_caps_prompt_batches():
     harness = harness_for("splitwise", "prefill-0", "prefill-1", "decode-0", "decode-1")
     harness.report("prefill-0", waiting=500)
-    harness.report("decode-0", streams=2, used_blocks=9000)
-    harness.report("decode-1", streams=3)
+    harness.report("decode-0", num_decodes=2, used_blocks=9000)
+    harness.report("decode-1", num_decodes=3)
     assert [route(harness.submit(tokens)) for tokens in (600, 10, 10)] == [
         ("prefill-1", "decode-0"),
         ("prefill-0", "decode-0"),
         ("prefill-0", "decode-1"),
     ]
-    assert {rules.prompt_tokens for rules in harness.rules.values()} == {2048}
+    assert {limits.prompt_tokens for limits in harness.limits.values()} == {2048}
 
 
 def test_splitwise_borrows_past_the_threshold_and_gives_back_when_that_work_drains():
@@ -60,30 +60,30 @@ def test_splitwise_moves_a_worker_that_stays_borrowed_but_never_the_last():
     counts = []
     for harness.now_s in range(1, 100):
         harness.dispatcher.tick()
-        counts.append(len(harness.dispatcher.ledger.prefill_pool))
+        counts.append(len(harness.dispatcher.cluster.prefill_pool))
     assert (counts[9], counts[29], counts[-1]) == (1, 2, 2)
 
 
 def test_the_default_objective_follows_the_slowest_workers_warm_up():
-    harness = harness_for("adaptive", "prefill-0", objective=(0, 0))
-    harness.join("decode-0", PACE._replace(step_s=0.02))
-    ttft_s, gap_s = harness.dispatcher.ledger.objective
+    harness = harness_for("adaptive", "prefill-0", slo=(0, 0))
+    harness.join("decode-0", COST_MODEL._replace(step_s=0.02))
+    ttft_s, gap_s = harness.dispatcher.cluster.slo
     assert (ttft_s, gap_s) == pytest.approx((3 * (0.02 + 1.024), 5 * 0.021))
-    assert {rules.token_gap_s for rules in harness.rules.values()} == {gap_s}
+    assert {limits.itl_s for limits in harness.limits.values()} == {gap_s}
 
 
 def test_adaptive_splits_on_an_idle_cluster_even_a_prompt_that_must_miss():
     harness = harness_for("adaptive", "prefill-0")
-    harness.join("decode-0", PACE._replace(prompt_token_s=1e-5))
+    harness.join("decode-0", COST_MODEL._replace(prefill_token_s=1e-5))
     assert placed(harness.submit(50_000)) == (*PAIR, "split")
 
 
 def test_adaptive_ranks_unequal_workers_by_seconds_and_not_by_tokens():
-    harness = harness_for("adaptive", *PAIR, objective=(100, 1))
-    harness.join("prefill-fast", PACE._replace(prompt_token_s=1e-4))
-    harness.join("decode-slow", PACE._replace(step_s=0.05))
+    harness = harness_for("adaptive", *PAIR, slo=(100, 1))
+    harness.join("prefill-fast", COST_MODEL._replace(prefill_token_s=1e-4))
+    harness.join("decode-slow", COST_MODEL._replace(step_s=0.05))
     harness.report("prefill-fast", waiting=3000)
-    harness.report("decode-0", streams=10)
+    harness.report("decode-0", num_decodes=10)
     assert route(harness.submit(1000)) == ("prefill-fast", "decode-0")
 
 
@@ -94,10 +94,10 @@ def test_adaptive_avoids_a_link_that_it_has_measured_as_slow():
         harness.report("prefill-0", Accepted(attempt_id), token(attempt_id, 0, 9))
         harness.report("decode-0", Accepted(attempt_id), KvReceived(attempt_id, 1), after_s=1)
         harness.dispatcher.cancel(request)
-    harness.report("decode-0", streams=1)
+    harness.report("decode-0", num_decodes=1)
     assert placed(harness.submit(100)) == ("prefill-0", "prefill-0", "decode_behind")
     harness.join("decode-1")
-    harness.report("decode-1", streams=30)
+    harness.report("decode-1", num_decodes=30)
     assert route(harness.submit(100)) == ("prefill-0", "decode-1")
 
 
@@ -108,15 +108,15 @@ def test_adaptive_avoids_a_link_that_it_has_measured_as_slow():
 def test_a_follow_up_goes_to_its_history_and_is_prefilled_there_if_small(new_tokens, expected):
     harness = harness_for("adaptive", *PAIR, "decode-1")
     harness.report("prefill-0", holds=HISTORY[:1500])
-    harness.report("decode-1", holds=HISTORY, streams=20)
+    harness.report("decode-1", holds=HISTORY, num_decodes=20)
     assert placed(harness.submit(HISTORY + [1] * new_tokens)) == expected
 
 
 @pytest.mark.parametrize(("on_prefill", "doubtful"), [(HISTORY, 1), ([], 8)])
 def test_a_system_prompt_is_no_history(on_prefill, doubtful):
-    harness = harness_for("adaptive", *PAIR, "prefill-1", "decode-1", objective=(100, 0.1))
+    harness = harness_for("adaptive", *PAIR, "prefill-1", "decode-1", slo=(100, 0.1))
     harness.report("prefill-0", holds=on_prefill)
-    harness.report("decode-1", holds=HISTORY, streams=20)
+    harness.report("decode-1", holds=HISTORY, num_decodes=20)
     # The first to part from it cannot be told from follow-ups.
     requests = [harness.submit(HISTORY + [index] * 40, max_tokens=100) for index in range(12)]
     assert {placed(request)[1:] for request in requests[doubtful:]} == {("decode-0", "split")}
@@ -131,14 +131,16 @@ def test_the_choices_of_a_follow_up_stay_together():
 def test_a_follow_up_finds_its_worker_after_a_reply_that_filled_no_block():
     harness = harness_for("adaptive", *PAIR, "decode-1")
     harness.report("prefill-0", holds=HISTORY)
-    harness.report("decode-1", holds=HISTORY, streams=20)
+    harness.report("decode-1", holds=HISTORY, num_decodes=20)
     assert route(harness.submit(HISTORY + [1] * 40, max_tokens=100)) == ("prefill-0", "decode-1")
 
 
 def test_the_decode_worker_keeps_a_conversation_whose_replies_are_long():
     harness = harness_for("adaptive", *PAIR)
     requests = [harness.submit([index] * 100, max_tokens=100) for index in range(4)]
-    assert {request.attempt.placement.spare_copy_on.name for request in requests} == {"prefill-0"}
+    assert {request.attempt.placement.redundant_copy_on.name for request in requests} == {
+        "prefill-0"
+    }
 
 
 @pytest.mark.parametrize("policy", ["splitwise", "adaptive"])
@@ -162,7 +164,7 @@ def test_the_latency_of_small_transfers_does_not_keep_a_long_prompt_from_moving(
     harness = harness_for("adaptive", *PAIR)
     for _ in range(50):
         harness.workers["decode-0"].record_fetch(tokens=8, waited_s=0.01)
-    harness.report("decode-0", streams=1)
+    harness.report("decode-0", num_decodes=1)
     assert placed(harness.submit(4000)) == (*PAIR, "split")
 
 
@@ -176,9 +178,9 @@ def test_decode_helps_when_prefill_is_behind_and_not_before():
 
 def test_a_request_stays_where_it_was_prefilled_when_decode_is_behind():
     harness = harness_for("adaptive", *PAIR)
-    harness.report("decode-0", streams=80)
+    harness.report("decode-0", num_decodes=80)
     assert placed(harness.submit()) == (*PAIR, "split")
-    harness.report("decode-0", streams=95)
+    harness.report("decode-0", num_decodes=95)
     assert placed(harness.submit()) == ("prefill-0", "prefill-0", "decode_behind")
 
 
@@ -222,11 +224,11 @@ def test_a_deadline_counts_the_prompts_ahead_but_not_those_that_it_would_pass():
     harness = harness_for("static", *PAIR)
     for _ in range(10):
         harness.submit(1000)
-    harness.dispatcher.check_deadline(harness.request(10), left_s=1, least_tokens=0)
+    harness.dispatcher.check_deadline(harness.request(10), left_s=1, min_output_tokens=0)
     harness.dispatcher.check_deadline(harness.request(1000, tenant=b"other"), 1, 0)
     with pytest.raises(Timeout, match="about 11 s and its timeout leaves 5 s"):
         harness.dispatcher.check_deadline(harness.request(1000), 5, 0)
-    for worker in harness.dispatcher.ledger.workers.values():
+    for worker in harness.dispatcher.cluster.workers.values():
         worker.borrowable_cores_ratio = 7  # With its idle neighbours' cores, it could be in time.
     harness.dispatcher.check_deadline(harness.request(1000), 5, 0)
 
@@ -237,7 +239,7 @@ def test_a_deadline_is_not_refused_for_a_slow_spell_or_for_copies_of_one_prompt(
     for index in range(20):
         harness.submit([*HISTORY, index])
     for worker in harness.workers.values():
-        worker.pace = Pace(*(100 * price_s for price_s in PACE))
-    harness.dispatcher.check_deadline(harness.request(HISTORY), left_s=2, least_tokens=10)
+        worker.cost_model = StepCostModel(*(100 * coefficient_s for coefficient_s in COST_MODEL))
+    harness.dispatcher.check_deadline(harness.request(HISTORY), left_s=2, min_output_tokens=10)
     with pytest.raises(Timeout, match=r"about 1\.7 s"):
-        harness.dispatcher.check_deadline(harness.request(HISTORY), left_s=1, least_tokens=10)
+        harness.dispatcher.check_deadline(harness.request(HISTORY), left_s=1, min_output_tokens=10)

@@ -22,7 +22,7 @@ BUGS = {
     ),
     "a leaked count": (
         Dispatcher._stop,
-        "attempt.decode.withdraw(attempt.id)",
+        "attempt.decode.cancel_reservation(attempt.id)",
         "pass",
         "a count leaked|stopped making progress",
     ),
@@ -30,15 +30,15 @@ BUGS = {
         Scheduler.admit,
         "self.sequences[job.attempt_id] = sequence",
         "self.sequences[job.attempt_id] = sequence\n"
-        "    for block, key in zip(sequence.blocks, sequence.keys):\n"
-        "        self.pool.publish(block, key, False)",
+        "    for block, key in zip(sequence.blocks, sequence.block_hashes):\n"
+        "        self.pool.cache_block(block, key, False)",
         "wrong tokens|a shared block was written",
     ),
     "a scope that is ignored": (
         Dispatcher._send_job,
         "cache_scope=request.cache_scope",
         "cache_scope=b'one for all'",
-        "wrong tokens|the ledger has another cache",
+        "wrong tokens|the router has another cache",
     ),
     "a repeated token": (
         Dispatcher._handle,
@@ -52,7 +52,7 @@ BUGS = {
 def test_500_seeds_pass_and_reach_every_kind_of_trouble():
     seen = run_seeds(range(500))
 
-    endings = ("finished", "left", "failed", "REFUSED", "PREEMPTED", "TRANSFER_FAILED")
+    endings = ("finished", "left", "failed", "NO_CAPACITY", "PREEMPTED", "TRANSFER_FAILED")
     assert all(seen[kind] for kind in (*endings, "poisonings", "worker losses", "router losses"))
     assert all(seen[kind] for kind in (*PolicyName, *Reason, "cache hits", "role changes"))
 

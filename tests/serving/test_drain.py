@@ -99,16 +99,16 @@ def test_a_stopping_router_finishes_its_requests_and_takes_no_more(tiny):
 
 def test_a_new_router_keeps_a_drain_and_a_leaving_worker_can_be_asked_to_stay(tiny):
     with Cluster(tiny, decode=2) as cluster:
-        *others, last = cluster.listings.values()
+        *others, last = cluster.specs.values()
 
         def tell(**flags):
-            run(cluster.router.membership.update([*others, replace(last, **flags)]))
+            run(cluster.router.registry.update([*others, replace(last, **flags)]))
 
         tell(leaving=True)
         eventually(lambda: cluster.state_of(last.name).state == "drained")
         tell(leaving=False)
         assert cluster.state_of(last.name).state == "ready"
 
-        run(cluster.router.membership.update([]))
+        run(cluster.router.registry.update([]))
         tell(drained=True)
         eventually(lambda: cluster.state_of(last.name).state == "drained")

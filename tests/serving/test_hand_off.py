@@ -20,7 +20,7 @@ from phasesplit.kv_transfer.frames import FRAME_BYTES, KV_METHOD, KV_SERVICE, Ki
 from phasesplit.rpc.channels import WINDOW_BYTES
 from phasesplit.v1.worker_pb2 import FetchKvRequest
 from prefill_worker import service as prefill_service
-from router.scheduling.dispatcher import CUT_OFF_FOR_S
+from router.scheduling.dispatcher import UNREACHABLE_FOR_S
 from tests.support.checkpoints import edit_json, random_prompt, write_checkpoint
 from tests.support.cluster import Cluster, eventually, run
 from tests.support.proxy import KvProxy, Pause
@@ -83,11 +83,11 @@ def test_a_broken_pair_is_routed_around_and_later_tried_again(tiny, caplog, pref
 
     expected, is_mended = tiny.greedy(PROMPT, 20), False
     with Cluster(tiny, prefill) as cluster, KvProxy(cluster, corrupt):
-        for name in list(cluster.dispatcher.ledger.workers)[:-1]:  # Ties go to the first.
-            cluster.dispatcher.ledger.workers[name] = cluster.dispatcher.ledger.workers.pop(name)
+        for name in list(cluster.dispatcher.cluster.workers)[:-1]:  # Ties go to the first.
+            cluster.dispatcher.cluster.workers[name] = cluster.dispatcher.cluster.workers.pop(name)
         assert [route(), route()] == [(way_around, 1), (way_around, 0)]
         assert "decode-0 cannot fetch KV from prefill-0: a frame failed its checksum" in caplog.text
-        is_mended, cluster.dispatcher._clock_s = True, lambda: time.monotonic() + CUT_OFF_FOR_S
+        is_mended, cluster.dispatcher._clock_s = True, lambda: time.monotonic() + UNREACHABLE_FOR_S
         eventually(lambda: route() == ("prefill-0", 0))
 
 
@@ -117,8 +117,8 @@ def test_kv_of_the_first_layer_arrives_while_the_prompt_is_still_being_computed(
         return [data]
 
     with Cluster(tiny) as cluster, KvProxy(cluster, watch):
-        executor = cluster.workers["prefill-0"].engine.executor
-        launch = executor.launch
+        runner = cluster.workers["prefill-0"].engine.runner
+        launch = runner.launch
 
         def launch_with_pauses(step, on_layers_stored):
             def wait_for_a_frame(layer):
@@ -127,7 +127,7 @@ def test_kv_of_the_first_layer_arrives_while_the_prompt_is_still_being_computed(
 
             return launch(step, wait_for_a_frame)
 
-        executor.launch = launch_with_pauses
+        runner.launch = launch_with_pauses
         reply = cluster.client.generate(PROMPT, max_tokens=5, **GREEDY)
     assert arrived_in_time == [True] * 3
     assert reply.token_ids == tiny.greedy(PROMPT, 5)

@@ -103,7 +103,7 @@ def test_cached_blocks_are_really_used(tiny):
     prompt = random_prompt(70)
     with Cluster(tiny, 0, 0, 1, prefix_cache=True) as cluster:
         ask(cluster, prompt)
-        for layer in cluster.workers["mixed-0"].engine.executor.cache.values:
+        for layer in cluster.workers["mixed-0"].engine.runner.cache.values:
             layer[:] = 0
         assert ask(cluster, prompt, 12).token_ids != tiny.greedy(prompt, 12)
         assert ask(cluster, prompt, 12, cache_salt="new").token_ids == tiny.greedy(prompt, 12)
@@ -155,8 +155,8 @@ def test_a_new_router_learns_what_the_workers_have_cached(tiny):
         first = ask(cluster, prompt := random_prompt(50), max_tokens=30)
         cluster.stop("router")
         cluster.start_router()
-        workers = cluster.dispatcher.ledger.workers
-        eventually(lambda: sum(len(each.tags) for each in list(workers.values())) == 3 + 4)
+        workers = cluster.dispatcher.cluster.workers
+        eventually(lambda: sum(len(each.short_hashes) for each in list(workers.values())) == 3 + 4)
         second = ask(cluster, prompt + first.token_ids)
     assert (second.route.reason, second.usage.cached_tokens) == ("history", 64)
 
@@ -181,11 +181,13 @@ def test_with_a_pool_empty_the_other_serves_alone(tiny, policy, lost, left):
 def test_a_hopeless_deadline_is_refused_before_any_work(tiny):
     with Cluster(tiny, 0, 0, 1) as cluster:
         load, engine = (
-            cluster.dispatcher.ledger.workers["mixed-0"],
+            cluster.dispatcher.cluster.workers["mixed-0"],
             cluster.workers["mixed-0"].engine,
         )
-        load.warm_up_pace = engine.scheduler.pace = engine.scheduler.pace._replace(step_s=10)
-        eventually(lambda: load.pace.step_s == 10)
+        load.warm_up_cost_model = engine.scheduler.cost_model = (
+            engine.scheduler.cost_model._replace(step_s=10)
+        )
+        eventually(lambda: load.cost_model.step_s == 10)
         with pytest.raises(Timeout, match=r"refused, as it would take about 200 s .* leaves \d"):
             ask(cluster, [5], max_tokens=20, timeout=60)
         assert load.prompt_tokens == 0

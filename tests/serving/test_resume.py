@@ -69,7 +69,7 @@ def test_both_clients_resume_when_the_router_is_killed_and_comes_back(tiny):
             return await client.generate(PROMPT, **options)
 
     with Cluster(tiny) as cluster, ThreadPoolExecutor() as pool:
-        pools = [f"--{name[:-2]}={each.address}" for name, each in cluster.listings.items()]
+        pools = [f"--{name[:-2]}={each.address}" for name, each in cluster.specs.items()]
         gate = cluster.gates["decode-0"]
         with Server("router", tiny, "--port", 0, *pools) as first:
             client, port = Client(first.address, resume_for=200), first.address.split(":")[1]
@@ -134,7 +134,7 @@ def test_a_stream_keeps_its_length_when_a_smaller_worker_rejoins_first(tiny):
         next(stream)
         cluster.add_worker("decode-1", kv_cache_tokens=64)
         cluster.stop("router")
-        del cluster.listings["decode-0"]
+        del cluster.specs["decode-0"]
         cluster.gates["decode-0"].open()
         cluster.start_router()
         reading = pool.submit(list, stream)

@@ -184,14 +184,14 @@ def test_a_request_that_crashes_every_worker_fails_and_the_rest_are_served(tiny,
     greedy = {"max_tokens": 200, "temperature": 0, "ignore_eos": True}
     with Cluster(tiny, 0, 0, 1) as cluster, ThreadPoolExecutor(7) as pool:
         cluster.stop("mixed-0")
-        eventually(lambda: not cluster.dispatcher.ledger.workers)
+        eventually(lambda: not cluster.dispatcher.cluster.workers)
         replies = [pool.submit(cluster.client.generate, each, **greedy) for each in prompts]
         poisoned = pool.submit(cluster.client.generate, POISON, **greedy)
         eventually(lambda: len(cluster.dispatcher.queue) == 7)
         for worker in workers:
             cluster.point("mixed-0", port_of(worker))
             assert worker.process.wait() == -signal.SIGKILL
-            eventually(lambda: not cluster.dispatcher.ledger.workers)
+            eventually(lambda: not cluster.dispatcher.cluster.workers)
         with pytest.raises(Unavailable, match="5 workers in a row were lost"):
             poisoned.result()
         cluster.add_worker("mixed-0")

@@ -7,8 +7,8 @@ from collections import deque
 
 from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.events import Cancel, EndReason
-from phasesplit.core.sampling import Sampled
-from phasesplit.core.step_cost import Pace, StepRules
+from phasesplit.core.sampling import SampledToken
+from phasesplit.core.step_cost import StepCostModel, StepLimits
 from phasesplit.engine.scheduling.scheduler import Scheduler
 
 POISON = 999
@@ -50,7 +50,9 @@ class Worker:
         self.scheduler = Scheduler(
             world.blocks[name], chance.choice([5, 16, 64]), chance.choice([2, 4, 16])
         )
-        self.scheduler.pace = Pace(*(price_s * chance.uniform(0.5, 2) for price_s in Pace()[:-1]))
+        self.scheduler.cost_model = StepCostModel(
+            *(coefficient_s * chance.uniform(0.5, 2) for coefficient_s in StepCostModel()[:-1])
+        )
         self._world = world
         self._cache = [-1] * (world.blocks[name] * BLOCK_TOKENS)
         self._steps_in_flight = chance.choice([1, 2])
@@ -61,15 +63,15 @@ class Worker:
         self.link = link
         self.scheduler.pool.report_again()
         for attempt_id in list(self.scheduler.sequences):
-            self.obey(Cancel(attempt_id))
+            self.handle_command(Cancel(attempt_id))
         self._report_soon(is_heartbeat=True)
 
-    def obey(self, command):
+    def handle_command(self, command):
         if isinstance(command, Cancel):
             if sequence := self.scheduler.sequences.get(command.attempt_id):
                 self.scheduler.end(sequence, EndReason.CANCELLED)
-        elif isinstance(command, StepRules):
-            self.scheduler.rules = command
+        elif isinstance(command, StepLimits):
+            self.scheduler.limits = command
         elif (sequence := self.scheduler.admit(command)) and sequence.awaiting_kv:
             self._world.clock.run_process(self._take_over(sequence))
         self._wake()
@@ -86,7 +88,7 @@ class Worker:
             if self.link and self.is_alive:
                 self._world.report(self, self.link, self.scheduler.report())
 
-        if (self.scheduler.has_news or is_heartbeat) and not self._is_reporting:
+        if (self.scheduler.has_report or is_heartbeat) and not self._is_reporting:
             self._is_reporting = True
             self._world.clock.after(self._world.delay_s() / 4, report)
 
@@ -103,29 +105,29 @@ class Worker:
         self._report_soon()
 
     def _compute(self, step, took_s):
-        if any(POISON in piece.sequence.token_ids and piece.samples for piece in step):
+        if any(POISON in chunk.sequence.token_ids and chunk.samples for chunk in step):
             self._world.crash(self, by_poison=True)
             return
         sampled = []
-        for piece in step:
-            sequence, cache = piece.sequence, self._cache
-            slots = self._slots(sequence)[: piece.end]
-            self._check_private(slots[piece.start :])
-            for position in range(piece.start, piece.end):
+        for chunk in step:
+            sequence, cache = chunk.sequence, self._cache
+            slots = self._slots(sequence)[: chunk.end]
+            self._check_private(slots[chunk.start :])
+            for position in range(chunk.start, chunk.end):
                 token_id = (
                     self._last_choice[sequence]
-                    if piece.follows_step
+                    if chunk.follows_step
                     else sequence.token_ids[position]
                 )
                 cache[slots[position]] = _kv_of(
-                    token_id, cache[slots[position - 1]] if position else tenant_of(piece.sampling)
+                    token_id, cache[slots[position - 1]] if position else tenant_of(chunk.sampling)
                 )
-            if piece.samples:
+            if chunk.samples:
                 choice = _choose(
-                    [cache[slot] for slot in slots], piece.sampling, piece.next_position
+                    [cache[slot] for slot in slots], chunk.sampling, chunk.next_position
                 )
                 self._last_choice[sequence] = choice
-                sampled.append(Sampled(choice))
+                sampled.append(SampledToken(choice))
         self.scheduler.commit(step, sampled, took_s)
 
     def _take_over(self, sequence):
@@ -142,8 +144,10 @@ class Worker:
             is_wanted = source and not (source.ended or sequence.ended)
             return is_wanted and sender.is_alive and self.is_alive and world.can_fetch(self, sender)
 
-        while is_flowing() and not (done_tokens == sequence.known_tokens and source.first_sampled):
-            end = max(done_tokens, min(done_tokens + _FRAME_TOKENS, source.stored_tokens))
+        while is_flowing() and not (
+            done_tokens == sequence.num_prefill_tokens and source.first_sampled
+        ):
+            end = max(done_tokens, min(done_tokens + _FRAME_TOKENS, source.num_computed_tokens))
             yield 2 * world.delay_s()
             frame = [sender._cache[slot] for slot in sender._slots(source)[done_tokens:end]]
             yield world.delay_s()
@@ -151,7 +155,7 @@ class Worker:
             for slot, kv in zip(slots, frame, strict=True):
                 self._cache[slot] = kv
             done_tokens = end
-        is_whole = source and done_tokens == sequence.known_tokens and source.first_sampled
+        is_whole = source and done_tokens == sequence.num_prefill_tokens and source.first_sampled
         if source:
             sender.scheduler.finish_transfer(source)
             sender._wake()
@@ -166,14 +170,14 @@ class Worker:
         self._wake()
 
     def _check_private(self, slots):
-        shared = self.scheduler.pool._key_of
+        shared = self.scheduler.pool._hash_by_block
         assert not any(slot // BLOCK_TOKENS in shared for slot in slots), (
             "a shared block was written"
         )
 
     def _slots(self, sequence):
         # A late write changes a token only with very bad luck, so each access is checked.
-        assert all(self.scheduler.pool._holders[b] for b in sequence.blocks), (
+        assert all(self.scheduler.pool._ref_counts[b] for b in sequence.blocks), (
             "a free block was used"
         )
         starts = (block * BLOCK_TOKENS for block in sequence.blocks)

@@ -4,11 +4,11 @@ import random
 from collections import Counter
 
 from phasesplit import Unavailable
-from phasesplit.core.block_hashes import scope_of, tag_of, tags_of
+from phasesplit.core.block_hashes import cache_scope_of, short_block_hashes, short_hash
 from phasesplit.core.blocks import BLOCK_TOKENS
-from phasesplit.core.sampling import Sampling
+from phasesplit.core.sampling import SamplingParams
 from phasesplit_app.simulation.clock import Clock
-from router.scheduling.cluster_state import Objective, Role, WorkerLoad
+from router.scheduling.cluster_state import Role, Slo, WorkerState
 from router.scheduling.dispatcher import MAX_CRASHES, SUSPECT_AFTER_CRASHES, Dispatcher
 from router.scheduling.policies import POLICIES
 from router.scheduling.request import Request
@@ -29,7 +29,7 @@ class Caller:
         max_tokens = chance.randint(1, min(total_tokens - 1, 45))
         self.prompt_ids = [chance.randrange(1, 50) for _ in range(total_tokens - max_tokens)]
         seed = chance.getrandbits(32) + (chance.random() < 0.2) * 2**32
-        self.sampling = Sampling(max_tokens, seed=seed, stop_token_ids=frozenset([STOP]))
+        self.sampling = SamplingParams(max_tokens, seed=seed, stop_token_ids=frozenset([STOP]))
         if world.callers and chance.random() < 0.6:  # It repeats or continues another's text.
             earlier = chance.choice(world.callers)
             text = earlier.prompt_ids + undisturbed(earlier.prompt_ids, earlier.sampling)
@@ -44,8 +44,8 @@ class Caller:
             self._world.clock.after(1, self.send)
         elif self.outcome is None:
             tenant = bytes([tenant_of(self.sampling)])
-            scope = scope_of(tenant, "") if self._uses_cache else b""
-            sharing = (tenant, scope, tags_of(scope, self.prompt_ids))
+            scope = cache_scope_of(tenant, "") if self._uses_cache else b""
+            sharing = (tenant, scope, short_block_hashes(scope, self.prompt_ids))
             self.request = Request(self.prompt_ids, self.sampling, self._read, *sharing)
             self.request.resume_after(self.token_ids)
             dispatcher.submit(self.request)
@@ -96,7 +96,7 @@ class World:
         drawn_policy = chance.choice(list(POLICIES))
         self._policy = POLICIES[policy or drawn_policy]
         self.seen[policy or drawn_policy] += 1
-        self._objective = Objective(chance.choice([0, 0.01, 1]), chance.choice([0, 0.01, 0.2]))
+        self._slo = Slo(chance.choice([0, 0.01, 1]), chance.choice([0, 0.01, 0.2]))
 
     def run(self):
         """Return what happened, or raise AssertionError."""
@@ -152,8 +152,8 @@ class World:
         if self.dispatcher and worker.is_alive and name not in self._links:
             self._links[name] = link = Link(self.clock, self.delay_s)
             link.send("down", worker.relink, link)
-            sizes = (self.blocks[name], worker.scheduler.max_sequences, worker.scheduler.pace)
-            self.dispatcher.worker_joined(WorkerLoad(name, Role(name[:-2]), name, *sizes))
+            sizes = (self.blocks[name], worker.scheduler.max_sequences, worker.scheduler.cost_model)
+            self.dispatcher.worker_joined(WorkerState(name, Role(name[:-2]), name, *sizes))
 
     def _lose(self, name, noticed_after_s):
         def notice():
@@ -167,12 +167,12 @@ class World:
             self.clock.after(noticed_after_s, notice)
 
     def _send(self, name, command):
-        self._links[name].send("down", self.workers[name].obey, command)
+        self._links[name].send("down", self.workers[name].handle_command, command)
 
     def _start_router(self):
         first_id = self.chance.getrandbits(62)
         self.dispatcher = Dispatcher(
-            self._policy, self._send, lambda: self.clock.now_s, first_id, objective=self._objective
+            self._policy, self._send, lambda: self.clock.now_s, first_id, slo=self._slo
         )
         for name in self.workers:
             self.clock.after(self.delay_s(), self._connect, name)
@@ -209,7 +209,7 @@ class World:
 
     def _drain(self):
         dispatcher = self.dispatcher
-        if dispatcher and (load := dispatcher.ledger.workers.get(self._any_worker().name)):
+        if dispatcher and (load := dispatcher.cluster.workers.get(self._any_worker().name)):
             dispatcher.set_draining(load, True)
             dispatcher.evict(load)
             self.clock.after(
@@ -218,8 +218,12 @@ class World:
 
     def _change_role(self):
         """Demand does this too, but these runs are too short for that."""
-        ledger = self.dispatcher and self.dispatcher.ledger
-        load = ledger and ledger.borrows and ledger.workers.get(self._any_worker().name)
+        cluster_state = self.dispatcher and self.dispatcher.cluster
+        load = (
+            cluster_state
+            and cluster_state.borrows
+            and cluster_state.workers.get(self._any_worker().name)
+        )
         if load and load.role is not Role.MIXED:
             self.seen["role changes"] += 1
             self.dispatcher.books._move(load)
@@ -238,9 +242,11 @@ class World:
         assert not self.dispatcher.queue, "a request leaked"
         assert not self.dispatcher.active, "a request leaked"
         for name, worker in self.workers.items():
-            load, pool = self.dispatcher.ledger.workers[name], worker.scheduler.pool
+            load, pool = self.dispatcher.cluster.workers[name], worker.scheduler.pool
             assert not any((*load.load, *load.borrowed_for)), "a count leaked"
-            assert load.tags == set(map(tag_of, pool._block_of)), "the ledger has another cache"
+            assert load.short_hashes == set(map(short_hash, pool._block_by_hash)), (
+                "the router has another cache"
+            )
             assert sorted(pool.take(pool.free_blocks)) == list(range(pool.total_blocks)), (
                 "a block leaked"
             )

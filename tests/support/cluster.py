@@ -15,10 +15,10 @@ from phasesplit.engine.settings import Dtype, EngineSettings
 from phasesplit.engine.startup.loading import load_engine
 from phasesplit.rpc.credentials import CallerAccess, WorkerAccess
 from phasesplit_app.worker import Worker
-from router.scheduling.cluster_state import Objective, Role
+from router.scheduling.cluster_state import Role, Slo
 from router.scheduling.policies import PolicyName
 from router.settings import Ports, RouterSettings
-from router.workers.spec import Listing
+from router.workers.spec import WorkerSpec
 
 SETTINGS = EngineSettings("cpu", dtype=Dtype.FLOAT32, kv_cache_tokens=4096, threads=1)
 
@@ -52,7 +52,7 @@ class Gate:
         self._open = threading.Event()
         self._open.set()
         self.open, self.close = self._open.set, self._open.clear
-        launch = worker.engine.executor.launch
+        launch = worker.engine.runner.launch
 
         def gated_launch(*arguments):
             self.waiting = not self._open.is_set()
@@ -61,7 +61,7 @@ class Gate:
             self.waiting = False
             return launch(*arguments)
 
-        worker.engine.executor.launch = gated_launch
+        worker.engine.runner.launch = gated_launch
 
 
 class Cluster:
@@ -77,7 +77,7 @@ class Cluster:
         workers=None,
         policy="static",
         prefix_cache=False,
-        objective=(0, 0),
+        slo=(0, 0),
         **settings,
     ):
         """`backend()` makes each worker's kernels and runtime.
@@ -86,13 +86,13 @@ class Cluster:
         """
         self._backend = backend or (lambda: None)
         self.model = str(model)
-        self.access, self.listings = workers or WorkerAccess(), {}
+        self.access, self.specs = workers or WorkerAccess(), {}
         routing = RouterSettings(
             ports=Ports(0, 0),
             max_queued=max_queued,
             policy=PolicyName(policy),
             prefix_cache=prefix_cache,
-            objective=Objective(*objective),
+            slo=Slo(*slo),
             callers=callers or CallerAccess(),
             workers=self.access,
         )
@@ -117,11 +117,11 @@ class Cluster:
         async def start():
             self.router = Router(self.model, self._routing)
             self._tasks["router"] = asyncio.create_task(self.router.run())
-            await self.router.membership.update(list(self.listings.values()))
+            await self.router.registry.update(list(self.specs.values()))
 
         run(start())
         self._routing = replace(self._routing, ports=self.router.ports)
-        self.dispatcher = self.router.membership.dispatcher
+        self.dispatcher = self.router.registry.dispatcher
 
     def add_worker(self, name, model=None, access=None, port=0, **settings):
         """Start a worker in the role that its name begins with."""
@@ -158,8 +158,8 @@ class Cluster:
 
     def point(self, name, port):
         role = Role(name.partition("-")[0])
-        self.listings[name] = Listing(name, role, f"127.0.0.1:{port}")
-        run(self.router.membership.update(list(self.listings.values())))
+        self.specs[name] = WorkerSpec(name, role, f"127.0.0.1:{port}")
+        run(self.router.registry.update(list(self.specs.values())))
 
     def stop(self, name):
         async def cancel():
@@ -179,7 +179,7 @@ class Cluster:
 
     def is_idle(self):
         status = run(self._status())
-        loads = list(self.dispatcher.ledger.workers.values())
+        loads = list(self.dispatcher.cluster.workers.values())
         schedulers = [worker.engine.scheduler for worker in self.workers.values()]
         return not (
             status.queued

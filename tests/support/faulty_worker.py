@@ -28,20 +28,20 @@ def fail(fault):
 
 
 if __name__ == "__main__":
-    from phasesplit.engine.execution.model_runner import Executor
+    from phasesplit.engine.execution.model_runner import ModelRunner
     from phasesplit_app.cli.main import main
 
-    orders, launch = Path(sys.argv.pop(1)), Executor.launch
+    orders, launch = Path(sys.argv.pop(1)), ModelRunner.launch
 
     def faulty_launch(self, step, on_layer_stored):
         fault, _, position = orders.read_text().partition(" ")
-        if any(list(piece.sequence.job.prompt_ids[:3]) == POISON for piece in step):
+        if any(list(chunk.sequence.job.prompt_ids[:3]) == POISON for chunk in step):
             fail("SIGKILL")
         is_warm_up = not any(step[0].sequence.job.prompt_ids)
-        if fault and not is_warm_up and any(piece.next_position == int(position) for piece in step):
+        if fault and not is_warm_up and any(chunk.next_position == int(position) for chunk in step):
             orders.write_text("")
             fail(fault)
         return launch(self, step, on_layer_stored)
 
-    Executor.launch = faulty_launch
+    ModelRunner.launch = faulty_launch
     main()

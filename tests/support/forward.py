@@ -4,9 +4,9 @@ import torch
 
 from phasesplit.core.blocks import blocks_for
 from phasesplit.core.events import Job
-from phasesplit.core.sampling import Sampling
-from phasesplit.engine.execution.inputs import lay_out, slots_of
-from phasesplit.engine.scheduling.sequence import Sequence, Slice
+from phasesplit.core.sampling import SamplingParams
+from phasesplit.engine.execution.inputs import build_batch, slots_of
+from phasesplit.engine.scheduling.sequence import ScheduledChunk, Sequence
 from phasesplit.kernels.interface import KvShape
 from phasesplit.model import source
 from phasesplit.model.config import read_config
@@ -32,7 +32,7 @@ class Forward:
         free = torch.randperm(self._blocks, generator=torch.Generator().manual_seed(0)).tolist()
         sequences = [
             Sequence(
-                Job(0, prompt, [], Sampling(1)),
+                Job(0, prompt, [], SamplingParams(1)),
                 [free.pop() for _ in range(blocks_for(len(prompt)))],
             )
             for prompt in prompts
@@ -40,17 +40,19 @@ class Forward:
         logits = {sequence: [] for sequence in sequences}
         for start in range(0, max(map(len, prompts)), chunk_tokens):
             step = [
-                Slice(sequence, start, min(start + chunk_tokens, sequence.length), True, False)
+                ScheduledChunk(
+                    sequence, start, min(start + chunk_tokens, sequence.length), True, False
+                )
                 for sequence in sequences
                 if start < sequence.length
             ]
-            batch = lay_out(step).map(torch.from_numpy)
+            batch = build_batch(step).map(torch.from_numpy)
             every_row = torch.arange(len(batch.token_ids), dtype=torch.int32)
-            adopt = self.kernels.adopt
-            hidden = self.decoder.hidden_states(batch.map(adopt), self.cache, on_layer_stored)
-            rows = self.decoder.logits(hidden, adopt(every_row)).float().cpu()
-            for piece, own in zip(step, rows.split([p.end - p.start for p in step]), strict=True):
-                logits[piece.sequence].append(own)
+            from_torch = self.kernels.from_torch
+            hidden = self.decoder.hidden_states(batch.map(from_torch), self.cache, on_layer_stored)
+            rows = self.decoder.logits(hidden, from_torch(every_row)).float().cpu()
+            for chunk, own in zip(step, rows.split([p.end - p.start for p in step]), strict=True):
+                logits[chunk.sequence].append(own)
         return [(torch.cat(logits[sequence]), self._kv(sequence)) for sequence in sequences]
 
     def logits(self, prompt, chunk_tokens=10**6):

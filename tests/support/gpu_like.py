@@ -11,7 +11,7 @@ from phasesplit.engine.execution.runtime import Runtime
 from phasesplit.kernels.cpu.backend import CpuKernels
 
 
-class LateLane:
+class LateStream:
     """Does its work in order, but later and on another thread."""
 
     def __init__(self):
@@ -26,7 +26,7 @@ class LateLane:
         return self._thread.submit(later)
 
 
-class LateSignalLane(LateLane):
+class LateSignalStream(LateStream):
     """Does its work at once, and says so later."""
 
     def submit(self, work):
@@ -44,7 +44,7 @@ class GpuLikeRuntime(Runtime):
 
     def __init__(self):
         super().__init__(torch.device("cpu"))
-        self.compute, self.copy = LateSignalLane(), LateLane()
+        self.compute, self.copy = LateSignalStream(), LateStream()
         self.staging_buffers = 0
 
     def staging_pair(self, size_bytes):

@@ -61,8 +61,8 @@ def commands():
         required = sorted(each.opts[0] for each in command.params if each.required)
         yield f"command {name} requires ({', '.join(required)})"
         for parameter in command.params:
-            for spelling in parameter.opts + parameter.secondary_opts:
-                yield f"command {name} {spelling}"
+            for token_text in parameter.opts + parameter.secondary_opts:
+                yield f"command {name} {token_text}"
             for choice in _choices(annotations.get(parameter.name)):
                 yield f"command {name} {parameter.opts[0]} {choice}"
             if parameter.envvar:

@@ -13,7 +13,7 @@ import typer
 from typer.testing import CliRunner
 
 from phasesplit import PhasesplitError
-from phasesplit.core.step_cost import Work
+from phasesplit.core.step_cost import StepWork
 from phasesplit_app.cli.main import app
 from phasesplit_app.planner.timing_table import read_table
 from tests.support.checkpoints import edit_json
@@ -159,7 +159,9 @@ def test_a_profile_that_cannot_be_used_says_why(tmp_path, changes, message):
 def test_a_table_gives_its_own_times_however_it_is_saved(table, text):
     table.write_text(text)
     kind = read_table(table, None, "h100-80gb", None)
-    assert kind.timings.step_s(Work(1, 32 * 512, 32 * 512**2 / 2, 0, 0)) == pytest.approx(1.6005)
+    assert kind.timings.step_s(StepWork(1, 32 * 512, 32 * 512**2 / 2, 0, 0)) == pytest.approx(
+        1.6005
+    )
     assert kind.timings.streams_s(32, 512 + 64) == pytest.approx(0.03825)
     assert kind.kv_tokens == int((8 * 80 * 2**30 * 0.9 - 138e9) / 327_680)
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx  # noqa: PT013
 
-from phasesplit.core.step_cost import Work
+from phasesplit.core.step_cost import StepWork
 from phasesplit_app.loadtest.arrivals import Arrivals, Pattern
 from phasesplit_app.loadtest.objective import Objective
 from phasesplit_app.loadtest.workload import Item, Workload, synthetic
@@ -49,11 +49,11 @@ def test_timings_recover_the_formula_behind_their_samples():
     outliers = [prompts[0], prompts[0]._replace(seconds=9)]
     timings = Timings(prompts + outliers, streams)
     for tokens, pairs in ((10, 50), (300, 1e6), (4000, 8e6)):
-        assert timings.step_s(Work(1, tokens, pairs, 0, 0)) == approx(prompt_s(tokens, pairs))
-        assert timings.step_s(Work(1, 0, 0, tokens, pairs)) == approx(streams_s(tokens, pairs))
+        assert timings.step_s(StepWork(1, tokens, pairs, 0, 0)) == approx(prompt_s(tokens, pairs))
+        assert timings.step_s(StepWork(1, 0, 0, tokens, pairs)) == approx(streams_s(tokens, pairs))
     # The 10 ms for reading the weights count once.
     both_s = prompt_s(300, 1e6) + streams_s(20, 9000) - 0.01
-    assert timings.step_s(Work(1, 300, 1e6, 20, 9000)) == approx(both_s)
+    assert timings.step_s(StepWork(1, 300, 1e6, 20, 9000)) == approx(both_s)
     assert timings.prompt_s(250, 100) == approx(prompt_s(250, 250**2 / 2) + 2 * 0.01)
 
 
@@ -62,9 +62,7 @@ def test_one_worker_waits_as_an_m_d_1_queue(use):
     # Each step has room for exactly one prompt, and takes 0.2 s.
     times_s = Pattern(synthetic(4000, 1, 1, 0), Arrivals.POISSON).times_s(use / 0.2)
     machines = {"mixed-0": CARD.machine(1000, False)}
-    cluster = TimedCluster(
-        machines, PolicyName.STATIC, cluster_state.Objective(), prefix_cache=False
-    )
+    cluster = TimedCluster(machines, PolicyName.STATIC, cluster_state.Slo(), prefix_cache=False)
     replies = cluster.run((time_s, [0] * 1000, 1, b"") for time_s in times_s)
     mean_s = sum(reply.ttft_s for reply in replies) / len(replies)
     assert mean_s == approx(0.2 + 0.2 * use / (2 * (1 - use)), rel=0.08)
@@ -73,9 +71,7 @@ def test_one_worker_waits_as_an_m_d_1_queue(use):
 def test_senders_share_the_link_into_one_receiver():
     machine = replace(CARD, link_bytes_per_s=1e6).machine(1000, False)  # A prompt takes 1 s.
     machines = dict.fromkeys(["prefill-0", "prefill-1", "prefill-2", "decode-0"], machine)
-    cluster = TimedCluster(
-        machines, PolicyName.STATIC, cluster_state.Objective(), prefix_cache=False
-    )
+    cluster = TimedCluster(machines, PolicyName.STATIC, cluster_state.Slo(), prefix_cache=False)
     replies = cluster.run([(0, [0] * 1000, 2, b"")] * 3)
     assert [reply.ttft_s for reply in replies] == approx([0.2] * 3, abs=0.04)
     assert sorted(reply.token_times_s[1] for reply in replies) == approx([1, 2, 3], abs=0.03)

@@ -100,7 +100,7 @@ class StepGraphs:
         """Return the final hidden states, which are valid until the next replay."""
         self._replays[shape](on_layers_stored)
         on_layers_stored(self._cache.shape.layers - 1)
-        return self._decoder.kernels.adopt(self._hidden)
+        return self._decoder.kernels.from_torch(self._hidden)
 
     def _forward(self, shape: GraphShape, on_layers_stored: OnLayersStored) -> None:
         kernels, sequences = self._decoder.kernels, shape.decodes + shape.prefills
@@ -108,14 +108,14 @@ class StepGraphs:
         batch = Batch(
             token_ids=token_ids,
             positions=positions,
-            horizons=positions,
+            last_visible_positions=positions,
             slots=slots,
             query_starts=self._inputs[3, : sequences + 1],
             context_lengths=self._inputs[4, :sequences],
             block_tables=self._tables[:sequences],
             decoding_sequences=shape.decodes,
             longest_query=shape.tokens if shape.prefills else 1,
-        ).map(kernels.adopt)
+        ).map(kernels.from_torch)
 
         def on_layer_stored(layer: int) -> None:
             is_last = layer == self._cache.shape.layers - 1
@@ -123,7 +123,7 @@ class StepGraphs:
                 on_layers_stored(layer)
 
         hidden = self._decoder.hidden_states(batch, self._cache, on_layer_stored)
-        self._hidden[: shape.tokens] = kernels.expose(hidden)
+        self._hidden[: shape.tokens] = kernels.to_torch(hidden)
 
 
 def _shapes_up_to(step_tokens: int) -> list[GraphShape]:

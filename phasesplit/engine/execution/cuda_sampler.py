@@ -12,7 +12,13 @@ import torch
 from torch import Tensor
 
 from phasesplit.engine.execution.runtime import upload
-from phasesplit.engine.execution.sampler import GREEDY_BELOW, Choices, Logprobs, Row, add_biases
+from phasesplit.engine.execution.sampler import (
+    GREEDY_BELOW,
+    Logprobs,
+    SamplerOutput,
+    SamplingRow,
+    add_biases,
+)
 from phasesplit.engine.scheduling.scheduler import MAX_SEQUENCES
 from phasesplit.kernels.cuda import sampling
 
@@ -26,8 +32,8 @@ class CudaSampler:
         """By sequence, least recently used first: its row of counts, and its last position."""
 
     def __call__(
-        self, logits_of: Callable[[slice], Tensor], rows: Sequence[Row], last_ids: Tensor
-    ) -> Choices:
+        self, logits_of: Callable[[slice], Tensor], rows: Sequence[SamplingRow], last_ids: Tensor
+    ) -> SamplerOutput:
         logits = logits_of(slice(None))
         logprobs = Logprobs(logits, rows, max((r.sampling.logprobs or 0 for r in rows), default=0))
         if any(row.sampling.has_penalty or row.token_mask for row in rows):
@@ -36,7 +42,9 @@ class CudaSampler:
         parameters = np.array([_parameters(row) for row in rows], np.float32)
         return logprobs.with_tokens(sampling.choose(logits, upload(parameters, logits.device)))
 
-    def _penalize_and_mask(self, logits: Tensor, rows: Sequence[Row], last_ids: Tensor) -> Tensor:
+    def _penalize_and_mask(
+        self, logits: Tensor, rows: Sequence[SamplingRow], last_ids: Tensor
+    ) -> Tensor:
         device, vocabulary = logits.device, logits.shape[1]
         if self._token_counts.shape[1] != vocabulary:
             shape = (self._most_sequences, vocabulary)
@@ -64,7 +72,7 @@ class CudaSampler:
             upload(packed_masks.reshape(len(masks) or 1, -1), device),
         )
 
-    def _counts_row(self, row: Row) -> int:
+    def _counts_row(self, row: SamplingRow) -> int:
         """Return the row of counts for the tokens before the last, counting them if need be."""
         counts_row, position = self._counted.get(row.sequence_id, (len(self._counted), -2))
         if counts_row == self._most_sequences:
@@ -79,7 +87,7 @@ class CudaSampler:
         return counts_row
 
 
-def _parameters(row: Row) -> tuple[float, ...]:
+def _parameters(row: SamplingRow) -> tuple[float, ...]:
     """A row of parameters for `sampling.choose`."""
     each = row.sampling
     if each.temperature < GREEDY_BELOW:

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from phasesplit.core.sampling import Sampled
+from phasesplit.core.sampling import SampledToken
 from phasesplit.engine.execution.backends import Backend
 from phasesplit.engine.execution.cuda_graphs import DECODE_SIZES, StepGraphs
-from phasesplit.engine.execution.inputs import lay_out, tiles_in
+from phasesplit.engine.execution.inputs import build_batch, tiles_in
 from phasesplit.engine.execution.prompt_logprobs import score
 from phasesplit.engine.execution.runtime import OnLayersStored, upload
-from phasesplit.engine.execution.sampler import Choices, Row
-from phasesplit.engine.scheduling.sequence import Sequence, Slice, Step
+from phasesplit.engine.execution.sampler import SamplerOutput, SamplingRow
+from phasesplit.engine.scheduling.sequence import ScheduledChunk, Sequence, Step
 from phasesplit.kernels.interface import KvShape
 from phasesplit.model.decoder import Decoder
 
@@ -36,20 +36,20 @@ class ForwardPass:
 @dataclass(frozen=True)
 class Launched:
     step: Step
-    rows: list[Row]
-    choices: Choices
+    rows: list[SamplingRow]
+    choices: SamplerOutput
     """On the host, and valid once `done` is."""
     scores: PromptScores
     done: Future[None]
 
-    def collect(self) -> list[Sampled]:
+    def collect(self) -> list[SampledToken]:
         self.done.result()
         for sequence, rows in self.scores:
             sequence.prompt_scores += rows.numpy().tobytes()
         return self.choices.read(self.rows)
 
 
-class Executor:
+class ModelRunner:
     def __init__(
         self, decoder: Decoder[Any, Any, Any], backend: Backend, shape: KvShape, blocks: int
     ) -> None:
@@ -70,7 +70,7 @@ class Executor:
             1, self.decoder.config.hidden_size, dtype=self.kernels.activation_dtype
         )
         for rows in DECODE_SIZES:
-            self._logits(self.kernels.adopt(hidden), [0] * rows)
+            self._logits(self.kernels.from_torch(hidden), [0] * rows)
 
     def launch(self, step: Step, on_layers_stored: OnLayersStored) -> Launched:
         """Queue a step on the device, without waiting for it or for the step before."""
@@ -91,9 +91,9 @@ class Executor:
         return self._launch(step, lambda: forward)
 
     def _launch(self, step: Step, run_forward: Callable[[], ForwardPass]) -> Launched:
-        sampling = [index for index, piece in enumerate(step) if piece.samples]
+        sampling = [index for index, chunk in enumerate(step) if chunk.samples]
         rows = [_row(step[index]) for index in sampling]
-        results: list[tuple[Choices, PromptScores]] = []
+        results: list[tuple[SamplerOutput, PromptScores]] = []
 
         def compute() -> None:
             forward, where = run_forward(), self.runtime.sampling_device
@@ -101,7 +101,7 @@ class Executor:
             on_device = upload(np.array(last_rows, np.int32), self.runtime.device)
 
             def logits_of(span: slice) -> torch.Tensor:
-                chosen = self.kernels.adopt(on_device[span])
+                chosen = self.kernels.from_torch(on_device[span])
                 return self.decoder.logits(forward.hidden, chosen).to(where)
 
             last_ids = forward.token_ids.index_select(0, on_device).to(where)
@@ -114,7 +114,7 @@ class Executor:
         return Launched(step, rows, *results[0], done)
 
     def _forward(self, step: Step, on_layers_stored: OnLayersStored) -> ForwardPass:
-        arrays, image_rows = lay_out(step), _take_image_rows(step)
+        arrays, image_rows = build_batch(step), _take_image_rows(step)
         if self.graphs and not image_rows and (shape := self.graphs.shape_for(arrays)):
             token_ids = self.graphs.load(arrays, shape)
             self._fill_in_last_tokens(step, token_ids)
@@ -124,24 +124,24 @@ class Executor:
             token_ids = batch.token_ids
             self._fill_in_last_tokens(step, token_ids)
             hidden = self.decoder.hidden_states(
-                batch.map(self.kernels.adopt), self.cache, on_layers_stored, image_rows
+                batch.map(self.kernels.from_torch), self.cache, on_layers_stored, image_rows
             )
         query_starts = arrays.query_starts.tolist()
         scores = [
-            (piece.sequence, group)
-            for piece, first_row in zip(step, query_starts, strict=False)
-            if piece.sampling.prompt_logprobs is not None
-            for group in score(piece, first_row, lambda rows: self._logits(hidden, list(rows)))
+            (chunk.sequence, group)
+            for chunk, first_row in zip(step, query_starts, strict=False)
+            if chunk.sampling.prompt_logprobs is not None
+            for group in score(chunk, first_row, lambda rows: self._logits(hidden, list(rows)))
         ]
         return ForwardPass(hidden, token_ids, [start - 1 for start in query_starts[1:]], scores)
 
     def _logits(self, hidden: Any, rows: list[int]) -> torch.Tensor:
         chosen = upload(np.array(rows, np.int32), self.runtime.device)
-        return self.decoder.logits(hidden, self.kernels.adopt(chosen))
+        return self.decoder.logits(hidden, self.kernels.from_torch(chosen))
 
     def _fill_in_last_tokens(self, step: Step, token_ids: torch.Tensor) -> None:
         # Slices of one token come first in a step, so a slice's index is also its row.
-        rows = [row for row, piece in enumerate(step) if piece.follows_step]
+        rows = [row for row, chunk in enumerate(step) if chunk.follows_step]
         if rows:
             sources = [self._last_row_of[step[row].sequence] for row in rows]
             to, from_ = upload(np.array([rows, sources], np.int64), token_ids.device)
@@ -150,18 +150,18 @@ class Executor:
 
 def _take_image_rows(step: Step) -> list[tuple[int, torch.Tensor]]:
     taken = []
-    for piece, tile, first_row in tiles_in(step):
-        embeddings, span = piece.sequence.embeddings, tile.span
-        rows = embeddings.pop(tile) if piece.end >= span.stop else embeddings[tile]
-        taken.append((first_row, rows[max(0, piece.start - span.start) : piece.end - span.start]))
+    for chunk, tile, first_row in tiles_in(step):
+        embeddings, span = chunk.sequence.embeddings, tile.span
+        rows = embeddings.pop(tile) if chunk.end >= span.stop else embeddings[tile]
+        taken.append((first_row, rows[max(0, chunk.start - span.start) : chunk.end - span.start]))
     return taken
 
 
-def _row(piece: Slice) -> Row:
-    sequence, job = piece.sequence, piece.sequence.job
-    return Row(
+def _row(chunk: ScheduledChunk) -> SamplingRow:
+    sequence, job = chunk.sequence, chunk.sequence.job
+    return SamplingRow(
         job.sampling,
-        piece.next_position,
+        chunk.next_position,
         len(job.prompt_ids),
         sequence.token_ids,
         sequence.token_mask,

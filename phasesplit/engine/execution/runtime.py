@@ -25,14 +25,14 @@ _CUDA_CONTEXT_BYTES = 1 << 30
 _CUDA_MARGIN_SHARE = 0.06
 
 
-class Lane(Protocol):
+class DeviceStream(Protocol):
     """A queue of work that a device does in order."""
 
     def submit(self, work: Work) -> Future[None]:
         """Have `work` queue its operations. The future ends when the device has done them."""
 
 
-class _ImmediateLane:
+class _SynchronousStream:
     def submit(self, work: Work) -> Future[None]:
         work()
         done: Future[None] = Future()
@@ -40,7 +40,7 @@ class _ImmediateLane:
         return done
 
 
-class _CudaLane:
+class _CudaStream:
     def __init__(self, stream: torch.cuda.Stream) -> None:
         self._stream = stream
         self._waiter = ThreadPoolExecutor(1, "cuda-events", torch.cuda.set_device, (stream.device,))
@@ -70,8 +70,8 @@ class Runtime:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.sampling_device = _CPU
-        self.compute: Lane = _ImmediateLane()
-        self.copy: Lane = _ImmediateLane()
+        self.compute: DeviceStream = _SynchronousStream()
+        self.copy: DeviceStream = _SynchronousStream()
 
     def staging_pair(self, size_bytes: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Return a buffer on the host and one on the device. On a CPU they are the same."""
@@ -96,10 +96,10 @@ class CudaRuntime(Runtime):
     def __init__(self, device: torch.device, graphs: bool) -> None:
         self.device = self.sampling_device = device
         self.uses_graphs = graphs
-        self.compute = _CudaLane(torch.cuda.default_stream(device))
+        self.compute = _CudaStream(torch.cuda.default_stream(device))
         # torch's own streams never wait for the default one. The priority lets a small copy
         # kernel in between the blocks of a long product.
-        self.copy = _CudaLane(torch.cuda.Stream(device, priority=-1))
+        self.copy = _CudaStream(torch.cuda.Stream(device, priority=-1))
         self._graph_memory = torch.cuda.graph_pool_handle()
         self._capture_stream = torch.cuda.Stream(device)
 

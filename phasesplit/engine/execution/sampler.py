@@ -14,7 +14,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from phasesplit.core.sampling import Sampled, Sampling, TokenLogprob
+from phasesplit.core.sampling import SampledToken, SamplingParams, TokenLogprob
 from phasesplit.engine.execution.runtime import upload
 
 # Below this, dividing by the temperature overflows, and the choice is the greedy one anyway.
@@ -25,8 +25,8 @@ _CPU_GROUP_ROWS = 8
 _CPU_LOGIT_ROWS = 40
 
 
-class Row(NamedTuple):
-    sampling: Sampling
+class SamplingRow(NamedTuple):
+    sampling: SamplingParams
     position: int
     """Counted from the end of the prompt."""
     prompt_tokens: int
@@ -46,18 +46,20 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Choices:
+class SamplerOutput:
     token_ids: Tensor
     logprobs: Tensor
     """For each row that asked: the chosen token's, then those of the likeliest."""
-    likeliest_ids: Tensor
+    top_token_ids: Tensor
 
-    def start_download(self) -> "Choices":
+    def start_download(self) -> "SamplerOutput":
         """The copies are valid once the device has reached this point."""
-        return Choices(*(tensor.to("cpu", non_blocking=True) for tensor in vars(self).values()))
+        return SamplerOutput(
+            *(tensor.to("cpu", non_blocking=True) for tensor in vars(self).values())
+        )
 
-    def read(self, rows: Sequence[Row]) -> list[Sampled]:
-        asked = zip(self.logprobs.tolist(), self.likeliest_ids.tolist(), strict=True)
+    def read(self, rows: Sequence[SamplingRow]) -> list[SampledToken]:
+        asked = zip(self.logprobs.tolist(), self.top_token_ids.tolist(), strict=True)
         sampled = []
         for row, token_id in zip(rows, self.token_ids.tolist(), strict=True):
             logprob = None
@@ -65,54 +67,60 @@ class Choices:
                 (own, *others), ids = next(asked)
                 top = dict(zip(ids[: row.sampling.logprobs], others, strict=False))
                 logprob = TokenLogprob(token_id, own, top)
-            sampled.append(Sampled(token_id, logprob))
+            sampled.append(SampledToken(token_id, logprob))
         return sampled
 
 
-Sampler = Callable[[Callable[[slice], Tensor], Sequence[Row], Tensor], Choices]
+Sampler = Callable[[Callable[[slice], Tensor], Sequence[SamplingRow], Tensor], SamplerOutput]
 """The type of `sample`."""
 
 
 class Logprobs:
     """The log-probabilities of the rows that ask for them, taken before logits are adjusted."""
 
-    def __init__(self, logits: Tensor, rows: Sequence[Row], likeliest: int) -> None:
-        self._likeliest = min(likeliest, logits.shape[1])
+    def __init__(self, logits: Tensor, rows: Sequence[SamplingRow], top_n: int) -> None:
+        self._top_n = min(top_n, logits.shape[1])
         self._asked: Tensor | None = None
         if asking := [i for i, row in enumerate(rows) if row.sampling.logprobs is not None]:
             self._asked = _beside(logits, asking, np.int64)
             self._values = logits.index_select(0, self._asked).log_softmax(1, torch.float32)
 
-    def with_tokens(self, token_ids: Tensor) -> Choices:
+    def with_tokens(self, token_ids: Tensor) -> SamplerOutput:
         if self._asked is None:
-            no_logprobs = token_ids.new_empty(0, 1 + self._likeliest, dtype=torch.float32)
-            return Choices(token_ids, no_logprobs, token_ids.new_empty(0, self._likeliest))
-        top = self._values.topk(self._likeliest)
+            no_logprobs = token_ids.new_empty(0, 1 + self._top_n, dtype=torch.float32)
+            return SamplerOutput(token_ids, no_logprobs, token_ids.new_empty(0, self._top_n))
+        top = self._values.topk(self._top_n)
         chosen = self._values.gather(1, token_ids.index_select(0, self._asked)[:, None])
-        return Choices(token_ids, torch.cat([chosen, top.values], 1), top.indices)
+        return SamplerOutput(token_ids, torch.cat([chosen, top.values], 1), top.indices)
 
 
-def sample(logits_of: Callable[[slice], Tensor], rows: Sequence[Row], last_ids: Tensor) -> Choices:
+def sample(
+    logits_of: Callable[[slice], Tensor], rows: Sequence[SamplingRow], last_ids: Tensor
+) -> SamplerOutput:
     """Choose a token for each row. This overwrites the logits that it is given."""
-    likeliest = max((row.sampling.logprobs or 0 for row in rows), default=0)
+    top_n = max((row.sampling.logprobs or 0 for row in rows), default=0)
     if not last_ids.is_cpu or len(rows) <= _CPU_GROUP_ROWS:
-        return _sample(logits_of(slice(None)), rows, last_ids, likeliest)
+        return _sample(logits_of(slice(None)), rows, last_ids, top_n)
     parts = []
     for held in _spans(len(rows), _CPU_LOGIT_ROWS):
         logits = logits_of(held)
         for group in _spans(len(logits), _CPU_GROUP_ROWS):
-            parts += [_sample(logits[group], rows[held][group], last_ids[held][group], likeliest)]
+            parts += [_sample(logits[group], rows[held][group], last_ids[held][group], top_n)]
         del logits
-    return Choices(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
+    return SamplerOutput(
+        *map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True))
+    )
 
 
 def _spans(rows: int, rows_each: int) -> list[slice]:
     return [slice(row, row + rows_each) for row in range(0, rows, rows_each)]
 
 
-def _sample(logits: Tensor, rows: Sequence[Row], last_ids: Tensor, likeliest: int) -> Choices:
+def _sample(
+    logits: Tensor, rows: Sequence[SamplingRow], last_ids: Tensor, top_n: int
+) -> SamplerOutput:
     logits = logits.float()
-    logprobs = Logprobs(logits, rows, likeliest)
+    logprobs = Logprobs(logits, rows, top_n)
     _penalize(logits, rows, last_ids)
     logits = add_biases(logits, rows)
     _mask(logits, rows)
@@ -125,7 +133,7 @@ def _sample(logits: Tensor, rows: Sequence[Row], last_ids: Tensor, likeliest: in
     return logprobs.with_tokens(token_ids)
 
 
-def probabilities(logits: Tensor, options: Sequence[Sampling]) -> Tensor:
+def probabilities(logits: Tensor, options: Sequence[SamplingParams]) -> Tensor:
     """Apply temperature, then zero what top-k, top-p and min-p exclude. Not renormalised."""
 
     def column(values: Sequence[float], dtype: Any = np.float32) -> Tensor:
@@ -147,7 +155,7 @@ def probabilities(logits: Tensor, options: Sequence[Sampling]) -> Tensor:
     return weights
 
 
-def _draw(weights: Tensor, rows: Sequence[Row]) -> Tensor:
+def _draw(weights: Tensor, rows: Sequence[SamplingRow]) -> Tensor:
     uniform = [row.uniform() for row in rows]
     mass = weights.cumsum(1, dtype=torch.float64)
     target = mass[:, -1:] * _beside(weights, uniform, np.float64)[:, None]
@@ -155,7 +163,7 @@ def _draw(weights: Tensor, rows: Sequence[Row]) -> Tensor:
     return torch.searchsorted(mass, target, right=True)[:, 0].clamp_(max=weights.shape[1] - 1)
 
 
-def _penalize(logits: Tensor, rows: Sequence[Row], last_ids: Tensor) -> None:
+def _penalize(logits: Tensor, rows: Sequence[SamplingRow], last_ids: Tensor) -> None:
     """Repetition counts the prompt too. Presence and frequency count generated tokens only."""
     for index, row in enumerate(rows):
         options = row.sampling
@@ -173,7 +181,7 @@ def _penalize(logits: Tensor, rows: Sequence[Row], last_ids: Tensor) -> None:
         logits[index].scatter_(0, ids, seen)
 
 
-def add_biases(logits: Tensor, rows: Sequence[Row]) -> Tensor:
+def add_biases(logits: Tensor, rows: Sequence[SamplingRow]) -> Tensor:
     """Apply `logit_bias`, and bar the stop tokens until `min_tokens`. May work in place."""
     offsets: dict[int, float] = {}
     for index, row in enumerate(rows):
@@ -188,7 +196,7 @@ def add_biases(logits: Tensor, rows: Sequence[Row]) -> Tensor:
     return logits
 
 
-def _mask(logits: Tensor, rows: Sequence[Row]) -> None:
+def _mask(logits: Tensor, rows: Sequence[SamplingRow]) -> None:
     for index, row in enumerate(rows):
         if row.token_mask:
             packed = np.frombuffer(row.token_mask, np.uint8)

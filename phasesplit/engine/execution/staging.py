@@ -18,7 +18,7 @@ from phasesplit.kv_transfer.frames import MAX_FRAME_BYTES
 Result = TypeVar("Result")
 
 
-class Staging:
+class KvStaging:
     """A ring of buffers, one for each copy thread, whose copies go on the device's side lane.
 
     `read` and `write` block until their copy is done, so call them through `run`.

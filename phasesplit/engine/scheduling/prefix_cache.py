@@ -2,36 +2,43 @@
 
 from array import array
 
-from phasesplit.core.block_hashes import keys_after
+from phasesplit.core.block_hashes import hash_blocks
 from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.engine.scheduling.block_pool import BlockPool
 from phasesplit.engine.scheduling.sequence import Sequence
 
 
-def adopt(pool: BlockPool, sequence: Sequence) -> None:
+def match_prefix(pool: BlockPool, sequence: Sequence) -> None:
     """Skip the blocks that are in the cache, and give back any that were reserved for them."""
-    if sequence.can_adopt:
-        start = sequence.settled_blocks
-        found = pool.share(map(sequence.keys.__getitem__, range(start, sequence.adoptable_blocks)))
+    if sequence.can_match_prefix:
+        start = sequence.num_hashed_blocks
+        found = pool.acquire_cached(
+            map(sequence.block_hashes.__getitem__, range(start, sequence.max_cached_blocks))
+        )
         end = start + len(found)
         while not sequence.awaiting_kv and (tile := sequence.tile_cut_at(end * BLOCK_TOKENS)):
             end = tile.span.start // BLOCK_TOKENS
         pool.release(found[end - start :])
-        found, sequence.settled_blocks = found[: end - start], end
+        found, sequence.num_hashed_blocks = found[: end - start], end
         pool.release(sequence.blocks[start:end])
         sequence.blocks[start:end] = array("i", found)
         sequence.cached_tokens += len(found) * BLOCK_TOKENS
-        sequence.computed_tokens = sequence.stored_tokens = end * BLOCK_TOKENS
+        sequence.num_scheduled_tokens = sequence.num_computed_tokens = end * BLOCK_TOKENS
 
 
-def publish(pool: BlockPool, sequence: Sequence) -> None:
+def cache_full_blocks(pool: BlockPool, sequence: Sequence) -> None:
     """Offer the blocks that are full in every layer."""
-    job, keys = sequence.job, sequence.keys
+    job, block_hashes = sequence.job, sequence.block_hashes
     # A sequence that has ended no longer learns the tokens of its steps in flight.
-    end = min(sequence.stored_tokens, len(sequence.token_ids)) // BLOCK_TOKENS
-    if job.cache_scope and end > sequence.settled_blocks:
-        unnamed_ids = sequence.token_ids[len(keys) * BLOCK_TOKENS : end * BLOCK_TOKENS]
-        keys += keys_after(keys[-1] if keys else job.cache_scope, unnamed_ids, job.tiles, len(keys))
-        for index in range(sequence.settled_blocks, end):
-            pool.publish(sequence.blocks[index], keys[index], job.is_spare_copy)
-        sequence.settled_blocks = end
+    end = min(sequence.num_computed_tokens, len(sequence.token_ids)) // BLOCK_TOKENS
+    if job.cache_scope and end > sequence.num_hashed_blocks:
+        unnamed_ids = sequence.token_ids[len(block_hashes) * BLOCK_TOKENS : end * BLOCK_TOKENS]
+        block_hashes += hash_blocks(
+            block_hashes[-1] if block_hashes else job.cache_scope,
+            unnamed_ids,
+            job.tiles,
+            len(block_hashes),
+        )
+        for index in range(sequence.num_hashed_blocks, end):
+            pool.cache_block(sequence.blocks[index], block_hashes[index], job.is_redundant_copy)
+        sequence.num_hashed_blocks = end

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple
 
-from phasesplit.core.block_hashes import keys_after
+from phasesplit.core.block_hashes import hash_blocks
 from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.events import Ended, Job
 from phasesplit.core.images import Tile
-from phasesplit.core.sampling import Sampled, Sampling
+from phasesplit.core.sampling import SampledToken, SamplingParams
 
 
 @dataclass(eq=False)
@@ -22,20 +22,20 @@ class Sequence:
     """Unique in this process. An attempt's id is unique only to its router."""
     awaiting_kv: bool = field(init=False)
     token_ids: list[int] = field(init=False)
-    known_tokens: int = field(init=False)
+    num_prefill_tokens: int = field(init=False)
     """The tokens that the job came with. Their KV is what a hand-off moves."""
-    computed_tokens: int = 0
+    num_scheduled_tokens: int = 0
     """Counts steps that have been planned, whether or not they have run."""
-    stored_tokens: int = 0
+    num_computed_tokens: int = 0
     """Those whose KV is complete."""
-    keys: list[bytes] = field(init=False)
+    block_hashes: list[bytes] = field(init=False)
     """Of its full blocks, if it uses the cache."""
-    settled_blocks: int = 0
+    num_hashed_blocks: int = 0
     """How many came from the cache or have been offered to it."""
     cached_tokens: int = 0
-    unknown_tokens: int = 0
+    num_inflight_tokens: int = 0
     """Tokens that steps in flight will sample."""
-    first_sampled: Sampled | None = None
+    first_sampled: SampledToken | None = None
     steps_in_flight: int = 0
     transfers: int = 0
     ended: Ended | None = None
@@ -49,10 +49,10 @@ class Sequence:
     def __post_init__(self) -> None:
         self.blocks = array("i", self.blocks)
         self.token_ids = [*self.job.prompt_ids, *self.job.generated_ids]
-        self.known_tokens = len(self.token_ids)
+        self.num_prefill_tokens = len(self.token_ids)
         self.awaiting_kv = bool(self.job.kv_source)
         scope = self.job.cache_scope
-        self.keys = keys_after(scope, self.token_ids, self.job.tiles) if scope else []
+        self.block_hashes = hash_blocks(scope, self.token_ids, self.job.tiles) if scope else []
 
     def tiles_between(self, start: int, end: int) -> list[Tile]:
         tiles = self.job.tiles
@@ -62,39 +62,48 @@ class Sequence:
 
     def tile_cut_at(self, position: int) -> Tile | None:
         """The tile that a boundary here would divide, if it is one that must stay whole."""
-        return next((tile for tile in self.tiles_between(position, position) if tile.two_way), None)
+        return next(
+            (tile for tile in self.tiles_between(position, position) if tile.bidirectional), None
+        )
 
     @property
     def waits_for_image(self) -> bool:
-        ahead = self.tiles_between(self.computed_tokens, self.computed_tokens + 1)
+        ahead = self.tiles_between(self.num_scheduled_tokens, self.num_scheduled_tokens + 1)
         return bool(ahead) and ahead[0] not in self.embeddings
 
     @property
-    def adoptable_blocks(self) -> int:
+    def max_cached_blocks(self) -> int:
         """To sample, the last token must be computed, unless another worker does that."""
-        return min(len(self.keys), (self.known_tokens - (not self.job.kv_source)) // BLOCK_TOKENS)
+        return min(
+            len(self.block_hashes),
+            (self.num_prefill_tokens - (not self.job.kv_source)) // BLOCK_TOKENS,
+        )
 
     @property
-    def is_between_blocks(self) -> bool:
-        return self.computed_tokens == self.settled_blocks * BLOCK_TOKENS
+    def is_at_block_boundary(self) -> bool:
+        return self.num_scheduled_tokens == self.num_hashed_blocks * BLOCK_TOKENS
 
     @property
-    def can_adopt(self) -> bool:
-        return self.is_between_blocks and self.settled_blocks < self.adoptable_blocks
+    def can_match_prefix(self) -> bool:
+        return self.is_at_block_boundary and self.num_hashed_blocks < self.max_cached_blocks
 
     @property
-    def next_key(self) -> bytes | None:
-        return self.keys[self.settled_blocks] if self.settled_blocks < len(self.keys) else None
+    def next_block_hash(self) -> bytes | None:
+        return (
+            self.block_hashes[self.num_hashed_blocks]
+            if self.num_hashed_blocks < len(self.block_hashes)
+            else None
+        )
 
     @property
     def is_streaming(self) -> bool:
         """Whether a caller has its first token, or may have, and waits here for the next."""
-        has_begun = self.awaiting_kv or self.length > self.known_tokens
-        return has_begun and not (self.job.hands_off or self.ended)
+        has_begun = self.awaiting_kv or self.length > self.num_prefill_tokens
+        return has_begun and not (self.job.prefill_only or self.ended)
 
     @property
     def length(self) -> int:
-        return len(self.token_ids) + self.unknown_tokens
+        return len(self.token_ids) + self.num_inflight_tokens
 
     @property
     def lacks_block(self) -> bool:
@@ -102,8 +111,8 @@ class Sequence:
 
     @property
     def last_length(self) -> int:
-        if self.job.hands_off:
-            return self.known_tokens + 1
+        if self.job.prefill_only:
+            return self.num_prefill_tokens + 1
         return len(self.job.prompt_ids) + self.job.sampling.max_tokens
 
     @property
@@ -111,17 +120,17 @@ class Sequence:
         return self.masked_length < len(self.token_ids) < self.last_length
 
     @property
-    def tokens_behind(self) -> int:
+    def num_schedulable_tokens(self) -> int:
         """How many tokens must be computed before the next can be sampled, if one is wanted."""
         if self.ended or self.awaiting_kv or self.length >= self.last_length:
             return 0
         # The mask that follows a token in flight is awaited later, just before sampling.
         if self.job.sampling.grammar and self.masked_length < len(self.token_ids):
             return 0
-        return self.length - self.computed_tokens
+        return self.length - self.num_scheduled_tokens
 
 
-class Slice(NamedTuple):
+class ScheduledChunk(NamedTuple):
     """Positions [start, end) of one sequence."""
 
     sequence: Sequence
@@ -132,7 +141,7 @@ class Slice(NamedTuple):
     """Its one token is still on the device, sampled by the step before."""
 
     @property
-    def sampling(self) -> Sampling:
+    def sampling(self) -> SamplingParams:
         return self.sequence.job.sampling
 
     @property
@@ -147,4 +156,4 @@ class Slice(NamedTuple):
         return has_grammar and self.sequence.masked_length < self.end
 
 
-Step = list[Slice]
+Step = list[ScheduledChunk]

@@ -1,6 +1,6 @@
 """Keeps a worker's step-time model right while its thread count changes."""
 
-from phasesplit.core.step_cost import Pace, Work
+from phasesplit.core.step_cost import StepCostModel, StepWork
 
 
 class ThreadScaling:
@@ -13,21 +13,29 @@ class ThreadScaling:
 
     def __init__(self, guaranteed_threads: int) -> None:
         self._guaranteed_threads = guaranteed_threads
-        self._other_paces: dict[int, Pace] = {}
+        self._other_cost_models: dict[int, StepCostModel] = {}
 
-    def for_guaranteed(self, pace: Pace, threads: int) -> Pace:
+    def for_guaranteed(self, cost_model: StepCostModel, threads: int) -> StepCostModel:
         """Return the scheduler's model, rescaled if a neighbour has started or stopped."""
         if threads == self._guaranteed_threads:
-            return pace
-        self._other_paces[self._guaranteed_threads] = pace
-        rescaled = self._other_paces.pop(threads, pace.scaled(self._guaranteed_threads / threads))
+            return cost_model
+        self._other_cost_models[self._guaranteed_threads] = cost_model
+        rescaled = self._other_cost_models.pop(
+            threads, cost_model.scaled(self._guaranteed_threads / threads)
+        )
         self._guaranteed_threads = threads
         return rescaled
 
-    def after_step(self, pace: Pace, threads: int, work: Work, took_s: float) -> Pace:
+    def after_step(
+        self, cost_model: StepCostModel, threads: int, work: StepWork, took_s: float
+    ) -> StepCostModel:
         """Return the scheduler's model after a step on other than the guaranteed threads."""
         ratio = threads / self._guaranteed_threads
-        other = self._other_paces.get(threads, pace.scaled(1 / ratio)).corrected(work, took_s)
-        self._other_paces[threads] = other
+        other = self._other_cost_models.get(threads, cost_model.scaled(1 / ratio)).updated(
+            work, took_s
+        )
+        self._other_cost_models[threads] = other
         low, high = other.scaled(min(1, ratio)), other.scaled(max(1, ratio))
-        return Pace._make(map(min, map(max, pace, low), high))._replace(jitter=pace.jitter)
+        return StepCostModel._make(map(min, map(max, cost_model, low), high))._replace(
+            tail_factor=cost_model.tail_factor
+        )

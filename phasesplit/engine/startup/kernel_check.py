@@ -9,10 +9,10 @@ from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
 from phasesplit.core.errors import StartupError
 from phasesplit.core.events import Job
 from phasesplit.core.images import Tile
-from phasesplit.core.sampling import Sampling
-from phasesplit.engine.execution.inputs import lay_out, slots_of
+from phasesplit.core.sampling import SamplingParams
+from phasesplit.engine.execution.inputs import build_batch, slots_of
 from phasesplit.engine.execution.runtime import upload
-from phasesplit.engine.scheduling.sequence import Sequence, Slice
+from phasesplit.engine.scheduling.sequence import ScheduledChunk, Sequence
 from phasesplit.kernels.interface import Kernels, KvShape
 from phasesplit.kernels.reference import ReferenceKernels
 from phasesplit.model.config import ModelConfig
@@ -51,7 +51,7 @@ def kernel_results(
     spans: tuple[tuple[int, int], ...],
     window: int,
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    generator, device, expose = torch.Generator().manual_seed(0), kernels.device, kernels.expose
+    generator, device, to_torch = torch.Generator().manual_seed(0), kernels.device, kernels.to_torch
 
     def random(*shape: int) -> torch.Tensor:
         # Every dtype holds these values exactly.
@@ -59,19 +59,21 @@ def kernel_results(
 
     def activations(width: int) -> Any:
         inputs = random(len(batch.token_ids), width)
-        return kernels.adopt(inputs.to(kernels.activation_dtype))
+        return kernels.from_torch(inputs.to(kernels.activation_dtype))
 
     blocks = sum(blocks_for(cached + new) for cached, new in spans)
     free = torch.randperm(blocks, generator=generator).tolist()
     step = []
     for cached, new in spans:
         own = [free.pop() for _ in range(blocks_for(cached + new))]
-        image = Tile(b"", 0, range(cached + new // 2, cached + new - 1), two_way=True)
-        tiles = [image] if config.vision and config.vision.two_way and new > 2 else []
-        sequence = Sequence(Job(0, [0] * (cached + new), [], Sampling(1), tiles=tiles), own)
-        step.append(Slice(sequence, cached, cached + new, samples=True, follows_step=False))
-    arrays = lay_out(step)
-    batch = arrays.map(lambda array: kernels.adopt(upload(array, device)))
+        image = Tile(b"", 0, range(cached + new // 2, cached + new - 1), bidirectional=True)
+        tiles = [image] if config.vision and config.vision.bidirectional and new > 2 else []
+        sequence = Sequence(Job(0, [0] * (cached + new), [], SamplingParams(1), tiles=tiles), own)
+        step.append(
+            ScheduledChunk(sequence, cached, cached + new, samples=True, follows_step=False)
+        )
+    arrays = build_batch(step)
+    batch = arrays.map(lambda array: kernels.from_torch(upload(array, device)))
 
     hidden, size, kv_width = (
         config.hidden_size,
@@ -81,40 +83,43 @@ def kernel_results(
     weight, inputs = random(80, hidden), random(len(batch.token_ids), hidden)
     weight[:, ::16] = inputs[:, ::16] = 127 / 32  # With this as the largest, 8 bits are exact too.
     weight /= 2 ** ((torch.arange(80)[:, None] + torch.arange(hidden) // 64) % 3)  # Unlike scales.
-    inputs = kernels.adopt(inputs.to(kernels.activation_dtype))
-    yield "matrix product", expose(kernels.linear(inputs, kernels.pack(weight, None)))
-    gain = kernels.adopt(random(hidden))
+    inputs = kernels.from_torch(inputs.to(kernels.activation_dtype))
+    yield "matrix product", to_torch(kernels.linear(inputs, kernels.pack(weight, None)))
+    gain = kernels.from_torch(random(hidden))
     normed, total = kernels.add_norm(
         activations(hidden), activations(hidden), gain, config.norm_eps
     )
-    yield "norm", expose(normed)
-    yield "residual", expose(total)
+    yield "norm", to_torch(normed)
+    yield "residual", to_torch(total)
     gate_up = activations(2 * config.intermediate_size)
-    yield "activation", expose(kernels.gate(gate_up, config.activation))
+    yield "activation", to_torch(kernels.gate(gate_up, config.activation))
     qkv_width = config.heads * size + kv_width
     if config.vision:
-        rows, bias = (activations(hidden), activations(hidden)), kernels.adopt(random(hidden))
-        yield "layer norm", expose(kernels.add_layer_norm(*rows, gain, bias, config.norm_eps)[0])
-        yield "ungated activation", expose(kernels.activate(activations(hidden), config.activation))
+        rows, bias = (activations(hidden), activations(hidden)), kernels.from_torch(random(hidden))
+        yield "layer norm", to_torch(kernels.add_layer_norm(*rows, gain, bias, config.norm_eps)[0])
+        yield (
+            "ungated activation",
+            to_torch(kernels.activate(activations(hidden), config.activation)),
+        )
     if config.head_norms:
-        gains = kernels.adopt(random(config.heads + config.kv_heads, size))
+        gains = kernels.from_torch(random(config.heads + config.kv_heads, size))
         normed = kernels.norm_slices(activations(qkv_width), gains, config.norm_eps)
-        yield "head norm", expose(normed)
+        yield "head norm", to_torch(normed)
     if config.output_norms:
-        gains = kernels.adopt(random(1, hidden))
+        gains = kernels.from_torch(random(1, hidden))
         normed = kernels.norm_slices(activations(hidden), gains, config.norm_eps)
-        yield "output norm", expose(normed)
+        yield "output norm", to_torch(normed)
 
     cache = kernels.new_cache(KvShape(1, config.kv_heads, size, kernels.dtype), blocks)
     stored = torch.full((blocks * BLOCK_TOKENS, kv_width), torch.nan)
-    for piece in step:
-        stored[slots_of(piece.sequence.blocks)[: piece.start]] = random(piece.start, kv_width)
+    for chunk in step:
+        stored[slots_of(chunk.sequence.blocks)[: chunk.start]] = random(chunk.start, kv_width)
     stored = stored.to(device, kernels.dtype)
     every_slot = torch.arange(len(stored), dtype=torch.int32, device=device)
     cache.scatter(range(1), every_slot, stored.view(-1).view(torch.uint8))
-    rope = kernels.adopt(rope_table(config.rope, size, max(piece.end for piece in step)))
+    rope = kernels.from_torch(rope_table(config.rope, size, max(chunk.end for chunk in step)))
     queries = kernels.rotate_and_store(activations(qkv_width), rope, batch, cache, 0)
     written = stored[: len(arrays.slots)]
     cache.gather(range(1), upload(arrays.slots, device), written.view(-1).view(torch.uint8))
     yield "RoPE and cache write", written
-    yield "attention", expose(kernels.attend(queries, batch, cache, 0, window))
+    yield "attention", to_torch(kernels.attend(queries, batch, cache, 0, window))

@@ -14,15 +14,15 @@ from phasesplit.core.machine import format_bytes, keep_freed_memory
 from phasesplit.core.topology import free_memory_bytes
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.execution.backends import Backend, choose_backend
-from phasesplit.engine.execution.model_runner import Executor
+from phasesplit.engine.execution.model_runner import ModelRunner
 from phasesplit.engine.execution.sampler import sample
-from phasesplit.engine.host_resources import Neighbours, Threads
+from phasesplit.engine.host_resources import HostResources, ThreadBudget
 from phasesplit.engine.scheduling.scheduler import MAX_SEQUENCES, Scheduler
 from phasesplit.engine.settings import EngineSettings, KernelChoice, LoadFormat
 from phasesplit.engine.startup.kernel_check import GPU_SPANS, SPANS, check_kernels
 from phasesplit.engine.startup.kv_sizing import host_pool_bytes, pool_blocks
 from phasesplit.engine.startup.sampler_check import check_sampler
-from phasesplit.engine.startup.warm_up import measure_pace, run_largest_step
+from phasesplit.engine.startup.warm_up import measure_cost_model, run_largest_step
 from phasesplit.kernels.interface import KvShape
 from phasesplit.kv_transfer.frames import LAYOUT
 from phasesplit.model import source
@@ -63,8 +63,8 @@ def _build(
     on_cpu = runtime.device.type == "cpu"
     if on_cpu:
         settings.check_host_memory(config)
-    neighbours = Neighbours(settings.threads) if on_cpu else None
-    threads = neighbours or Threads(settings.threads or 1)
+    neighbours = HostResources(settings.threads) if on_cpu else None
+    threads = neighbours or ThreadBudget(settings.threads or 1)
     thread = ThreadPoolExecutor(1, "engine")
 
     def on_engine_thread(work: Callable[..., Result], *arguments: object) -> Result:
@@ -110,9 +110,9 @@ def _build(
     )
     if neighbours:
         neighbours.claim_pool(blocks * shape.block_bytes)
-    executor = Executor(decoder, backend, shape, blocks)
+    runner = ModelRunner(decoder, backend, shape, blocks)
     if runtime.uses_graphs:
-        executor.capture_graphs(step_tokens)
+        runner.capture_graphs(step_tokens)
     vocabulary = load_vocabulary(folder)
     keep_freed_memory()
     fingerprint = {
@@ -125,8 +125,10 @@ def _build(
     }
     scheduler = Scheduler(blocks, step_tokens, MAX_SEQUENCES)
     probe_tokens = min(_CPU_PROBE_TOKENS if on_cpu else step_tokens, max_model_len - 2)
-    scheduler.pace = on_engine_thread(measure_pace, executor, config, blocks, probe_tokens)
-    return Engine(scheduler, executor, fingerprint, threads, vocabulary, vision, thread)
+    scheduler.cost_model = on_engine_thread(
+        measure_cost_model, runner, config, blocks, probe_tokens
+    )
+    return Engine(scheduler, runner, fingerprint, threads, vocabulary, vision, thread)
 
 
 def _compile_and_check(backend: Backend, config: ModelConfig) -> None:

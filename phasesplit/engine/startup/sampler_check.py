@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from phasesplit.core.errors import StartupError
-from phasesplit.core.sampling import Sampling
-from phasesplit.engine.execution.sampler import Row, Sampler, sample
+from phasesplit.core.sampling import SamplingParams
+from phasesplit.engine.execution.sampler import Sampler, SamplingRow, sample
 
 _OPTIONS: tuple[dict[str, Any], ...] = (
     {"temperature": 0},
@@ -35,7 +35,7 @@ def check_sampler(
     for count, mask in ((5, b""), (len(_OPTIONS), b""), (len(_OPTIONS), even_tokens)):
         rows = [
             # Negative ids are no real sequence's.
-            Row(Sampling(9, seed=index, **options), 2, 2, token_ids, mask, -1 - index)
+            SamplingRow(SamplingParams(9, seed=index, **options), 2, 2, token_ids, mask, -1 - index)
             for index, options in enumerate(_OPTIONS[:count])
         ]
         on_device = logits[:count].to(device, copy=True), last_ids[:count].to(device)

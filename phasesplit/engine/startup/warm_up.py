@@ -5,10 +5,10 @@ from typing import Any
 
 from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
 from phasesplit.core.events import Job
-from phasesplit.core.sampling import Sampling
-from phasesplit.core.step_cost import Pace
+from phasesplit.core.sampling import SamplingParams
+from phasesplit.core.step_cost import StepCostModel
 from phasesplit.engine.execution.backends import Backend
-from phasesplit.engine.execution.model_runner import Executor
+from phasesplit.engine.execution.model_runner import ModelRunner
 from phasesplit.engine.scheduling.scheduler import Scheduler
 from phasesplit.kernels.interface import KvShape
 from phasesplit.model.config import ModelConfig
@@ -26,13 +26,15 @@ def run_largest_step(
     length = min(-(-tokens // sequences), decoder.max_positions)
     blocks = sequences * blocks_for(length)
     scheduler = Scheduler(blocks, sequences * length, sequences)
-    sampling = Sampling(1, top_p=0.5, repetition_penalty=2, logit_bias={0: 1}, logprobs=1)
+    sampling = SamplingParams(1, top_p=0.5, repetition_penalty=2, logit_bias={0: 1}, logprobs=1)
     for attempt_id in range(sequences):
         scheduler.admit(Job(attempt_id, [0] * length, [], sampling))
-    _run_step(Executor(decoder, backend, shape, blocks), scheduler)
+    _run_step(ModelRunner(decoder, backend, shape, blocks), scheduler)
 
 
-def measure_pace(executor: Executor, config: ModelConfig, blocks: int, tokens: int) -> Pace:
+def measure_cost_model(
+    runner: ModelRunner, config: ModelConfig, blocks: int, tokens: int
+) -> StepCostModel:
     """Time a prompt and a token. The other prices follow by arithmetic, as a first guess."""
     tokens = min(tokens, blocks * BLOCK_TOKENS - 1)
     prompts_s: list[float] = []
@@ -40,19 +42,21 @@ def measure_pace(executor: Executor, config: ModelConfig, blocks: int, tokens: i
     # The first round may still compile something, or touch the weights for the first time.
     while len(prompts_s) < _ROUNDS and sum(prompts_s[1:]) < _ENOUGH_S:
         scheduler = Scheduler(blocks_for(tokens + 1), tokens, 1)
-        scheduler.admit(Job(0, [0] * tokens, [], Sampling(2, temperature=0)))
-        prompts_s.append(_run_step(executor, scheduler))
-        steps_s.append(_run_step(executor, scheduler))
+        scheduler.admit(Job(0, [0] * tokens, [], SamplingParams(2, temperature=0)))
+        prompts_s.append(_run_step(runner, scheduler))
+        steps_s.append(_run_step(runner, scheduler))
     prompt_s, step_s = min(prompts_s), min(steps_s)
     token_s = max(prompt_s - step_s, prompt_s / 2) / tokens
     # Per weight, a token costs one multiplication and a step one read. So does a value of KV.
     head_values = 2 * config.layers * config.head_size / config.parameters
-    pair_s, stream_token_s = token_s * config.heads, step_s * config.kv_heads
-    return Pace(step_s, token_s, pair_s * head_values, token_s, stream_token_s * head_values)
+    pair_s, decode_context_token_s = token_s * config.heads, step_s * config.kv_heads
+    return StepCostModel(
+        step_s, token_s, pair_s * head_values, token_s, decode_context_token_s * head_values
+    )
 
 
-def _run_step(executor: Executor, scheduler: Scheduler) -> float:
+def _run_step(runner: ModelRunner, scheduler: Scheduler) -> float:
     began_s, step = time.monotonic(), scheduler.plan()
-    sampled = executor.launch(step, lambda layer: None).collect()
+    sampled = runner.launch(step, lambda layer: None).collect()
     scheduler.commit(step, sampled, took_s := time.monotonic() - began_s)
     return took_s

@@ -59,10 +59,12 @@ _multiply_panels = as_function(lambda _: PanelProduct)
 
 
 @kernel
-def plan(query_starts: Ints, horizons: Ints, block_tables: Ints) -> tuple[Ints, Ints, Ints]:
+def plan(
+    query_starts: Ints, last_visible_positions: Ints, block_tables: Ints
+) -> tuple[Ints, Ints, Ints]:
     """Divide a step's attention. Return its work items, its merges and its tables end to end."""
     sequences, width = block_tables.shape
-    most_items = sequences + len(horizons) // _TASK_TOKENS + MAX_SPLIT_SEGMENTS
+    most_items = sequences + len(last_visible_positions) // _TASK_TOKENS + MAX_SPLIT_SEGMENTS
     # A task prefetches for the next item, so there is a spare item, and tables are padded.
     work = np.zeros((most_items + 1, _WORK_FIELDS), np.int32)
     merges = np.empty((sequences, _MERGE_FIELDS), np.int32)
@@ -72,7 +74,7 @@ def plan(query_starts: Ints, horizons: Ints, block_tables: Ints) -> tuple[Ints, 
         for block in range(width):
             tables[sequence * width + block] = block_tables[sequence, block]
         first, end = query_starts[sequence], query_starts[sequence + 1]
-        segments = horizons[first] // SEGMENT_TOKENS + 1 if end - first == 1 else 1
+        segments = last_visible_positions[first] // SEGMENT_TOKENS + 1 if end - first == 1 else 1
         is_split = 1 < segments <= MAX_SPLIT_SEGMENTS - splits
         for part in range(segments if is_split else -(-(end - first) // _TASK_TOKENS)):
             item, token = work[items], first if is_split else first + part * _TASK_TOKENS
@@ -106,7 +108,7 @@ def attend(
     values: Stored,
     blocks: int,
     positions: Ints,
-    horizons: Ints,
+    last_visible_positions: Ints,
     tables: Ints,
     window: int,
     splits: Floats,
@@ -141,7 +143,7 @@ def attend(
     widens_values = rows >= _WIDENING_ROWS and not use_amx
     max_tile_rows, configured_rows = amx.TILE_ROWS if use_amx else TILE_ROWS, 0
 
-    oldest, end = _oldest(positions[first_token], window), horizons[end_token - 1] + 1
+    oldest, end = _oldest(positions[first_token], window), last_visible_positions[end_token - 1] + 1
     if split >= 0:
         oldest = max(oldest, item[_SEGMENT] * SEGMENT_TOKENS)
         end = min(end, (item[_SEGMENT] + 1) * SEGMENT_TOKENS)
@@ -157,7 +159,7 @@ def attend(
         for first_row in range(0, rows, max_tile_rows):
             tile_rows = min(max_tile_rows, rows - first_row)
             last_token = first_token + (first_row + tile_rows - 1) // group
-            length = min(segment_length, horizons[last_token] + 1 - origin)
+            length = min(segment_length, last_visible_positions[last_token] + 1 - origin)
             if length <= 0:
                 continue
             tile_queries, key_blocks = at(queries, first_row * size), -(-length // BLOCK_TOKENS)
@@ -176,7 +178,7 @@ def attend(
             for row in range(tile_rows):
                 token = first_token + (first_row + row) // group
                 start = min(max(_oldest(positions[token], window) - origin, 0), length)
-                stop = max(min(horizons[token] + 1 - origin, length), start)
+                stop = max(min(last_visible_positions[token] + 1 - origin, length), start)
                 row_scores, ending = (
                     at(scores, row * _SCORES_STRIDE),
                     at(partials, (row + 1) * stride),

@@ -30,7 +30,7 @@ class _StepInputs(NamedTuple):
     """What the kernels read of a batch."""
 
     positions: Array
-    horizons: Array
+    last_visible_positions: Array
     slots: Array
     attention_work: Array
     attention_merges: Array
@@ -39,10 +39,17 @@ class _StepInputs(NamedTuple):
     @classmethod
     def of(cls, batch: Batch[Array]) -> "_StepInputs":
         # Views, because a recorder tells inputs apart by identity, and two may be one array.
-        positions, horizons, slots = batch.positions[:], batch.horizons[:], batch.slots[:]
+        positions, last_visible_positions, slots = (
+            batch.positions[:],
+            batch.last_visible_positions[:],
+            batch.slots[:],
+        )
         tables = np.ascontiguousarray(batch.block_tables)
         return cls(
-            positions, horizons, slots, *attention.plan(batch.query_starts, horizons, tables)
+            positions,
+            last_visible_positions,
+            slots,
+            *attention.plan(batch.query_starts, last_visible_positions, tables),
         )
 
 
@@ -73,10 +80,10 @@ class CpuKernels:
         if torch.get_num_threads() != 1:
             torch.set_num_threads(1)
 
-    def adopt(self, tensor: torch.Tensor) -> Array:
+    def from_torch(self, tensor: torch.Tensor) -> Array:
         return tensor.numpy()
 
-    def expose(self, array: Array) -> torch.Tensor:
+    def to_torch(self, array: Array) -> torch.Tensor:
         return torch.from_numpy(array)
 
     def pack(self, weight: torch.Tensor, bias: torch.Tensor | None) -> PackedMatrix:
@@ -187,7 +194,7 @@ class CpuKernels:
             cache.values[layer],
             cache.keys[layer].shape[1],
             step.positions,
-            step.horizons,
+            step.last_visible_positions,
             step.block_tables,
             window,
             splits,

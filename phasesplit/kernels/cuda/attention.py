@@ -26,7 +26,7 @@ def _absorb(
     largest: tl.tensor,
     queries: tl.tensor,
     positions: tl.tensor,
-    horizons: tl.tensor,
+    last_visible_positions: tl.tensor,
     head_keys: tl.tensor,
     table: tl.tensor,
     start: tl.tensor,
@@ -58,7 +58,7 @@ def _absorb(
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         scores *= SIZE**-0.5 * 1.4426950408889634  # In base 2, which the hardware has.
         if MASKED:
-            visible = tokens[None, :] <= horizons[:, None]
+            visible = tokens[None, :] <= last_visible_positions[:, None]
             if WINDOW:
                 visible &= positions[:, None] - tokens[None, :] < WINDOW
             scores = tl.where(visible, scores, float("-inf"))
@@ -91,7 +91,7 @@ def prefill(
     cache: tl.tensor,
     out: tl.tensor,
     query_starts: tl.tensor,
-    all_horizons: tl.tensor,
+    all_last_visible: tl.tensor,
     context_lengths: tl.tensor,
     block_tables: tl.tensor,
     table_width: tl.tensor,
@@ -121,7 +121,7 @@ def prefill(
         first_position = length - new_tokens + first_row
         positions = first_position + tl.arange(0, BLOCK_ROWS)
         rows = query_start + first_row + tl.arange(0, BLOCK_ROWS)
-        horizons = tl.load(all_horizons + rows, positions < length, 0)
+        last_visible_positions = tl.load(all_last_visible + rows, positions < length, 0)
         rows = rows.to(tl.int64)[:, None]
         dims = tl.arange(0, BLOCK_SIZE)[None, :]
         inside = (positions < length)[:, None] & (dims < SIZE)
@@ -136,12 +136,12 @@ def prefill(
         else:
             masked_from = first_position // BLOCK_KEYS * BLOCK_KEYS
             mixed, total, largest = _absorb(
-                mixed, total, largest, queries, positions, horizons, head_keys, table,
+                mixed, total, largest, queries, positions, last_visible_positions, head_keys, table,
                 0, masked_from, KV_HEADS, SIZE, WINDOW, BLOCK_KEYS, False,
             )  # fmt: skip
-        end = tl.max(horizons) + 1
+        end = tl.max(last_visible_positions) + 1
         mixed, total, largest = _absorb(
-            mixed, total, largest, queries, positions, horizons, head_keys, table,
+            mixed, total, largest, queries, positions, last_visible_positions, head_keys, table,
             masked_from, end, KV_HEADS, SIZE, WINDOW, BLOCK_KEYS, True,
         )  # fmt: skip
         total = tl.maximum(total, 0.5)  # Changes only the rows past the end, which may be 0.

@@ -105,7 +105,7 @@ class CudaKernels(ReferenceKernels):
                 cache.rows[layer],
                 out,
                 batch.query_starts,
-                batch.horizons,
+                batch.last_visible_positions,
                 batch.context_lengths,
                 batch.block_tables,
                 batch.block_tables.stride(0),

@@ -13,14 +13,14 @@ from phasesplit.v1.inference_pb2 import Options
 from router.api.http import schemas
 from router.inputs import grammars
 from router.inputs.prompts import Conversation, Prompt, content_of
-from router.inputs.validation import Ask
+from router.inputs.validation import RequestOptions
 
 USUAL_COMPLETION_TOKENS = 16
 _ANY_OBJECT = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
-def from_completion(body: schemas.Completion) -> tuple[Sequence[Prompt], Ask]:
+def from_completion(body: schemas.Completion) -> tuple[Sequence[Prompt], RequestOptions]:
     is_list = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
     prompts = cast(Sequence[Prompt], body.prompt if is_list else [body.prompt])
     if (choices := len(prompts) * body.n) > schemas.MAX_CHOICES:
@@ -30,17 +30,19 @@ def from_completion(body: schemas.Completion) -> tuple[Sequence[Prompt], Ask]:
         options.max_tokens = max(USUAL_COMPLETION_TOKENS, options.min_tokens)
     elif body.echo and options.max_tokens == 0:
         options.max_tokens = 1  # The scores come with a first token, which is then dropped.
-    return prompts, Ask(options, body.logprobs if body.echo else None, "", body.add_special_tokens)
+    return prompts, RequestOptions(
+        options, body.logprobs if body.echo else None, "", body.add_special_tokens
+    )
 
 
-def from_chat(body: schemas.Chat) -> tuple[Sequence[Prompt], Ask]:
+def from_chat(body: schemas.Chat) -> tuple[Sequence[Prompt], RequestOptions]:
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("top_logprobs needs logprobs to be true.")
     options = _options(body, (body.top_logprobs or 0) if body.logprobs else None)
     tools = [] if body.tool_choice == "none" else body.tools
     if tools and _formats(body):
         raise InvalidRequest('With a format for the reply, tool_choice can only be "none".')
-    return [conversation(body, tools)], Ask(options, grammar=_forced_call(body))
+    return [conversation(body, tools)], RequestOptions(options, grammar=_forced_call(body))
 
 
 def conversation(
@@ -52,7 +54,9 @@ def conversation(
 
 
 def _options(body: schemas.Generate, logprobs: int | None) -> Options:
-    values = {name: getattr(body, name) for name in schemas.Sampled.model_fields if name != "model"}
+    values = {
+        name: getattr(body, name) for name in schemas.SamplingFields.model_fields if name != "model"
+    }
     values["max_tokens"] = body.token_limit
     options = Options()
     for name, value in (*values.items(), ("logprobs", logprobs), *_formats(body)):

@@ -10,10 +10,10 @@ from aiohttp import web
 from pydantic_core import to_json
 
 from phasesplit.core.errors import InvalidRequest, PhasesplitError
-from router.api.call import Call
+from router.api.call import ApiCall
 from router.api.http import conversion, schemas
 from router.api.http.errors import TooLarge, UnknownModel, status_and_body
-from router.api.http.responses import ChatChoice, Choice, CompletionChoice, Part, Spelling
+from router.api.http.responses import ChatChoice, Choice, CompletionChoice, Part, TokenText
 from router.api.service import RouterService
 from router.inputs.prompts import Prompt
 
@@ -33,25 +33,25 @@ def json_response(content: object, status: int = 200) -> web.Response:
 class OpenAiApi:
     def __init__(self, service: RouterService) -> None:
         self._service = service
-        self._spelling = Spelling(service.validator)
+        self._token_text = TokenText(service.validator)
         self._started_at = int(time.time())
 
     async def chat(self, request: web.Request) -> web.StreamResponse:
-        async def start(call: Call) -> tuple[schemas.Generate, Sequence[Choice]]:
+        async def start(call: ApiCall) -> tuple[schemas.Generate, Sequence[Choice]]:
             body = await self._read(request, schemas.Chat)
             prompts, ask = await _inline_if_small(request, lambda: conversion.from_chat(body))
             await self._service.start(call, prompts, ask, body.n)
-            return body, [ChatChoice(body, each, self._spelling) for each in call.generations]
+            return body, [ChatChoice(body, each, self._token_text) for each in call.generations]
 
         return await self._answer(request, "chat", start)
 
     async def complete(self, request: web.Request) -> web.StreamResponse:
-        async def start(call: Call) -> tuple[schemas.Generate, Sequence[Choice]]:
+        async def start(call: ApiCall) -> tuple[schemas.Generate, Sequence[Choice]]:
             body = await self._read(request, schemas.Completion)
             prompts, ask = await _inline_if_small(request, lambda: conversion.from_completion(body))
             await self._service.start(call, prompts, ask, body.n)
             return body, [
-                CompletionChoice(body, generation, self._spelling, prompts[index // body.n])
+                CompletionChoice(body, generation, self._token_text, prompts[index // body.n])
                 for index, generation in enumerate(call.generations)
             ]
 
@@ -59,7 +59,7 @@ class OpenAiApi:
 
     async def models(self, request: web.Request) -> web.Response:
         common = {"object": "model", "created": self._started_at, "owned_by": "phasesplit"}
-        common["max_model_len"] = self._service.membership.max_model_len
+        common["max_model_len"] = self._service.registry.max_model_len
         if name := request.match_info.get("name"):
             self._check_model(name)
             return json_response({"id": name, **common})
@@ -78,7 +78,7 @@ class OpenAiApi:
         encode = partial(validator.encode, prompt, MAX_TOKENIZED, body.add_special_tokens)
         loop = asyncio.get_running_loop()
         tokens = (await loop.run_in_executor(validator.threads_for(prompt), encode)).token_ids
-        limit_tokens = self._service.membership.max_model_len
+        limit_tokens = self._service.registry.max_model_len
         return json_response(
             {"count": len(tokens), "max_model_len": limit_tokens, "tokens": tokens}
         )
@@ -90,7 +90,7 @@ class OpenAiApi:
 
         def decode() -> str:
             checked = validator.encode(body.tokens, MAX_TOKENIZED, False)
-            return self._spelling.decode(checked.token_ids)
+            return self._token_text.decode(checked.token_ids)
 
         return json_response({"prompt": await asyncio.to_thread(decode)})
 
@@ -119,7 +119,7 @@ class OpenAiApi:
         self,
         request: web.Request,
         api: str,
-        start: Callable[[Call], Awaitable[tuple[schemas.Generate, Sequence[Choice]]]],
+        start: Callable[[ApiCall], Awaitable[tuple[schemas.Generate, Sequence[Choice]]]],
     ) -> web.StreamResponse:
         stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         try:
@@ -150,7 +150,7 @@ async def _inline_if_small(request: web.Request, work: Callable[[], schemas.Item
     return work() if request.content.total_bytes <= _INLINE_BYTES else await asyncio.to_thread(work)
 
 
-async def _whole(call: Call, head: Part, choices: Sequence[Choice]) -> web.Response:
+async def _whole(call: ApiCall, head: Part, choices: Sequence[Choice]) -> web.Response:
     wholes: dict[int, Part] = {}
 
     logprobs = 0
@@ -181,7 +181,7 @@ def _logprobs_in(part: Part) -> int:
 
 
 async def _stream(
-    call: Call,
+    call: ApiCall,
     head: Part,
     choices: Sequence[Choice],
     options: schemas.StreamOptions,
@@ -215,7 +215,7 @@ async def _each_part(
         raise failures.exceptions[0] from None
 
 
-def _usage(call: Call) -> dict[str, Any]:
+def _usage(call: ApiCall) -> dict[str, Any]:
     return {
         "prompt_tokens": call.prompt_tokens,
         "completion_tokens": call.output_tokens,

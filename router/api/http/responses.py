@@ -26,7 +26,7 @@ class Choice(Protocol):
         """Add a part to what has come before."""
 
 
-class Spelling:
+class TokenText:
     """Names single tokens, which need not be whole characters."""
 
     def __init__(self, validator: Validator) -> None:
@@ -56,10 +56,10 @@ class Spelling:
 
 
 class ChatChoice:
-    def __init__(self, body: schemas.Chat, generation: Generation, spelling: Spelling) -> None:
+    def __init__(self, body: schemas.Chat, generation: Generation, token_text: TokenText) -> None:
         self._body = body
         self._generation = generation
-        self._spelling = spelling
+        self._token_text = token_text
         self._parser = None
         if body.tools and body.tool_choice != "none":
             names = {tool.function.name for tool in body.tools}
@@ -69,7 +69,7 @@ class ChatChoice:
         generation, parser = self._generation, self._parser
         # The role waits for the first token, or some tools would take it for one.
         opening: Part = {"role": "assistant", "content": ""}
-        async for text, tokens in generation.pieces():
+        async for text, tokens in generation.deltas():
             reason: str | None = generation.finish_reason
             delta = self._parse(parser, text, bool(reason)) if parser else {"content": text}
             if reason == "stop" and parser and parser.has_whole_calls:
@@ -115,7 +115,7 @@ class ChatChoice:
 
     def _entry(self, entry: TokenLogprob) -> Part:
         def described(token_id: int, logprob: float) -> Part:
-            text, spelled = self._spelling.text_of(token_id), self._spelling.bytes_of(token_id)
+            text, spelled = self._token_text.text_of(token_id), self._token_text.bytes_of(token_id)
             return {"token": text, "logprob": logprob, "bytes": list(spelled)}
 
         top = [described(*pair) for pair in entry.top.items()]
@@ -124,17 +124,21 @@ class ChatChoice:
 
 class CompletionChoice:
     def __init__(
-        self, body: schemas.Completion, generation: Generation, spelling: Spelling, prompt: object
+        self,
+        body: schemas.Completion,
+        generation: Generation,
+        token_text: TokenText,
+        prompt: object,
     ) -> None:
         self._body = body
         self._generation = generation
-        self._spelling = spelling
+        self._token_text = token_text
         self._prompt = prompt
         self._offset = len(prompt) if isinstance(prompt, str) and not body.echo else 0
 
     async def parts(self) -> AsyncIterator[Part]:
         generation, must_echo = self._generation, self._body.echo
-        async for text, tokens in generation.pieces():
+        async for text, tokens in generation.deltas():
             if must_echo:
                 must_echo = False
                 async for part in self._echo(tokens[0].prompt_scores):
@@ -159,20 +163,20 @@ class CompletionChoice:
         first_id, *later_ids = prompt_ids = self._generation.request.prompt_ids
         text = self._prompt
         if not isinstance(text, str):
-            text = await asyncio.to_thread(self._spelling.decode, prompt_ids)
+            text = await asyncio.to_thread(self._token_text.decode, prompt_ids)
         if self._body.logprobs is not None:
             # Tokens may begin with what the text lacks, such as BOS or SentencePiece's space.
-            spelled = await asyncio.to_thread(sum, map(self._spelling.characters_in, prompt_ids))
+            spelled = await asyncio.to_thread(sum, map(self._token_text.characters_in, prompt_ids))
             self._offset = len(text) - spelled
         yield self._part(text, [(first_id, None)], None)
         if not scores:
             return
         rows = np.frombuffer(scores, np.float32).reshape(len(later_ids), -1)
-        likeliest = rows.shape[1] // 2
+        top_n = rows.shape[1] // 2
         for start in range(0, len(later_ids), _ECHO_GROUP_TOKENS):
             group, entries = slice(start, start + _ECHO_GROUP_TOKENS), []
             for token_id, (own, *rest) in zip(later_ids[group], rows[group].tolist(), strict=True):
-                top = dict(zip(map(int, rest[likeliest:]), rest, strict=False))
+                top = dict(zip(map(int, rest[top_n:]), rest, strict=False))
                 entries.append((token_id, TokenLogprob(token_id, own, top)))
             yield self._part("", entries, None)
             await asyncio.sleep(0)  # A long prompt must not pause the other streams.
@@ -184,15 +188,15 @@ class CompletionChoice:
         if self._body.logprobs is not None:
             logprobs = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
             for token_id, entry in entries:
-                spelled, top = self._spelling.text_of(token_id), None
+                spelled, top = self._token_text.text_of(token_id), None
                 if entry:  # OpenAI lists the token itself beside the likeliest.
                     ranked = {**entry.top, token_id: entry.logprob}.items()
-                    top = {self._spelling.text_of(id_): value for id_, value in reversed(ranked)}
+                    top = {self._token_text.text_of(id_): value for id_, value in reversed(ranked)}
                     top = dict(reversed(top.items()))
                 values = (spelled, entry and entry.logprob, top, max(0, self._offset))
                 for column, value in zip(logprobs.values(), values, strict=True):
                     column.append(value)
-                self._offset += self._spelling.characters_in(token_id)
+                self._offset += self._token_text.characters_in(token_id)
         return {"text": text, "logprobs": logprobs, "finish_reason": reason}
 
 

@@ -121,7 +121,7 @@ class Named(_Closed):
     model: str | None = None
 
 
-class Sampled(Named):
+class SamplingFields(Named):
     max_tokens: int | None = None
     min_tokens: int | None = None
     temperature: float | None = None
@@ -139,7 +139,7 @@ class Sampled(Named):
     cache_salt: str | None = None
 
 
-class Generate(Sampled):
+class Generate(SamplingFields):
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()

@@ -17,10 +17,10 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from phasesplit.core.blocks import blocks_for
 from phasesplit.core.errors import PhasesplitError, Unauthenticated, Unavailable
-from phasesplit.core.events import Load
+from phasesplit.core.events import WorkerLoad
 from phasesplit.rpc.channels import MAX_REQUEST_BYTES, listen
 from phasesplit.rpc.credentials import Identity
-from router.api.auth import Locks
+from router.api.auth import AuthPolicy
 from router.api.http.errors import NotFound, WrongMethod, status_and_body
 from router.api.http.openai_api import CALL_ID, TENANT, OpenAiApi, json_response
 from router.api.service import RouterService
@@ -33,10 +33,10 @@ _BACKLOG = 2048
 _log = logging.getLogger(__name__)
 
 
-class HttpFrontEnd:
-    def __init__(self, service: RouterService, settings: RouterSettings, locks: Locks) -> None:
+class HttpServer:
+    def __init__(self, service: RouterService, settings: RouterSettings, auth: AuthPolicy) -> None:
         self._service = service
-        self._locks = locks
+        self._auth = auth
         self._tls = _tls_context(settings.callers.identity)
         self._socket = listen(settings.host, settings.ports.http, "--http-port")
         self.port: int = self._socket.getsockname()[1]
@@ -115,13 +115,13 @@ class HttpFrontEnd:
         return response
 
     def _check_key(self, request: web.Request) -> None:
-        lock = self._locks.read if request.path in _READ_PATHS else self._locks.use
+        lock = self._auth.read if request.path in _READ_PATHS else self._auth.use
         scheme, _, key = request.headers.get("Authorization", "").partition(" ")
         authorization = f"{scheme.title()} {key}"
-        if lock and request.path not in _OPEN_PATHS and not lock.opens_for(authorization):
-            self._service.monitor.count("unauthenticated")
+        if lock and request.path not in _OPEN_PATHS and not lock.accepts(authorization):
+            self._service.metrics.count("unauthenticated")
             raise Unauthenticated("The API key is missing or wrong. Send it as a bearer token.")
-        request[TENANT] = self._locks.tenant_of(authorization)
+        request[TENANT] = self._auth.tenant_of(authorization)
 
     async def _health(self, request: web.Request) -> web.Response:
         return json_response({"status": "ok"})
@@ -134,23 +134,23 @@ class HttpFrontEnd:
         return json_response({"status": "ok"})
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        body = generate_latest(self._service.monitor.registry)
+        body = generate_latest(self._service.metrics.registry)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def _live(self, request: web.Request) -> web.Response:
         service = self._service
         status = MessageToDict(service.status(), True, preserving_proto_field_name=True)
         loads, queue = (
-            service.membership.dispatcher.ledger.workers,
-            service.membership.dispatcher.queue,
+            service.registry.dispatcher.cluster.workers,
+            service.registry.dispatcher.queue,
         )
-        next_blocks = next((blocks_for(request.demand.known_tokens) for request in queue), 0)
+        next_blocks = next((blocks_for(request.demand.num_prefill_tokens) for request in queue), 0)
         for worker in status["workers"]:
             known = loads.get(worker["name"])
-            load = known.load if known else Load()
-            worker |= {"pending_prompts": load.prompts, "pending_tokens": load.prompt_tokens}
+            load = known.load if known else WorkerLoad()
+            worker |= {"pending_prompts": load.num_prefills, "pending_tokens": load.prefill_tokens}
             worker["is_full"] = bool(known and not known.has_room(next_blocks, generates=True))
-        return json_response({"now_s": time.monotonic(), **status, **service.monitor.snapshot()})
+        return json_response({"now_s": time.monotonic(), **status, **service.metrics.snapshot()})
 
 
 async def _page(request: web.Request) -> web.Response:

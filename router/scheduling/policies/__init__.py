@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection
 from enum import StrEnum
 from typing import NamedTuple
 
-from phasesplit.core.step_cost import Pace, StepRules
-from router.scheduling.cluster_state import Ledger, Objective, WorkerLoad
+from phasesplit.core.step_cost import StepCostModel, StepLimits
+from router.scheduling.cluster_state import ClusterState, Slo, WorkerState
 from router.scheduling.placement import Demand, Placement
 from router.scheduling.policies import adaptive, roles, splitwise, static
 
@@ -21,27 +21,32 @@ class PolicyName(StrEnum):
 
 
 class Policy(NamedTuple):
-    place: Callable[[Ledger, Demand], Placement | None]
+    place: Callable[[ClusterState, Demand], Placement | None]
     borrows: bool = False
-    step_rules: Callable[[Objective], StepRules] = lambda objective: StepRules()
-    worker_to_move: Callable[[Ledger, roles.Trends], WorkerLoad | None] = lambda *_: None
+    step_limits: Callable[[Slo], StepLimits] = lambda slo: StepLimits()
+    worker_to_move: Callable[[ClusterState, roles.DemandAverages], WorkerState | None] = lambda *_: (
+        None
+    )
 
 
 POLICIES = {
     PolicyName.STATIC: Policy(static.place),
     PolicyName.SPLITWISE: Policy(
-        splitwise.place, True, splitwise.step_rules, roles.one_that_stays_borrowed
+        splitwise.place, True, splitwise.step_limits, roles.rebalance_by_borrowing
     ),
     PolicyName.ADAPTIVE: Policy(
-        adaptive.place, True, adaptive.step_rules, roles.one_that_demand_calls_for
+        adaptive.place, True, adaptive.step_limits, roles.rebalance_by_demand
     ),
 }
 
 
-def completed(asked: Objective, paces: Collection[Pace]) -> Objective:
+def completed(asked: Slo, cost_models: Collection[StepCostModel]) -> Slo:
     """Fill in what the operator left out, so that the slowest worker can meet it."""
-    prompt_s = max(pace.step_s + pace.prompt_s(0, _USUAL_PROMPT_TOKENS) for pace in paces)
-    step_s = max(pace.decode_s(1, _USUAL_PROMPT_TOKENS) for pace in paces)
-    return Objective(
-        asked.ttft_s or prompt_s * _TTFT_SLOWDOWN, asked.token_gap_s or step_s * _TOKEN_GAP_SLOWDOWN
+    prefill_s = max(
+        cost_model.step_s + cost_model.prefill_s(0, _USUAL_PROMPT_TOKENS)
+        for cost_model in cost_models
+    )
+    step_s = max(cost_model.decode_s(1, _USUAL_PROMPT_TOKENS) for cost_model in cost_models)
+    return Slo(
+        asked.ttft_s or prefill_s * _TTFT_SLOWDOWN, asked.itl_s or step_s * _TOKEN_GAP_SLOWDOWN
     )

@@ -7,32 +7,32 @@ is behind, streams are gathered on few workers, and the others are left free for
 from collections.abc import Callable, Sequence
 
 from phasesplit.core.blocks import BLOCK_TOKENS
-from phasesplit.core.step_cost import StepRules
-from router.scheduling.cluster_state import Ledger, Objective, Role, WorkerLoad
+from phasesplit.core.step_cost import StepLimits
+from router.scheduling.cluster_state import ClusterState, Role, Slo, WorkerState
 from router.scheduling.placement import Demand, Placement, Reason, reason_for
 from router.scheduling.policies.forecast import Forecast
 
 _PROMPT_STEP_TTFT_SHARE = 1 / 8
 _TOO_CLOSE_TO_TELL = 1.2
 _SMALL_REPLY_SHARE = 1 / 8
-_SYSTEM_PROMPT_PARTINGS = 8
+_SYSTEM_PROMPT_BRANCHES = 8
 
 
-def step_rules(objective: Objective) -> StepRules:
+def step_limits(slo: Slo) -> StepLimits:
     # A short prompt must wait for the step that is running.
-    prompt_step_s = max(objective.token_gap_s, objective.ttft_s * _PROMPT_STEP_TTFT_SHARE)
-    return StepRules(objective.token_gap_s, prompt_step_s)
+    prefill_step_s = max(slo.itl_s, slo.ttft_s * _PROMPT_STEP_TTFT_SHARE)
+    return StepLimits(slo.itl_s, prefill_step_s)
 
 
-def place(ledger: Ledger, demand: Demand) -> Placement | None:
-    return _Choice(ledger, demand).place()
+def place(cluster: ClusterState, demand: Demand) -> Placement | None:
+    return _Choice(cluster, demand).place()
 
 
 class _Choice:
-    def __init__(self, ledger: Ledger, demand: Demand) -> None:
-        self._ledger, self._demand = ledger, demand
-        self._prefillers, self._decoders = ledger.prefill_pool, ledger.decode_pool
-        self._forecast = Forecast(ledger, demand, self._prefillers)
+    def __init__(self, cluster: ClusterState, demand: Demand) -> None:
+        self._cluster, self._demand = cluster, demand
+        self._prefillers, self._decoders = cluster.prefill_pool, cluster.decode_pool
+        self._forecast = Forecast(cluster, demand, self._prefillers)
 
     def place(self) -> Placement | None:
         forecast, holder = self._forecast, self._history_holder()
@@ -54,20 +54,20 @@ class _Choice:
             return Placement(alone, alone, Reason.NO_LINK) if alone else None
         if prefill and (decode := self._decoder_for(prefill, wanted=(holder, kept))):
             return self._placed(prefill, decode)
-        alone = self._best_prefill(self._ledger.serving, generates=True)
+        alone = self._best_prefill(self._cluster.serving, generates=True)
         return self._placed(alone, alone) if alone else None
 
-    def _is_cut_off(self, prefill: WorkerLoad) -> bool:
-        has_link = any(self._demand.can_move(prefill, each) for each in self._decoders)
+    def _is_cut_off(self, prefill: WorkerState) -> bool:
+        has_link = any(self._demand.can_transfer(prefill, each) for each in self._decoders)
         return prefill.role is Role.PREFILL and bool(self._decoders) and not has_link
 
     def _decoder_for(
-        self, prefill: WorkerLoad, wanted: Sequence[WorkerLoad | None]
-    ) -> WorkerLoad | None:
+        self, prefill: WorkerState, wanted: Sequence[WorkerState | None]
+    ) -> WorkerState | None:
         demand, forecast = self._demand, self._forecast
         can_stay = demand.fits(prefill, generates=True)
         pool = [each for each in self._decoders if each is not prefill]
-        pool = [each for each in pool if demand.can_move(prefill, each)]
+        pool = [each for each in pool if demand.can_transfer(prefill, each)]
         if prefill.role is Role.MIXED and can_stay:
             # Moving KV from one mixed worker to another would keep no phase apart from the other.
             pool = [each for each in pool if each.role is Role.DECODE]
@@ -75,42 +75,46 @@ class _Choice:
             next((each for each in wanted if each is prefill or each in pool), None)
             or self._steady_decoder(prefill, pool)
             or self._borrowed_decoder(prefill)
-            or (prefill if can_stay and forecast.keeps_pace(prefill) else None)
+            or (prefill if can_stay and forecast.meets_itl(prefill) else None)
             # The objective is out of reach everywhere, so the shortest step will have to do.
             or self._best([*pool, prefill], forecast.step_s, generates=True)
         )
 
-    def _borrowed_decoder(self, prefill: WorkerLoad) -> WorkerLoad | None:
+    def _borrowed_decoder(self, prefill: WorkerState) -> WorkerState | None:
         """Rather than slow one more prefill worker with streams, join one that has some."""
-        if prefill.load.streams and self._forecast.keeps_pace(prefill):
+        if prefill.load.num_decodes and self._forecast.meets_itl(prefill):
             return None
         others = [each for each in self._prefillers if each.borrowed_for and each is not prefill]
-        others = [each for each in others if self._demand.can_move(prefill, each)]
+        others = [each for each in others if self._demand.can_transfer(prefill, each)]
         return next(filter(self._is_steady, sorted(others, key=_streams, reverse=True)), None)
 
-    def _best_prefill(self, pool: Sequence[WorkerLoad], generates: bool) -> WorkerLoad | None:
+    def _best_prefill(self, pool: Sequence[WorkerState], generates: bool) -> WorkerState | None:
         forecast, cached = self._forecast, self._forecast.cached
         if (best := self._best(pool, forecast.cost_s, generates)) is None:
             return None
         # A wait within the objective is worth it where the cache saves most of the work.
-        enough_tokens = (cached.get(best, 0) + self._demand.known_tokens) / 2
+        enough_tokens = (cached.get(best, 0) + self._demand.num_prefill_tokens) / 2
         savers = [each for each in pool if cached.get(each, 0) >= enough_tokens]
         in_time = [each for each in savers if not forecast.is_behind(each)]
         return self._best(in_time, forecast.cost_s, generates) or best
 
-    def _keep_for_streams(self) -> WorkerLoad | None:
+    def _keep_for_streams(self) -> WorkerState | None:
         """The fullest decode worker that has room, if sparing it prompts frees enough others."""
         decoders = [each for each in self._decoders if each.role is Role.DECODE]
         decoders.sort(key=_streams, reverse=True)
         if not self._prefillers or not (kept := next(filter(self._is_steady, decoders), None)):
             return None
         # The share of its time that a worker loses by having streams at all.
-        pace, rules = kept.pace, kept.rules
-        loss = pace.step_s * pace.jitter * (1 / rules.token_gap_s - 1 / rules.prompt_step_s)
-        freed = len(self._ledger.workers) - 1
-        return kept if loss * freed > 1 / kept.prompt_stretch else None
+        cost_model, limits = kept.cost_model, kept.limits
+        loss = (
+            cost_model.step_s
+            * cost_model.tail_factor
+            * (1 / limits.itl_s - 1 / limits.prefill_step_s)
+        )
+        freed = len(self._cluster.workers) - 1
+        return kept if loss * freed > 1 / kept.prefill_slowdown else None
 
-    def _steady_decoder(self, prefill: WorkerLoad, pool: list[WorkerLoad]) -> WorkerLoad | None:
+    def _steady_decoder(self, prefill: WorkerState, pool: list[WorkerState]) -> WorkerState | None:
         """One that will keep the gap from the second token on, with no prompts in the way."""
         ttft_s = self._forecast.ttft_s(prefill)
         pool = [each for each in pool if each.backlog_s <= ttft_s]
@@ -120,61 +124,61 @@ class _Choice:
             return best
         return next(filter(self._is_steady, pool), None)
 
-    def _is_steady(self, decode: WorkerLoad) -> bool:
+    def _is_steady(self, decode: WorkerState) -> bool:
         forecast, fits = self._forecast, self._demand.fits(decode, generates=True)
-        return fits and forecast.keeps_pace(decode) and not forecast.is_link_too_slow(decode)
+        return fits and forecast.meets_itl(decode) and not forecast.is_link_too_slow(decode)
 
-    def _history_holder(self) -> WorkerLoad | None:
+    def _history_holder(self) -> WorkerState | None:
         """The decode worker that has the turn before, and can take this one."""
-        forecast, tags = self._forecast, self._demand.tags
+        forecast, short_hashes = self._forecast, self._demand.short_hashes
         if not (tokens := max(forecast.cached.values(), default=0)):
             return None
         # A history is continued once or twice. Where prompts keep parting, it is a system prompt.
         blocks = tokens // BLOCK_TOKENS
-        partings = self._ledger.partings.get(tags[blocks - 1], 0)
-        if partings and tokens <= self._most_on_prefillers():
+        branch_count = self._cluster.prefix_branch_counts.get(short_hashes[blocks - 1], 0)
+        if branch_count and tokens <= self._most_on_prefillers():
             return None
-        if partings >= _SYSTEM_PROMPT_PARTINGS and blocks < len(tags):
+        if branch_count >= _SYSTEM_PROMPT_BRANCHES and blocks < len(short_hashes):
             return None  # The prefill pool must learn it, or one worker would get every request.
         holders = [each for each in self._decoders if forecast.cached.get(each) == tokens]
-        return self._best(list(filter(forecast.keeps_pace, holders)), forecast.cost_s, True)
+        return self._best(list(filter(forecast.meets_itl, holders)), forecast.cost_s, True)
 
-    def _continues_history(self, holder: WorkerLoad, instead_of: WorkerLoad) -> bool:
+    def _continues_history(self, holder: WorkerState, instead_of: WorkerState) -> bool:
         saves_work = self._forecast.cached[holder] > self._most_on_prefillers(but=holder)
         return saves_work and self._forecast.is_new_part_small(holder, instead_of)
 
-    def _most_on_prefillers(self, but: WorkerLoad | None = None) -> int:
+    def _most_on_prefillers(self, but: WorkerState | None = None) -> int:
         others = (each for each in self._prefillers if each is not but)
         return max((self._forecast.cached.get(each, 0) for each in others), default=0)
 
     def _best(
-        self, pool: Sequence[WorkerLoad], cost_s: Callable[[WorkerLoad], float], generates: bool
-    ) -> WorkerLoad | None:
+        self, pool: Sequence[WorkerState], cost_s: Callable[[WorkerState], float], generates: bool
+    ) -> WorkerState | None:
         """Of those too close to the best to tell apart, the one whose cache has changed least."""
         costs_s = dict(zip(pool, map(cost_s, pool), strict=True))
         while costs_s:
             limit_s = min(costs_s.values()) * _TOO_CLOSE_TO_TELL
             close = [worker for worker, time_s in costs_s.items() if time_s <= limit_s]
-            close.sort(key=_turnover if self._demand.tags else costs_s.__getitem__)
+            close.sort(key=_turnover if self._demand.short_hashes else costs_s.__getitem__)
             for worker in close:
                 if self._demand.fits(worker, generates):
                     return worker
             costs_s = {each: costs_s[each] for each in self._demand.fitting(costs_s, generates)}
         return None
 
-    def _placed(self, prefill: WorkerLoad, decode: WorkerLoad) -> Placement:
+    def _placed(self, prefill: WorkerState, decode: WorkerState) -> Placement:
         cached = self._forecast.cached
         # Two lasting copies of every prompt would halve the cluster's cache.
         spare = min(prefill, decode, key=lambda each: (cached.get(each, 0), -each.cache_turnover))
-        if self._forecast.reply_tokens > self._demand.known_tokens * _SMALL_REPLY_SHARE:
+        if self._forecast.reply_tokens > self._demand.num_prefill_tokens * _SMALL_REPLY_SHARE:
             spare = prefill  # Only the decode worker will have the reply.
-        reason = reason_for(self._ledger, prefill, decode)
+        reason = reason_for(self._cluster, prefill, decode)
         return Placement(prefill, decode, reason, None if prefill is decode else spare)
 
 
-def _streams(worker: WorkerLoad) -> int:
-    return worker.load.streams
+def _streams(worker: WorkerState) -> int:
+    return worker.load.num_decodes
 
 
-def _turnover(worker: WorkerLoad) -> float:
+def _turnover(worker: WorkerState) -> float:
     return worker.cache_turnover

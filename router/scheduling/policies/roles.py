@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from router.scheduling.cluster_state import Ledger, Role, WorkerLoad
+from router.scheduling.cluster_state import ClusterState, Role, WorkerState
 
 WINDOW_S = 10.0
 """The time over which demand is averaged."""
@@ -14,22 +14,22 @@ _BUSY_SHARE = 0.5
 _CLEARLY_LESS = 0.8
 
 
-class Trends:
+class DemandAverages:
     """Running means of what is asked of the cluster."""
 
     def __init__(self, now_s: float) -> None:
-        self.borrowed_share: dict[WorkerLoad, float] = {}
+        self.borrowed_share: dict[WorkerState, float] = {}
         self.needed_workers = {Role.PREFILL: 0.0, Role.DECODE: 0.0}
-        self.new_prompt_s = 0.0
+        self.new_prefill_s = 0.0
         """Prompt work that was placed since the last update."""
         self.steady_s = 0.0
         """Since a worker last came, went or moved."""
         self._updated_s = now_s
 
-    def update(self, ledger: Ledger, now_s: float) -> None:
+    def update(self, cluster: ClusterState, now_s: float) -> None:
         if (passed_s := now_s - self._updated_s) <= 0:
             return
-        weight, workers = 1 - math.exp(-passed_s / WINDOW_S), ledger.serving
+        weight, workers = 1 - math.exp(-passed_s / WINDOW_S), cluster.serving
 
         def moved(mean: float, latest: float) -> float:
             return mean + (latest - mean) * weight
@@ -41,20 +41,20 @@ class Trends:
             for worker in workers
         }
         latest = {
-            Role.PREFILL: self.new_prompt_s / passed_s,
+            Role.PREFILL: self.new_prefill_s / passed_s,
             Role.DECODE: sum(map(_decode_use, workers)),
         }
         for role, needed in latest.items():
             self.needed_workers[role] = moved(self.needed_workers[role], needed)
-        self.new_prompt_s, self._updated_s = 0.0, now_s
+        self.new_prefill_s, self._updated_s = 0.0, now_s
         self.steady_s += passed_s
 
 
-def one_that_stays_borrowed(ledger: Ledger, trends: Trends) -> WorkerLoad | None:
-    def share(worker: WorkerLoad) -> float:
-        return trends.borrowed_share.get(worker, 0)
+def rebalance_by_borrowing(cluster: ClusterState, averages: DemandAverages) -> WorkerState | None:
+    def share(worker: WorkerState) -> float:
+        return averages.borrowed_share.get(worker, 0)
 
-    prefill, decode = (_pool(ledger.serving, role) for role in (Role.PREFILL, Role.DECODE))
+    prefill, decode = (_pool(cluster.serving, role) for role in (Role.PREFILL, Role.DECODE))
     for pool, other_pool in ((prefill, decode), (decode, prefill)):
         # If both pools borrow, both are short, and a move would soon be undone.
         is_one_way = max(map(share, other_pool), default=0) < 1 - _STAYS_BORROWED_SHARE
@@ -63,8 +63,8 @@ def one_that_stays_borrowed(ledger: Ledger, trends: Trends) -> WorkerLoad | None
     return None
 
 
-def one_that_demand_calls_for(ledger: Ledger, trends: Trends) -> WorkerLoad | None:
-    needed, workers = trends.needed_workers, ledger.serving
+def rebalance_by_demand(cluster: ClusterState, averages: DemandAverages) -> WorkerState | None:
+    needed, workers = averages.needed_workers, cluster.serving
     # Mixed workers serve both pools, and never move.
     shared = len(_pool(workers, Role.MIXED)) / 2
     for giver, taker in ((Role.DECODE, Role.PREFILL), (Role.PREFILL, Role.DECODE)):
@@ -79,18 +79,20 @@ def one_that_demand_calls_for(ledger: Ledger, trends: Trends) -> WorkerLoad | No
     return None
 
 
-def _pool(workers: Iterable[WorkerLoad], role: Role) -> list[WorkerLoad]:
+def _pool(workers: Iterable[WorkerState], role: Role) -> list[WorkerState]:
     return [worker for worker in workers if worker.role is role]
 
 
-def _fitness_to_decode(worker: WorkerLoad) -> float:
+def _fitness_to_decode(worker: WorkerState) -> float:
     """High if it is slow at prompts for its step, or has many streams already."""
-    return worker.pace.prompt_token_s / worker.pace.step_s * (1 + _decode_use(worker))
+    return worker.cost_model.prefill_token_s / worker.cost_model.step_s * (1 + _decode_use(worker))
 
 
-def _decode_use(worker: WorkerLoad) -> float:
+def _decode_use(worker: WorkerState) -> float:
     """The share that its streams take of its memory, or of the time that a step may have."""
-    pace = worker.pace
-    allowed_s = max(worker.rules.token_gap_s / pace.jitter - pace.step_s, pace.step_s)
-    time_share = (worker.decode_s - pace.step_s) / allowed_s
-    return max(time_share, worker.load.stream_tokens / worker.capacity_tokens)
+    cost_model = worker.cost_model
+    allowed_s = max(
+        worker.limits.itl_s / cost_model.tail_factor - cost_model.step_s, cost_model.step_s
+    )
+    time_share = (worker.decode_s - cost_model.step_s) / allowed_s
+    return max(time_share, worker.load.decode_context_tokens / worker.capacity_tokens)

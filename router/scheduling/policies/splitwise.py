@@ -2,30 +2,30 @@
 
 from collections.abc import Callable
 
-from phasesplit.core.step_cost import StepRules
-from router.scheduling.cluster_state import Ledger, Objective, Role, WorkerLoad
+from phasesplit.core.step_cost import StepLimits
+from router.scheduling.cluster_state import ClusterState, Role, Slo, WorkerState
 from router.scheduling.placement import Demand, Placement, Reason, reason_for
 
 PROMPT_BATCH_TOKENS = 2048
 LONG_QUEUE_TOKENS = 4 * PROMPT_BATCH_TOKENS
 
 
-def step_rules(objective: Objective) -> StepRules:
-    return StepRules(prompt_tokens=PROMPT_BATCH_TOKENS)
+def step_limits(slo: Slo) -> StepLimits:
+    return StepLimits(prefill_tokens=PROMPT_BATCH_TOKENS)
 
 
-def place(ledger: Ledger, demand: Demand) -> Placement | None:
+def place(cluster: ClusterState, demand: Demand) -> Placement | None:
     """Each phase tries its own pool, then the mixed pool, and then borrows from the other."""
-    pools: dict[Role, list[WorkerLoad]] = {role: [] for role in Role}
-    for worker in sorted(ledger.serving, key=_pending_tokens):
+    pools: dict[Role, list[WorkerState]] = {role: [] for role in Role}
+    for worker in sorted(cluster.serving, key=_pending_tokens):
         pools[Role.MIXED if worker.borrowed_for else worker.role].append(worker)
 
-    def first(roles: tuple[Role, ...], suits: Callable[[WorkerLoad], bool]) -> WorkerLoad | None:
+    def first(roles: tuple[Role, ...], suits: Callable[[WorkerState], bool]) -> WorkerState | None:
         return next((worker for role in roles for worker in pools[role] if suits(worker)), None)
 
-    def has_short_queue(worker: WorkerLoad) -> bool:
-        waiting = worker.load.prompt_tokens
-        is_short = not waiting or waiting + demand.known_tokens <= LONG_QUEUE_TOKENS
+    def has_short_queue(worker: WorkerState) -> bool:
+        waiting = worker.load.prefill_tokens
+        is_short = not waiting or waiting + demand.num_prefill_tokens <= LONG_QUEUE_TOKENS
         return is_short and demand.fits(worker, generates=False)
 
     if prefill := first((Role.PREFILL, Role.MIXED, Role.DECODE), has_short_queue):
@@ -33,20 +33,20 @@ def place(ledger: Ledger, demand: Demand) -> Placement | None:
             return Placement(prefill, prefill, Reason.ONE_TOKEN)
         # What is prefilled outside the prefill pool stays there, beside the other streams.
         if prefill.role is not Role.PREFILL and demand.fits(prefill, generates=True):
-            return _placed(ledger, prefill, prefill)
+            return _placed(cluster, prefill, prefill)
         order = (Role.DECODE, Role.MIXED, Role.PREFILL)
         if decode := first(order, lambda worker: demand.fits(worker, generates=True)):
-            if decode is not prefill and not demand.can_move(prefill, decode):
+            if decode is not prefill and not demand.can_transfer(prefill, decode):
                 return Placement(decode, decode, Reason.NO_LINK)
-            return _placed(ledger, prefill, decode)
+            return _placed(cluster, prefill, decode)
     # Every queue is long, so the cluster works as an unsplit one.
-    alone = min(demand.fitting(ledger.serving, generates=True), key=_pending_tokens, default=None)
-    return _placed(ledger, alone, alone) if alone else None
+    alone = min(demand.fitting(cluster.serving, generates=True), key=_pending_tokens, default=None)
+    return _placed(cluster, alone, alone) if alone else None
 
 
-def _pending_tokens(worker: WorkerLoad) -> int:
-    return worker.load.prompt_tokens + worker.load.streams
+def _pending_tokens(worker: WorkerState) -> int:
+    return worker.load.prefill_tokens + worker.load.num_decodes
 
 
-def _placed(ledger: Ledger, prefill: WorkerLoad, decode: WorkerLoad) -> Placement:
-    return Placement(prefill, decode, reason_for(ledger, prefill, decode))
+def _placed(cluster: ClusterState, prefill: WorkerState, decode: WorkerState) -> Placement:
+    return Placement(prefill, decode, reason_for(cluster, prefill, decode))
