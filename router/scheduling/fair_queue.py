@@ -45,7 +45,7 @@ class FairQueue:
         # For each worker, so that a turn means the same on any one of them.
         self._virtual_times[request.tenant] += request.new_tokens / max(1, workers)
         line = self._lines.setdefault(request.tenant, [])
-        bisect.insort_right(line, request, key=attrgetter("rank"))
+        bisect.insort_right(line, request, key=attrgetter("priority"))
         self.shares.set_waiting(self._lines)
 
     def add_first(self, request: Request) -> None:

@@ -114,7 +114,7 @@ def test_the_model_follows_a_neighbour_that_starts_and_stops():
 def machine(tmp_path, monkeypatch):
     """Two NUMA nodes of four cores, each core with two SMT siblings, and the given files."""
 
-    def build_batch(files, cpus=range(16)):
+    def build_machine(files, cpus=range(16)):
         for cpu in range(16):
             folder, core = f"sys/devices/system/cpu/cpu{cpu}", cpu % 8
             files[f"{folder}/topology/thread_siblings_list"] = f"{core},{core + 8}\n"
@@ -125,7 +125,7 @@ def machine(tmp_path, monkeypatch):
         monkeypatch.setattr(topology, "_ROOT", tmp_path)
         monkeypatch.setattr(topology, "allowed_cpus", lambda: frozenset(cpus))
 
-    return build_batch
+    return build_machine
 
 
 @pytest.mark.parametrize(
