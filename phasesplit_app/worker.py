@@ -38,9 +38,9 @@ class Worker:
         self._decode = DecodeService(engine, access)
         self._incarnation = secrets.randbits(63)
         self._link_tasks: list[asyncio.Task[None]] = []
-        lock = KeySet(access.secrets, "The cluster secret is missing or wrong.")
-        guard = AuthInterceptor(lock if access.secrets else None)
-        self._server, self.port = open_server(host, port, guard, access.identity)
+        keys = KeySet(access.secrets, "The cluster secret is missing or wrong.")
+        interceptor = AuthInterceptor(keys if access.secrets else None)
+        self._server, self.port = open_server(host, port, interceptor, access.identity)
         self._prefill.add_to(self._server)
         worker_pb2_grpc.add_WorkerServicer_to_server(self, self._server)  # type: ignore[arg-type]
 

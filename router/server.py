@@ -19,7 +19,7 @@ from router.settings import Ports, RouterSettings
 
 _INFERENCE, _ADMIN = "phasesplit.v1.Inference", "phasesplit.v1.Admin"
 _TICK_S = 0.25
-_LATECOMERS_S = 5.0
+_SLOW_WORKER_WAIT_S = 5.0
 
 
 class Router:
@@ -30,9 +30,9 @@ class Router:
         self.service = RouterService(name or model, source.locate(model), settings)
         self.registry = self.service.registry
         auth, identity = auth_policy(settings.callers, settings.host), settings.callers.identity
-        guard = grpc_interceptor(auth, lambda: self.service.metrics.count("unauthenticated"))
+        interceptor = grpc_interceptor(auth, lambda: self.service.metrics.count("unauthenticated"))
         server, port = open_server(
-            settings.host, settings.ports.grpc, guard, identity, MAX_REQUEST_BYTES
+            settings.host, settings.ports.grpc, interceptor, identity, MAX_REQUEST_BYTES
         )
         self._server = server
         self._http = HttpServer(self.service, settings, auth)
@@ -70,7 +70,7 @@ class Router:
     async def wait_until_ready(self) -> None:
         """Wait for every worker, or for enough to serve and then a little for the others."""
         waited_s = 0.0
-        while waited_s < _LATECOMERS_S:
+        while waited_s < _SLOW_WORKER_WAIT_S:
             connections = self.registry.connections
             for name, connection in connections.items():
                 if connection.state == "refused":

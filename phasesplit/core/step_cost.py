@@ -7,7 +7,7 @@ _LEARNING_RATE = 0.1
 _OUTLIER_RATIO = 2.0
 _TAIL_QUANTILE, _TAIL_LEARNING_RATE, _MAX_TAIL_FACTOR = 0.995, 0.04, 2.0
 # Streams that alone miss the objective must not shut prompts out for good.
-_LEAST_PROMPT_SHARE = 1 / 8
+_MIN_PREFILL_SHARE = 1 / 8
 
 
 class StepLimits(NamedTuple):
@@ -62,7 +62,7 @@ class StepCostModel(NamedTuple):
 
     def prefill_budget_s(self, limit_s: float, decode_s: float) -> float:
         """The time left for prompts in a step that must end within `limit_s`."""
-        return max(limit_s / self.tail_factor - decode_s, decode_s * _LEAST_PROMPT_SHARE)
+        return max(limit_s / self.tail_factor - decode_s, decode_s * _MIN_PREFILL_SHARE)
 
     def scaled(self, factor: float) -> "StepCostModel":
         """The same model for steps that take `factor` times as long."""

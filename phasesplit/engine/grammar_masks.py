@@ -34,7 +34,7 @@ class GrammarMasks:
         self._tasks: dict[Sequence, asyncio.Task[None]] = {}
         self._compiling = ThreadPoolExecutor(2, "grammar-compile")
         self._masking = ThreadPoolExecutor(4, "grammar-mask")
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._compile_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         """The requests of one slow grammar take one thread, and leave the other free."""
 
     def add(self, sequence: Sequence) -> None:
@@ -79,7 +79,7 @@ class GrammarMasks:
             if matcher:
                 own, mask = await asyncio.wrap_future(self._masking.submit(advance))
             else:
-                async with self._turns.setdefault(grammar, asyncio.Lock()):
+                async with self._compile_locks.setdefault(grammar, asyncio.Lock()):
                     own, mask = await asyncio.wrap_future(self._compiling.submit(advance))
             self._matchers[sequence], error = own, own.get_error()
         if error:

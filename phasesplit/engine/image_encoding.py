@@ -43,9 +43,9 @@ class ImageEncoding:
         self._waiting: WeakValueDictionary[bytes, _Image] = WeakValueDictionary()
         """The choices of one request each bring the files, and one copy is kept."""
         self._thread = ThreadPoolExecutor(1, "vision")
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         """Taken for one image at a time, so that a request with many lets others in between."""
-        self._recent: OrderedDict[tuple[bytes, bytes, int], torch.Tensor] = OrderedDict()
+        self._embedding_cache: OrderedDict[tuple[bytes, bytes, int], torch.Tensor] = OrderedDict()
         """A second question about a picture seldom finds the KV of its last tile whole."""
 
     @property
@@ -65,8 +65,8 @@ class ImageEncoding:
     async def _encode_all(self, sequence: Sequence, images: list[_Image]) -> None:
         try:
             for image in images:
-                if self._lacking(sequence, image.digest):
-                    async with self._turn:
+                if self._missing_tiles(sequence, image.digest):
+                    async with self._lock:
                         await self._encode(sequence, image.digest, image.file)
         except Exception as error:  # transformers and torch raise many kinds.
             _log.exception("Encoding an image failed")
@@ -77,17 +77,17 @@ class ImageEncoding:
 
     async def _encode(self, sequence: Sequence, digest: bytes, file: bytes) -> None:
         loop, pixels = asyncio.get_running_loop(), None
-        while lacking := self._lacking(sequence, digest):
+        while missing := self._missing_tiles(sequence, digest):
             if pixels is None:
                 count = 1 + max(tile.number for tile in sequence.job.tiles if tile.digest == digest)
                 pixels = await loop.run_in_executor(self._thread, self._encoder.cut, file, count)
-            tile = lacking[0]
+            tile = missing[0]
             rows = await loop.run_in_executor(self._thread, self._embed, pixels[tile.number])
             sequence.embeddings[tile] = rows
             if scope := sequence.job.cache_scope:
-                self._recent[scope, digest, tile.number] = rows
-                if len(self._recent) * rows.nbytes > KEPT_BYTES:
-                    self._recent.popitem(last=False)
+                self._embedding_cache[scope, digest, tile.number] = rows
+                if len(self._embedding_cache) * rows.nbytes > KEPT_BYTES:
+                    self._embedding_cache.popitem(last=False)
 
     def _embed(self, pixels: torch.Tensor) -> torch.Tensor:
         results: list[torch.Tensor] = []
@@ -95,17 +95,19 @@ class ImageEncoding:
         self._runtime.compute.submit(lambda: results.append(embed(pixels, threads))).result()
         return results[0]
 
-    def _lacking(self, sequence: Sequence, digest: bytes) -> list[Tile]:
+    def _missing_tiles(self, sequence: Sequence, digest: bytes) -> list[Tile]:
         """Give it those tiles of an image that are at hand, and return the rest that it needs."""
-        lacking = []
+        missing = []
         for tile in sequence.tiles_between(
             sequence.num_scheduled_tokens, sequence.num_prefill_tokens
         ):
             if tile.digest == digest and tile not in sequence.embeddings and not sequence.ended:
-                if (key := (sequence.job.cache_scope, digest, tile.number)) in self._recent:
-                    self._recent.move_to_end(key)
-                    sequence.embeddings[tile] = self._recent[key]
+                if (
+                    key := (sequence.job.cache_scope, digest, tile.number)
+                ) in self._embedding_cache:
+                    self._embedding_cache.move_to_end(key)
+                    sequence.embeddings[tile] = self._embedding_cache[key]
                 else:
-                    lacking.append(tile)
+                    missing.append(tile)
         self._wake()
-        return lacking
+        return missing

@@ -22,7 +22,7 @@ class KeySet:
 
 
 class AuthInterceptor(grpc.aio.ServerInterceptor):
-    """A method that no prefix names gets the default lock, so a new one is never left open."""
+    """A method that no prefix names gets the default keys, so a new one is never left open."""
 
     def __init__(
         self,
@@ -37,14 +37,14 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
     ) -> Any:
         method = handler_call_details.method
-        lock = next(lock for prefix, lock in self._auth if method.startswith(prefix))
+        keys = next(keys for prefix, keys in self._auth if method.startswith(prefix))
         authorization = dict(handler_call_details.invocation_metadata).get("authorization", "")
-        if lock is None or lock.accepts(authorization):
+        if keys is None or keys.accepts(authorization):
             return await continuation(handler_call_details)
         self._on_refusal()
 
         async def refuse(requests: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, lock.refusal)
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, keys.refusal)
 
         return grpc.stream_stream_rpc_method_handler(refuse)
 

@@ -84,7 +84,7 @@ def open_worker_channel(address: str, access: WorkerAccess) -> grpc.aio.Channel:
 def open_server(
     host: str,
     port: int,
-    guard: AuthInterceptor,
+    interceptor: AuthInterceptor,
     identity: Identity | None,
     max_message_bytes: int = -1,
 ) -> tuple[grpc.aio.Server, int]:
@@ -99,7 +99,7 @@ def open_server(
         ("grpc.server.max_pending_requests", _MAX_BURST_CALLS),
         ("grpc.server.max_pending_requests_hard_limit", _MAX_BURST_CALLS),
     ]
-    server = grpc.aio.server(options=options, interceptors=[guard])
+    server = grpc.aio.server(options=options, interceptors=[interceptor])
     address = join_address(host, port)
     try:
         if identity is None:

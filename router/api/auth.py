@@ -13,37 +13,37 @@ from phasesplit.rpc.credentials import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, Cal
 class AuthPolicy(NamedTuple):
     """None is open to all."""
 
-    use: KeySet | None
-    read: KeySet | None
-    administer: KeySet | None
+    generate: KeySet | None
+    monitor: KeySet | None
+    admin: KeySet | None
 
     def tenant_of(self, authorization: str) -> bytes:
         """Each API key is a tenant. Where there are none, all callers are one."""
-        return digest(authorization) if self.use else b""
+        return digest(authorization) if self.generate else b""
 
 
 def auth_policy(access: CallerAccess, host: str) -> AuthPolicy:
-    use = read = administer = None
+    generate = monitor = admin = None
     if access.api_keys:
         refusal = f"The API key is missing or wrong. Set {API_KEY_VARIABLE}."
-        use, read = (
+        generate, monitor = (
             KeySet(access.api_keys, refusal),
             KeySet(access.api_keys + access.admin_keys, refusal),
         )
     if access.admin_keys:
-        administer = KeySet(
+        admin = KeySet(
             access.admin_keys, f"The admin key is missing or wrong. Set {ADMIN_KEY_VARIABLE}."
         )
     elif access.api_keys or not is_loopback(host):
         # Only a server that is open anyway, and only to this machine, needs no admin key.
-        administer = KeySet((), f"The server has no admin key. Start it with {ADMIN_KEY_VARIABLE}.")
-    return AuthPolicy(use, read, administer)
+        admin = KeySet((), f"The server has no admin key. Start it with {ADMIN_KEY_VARIABLE}.")
+    return AuthPolicy(generate, monitor, admin)
 
 
 def grpc_interceptor(auth: AuthPolicy, on_refusal: Callable[[], None]) -> AuthInterceptor:
     by_prefix = {
         f"/{health.SERVICE_NAME}/": None,
-        "/phasesplit.v1.Admin/": auth.administer,
-        "/phasesplit.v1.Inference/Status": auth.read,
+        "/phasesplit.v1.Admin/": auth.admin,
+        "/phasesplit.v1.Inference/Status": auth.monitor,
     }
-    return AuthInterceptor(auth.use, by_prefix, on_refusal)
+    return AuthInterceptor(auth.generate, by_prefix, on_refusal)

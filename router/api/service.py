@@ -76,7 +76,7 @@ class RouterService:
                 address=connection.spec.address,
                 pid=connection.hello.pid,
             )
-            if load := connection.load:
+            if load := connection.worker:
                 worker.role, worker.borrowed = load.role, bool(load.borrowed_for)
                 worker.running, worker.used_blocks = load.load.sequences, load.load.blocks
                 worker.total_blocks, worker.cached_blocks = load.total_blocks, load.cached_blocks

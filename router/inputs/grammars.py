@@ -16,7 +16,7 @@ from phasesplit.v1.inference_pb2 import Options
 
 MAX_FORMAT_CHARS = 1 << 20
 MAX_SCHEMA_DEPTH = 64
-_REMEMBERED = 4096
+_CACHE_SIZE = 4096
 # With whitespace left free, a model may write it for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -73,12 +73,12 @@ class GrammarChecker:
         self._vocabulary = vocabulary
         # Threads of its own, so that slow grammars cannot hold up tokenizing.
         self._threads = ThreadPoolExecutor(2, "grammar-check")
-        self._good: set[bytes] = set()
+        self._valid_digests: set[bytes] = set()
 
     async def check(self, grammar: str) -> None:
         if (vocabulary := self._vocabulary) is None:
             raise InvalidRequest("Structured output needs a model with tokenizer.json and an EOS.")
-        if (digest := xxhash.xxh3_128_digest(grammar.encode())) in self._good:
+        if (digest := xxhash.xxh3_128_digest(grammar.encode())) in self._valid_digests:
             return
 
         def first_error() -> str:
@@ -91,6 +91,6 @@ class GrammarChecker:
             cause = " ".join(error[:2000].partition("   1 | ")[0].split())[:300]
             cause = "oneOf cannot be enforced. Use anyOf." if "coerce_one_of" in cause else cause
             raise InvalidRequest(f"The reply's format cannot be used: {cause}")
-        if len(self._good) == _REMEMBERED:
-            self._good.clear()
-        self._good.add(digest)
+        if len(self._valid_digests) == _CACHE_SIZE:
+            self._valid_digests.clear()
+        self._valid_digests.add(digest)

@@ -45,9 +45,9 @@ class ImageLayout:
             raise InvalidRequest(
                 f"The images have {pixels:,} pixels in all. The limit is {MAX_TOTAL_PIXELS:,}."
             )
-        spelled = [self._spell(*upright_size(*each)) for each in named]
-        whole = first + "".join(image + rest for image, rest in zip(spelled, rests, strict=True))
-        return whole, [image.count(self._token) // self._config.tile_tokens for image in spelled]
+        texts = [self._image_text(*upright_size(*each)) for each in named]
+        whole = first + "".join(image + rest for image, rest in zip(texts, rests, strict=True))
+        return whole, [image.count(self._token) // self._config.tile_tokens for image in texts]
 
     def tiles(
         self, token_ids: Sequence[int], files: Sequence[bytes], counts: Sequence[int]
@@ -64,7 +64,7 @@ class ImageLayout:
             for number in range(count)
         ]
 
-    def _spell(self, width: int, height: int) -> str:
+    def _image_text(self, width: int, height: int) -> str:
         tile = self._token * self._config.tile_tokens
         if self._config.kind == "gemma3":
             return f"\n\n{self._frame[0]}{tile}{self._frame[1]}\n\n"

@@ -17,7 +17,7 @@ from phasesplit.core.images import Tile
 from phasesplit.model.source import TOKENIZER_FILES, read_json
 from phasesplit.model.vision_config import VisionConfig
 from router.inputs.images import ImageLayout
-from router.inputs.tools import spelled_out
+from router.inputs.tools import with_tools_as_text
 
 MAX_MESSAGES = 10_000
 
@@ -119,7 +119,7 @@ class PromptEncoder:
         if not all(turn["role"] for turn in turns):
             raise InvalidRequest('Every message needs a role, such as "user".')
         if "tools" not in str(self._templates.chat_template):
-            turns, tools = spelled_out(turns, tools), None
+            turns, tools = with_tools_as_text(turns, tools), None
         if self._images:  # Some of these models' templates know content only as parts.
             turns = [turn | {"content": _as_parts(turn["content"])} for turn in turns]
         try:

@@ -17,7 +17,9 @@ To call one, answer with:
 </tool_call>"""
 
 
-def spelled_out(messages: list[Message], tools: list[dict[str, Any]] | None) -> list[Message]:
+def with_tools_as_text(
+    messages: list[Message], tools: list[dict[str, Any]] | None
+) -> list[Message]:
     turns: list[Message] = []
     for are_results, run in itertools.groupby(messages, lambda each: each["role"] == "tool"):
         # Results go in one turn, since Gemma's template insists that turns alternate.

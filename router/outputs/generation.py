@@ -132,9 +132,9 @@ class Generation:
         else:
             metrics.token_gap_s.observe(waited_s)
 
-    def _next_delta(self, most_tokens: int) -> OutputDelta:
+    def _next_delta(self, max_tokens: int) -> OutputDelta:
         start, text = self.read_tokens, ""
-        for token in self.request.tokens[start : start + most_tokens]:
+        for token in self.request.tokens[start : start + max_tokens]:
             text += self._read(token)
             if self.finish_reason:
                 self._dispatcher.cancel(self.request)

@@ -30,10 +30,10 @@ class ParsedDelta:
 
 
 class ToolCallParser:
-    def __init__(self, names: Collection[str], most_calls: int | None = None) -> None:
+    def __init__(self, names: Collection[str], max_calls: int | None = None) -> None:
         self.calls = 0
         self._names = names
-        self._most_calls = most_calls
+        self._max_calls = max_calls
         self._found: list[ParsedDelta] = []
         self._take: Callable[[str], None] = self._between
         self._held: list[str] = []
@@ -45,7 +45,7 @@ class ToolCallParser:
         self._in_string = self._escaped = False
 
     @property
-    def has_whole_calls(self) -> bool:
+    def has_complete_calls(self) -> bool:
         return self.calls > 0 and self._take != self._in_arguments
 
     def add(self, text: str, is_last: bool) -> list[ParsedDelta]:
@@ -139,7 +139,7 @@ class ToolCallParser:
         self._call_may_begin = self._after_call = False
 
     def _emit(self, text: str, index: int | None = None, name: str | None = None) -> None:
-        if index is not None and index >= (self._most_calls or self.calls):
+        if index is not None and index >= (self._max_calls or self.calls):
             return
         if self._found and self._found[-1].index == index:
             self._found[-1].text += text

@@ -11,7 +11,7 @@ from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.events import Accepted, Ended, Report, WorkerLoad
 from phasesplit.core.step_cost import StepCostModel, StepLimits
 
-_LATEST_SHARE = 0.1
+_SMOOTHING = 0.1
 """The weight of a new measurement in a running mean."""
 _MAX_EXTRAPOLATION = 4
 """Small transfers measure a link's latency, and say little of far larger ones."""
@@ -50,7 +50,7 @@ class WorkerState:
     """By attempt, until the worker accepts or refuses it."""
     borrowed_for: set[int] = field(default_factory=set)
     """The attempts whose other phase it is doing, because that phase was behind."""
-    unreachable_until_s: dict["WorkerState", float] = field(default_factory=dict)
+    failed_fetch_until_s: dict["WorkerState", float] = field(default_factory=dict)
     """The workers from which it has lately failed to fetch KV."""
     short_hashes: set[int] = field(default_factory=set)
     """Of the blocks in its cache, and those of prompts that it is computing."""
@@ -100,7 +100,9 @@ class WorkerState:
 
     def cached_blocks_of(self, short_hashes: Sequence[int]) -> int:
         """Chains are evicted from their ends, so bisection finds the first missing block."""
-        return bisect.bisect(short_hashes, False, key=lambda tag: tag not in self.short_hashes)
+        return bisect.bisect(
+            short_hashes, False, key=lambda short_hash: short_hash not in self.short_hashes
+        )
 
     def reserve(self, attempt_id: int, load: WorkerLoad) -> None:
         self.reservations[attempt_id] = load
@@ -121,14 +123,14 @@ class WorkerState:
         self.refresh()
 
     def record_fetch(self, tokens: int, waited_s: float) -> None:
-        self._fetch_wait_s += (waited_s - self._fetch_wait_s) * _LATEST_SHARE
-        self._fetched_tokens += (max(1, tokens) - self._fetched_tokens) * _LATEST_SHARE
+        self._fetch_wait_s += (waited_s - self._fetch_wait_s) * _SMOOTHING
+        self._fetched_tokens += (max(1, tokens) - self._fetched_tokens) * _SMOOTHING
 
 
 class ClusterState:
-    def __init__(self, borrows: bool) -> None:
+    def __init__(self, allows_borrowing: bool) -> None:
         self.workers: dict[str, WorkerState] = {}
-        self.borrows = borrows
+        self.allows_borrowing = allows_borrowing
         """Whether a worker may be given the phase that is not its own."""
         self.slo = Slo()
         self.reply_tokens = 128.0
@@ -154,40 +156,40 @@ class ClusterState:
 
         Without borrowing it must fit both pools, as a resubmission prefills the reply too.
         """
-        pools = [self.serving] if self.borrows else [self.prefill_pool, self.decode_pool]
+        pools = [self.serving] if self.allows_borrowing else [self.prefill_pool, self.decode_pool]
         return min(max([worker.capacity_tokens for worker in pool], default=0) for pool in pools)
 
     def cached_tokens(self, short_hashes: Sequence[int]) -> dict[WorkerState, int]:
         """How much of a prompt each worker has, for those that have any."""
         found: dict[WorkerState, int] = {}
-        blocks, last_tag, next_tag = 0, None, None
+        blocks, last_hit, first_miss = 0, None, None
         for worker in self.workers.values() if short_hashes else ():
             # Most have just what the one before had, such as a system prompt.
-            if last_tag not in worker.short_hashes or next_tag in worker.short_hashes:
+            if last_hit not in worker.short_hashes or first_miss in worker.short_hashes:
                 if short_hashes[0] not in worker.short_hashes:
                     continue
                 blocks = worker.cached_blocks_of(short_hashes)
-                last_tag, next_tag = (
+                last_hit, first_miss = (
                     short_hashes[blocks - 1],
                     short_hashes[blocks] if blocks < len(short_hashes) else None,
                 )
             found[worker] = blocks * BLOCK_TOKENS
         return found
 
-    def most_cached_tokens(self, short_hashes: Sequence[int]) -> int:
+    def max_cached_tokens(self, short_hashes: Sequence[int]) -> int:
         blocks = 0
         for worker in self.workers.values():
             if blocks < len(short_hashes) and short_hashes[blocks] in worker.short_hashes:
                 blocks = max(blocks, worker.cached_blocks_of(short_hashes))
         return blocks * BLOCK_TOKENS
 
-    def record_prefix_branch(self, tag: int) -> None:
-        self.prefix_branch_counts[tag] = self.prefix_branch_counts.pop(tag, 0) + 1
+    def record_prefix_branch(self, short_hash: int) -> None:
+        self.prefix_branch_counts[short_hash] = self.prefix_branch_counts.pop(short_hash, 0) + 1
         if len(self.prefix_branch_counts) > _MAX_TRACKED_BRANCHES:
             self.prefix_branch_counts.popitem(last=False)
 
     def record_reply(self, tokens: int) -> None:
-        self.reply_tokens += (tokens - self.reply_tokens) * _LATEST_SHARE
+        self.reply_tokens += (tokens - self.reply_tokens) * _SMOOTHING
 
     def _pool(self, without: Role) -> list[WorkerState]:
         workers = self.workers.values()

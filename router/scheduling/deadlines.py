@@ -21,7 +21,7 @@ def check_deadline(
     min_output_tokens: int,
 ) -> None:
     """Count only what is certain: the prompts ahead of it, and the tokens that nothing can stop."""
-    workers = cluster.serving if cluster.borrows else cluster.prefill_pool
+    workers = cluster.serving if cluster.allows_borrowing else cluster.prefill_pool
     if not workers:
         return
     ahead_tokens = _tokens_ahead(request, others)

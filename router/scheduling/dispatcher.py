@@ -96,8 +96,8 @@ class Dispatcher:
     def worker_left(self, name: str) -> None:
         worker = self.cluster.workers.pop(name)
         for request in self.active.values():
-            if request.attempt and worker in request.attempt.holders:
-                request.attempt.holders.remove(worker)
+            if request.attempt and worker in request.attempt.assigned_workers:
+                request.attempt.assigned_workers.remove(worker)
         self.evict(worker, crashed=True)
 
     def set_draining(self, worker: WorkerState, draining: bool) -> None:
@@ -147,7 +147,7 @@ class Dispatcher:
         self._dispatch()
 
     def _count_uncached(self, request: Request) -> None:
-        new_tokens = len(request.prompt_ids) - self.cluster.most_cached_tokens(request.short_hashes)
+        new_tokens = len(request.prompt_ids) - self.cluster.max_cached_tokens(request.short_hashes)
         # If cached prompts were free, they could pass a waiting one for ever.
         request.new_tokens = max(new_tokens, BLOCK_TOKENS)
 
@@ -202,7 +202,7 @@ class Dispatcher:
             virtual_time=request.virtual_time,
             tiles=request.tiles,
         )
-        attempt.holders.append(worker)
+        attempt.assigned_workers.append(worker)
         self._send(worker.name, job)
 
     def _handle(self, request: Request, worker: WorkerState, event: Event) -> None:
@@ -226,7 +226,7 @@ class Dispatcher:
                 request.enter("decode_s", now_s)
                 self._release(attempt, attempt.prefill)
             case Ended() if attempt.needs(worker):
-                attempt.holders.remove(worker)
+                attempt.assigned_workers.remove(worker)
                 if event.reason == EndReason.NO_CAPACITY:
                     self._requeue(request)
                 elif event.reason == EndReason.INVALID_GRAMMAR:
@@ -236,7 +236,7 @@ class Dispatcher:
                 else:
                     if event.reason == EndReason.TRANSFER_FAILED:
                         request.failed_transfers += 1
-                        self._route_around(attempt, event.detail)
+                        self._avoid_failed_link(attempt, event.detail)
                     self._recover(request)
 
     def _add_token(self, request: Request, attempt: Attempt, token: Token) -> None:
@@ -264,11 +264,11 @@ class Dispatcher:
             worker.prompt_tokens += len(request.prompt_ids)
             worker.cached_tokens += request.cached_tokens
 
-    def _route_around(self, attempt: Attempt, cause: str) -> None:
+    def _avoid_failed_link(self, attempt: Attempt, cause: str) -> None:
         prefill, decode = attempt.prefill, attempt.decode
-        if prefill not in decode.unreachable_until_s:
+        if prefill not in decode.failed_fetch_until_s:
             _log.warning("%s cannot fetch KV from %s: %s", decode.name, prefill.name, cause)
-        decode.unreachable_until_s[prefill] = self._clock_s() + UNREACHABLE_FOR_S
+        decode.failed_fetch_until_s[prefill] = self._clock_s() + UNREACHABLE_FOR_S
 
     def _recover(self, request: Request) -> None:
         request.recoveries += 1
@@ -301,7 +301,7 @@ class Dispatcher:
             self.queue.remove(request)
         elif request.stage and (attempt := request.attempt):
             del self.active[attempt.id]
-            if attempt.decode not in attempt.holders:
+            if attempt.decode not in attempt.assigned_workers:
                 # It was never asked, so no report of its own will settle the promise.
                 attempt.decode.cancel_reservation(attempt.id)
             for worker in (attempt.decode, attempt.prefill):
@@ -310,8 +310,8 @@ class Dispatcher:
         request.enter(None, self._clock_s())
 
     def _release(self, attempt: Attempt, worker: WorkerState) -> None:
-        if worker in attempt.holders:
-            attempt.holders.remove(worker)
+        if worker in attempt.assigned_workers:
+            attempt.assigned_workers.remove(worker)
             self._send(worker.name, Cancel(attempt.id))
 
 

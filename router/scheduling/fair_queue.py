@@ -18,21 +18,21 @@ class FairQueue:
     def __init__(self, max_queued: int) -> None:
         self.shares = TenantShares()
         self._max_queued = max_queued
-        self._first: list[Request] = []
-        self._lines: dict[bytes, list[Request]] = {}
+        self._resubmitted: list[Request] = []
+        self._by_tenant: dict[bytes, list[Request]] = {}
         self._virtual_times: defaultdict[bytes, float] = defaultdict(float)
 
     def __len__(self) -> int:
-        return len(self._first) + sum(map(len, self._lines.values()))
+        return len(self._resubmitted) + sum(map(len, self._by_tenant.values()))
 
     def __iter__(self) -> Iterator[Request]:
-        tenants = sorted(self._lines, key=self.shares.served_tokens.__getitem__)
-        return itertools.chain(self._first, *(self._lines[tenant] for tenant in tenants))
+        tenants = sorted(self._by_tenant, key=self.shares.served_tokens.__getitem__)
+        return itertools.chain(self._resubmitted, *(self._by_tenant[tenant] for tenant in tenants))
 
     def check_room(self, tenant: bytes, is_resumed: bool) -> None:
         """A full queue still takes resumed streams, and a tenant with less than an equal share."""
-        share = self._max_queued / len({tenant, *self._lines})
-        is_crowded_out = share < self._max_queued and len(self._lines.get(tenant, ())) < share
+        share = self._max_queued / len({tenant, *self._by_tenant})
+        is_crowded_out = share < self._max_queued and len(self._by_tenant.get(tenant, ())) < share
         if len(self) >= self._max_queued * (2 if is_resumed or is_crowded_out else 1):
             raise Overloaded(f"The queue is full at {self._max_queued} requests. Try again later.")
 
@@ -44,17 +44,17 @@ class FairQueue:
         self.assign_priority(request)
         # For each worker, so that a turn means the same on any one of them.
         self._virtual_times[request.tenant] += request.new_tokens / max(1, workers)
-        line = self._lines.setdefault(request.tenant, [])
-        bisect.insort_right(line, request, key=attrgetter("priority"))
-        self.shares.set_waiting(self._lines)
+        queue = self._by_tenant.setdefault(request.tenant, [])
+        bisect.insort_right(queue, request, key=attrgetter("priority"))
+        self.shares.set_waiting(self._by_tenant)
 
     def add_first(self, request: Request) -> None:
         request.virtual_time = request.priority = -math.inf
-        self._first.insert(0, request)
+        self._resubmitted.insert(0, request)
 
     def remove(self, request: Request) -> None:
-        line = self._first if request.is_resubmitted else self._lines[request.tenant]
-        line.remove(request)
-        if not line and not request.is_resubmitted:
-            del self._lines[request.tenant]
-            self.shares.set_waiting(self._lines)
+        queue = self._resubmitted if request.is_resubmitted else self._by_tenant[request.tenant]
+        queue.remove(request)
+        if not queue and not request.is_resubmitted:
+            del self._by_tenant[request.tenant]
+            self.shares.set_waiting(self._by_tenant)

@@ -30,7 +30,7 @@ class Demand(NamedTuple):
         return [w for w in workers if tokens <= w.capacity_tokens and w.has_room(blocks, generates)]
 
     def can_transfer(self, prefill: WorkerState, decode: WorkerState) -> bool:
-        return self.may_split and prefill not in decode.unreachable_until_s
+        return self.may_split and prefill not in decode.failed_fetch_until_s
 
 
 class Reason(StrEnum):

@@ -8,7 +8,7 @@ from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
 from phasesplit.core.events import Command, WorkerLoad
 from router.scheduling.cluster_state import ClusterState, Role, Slo, WorkerState
 from router.scheduling.placement import Demand, Placement
-from router.scheduling.policies import Policy, completed
+from router.scheduling.policies import Policy, slo_with_defaults
 from router.scheduling.policies.roles import WINDOW_S, DemandAverages
 
 _TURNOVER_MEMORY = 1.0
@@ -21,14 +21,14 @@ class Bookkeeper:
     def __init__(
         self,
         policy: Policy,
-        asked: Slo,
+        configured: Slo,
         send: Callable[[str, Command], None],
         now_s: float,
     ) -> None:
-        self.cluster = ClusterState(policy.borrows)
+        self.cluster = ClusterState(policy.allows_borrowing)
         self.role_changes = 0
         self._policy = policy
-        self._asked = asked
+        self._asked = configured
         self._send = send
         self._averages = DemandAverages(now_s)
         self._kept_blocks = 0
@@ -37,7 +37,7 @@ class Bookkeeper:
         cluster = self.cluster
         cluster.workers[newcomer.name] = newcomer
         cost_models = [worker.warm_up_cost_model for worker in cluster.workers.values()]
-        cluster.slo = completed(self._asked, cost_models)
+        cluster.slo = slo_with_defaults(self._asked, cost_models)
         limits = self._policy.step_limits(cluster.slo)
         for worker in cluster.workers.values():
             if worker is newcomer or worker.limits != limits:
@@ -87,8 +87,8 @@ class Bookkeeper:
         self._kept_blocks = 0
         for worker in workers:
             worker.cache_turnover *= math.exp(-turnovers / _TURNOVER_MEMORY)
-            cuts = worker.unreachable_until_s.items()
-            worker.unreachable_until_s = {
+            cuts = worker.failed_fetch_until_s.items()
+            worker.failed_fetch_until_s = {
                 peer: until_s for peer, until_s in cuts if until_s > now_s
             }
         averages = self._averages

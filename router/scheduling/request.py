@@ -75,7 +75,7 @@ class Attempt:
     id: int
     placement: Placement
     generated_ids: list[int]
-    holders: list[WorkerState] = field(default_factory=list)
+    assigned_workers: list[WorkerState] = field(default_factory=list)
     """The workers that have been sent a job and have not ended it."""
     kv_bytes: int = 0
     has_kv: bool = False

@@ -17,7 +17,7 @@ from router.scheduling.dispatcher import Dispatcher
 from router.workers.image_uploader import ImageUploader
 from router.workers.spec import State, WorkerSpec
 
-SILENT_FOR_S = 4.0
+HEARTBEAT_TIMEOUT_S = 4.0
 _CHECK_EVERY_S = _RETRY_AFTER_S = 0.25
 _REFUSALS = {
     grpc.StatusCode.UNIMPLEMENTED: "it is not a phasesplit worker",
@@ -40,7 +40,7 @@ class WorkerConnection:
     ) -> None:
         self.spec = spec
         self.hello = worker_pb2.Hello()
-        self.load: WorkerState | None = None
+        self.worker: WorkerState | None = None
         """Set while it is connected."""
         self.evict_at_s = 0.0 if spec.drained else None
         """Set while it drains."""
@@ -51,14 +51,14 @@ class WorkerConnection:
         self._incompatibility = incompatibility
         self._refused = False
         self._silent_s = 0.0
-        self._trouble = ""
-        self._task = asyncio.create_task(self._stay_linked())
+        self._last_error = ""
+        self._task = asyncio.create_task(self._reconnect_loop())
 
     @property
     def state(self) -> State:
-        if self.load and self.load.draining:
-            return "draining" if self._dispatcher.uses(self.load) else "drained"
-        if self.load:
+        if self.worker and self.worker.draining:
+            return "draining" if self._dispatcher.uses(self.worker) else "drained"
+        if self.worker:
             return "ready"
         if self.spec.failed:
             return "failed"
@@ -68,7 +68,7 @@ class WorkerConnection:
 
     @property
     def detail(self) -> str:
-        return "" if self.load else self.spec.detail or self._trouble
+        return "" if self.worker else self.spec.detail or self._last_error
 
     def send(self, command: Command) -> None:
         if isinstance(command, Images):
@@ -79,15 +79,15 @@ class WorkerConnection:
     def drain(self, evict_at_s: float | None) -> None:
         """None puts it back to work."""
         self.evict_at_s = evict_at_s
-        if self.load:
-            self._dispatcher.set_draining(self.load, evict_at_s is not None)
+        if self.worker:
+            self._dispatcher.set_draining(self.worker, evict_at_s is not None)
 
     async def close(self) -> None:
         self._task.cancel()
         await asyncio.wait([self._task])
         await self._image_uploader.close()
 
-    async def _stay_linked(self) -> None:
+    async def _reconnect_loop(self) -> None:
         if not self.spec.address:
             return
         async with open_worker_channel(self.spec.address, self._access) as channel:
@@ -95,10 +95,10 @@ class WorkerConnection:
             while True:
                 call: Call = open_call(metadata=self._access.metadata)  # type: ignore[call-arg,assignment]
                 try:
-                    await self._follow(call)
+                    await self._run_link(call)
                 except grpc.aio.AioRpcError as error:
                     refusal = _REFUSALS.get(error.code())
-                    self._note(refusal or error.details() or "", refused=bool(refusal))
+                    self._record_error(refusal or error.details() or "", refused=bool(refusal))
                     if error.code() == grpc.StatusCode.ABORTED:
                         return  # Taking it back would have the two routers fight for ever.
                 except Exception:
@@ -107,31 +107,31 @@ class WorkerConnection:
                     call.cancel()
                 await asyncio.sleep(_RETRY_AFTER_S)
 
-    async def _follow(self, call: Call) -> None:
+    async def _run_link(self, call: Call) -> None:
         messages = aiter(call)
         if (first := await anext(messages, None)) is None:
             return
         if mismatch := self._incompatibility(first.hello):
-            self._note(mismatch, refused=True)
+            self._record_error(mismatch, refused=True)
             return
         if self.hello.incarnation not in (0, first.hello.incarnation):
             self.evict_at_s = None  # A drain ends with the process that it was meant for.
-        self.hello, self._trouble, self._refused = first.hello, "", False
+        self.hello, self._last_error, self._refused = first.hello, "", False
         self._outbox = asyncio.Queue()
         name, sizes = self.spec.name, (self.hello.total_blocks, self.hello.max_sequences)
         cost_model = StepCostModel(*self.hello.warm_up_cost_model)
-        self.load = WorkerState(name, self.spec.role, self.spec.address, *sizes, cost_model)
-        self.load.borrowable_cores_ratio = self.hello.borrowable_cores_ratio
-        self.load.draining = self.evict_at_s is not None
-        duties = (self._write(call), self._read(messages), self._listen_for_silence())
-        tasks = [asyncio.create_task(duty) for duty in duties]
-        self._dispatcher.worker_joined(self.load)
+        self.worker = WorkerState(name, self.spec.role, self.spec.address, *sizes, cost_model)
+        self.worker.borrowable_cores_ratio = self.hello.borrowable_cores_ratio
+        self.worker.draining = self.evict_at_s is not None
+        loops = (self._write(call), self._read(messages), self._watch_heartbeat())
+        tasks = [asyncio.create_task(loop) for loop in loops]
+        self._dispatcher.worker_joined(self.worker)
         try:
             await next(asyncio.as_completed(tasks))
         finally:
             for task in tasks:
                 task.cancel()
-            self.load = None
+            self.worker = None
             self._dispatcher.worker_left(name)
 
     async def _read(self, messages: AsyncIterator[worker_pb2.WorkerMessage]) -> None:
@@ -139,13 +139,13 @@ class WorkerConnection:
             self._silent_s = 0
             self._dispatcher.worker_reported(self.spec.name, decode_report(message.report))
 
-    async def _listen_for_silence(self) -> None:
+    async def _watch_heartbeat(self) -> None:
         # Checks are counted and not timed, or a router that had been frozen would blame them all.
         self._silent_s = 0
-        while self._silent_s < SILENT_FOR_S:
+        while self._silent_s < HEARTBEAT_TIMEOUT_S:
             await asyncio.sleep(_CHECK_EVERY_S)
             self._silent_s += _CHECK_EVERY_S
-        self._note(f"it has been silent for {SILENT_FOR_S:g} s", refused=False)
+        self._record_error(f"it has been silent for {HEARTBEAT_TIMEOUT_S:g} s", refused=False)
 
     async def _write(self, call: Call) -> None:
         commands: list[LinkCommand] = []  # The first message is empty, and claims the worker.
@@ -157,7 +157,7 @@ class WorkerConnection:
         except (grpc.RpcError, asyncio.InvalidStateError):
             await asyncio.Future()  # The reader meets the same failure, and knows its cause.
 
-    def _note(self, trouble: str, refused: bool) -> None:
-        if trouble != self._trouble and not self.spec.leaving:
-            _log.warning("Cannot use %s at %s: %s", self.spec.name, self.spec.address, trouble)
-        self._trouble, self._refused = trouble, refused
+    def _record_error(self, error: str, refused: bool) -> None:
+        if error != self._last_error and not self.spec.leaving:
+            _log.warning("Cannot use %s at %s: %s", self.spec.name, self.spec.address, error)
+        self._last_error, self._refused = error, refused

@@ -18,14 +18,14 @@ _log = logging.getLogger(__name__)
 
 class ImageUploader:
     def __init__(
-        self, address: str, access: WorkerAccess, is_under_way: Callable[[int], bool]
+        self, address: str, access: WorkerAccess, is_active: Callable[[int], bool]
     ) -> None:
         self._address = address
         self._access = access
-        self._is_under_way = is_under_way
+        self._is_active = is_active
         self._channel: grpc.aio.Channel | None = None
         self._tasks: set[asyncio.Task[None]] = set()
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         """Each message is a copy, so only one exists at a time."""
 
     def send(self, images: Images) -> None:
@@ -43,8 +43,8 @@ class ImageUploader:
         """If the worker is lost, its link finds that out and ends the attempt."""
         self._channel = self._channel or open_worker_channel(self._address, self._access)
         put = worker_pb2_grpc.WorkerStub(self._channel).PutImages
-        async with self._turn:
-            while self._is_under_way(images.attempt_id):
+        async with self._lock:
+            while self._is_active(images.attempt_id):
                 message = worker_pb2.Images(attempt_id=images.attempt_id, files=images.files)
                 try:
                     await put(message, timeout=_TIMEOUT_S, metadata=self._access.metadata)  # type: ignore[misc]

@@ -63,9 +63,11 @@ class WorkerRegistry:
             raise InvalidRequest(
                 f"There is no worker {name[:100]!r}. `phasesplit status` lists them."
             )
-        if grace_s is not None and not connection.load:
+        if grace_s is not None and not connection.worker:
             raise InvalidRequest(f"{name} is {connection.state}, and has nothing to drain.")
-        if grace_s is not None and not self._can_spare(connection, self.dispatcher.cluster.borrows):
+        if grace_s is not None and not self._can_spare(
+            connection, self.dispatcher.cluster.allows_borrowing
+        ):
             raise InvalidRequest(f"No other worker could take over from {name}. Add one first.")
         connection.drain(None if grace_s is None else time.monotonic() + grace_s)
         return connection
@@ -79,11 +81,11 @@ class WorkerRegistry:
             ):
                 self.drain(name, DRAIN_GRACE_S)
             if (
-                connection.load
+                connection.worker
                 and connection.evict_at_s is not None
                 and time.monotonic() >= connection.evict_at_s
             ):
-                self.dispatcher.evict(connection.load)
+                self.dispatcher.evict(connection.worker)
         self.dispatcher.tick()
 
     def _can_spare(self, connection: WorkerConnection, one_pool_will_do: bool) -> bool:

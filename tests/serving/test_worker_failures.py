@@ -60,7 +60,7 @@ def reference(tiny, **options):
 
 
 def test_the_limits_add_up_to_under_five_seconds():
-    assert max(connection.SILENT_FOR_S, watchdog.HUNG_AFTER_S) + 2 * 0.25 < 5
+    assert max(connection.HEARTBEAT_TIMEOUT_S, watchdog.HUNG_AFTER_S) + 2 * 0.25 < 5
 
 
 @pytest.mark.parametrize(

@@ -221,7 +221,7 @@ class World:
         cluster_state = self.dispatcher and self.dispatcher.cluster
         load = (
             cluster_state
-            and cluster_state.borrows
+            and cluster_state.allows_borrowing
             and cluster_state.workers.get(self._any_worker().name)
         )
         if load and load.role is not Role.MIXED:

@@ -48,16 +48,16 @@ class StepGraphs:
         self._cache = cache
         self._device = device = runtime.device
         self._shapes = _shapes_up_to(step_tokens)
-        most_tokens = max(shape.tokens for shape in self._shapes)
-        most_sequences = max(shape.decodes + shape.prefills for shape in self._shapes)
+        max_tokens = max(shape.tokens for shape in self._shapes)
+        max_sequences = max(shape.decodes + shape.prefills for shape in self._shapes)
         # The rows are token ids, positions, slots, query starts and context lengths. Their width is
         # a multiple of 16, because Triton compiles a kernel again for an unaligned pointer.
-        self._padding = np.zeros((5, (max(most_tokens, most_sequences) // 16 + 1) * 16), np.int32)
+        self._padding = np.zeros((5, (max(max_tokens, max_sequences) // 16 + 1) * 16), np.int32)
         self._padding[2] = spare_block * BLOCK_TOKENS
         self._inputs = upload(self._padding, device).clone()
-        table_shape = (most_sequences, blocks_for(decoder.max_positions))
+        table_shape = (max_sequences, blocks_for(decoder.max_positions))
         self._tables = torch.zeros(table_shape, dtype=torch.int32, device=device)
-        hidden_shape = (most_tokens, decoder.config.hidden_size)
+        hidden_shape = (max_tokens, decoder.config.hidden_size)
         self._hidden = self._inputs.new_empty(hidden_shape, dtype=decoder.kernels.activation_dtype)
         # The largest first, so that the others fit in the memory that it takes.
         self._replays = {

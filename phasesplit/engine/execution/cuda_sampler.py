@@ -24,8 +24,8 @@ from phasesplit.kernels.cuda import sampling
 
 
 class CudaSampler:
-    def __init__(self, most_sequences: int = MAX_SEQUENCES) -> None:
-        self._most_sequences = most_sequences
+    def __init__(self, max_sequences: int = MAX_SEQUENCES) -> None:
+        self._max_sequences = max_sequences
         self._token_counts = torch.empty(0, 0)
         """For penalties: a row for each recent sequence, as `penalize_and_mask` describes it."""
         self._counted: OrderedDict[int, tuple[int, int]] = OrderedDict()
@@ -47,7 +47,7 @@ class CudaSampler:
     ) -> Tensor:
         device, vocabulary = logits.device, logits.shape[1]
         if self._token_counts.shape[1] != vocabulary:
-            shape = (self._most_sequences, vocabulary)
+            shape = (self._max_sequences, vocabulary)
             self._token_counts = torch.empty(shape, dtype=torch.int32, device=device)
         for row in rows:  # First, so that no row of this step is evicted for another.
             if row.sequence_id in self._counted:
@@ -75,7 +75,7 @@ class CudaSampler:
     def _counts_row(self, row: SamplingRow) -> int:
         """Return the row of counts for the tokens before the last, counting them if need be."""
         counts_row, position = self._counted.get(row.sequence_id, (len(self._counted), -2))
-        if counts_row == self._most_sequences:
+        if counts_row == self._max_sequences:
             _, (counts_row, _) = self._counted.popitem(last=False)
         if position != row.position - 1:
             counts, earlier_ids = self._token_counts[counts_row], row.earlier_ids()

@@ -82,7 +82,7 @@ class Logprobs:
         self._top_n = min(top_n, logits.shape[1])
         self._asked: Tensor | None = None
         if asking := [i for i, row in enumerate(rows) if row.sampling.logprobs is not None]:
-            self._asked = _beside(logits, asking, np.int64)
+            self._asked = _upload_like(logits, asking, np.int64)
             self._values = logits.index_select(0, self._asked).log_softmax(1, torch.float32)
 
     def with_tokens(self, token_ids: Tensor) -> SamplerOutput:
@@ -124,10 +124,10 @@ def _sample(
     _penalize(logits, rows, last_ids)
     logits = add_biases(logits, rows)
     _mask(logits, rows)
-    token_ids = _best(logits)
+    token_ids = _argmax(logits)
     drawing = [index for index, row in enumerate(rows) if row.sampling.temperature >= GREEDY_BELOW]
     if drawing:
-        drawn = _beside(logits, drawing, np.int64)
+        drawn = _upload_like(logits, drawing, np.int64)
         weights = probabilities(logits.index_select(0, drawn), [rows[i].sampling for i in drawing])
         token_ids.index_copy_(0, drawn, _draw(weights, [rows[index] for index in drawing]))
     return logprobs.with_tokens(token_ids)
@@ -137,12 +137,12 @@ def probabilities(logits: Tensor, options: Sequence[SamplingParams]) -> Tensor:
     """Apply temperature, then zero what top-k, top-p and min-p exclude. Not renormalised."""
 
     def column(values: Sequence[float], dtype: Any = np.float32) -> Tensor:
-        return _beside(logits, values, dtype)[:, None]
+        return _upload_like(logits, values, dtype)[:, None]
 
     weights = logits.div_(column([each.temperature for each in options])).softmax(1)
     vocabulary = weights.shape[1]
     if any(each.top_k or each.top_p < 1 for each in options):
-        ranked = _descending(weights)
+        ranked = _sort_descending(weights)
         mass = ranked.cumsum(1, dtype=torch.float64)
         last = column([min(each.top_k or vocabulary, vocabulary) - 1 for each in options], np.int64)
         # A top-p of 1 must keep everything, even the tail that rounding hides from the sum.
@@ -158,7 +158,7 @@ def probabilities(logits: Tensor, options: Sequence[SamplingParams]) -> Tensor:
 def _draw(weights: Tensor, rows: Sequence[SamplingRow]) -> Tensor:
     uniform = [row.uniform() for row in rows]
     mass = weights.cumsum(1, dtype=torch.float64)
-    target = mass[:, -1:] * _beside(weights, uniform, np.float64)[:, None]
+    target = mass[:, -1:] * _upload_like(weights, uniform, np.float64)[:, None]
     # The clamp matters only if a broken model gives NaN: the id must still be a token.
     return torch.searchsorted(mass, target, right=True)[:, 0].clamp_(max=weights.shape[1] - 1)
 
@@ -169,7 +169,7 @@ def _penalize(logits: Tensor, rows: Sequence[SamplingRow], last_ids: Tensor) -> 
         options = row.sampling
         if not options.has_penalty:
             continue
-        earlier_ids = _beside(logits, row.earlier_ids(), np.int64)
+        earlier_ids = _upload_like(logits, row.earlier_ids(), np.int64)
         ids = torch.cat([earlier_ids, last_ids[index : index + 1]])
         generated = ids[row.prompt_tokens :]
         counts = torch.zeros_like(logits[index])
@@ -191,8 +191,10 @@ def add_biases(logits: Tensor, rows: Sequence[SamplingRow]) -> Tensor:
         if row.position < row.sampling.min_tokens:
             offsets.update((first + token, -np.inf) for token in row.sampling.stop_token_ids)
     if offsets:
-        logits, places = logits.float(), _beside(logits, list(offsets), np.int64)
-        logits.view(-1).index_add_(0, places, _beside(logits, list(offsets.values()), np.float32))
+        logits, places = logits.float(), _upload_like(logits, list(offsets), np.int64)
+        logits.view(-1).index_add_(
+            0, places, _upload_like(logits, list(offsets.values()), np.float32)
+        )
     return logits
 
 
@@ -205,15 +207,15 @@ def _mask(logits: Tensor, rows: Sequence[SamplingRow]) -> None:
 
 
 # On a CPU, NumPy's vectorized sort and argmax are many times quicker than torch's.
-def _descending(weights: Tensor) -> Tensor:
+def _sort_descending(weights: Tensor) -> Tensor:
     if weights.is_cpu:
         return torch.from_numpy(np.sort(weights.numpy())).flip(1)
     return weights.sort(descending=True).values
 
 
-def _best(logits: Tensor) -> Tensor:
+def _argmax(logits: Tensor) -> Tensor:
     return torch.from_numpy(logits.numpy().argmax(1)) if logits.is_cpu else logits.argmax(1)
 
 
-def _beside(other: Tensor, values: Sequence[float], dtype: Any) -> Tensor:
+def _upload_like(other: Tensor, values: Sequence[float], dtype: Any) -> Tensor:
     return upload(np.array(values, dtype), other.device)

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
-_SPARE_SHARE = 1 / 32
+_REDUNDANT_SHARE = 1 / 32
 """Of the pool, for blocks that another worker keeps too."""
 
 
@@ -48,7 +48,7 @@ class BlockPool:
             if (block := self._block_by_hash.get(block_hash)) is None:
                 break
             if not self._ref_counts[block]:
-                del self._idle_list(block)[block]
+                del self._lru_list(block)[block]
             self._redundant.discard(block)  # It has proved useful here.
             self._ref_counts[block] += 1
             blocks.append(block)
@@ -69,7 +69,7 @@ class BlockPool:
             if self._ref_counts[block]:
                 continue
             if block in self._hash_by_block:
-                self._idle_list(block)[block] = None
+                self._lru_list(block)[block] = None
             else:
                 self._empty.append(block)
 
@@ -86,11 +86,11 @@ class BlockPool:
         self._unreported = self._unreported.difference(changes)
         return changes
 
-    def _idle_list(self, block: int) -> OrderedDict[int, None]:
+    def _lru_list(self, block: int) -> OrderedDict[int, None]:
         return self._evictable_redundant if block in self._redundant else self._evictable
 
     def _evict(self) -> int:
-        has_many_spares = len(self._evictable_redundant) > self.total_blocks * _SPARE_SHARE
+        has_many_spares = len(self._evictable_redundant) > self.total_blocks * _REDUNDANT_SHARE
         block, _ = (
             self._evictable_redundant if has_many_spares or not self._evictable else self._evictable
         ).popitem(last=False)

@@ -8,16 +8,22 @@ from phasesplit.core.machine import format_bytes
 _HOST_POOL_SHARE = 0.5
 
 
-def host_pool_bytes(free_bytes: int, neighbours_pools: list[int]) -> int:
+def host_pool_bytes(free_bytes: int, pool_sizes_bytes: list[int]) -> int:
     """Half of what no pool has claimed, divided among the workers that are still starting."""
-    unclaimed_bytes = max(0, free_bytes - sum(neighbours_pools))
-    return int(unclaimed_bytes * _HOST_POOL_SHARE / max(1, neighbours_pools.count(0)))
+    unclaimed_bytes = max(0, free_bytes - sum(pool_sizes_bytes))
+    return int(unclaimed_bytes * _HOST_POOL_SHARE / max(1, pool_sizes_bytes.count(0)))
 
 
 def pool_blocks(
-    asked_tokens: int | None, default_bytes: int, free_bytes: int, block_bytes: int, device: object
+    requested_tokens: int | None,
+    default_bytes: int,
+    free_bytes: int,
+    block_bytes: int,
+    device: object,
 ) -> int:
-    blocks = blocks_for(asked_tokens) if asked_tokens else max(1, default_bytes // block_bytes)
+    blocks = (
+        blocks_for(requested_tokens) if requested_tokens else max(1, default_bytes // block_bytes)
+    )
     if blocks * block_bytes > free_bytes:
         advice = "Use a smaller model, or fewer workers there"
         if fitting_tokens := free_bytes // block_bytes * BLOCK_TOKENS:

@@ -63,8 +63,8 @@ def _build(
     on_cpu = runtime.device.type == "cpu"
     if on_cpu:
         settings.check_host_memory(config)
-    neighbours = HostResources(settings.threads) if on_cpu else None
-    threads = neighbours or ThreadBudget(settings.threads or 1)
+    host = HostResources(settings.threads) if on_cpu else None
+    threads = host or ThreadBudget(settings.threads or 1)
     thread = ThreadPoolExecutor(1, "engine")
 
     def on_engine_thread(work: Callable[..., Result], *arguments: object) -> Result:
@@ -101,15 +101,15 @@ def _build(
     if vision:
         free_bytes = max(0, free_bytes - vision.needed_bytes)
     default_bytes = min(
-        host_pool_bytes(free_memory_bytes(), neighbours.pools()) if neighbours else free_bytes,
+        host_pool_bytes(free_memory_bytes(), host.pools()) if host else free_bytes,
         free_bytes,
         MAX_SEQUENCES * blocks_for(max_model_len) * shape.block_bytes,
     )
     blocks = pool_blocks(
         settings.kv_cache_tokens, default_bytes, free_bytes, shape.block_bytes, runtime.device
     )
-    if neighbours:
-        neighbours.claim_pool(blocks * shape.block_bytes)
+    if host:
+        host.claim_pool(blocks * shape.block_bytes)
     runner = ModelRunner(decoder, backend, shape, blocks)
     if runtime.uses_graphs:
         runner.capture_graphs(step_tokens)

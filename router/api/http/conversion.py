@@ -15,7 +15,7 @@ from router.inputs import grammars
 from router.inputs.prompts import Conversation, Prompt, content_of
 from router.inputs.validation import RequestOptions
 
-USUAL_COMPLETION_TOKENS = 16
+DEFAULT_COMPLETION_TOKENS = 16
 _ANY_OBJECT = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
@@ -27,7 +27,7 @@ def from_completion(body: schemas.Completion) -> tuple[Sequence[Prompt], Request
         raise InvalidRequest(f"That makes {choices} choices. The limit is {schemas.MAX_CHOICES}.")
     options = _options(body, body.logprobs)
     if not options.HasField("max_tokens"):
-        options.max_tokens = max(USUAL_COMPLETION_TOKENS, options.min_tokens)
+        options.max_tokens = max(DEFAULT_COMPLETION_TOKENS, options.min_tokens)
     elif body.echo and options.max_tokens == 0:
         options.max_tokens = 1  # The scores come with a first token, which is then dropped.
     return prompts, RequestOptions(

@@ -43,7 +43,7 @@ class OpenAiApi:
             await self._service.start(call, prompts, ask, body.n)
             return body, [ChatChoice(body, each, self._token_text) for each in call.generations]
 
-        return await self._answer(request, "chat", start)
+        return await self._respond(request, "chat", start)
 
     async def complete(self, request: web.Request) -> web.StreamResponse:
         async def start(call: ApiCall) -> tuple[schemas.Generate, Sequence[Choice]]:
@@ -55,7 +55,7 @@ class OpenAiApi:
                 for index, generation in enumerate(call.generations)
             ]
 
-        return await self._answer(request, "completions", start)
+        return await self._respond(request, "completions", start)
 
     async def models(self, request: web.Request) -> web.Response:
         common = {"object": "model", "created": self._started_at, "owned_by": "phasesplit"}
@@ -115,7 +115,7 @@ class OpenAiApi:
         if name and name not in (names := self._service.model_names):
             raise UnknownModel(f"There is no model {name[:200]!r}. This serves {', '.join(names)}.")
 
-    async def _answer(
+    async def _respond(
         self,
         request: web.Request,
         api: str,
@@ -134,7 +134,7 @@ class OpenAiApi:
                     "model": body.model or self._service.model_names[0],
                 }
                 if not body.stream:
-                    return await _whole(call, head, choices)
+                    return await _full_response(call, head, choices)
                 await stream.prepare(request)
                 await _stream(call, head, choices, body.stream_options, stream)
         except PhasesplitError as error:
@@ -150,8 +150,8 @@ async def _inline_if_small(request: web.Request, work: Callable[[], schemas.Item
     return work() if request.content.total_bytes <= _INLINE_BYTES else await asyncio.to_thread(work)
 
 
-async def _whole(call: ApiCall, head: Part, choices: Sequence[Choice]) -> web.Response:
-    wholes: dict[int, Part] = {}
+async def _full_response(call: ApiCall, head: Part, choices: Sequence[Choice]) -> web.Response:
+    joined: dict[int, Part] = {}
 
     logprobs = 0
 
@@ -162,13 +162,13 @@ async def _whole(call: ApiCall, head: Part, choices: Sequence[Choice]) -> web.Re
                 f"The reply has over {MAX_WHOLE_LOGPROBS} log-probabilities. "
                 "Stream it, or ask for fewer."
             )
-        wholes[index] = choices[index].join(wholes.get(index), part)
+        joined[index] = choices[index].join(joined.get(index), part)
 
     await _each_part(choices, add)
     listed: list[bytes] = []
     for index in range(len(choices)):
-        listed.append(to_json({"index": index, **wholes.pop(index)}, inf_nan_mode="null"))
-        await asyncio.sleep(0)  # Many long choices must not pause the other streams.
+        listed.append(to_json({"index": index, **joined.pop(index)}, inf_nan_mode="null"))
+        await asyncio.sleep(0)  # FailFastList long choices must not pause the other streams.
     rest = to_json({**head, "usage": _usage(call)}).removesuffix(b"}")
     body = b'%b,"choices":[%b]}' % (rest, b",".join(listed))
     return web.Response(body=body, content_type="application/json")

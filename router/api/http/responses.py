@@ -72,7 +72,7 @@ class ChatChoice:
         async for text, tokens in generation.deltas():
             reason: str | None = generation.finish_reason
             delta = self._parse(parser, text, bool(reason)) if parser else {"content": text}
-            if reason == "stop" and parser and parser.has_whole_calls:
+            if reason == "stop" and parser and parser.has_complete_calls:
                 reason = "tool_calls"
             logprobs = None
             if self._body.logprobs:

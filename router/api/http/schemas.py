@@ -18,7 +18,7 @@ MAX_CHOICES = 256
 MAX_TOOLS = 512
 
 Item = TypeVar("Item")
-Parsed = TypeVar("Parsed", bound="Named")
+Parsed = TypeVar("Parsed", bound="ModelField")
 Many = Annotated[list[Item], Field(fail_fast=True)]
 Json = dict[str, Any]
 
@@ -44,7 +44,7 @@ _FIXED = {
 }
 
 
-class _Closed(BaseModel):
+class _NoExtraFields(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
@@ -100,12 +100,12 @@ class SchemaFormat(BaseModel):
     body: Json = Field(alias="schema")
 
 
-class ResponseFormat(_Closed):
+class ResponseFormat(_NoExtraFields):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: SchemaFormat | None = None
 
 
-class StructuredOutputs(_Closed):
+class StructuredOutputs(_NoExtraFields):
     json_schema: Json | str | None = Field(default=None, alias="json")
     json_object: bool | None = None
     regex: str | None = None
@@ -117,11 +117,11 @@ class StreamOptions(BaseModel):
     continuous_usage_stats: bool | None = None
 
 
-class Named(_Closed):
+class ModelField(_NoExtraFields):
     model: str | None = None
 
 
-class SamplingFields(Named):
+class SamplingFields(ModelField):
     max_tokens: int | None = None
     min_tokens: int | None = None
     temperature: float | None = None
@@ -174,7 +174,7 @@ class Chat(Generate):
     chat_template_kwargs: Json = {}
 
 
-class Tokenize(Named):
+class Tokenize(ModelField):
     prompt: str | None = None
     messages: Many[Message] | None = Field(None, max_length=MAX_MESSAGES)
     tools: Many[Tool] = Field([], max_length=MAX_TOOLS)
@@ -182,7 +182,7 @@ class Tokenize(Named):
     add_special_tokens: bool = True
 
 
-class Detokenize(Named):
+class Detokenize(ModelField):
     tokens: Many[StrictInt]
 
 

@@ -40,10 +40,10 @@ class HttpServer:
         self._tls = _tls_context(settings.callers.identity)
         self._socket = listen(settings.host, settings.ports.http, "--http-port")
         self.port: int = self._socket.getsockname()[1]
-        self._under_way: set[asyncio.Task[object] | None] = set()
+        self._in_flight: set[asyncio.Task[object] | None] = set()
         self._stopping = False
         api = OpenAiApi(service)
-        app = web.Application(middlewares=[self._guard], client_max_size=MAX_REQUEST_BYTES)
+        app = web.Application(middlewares=[self._middleware], client_max_size=MAX_REQUEST_BYTES)
         app.add_routes(
             [
                 web.post("/v1/chat/completions", api.chat),
@@ -75,7 +75,7 @@ class HttpServer:
     async def finish_requests(self, timeout_s: float) -> None:
         """Refuse new requests, and give those under way this long to end."""
         self._stopping, deadline_s = True, time.monotonic() + timeout_s
-        while self._under_way and time.monotonic() < deadline_s:
+        while self._in_flight and time.monotonic() < deadline_s:
             await asyncio.sleep(0.02)
 
     async def stop(self) -> None:
@@ -83,7 +83,7 @@ class HttpServer:
         self._socket.close()
 
     @web.middleware
-    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _middleware(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             self._check_key(request)
             if request.method == "POST":
@@ -92,8 +92,8 @@ class HttpServer:
                 # The task goes on past this function, to write the response.
                 task = asyncio.current_task()
                 assert task
-                self._under_way.add(task)
-                task.add_done_callback(self._under_way.discard)
+                self._in_flight.add(task)
+                task.add_done_callback(self._in_flight.discard)
             return await handler(request)
         except web.HTTPNotFound:
             error: PhasesplitError = NotFound(
@@ -115,10 +115,10 @@ class HttpServer:
         return response
 
     def _check_key(self, request: web.Request) -> None:
-        lock = self._auth.read if request.path in _READ_PATHS else self._auth.use
+        keys = self._auth.monitor if request.path in _READ_PATHS else self._auth.generate
         scheme, _, key = request.headers.get("Authorization", "").partition(" ")
         authorization = f"{scheme.title()} {key}"
-        if lock and request.path not in _OPEN_PATHS and not lock.accepts(authorization):
+        if keys and request.path not in _OPEN_PATHS and not keys.accepts(authorization):
             self._service.metrics.count("unauthenticated")
             raise Unauthenticated("The API key is missing or wrong. Send it as a bearer token.")
         request[TENANT] = self._auth.tenant_of(authorization)

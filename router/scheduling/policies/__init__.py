@@ -10,8 +10,8 @@ from router.scheduling.placement import Demand, Placement
 from router.scheduling.policies import adaptive, roles, splitwise, static
 
 # Splitwise's slowdowns over an idle server: at p90 for the first token, and at p99 for the others.
-_TTFT_SLOWDOWN, _TOKEN_GAP_SLOWDOWN = 3, 5
-_USUAL_PROMPT_TOKENS = 1024
+_TTFT_SLOWDOWN, _ITL_SLOWDOWN = 3, 5
+_TYPICAL_PROMPT_TOKENS = 1024
 
 
 class PolicyName(StrEnum):
@@ -22,7 +22,7 @@ class PolicyName(StrEnum):
 
 class Policy(NamedTuple):
     place: Callable[[ClusterState, Demand], Placement | None]
-    borrows: bool = False
+    allows_borrowing: bool = False
     step_limits: Callable[[Slo], StepLimits] = lambda slo: StepLimits()
     worker_to_move: Callable[[ClusterState, roles.DemandAverages], WorkerState | None] = lambda *_: (
         None
@@ -40,13 +40,13 @@ POLICIES = {
 }
 
 
-def completed(asked: Slo, cost_models: Collection[StepCostModel]) -> Slo:
+def slo_with_defaults(configured: Slo, cost_models: Collection[StepCostModel]) -> Slo:
     """Fill in what the operator left out, so that the slowest worker can meet it."""
     prefill_s = max(
-        cost_model.step_s + cost_model.prefill_s(0, _USUAL_PROMPT_TOKENS)
+        cost_model.step_s + cost_model.prefill_s(0, _TYPICAL_PROMPT_TOKENS)
         for cost_model in cost_models
     )
-    step_s = max(cost_model.decode_s(1, _USUAL_PROMPT_TOKENS) for cost_model in cost_models)
+    step_s = max(cost_model.decode_s(1, _TYPICAL_PROMPT_TOKENS) for cost_model in cost_models)
     return Slo(
-        asked.ttft_s or prefill_s * _TTFT_SLOWDOWN, asked.itl_s or step_s * _TOKEN_GAP_SLOWDOWN
+        configured.ttft_s or prefill_s * _TTFT_SLOWDOWN, configured.itl_s or step_s * _ITL_SLOWDOWN
     )

@@ -9,7 +9,7 @@ _BEHIND_AT_TTFT_SHARE = 1 / 4
 
 class Forecast:
     def __init__(
-        self, cluster: ClusterState, demand: Demand, prefillers: list[WorkerState]
+        self, cluster: ClusterState, demand: Demand, prefill_pool: list[WorkerState]
     ) -> None:
         self.cached = cluster.cached_tokens(demand.short_hashes)
         self._tokens = demand.num_prefill_tokens
@@ -18,7 +18,7 @@ class Forecast:
             cluster.reply_tokens, demand.total_tokens - demand.num_prefill_tokens
         )
         # While a prompt waits, streams end as well as begin, so not all of them will overlap.
-        wait_s = min([worker.backlog_s for worker in prefillers], default=0)
+        wait_s = min([worker.backlog_s for worker in prefill_pool], default=0)
         reply_s = cluster.reply_tokens * cluster.slo.itl_s
         self._overlap = reply_s / (reply_s + wait_s)
 

@@ -9,9 +9,9 @@ WINDOW_S = 10.0
 """The time over which demand is averaged."""
 
 _STAYS_BORROWED_SHARE = 0.8
-_BUSY_SHARE = 0.5
+_MIN_UTILIZATION = 0.5
 # A move must leave the giving pool clearly less busy than the other was, or it would be undone.
-_CLEARLY_LESS = 0.8
+_HYSTERESIS = 0.8
 
 
 class DemandAverages:
@@ -23,7 +23,7 @@ class DemandAverages:
         self.new_prefill_s = 0.0
         """Prompt work that was placed since the last update."""
         self.steady_s = 0.0
-        """Since a worker last came, went or moved."""
+        """Since a worker last came, went or smoothed."""
         self._updated_s = now_s
 
     def update(self, cluster: ClusterState, now_s: float) -> None:
@@ -31,21 +31,21 @@ class DemandAverages:
             return
         weight, workers = 1 - math.exp(-passed_s / WINDOW_S), cluster.serving
 
-        def moved(mean: float, latest: float) -> float:
+        def smoothed(mean: float, latest: float) -> float:
             return mean + (latest - mean) * weight
 
         if self.borrowed_share.keys() != set(workers):
             self.steady_s = -passed_s
         self.borrowed_share = {
-            worker: moved(self.borrowed_share.get(worker, 0), bool(worker.borrowed_for))
+            worker: smoothed(self.borrowed_share.get(worker, 0), bool(worker.borrowed_for))
             for worker in workers
         }
         latest = {
             Role.PREFILL: self.new_prefill_s / passed_s,
-            Role.DECODE: sum(map(_decode_use, workers)),
+            Role.DECODE: sum(map(_decode_utilization, workers)),
         }
         for role, needed in latest.items():
-            self.needed_workers[role] = moved(self.needed_workers[role], needed)
+            self.needed_workers[role] = smoothed(self.needed_workers[role], needed)
         self.new_prefill_s, self._updated_s = 0.0, now_s
         self.steady_s += passed_s
 
@@ -71,9 +71,9 @@ def rebalance_by_demand(cluster: ClusterState, averages: DemandAverages) -> Work
         pool, takers = _pool(workers, giver), len(_pool(workers, taker)) + shared
         if len(pool) < 2:
             continue
-        taker_use = needed[taker] / max(takers, 1 / 2)
-        giver_use = needed[giver] / (len(pool) - 1 + shared)
-        if taker_use > _BUSY_SHARE and giver_use < taker_use * _CLEARLY_LESS:
+        taker_load = needed[taker] / max(takers, 1 / 2)
+        giver_load = needed[giver] / (len(pool) - 1 + shared)
+        if taker_load > _MIN_UTILIZATION and giver_load < taker_load * _HYSTERESIS:
             choose = min if taker is Role.PREFILL else max
             return choose(pool, key=_fitness_to_decode)
     return None
@@ -85,10 +85,14 @@ def _pool(workers: Iterable[WorkerState], role: Role) -> list[WorkerState]:
 
 def _fitness_to_decode(worker: WorkerState) -> float:
     """High if it is slow at prompts for its step, or has many streams already."""
-    return worker.cost_model.prefill_token_s / worker.cost_model.step_s * (1 + _decode_use(worker))
+    return (
+        worker.cost_model.prefill_token_s
+        / worker.cost_model.step_s
+        * (1 + _decode_utilization(worker))
+    )
 
 
-def _decode_use(worker: WorkerState) -> float:
+def _decode_utilization(worker: WorkerState) -> float:
     """The share that its streams take of its memory, or of the time that a step may have."""
     cost_model = worker.cost_model
     allowed_s = max(
