@@ -1,53 +1,45 @@
-"""Takes over a request: fetches and verifies its KV, then lets the engine generate."""
+"""Fetches a job's KV from its prefill worker, and then lets the engine decode it."""
 
 import asyncio
 import logging
+from contextlib import aclosing
 
-import grpc
-
-from decode_worker.receiver import NeverAnswered, Receiver
-from phasesplit.core.events import EndReason, Job
+from decode_worker.receiver import KvReceiver, SenderUnreachable
+from phasesplit.core.events import EndReason
 from phasesplit.core.sampling import SampledToken
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.scheduling.sequence import Sequence
 from phasesplit.kv_transfer.frames import TransferError
-from phasesplit.rpc.channels import open_worker_channel
-from phasesplit.rpc.credentials import WorkerAccess
+from phasesplit.kv_transfer.transport import KvRegion, KvTransport
 
 MAX_STRIPES = 4
 STRIPE_BYTES = 8 << 20
-"""One connection cannot keep up with a GPU, so a transfer gets another for each of these."""
+"""A transfer gets one more parallel stream, or stripe, for each of these.
+
+One connection cannot keep up with a GPU's prefill.
+"""
 
 _log = logging.getLogger(__name__)
 
 
 class DecodeService:
-    def __init__(self, engine: Engine, access: WorkerAccess) -> None:
-        self._access = access
+    def __init__(self, engine: Engine, transport: KvTransport) -> None:
         self._engine = engine
-        self._channels: dict[tuple[str, int], grpc.aio.Channel] = {}
+        self._transport = transport
 
-    def start(self, job: Job) -> None:
-        sequence = self._engine.admit(job)
-        if sequence and sequence.awaiting_kv:
-            self._engine.start_transfer(sequence, self._take_over(sequence))
-
-    async def close(self) -> None:
-        for channel in self._channels.values():
-            await channel.close()
-
-    async def _take_over(self, sequence: Sequence) -> None:
+    async def fetch_kv(self, sequence: Sequence) -> None:
+        """Fetch the KV that this worker's own prefix cache lacks."""
         scheduler, shape = self._engine.scheduler, self._engine.staging.shape
-        kv_bytes = (
-            (sequence.num_prefill_tokens - sequence.cached_tokens) * shape.layers * shape.row_bytes
-        )
+        tokens = range(sequence.cached_tokens, sequence.num_prefill_tokens)
+        kv_bytes = len(tokens) * shape.layers * shape.row_bytes
         stripes = min(1 + kv_bytes // STRIPE_BYTES, MAX_STRIPES, shape.layers)
         try:
             async with asyncio.TaskGroup() as group:
                 for stripe in range(stripes):
-                    # Layers are dealt out in turn, so every stripe has work from the start.
+                    # Layers go to stripes round-robin, so every stripe has work from the start.
                     layers = range(stripe, shape.layers, stripes)
-                    first_token = group.create_task(self._fetch(sequence, layers))
+                    region = KvRegion(layers, tokens, range(shape.kv_heads))
+                    first_token = group.create_task(self._fetch(sequence, region))
         except ExceptionGroup as failures:
             # Whatever went wrong, the job must end, or its request would wait for ever.
             error = failures.exceptions[0]
@@ -57,20 +49,13 @@ class DecodeService:
         else:
             scheduler.receive_kv(sequence, first_token.result(), kv_bytes)
 
-    async def _fetch(self, sequence: Sequence, layers: range) -> SampledToken:
-        channel, metadata = (
-            self._channel(sequence.job.kv_source, layers.start),
-            self._access.metadata,
-        )
+    async def _fetch(self, sequence: Sequence, region: KvRegion, retries: int = 1) -> SampledToken:
+        frames = self._transport.fetch(sequence.job.kv_source, sequence.job.attempt_id, region)
         try:
-            return await Receiver(self._engine, sequence, layers).fetch(channel, metadata)
-        except NeverAnswered:
-            raise
-        except TransferError:
-            # The sender still holds the KV, so a second try costs far less than computing it again.
-            return await Receiver(self._engine, sequence, layers).fetch(channel, metadata)
-
-    def _channel(self, address: str, stripe: int) -> grpc.aio.Channel:
-        if (address, stripe) not in self._channels:
-            self._channels[address, stripe] = open_worker_channel(address, self._access)
-        return self._channels[address, stripe]
+            async with aclosing(frames):
+                return await KvReceiver(self._engine, sequence, region).receive(frames)
+        except TransferError as error:
+            if not retries or isinstance(error, SenderUnreachable):
+                raise
+        # The sender still holds the KV, so a second fetch costs far less than a second prefill.
+        return await self._fetch(sequence, region, retries - 1)

@@ -1,4 +1,8 @@
-"""A worker: one engine behind both services, so that its role is only a label in the router."""
+"""A worker process: one engine that can both send and fetch KV, and its link to the router.
+
+The link is the long-lived gRPC stream that carries commands and reports. A worker does not know its
+role: that is only a label in the router.
+"""
 
 import asyncio
 import logging
@@ -10,11 +14,11 @@ import grpc
 
 from decode_worker.service import DecodeService
 from phasesplit.core.errors import first_line
-from phasesplit.core.events import Cancel, Images
+from phasesplit.core.events import Images
 from phasesplit.core.machine import tune_for_many_streams
-from phasesplit.core.step_cost import StepLimits
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.watchdog import EngineHung
+from phasesplit.kv_transfer.grpc_transport import GrpcTransport
 from phasesplit.rpc.auth import AuthInterceptor, KeySet
 from phasesplit.rpc.channels import open_server
 from phasesplit.rpc.credentials import WorkerAccess
@@ -34,14 +38,14 @@ LinkContext = grpc.aio.ServicerContext[worker_pb2.Commands, worker_pb2.WorkerMes
 class Worker:
     def __init__(self, engine: Engine, host: str, port: int, access: WorkerAccess) -> None:
         self.engine = engine
-        self._prefill = PrefillService(engine)
-        self._decode = DecodeService(engine, access)
         self._incarnation = secrets.randbits(63)
         self._link_tasks: list[asyncio.Task[None]] = []
         keys = KeySet(access.secrets, "The cluster secret is missing or wrong.")
         interceptor = AuthInterceptor(keys if access.secrets else None)
         self._server, self.port = open_server(host, port, interceptor, access.identity)
-        self._prefill.add_to(self._server)
+        self._transport = GrpcTransport(self._server, access)
+        self._transport.serve(PrefillService(engine).send_kv)
+        self._decode = DecodeService(engine, self._transport)
         worker_pb2_grpc.add_WorkerServicer_to_server(self, self._server)  # type: ignore[arg-type]
 
     async def run(self) -> None:
@@ -52,7 +56,7 @@ class Worker:
             await self.engine.run()
         finally:
             await self._server.stop(None)
-            await self._decode.close()
+            await self._transport.close()
 
     async def run_or_exit(self) -> None:
         """End the process if the engine fails, so that whatever runs it starts a fresh one."""
@@ -66,7 +70,7 @@ class Worker:
 
     async def Link(self, commands: object, context: LinkContext) -> None:
         await context.write(worker_pb2.WorkerMessage(hello=self._hello()))
-        # A router that dislikes the greeting hangs up, and must not disturb the one in charge.
+        # Wait for the router to accept the Hello. One that hangs up must not evict the current one.
         if not await context.read():
             return
         self._close_link()
@@ -89,7 +93,7 @@ class Worker:
     async def PutImages(
         self, request: worker_pb2.Images, context: object
     ) -> worker_pb2.ImagesReceived:
-        self.engine.receive_images(Images(request.attempt_id, list(request.files)))
+        self.engine.apply(Images(request.attempt_id, list(request.files)))
         return worker_pb2.ImagesReceived()
 
     def _close_link(self) -> None:
@@ -100,14 +104,8 @@ class Worker:
     async def _handle_commands(self, context: LinkContext) -> None:
         while message := await context.read():
             for command in map(decode_command, message.commands):
-                if isinstance(command, Cancel):
-                    self.engine.cancel(command.attempt_id)
-                elif isinstance(command, StepLimits):
-                    self.engine.scheduler.limits = command
-                elif command.prefill_only:
-                    self._prefill.start(command)
-                else:
-                    self._decode.start(command)
+                if (sequence := self.engine.apply(command)) and sequence.awaiting_kv:
+                    self.engine.start_transfer(sequence, self._decode.fetch_kv(sequence))
 
     async def _report(self, context: LinkContext) -> None:
         while True:
@@ -115,6 +113,7 @@ class Worker:
             await context.write(worker_pb2.WorkerMessage(report=report))
 
     def _hello(self) -> worker_pb2.Hello:
+        threads = self.engine.threads
         return worker_pb2.Hello(
             fingerprint=self.engine.fingerprint,
             incarnation=self._incarnation,
@@ -123,6 +122,5 @@ class Worker:
             max_sequences=self.engine.scheduler.max_sequences,
             max_model_len=self.engine.runner.decoder.max_positions,
             warm_up_cost_model=self.engine.warm_up_cost_model,
-            borrowable_cores_ratio=self.engine.threads.maximum() / self.engine.threads.guaranteed()
-            - 1,
+            borrowable_cores_ratio=threads.maximum() / threads.guaranteed() - 1,
         )

@@ -1,1 +1,1 @@
-"""Admits prompts, yields their first token, and serves their KV."""
+"""The prefill side of a hand-off: streams a prompt's KV out while it is being computed."""

@@ -1,21 +1,18 @@
-"""How far a hand-off's KV has been computed, for the transfer that follows close behind."""
+"""How many of a sequence's tokens each layer has stored, so that a sender knows what it may send."""
 
 import asyncio
 from collections.abc import Callable
 
 
 class LayerProgress:
-    def __init__(self, layers: int, cached_tokens: int) -> None:
-        self.num_computed_tokens = [cached_tokens] * layers
+    def __init__(self, layers: int, computed_tokens: int) -> None:
+        self.num_computed_tokens = [computed_tokens] * layers
         self._changed = asyncio.Event()
 
     def advance(self, last_layer: int, tokens: int) -> None:
         """Record that every layer up to `last_layer` has stored this many tokens."""
         for layer in range(last_layer + 1):
             self.num_computed_tokens[layer] = max(tokens, self.num_computed_tokens[layer])
-        self.notify()
-
-    def notify(self) -> None:
         self._changed.set()
 
     async def wait_for(self, condition: Callable[[], object], timeout_s: float) -> bool:

@@ -1,4 +1,4 @@
-"""A router process: the service behind its two ports, with health checks and reflection."""
+"""A router process: the gRPC and HTTP servers, health checks, and the periodic tick."""
 
 import asyncio
 
@@ -26,14 +26,13 @@ class Router:
     def __init__(
         self, model: str, settings: RouterSettings, name: str = "", resize: Resize | None = None
     ) -> None:
-        """`name` is what status calls the model, if `model` is only where its files are."""
+        """`name` is the model's name in `status`, for when `model` is only a local folder."""
         self.service = RouterService(name or model, source.locate(model), settings)
         self.registry = self.service.registry
         auth, identity = auth_policy(settings.callers, settings.host), settings.callers.identity
         interceptor = grpc_interceptor(auth, lambda: self.service.metrics.count("unauthenticated"))
-        server, port = open_server(
-            settings.host, settings.ports.grpc, interceptor, identity, MAX_REQUEST_BYTES
-        )
+        host, port = settings.host, settings.ports.grpc
+        server, port = open_server(host, port, interceptor, identity, MAX_REQUEST_BYTES)
         self._server = server
         self._http = HttpServer(self.service, settings, auth)
         self.ports = Ports(port, self._http.port)
@@ -58,17 +57,18 @@ class Router:
                 await asyncio.sleep(_TICK_S)
                 await self._update_health()
                 self.registry.tick()
+                self.service.dispatcher.tick()
         finally:
             await asyncio.gather(self._server.stop(None), self._http.stop())
             await self.registry.update([])
 
     async def finish_requests(self, timeout_s: float) -> None:
-        """Refuse new calls, and give those under way this long to end."""
+        """Refuse new calls, and wait up to `timeout_s` for those in flight."""
         await self._health.enter_graceful_shutdown()
         await asyncio.gather(self._server.stop(timeout_s), self._http.finish_requests(timeout_s))
 
     async def wait_until_ready(self) -> None:
-        """Wait for every worker, or for enough to serve and then a little for the others."""
+        """Wait for all workers, or for 5 s after there are enough to serve both phases."""
         waited_s = 0.0
         while waited_s < _SLOW_WORKER_WAIT_S:
             connections = self.registry.connections
@@ -77,7 +77,7 @@ class Router:
                     raise StartupError(
                         f"Cannot use {name} at {connection.spec.address}: {connection.detail}."
                     )
-            cluster = self.registry.dispatcher.cluster
+            cluster = self.service.dispatcher.cluster
             if cluster.prefill_pool and cluster.decode_pool:
                 if all(connection.state == "ready" for connection in connections.values()):
                     break
@@ -89,7 +89,6 @@ class Router:
         if self._healthy != self.service.can_serve:
             self._healthy = self.service.can_serve
             states = health_pb2.HealthCheckResponse
+            state = states.SERVING if self._healthy else states.NOT_SERVING
             for name in ("", _INFERENCE):
-                await self._health.set(
-                    name, states.SERVING if self._healthy else states.NOT_SERVING
-                )
+                await self._health.set(name, state)

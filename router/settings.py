@@ -1,4 +1,4 @@
-"""What an operator chooses for a router. Light enough for a command line to import."""
+"""A router's settings. This module imports nothing heavy, so that the CLI starts quickly."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -29,7 +29,7 @@ class RouterSettings:
     policy: PolicyName = PolicyName.ADAPTIVE
     max_queued: int = MAX_QUEUED
     model_names: tuple[str, ...] = ()
-    """What callers call the model, if not by the name that it was loaded by."""
+    """The names that the APIs serve the model under. By default, the name that it was loaded by."""
     log_requests: bool = True
     slo: Slo = field(default_factory=Slo)
     prefix_cache: bool = True

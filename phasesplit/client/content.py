@@ -1,12 +1,12 @@
 """The parts of a message: texts and images."""
 
-import base64
 import os
 import reprlib
 from pathlib import Path
 from typing import Any
 
 from phasesplit.core.errors import InvalidRequest
+from phasesplit.core.images import read_data_url
 from phasesplit.rpc.channels import MAX_REQUEST_BYTES
 from phasesplit.v1.inference_pb2 import ContentPart
 
@@ -25,20 +25,6 @@ def build_part(part: Any) -> ContentPart:
         f"A part of a message is {reprlib.repr(part)}. "
         "It must be text, or an image as bytes or a Path."
     )
-
-
-def read_data_url(url: str) -> bytes:
-    head, _, payload = url.partition(",")
-    if not (head.lower().startswith("data:") and head.lower().endswith(";base64")):
-        raise InvalidRequest(
-            f"The image's URL is {reprlib.repr(url)}. No URL is fetched, so it must hold the "
-            "image itself, as in data:image/png;base64,..."
-        )
-    try:
-        # Line breaks are skipped, and spare padding is harmless.
-        return base64.urlsafe_b64decode(payload + "==")
-    except ValueError:
-        raise InvalidRequest("The image's data URL is not valid base64.") from None
 
 
 def _read_image(image: Any) -> bytes:

@@ -1,1 +1,4 @@
-"""Plain values and errors that every layer shares."""
+"""Plain values, errors and small helpers that every other package may import.
+
+Nothing here imports torch, gRPC or another package of this project.
+"""

@@ -1,4 +1,4 @@
-"""The functions that gate an MLP, by their names in config.json."""
+"""The MLP activation functions, by their names in config.json."""
 
 import math
 from enum import StrEnum
@@ -10,6 +10,6 @@ class Activation(StrEnum):
 
     @property
     def coefficients(self) -> tuple[float, float]:
-        """Each is x * sigmoid(a * x + b * x ** 3), so one kernel serves. These are a and b."""
+        """The (a, b) in x * sigmoid(a * x + b * x ** 3), a form that covers both."""
         slope = math.sqrt(8 / math.pi)
         return (1.0, 0.0) if self is Activation.SILU else (slope, slope * 0.044715)

@@ -1,4 +1,4 @@
-"""Names each full block of KV by all the tokens up to its end."""
+"""Block hashes for the prefix cache. Each full block's hash covers all tokens up to its end."""
 
 from array import array
 from collections.abc import Sequence
@@ -9,15 +9,19 @@ from phasesplit.core.images import Tile
 
 
 def cache_scope_of(tenant: bytes, salt: str) -> bytes:
-    """The start of a chain of keys. Requests share blocks only within one scope."""
+    """The root of a chain of block hashes. Only requests with the same scope share blocks."""
     return sha256(sha256(tenant).digest() + salt.encode()).digest()
 
 
 def hash_blocks(
     block_hash: bytes, token_ids: Sequence[int], tiles: Sequence[Tile] = (), first_block: int = 0
 ) -> list[bytes]:
-    """Continue a chain over the full blocks of these tokens. No caller can forge a collision."""
-    # All images have the same tokens, so a block where a tile begins also takes in its content.
+    """Hash each full block of `token_ids`, continuing the chain from `block_hash`.
+
+    SHA-256 is used so that no caller can forge a collision and read another's KV.
+    """
+    # Every image has the same placeholder tokens, so the hash of the block in which a tile
+    # starts also covers the image's digest.
     contents: dict[int, bytes] = {}
     for tile in tiles:
         block, offset = divmod(tile.span.start, BLOCK_TOKENS)
@@ -31,7 +35,7 @@ def hash_blocks(
 
 
 def short_hash(block_hash: bytes) -> int:
-    """A short form for the router, where a collision could only cost a better route."""
+    """The first 7 bytes, for the router. A collision there can only cause a worse placement."""
     return int.from_bytes(block_hash[:7])
 
 

@@ -1,4 +1,4 @@
-"""The unit in which KV memory is counted."""
+"""The KV cache's block size."""
 
 BLOCK_TOKENS = 16
 

@@ -1,7 +1,9 @@
-"""The errors that callers and operators see."""
+"""The errors that callers and operators see, and how each API reports them."""
+
+from typing import NamedTuple
 
 EARLY_REFUSAL = "The request was refused"
-"""How the router's own `Timeout` begins. gRPC words the others for no one to read."""
+"""The start of the router's own `Timeout` message, by which the client tells it from gRPC's."""
 
 
 class PhasesplitError(Exception):
@@ -32,7 +34,51 @@ class StartupError(PhasesplitError):
     """A process cannot start. The message tells the operator what to do."""
 
 
+class NotFound(InvalidRequest):
+    """There is no such HTTP route."""
+
+
+class UnknownModel(NotFound):
+    """The request names a model that this server does not serve."""
+
+
+class WrongMethod(InvalidRequest):
+    """The HTTP route does not take this method."""
+
+
+class TooLarge(InvalidRequest):
+    """The HTTP body is over a size limit."""
+
+
+class ErrorCodes(NamedTuple):
+    grpc_status: str
+    http_status: int
+    openai_code: str | None
+    outcome: str
+    """The `outcome` in the request log and the metrics."""
+
+
+ERROR_CODES: dict[type[PhasesplitError], ErrorCodes] = {
+    InvalidRequest: ErrorCodes("INVALID_ARGUMENT", 400, None, "invalid"),
+    Unauthenticated: ErrorCodes("UNAUTHENTICATED", 401, "invalid_api_key", "unauthenticated"),
+    NotFound: ErrorCodes("INVALID_ARGUMENT", 404, "unknown_url", "invalid"),
+    UnknownModel: ErrorCodes("INVALID_ARGUMENT", 404, "model_not_found", "invalid"),
+    WrongMethod: ErrorCodes("INVALID_ARGUMENT", 405, "method_not_allowed", "invalid"),
+    TooLarge: ErrorCodes("INVALID_ARGUMENT", 413, "request_too_large", "invalid"),
+    Overloaded: ErrorCodes("RESOURCE_EXHAUSTED", 429, "rate_limit_exceeded", "overloaded"),
+    Unavailable: ErrorCodes("UNAVAILABLE", 503, "service_unavailable", "unavailable"),
+    Timeout: ErrorCodes("DEADLINE_EXCEEDED", 504, None, "overloaded"),
+    PhasesplitError: ErrorCodes("INTERNAL", 500, None, "internal"),
+}
+
+
+def codes_of(error: BaseException) -> ErrorCodes:
+    """The codes of the error's nearest class in the table. Any other error is an internal one."""
+    known = (kind for kind in type(error).__mro__ if kind in ERROR_CODES)
+    return ERROR_CODES[next(known, PhasesplitError)]
+
+
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote in one of ours."""
+    """The first line of a library's error, short enough to quote in one of our messages."""
     line = (str(error).strip() or type(error).__name__).splitlines()[0][:300]
     return line if line.endswith(".") else f"{line}."

@@ -1,4 +1,8 @@
-"""What the router asks of a worker and what the worker reports, apart from any wire format."""
+"""The commands that the router sends to a worker, and the events that the worker reports.
+
+These are plain values, so the simulators use them too. `rpc/worker_messages.py` puts them on the
+wire.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,44 +16,60 @@ from phasesplit.core.step_cost import StepCostModel, StepLimits
 
 @dataclass(frozen=True)
 class Job:
-    """One worker's part in one attempt at a request."""
+    """One worker's part in one attempt at a request. A split request has two: one on each worker."""
 
     attempt_id: int
     prompt_ids: Sequence[int]
     generated_ids: Sequence[int]
-    """Tokens from earlier attempts. Penalties and limits depend on where the prompt ended."""
+    """Output tokens from earlier attempts. They are prefilled like the prompt, but penalties and
+    `max_tokens` count them as output."""
     sampling: SamplingParams
     prefill_only: bool = False
-    """Stop after one token and hold the KV for another worker."""
+    """Stop after the first token, and hold the KV for a decode worker to fetch."""
     kv_source: str = ""
-    """The address to fetch the KV from, instead of computing it."""
+    """The address of the worker to fetch the KV from. If empty, this worker prefills."""
     cache_scope: bytes = b""
-    """Whose blocks it may share. If empty, it neither reads the cache nor adds to it."""
+    """The root of the job's block hashes. If empty, the job does not use the prefix cache."""
     is_redundant_copy: bool = False
-    """The other worker keeps this KV, so here it may be evicted early."""
+    """The other worker caches this KV too, so this worker may evict it early."""
     tenant: bytes = b""
     virtual_time: float = 0.0
-    """As in `fairness.priority`. Minus infinity goes before every tenant."""
+    """The request's place among its tenant's requests. See `fairness.priority`."""
+    is_resubmitted: bool = False
+    """An earlier attempt failed or was preempted, so its prefill goes before all others."""
     tiles: Sequence[Tile] = ()
-    """In order. Their images follow once the job is accepted, if this worker computes it."""
+    """The prompt's image tiles, in order. The files follow in an `Images` command."""
 
 
 @dataclass(frozen=True)
 class Images:
+    """The image files of a job, sent to the worker that prefills it once the job is accepted."""
+
     attempt_id: int
     files: Sequence[bytes]
 
 
 @dataclass(frozen=True)
 class Cancel:
+    """Abort a job, because its caller left or its attempt failed."""
+
     attempt_id: int
 
 
-Command = Job | Images | Cancel | StepLimits
+@dataclass(frozen=True)
+class Release:
+    """Free a job that succeeded: its KV has been handed off, or its reply is complete."""
+
+    attempt_id: int
+
+
+Command = Job | Images | Cancel | Release | StepLimits
 
 
 @dataclass(frozen=True)
 class Accepted:
+    """The worker has allocated the job's KV blocks."""
+
     attempt_id: int
 
 
@@ -57,13 +77,15 @@ class Accepted:
 class Token:
     attempt_id: int
     position: int
-    """Counted from the end of the prompt."""
+    """The token's index in the reply."""
     sampled: SampledToken
     finish_reason: FinishReason | None
 
 
 @dataclass(frozen=True)
 class KvReceived:
+    """The decode worker has fetched and verified the KV, so the prefill worker may free its copy."""
+
     attempt_id: int
     kv_bytes: int
 
@@ -72,12 +94,13 @@ class EndReason(IntEnum):
     FINISHED = 0
     CANCELLED = 1
     NO_CAPACITY = 2
+    """The worker had too few free blocks or sequence slots. The router tries again."""
     PREEMPTED = 3
     TRANSFER_FAILED = 4
     INVALID_GRAMMAR = 5
-    """Its grammar failed, as it would on any worker."""
+    """The grammar failed, as it would on any worker, so the request is not retried."""
     FAILED = 6
-    """By the worker's own fault."""
+    """The worker failed at something that only this job needed, such as encoding an image."""
 
 
 @dataclass(frozen=True)
@@ -93,19 +116,21 @@ Event = Accepted | Token | KvReceived | Ended
 
 
 class WorkerLoad(NamedTuple):
-    """What a worker has taken on, or one job's part of that."""
+    """The work that a worker holds. The router also uses it for one job's share of that."""
 
     blocks: int = 0
     sequences: int = 0
     num_prefills: int = 0
-    """Still to be computed there."""
+    """Sequences whose prefill has not finished."""
     prefill_tokens: int = 0
+    """The tokens that those prefills still have to compute."""
     prefill_s: float = 0.0
+    """The predicted time to compute them."""
     num_decodes: int = 0
-    """Sequences that generate there, now or once they have their KV."""
+    """Sequences that decode on this worker, now or once their KV is ready."""
     decode_context_tokens: int = 0
     num_running_decodes: int = 0
-    """Those of them that have begun."""
+    """Those of them that are already decoding."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +141,7 @@ class Report:
     load: WorkerLoad
     cost_model: StepCostModel
     cached_blocks: int = 0
-    """Kept for reuse, and held by no sequence."""
+    """Blocks in the prefix cache that no sequence is using."""
     added_hashes: Sequence[int] = ()
+    """The short hashes of the blocks that have entered the prefix cache."""
     removed_hashes: Sequence[int] = ()

@@ -1,4 +1,4 @@
-"""What two workers must have in common for one to use the other's KV."""
+"""A model's fingerprint: what two workers must have in common for one to use the other's KV."""
 
 import hashlib
 import json

@@ -35,7 +35,7 @@ def cache_folder(*parts: str) -> Path:
 
 
 def allow_many_files() -> int:
-    """Each HTTP stream takes a socket, and the usual limit is 1,024. Return the new one."""
+    """Raise the limit on open files, since each HTTP stream takes a socket. Return the limit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     allowed = _MANY_FILES if hard == resource.RLIM_INFINITY else min(_MANY_FILES, hard)
     if 0 <= soft < allowed:
@@ -44,26 +44,27 @@ def allow_many_files() -> int:
 
 
 def keep_freed_memory() -> None:
-    """Have glibc reuse large buffers. By default each KV frame pays for fresh pages."""
+    """Have glibc reuse large freed buffers. By default, each KV frame would fault in new pages."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        libc.malloc_trim(0)  # What start-up has freed will not be wanted again.
+        libc.malloc_trim(0)  # Return the memory that start-up has freed.
         libc.mallopt(_M_MMAP_THRESHOLD, 8 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 16 << 20)
 
 
 def collect_rarely() -> None:
-    """At the usual threshold, collecting garbage takes a fifth of the time of a large import."""
+    """Collect garbage less often. At the default rate it takes a fifth of a large import."""
     gc.set_threshold(20_000)
 
 
 def tune_for_many_streams() -> None:
-    """For a process that has finished its imports, and will handle a message for every token."""
+    """Set up a process that handles a message for every token. Call it after the imports."""
     # A full collection would pause every stream.
     gc.freeze()
     collect_rarely()
     if len(allowed_cpus()) == 1 and hasattr(os, "SCHED_BATCH"):
-        # Or gRPC's thread would interrupt the event loop for each message, only to await the GIL.
+        # On one CPU, gRPC's thread would otherwise preempt the event loop for each message, and
+        # then only wait for the GIL.
         for thread in psutil.Process().threads():
             with contextlib.suppress(OSError):
                 os.sched_setscheduler(thread.id, os.SCHED_BATCH, os.sched_param(0))

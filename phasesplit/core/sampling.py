@@ -1,4 +1,4 @@
-"""How tokens are chosen, and what comes of choosing one."""
+"""Sampling parameters, and the result of sampling one token."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ FinishReason = Literal["stop", "length"]
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """Validated options with every default filled in. The defaults here change nothing."""
+    """A request's validated sampling options. The defaults leave the distribution unchanged."""
 
     max_tokens: int
     min_tokens: int = 0
@@ -26,7 +26,7 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     grammar: str = ""
-    """In llguidance's form."""
+    """The grammar for structured output, in llguidance's format."""
 
     def finish_reason(self, token_id: int, position: int) -> FinishReason | None:
         if token_id in self.stop_token_ids:
@@ -53,7 +53,10 @@ class SampledToken:
     token_id: int
     logprob: TokenLogprob | None = None
     prompt_scores: bytes = b""
-    """With a reply's first token, if asked for. Each prompt token but the first has a row of
-    float32: its log-probability, those of the likeliest tokens, and then their ids."""
+    """Prompt logprobs, which come with the reply's first token.
+
+    There is one float32 row for each prompt token but the first: its own logprob, the logprobs of
+    the likeliest tokens, and then their ids.
+    """
     cached_tokens: int = 0
-    """With a reply's first token: how much of the prompt did not have to be computed."""
+    """The prompt tokens found in the prefix cache. It comes with the reply's first token."""

@@ -1,4 +1,4 @@
-"""How long a worker's steps take, and how long they may."""
+"""The model that predicts a step's duration, and the limits that the router puts on it."""
 
 import math
 from typing import NamedTuple
@@ -6,7 +6,8 @@ from typing import NamedTuple
 _LEARNING_RATE = 0.1
 _OUTLIER_RATIO = 2.0
 _TAIL_QUANTILE, _TAIL_LEARNING_RATE, _MAX_TAIL_FACTOR = 0.995, 0.04, 2.0
-# Streams that alone miss the objective must not shut prompts out for good.
+# Prefill always gets this share of the decode time, so that it cannot starve when the decodes
+# alone exceed the ITL target.
 _MIN_PREFILL_SHARE = 1 / 8
 
 
@@ -14,26 +15,27 @@ class StepLimits(NamedTuple):
     """The router's limits on a worker's steps. The defaults limit nothing."""
 
     itl_s: float = math.inf
-    """For a step that a stream waits for."""
+    """The longest that a step may take while a caller is waiting for its next token."""
     prefill_step_s: float = math.inf
-    """For any other step."""
+    """The longest that any other step may take."""
     prefill_tokens: int = 2**31 - 1
+    """The most prefill tokens in one step."""
 
 
 class StepWork(NamedTuple):
-    """What a step computes, in the order of the prices in `StepCostModel`."""
+    """The amount of each kind of work in a step, in the order of `StepCostModel`'s coefficients."""
 
     steps: int
     prefill_tokens: int
     prefill_pairs: float
-    """Each prompt token with each token that it attends to."""
+    """The (query, key) pairs in the prefill chunks' attention."""
     num_decodes: int
     decode_context_tokens: int
-    """The streams' lengths, added up."""
+    """The sum of the decoding sequences' lengths."""
 
 
 class StepCostModel(NamedTuple):
-    """A price in seconds for each kind of work."""
+    """Step time as a linear model with five terms, in seconds per unit of work, fitted online."""
 
     step_s: float = 1e-2
     prefill_token_s: float = 1e-3
@@ -41,13 +43,14 @@ class StepCostModel(NamedTuple):
     decode_sequence_s: float = 1e-3
     decode_context_token_s: float = 1e-7
     tail_factor: float = 1.25
-    """Nearly all steps take less than this many times their price."""
+    """99.5% of mixed steps take less than this multiple of their predicted time."""
 
     def prefill_s(self, start: int, end: int) -> float:
+        """The time that prefilling positions [start, end) adds to a step."""
         return (end - start) * (self.prefill_token_s + self.prefill_pair_s * (start + end) / 2)
 
     def prefill_tokens_within(self, start: int, time_s: float) -> int:
-        """The inverse of `prefill_s`."""
+        """How many tokens from `start` on can be prefilled in `time_s`: the inverse of `prefill_s`."""
         first_s = self.prefill_token_s + self.prefill_pair_s * start
         return int(
             2 * time_s / (first_s + math.sqrt(first_s**2 + 2 * self.prefill_pair_s * time_s))
@@ -61,7 +64,7 @@ class StepCostModel(NamedTuple):
         )
 
     def prefill_budget_s(self, limit_s: float, decode_s: float) -> float:
-        """The time left for prompts in a step that must end within `limit_s`."""
+        """The time left for prefill in a step whose decodes take `decode_s`."""
         return max(limit_s / self.tail_factor - decode_s, decode_s * _MIN_PREFILL_SHARE)
 
     def scaled(self, factor: float) -> "StepCostModel":
@@ -70,15 +73,16 @@ class StepCostModel(NamedTuple):
         return StepCostModel._make([*(each_s * factor for each_s in coefficients_s), tail_factor])
 
     def updated(self, work: StepWork, took_s: float) -> "StepCostModel":
-        """Blame each price for a step's error by its part in the step. None can turn negative."""
+        """Return the model corrected by one measured step.
+
+        Each coefficient is scaled towards the measurement, in proportion to its share of the
+        prediction. Scaling keeps every coefficient positive.
+        """
         *coefficients_s, tail_factor = self
-        parts_s = [
-            coefficient_s * amount
-            for coefficient_s, amount in zip(coefficients_s, work, strict=True)
-        ]
+        parts_s = [each_s * amount for each_s, amount in zip(coefficients_s, work, strict=True)]
         predicted_s = sum(parts_s)
         ratio = min(max(took_s / predicted_s, 1 / _OUTLIER_RATIO), _OUTLIER_RATIO)
-        if work.prefill_tokens and work.num_decodes:  # Only these steps are cut to fit.
+        if work.prefill_tokens and work.num_decodes:  # Only mixed steps are sized to the ITL.
             tail_factor *= 1 + _TAIL_LEARNING_RATE * ((ratio > tail_factor) - (1 - _TAIL_QUANTILE))
         coefficients_s = [
             coefficient_s * ratio ** (_LEARNING_RATE * part_s / predicted_s)

@@ -1,7 +1,7 @@
-"""Drives the scheduler and the executor.
+"""The engine's loop: plan a step, run it on the model, and commit its tokens.
 
-All state belongs to the event loop, so nothing is locked. Only the executor runs on a thread of
-its own, and admission, cancellation and transfers go on while it computes.
+All state belongs to the event loop, so nothing is locked. Steps run on a thread of their own, so
+that commands and KV transfers are handled while a step is being computed.
 """
 
 import asyncio
@@ -16,9 +16,9 @@ from typing import Any, TypeVar
 from llguidance import LLTokenizer
 
 from phasesplit.core.blocks import BLOCK_TOKENS
-from phasesplit.core.events import EndReason, Images, Job, Report
+from phasesplit.core.events import Cancel, Command, EndReason, Images, Release, Report
 from phasesplit.core.fingerprint import Fingerprint
-from phasesplit.engine.execution.model_runner import Launched, ModelRunner
+from phasesplit.engine.execution.model_runner import ModelRunner, PendingStep
 from phasesplit.engine.execution.runtime import OnLayersStored
 from phasesplit.engine.execution.staging import KvStaging
 from phasesplit.engine.grammar_masks import GrammarMasks
@@ -26,12 +26,11 @@ from phasesplit.engine.host_resources import ThreadBudget
 from phasesplit.engine.image_encoding import ImageEncoding
 from phasesplit.engine.scheduling.batching import work_of
 from phasesplit.engine.scheduling.scheduler import Scheduler
-from phasesplit.engine.scheduling.sequence import Sequence, Step
+from phasesplit.engine.scheduling.sequence import Sequence, Step, inputs_of
 from phasesplit.engine.scheduling.thread_scaling import ThreadScaling
 from phasesplit.engine.settings import Quantization
 from phasesplit.engine.watchdog import Watchdog
 from phasesplit.model.vision import VisionEncoder
-from prefill_worker.progress import LayerProgress
 
 Result = TypeVar("Result")
 
@@ -52,18 +51,18 @@ class Engine:
         self.runner = runner
         self.staging = KvStaging(runner.cache, runner.runtime)
         self.fingerprint = fingerprint
-        self.progress: dict[Sequence, LayerProgress] = {}
-        """Of each hand-off that has not been cancelled."""
+        self.on_kv_stored: Callable[[Step, int], None] = lambda step, last_layer: None
+        """Called as a prefill step stores its KV up to each layer, and when it is committed."""
         self.watchdog = Watchdog()
         self.warm_up_cost_model = scheduler.cost_model
         self._step_began_s = 0.0
         self.threads = threads
         self._scaling = ThreadScaling(threads.guaranteed())
         self._step_thread_counts: set[int] = set()
-        """Those that the step being timed has run on."""
-        self._grammar_masks = GrammarMasks(vocabulary, self._reject, self._wake)
+        """The thread counts that the current step has run on."""
+        self._grammar_masks = GrammarMasks(vocabulary, self.abort, self._wake)
         self._images = vision and ImageEncoding(
-            vision, runner.runtime, self._count_image_threads, self._fail, self._wake
+            vision, runner.runtime, self._count_image_threads, self.abort, self._wake
         )
         self._transfers: dict[asyncio.Task[None], Sequence] = {}
         self._step_thread = thread
@@ -76,32 +75,35 @@ class Engine:
         weights = dtype if quantization == Quantization.NONE else quantization
         return f"{weights} on {kernels.device}, with KV for {tokens:,} tokens"
 
-    def admit(self, job: Job) -> Sequence | None:
-        sequence = self.scheduler.admit(job)
-        if sequence and job.prefill_only:
-            layers = self.runner.cache.shape.layers
-            self.progress[sequence] = LayerProgress(layers, sequence.cached_tokens)
-        if sequence and job.sampling.grammar:
+    def apply(self, command: Command) -> Sequence | None:
+        """Carry out one of the router's commands. Return the new sequence, if it admitted one."""
+        sequence, sequences = self.scheduler.apply(command), self.scheduler.sequences
+        if sequence and sequence.job.sampling.grammar:
             self._grammar_masks.add(sequence)
+        elif isinstance(command, Cancel | Release):
+            self._cancel_ended_transfers()
+        elif isinstance(command, Images) and self._images and command.attempt_id in sequences:
+            self._images.add(sequences[command.attempt_id], list(command.files))
         self._wake()
         return sequence
 
-    def receive_images(self, images: Images) -> None:
-        if self._images and (sequence := self.scheduler.sequences.get(images.attempt_id)):
-            self._images.add(sequence, list(images.files))
-
-    def cancel(self, attempt_id: int) -> None:
-        if sequence := self.scheduler.sequences.get(attempt_id):
-            self._stop(sequence, EndReason.CANCELLED)
+    def abort(self, sequence: Sequence, reason: EndReason, detail: str) -> None:
+        """End a sequence because of a failure on this worker."""
+        self.scheduler.end(sequence, reason, detail)
+        self._cancel_ended_transfers()
+        self._wake()
 
     def cancel_all(self) -> None:
         for attempt_id in list(self.scheduler.sequences):
-            self.cancel(attempt_id)
+            self.apply(Cancel(attempt_id))
 
     def start_transfer(
         self, sequence: Sequence, transfer: Coroutine[Any, Any, None]
     ) -> asyncio.Task[None]:
-        """Run `transfer`. A cancel stops it, and the sequence keeps its blocks until it stops."""
+        """Run a KV transfer, which is cancelled if the sequence ends.
+
+        The sequence keeps its blocks until the transfer has stopped.
+        """
         task = asyncio.create_task(transfer)
         self._transfers[task] = sequence
         self.scheduler.begin_transfer(sequence)
@@ -109,6 +111,7 @@ class Engine:
         return task
 
     async def next_report(self, within_s: float) -> Report:
+        """Wait for something to report. After `within_s`, return an empty report as a heartbeat."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(within_s):
                 while not self.scheduler.has_report:
@@ -117,7 +120,7 @@ class Engine:
         return self.scheduler.report()
 
     async def run(self) -> None:
-        """Run steps until cancelled. An exception means that the engine is beyond use."""
+        """Run steps until cancelled. After an exception, the engine cannot be used again."""
         try:
             thread_id = await asyncio.wrap_future(self._step_thread.submit(threading.get_ident))
             async with asyncio.TaskGroup() as group:
@@ -129,50 +132,52 @@ class Engine:
             self._step_thread.shutdown(wait=False)
 
     async def _run_steps(self) -> None:
-        launched: deque[Launched] = deque()
+        scheduler, runner = self.scheduler, self.runner
+        in_flight: deque[tuple[Step, PendingStep]] = deque()
         while True:
             self._has_work.clear()
             await self._grammar_masks.refresh()
             guaranteed = self.threads.guaranteed()
-            self.scheduler.cost_model = self._scaling.for_guaranteed(
-                self.scheduler.cost_model, guaranteed
-            )
-            step = self.scheduler.plan()
+            scheduler.cost_model = self._scaling.for_guaranteed(scheduler.cost_model, guaranteed)
+            step = scheduler.plan()
             self._has_report.set()
-            self.watchdog.is_busy = bool(step or launched)
-            self.threads.set_busy(bool(step or launched or self._is_encoding_images))
-            if step and not launched:
+            self.watchdog.is_busy = bool(step or in_flight)
+            self.threads.set_busy(bool(step or in_flight or self._is_encoding_images))
+            if step and not in_flight:
                 self._step_began_s = time.monotonic()
             if any(chunk.lacks_mask for chunk in step):
-                launched.append(await self._launch_around_masks(step, launched.popleft()))
+                in_flight.append(await self._launch_before_masks(step, in_flight.popleft()))
             elif step:
-                on_stored = self._progress_callback(step)
-                launched.append(await self._on_thread(self.runner.launch, step, on_stored))
-            if len(launched) >= (self.runner.runtime.steps_in_flight if step else 1):
-                await self._collect(launched.popleft())
+                in_flight.append(
+                    (step, await self._launch(runner.launch, step, self._on_layer(step)))
+                )
+            if len(in_flight) >= (runner.runtime.steps_in_flight if step else 1):
+                await self._commit(*in_flight.popleft())
             elif not step:
                 await self._has_work.wait()
 
-    async def _launch_around_masks(self, step: Step, previous: Launched) -> Launched:
+    async def _launch_before_masks(
+        self, step: Step, previous: tuple[Step, PendingStep]
+    ) -> tuple[Step, PendingStep]:
         """Launch a step whose grammar masks depend on the tokens of the step in flight.
 
         Only sampling needs the masks, so they are computed during the forward pass. A sequence
-        whose mask is late gives up its token, so the others wait a few milliseconds at most.
+        whose mask is late skips this step, so the others wait a few milliseconds at most.
         """
-        on_stored = self._progress_callback(step)
-        forward, done = await self._on_thread(self.runner.launch_forward, step, on_stored)
-        await self._collect(previous)
+        forward, done = await self._launch(self.runner.launch_forward, step, self._on_layer(step))
+        await self._commit(*previous)
         await self._grammar_masks.refresh(forward_done=done)
-        step = [
-            self.scheduler.roll_back_unsampled(chunk) if chunk.lacks_mask else chunk
-            for chunk in step
-        ]
-        return await self._on_thread(self.runner.launch_sampling, step, forward)
+        roll_back = self.scheduler.roll_back_unsampled
+        step = [roll_back(chunk) if chunk.lacks_mask else chunk for chunk in step]
+        return step, await self._launch(self.runner.launch_sampling, step, forward)
 
-    async def _on_thread(self, launch: Callable[..., Result], *arguments: object) -> Result:
+    async def _launch(self, launch: Callable[..., Result], step: Step, argument: object) -> Result:
+        """Call one of the runner's launch methods on the step thread."""
+        inputs = inputs_of(step)
+
         def run() -> Result:
             self._use_available_threads()
-            return launch(*arguments)
+            return launch(inputs, argument)
 
         return await asyncio.wrap_future(self._step_thread.submit(run))
 
@@ -192,64 +197,44 @@ class Engine:
     def _is_encoding_images(self) -> bool:
         return bool(self._images and self._images.is_busy)
 
-    def _progress_callback(self, step: Step) -> OnLayersStored:
-        """Tells the watchdog, and the step's hand-offs, of each layer that the device stores."""
-        loop = asyncio.get_running_loop()
-        watched = [
-            (self.progress[chunk.sequence], chunk.end)
-            for chunk in step
-            if chunk.sequence in self.progress
-        ]
-        has_prompt = any(chunk.end - chunk.start > 1 for chunk in step)
+    def _on_layer(self, step: Step) -> OnLayersStored:
+        """Return the callback that the runner calls on the step thread after each layer."""
+        loop, has_prefill = asyncio.get_running_loop(), step[-1].is_prefill
 
-        def advance(last_layer: int) -> None:
+        def on_device_done(layer: int) -> None:
             self.watchdog.advance()
-            for progress, end in watched:
-                progress.advance(last_layer, end)
+            loop.call_soon_threadsafe(self.on_kv_stored, step, layer)
 
-        def on_layers_stored(layer: int) -> None:
+        def on_layers_queued(layer: int) -> None:
             self.watchdog.advance()
-            if has_prompt:
+            if has_prefill:
                 self._use_available_threads()
-            if watched or has_prompt:
-                # The layer has only been queued. It is news again once the device has run it.
-                stored = self.runner.runtime.compute.submit(lambda: None)
-                stored.add_done_callback(lambda _: loop.call_soon_threadsafe(advance, layer))
+                # On a GPU the layer has only been queued. This marker ends when it has been run.
+                marker = self.runner.runtime.compute.submit(lambda: None)
+                marker.add_done_callback(lambda _: on_device_done(layer))
 
-        return on_layers_stored
+        return on_layers_queued
 
-    async def _collect(self, launched: Launched) -> None:
-        if not launched.done.done():
-            await asyncio.wrap_future(launched.done)
-        # A step that was launched early begins when the one before it ends.
+    async def _commit(self, step: Step, pending: PendingStep) -> None:
+        if not pending.done.done():
+            await asyncio.wrap_future(pending.done)
+        # A step that was launched early begins when the previous one ends.
         began_s, self._step_began_s = self._step_began_s, time.monotonic()
         scheduler, took_s = self.scheduler, self._step_began_s - began_s
         counts, self._step_thread_counts = self._step_thread_counts, set()
         is_typical = counts <= {self.threads.guaranteed()}
         if not is_typical and len(counts) == 1:
-            work = work_of(launched.step)
-            scheduler.cost_model = self._scaling.after_step(
-                scheduler.cost_model, counts.pop(), work, took_s
-            )
-        scheduler.commit(launched.step, launched.collect(), took_s if is_typical else None)
+            measured = (counts.pop(), work_of(step), took_s)
+            scheduler.cost_model = self._scaling.after_step(scheduler.cost_model, *measured)
+        scheduler.commit(step, pending.result(), took_s if is_typical else None)
         self._has_report.set()
-        for chunk in launched.step:
-            if progress := self.progress.get(chunk.sequence):
-                progress.notify()
+        if step[-1].is_prefill:
+            self.on_kv_stored(step, self.staging.shape.layers - 1)
 
-    def _reject(self, sequence: Sequence, detail: str) -> None:
-        self._stop(sequence, EndReason.INVALID_GRAMMAR, detail)
-
-    def _fail(self, sequence: Sequence, detail: str) -> None:
-        self._stop(sequence, EndReason.FAILED, detail)
-
-    def _stop(self, sequence: Sequence, reason: EndReason, detail: str = "") -> None:
-        self.scheduler.end(sequence, reason, detail)
-        self.progress.pop(sequence, None)
-        for task, owner in self._transfers.items():
-            if owner is sequence:
+    def _cancel_ended_transfers(self) -> None:
+        for task, sequence in self._transfers.items():
+            if sequence.ended:
                 task.cancel()
-        self._wake()
 
     def _finish_transfer(self, task: asyncio.Task[None]) -> None:
         self.scheduler.finish_transfer(self._transfers.pop(task))

@@ -1,6 +1,7 @@
-"""Works out which tokens each grammar allows next, away from the steps.
+"""Structured output: computes which tokens each sequence's grammar allows next.
 
-A sequence sits out until its mask is ready, so a slow grammar delays no stream without one.
+Masks are computed on other threads. A sequence is left out of steps until its mask is ready, so a
+slow grammar does not delay other sequences.
 """
 
 import asyncio
@@ -11,12 +12,14 @@ from weakref import WeakValueDictionary
 
 from llguidance import LLMatcher, LLTokenizer
 
+from phasesplit.core.events import EndReason
 from phasesplit.engine.scheduling.sequence import Sequence
 from phasesplit.model.vocabulary import compile_grammar
 
-# Nearly every mask is ready in this time, and its stream then misses no step.
+# How long a step waits for masks. Nearly all are ready by then, and their sequences miss no step.
 _MASK_WAIT_S = 0.003
-# The lexer's budget is renewed with each mask, so a recovered reply is replayed in slices.
+# A resubmitted reply is fed to its matcher this many tokens at a time, because llguidance
+# limits the work between two masks.
 _REPLAY_TOKENS = 16
 
 
@@ -24,24 +27,27 @@ class GrammarMasks:
     def __init__(
         self,
         vocabulary: LLTokenizer | None,
-        reject: Callable[[Sequence, str], None],
+        abort: Callable[[Sequence, EndReason, str], None],
         wake: Callable[[], None],
     ) -> None:
         self._vocabulary = vocabulary
-        self._reject = reject
+        self._abort = abort
         self._wake = wake
         self._matchers: dict[Sequence, LLMatcher | None] = {}
         self._tasks: dict[Sequence, asyncio.Task[None]] = {}
         self._compiling = ThreadPoolExecutor(2, "grammar-compile")
         self._masking = ThreadPoolExecutor(4, "grammar-mask")
         self._compile_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        """The requests of one slow grammar take one thread, and leave the other free."""
+        """One for each grammar, so that the requests of a slow grammar occupy only one thread."""
 
     def add(self, sequence: Sequence) -> None:
         self._matchers[sequence] = None
 
     async def refresh(self, forward_done: Future[None] | None = None) -> None:
-        """Start the masks that are due, and wait for them briefly, or while the device is busy."""
+        """Start computing the masks that are due, and wait briefly for them.
+
+        With `forward_done`, also wait for as long as that forward pass is running.
+        """
         started = []
         for sequence in list(self._matchers):
             if sequence.ended:
@@ -67,7 +73,7 @@ class GrammarMasks:
 
         def advance() -> tuple[LLMatcher, bytes]:
             assert vocabulary
-            # Copies of one matcher would share a lexer, and so its limits and its errors.
+            # Each sequence compiles its own. Copies would share a lexer's limits and errors.
             own = matcher or compile_grammar(vocabulary, grammar)
             for start in range(0, len(new_ids) or 1, _REPLAY_TOKENS):
                 own.consume_tokens(new_ids[start : start + _REPLAY_TOKENS])
@@ -84,7 +90,8 @@ class GrammarMasks:
             self._matchers[sequence], error = own, own.get_error()
         if error:
             cause = " ".join(error[:300].split())
-            self._reject(sequence, f"The reply's format cannot be followed: {cause}")
+            detail = f"The reply's format cannot be followed: {cause}"
+            self._abort(sequence, EndReason.INVALID_GRAMMAR, detail)
         else:
             sequence.token_mask, sequence.masked_length = mask, length
         del self._tasks[sequence]

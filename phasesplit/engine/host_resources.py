@@ -74,11 +74,8 @@ class HostResources(ThreadBudget):
         self._own.header[_IS_BUSY] = is_busy
 
     def available(self) -> int:
-        busy = [
-            each
-            for each in self._overlapping_workers()
-            if each is self._own or each.header[_IS_BUSY]
-        ]
+        workers = self._overlapping_workers()
+        busy = [each for each in workers if each is self._own or each.header[_IS_BUSY]]
         return min(self._share_among(busy), self.maximum())
 
     def guaranteed(self) -> int:
@@ -92,7 +89,11 @@ class HostResources(ThreadBudget):
         self._own.header[_POOL_BYTES] = size_bytes
 
     def pools(self) -> list[int]:
-        """Each worker's pool in bytes, or 0 if none yet. Until it fills, a pool looks free."""
+        """Each worker's KV pool size in bytes, or 0 if it is still starting.
+
+        The system counts a pool's memory as free until it is written to, so workers must tell each
+        other.
+        """
         return [worker.header[_POOL_BYTES] for worker in self._live_workers()]
 
     def _share_among(self, workers: list[_Worker]) -> int:

@@ -1,4 +1,4 @@
-"""Encodes each sequence's images beside the steps, so that no stream waits for a picture."""
+"""Runs the vision encoder on its own thread, so that decoding sequences do not wait for it."""
 
 import asyncio
 import logging
@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from phasesplit.core.errors import first_line
+from phasesplit.core.events import EndReason
 from phasesplit.core.images import Tile
 from phasesplit.engine.execution.runtime import Runtime
 from phasesplit.engine.scheduling.sequence import Sequence
@@ -31,22 +32,28 @@ class ImageEncoding:
         encoder: VisionEncoder,
         runtime: Runtime,
         count_threads: Callable[[], int],
-        fail: Callable[[Sequence, str], None],
+        abort: Callable[[Sequence, EndReason, str], None],
         wake: Callable[[], None],
     ) -> None:
         self._encoder = encoder
         self._runtime = runtime
         self._count_threads = count_threads
-        self._fail = fail
+        self._abort = abort
         self._wake = wake
         self._tasks: dict[Sequence, asyncio.Task[None]] = {}
         self._waiting: WeakValueDictionary[bytes, _Image] = WeakValueDictionary()
-        """The choices of one request each bring the files, and one copy is kept."""
+        """Files by digest. Each of a request's `n` choices sends the files, and one copy is kept.
+        """
         self._thread = ThreadPoolExecutor(1, "vision")
         self._lock = asyncio.Lock()
-        """Taken for one image at a time, so that a request with many lets others in between."""
+        """Held for one image at a time, so that a request with many images does not block others.
+        """
         self._embedding_cache: OrderedDict[tuple[bytes, bytes, int], torch.Tensor] = OrderedDict()
-        """A second question about a picture seldom finds the KV of its last tile whole."""
+        """Recent tiles' embeddings, by cache scope, image digest and tile number.
+
+        The prefix cache holds only full blocks, so a second question about an image usually needs
+        its last tile again.
+        """
 
     @property
     def is_busy(self) -> bool:
@@ -70,7 +77,8 @@ class ImageEncoding:
                         await self._encode(sequence, image.digest, image.file)
         except Exception as error:  # transformers and torch raise many kinds.
             _log.exception("Encoding an image failed")
-            self._fail(sequence, f"The worker could not encode an image: {first_line(error)}")
+            detail = f"The worker could not encode an image: {first_line(error)}"
+            self._abort(sequence, EndReason.FAILED, detail)
         finally:
             del self._tasks[sequence]
             self._wake()  # The worker may be idle now.
@@ -96,11 +104,10 @@ class ImageEncoding:
         return results[0]
 
     def _missing_tiles(self, sequence: Sequence, digest: bytes) -> list[Tile]:
-        """Give it those tiles of an image that are at hand, and return the rest that it needs."""
+        """Give the sequence this image's cached tiles, and return those that must be encoded."""
         missing = []
-        for tile in sequence.tiles_between(
-            sequence.num_scheduled_tokens, sequence.num_prefill_tokens
-        ):
+        start, end = sequence.num_scheduled_tokens, sequence.num_prefill_tokens
+        for tile in sequence.tiles_between(start, end):
             if tile.digest == digest and tile not in sequence.embeddings and not sequence.ended:
                 if (
                     key := (sequence.job.cache_scope, digest, tile.number)

@@ -1,4 +1,4 @@
-"""What an operator chooses for an engine. Light enough for a command line to import."""
+"""An engine's settings. This module imports nothing heavy, so that the CLI starts quickly."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -9,7 +9,7 @@ from phasesplit.core.topology import free_memory_bytes
 from phasesplit.model.config import ModelConfig
 
 WORKER_OVERHEAD_BYTES = 700_000_000
-"""What a worker needs beside its weights and its KV pool."""
+"""The memory that a CPU worker needs in addition to its weights and its KV pool."""
 
 
 class Dtype(StrEnum):
@@ -37,7 +37,7 @@ class KernelChoice(StrEnum):
 @dataclass(frozen=True)
 class EngineSettings:
     device: str = "auto"
-    """Or any name that torch knows."""
+    """"auto", or any device name that torch knows."""
     dtype: Dtype = Dtype.AUTO
     quantization: Quantization = Quantization.NONE
     kernels: KernelChoice = KernelChoice.AUTO
@@ -45,6 +45,7 @@ class EngineSettings:
     max_model_len: int | None = None
     kv_cache_tokens: int | None = None
     step_tokens: int | None = None
+    """The token budget of one step, as vLLM's `max_num_batched_tokens`."""
     threads: int | None = None
     memory_share: float = 1.0
     """The part of the device's memory that is this engine's, when several share it."""
@@ -69,7 +70,7 @@ class EngineSettings:
         return self.max_model_len or config.max_positions
 
     def check_host_memory(self, config: ModelConfig, workers: int = 1) -> int:
-        """Return how many workers would fit."""
+        """Raise unless this many CPU workers fit in memory. Return how many would fit."""
         worker_bytes = self.weights_bytes(config) + WORKER_OVERHEAD_BYTES
         if (needed_bytes := workers * worker_bytes) > (free_bytes := free_memory_bytes()):
             raise StartupError(

@@ -1,4 +1,4 @@
-"""Tells a hung engine from one that is idle or slow."""
+"""Detects a hung engine, without mistaking an idle or slow one for it."""
 
 import asyncio
 import time
@@ -6,8 +6,9 @@ import time
 from phasesplit.core.errors import PhasesplitError
 
 HUNG_AFTER_S = 4.0
+"""The engine is hung if it finishes no layer for this long while its thread uses no CPU."""
 COMPUTING_ALLOWANCE_S = 60.0
-"""For one layer, or for compiling a kernel, as long as the engine's thread is really at work."""
+"""The same limit for a thread that is using CPU, as in a slow layer or a kernel's compilation."""
 _CHECK_EVERY_S = 0.25
 _WORKING_CPU_SHARE = 0.02
 
@@ -22,13 +23,13 @@ class Watchdog:
         self._has_advanced = False
 
     def advance(self) -> None:
-        """For any thread to call, whenever a layer is done."""
+        """Record that a layer has finished. Any thread may call this."""
         self._has_advanced = True
 
     async def watch(self, thread_id: int) -> None:
-        """Run until the engine hangs."""
+        """Raise `EngineHung` when the engine hangs."""
         cpu_clock = time.pthread_getcpuclockid(thread_id)
-        # Checks are counted and not timed, or a process that had been frozen would blame itself.
+        # Count checks instead of reading the clock, so that time spent suspended is not a hang.
         stuck_s = asleep_s = cpu_s = 0.0
         while asleep_s < HUNG_AFTER_S and stuck_s < COMPUTING_ALLOWANCE_S:
             await asyncio.sleep(_CHECK_EVERY_S)

@@ -17,9 +17,8 @@ import xxhash
 
 from phasesplit.core.errors import PhasesplitError
 
-KV_SERVICE = "phasesplit.v1.KvSource"
-KV_METHOD = "FetchKv"
 LAYOUT = "layers, tokens, keys then values, heads, head size; frame version 1"
+"""Part of the model's fingerprint, so that workers with different formats refuse each other."""
 FRAME_BYTES = 1 << 20
 """The payload size at which Python's gRPC is quickest."""
 MAX_FRAME_BYTES = 4 << 20
@@ -44,7 +43,7 @@ class Kind(IntEnum):
     WAITING = 3
     """Empty. The sender is alive, and the KV is not computed yet."""
     FIRST_TOKEN = 4
-    """A Sampled message."""
+    """A SampledToken message."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ class Frame:
 
 
 def _joined(prefix: bytes, payload: memoryview | bytes) -> bytes:
-    """gRPC takes only `bytes`, and Python's own ways to build them hold the GIL while they copy."""
+    """Concatenate into `bytes`, which gRPC requires, without holding the GIL during the copy."""
     joined: bytes = _unfilled_bytes(None, len(prefix) + len(payload))
     target, source = (np.frombuffer(each, np.uint8).ctypes.data for each in (joined, payload))
     ctypes.memmove(target, prefix, len(prefix))
@@ -89,7 +88,10 @@ def decode_frame(data: bytes, attempt_id: int) -> Frame:
 
 
 def frame_extents(layers: range, tokens: range, frame_rows: int) -> Iterator[tuple[range, range]]:
-    """Cut layers x tokens into frames, in the order in which a step computes them."""
+    """Cut layers x tokens into frames of up to `frame_rows` rows, in the order of computation.
+
+    A row is the KV of one token in one layer.
+    """
     pieces = math.ceil(len(tokens) / frame_rows)
     frame_tokens = math.ceil(len(tokens) / pieces)
     frame_layers = frame_rows // frame_tokens
@@ -113,7 +115,7 @@ class Coverage:
             raise TransferError(f"a frame holds {size} bytes of KV, and its range takes {expected}")
         for layer in layers:
             if self._next_token.get(layer) != tokens.start or tokens.stop > self._end_token:
-                raise TransferError(f"a frame of layer {layer} is missing, repeated or unasked")
+                raise TransferError(f"a frame of layer {layer} is missing, repeated or unexpected")
             self._next_token[layer] = tokens.stop
 
     def check_complete(self) -> None:

@@ -1,1 +1,1 @@
-"""gRPC plumbing that the client, the router and the workers share."""
+"""gRPC code that the client, the router and the workers share: channels, keys and messages."""

@@ -9,20 +9,23 @@ import grpc
 
 
 class KeySet:
-    """The keys that open a method."""
+    """The keys that are accepted for some methods, and the message for a caller without one."""
 
     def __init__(self, keys: Iterable[str], refusal: str) -> None:
         self.refusal = refusal
         self._digests = [digest(f"Bearer {key}") for key in keys]
 
     def accepts(self, authorization: str) -> bool:
-        # Digests hide the keys' lengths, and the sum tries every key whichever one matches.
+        # Constant time: digests hide the keys' lengths, and `sum` does not stop at a match.
         offered = digest(authorization)
         return sum(hmac.compare_digest(offered, each) for each in self._digests) > 0
 
 
 class AuthInterceptor(grpc.aio.ServerInterceptor):
-    """A method that no prefix names gets the default keys, so a new one is never left open."""
+    """Checks each call against the key set for its method's prefix. None means no key is needed.
+
+    A method that matches no prefix gets the default set, so a new method is never left open.
+    """
 
     def __init__(
         self,
@@ -31,13 +34,13 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
         on_refusal: Callable[[], None] = lambda: None,
     ) -> None:
         self._on_refusal = on_refusal
-        self._auth = [*(by_prefix or {}).items(), ("", default)]
+        self._keys_by_prefix = [*(by_prefix or {}).items(), ("", default)]
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
     ) -> Any:
         method = handler_call_details.method
-        keys = next(keys for prefix, keys in self._auth if method.startswith(prefix))
+        keys = next(keys for prefix, keys in self._keys_by_prefix if method.startswith(prefix))
         authorization = dict(handler_call_details.invocation_metadata).get("authorization", "")
         if keys is None or keys.accepts(authorization):
             return await continuation(handler_call_details)

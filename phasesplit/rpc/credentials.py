@@ -12,7 +12,7 @@ API_KEY_VARIABLE = "PHASESPLIT_API_KEY"
 ADMIN_KEY_VARIABLE = "PHASESPLIT_ADMIN_KEY"
 CLUSTER_SECRET_VARIABLE = "PHASESPLIT_CLUSTER_SECRET"
 WORKER_TLS_NAME = "phasesplit-worker"
-"""Workers come and go at addresses that no certificate could list, so all go by this name."""
+"""The name in every worker's certificate, since workers' addresses are not known in advance."""
 
 _KEY = re.compile(r"[!-~]{1,1024}")
 _MAX_FILE_BYTES = 1 << 20
@@ -22,7 +22,7 @@ Metadata = tuple[tuple[str, str], ...]
 
 @dataclass(frozen=True)
 class Identity:
-    """What a server proves itself with, in PEM."""
+    """A server's TLS certificate and private key, in PEM."""
 
     certificate: bytes
     key: bytes = field(repr=False)
@@ -30,6 +30,8 @@ class Identity:
 
 @dataclass(frozen=True)
 class CallerAccess:
+    """How callers and the router authenticate each other."""
+
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     admin_keys: tuple[str, ...] = field(default=(), repr=False)
     identity: Identity | None = None
@@ -37,11 +39,14 @@ class CallerAccess:
 
 @dataclass(frozen=True)
 class WorkerAccess:
+    """How the router and the workers authenticate each other."""
+
     secrets: tuple[str, ...] = field(default=(), repr=False)
-    """Any is accepted and the first is sent, so that a secret can be changed worker by worker."""
+    """Cluster secrets. Any is accepted and the first is sent, so they can be rotated gradually."""
     identity: Identity | None = None
     authority: bytes | None = None
-    """What workers' certificates are checked against. Without it, there is no TLS."""
+    """The CA certificate that workers' certificates are checked against. Without it, there is no
+    TLS."""
 
     @property
     def metadata(self) -> Metadata:

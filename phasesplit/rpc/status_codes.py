@@ -1,4 +1,4 @@
-"""Which gRPC status carries which error."""
+"""Converts our errors to gRPC statuses and back, by the table in `core/errors.py`."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -6,24 +6,21 @@ from typing import Any
 
 from grpc import StatusCode, aio
 
-from phasesplit.core import errors
+from phasesplit.core.errors import ERROR_CODES, PhasesplitError, Unavailable, codes_of
 
-CODE_OF: dict[type[errors.PhasesplitError], StatusCode] = {
-    errors.InvalidRequest: StatusCode.INVALID_ARGUMENT,
-    errors.Overloaded: StatusCode.RESOURCE_EXHAUSTED,
-    errors.Unavailable: StatusCode.UNAVAILABLE,
-    errors.Timeout: StatusCode.DEADLINE_EXCEEDED,
-    errors.Unauthenticated: StatusCode.UNAUTHENTICATED,
-}
-ERROR_OF = {code: error for error, code in CODE_OF.items()}
-ERROR_OF[StatusCode.CANCELLED] = errors.Unavailable  # A call that raced the server's stop.
+# Where errors share a status, the first in the table is the one that the client raises.
+ERROR_OF = {StatusCode[codes.grpc_status]: kind for kind, codes in reversed(ERROR_CODES.items())}
+ERROR_OF[StatusCode.CANCELLED] = Unavailable  # The call arrived as the server was stopping.
 FINAL_KEY = "phasesplit-final"
-"""Trailing metadata on a router's own verdict, which a broken connection never has."""
+"""Trailing metadata that marks an error as the router's own decision.
+
+The client resumes a stream after a broken connection, but not after such an error.
+"""
 
 
 @asynccontextmanager
 async def errors_as_status(context: aio.ServicerContext[Any, Any]) -> AsyncIterator[None]:
     try:
         yield
-    except errors.PhasesplitError as error:
-        await context.abort(CODE_OF[type(error)], str(error))
+    except PhasesplitError as error:
+        await context.abort(StatusCode[codes_of(error).grpc_status], str(error))

@@ -1,4 +1,4 @@
-"""Turns commands and reports into the link's protobuf messages, and back."""
+"""Converts the commands and reports of `core/events.py` to protobuf messages, and back."""
 
 from collections.abc import Iterable
 from dataclasses import fields
@@ -10,62 +10,55 @@ from phasesplit.core.sampling import FinishReason, SampledToken, SamplingParams,
 from phasesplit.core.step_cost import StepCostModel, StepLimits
 from phasesplit.v1 import inference_pb2, worker_pb2
 
-LinkCommand = events.Job | events.Cancel | StepLimits
+LinkCommand = events.Job | events.Cancel | events.Release | StepLimits
 
 _OPTIONS = {field.name for field in fields(SamplingParams)} - {"grammar", "prompt_logprobs"}
+"""The sampling parameters that travel in the public API's `Options` message."""
+_JOB_FIELDS = {field.name for field in fields(events.Job)} - {"attempt_id", "sampling", "tiles"}
+"""The fields of a job that are the same in its message."""
 
 
 def encode_commands(commands: Iterable[LinkCommand]) -> worker_pb2.Commands:
     message = worker_pb2.Commands()
     for command in commands:
-        if isinstance(command, StepLimits):
-            message.commands.add(limits=worker_pb2.StepLimits(**command._asdict()))
-            continue
-        job = None
-        if isinstance(command, events.Job):
-            values = vars(command.sampling)
-            job = worker_pb2.Job(
-                prompt_ids=command.prompt_ids,
-                generated_ids=command.generated_ids,
-                options=inference_pb2.Options(**{name: values[name] for name in _OPTIONS}),
-                grammar=command.sampling.grammar,
-                prompt_logprobs=command.sampling.prompt_logprobs,
-                prefill_only=command.prefill_only,
-                kv_source=command.kv_source,
-                cache_scope=command.cache_scope,
-                is_redundant_copy=command.is_redundant_copy,
-                tenant=command.tenant,
-                virtual_time=command.virtual_time,
-                tiles=map(_encode_tile, command.tiles),
-            )
-        message.commands.add(attempt_id=command.attempt_id, job=job)
+        match command:
+            case StepLimits():
+                message.commands.add(limits=worker_pb2.StepLimits(**command._asdict()))
+            case events.Job():
+                message.commands.add(attempt_id=command.attempt_id, job=_encode_job(command))
+            case events.Release():
+                message.commands.add(attempt_id=command.attempt_id, release=True)
+            case events.Cancel():
+                message.commands.add(attempt_id=command.attempt_id, cancel=True)
     return message
+
+
+def _encode_job(job: events.Job) -> worker_pb2.Job:
+    return worker_pb2.Job(
+        options=inference_pb2.Options(**{name: getattr(job.sampling, name) for name in _OPTIONS}),
+        grammar=job.sampling.grammar,
+        prompt_logprobs=job.sampling.prompt_logprobs,
+        tiles=map(_encode_tile, job.tiles),
+        **{name: getattr(job, name) for name in _JOB_FIELDS},
+    )
 
 
 def decode_command(message: worker_pb2.Command) -> LinkCommand:
     if message.HasField("limits"):
         return StepLimits._make(getattr(message.limits, name) for name in StepLimits._fields)
     if not message.HasField("job"):
-        return events.Cancel(message.attempt_id)
+        return (events.Release if message.release else events.Cancel)(message.attempt_id)
     job, options = message.job, message.job.options
     values = {name: getattr(options, name) for name in _OPTIONS}
     values["logit_bias"] = dict(options.logit_bias)
     values["stop_token_ids"] = frozenset(options.stop_token_ids)
     values["logprobs"] = options.logprobs if options.HasField("logprobs") else None
     values["prompt_logprobs"] = job.prompt_logprobs if job.HasField("prompt_logprobs") else None
-    return events.Job(
-        message.attempt_id,
-        list(job.prompt_ids),
-        list(job.generated_ids),
-        SamplingParams(**values, grammar=job.grammar),
-        job.prefill_only,
-        job.kv_source,
-        job.cache_scope,
-        job.is_redundant_copy,
-        job.tenant,
-        job.virtual_time,
-        [Tile(t.digest, t.number, range(t.start, t.stop), t.bidirectional) for t in job.tiles],
-    )
+    sampling = SamplingParams(**values, grammar=job.grammar)
+    tiles = [Tile(t.digest, t.number, range(t.start, t.stop), t.bidirectional) for t in job.tiles]
+    plain = {name: getattr(job, name) for name in _JOB_FIELDS}
+    plain |= {"prompt_ids": list(job.prompt_ids), "generated_ids": list(job.generated_ids)}
+    return events.Job(message.attempt_id, sampling=sampling, tiles=tiles, **plain)
 
 
 def _encode_tile(tile: Tile) -> worker_pb2.Tile:

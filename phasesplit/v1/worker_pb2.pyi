@@ -47,12 +47,16 @@ class Command(google.protobuf.message.Message):
     ATTEMPT_ID_FIELD_NUMBER: builtins.int
     JOB_FIELD_NUMBER: builtins.int
     LIMITS_FIELD_NUMBER: builtins.int
+    CANCEL_FIELD_NUMBER: builtins.int
+    RELEASE_FIELD_NUMBER: builtins.int
     attempt_id: builtins.int
-    """One try at one request. Never reused."""
+    """One attempt at one request. Never reused."""
+    cancel: builtins.bool
+    """Abort the job."""
+    release: builtins.bool
+    """Free the job, which has succeeded."""
     @property
-    def job(self) -> global___Job:
-        """With neither of these, the command cancels the attempt."""
-
+    def job(self) -> global___Job: ...
     @property
     def limits(self) -> global___StepLimits: ...
     def __init__(
@@ -61,9 +65,12 @@ class Command(google.protobuf.message.Message):
         attempt_id: builtins.int = ...,
         job: global___Job | None = ...,
         limits: global___StepLimits | None = ...,
+        cancel: builtins.bool = ...,
+        release: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["job", b"job", "limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "job", b"job", "limits", b"limits"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["cancel", b"cancel", "job", b"job", "kind", b"kind", "limits", b"limits", "release", b"release"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "cancel", b"cancel", "job", b"job", "kind", b"kind", "limits", b"limits", "release", b"release"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["job", "limits", "cancel", "release"] | None: ...
 
 global___Command = Command
 
@@ -106,8 +113,9 @@ class Job(google.protobuf.message.Message):
     TENANT_FIELD_NUMBER: builtins.int
     VIRTUAL_TIME_FIELD_NUMBER: builtins.int
     TILES_FIELD_NUMBER: builtins.int
+    IS_RESUBMITTED_FIELD_NUMBER: builtins.int
     prefill_only: builtins.bool
-    """Stop after one token, and hold the KV until cancelled."""
+    """Stop after one token, and hold the KV until the job is released."""
     kv_source: builtins.str
     """If set, fetch the KV and the first token from the worker at this address."""
     grammar: builtins.str
@@ -115,12 +123,13 @@ class Job(google.protobuf.message.Message):
     prompt_logprobs: builtins.int
     """If set, score the prompt's tokens, each with this many of the likeliest."""
     cache_scope: builtins.bytes
-    """Whose blocks it may share. If empty, it neither reads the cache nor adds to it."""
+    """The root of its block hashes. If empty, it does not use the prefix cache."""
     is_redundant_copy: builtins.bool
-    """The other worker keeps this KV, so here it may be evicted early."""
+    """The other worker caches this KV too, so this worker may evict it early."""
     tenant: builtins.bytes
     """As in phasesplit/core/fairness.py. The tenant is a digest, never the key."""
     virtual_time: builtins.float
+    is_resubmitted: builtins.bool
     @property
     def prompt_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -148,9 +157,10 @@ class Job(google.protobuf.message.Message):
         tenant: builtins.bytes = ...,
         virtual_time: builtins.float = ...,
         tiles: collections.abc.Iterable[global___Tile] | None = ...,
+        is_resubmitted: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "options", b"options", "prompt_logprobs", b"prompt_logprobs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "cache_scope", b"cache_scope", "generated_ids", b"generated_ids", "grammar", b"grammar", "is_redundant_copy", b"is_redundant_copy", "kv_source", b"kv_source", "options", b"options", "prefill_only", b"prefill_only", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "tenant", b"tenant", "tiles", b"tiles", "virtual_time", b"virtual_time"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "cache_scope", b"cache_scope", "generated_ids", b"generated_ids", "grammar", b"grammar", "is_redundant_copy", b"is_redundant_copy", "is_resubmitted", b"is_resubmitted", "kv_source", b"kv_source", "options", b"options", "prefill_only", b"prefill_only", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "tenant", b"tenant", "tiles", b"tiles", "virtual_time", b"virtual_time"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]) -> typing.Literal["prompt_logprobs"] | None: ...
 
 global___Job = Job
@@ -300,7 +310,7 @@ global___Hello = Hello
 @typing.final
 class Report(google.protobuf.message.Message):
     """Everything since the last report, usually one step, and the load after it.
-    With nothing to tell, a worker still sends two a second, as its heartbeat.
+    With no events, a worker still sends two a second, as its heartbeat.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -322,7 +332,7 @@ class Report(google.protobuf.message.Message):
 
     @property
     def added_hashes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """The blocks that entered and left the cache. A new link is told of all that are in it."""
+        """The blocks that entered and left the cache. A new link gets all that are in it."""
 
     @property
     def removed_hashes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
@@ -509,32 +519,56 @@ global___Ended = Ended
 
 @typing.final
 class FetchKvRequest(google.protobuf.message.Message):
+    """Asks for one KvRegion, as in phasesplit/kv_transfer/transport.py."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     ATTEMPT_ID_FIELD_NUMBER: builtins.int
-    START_TOKEN_FIELD_NUMBER: builtins.int
-    END_TOKEN_FIELD_NUMBER: builtins.int
-    FIRST_LAYER_FIELD_NUMBER: builtins.int
-    LAYER_STEP_FIELD_NUMBER: builtins.int
+    LAYERS_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
+    HEADS_FIELD_NUMBER: builtins.int
     attempt_id: builtins.int
-    start_token: builtins.int
-    """The tokens [start_token, end_token)."""
-    end_token: builtins.int
-    first_layer: builtins.int
-    """The layers first_layer, first_layer + layer_step, and so on: one stripe of the transfer."""
-    layer_step: builtins.int
+    @property
+    def layers(self) -> global___Range: ...
+    @property
+    def tokens(self) -> global___Range: ...
+    @property
+    def heads(self) -> global___Range: ...
     def __init__(
         self,
         *,
         attempt_id: builtins.int = ...,
-        start_token: builtins.int = ...,
-        end_token: builtins.int = ...,
-        first_layer: builtins.int = ...,
-        layer_step: builtins.int = ...,
+        layers: global___Range | None = ...,
+        tokens: global___Range | None = ...,
+        heads: global___Range | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "end_token", b"end_token", "first_layer", b"first_layer", "layer_step", b"layer_step", "start_token", b"start_token"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["heads", b"heads", "layers", b"layers", "tokens", b"tokens"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "heads", b"heads", "layers", b"layers", "tokens", b"tokens"]) -> None: ...
 
 global___FetchKvRequest = FetchKvRequest
+
+@typing.final
+class Range(google.protobuf.message.Message):
+    """As Python's `range`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    START_FIELD_NUMBER: builtins.int
+    STOP_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    start: builtins.int
+    stop: builtins.int
+    step: builtins.int
+    def __init__(
+        self,
+        *,
+        start: builtins.int = ...,
+        stop: builtins.int = ...,
+        step: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["start", b"start", "step", b"step", "stop", b"stop"]) -> None: ...
+
+global___Range = Range
 
 @typing.final
 class KvHeader(google.protobuf.message.Message):

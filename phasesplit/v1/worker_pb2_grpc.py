@@ -52,7 +52,7 @@ class WorkerServicer(object):
     """
 
     def Link(self, request_iterator, context):
-        """One long-lived stream for all requests. The worker says `hello`, and the router claims it
+        """One long-lived stream for all requests. The worker sends `hello`, and the router accepts it
         with an empty message. When the link closes, or another replaces it, every job is dropped.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

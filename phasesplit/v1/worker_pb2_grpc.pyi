@@ -25,7 +25,7 @@ class WorkerStub:
         phasesplit.v1.worker_pb2.Commands,
         phasesplit.v1.worker_pb2.WorkerMessage,
     ]
-    """One long-lived stream for all requests. The worker says `hello`, and the router claims it
+    """One long-lived stream for all requests. The worker sends `hello`, and the router accepts it
     with an empty message. When the link closes, or another replaces it, every job is dropped.
     """
 
@@ -42,7 +42,7 @@ class WorkerAsyncStub:
         phasesplit.v1.worker_pb2.Commands,
         phasesplit.v1.worker_pb2.WorkerMessage,
     ]
-    """One long-lived stream for all requests. The worker says `hello`, and the router claims it
+    """One long-lived stream for all requests. The worker sends `hello`, and the router accepts it
     with an empty message. When the link closes, or another replaces it, every job is dropped.
     """
 
@@ -61,7 +61,7 @@ class WorkerServicer(metaclass=abc.ABCMeta):
         request_iterator: _MaybeAsyncIterator[phasesplit.v1.worker_pb2.Commands],
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[phasesplit.v1.worker_pb2.WorkerMessage], collections.abc.AsyncIterator[phasesplit.v1.worker_pb2.WorkerMessage]]:
-        """One long-lived stream for all requests. The worker says `hello`, and the router claims it
+        """One long-lived stream for all requests. The worker sends `hello`, and the router accepts it
         with an empty message. When the link closes, or another replaces it, every job is dropped.
         """
 

@@ -12,7 +12,7 @@ from router.scheduling.cluster_state import Role
 from router.workers.registry import DRAIN_GRACE_S, WorkerRegistry
 
 Resize = Callable[[Mapping[Role, int]], Mapping[Role, int]]
-"""Takes the sizes to change, and returns them all."""
+"""Takes new sizes for some pools, and returns the sizes of all."""
 
 _MAX_GRACE_S = 86_400
 

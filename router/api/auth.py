@@ -1,4 +1,4 @@
-"""Which key opens what."""
+"""Which keys are accepted for which routes."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from phasesplit.rpc.credentials import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, Cal
 
 
 class AuthPolicy(NamedTuple):
-    """None is open to all."""
+    """The keys for each group of routes. None means that no key is needed."""
 
     generate: KeySet | None
     monitor: KeySet | None
@@ -26,16 +26,14 @@ def auth_policy(access: CallerAccess, host: str) -> AuthPolicy:
     generate = monitor = admin = None
     if access.api_keys:
         refusal = f"The API key is missing or wrong. Set {API_KEY_VARIABLE}."
-        generate, monitor = (
-            KeySet(access.api_keys, refusal),
-            KeySet(access.api_keys + access.admin_keys, refusal),
-        )
+        generate = KeySet(access.api_keys, refusal)
+        monitor = KeySet(access.api_keys + access.admin_keys, refusal)
     if access.admin_keys:
         admin = KeySet(
             access.admin_keys, f"The admin key is missing or wrong. Set {ADMIN_KEY_VARIABLE}."
         )
     elif access.api_keys or not is_loopback(host):
-        # Only a server that is open anyway, and only to this machine, needs no admin key.
+        # Without an admin key, admin calls work only on a loopback server with no API keys.
         admin = KeySet((), f"The server has no admin key. Start it with {ADMIN_KEY_VARIABLE}.")
     return AuthPolicy(generate, monitor, admin)
 

@@ -1,4 +1,4 @@
-"""One caller's request from arrival to outcome, whichever front end it came through."""
+"""One HTTP or gRPC call, from its arrival to its log line. It has one `Generation` per choice."""
 
 import asyncio
 import secrets
@@ -7,23 +7,13 @@ from contextlib import ExitStack
 from datetime import UTC, datetime
 from typing import Any, Self
 
-from phasesplit.core import errors
+from phasesplit.core.errors import codes_of
 from router.outputs.generation import Generation
 from router.outputs.metrics import Metrics
 
-_OUTCOMES = {
-    errors.InvalidRequest: "invalid",
-    errors.Overloaded: "overloaded",
-    errors.Timeout: "overloaded",
-    errors.Unauthenticated: "unauthenticated",
-    errors.Unavailable: "unavailable",
-    asyncio.CancelledError: "cancelled",
-    ConnectionError: "cancelled",
-}
-
 
 class ApiCall:
-    """Leaving it stops whatever work remains, and logs and counts the outcome."""
+    """A context manager. On exit it cancels any unfinished work, and logs and counts the outcome."""
 
     def __init__(self, api: str, metrics: Metrics, tenant: bytes, timeout_s: float | None) -> None:
         self.id = secrets.token_hex(12)
@@ -33,7 +23,7 @@ class ApiCall:
         self.generations: list[Generation] = []
         self.prompt_tokens = 0
         """Each prompt counts once, however many choices it has."""
-        self._firsts: list[Generation] = []
+        self._first_choices: list[Generation] = []
         self._api = api
         self._metrics = metrics
         self._running = ExitStack()
@@ -44,12 +34,12 @@ class ApiCall:
 
     @property
     def cached_tokens(self) -> int:
-        return sum(generation.request.cached_tokens for generation in self._firsts)
+        return sum(generation.request.cached_tokens for generation in self._first_choices)
 
     def start(self, generation: Generation, is_first_choice: bool) -> None:
         if is_first_choice:
             self.prompt_tokens += len(generation.request.prompt_ids)
-            self._firsts.append(generation)
+            self._first_choices.append(generation)
         self.generations.append(self._running.enter_context(generation))
 
     def __enter__(self) -> Self:
@@ -57,17 +47,19 @@ class ApiCall:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._running.close()
-        named = (name for cause, name in _OUTCOMES.items() if isinstance(error, cause))
+        outcome = codes_of(error).outcome if error else "ok"
+        if isinstance(error, asyncio.CancelledError | ConnectionError):
+            outcome = "cancelled"
         entry: dict[str, Any] = {
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
             "id": self.id,
             "api": self._api,
-            "outcome": next(named, "internal") if error else "ok",
+            "outcome": outcome,
             "seconds": round(time.monotonic() - self.began_s, 4),
         }
         if self.generations:
             # The slowest choice is the one that the caller waited for.
-            slowest = max(self.generations, key=lambda each: sum(each.request.seconds_in.values()))
+            slowest = max(self.generations, key=lambda each: sum(each.stage_times_s.values()))
             entry["choices"] = len(self.generations)
             entry |= {"prompt_tokens": self.prompt_tokens, "output_tokens": self.output_tokens}
             entry["cached_tokens"] = self.cached_tokens

@@ -20,15 +20,10 @@ from phasesplit.v1.inference_pb2 import (
 )
 from router.api.auth import AuthPolicy
 from router.api.service import RouterService
-from router.inputs.prompts import (
-    Conversation,
-    Prompt,
-    check_message_count,
-    content_of,
-)
-from router.inputs.validation import RequestOptions
+from router.inputs.options import RequestOptions
+from router.inputs.prompts import Conversation, Prompt, check_message_count, content_of
 
-# These are read on the event loop.
+# Messages are converted on the event loop, so their size is limited.
 MAX_PARTS = 20_000
 MAX_TEMPLATE_ARGUMENT_CHARS = 1 << 18
 
@@ -65,7 +60,7 @@ class GrpcApi:
         timeout_s: float | None = None,
     ) -> None:
         with self._service.call("grpc", tenant, timeout_s) as call:
-            await self._service.start(call, [_prompt(request)], _ask(request))
+            await self._service.start(call, [_prompt(request)], _options(request))
             (generation,) = call.generations
             started = Started(
                 seed=generation.request.sampling.seed,
@@ -86,12 +81,14 @@ class GrpcApi:
             await send(GenerateResponse(finished=generation.summary()))
 
 
-def _ask(request: GenerateRequest) -> RequestOptions:
-    if not request.HasField("resume"):
-        return RequestOptions(request.options)
-    started = request.resume.started
-    request.options.seed, request.options.max_tokens = started.seed, started.max_tokens
-    return RequestOptions(request.options, resume=request.resume)
+def _options(request: GenerateRequest) -> RequestOptions:
+    values = {field.name: value for field, value in request.options.ListFields()}
+    if request.HasField("resume"):
+        started = request.resume.started
+        values |= {"seed": started.seed, "max_tokens": started.max_tokens}
+        values |= {"generated_ids": request.resume.generated_ids}
+        values |= {"model_digest": started.model_digest}
+    return RequestOptions(**values)
 
 
 def _prompt(request: GenerateRequest) -> Prompt:

@@ -1,4 +1,4 @@
-"""Turns the formats that a reply may be held to into grammars, and checks them at the door."""
+"""Structured output: turns a JSON schema, a regex or a list of choices into a checked grammar."""
 
 import asyncio
 import json
@@ -12,36 +12,36 @@ from pydantic_core import from_json
 
 from phasesplit.core.errors import InvalidRequest
 from phasesplit.model.vocabulary import compile_grammar
-from phasesplit.v1.inference_pb2 import Options
+from router.inputs.options import RequestOptions
 
 MAX_FORMAT_CHARS = 1 << 20
 MAX_SCHEMA_DEPTH = 64
 _CACHE_SIZE = 4096
-# With whitespace left free, a model may write it for ever.
+# JSON whitespace is fixed, because a model that may choose it can generate it without end.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-def grammar_of(options: Options) -> str:
-    has_schema, has_regex = options.HasField("json_schema"), options.HasField("regex")
-    if has_schema + has_regex + bool(options.choice) > 1:
+def grammar_of(options: RequestOptions) -> str:
+    schema_text, regex, choices = options.json_schema, options.regex, options.choice
+    if (schema_text is not None) + (regex is not None) + bool(choices) > 1:
         raise InvalidRequest("Give only one of a JSON schema, a regex and a choice.")
-    check_size(len(options.json_schema) + len(options.regex) + sum(map(len, options.choice)))
-    if has_schema:
+    check_size(len(schema_text or regex or "") + sum(map(len, choices)))
+    if schema_text is not None:
         try:
-            schema = from_json(options.json_schema, allow_inf_nan=False)
+            schema = from_json(schema_text, allow_inf_nan=False)
         except ValueError as error:
             raise InvalidRequest(f"The schema is not JSON: {error}.") from None
         return from_rules(f"start: {json_rule(schema)}")
-    if has_regex:
-        return from_rules(f"start: /{regex_to_lark(options.regex)}/")
-    if options.choice:
-        # As one terminal, since a rule may have only 2,000 alternatives.
-        return from_rules("start: CHOICE", "CHOICE: " + " | ".join(map(literal, options.choice)))
+    if regex is not None:
+        return from_rules(f"start: /{regex_to_lark(regex)}/")
+    if choices:
+        # One terminal, because a rule may have only 2,000 alternatives.
+        return from_rules("start: CHOICE", "CHOICE: " + " | ".join(map(literal, choices)))
     return ""
 
 
 def from_rules(*rules: str) -> str:
-    # Forced text would be tokenized, and any that spells a special token would become that token.
+    # With forcing, llguidance tokenizes literal text, and "<|im_end|>" would become that token.
     return LLMatcher.grammar_from_lark("\n".join(['%llguidance {"no_forcing": true}', *rules]))
 
 
@@ -69,6 +69,8 @@ def check_size(characters: int) -> None:
 
 
 class GrammarChecker:
+    """Compiles each grammar once in the router, so that a bad one is refused before it is queued."""
+
     def __init__(self, vocabulary: LLTokenizer | None) -> None:
         self._vocabulary = vocabulary
         # Threads of its own, so that slow grammars cannot hold up tokenizing.

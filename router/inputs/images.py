@@ -1,4 +1,4 @@
-"""Gives each image its tokens in a prompt, from its size alone."""
+"""Expands each image into its placeholder tokens. Only the image's header is read."""
 
 import math
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ class ImageLayout:
         self._placeholder = self._frame[0] if self._frame else self._token
 
     def expand(self, text: str, files: Sequence[bytes]) -> tuple[str, list[int]]:
-        """Spell out the template's placeholders. Also return how many tiles each image has."""
+        """Expand the chat template's image markers. Also return each image's number of tiles."""
         if len(files) > MAX_IMAGES:
             raise InvalidRequest(f"There are {len(files)} images. The limit is {MAX_IMAGES}.")
         first, *rests = text.split(self._placeholder)

@@ -25,7 +25,7 @@ MAX_MESSAGES = 10_000
 @dataclass(frozen=True)
 class Conversation:
     messages: list[dict[str, Any]]
-    """A content is text, or with images a list of texts and files' bytes."""
+    """Each `content` is a string or, with images, a list of strings and image files."""
     tools: list[dict[str, Any]] | None = None
     template_arguments: dict[str, Any] = field(default_factory=dict)
 
@@ -58,9 +58,10 @@ def check_message_count(count: int) -> None:
 
 @contextmanager
 def _torch_hidden() -> Iterator[None]:
-    """transformers imports torch if it can, at a cost of seconds and hundreds of megabytes.
+    """Keep transformers from importing torch, which costs seconds and hundreds of megabytes.
 
-    It remembers the answer, so this process can load none of its models afterwards.
+    transformers remembers that torch was missing, so this process cannot load its models
+    afterwards.
     """
     if "torch" in sys.modules:
         yield
@@ -90,7 +91,8 @@ class PromptEncoder:
             cause = " ".join(str(error).split())[:300]
             what = "tokenizer or the image processor" if vision else "tokenizer"
             raise StartupError(f"Cannot load the {what} in {folder}: {cause}") from None
-        # As arguments, these would steer transformers, and one would replace the template itself.
+        # Callers may not set these template variables: transformers would take them as its own
+        # arguments, and one of them replaces the template.
         self._reserved = {
             "messages",
             *inspect.signature(self._templates.apply_chat_template).parameters,

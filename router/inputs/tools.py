@@ -1,4 +1,4 @@
-"""Tells of tools in plain messages, in Hermes's format, for a chat template that knows of none."""
+"""Writes tools, calls and results as text in the Hermes format, for templates without tool support."""
 
 import itertools
 import json

@@ -1,21 +1,21 @@
-"""Checks a request once, at the door. Everything behind it may trust the result."""
+"""Validates a call once, and turns it into requests. The code after this may trust them."""
 
 import asyncio
 import secrets
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from phasesplit.core.block_hashes import cache_scope_of, short_block_hashes
 from phasesplit.core.errors import InvalidRequest
-from phasesplit.core.images import Tile
 from phasesplit.core.sampling import SamplingParams
 from phasesplit.model.config import read_config, read_generation_defaults
 from phasesplit.model.vocabulary import load_vocabulary
-from phasesplit.v1.inference_pb2 import Options, Resume
 from router.inputs.grammars import GrammarChecker, grammar_of
+from router.inputs.options import RequestOptions
 from router.inputs.prompts import Conversation, Encoded, Prompt, load_encoder
+from router.scheduling.request import Request
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1024
@@ -34,46 +34,11 @@ _RANGES = {
     "frequency_penalty": (-2, 2),
     "repetition_penalty": (0.01, 100),
     "logprobs": (0, 20),
+    "seed": (-(2**63), 2**63 - 1),
 }
-# Smaller prompts take less time to tokenize than to hand to a thread.
+"""The numeric fields that `RequestOptions` and `SamplingParams` share, with their limits."""
+# Smaller calls are validated on the event loop, which is quicker than handing them to a thread.
 _INLINE_SIZE = 2048
-
-
-@dataclass(frozen=True)
-class RequestOptions:
-    """A request apart from its prompts. The gRPC API has only the options."""
-
-    options: Options
-    prompt_logprobs: int | None = None
-    grammar: str = ""
-    add_special_tokens: bool = True
-    resume: Resume | None = None
-
-    @property
-    def generated_ids(self) -> Sequence[int]:
-        return self.resume.generated_ids if self.resume else ()
-
-
-@dataclass(frozen=True)
-class ValidRequest:
-    prompt_ids: list[int]
-    sampling: SamplingParams
-    stop: tuple[str, ...]
-    continues_prompt: bool
-    """False for a chat, whose reply is a text of its own."""
-    generated_ids: Sequence[int]
-    tenant: bytes
-    cache_scope: bytes
-    short_hashes: Sequence[int]
-    tiles: Sequence[Tile]
-    image_files: Sequence[bytes]
-
-    @property
-    def min_output_tokens(self) -> int:
-        """Nothing can end the reply sooner."""
-        sampling = self.sampling
-        may_stop = self.stop or sampling.stop_token_ids or sampling.grammar
-        return sampling.min_tokens if may_stop else sampling.max_tokens
 
 
 class Validator:
@@ -89,27 +54,28 @@ class Validator:
     async def validate(
         self,
         prompts: Sequence[Prompt],
-        ask: RequestOptions,
+        options: RequestOptions,
         tenant: bytes,
         context_tokens: int,
         capacity_tokens: int,
-    ) -> list[ValidRequest]:
+    ) -> list[Request]:
+        """Return one request for each prompt, or raise InvalidRequest.
+
+        `context_tokens` is the model's context length, and `capacity_tokens` the largest KV pool.
+        """
         limits = (context_tokens, capacity_tokens)
-        if (
-            ask.options.ByteSize() + len(ask.generated_ids) + sum(map(_size, prompts))
-            <= _INLINE_SIZE
-        ):
-            requests = self._validate(prompts, ask, tenant, *limits)
+        if options.size + sum(map(_size, prompts)) <= _INLINE_SIZE:
+            requests = self._validate(prompts, options, tenant, *limits)
         else:
             requests = await asyncio.get_running_loop().run_in_executor(
-                self.threads_for(prompts[0]), self._validate, prompts, ask, tenant, *limits
+                self.threads_for(prompts[0]), self._validate, prompts, options, tenant, *limits
             )
         if grammar := requests[0].sampling.grammar:
             await self._grammars.check(grammar)
         return requests
 
     def threads_for(self, prompt: Prompt) -> ThreadPoolExecutor | None:
-        """Images are slow and large once decoded, so they have few threads, and their own."""
+        """The thread pool for a prompt. Images get a small one, since decoding takes much memory."""
         has_images = isinstance(prompt, Conversation) and prompt.image_files
         return self._image_threads if has_images else None
 
@@ -130,22 +96,19 @@ class Validator:
     def _validate(
         self,
         prompts: Sequence[Prompt],
-        ask: RequestOptions,
+        options: RequestOptions,
         tenant: bytes,
         context_tokens: int,
         capacity_tokens: int,
-    ) -> list[ValidRequest]:
-        options, sampling = ask.options, self._sampling(ask)
-        limit_tokens, is_limited = (
-            min(context_tokens, capacity_tokens),
-            options.HasField("max_tokens"),
-        )
-        # A cached token is not computed, so it could not be scored.
-        shares = self._prefix_cache and ask.prompt_logprobs is None
-        scope = cache_scope_of(tenant, options.cache_salt) if shares else b""
+    ) -> list[Request]:
+        sampling, is_limited = self._sampling(options), options.max_tokens is not None
+        limit_tokens = min(context_tokens, capacity_tokens)
+        # Prompt logprobs need every position to be computed, so they bypass the prefix cache.
+        uses_cache = self._prefix_cache and options.prompt_logprobs is None
+        scope = cache_scope_of(tenant, options.cache_salt) if uses_cache else b""
         requests = []
         for prompt in prompts:
-            prompt_ids, tiles, files = self.encode(prompt, limit_tokens, ask.add_special_tokens)
+            prompt_ids, tiles, files = self.encode(prompt, limit_tokens, options.add_special_tokens)
             if not prompt_ids or prompt == "":
                 raise InvalidRequest("The prompt is empty.")
             room_tokens, max_tokens = limit_tokens - len(prompt_ids), sampling.max_tokens
@@ -159,45 +122,35 @@ class Validator:
                     f"make {len(prompt_ids) + max_tokens}, but {limit} holds {limit_tokens}."
                 )
             _check_range("min_tokens", options.min_tokens, 0, max_tokens)
-            _check_range("The number of generated_ids", len(ask.generated_ids), 0, max_tokens)
-            self._check_token_ids("generated_ids", ask.generated_ids)
-            if not sampling.stop_token_ids.isdisjoint(ask.generated_ids[:-1]):
+            _check_range("The number of generated_ids", len(options.generated_ids), 0, max_tokens)
+            self._check_token_ids("generated_ids", options.generated_ids)
+            if not sampling.stop_token_ids.isdisjoint(options.generated_ids[:-1]):
                 raise InvalidRequest("generated_ids goes on after a token that ends the reply.")
-            seed = options.seed if options.HasField("seed") else secrets.randbits(53)
-            own = replace(sampling, max_tokens=max_tokens, seed=seed)
-            # A grammar has seen a SentencePiece reply's leading space, so the text must keep it.
-            continues_prompt = bool(sampling.grammar) or not isinstance(prompt, Conversation)
-            requests.append(
-                ValidRequest(
-                    prompt_ids,
-                    own,
-                    tuple(options.stop),
-                    continues_prompt,
-                    ask.generated_ids,
-                    tenant,
-                    scope,
-                    short_block_hashes(scope, prompt_ids, tiles),
-                    tiles,
-                    files,
-                )
+            seed = secrets.randbits(53) if options.seed is None else options.seed
+            request = Request(
+                prompt_ids,
+                replace(sampling, max_tokens=max_tokens, seed=seed),
+                tenant=tenant,
+                cache_scope=scope,
+                short_hashes=short_block_hashes(scope, prompt_ids, tiles),
+                tiles=tiles,
+                image_files=files,
+                resumed_ids=options.generated_ids,
             )
+            requests.append(request)
         return requests
 
-    def _sampling(self, ask: RequestOptions) -> SamplingParams:
-        options = ask.options
+    def _sampling(self, options: RequestOptions) -> SamplingParams:
         self._check_collections(options)
-        given = {
-            field.name: value for field, value in options.ListFields() if field.name in _RANGES
-        }
+        given = {name: value for name in _RANGES if (value := getattr(options, name)) is not None}
         values = {"max_tokens": _LARGEST, **self._defaults.options, **given}
         for name, value in values.items():
             _check_range(name, value, *_RANGES[name])
         values["top_k"] = max(values.get("top_k", 0), 0)
-        if (grammar := ask.grammar or grammar_of(options)) and (
-            options.ignore_eos or options.min_tokens
-        ):
+        grammar = options.tool_grammar or grammar_of(options)
+        if grammar and (options.ignore_eos or options.min_tokens):
             raise InvalidRequest(
-                "Structured output ends when it is whole, so it takes no ignore_eos or min_tokens."
+                "Structured output ends by itself, so it takes no ignore_eos or min_tokens."
             )
         eos_token_ids = () if options.ignore_eos else self._defaults.eos_token_ids
         return SamplingParams(
@@ -206,13 +159,13 @@ class Validator:
             stop_token_ids=frozenset(
                 token
                 for token in (*options.stop_token_ids, *eos_token_ids)
-                if 0 <= token < self.config.vocab_size  # A config may name an EOS that is none.
+                if 0 <= token < self.config.vocab_size  # A config's EOS may be out of range.
             ),
-            prompt_logprobs=ask.prompt_logprobs,
+            prompt_logprobs=options.prompt_logprobs,
             grammar=grammar,
         )
 
-    def _check_collections(self, options: Options) -> None:
+    def _check_collections(self, options: RequestOptions) -> None:
         _check_range("The number of stop strings", len(options.stop), 0, MAX_STOP_STRINGS)
         _check_range("The length of cache_salt", len(options.cache_salt), 0, MAX_SALT_CHARS)
         for stop in options.stop:

@@ -1,4 +1,4 @@
-"""Turns a stream of tokens into text, holding back whatever may yet change."""
+"""Incremental detokenizing. Text is held back while a character or a stop string is incomplete."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ _CONTEXT_TOKENS = 8
 
 class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, preceding_ids: Sequence[int]) -> None:
-        """`preceding_ids` let SentencePiece keep the space that begins a continuation."""
+        """`preceding_ids` give context, so that a SentencePiece token keeps its leading space."""
         self._tokenizer = tokenizer
         # The longest recent run of whole characters. Either end may fall inside one.
         recent = list(preceding_ids[-_CONTEXT_TOKENS:])
@@ -25,7 +25,7 @@ class Detokenizer:
         try:
             text: str | None = self._stream.step(self._tokenizer, token_id)
         except Exception:
-            # Bytes that are no character can change how earlier ones decode. The library then
+            # Invalid UTF-8 can change how earlier bytes decode. The library then
             # raises a bare Exception, and only a fresh stream can go on.
             text = self._decode(self._held_ids)
             self._stream = DecodeStream([token_id], skip_special_tokens=True)
@@ -34,7 +34,7 @@ class Detokenizer:
         return text or ""
 
     def flush(self) -> str:
-        """Return the held text, less a character that the end of the reply cut short."""
+        """Return the text that was held back, without any incomplete last character."""
         known = self._decode(self._context_ids)
         return self._decode(self._context_ids + self._held_ids)[len(known) :].rstrip(_INCOMPLETE)
 

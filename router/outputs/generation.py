@@ -1,17 +1,14 @@
-"""One reply as a front end sees it: pieces of text, and then a summary."""
+"""One choice of a reply as the APIs see it: a stream of text and tokens, and then a summary."""
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any, NamedTuple
-
-from tokenizers import Tokenizer
 
 from phasesplit.core.sampling import FinishReason, SampledToken
 from phasesplit.v1 import inference_pb2
-from router.inputs.validation import ValidRequest
 from router.outputs.detokenizer import Detokenizer, StopStrings
-from router.outputs.metrics import Metrics
+from router.outputs.metrics import STAGES, Metrics
 from router.scheduling.dispatcher import Dispatcher
 from router.scheduling.request import Request
 
@@ -24,42 +21,38 @@ class OutputDelta(NamedTuple):
 
 
 class Generation:
-    """Entering it queues the request, and leaving it stops whatever work remains.
+    """A context manager: entering it queues the request, and leaving it cancels what remains.
 
-    Tokens wait in the request until they are read, so a slow caller holds up no one else.
+    Tokens wait in the request until they are read, so a slow caller delays no other.
     """
 
     def __init__(
         self,
-        valid: ValidRequest,
+        request: Request,
         dispatcher: Dispatcher,
-        tokenizer: Tokenizer | None,
+        detokenizer: Detokenizer | None,
+        stop_strings: Sequence[str],
         metrics: Metrics,
         arrived_s: float,
     ) -> None:
-        self.request = Request(
-            valid.prompt_ids,
-            valid.sampling,
-            self._on_change,
-            valid.tenant,
-            valid.cache_scope,
-            valid.short_hashes,
-            valid.tiles,
-            valid.image_files,
-        )
-        self.request.resume_after(valid.generated_ids)
-        self._resumed_tokens = len(valid.generated_ids)
+        self.request = request
+        request.on_change = self._on_change
         self.read_tokens = 0
         self.finish_reason: FinishReason | None = None
-        """Set with the last piece."""
+        """Set when the last delta is read."""
         self._dispatcher = dispatcher
         self._metrics = metrics
         self._changed = asyncio.Event()
-        preceding_ids = valid.prompt_ids if valid.continues_prompt else []
-        self._detokenizer = Detokenizer(tokenizer, preceding_ids) if tokenizer else None
-        self._stops = StopStrings(valid.stop)
+        self._detokenizer = detokenizer
+        self._stops = StopStrings(stop_strings)
         self._last_token_s = arrived_s
         self._ttft_s: float | None = None
+
+    @property
+    def stage_times_s(self) -> dict[str, float]:
+        """The time in each stage, by its name in `Timing` and the request log."""
+        times_s = self.request.time_in_state_s.items()
+        return {f"{STAGES[state]}_s": time_s for state, time_s in times_s}
 
     def __enter__(self) -> "Generation":
         self._dispatcher.submit(self.request)
@@ -68,15 +61,15 @@ class Generation:
     def __exit__(self, *exception: object) -> None:
         self._dispatcher.cancel(self.request)
         if self.finish_reason:
-            for stage, spent_s in self.request.seconds_in.items():
-                self._metrics.stages_s[stage].observe(spent_s)
+            for state, spent_s in self.request.time_in_state_s.items():
+                self._metrics.stages_s[state].observe(spent_s)
 
     async def deltas(self) -> AsyncIterator[OutputDelta]:
-        request = self.request
+        request, resumed_tokens = self.request, len(self.request.resumed_ids)
         while not self.finish_reason:
-            if self.read_tokens < self._resumed_tokens:
-                # The caller has these. Reading them again restores the text that was held back.
-                self._next_delta(min(self._resumed_tokens - self.read_tokens, _MAX_DELTA_TOKENS))
+            if self.read_tokens < resumed_tokens:
+                # The caller has these tokens. Replaying them restores the detokenizer's state.
+                self._next_delta(min(resumed_tokens - self.read_tokens, _MAX_DELTA_TOKENS))
                 await asyncio.sleep(0)
             elif self.read_tokens < len(request.tokens):
                 yield self._next_delta(_MAX_DELTA_TOKENS)
@@ -96,11 +89,11 @@ class Generation:
                 cached_tokens=request.cached_tokens,
             ),
             route=inference_pb2.Route(**self._route()),
-            timing=inference_pb2.Timing(**request.seconds_in),
+            timing=inference_pb2.Timing(**self.stage_times_s),
         )
 
     def describe(self) -> dict[str, Any]:
-        times_s = [("ttft_s", self._ttft_s), *self.request.seconds_in.items()]
+        times_s = [("ttft_s", self._ttft_s), *self.stage_times_s.items()]
         rounded = {name: round(time_s, 4) for name, time_s in times_s if time_s is not None}
         return {"finish_reason": self.finish_reason, **rounded, **self._route()}
 
@@ -130,14 +123,14 @@ class Generation:
             if attempt := self.request.attempt:
                 metrics.routes[attempt.placement.reason].inc()
         else:
-            metrics.token_gap_s.observe(waited_s)
+            metrics.itl_s.observe(waited_s)
 
     def _next_delta(self, max_tokens: int) -> OutputDelta:
         start, text = self.read_tokens, ""
         for token in self.request.tokens[start : start + max_tokens]:
             text += self._read(token)
             if self.finish_reason:
-                self._dispatcher.cancel(self.request)
+                self._dispatcher.finish(self.request)
                 break
         return OutputDelta(text, self.request.tokens[start : self.read_tokens])
 
@@ -148,7 +141,7 @@ class Generation:
             self.finish_reason = request.finish_reason
         if self._detokenizer is None:
             return ""
-        # The token that stops a reply is no part of its text.
+        # The token that stops a reply is not part of its text.
         text = "" if self.finish_reason == "stop" else self._detokenizer.add(token.token_id)
         if self.finish_reason:
             text += self._detokenizer.flush()

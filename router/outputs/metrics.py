@@ -1,29 +1,29 @@
-"""What operators see of the requests: Prometheus metrics, a log line each, and the latest few."""
+"""Prometheus metrics, the request log, and the recent requests that the live page shows."""
 
 import json
 import logging
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, get_args
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from phasesplit.core.errors import ERROR_CODES
 from phasesplit.v1.inference_pb2 import StatusResponse
 from router.scheduling.dispatcher import Dispatcher
 from router.scheduling.placement import Reason
-from router.scheduling.request import Stage
+from router.scheduling.request import RequestState
 
-OUTCOMES = (
-    "ok",
-    "cancelled",
-    "invalid",
-    "overloaded",
-    "unauthenticated",
-    "unavailable",
-    "internal",
-)
+OUTCOMES = ("ok", "cancelled", *dict.fromkeys(each.outcome for each in ERROR_CODES.values()))
+STAGES = {
+    RequestState.QUEUED: "queue",
+    RequestState.PREFILLING: "prefill",
+    RequestState.TRANSFERRING: "transfer",
+    RequestState.DECODING: "decode",
+}
+"""The public name of each state whose duration is reported."""
 
 _log = logging.getLogger("phasesplit.requests")
 _RECENT_REQUESTS = 25
@@ -50,17 +50,17 @@ class Metrics(Collector):
         def counter(name: str, help_: str, *labels: str) -> Counter:
             return Counter(name, help_, labels, "phasesplit", registry=registry)
 
-        self.ttft_s = histogram("time_to_first_token", "From a request's arrival at the router.")
-        self.token_gap_s = histogram("token_gap", "Between two tokens of one stream.")
-        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens that were answered.")
-        self.cached_tokens = counter("cached_tokens", "Those of them that came from a cache.")
+        self.ttft_s = histogram("time_to_first_token", "TTFT, from arrival at the router.")
+        self.itl_s = histogram("token_gap", "ITL: the time between two tokens of a stream.")
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of requests that got a token.")
+        self.cached_tokens = counter("cached_tokens", "Prompt tokens found in the prefix cache.")
         self.output_tokens = counter("output_tokens", "Tokens generated.")
         stages_s = histogram("stage", "The time of a finished reply in each stage.", "stage")
-        self.stages_s = {stage: stages_s.labels(stage[:-2]) for stage in get_args(Stage)}
+        self.stages_s = {state: stages_s.labels(name) for state, name in STAGES.items()}
         requests = counter("requests", "Requests that have ended, or were refused.", "outcome")
         # Every series is there from the start, or an alert would miss its first rise.
         self._requests = {outcome: requests.labels(outcome) for outcome in OUTCOMES}
-        routes = counter("routes", "Replies that have begun, by why they ran where.", "reason")
+        routes = counter("routes", "Requests, by the reason for their placement.", "reason")
         self.routes = {reason: routes.labels(reason) for reason in Reason}
         registry.register(self)
         ProcessCollector(registry=registry)
@@ -69,7 +69,7 @@ class Metrics(Collector):
         self._requests[outcome].inc()
 
     def record(self, entry: dict[str, Any]) -> None:
-        """`entry` holds nothing that the caller wrote."""
+        """Count and log a finished call. `entry` must hold no text that the caller wrote."""
         self.count(entry["outcome"])
         self._recent.appendleft(entry)
         if self._logs:
@@ -77,20 +77,19 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         status, dispatcher = self._status(), self._dispatcher
-        yield CounterMetricFamily("phasesplit_kv_bytes", "KV handed off.", dispatcher.kv_bytes)
-        yield CounterMetricFamily(
-            "phasesplit_recoveries", "Resubmissions, preemptions too.", dispatcher.recoveries
-        )
-        yield CounterMetricFamily(
-            "phasesplit_role_changes", "Workers that changed pool.", dispatcher.books.role_changes
-        )
+        for name, help_, total in (
+            ("kv_bytes", "Bytes of KV transferred between workers.", dispatcher.kv_bytes),
+            ("recoveries", "Resubmissions after a failure or preemption.", dispatcher.recoveries),
+            ("role_changes", "Workers that changed pool.", dispatcher.rebalancer.role_changes),
+        ):
+            yield CounterMetricFamily(f"phasesplit_{name}", help_, total)
         yield GaugeMetricFamily("phasesplit_queued_requests", "Waiting for room.", status.queued)
         for name, help_ in (
             ("ready", "1 if it takes requests."),
             ("running", "Requests that hold blocks on it."),
             ("used_blocks", "KV blocks in use."),
             ("cached_blocks", "KV blocks that are only kept for reuse."),
-            ("borrowed", "1 if it is helping the other phase."),
+            ("borrowed", "1 if it is running the other pool's phase."),
             ("total_blocks", "KV blocks in its pool."),
         ):
             gauge = GaugeMetricFamily(f"phasesplit_worker_{name}", help_, labels=("worker", "role"))
@@ -100,7 +99,7 @@ class Metrics(Collector):
             yield gauge
 
     def snapshot(self) -> dict[str, Any]:
-        """Totals, from which the live page takes differences."""
+        """Running totals for the live page, which computes rates from their differences."""
 
         def values(metric: Collector, suffix: str) -> list[float]:
             (family,) = metric.collect()
@@ -109,7 +108,7 @@ class Metrics(Collector):
         return {
             "buckets_s": _BUCKETS_S,
             "ttft": values(self.ttft_s, "_bucket"),
-            "token_gap": values(self.token_gap_s, "_bucket"),
+            "token_gap": values(self.itl_s, "_bucket"),
             "prompt_tokens": values(self.prompt_tokens, "_total")[0],
             "cached_tokens": values(self.cached_tokens, "_total")[0],
             "output_tokens": values(self.output_tokens, "_total")[0],

@@ -21,7 +21,7 @@ _HEAD = re.compile(
 
 @dataclass(slots=True)
 class ParsedDelta:
-    """Some of the reply's text or, with an index, some of that call's arguments."""
+    """A piece of the reply's text or, if `index` is set, of that tool call's arguments."""
 
     text: str
     index: int | None = None
@@ -30,6 +30,8 @@ class ParsedDelta:
 
 
 class ToolCallParser:
+    """A state machine. `_take` is the current state: the method that gets the next character."""
+
     def __init__(self, names: Collection[str], max_calls: int | None = None) -> None:
         self.calls = 0
         self._names = names
@@ -37,7 +39,7 @@ class ToolCallParser:
         self._found: list[ParsedDelta] = []
         self._take: Callable[[str], None] = self._between
         self._held: list[str] = []
-        """What will be text, unless it turns out to belong to a call."""
+        """Characters that become text, unless they turn out to belong to a call."""
         self._tag = ""
         self._call_may_begin = True
         self._after_call = False
@@ -99,7 +101,7 @@ class ToolCallParser:
             self._take = self._between
 
     def _take_whole(self, text: str) -> None:
-        """An object in another order can be told from text only once it is whole."""
+        """Parse a complete object. If `name` is not its first key, it cannot be streamed."""
         self._take = self._between
         try:
             call = from_json(text)

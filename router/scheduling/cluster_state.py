@@ -1,6 +1,7 @@
 """What the router knows of each connected worker: its load, its speed and its cache."""
 
 import bisect
+import math
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,9 +13,9 @@ from phasesplit.core.events import Accepted, Ended, Report, WorkerLoad
 from phasesplit.core.step_cost import StepCostModel, StepLimits
 
 _SMOOTHING = 0.1
-"""The weight of a new measurement in a running mean."""
+"""The weight of the newest measurement in an exponential moving average."""
 _MAX_EXTRAPOLATION = 4
-"""Small transfers measure a link's latency, and say little of far larger ones."""
+"""The most that a measured transfer wait is scaled up. Small transfers measure mostly latency."""
 _MAX_TRACKED_BRANCHES = 65_536
 
 
@@ -25,7 +26,7 @@ class Role(StrEnum):
 
 
 class Slo(NamedTuple):
-    """0 is for the router to choose."""
+    """The latency targets. 0 means that the router chooses one from the workers' step times."""
 
     ttft_s: float = 0.0
     itl_s: float = 0.0
@@ -47,16 +48,18 @@ class WorkerState:
     draining: bool = False
     reported: WorkerLoad = field(default_factory=WorkerLoad)
     reservations: dict[int, WorkerLoad] = field(default_factory=dict)
-    """By attempt, until the worker accepts or refuses it."""
+    """The load of each job that has been placed here and not yet accepted or refused, by attempt.
+    """
     borrowed_for: set[int] = field(default_factory=set)
-    """The attempts whose other phase it is doing, because that phase was behind."""
+    """The attempts for which it runs the other pool's phase, because that pool is overloaded."""
     failed_fetch_until_s: dict["WorkerState", float] = field(default_factory=dict)
-    """The workers from which it has lately failed to fetch KV."""
+    """The workers from which it recently failed to fetch KV, and when to try each again."""
     short_hashes: set[int] = field(default_factory=set)
-    """Of the blocks in its cache, and those of prompts that it is computing."""
+    """The short hashes of the blocks in its prefix cache, and of the prompts that it is prefilling.
+    """
     cached_blocks: int = 0
     cache_turnover: float = 0.0
-    """How many times its pool's size it has been given to keep, of late."""
+    """Recent cache writes divided by the pool's size."""
     prompt_tokens: int = 0
     cached_tokens: int = 0
     _fetch_wait_s: float = 0.0
@@ -68,41 +71,39 @@ class WorkerState:
         self.refresh()
 
     def refresh(self) -> None:
-        """A decision reads these for every worker, so they are worked out when one changes."""
+        """Recompute the derived values. They are cached because each placement reads every
+        worker's."""
         load = self.reported
         if self.reservations:
             load = WorkerLoad._make(map(sum, zip(load, *self.reservations.values(), strict=True)))
         cost_model, limits = self.cost_model, self.limits
         self.load = load
-        self.all_decodes_s = (
-            cost_model.decode_s(load.num_decodes, load.decode_context_tokens) - cost_model.step_s
-        )
-        """What its streams would add to a step, with those that have not begun."""
+        full_step_s = cost_model.decode_s(load.num_decodes, load.decode_context_tokens)
+        self.all_decodes_s = full_step_s - cost_model.step_s
+        """The time that its decodes add to a step, including those that have not started."""
         running_share = load.num_running_decodes / max(1, load.num_decodes)
         self.decode_s = cost_model.step_s + self.all_decodes_s * running_share
-        """A step of its running streams alone."""
+        """The time of a step with only its running decodes."""
         limit_s = limits.itl_s if load.num_decodes else limits.prefill_step_s
-        self.prefill_slowdown = 1 + self.decode_s / cost_model.prefill_budget_s(
-            limit_s, self.decode_s
-        )
-        """The seconds in which it gets through one second of prompts."""
+        prefill_budget_s = cost_model.prefill_budget_s(limit_s, self.decode_s)
+        self.prefill_slowdown = 1 + self.decode_s / prefill_budget_s
+        """Wall time per second of prefill work, given the decodes that share its steps."""
         self.backlog_s = load.prefill_s * self.prefill_slowdown
+        """The wall time until its pending prefills are done."""
 
     def transfer_s(self, tokens: int) -> float:
-        """The part of a transfer to it that prefill does not hide."""
+        """The predicted wait for a transfer to this worker after the prefill has finished."""
         return self._fetch_wait_s * min(tokens / self._fetched_tokens, _MAX_EXTRAPOLATION)
 
     def has_room(self, blocks: int, generates: bool) -> bool:
         load = self.load
-        # A spare block for each stream, so that a newcomer is not preempted a moment later.
+        # Keep a block free for each decode, so that a new one is not preempted a moment later.
         free_blocks = self.total_blocks - load.blocks - (load.num_decodes if generates else 0)
         return load.sequences < self.max_sequences and blocks <= free_blocks
 
     def cached_blocks_of(self, short_hashes: Sequence[int]) -> int:
-        """Chains are evicted from their ends, so bisection finds the first missing block."""
-        return bisect.bisect(
-            short_hashes, False, key=lambda short_hash: short_hash not in self.short_hashes
-        )
+        """The length of its cached prefix. Later blocks are evicted first, so bisection works."""
+        return bisect.bisect(short_hashes, False, key=lambda each: each not in self.short_hashes)
 
     def reserve(self, attempt_id: int, load: WorkerLoad) -> None:
         self.reservations[attempt_id] = load
@@ -128,15 +129,32 @@ class WorkerState:
 
 
 class ClusterState:
-    def __init__(self, allows_borrowing: bool) -> None:
+    def __init__(self, allows_borrowing: bool, configured_slo: Slo) -> None:
         self.workers: dict[str, WorkerState] = {}
         self.allows_borrowing = allows_borrowing
-        """Whether a worker may be given the phase that is not its own."""
+        """Whether the policy may give a worker the other pool's phase."""
+        self.configured_slo = configured_slo
         self.slo = Slo()
+        """The configured SLO, with its defaults filled in once there are workers."""
         self.reply_tokens = 128.0
         """The mean length of recent replies."""
         self.prefix_branch_counts: OrderedDict[int, int] = OrderedDict()
-        """For how many recent prompts each block was the last that was cached."""
+        """By a block's short hash: how many recent prompts' cache hits ended at that block."""
+        self.new_prefill_s = 0.0
+        """The prefill work that has been placed since the last tick."""
+        self.new_cached_blocks = 0
+        """The cache writes that have been placed since the last tick."""
+
+    def tick(self, now_s: float) -> None:
+        """Age the statistics that only count for a while."""
+        workers = self.workers.values()
+        turnover = self.new_cached_blocks / max(1, sum(worker.total_blocks for worker in workers))
+        self.new_prefill_s, self.new_cached_blocks = 0.0, 0
+        for worker in workers:
+            # Old writes fade as the cluster's cache is replaced, so a new worker can catch up.
+            worker.cache_turnover *= math.exp(-turnover)
+            failures = worker.failed_fetch_until_s.items()
+            worker.failed_fetch_until_s = {peer: end_s for peer, end_s in failures if end_s > now_s}
 
     @property
     def serving(self) -> list[WorkerState]:
@@ -154,25 +172,24 @@ class ClusterState:
     def capacity_tokens(self) -> int:
         """The longest request that can be served, or 0 if none can.
 
-        Without borrowing it must fit both pools, as a resubmission prefills the reply too.
+        Without borrowing it must fit in both pools, because a resubmitted request prefills its
+        output too.
         """
         pools = [self.serving] if self.allows_borrowing else [self.prefill_pool, self.decode_pool]
         return min(max([worker.capacity_tokens for worker in pool], default=0) for pool in pools)
 
     def cached_tokens(self, short_hashes: Sequence[int]) -> dict[WorkerState, int]:
-        """How much of a prompt each worker has, for those that have any."""
+        """The length of a prompt's cached prefix on each worker that has one."""
         found: dict[WorkerState, int] = {}
         blocks, last_hit, first_miss = 0, None, None
         for worker in self.workers.values() if short_hashes else ():
-            # Most have just what the one before had, such as a system prompt.
+            # Skip the search if it has the same prefix as the last worker, such as a system prompt.
             if last_hit not in worker.short_hashes or first_miss in worker.short_hashes:
                 if short_hashes[0] not in worker.short_hashes:
                     continue
                 blocks = worker.cached_blocks_of(short_hashes)
-                last_hit, first_miss = (
-                    short_hashes[blocks - 1],
-                    short_hashes[blocks] if blocks < len(short_hashes) else None,
-                )
+                last_hit = short_hashes[blocks - 1]
+                first_miss = short_hashes[blocks] if blocks < len(short_hashes) else None
             found[worker] = blocks * BLOCK_TOKENS
         return found
 

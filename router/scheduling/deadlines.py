@@ -1,4 +1,4 @@
-"""Refuses at once a request that would only run into its deadline."""
+"""Refuses a request on arrival if it clearly cannot finish before its deadline."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -7,10 +7,10 @@ from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.errors import EARLY_REFUSAL, Timeout
 from phasesplit.core.step_cost import StepCostModel
 from router.scheduling.cluster_state import ClusterState, WorkerState
-from router.scheduling.request import Request
+from router.scheduling.request import Request, RequestState
 
 _DEADLINE_SLACK = 1.5
-"""A forecast must be this many times too long. Refusing wrongly is worse than trying."""
+"""A request is refused only if an optimistic estimate exceeds this multiple of its timeout."""
 
 
 def check_deadline(
@@ -18,9 +18,10 @@ def check_deadline(
     request: Request,
     others: Iterable[Request],
     left_s: float,
-    min_output_tokens: int,
+    has_stop_strings: bool,
 ) -> None:
-    """Count only what is certain: the prompts ahead of it, and the tokens that nothing can stop."""
+    """Count only the work that is certain: the prefills ahead of it, its own, and its minimum
+    output."""
     workers = cluster.serving if cluster.allows_borrowing else cluster.prefill_pool
     if not workers:
         return
@@ -33,10 +34,11 @@ def check_deadline(
         wait_s = min(worker.load.prefill_s, ahead_tokens[worker] * cost_model.prefill_token_s)
         return wait_s + cost_model.prefill_s(cached.get(worker, 0), len(request.prompt_ids))
 
-    queued_s = ahead_tokens[None] / sum(
-        1 / cost_models[worker].prefill_token_s for worker in workers
-    )
+    queued_s = ahead_tokens[None] / sum(1 / cost_models[each].prefill_token_s for each in workers)
     step_s = min(cost_model.step_s for cost_model in cost_models.values())
+    sampling = request.sampling
+    may_stop_early = has_stop_strings or sampling.stop_token_ids or sampling.grammar
+    min_output_tokens = sampling.min_tokens if may_stop_early else sampling.max_tokens
     needed_s = queued_s + min(map(first_token_s, workers)) + min_output_tokens * step_s
     if needed_s > left_s * _DEADLINE_SLACK:
         raise Timeout(
@@ -47,26 +49,25 @@ def check_deadline(
 
 def _optimistic_cost_model(worker: WorkerState) -> StepCostModel:
     """Its step times at best, with every core that it may borrow."""
-    # A refused request runs no step, so the pace of a slow spell might never be corrected.
+    # Use the warm-up's times too: if all requests were refused, no step would update the model.
     cost_model = StepCostModel._make(map(min, worker.cost_model, worker.warm_up_cost_model))
     return cost_model.scaled(1 / (1 + worker.borrowable_cores_ratio))
 
 
 def _tokens_ahead(request: Request, others: Iterable[Request]) -> Counter[WorkerState | None]:
-    """By prefill worker, and under None those in the queue."""
+    """The prompt tokens ahead of the request, by prefill worker. Queued ones are under None."""
     tokens: Counter[WorkerState | None] = Counter()
     counted = {_first_new_block(request)}
     for other in others:
-        is_ahead = other.tenant == request.tenant and other.priority <= request.priority
-        if not is_ahead or other.unservable_since_s is not None:
+        goes_first = other.is_resubmitted or other.priority <= request.priority
+        if other.tenant != request.tenant or not goes_first or other.unservable_since_s is not None:
             continue
-        # Prompts that begin alike may be computed once.
-        if other.stage in ("queue_s", "prefill_s") and _first_new_block(other) not in counted:
+        is_pending = other.state in (RequestState.QUEUED, RequestState.PREFILLING)
+        # Prompts with the same first uncached block count once, since they may share a prefill.
+        if is_pending and _first_new_block(other) not in counted:
             counted.add(_first_new_block(other))
-            is_placed = other.stage == "prefill_s"
-            tokens[other.attempt.prefill if other.attempt and is_placed else None] += (
-                other.new_tokens
-            )
+            worker = other.attempt.prefill if other.attempt and other.is_running else None
+            tokens[worker] += other.new_tokens
     return tokens
 
 

@@ -1,41 +1,43 @@
 """Takes each request from the queue to its last token, through as many attempts as it needs.
 
-Every failure has one remedy: the request goes back to the head of the queue with its tokens.
+A split attempt goes like this:
+
+1. The policy picks two workers, and the prefill worker is sent a job.
+2. When it accepts, the decode worker is sent a job, and starts fetching the KV.
+3. When the decode worker has the KV, the prefill worker's job is released.
+4. The decode worker reports tokens until the last.
+
+Every failure has the same remedy: the request returns to the head of the queue with its tokens.
 """
 
 import itertools
 import logging
 from collections.abc import Callable
 
+from phasesplit.core import events
 from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.errors import InvalidRequest, PhasesplitError, Unavailable
-from phasesplit.core.events import (
-    Accepted,
-    Cancel,
-    Command,
-    Ended,
-    EndReason,
-    Event,
-    Images,
-    Job,
-    KvReceived,
-    Report,
-    Token,
-)
-from router.scheduling.cluster_state import Role, Slo, WorkerState
+from phasesplit.core.events import Cancel, Command, EndReason, Images, Job, Release, Token
+from router.scheduling.cluster_state import ClusterState, Role, WorkerState
 from router.scheduling.deadlines import check_deadline
 from router.scheduling.fair_queue import MAX_QUEUED, FairQueue
 from router.scheduling.placement import Placement
-from router.scheduling.policies import Policy
-from router.scheduling.rebalancer import Bookkeeper
-from router.scheduling.request import Attempt, Request
+from router.scheduling.policies import Policy, slo_with_defaults
+from router.scheduling.rebalancer import Rebalancer
+from router.scheduling.request import Attempt, Request, RequestState
+from router.scheduling.reservations import reserve
 
 MAX_CRASHES = 5
+"""A request fails once this many workers in a row have been lost while computing it."""
 SUSPECT_AFTER_CRASHES = 2
+"""After this many, the request is suspected of causing them."""
 CRASH_RESET_TOKENS = 16
-"""A request that gets this far in one attempt did not cause the crashes before it."""
+"""A request that generates this many tokens in one attempt did not cause the earlier crashes."""
 UNSERVABLE_TIMEOUT_S = 900.0
 UNREACHABLE_FOR_S = 30.0
+"""How long a pair of workers is not used together after a failed KV transfer."""
+
+EndCommand = type[Cancel | Release]
 
 _log = logging.getLogger(__name__)
 
@@ -43,20 +45,21 @@ _log = logging.getLogger(__name__)
 class Dispatcher:
     def __init__(
         self,
+        cluster: ClusterState,
         policy: Policy,
         send: Callable[[str, Command], None],
         clock_s: Callable[[], float],
         first_attempt_id: int,
         max_queued: int = MAX_QUEUED,
-        slo: Slo | None = None,
     ) -> None:
-        self.books = Bookkeeper(policy, slo or Slo(), send, clock_s())
-        self.cluster = self.books.cluster
+        """`send` takes a worker's name. It and `clock_s` are the only contact with the outside."""
+        self.cluster = cluster
+        self.rebalancer = Rebalancer(cluster, policy, clock_s())
         self.queue = FairQueue(max_queued)
         self.active: dict[int, Request] = {}
-        """By the id of the attempt that is under way."""
+        """The running requests, by the id of their current attempt."""
         self.peak_capacity_tokens = 0
-        """The most that the pools have been able to serve. A worker's restart does not lower it."""
+        """The highest `capacity_tokens` so far, so that a worker's restart refuses no request."""
         self.kv_bytes = self.recoveries = 0
         """Totals since the start."""
         self._policy = policy
@@ -65,17 +68,17 @@ class Dispatcher:
         self._attempt_ids = itertools.count(first_attempt_id)
         self._suspect: Request | None = None
 
-    def check_deadline(self, request: Request, left_s: float, min_output_tokens: int) -> None:
+    def check_deadline(self, request: Request, left_s: float, has_stop_strings: bool) -> None:
         self._count_uncached(request)
         self.queue.assign_priority(request)
         others = itertools.chain(self.queue, self.active.values())
-        check_deadline(self.cluster, request, others, left_s, min_output_tokens)
+        check_deadline(self.cluster, request, others, left_s, has_stop_strings)
 
     def submit(self, request: Request) -> None:
-        """The caller has checked the room and the deadline, once for all the choices of a call."""
+        """Queue a request. The caller has checked the queue's room and the deadline."""
         if request.finish_reason:
             return  # It was resumed after its last token.
-        request.enter("queue_s", self._clock_s())
+        request.enter(RequestState.QUEUED, self._clock_s())
         self._count_uncached(request)
         if request.tokens:
             self.queue.add_first(request)
@@ -83,14 +86,27 @@ class Dispatcher:
             self.queue.add(request, len(self.cluster.workers))
         self._dispatch()
 
-    def cancel(self, request: Request) -> None:
-        """Stop all work on a request. Harmless if it is over."""
-        self._end(request)
+    def finish(self, request: Request) -> None:
+        """End a request whose reply is complete, as at a stop string. Harmless if it is over."""
+        self._end(request, Release)
         self._dispatch()
 
-    def worker_joined(self, worker: WorkerState) -> None:
-        self.books.add_worker(worker)
-        self.peak_capacity_tokens = max(self.peak_capacity_tokens, self.cluster.capacity_tokens)
+    def cancel(self, request: Request) -> None:
+        """Abort a request whose caller has left. Harmless if it is over."""
+        self._end(request, Cancel)
+        self._dispatch()
+
+    def worker_joined(self, new: WorkerState) -> None:
+        cluster = self.cluster
+        cluster.workers[new.name] = new
+        cluster.slo = slo_with_defaults(cluster)
+        limits = self._policy.step_limits(cluster.slo)
+        for worker in cluster.workers.values():
+            if worker is new or worker.limits != limits:
+                worker.limits = limits
+                worker.refresh()
+                self._send(worker.name, limits)
+        self.peak_capacity_tokens = max(self.peak_capacity_tokens, cluster.capacity_tokens)
         self._dispatch()
 
     def worker_left(self, name: str) -> None:
@@ -109,33 +125,33 @@ class Dispatcher:
         # Youngest first, so that the oldest ends up at the head of the queue.
         for request in reversed(list(self.active.values())):
             if (attempt := request.attempt) and attempt.needs(worker):
-                computing = attempt.prefill if request.stage == "prefill_s" else attempt.decode
+                is_prefilling = request.state is RequestState.PREFILLING
+                computing = attempt.prefill if is_prefilling else attempt.decode
                 request.crashes += crashed and worker is computing
                 self._recover(request)
         self._dispatch()
 
     def uses(self, worker: WorkerState) -> bool:
-        attempts = (request.attempt for request in self.active.values())
-        return bool(worker.reported.sequences) or any(
-            each and each.needs(worker) for each in attempts
-        )
+        is_needed = any(r.attempt and r.attempt.needs(worker) for r in self.active.values())
+        return is_needed or bool(worker.reported.sequences)
 
-    def worker_reported(self, name: str, report: Report) -> None:
+    def worker_reported(self, name: str, report: events.Report) -> None:
         worker = self.cluster.workers[name]
         blocks_before = worker.load.blocks
         worker.record(report)
         for event in report.events:
             if request := self.active.get(event.attempt_id):
                 self._handle(request, worker, event)
-        # Most reports only carry tokens, and a full cluster would ask the policy in vain for each.
+        # Most reports only carry tokens and free no room, so the policy is not asked again.
         is_routine = all(type(each) is Token and not each.finish_reason for each in report.events)
         if not is_routine or worker.load.blocks < blocks_before:
             self._dispatch()
 
     def tick(self) -> None:
-        """Let the books age, and fail what has had no worker for too long."""
+        """Rebalance the pools, and fail requests that no worker has been able to hold for too long."""
         now_s, capacity_tokens = self._clock_s(), self.cluster.capacity_tokens
-        self.books.tick(now_s)
+        self.rebalancer.tick(now_s)
+        self.cluster.tick(now_s)
         for request in list(self.queue):
             if request.demand.total_tokens <= capacity_tokens:
                 request.unservable_since_s = None
@@ -148,44 +164,44 @@ class Dispatcher:
 
     def _count_uncached(self, request: Request) -> None:
         new_tokens = len(request.prompt_ids) - self.cluster.max_cached_tokens(request.short_hashes)
-        # If cached prompts were free, they could pass a waiting one for ever.
+        # A fully cached prompt still costs a block, or such prompts could overtake without limit.
         request.new_tokens = max(new_tokens, BLOCK_TOKENS)
 
     def _dispatch(self) -> None:
-        """Place requests in order. One that waits for room holds the rest, so it never starves."""
+        """Place queued requests in order. One that does not fit blocks the rest, so it cannot
+        starve."""
         if not (self.queue and (capacity_tokens := self.cluster.capacity_tokens)):
             return
 
-        def may_go(request: Request) -> bool:
-            # One that waits for a larger worker to come back, and not for room, lets others pass.
+        def is_eligible(request: Request) -> bool:
+            # Skip a request that no worker could hold even when empty. It waits for a larger one.
             is_too_long = request.demand.total_tokens > capacity_tokens
-            return not (is_too_long or self._must_wait_its_turn(request))
+            return not (is_too_long or self._waits_for_suspect(request))
 
-        while request := next(filter(may_go, self.queue), None):
+        while request := next(filter(is_eligible, self.queue), None):
             if (placement := self._policy.place(self.cluster, request.demand)) is None:
                 break
             self.queue.shares.charge(request.tenant, request.new_tokens)
             self.queue.remove(request)
             self._begin(request, placement)
 
-    def _must_wait_its_turn(self, request: Request) -> bool:
-        """Suspects run one at a time, so that only the guilty one uses up its tries."""
-        suspect = self._suspect
-        is_taken = suspect and suspect.stage not in (None, "queue_s") and _is_suspect(suspect)
-        return bool(is_taken) and _is_suspect(request)
+    def _waits_for_suspect(self, request: Request) -> bool:
+        """Suspects run one at a time, so that only the one that causes crashes is failed."""
+        other = self._suspect
+        return bool(other and other.is_running and _is_suspect(other) and _is_suspect(request))
 
     def _begin(self, request: Request, placement: Placement) -> None:
         if _is_suspect(request):
             self._suspect = request
         generated_ids = [token.token_id for token in request.tokens]
         attempt, demand = Attempt(next(self._attempt_ids), placement, generated_ids), request.demand
-        prefill_has_tokens, decode_has_tokens = self.books.book(attempt.id, demand, placement)
-        attempt.fetched_tokens = demand.num_prefill_tokens - decode_has_tokens
+        cached = reserve(self.cluster, attempt.id, demand, placement)
+        attempt.fetched_tokens = demand.num_prefill_tokens - cached[attempt.decode]
         if request.attempt is None:
-            request.first_cached_tokens = prefill_has_tokens
+            request.first_cached_tokens = cached[attempt.prefill]
         request.attempt, request.unservable_since_s = attempt, None
         self.active[attempt.id] = request
-        request.enter("prefill_s", self._clock_s())
+        request.enter(RequestState.PREFILLING, self._clock_s())
         self._send_job(request, attempt, attempt.prefill)
 
     def _send_job(self, request: Request, attempt: Attempt, worker: WorkerState) -> None:
@@ -200,32 +216,33 @@ class Dispatcher:
             is_redundant_copy=worker is attempt.placement.redundant_copy_on,
             tenant=request.tenant,
             virtual_time=request.virtual_time,
+            is_resubmitted=request.is_resubmitted,
             tiles=request.tiles,
         )
         attempt.assigned_workers.append(worker)
         self._send(worker.name, job)
 
-    def _handle(self, request: Request, worker: WorkerState, event: Event) -> None:
+    def _handle(self, request: Request, worker: WorkerState, event: events.Event) -> None:
         attempt = request.attempt
         assert attempt
         match event:
             # Both workers report the first token. Whichever comes second is dropped here.
             case Token() if event.position == len(request.tokens):
                 self._add_token(request, attempt, event)
-            case Accepted() if worker is attempt.prefill:
+            case events.Accepted() if worker is attempt.prefill:
                 if request.image_files:
                     self._send(worker.name, Images(attempt.id, request.image_files))
                 if attempt.is_split:
                     self._send_job(request, attempt, attempt.decode)
-            case KvReceived():
+            case events.KvReceived():
                 attempt.kv_bytes, attempt.has_kv = event.kv_bytes, True
                 self.kv_bytes += event.kv_bytes
-                now_s, has_waited = self._clock_s(), request.stage == "transfer_s"
-                waited_s = now_s - request.stage_began_s if has_waited else 0
+                now_s, has_waited = self._clock_s(), request.state is RequestState.TRANSFERRING
+                waited_s = now_s - request.state_since_s if has_waited else 0
                 worker.record_fetch(attempt.fetched_tokens, waited_s)
-                request.enter("decode_s", now_s)
-                self._release(attempt, attempt.prefill)
-            case Ended() if attempt.needs(worker):
+                request.enter(RequestState.DECODING, now_s)
+                self._end_job(attempt, attempt.prefill, Release)
+            case events.Ended() if attempt.needs(worker):
                 attempt.assigned_workers.remove(worker)
                 if event.reason == EndReason.NO_CAPACITY:
                     self._requeue(request)
@@ -248,9 +265,10 @@ class Dispatcher:
         if attempt_tokens == CRASH_RESET_TOKENS:
             request.crashes = 0
         if token.finish_reason:
-            self._end(request)
-        elif request.stage == "prefill_s":
-            request.enter("transfer_s" if attempt.is_split else "decode_s", self._clock_s())
+            self._end(request, Release)
+        elif request.state is RequestState.PREFILLING:
+            state = RequestState.TRANSFERRING if attempt.is_split else RequestState.DECODING
+            request.enter(state, self._clock_s())
         request.on_change()
 
     def _finish_prefill(self, request: Request, attempt: Attempt, token: Token) -> None:
@@ -259,7 +277,7 @@ class Dispatcher:
             worker.borrowed_for.discard(attempt.id)
         if token.position == 0:
             request.cached_tokens = token.sampled.cached_tokens
-            if request.is_resubmitted:  # It has also found its own earlier work.
+            if request.is_resubmitted:  # Do not count hits on its own earlier attempt.
                 request.cached_tokens = min(request.cached_tokens, request.first_cached_tokens)
             worker.prompt_tokens += len(request.prompt_ids)
             worker.cached_tokens += request.cached_tokens
@@ -280,39 +298,40 @@ class Dispatcher:
             self._fail(request, Unavailable(reason))
 
     def _requeue(self, request: Request) -> None:
-        self._stop(request)
-        request.enter("queue_s", self._clock_s())
+        self._deactivate(request, Cancel)
+        request.enter(RequestState.QUEUED, self._clock_s())
         self.queue.add_first(request)
 
     def _fail(self, request: Request, error: PhasesplitError) -> None:
-        self._end(request)
+        self._end(request, Cancel)
         request.error = error
         request.on_change()
 
-    def _end(self, request: Request) -> None:
-        if request.stage:
+    def _end(self, request: Request, command: EndCommand) -> None:
+        if request.state is not RequestState.INACTIVE:
             self.queue.shares.charge(request.tenant, len(request.tokens))
             if request.tokens:
                 self.cluster.record_reply(len(request.tokens))
-        self._stop(request)
+        self._deactivate(request, command)
 
-    def _stop(self, request: Request) -> None:
-        if request.stage == "queue_s":
+    def _deactivate(self, request: Request, command: EndCommand) -> None:
+        """Take the request out of the queue, or off its workers."""
+        if request.state is RequestState.QUEUED:
             self.queue.remove(request)
-        elif request.stage and (attempt := request.attempt):
+        elif request.is_running and (attempt := request.attempt):
             del self.active[attempt.id]
             if attempt.decode not in attempt.assigned_workers:
-                # It was never asked, so no report of its own will settle the promise.
+                # It was never sent its job, so no report will clear the reservation.
                 attempt.decode.cancel_reservation(attempt.id)
             for worker in (attempt.decode, attempt.prefill):
                 worker.borrowed_for.discard(attempt.id)
-                self._release(attempt, worker)
-        request.enter(None, self._clock_s())
+                self._end_job(attempt, worker, command)
+        request.enter(RequestState.INACTIVE, self._clock_s())
 
-    def _release(self, attempt: Attempt, worker: WorkerState) -> None:
+    def _end_job(self, attempt: Attempt, worker: WorkerState, command: EndCommand) -> None:
         if worker in attempt.assigned_workers:
             attempt.assigned_workers.remove(worker)
-            self._send(worker.name, Cancel(attempt.id))
+            self._send(worker.name, command(attempt.id))
 
 
 def _is_suspect(request: Request) -> bool:

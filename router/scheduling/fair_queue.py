@@ -1,8 +1,7 @@
-"""The requests that wait for room: resubmitted ones first, and the others in a fair order."""
+"""The requests that wait for room: resubmitted ones first, then the rest as in `core/fairness.py`."""
 
 import bisect
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from operator import attrgetter
@@ -30,7 +29,11 @@ class FairQueue:
         return itertools.chain(self._resubmitted, *(self._by_tenant[tenant] for tenant in tenants))
 
     def check_room(self, tenant: bytes, is_resumed: bool) -> None:
-        """A full queue still takes resumed streams, and a tenant with less than an equal share."""
+        """Raise Overloaded if the queue is full.
+
+        A full queue still takes resumed streams, and tenants with less than an equal share of it,
+        up to twice its size.
+        """
         share = self._max_queued / len({tenant, *self._by_tenant})
         is_crowded_out = share < self._max_queued and len(self._by_tenant.get(tenant, ())) < share
         if len(self) >= self._max_queued * (2 if is_resumed or is_crowded_out else 1):
@@ -42,14 +45,14 @@ class FairQueue:
 
     def add(self, request: Request, workers: int) -> None:
         self.assign_priority(request)
-        # For each worker, so that a turn means the same on any one of them.
+        # Divided by the workers, since each worker sees only its share of the tenant's prompts.
         self._virtual_times[request.tenant] += request.new_tokens / max(1, workers)
         queue = self._by_tenant.setdefault(request.tenant, [])
         bisect.insort_right(queue, request, key=attrgetter("priority"))
         self.shares.set_waiting(self._by_tenant)
 
     def add_first(self, request: Request) -> None:
-        request.virtual_time = request.priority = -math.inf
+        request.is_resubmitted = True
         self._resubmitted.insert(0, request)
 
     def remove(self, request: Request) -> None:

@@ -1,4 +1,4 @@
-"""What a policy is asked, and what it answers."""
+"""A policy's input, a `Demand`, and its output, a `Placement`."""
 
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
@@ -9,13 +9,16 @@ from router.scheduling.cluster_state import ClusterState, Role, WorkerState
 
 
 class Demand(NamedTuple):
+    """What a policy knows about a request."""
+
     num_prefill_tokens: int
-    """The tokens to prefill."""
+    """The prompt, plus any output of earlier attempts."""
     total_tokens: int
     """The length that the request may reach."""
     may_split: bool = True
+    """False once its KV transfers have failed repeatedly."""
     short_hashes: Sequence[int] = ()
-    """Of its prompt's full blocks, if it uses the cache."""
+    """The short hashes of the prompt's full blocks. Empty without the prefix cache."""
 
     @property
     def wants_one_token(self) -> bool:
@@ -25,6 +28,7 @@ class Demand(NamedTuple):
         return bool(self.fitting((worker,), generates))
 
     def fitting(self, workers: Iterable[WorkerState], generates: bool) -> list[WorkerState]:
+        """The workers with room for its prefill or, with `generates`, for its whole length."""
         tokens = self.total_tokens if generates else self.num_prefill_tokens
         blocks = blocks_for(self.num_prefill_tokens)
         return [w for w in workers if tokens <= w.capacity_tokens and w.has_room(blocks, generates)]
@@ -34,6 +38,8 @@ class Demand(NamedTuple):
 
 
 class Reason(StrEnum):
+    """Why a request ran where it did. Callers see these, and docs/scheduling.md explains them."""
+
     SPLIT = "split"
     HISTORY = "history"
     PREFILL_BEHIND = "prefill_behind"
@@ -49,10 +55,11 @@ class Placement(NamedTuple):
     decode: WorkerState
     reason: Reason
     redundant_copy_on: WorkerState | None = None
-    """The one of the two that need not keep the prompt's KV for long."""
+    """The worker that may evict the prompt's KV early, because the other caches it."""
 
     @property
     def borrowed(self) -> list[WorkerState]:
+        """The workers that run the other pool's phase because that pool is overloaded or empty."""
         if self.reason in (Reason.HISTORY, Reason.ONE_TOKEN, Reason.NO_LINK):
             return []
         phases = ((self.prefill, Role.DECODE), (self.decode, Role.PREFILL))

@@ -1,9 +1,8 @@
 """A request's state in the router, across all its attempts."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from enum import Enum, auto
 
 from phasesplit.core.errors import PhasesplitError
 from phasesplit.core.images import Tile
@@ -11,42 +10,69 @@ from phasesplit.core.sampling import FinishReason, SampledToken, SamplingParams
 from router.scheduling.cluster_state import WorkerState
 from router.scheduling.placement import Demand, Placement
 
-Stage = Literal["queue_s", "prefill_s", "transfer_s", "decode_s"]
-
 _MAX_FAILED_TRANSFERS = 2
+"""After this many, the request is no longer split."""
+
+
+class RequestState(Enum):
+    """A request goes through these in order, and back to QUEUED if an attempt fails."""
+
+    INACTIVE = auto()
+    """Not submitted yet, or over."""
+    QUEUED = auto()
+    PREFILLING = auto()
+    TRANSFERRING = auto()
+    """The first token is out, and the decode worker is fetching the rest of the KV."""
+    DECODING = auto()
 
 
 @dataclass(eq=False)
 class Request:
+    """One prompt and its reply. An API call with several prompts or choices has several."""
+
     prompt_ids: list[int]
     sampling: SamplingParams
-    on_change: Callable[[], None]
+    on_change: Callable[[], None] = lambda: None
     """Called when there is a new token or an error."""
     tenant: bytes = b""
     cache_scope: bytes = b""
     short_hashes: Sequence[int] = ()
+    """The short hashes of the prompt's full blocks, to look it up in workers' prefix caches."""
     tiles: Sequence[Tile] = ()
     image_files: Sequence[bytes] = ()
-    virtual_time: float = 0.0
-    priority: float = 0.0
-    new_tokens: int = 0
-    """Of its prompt, those that no worker had when it arrived."""
-    cached_tokens: int = 0
-    first_cached_tokens: int = 0
-    """What its first attempt was expected to find."""
-    tokens: list[SampledToken] = field(default_factory=list)
+    resumed_ids: Sequence[int] = ()
+    """The output that the caller already has, if it is resuming a broken stream."""
+
+    # The dispatcher sets the rest.
+    state: RequestState = RequestState.INACTIVE
+    state_since_s: float = 0.0
+    time_in_state_s: dict[RequestState, float] = field(init=False, default_factory=dict)
+    tokens: list[SampledToken] = field(init=False)
     finish_reason: FinishReason | None = None
     error: PhasesplitError | None = None
     attempt: "Attempt | None" = None
-    """The latest, which may be over."""
+    """The latest attempt, which may be over."""
+    is_resubmitted: bool = False
+    """It was resumed, or an attempt has failed. It then goes before all new requests."""
+    virtual_time: float = 0.0
+    priority: float = 0.0
+    new_tokens: int = 0
+    """Prompt tokens that were cached on no worker at arrival."""
+    cached_tokens: int = 0
+    """Prompt tokens that came from the prefix cache, as reported to the caller."""
+    first_cached_tokens: int = 0
+    """The cache hit that was predicted for the first attempt."""
     recoveries: int = 0
     crashes: int = 0
-    """Of workers that were computing it, since it last made headway."""
+    """Workers that were lost while computing it, since it last made progress."""
     failed_transfers: int = 0
-    seconds_in: dict[Stage, float] = field(default_factory=dict)
-    stage: Stage | None = None
-    stage_began_s: float = 0.0
     unservable_since_s: float | None = None
+    """Since when no worker has been large enough for it."""
+
+    def __post_init__(self) -> None:
+        self.tokens = [SampledToken(token_id) for token_id in self.resumed_ids]
+        if ids := self.resumed_ids:
+            self.finish_reason = self.sampling.finish_reason(ids[-1], len(ids) - 1)
 
     @property
     def demand(self) -> Demand:
@@ -55,31 +81,31 @@ class Request:
         return Demand(*lengths, self.failed_transfers < _MAX_FAILED_TRANSFERS, self.short_hashes)
 
     @property
-    def is_resubmitted(self) -> bool:
-        return self.virtual_time == -math.inf
+    def is_running(self) -> bool:
+        return self.state not in (RequestState.INACTIVE, RequestState.QUEUED)
 
-    def resume_after(self, token_ids: Sequence[int]) -> None:
-        self.tokens = [SampledToken(token_id) for token_id in token_ids]
-        if token_ids:
-            self.finish_reason = self.sampling.finish_reason(token_ids[-1], len(token_ids) - 1)
-
-    def enter(self, stage: Stage | None, now_s: float) -> None:
-        if self.stage:
-            spent_s = now_s - self.stage_began_s
-            self.seconds_in[self.stage] = self.seconds_in.get(self.stage, 0.0) + spent_s
-        self.stage, self.stage_began_s = stage, now_s
+    def enter(self, state: RequestState, now_s: float) -> None:
+        if self.state is not RequestState.INACTIVE:
+            earlier_s = self.time_in_state_s.get(self.state, 0.0)
+            self.time_in_state_s[self.state] = earlier_s + now_s - self.state_since_s
+        self.state, self.state_since_s = state, now_s
 
 
 @dataclass(eq=False)
 class Attempt:
+    """One run of a request on a prefill worker and a decode worker, which may be the same."""
+
     id: int
     placement: Placement
     generated_ids: list[int]
+    """The output of earlier attempts."""
     assigned_workers: list[WorkerState] = field(default_factory=list)
     """The workers that have been sent a job and have not ended it."""
     kv_bytes: int = 0
     has_kv: bool = False
+    """The decode worker has received all the KV."""
     fetched_tokens: int = 0
+    """The tokens that the decode worker is expected to fetch."""
 
     def __post_init__(self) -> None:
         self.prefill, self.decode = self.placement.prefill, self.placement.decode
@@ -89,4 +115,5 @@ class Attempt:
         return self.prefill is not self.decode
 
     def needs(self, worker: WorkerState) -> bool:
+        """Whether losing this worker would fail the attempt."""
         return worker is self.decode or (worker is self.prefill and not self.has_kv)

@@ -1,4 +1,7 @@
-"""Keeps the link to one worker open, and tells the dispatcher what happens on it."""
+"""The link to one worker: a long-lived gRPC stream that carries commands and reports.
+
+It reconnects after a failure, and tells the dispatcher when the worker joins, reports and leaves.
+"""
 
 import asyncio
 import logging
@@ -41,9 +44,9 @@ class WorkerConnection:
         self.spec = spec
         self.hello = worker_pb2.Hello()
         self.worker: WorkerState | None = None
-        """Set while it is connected."""
+        """The dispatcher's view of the worker. None while it is not connected."""
         self.evict_at_s = 0.0 if spec.drained else None
-        """Set while it drains."""
+        """While it drains: when its remaining requests are resubmitted elsewhere."""
         self._outbox: asyncio.Queue[LinkCommand] = asyncio.Queue()
         self._image_uploader = ImageUploader(spec.address, access, dispatcher.active.__contains__)
         self._dispatcher = dispatcher
@@ -77,7 +80,7 @@ class WorkerConnection:
             self._outbox.put_nowait(command)
 
     def drain(self, evict_at_s: float | None) -> None:
-        """None puts it back to work."""
+        """Start draining or, with None, return the worker to service."""
         self.evict_at_s = evict_at_s
         if self.worker:
             self._dispatcher.set_draining(self.worker, evict_at_s is not None)
@@ -100,7 +103,7 @@ class WorkerConnection:
                     refusal = _REFUSALS.get(error.code())
                     self._record_error(refusal or error.details() or "", refused=bool(refusal))
                     if error.code() == grpc.StatusCode.ABORTED:
-                        return  # Taking it back would have the two routers fight for ever.
+                        return  # Reconnecting would evict the other router in turn.
                 except Exception:
                     _log.exception("The link to %s failed", self.spec.name)
                 finally:
@@ -115,7 +118,7 @@ class WorkerConnection:
             self._record_error(mismatch, refused=True)
             return
         if self.hello.incarnation not in (0, first.hello.incarnation):
-            self.evict_at_s = None  # A drain ends with the process that it was meant for.
+            self.evict_at_s = None  # A restarted worker is no longer draining.
         self.hello, self._last_error, self._refused = first.hello, "", False
         self._outbox = asyncio.Queue()
         name, sizes = self.spec.name, (self.hello.total_blocks, self.hello.max_sequences)
@@ -140,7 +143,8 @@ class WorkerConnection:
             self._dispatcher.worker_reported(self.spec.name, decode_report(message.report))
 
     async def _watch_heartbeat(self) -> None:
-        # Checks are counted and not timed, or a router that had been frozen would blame them all.
+        # Count checks instead of reading the clock. Otherwise a router that had been suspended
+        # would wake up and declare every worker dead.
         self._silent_s = 0
         while self._silent_s < HEARTBEAT_TIMEOUT_S:
             await asyncio.sleep(_CHECK_EVERY_S)
@@ -155,7 +159,7 @@ class WorkerConnection:
                 commands = [await self._outbox.get()]
                 commands += [self._outbox.get_nowait() for _ in range(self._outbox.qsize())]
         except (grpc.RpcError, asyncio.InvalidStateError):
-            await asyncio.Future()  # The reader meets the same failure, and knows its cause.
+            await asyncio.Future()  # The reader gets the same failure, with its cause.
 
     def _record_error(self, error: str, refused: bool) -> None:
         if error != self._last_error and not self.spec.leaving:

@@ -1,4 +1,4 @@
-"""Takes a job's images to its worker, on a connection that the link does not share."""
+"""Uploads a job's images on a separate connection, so that they do not delay other commands."""
 
 import asyncio
 import logging
@@ -26,7 +26,7 @@ class ImageUploader:
         self._channel: grpc.aio.Channel | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._lock = asyncio.Lock()
-        """Each message is a copy, so only one exists at a time."""
+        """One upload at a time, because each makes a copy of its files."""
 
     def send(self, images: Images) -> None:
         task = asyncio.create_task(self._deliver(images))
@@ -40,7 +40,7 @@ class ImageUploader:
             await self._channel.close()
 
     async def _deliver(self, images: Images) -> None:
-        """If the worker is lost, its link finds that out and ends the attempt."""
+        """Retry while the attempt is active. If the worker is lost, its link ends the attempt."""
         self._channel = self._channel or open_worker_channel(self._address, self._access)
         put = worker_pb2_grpc.WorkerStub(self._channel).PutImages
         async with self._lock:

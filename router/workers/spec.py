@@ -1,4 +1,4 @@
-"""A worker as the router lists it, whether or not it is connected."""
+"""A worker's entry in the router's list, whether or not it is connected."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ State = Literal["starting", "failed", "connecting", "refused", "ready", "drainin
 
 @dataclass(frozen=True)
 class WorkerSpec:
-    """What whoever runs the workers tells the router about one."""
+    """What the launcher (Ray, or the command line) tells the router about a worker."""
 
     name: str
     role: Role
@@ -27,5 +27,6 @@ class WorkerSpec:
 
 
 def missing_phase(sizes: Mapping[Role, int]) -> Role | None:
+    """The phase that pools of these sizes have no worker for, if any."""
     phases = () if sizes.get(Role.MIXED) else (Role.PREFILL, Role.DECODE)
     return next((phase for phase in phases if not sizes.get(phase)), None)

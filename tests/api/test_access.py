@@ -12,7 +12,7 @@ from grpc_reflection.v1alpha import reflection_pb2
 
 from phasesplit import AsyncClient, Client, InvalidRequest, Unauthenticated, Unavailable
 from phasesplit.core.errors import StartupError
-from phasesplit.kv_transfer.frames import KV_METHOD, KV_SERVICE
+from phasesplit.kv_transfer.grpc_transport import KV_METHOD, KV_SERVICE
 from phasesplit.rpc.credentials import (
     WORKER_TLS_NAME,
     CallerAccess,

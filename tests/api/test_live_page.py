@@ -6,6 +6,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from phasesplit.core.sampling import SampledToken
+from phasesplit.core.step_io import StepOutput
 from phasesplit.rpc.credentials import CallerAccess
 from tests.support.checkpoints import EOS, random_prompt
 from tests.support.cluster import Cluster, eventually
@@ -38,7 +39,7 @@ def test_it_asks_for_the_key_and_shows_a_reply_as_text(tiny, page):
         scheduler.commit = lambda step, _, took_s: type(scheduler).commit(
             scheduler,
             step,
-            [SampledToken(ids[chunk.next_position]) for chunk in step if chunk.samples],
+            StepOutput([SampledToken(ids[chunk.next_position]) for chunk in step if chunk.samples]),
             took_s,
         )
         page.goto(cluster.url)

@@ -8,6 +8,7 @@ import pytest
 from openai import BadRequestError
 
 from phasesplit.core.sampling import SampledToken
+from phasesplit.core.step_io import StepOutput
 from router.outputs.tool_calls import ToolCallParser
 from tests.support.checkpoints import EOS
 from tests.support.cluster import Cluster
@@ -85,7 +86,7 @@ def say(split, monkeypatch):
 
             def commit(step, _, took_s, scheduler=scheduler):
                 tokens = [SampledToken(ids[piece.next_position]) for piece in step if piece.samples]
-                type(scheduler).commit(scheduler, step, tokens, took_s)
+                type(scheduler).commit(scheduler, step, StepOutput(tokens), took_s)
 
             monkeypatch.setattr(scheduler, "commit", commit)
 

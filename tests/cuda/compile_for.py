@@ -18,8 +18,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from phasesplit.core.sampling import SamplingParams
+from phasesplit.core.step_io import SamplingRow
 from phasesplit.engine.execution.cuda_sampler import CudaSampler
-from phasesplit.engine.execution.sampler import SamplingRow
 from phasesplit.engine.startup import kernel_check
 from phasesplit.kernels.cuda.backend import CudaKernels, Gpu
 from phasesplit.model.config import read_config

@@ -10,6 +10,7 @@ from phasesplit.core.errors import StartupError
 from phasesplit.core.events import Job, Token
 from phasesplit.core.sampling import SamplingParams
 from phasesplit.engine.scheduling.scheduler import Scheduler
+from phasesplit.engine.scheduling.sequence import inputs_of
 from phasesplit.engine.settings import Dtype, EngineSettings, KernelChoice, LoadFormat
 from phasesplit.engine.startup.loading import load_engine
 from tests.support.checkpoints import random_prompt, write_checkpoint
@@ -41,10 +42,10 @@ def generate(runner, sampling, before_launch=lambda: None):
     while scheduler.sequences:
         if step := scheduler.plan():
             before_launch()
-            launched.append(runner.launch(step, lambda layer: None))
+            launched.append((step, runner.launch(inputs_of(step), lambda layer: None)))
         if len(launched) > bool(step):
-            oldest = launched.pop(0)
-            scheduler.commit(oldest.step, oldest.collect(), 0.01)
+            oldest, pending = launched.pop(0)
+            scheduler.commit(oldest, pending.result(), 0.01)
     tokens = [event for event in scheduler.events if isinstance(event, Token)]
     return [[t.sampled for t in tokens if t.attempt_id == each] for each in range(len(PROMPTS))]
 

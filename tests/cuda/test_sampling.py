@@ -10,8 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from phasesplit.core.errors import StartupError
 from phasesplit.core.sampling import SamplingParams
+from phasesplit.core.step_io import SamplingRow
 from phasesplit.engine.execution.cuda_sampler import CudaSampler
-from phasesplit.engine.execution.sampler import SamplingRow, probabilities, sample
+from phasesplit.engine.execution.sampler import probabilities, sample
 from phasesplit.engine.startup.sampler_check import check_sampler
 from phasesplit.kernels.cuda import sampling
 

@@ -12,9 +12,10 @@ import torch
 
 from decode_worker import service as decode_service
 from phasesplit.core.sampling import SamplingParams
+from phasesplit.core.step_io import SamplingRow
 from phasesplit.engine import grammar_masks
 from phasesplit.engine.execution.runtime import CudaRuntime, Runtime
-from phasesplit.engine.execution.sampler import SamplingRow, sample
+from phasesplit.engine.execution.sampler import sample
 from phasesplit.engine.execution.staging import KvStaging
 from phasesplit.kernels.cpu.backend import CpuKernels
 from phasesplit.kernels.interface import KvShape
@@ -43,7 +44,7 @@ def test_padded_overlapped_steps_give_transformers_tokens(tiny):
     launch, load = runner.launch, runner.graphs.load
 
     def watched_launch(step, on_layer_stored):
-        seen.update("overlap" for chunk in step if chunk.follows_step)
+        seen.update("overlap" for chunk in step if not chunk.token_ids)
         return launch(step, on_layer_stored)
 
     runner.launch = watched_launch
@@ -203,11 +204,12 @@ def test_no_kv_is_sent_before_the_device_has_stored_it(tiny):
     with Cluster(tiny, backend=gpu_like) as cluster:
         engine, device_runs = cluster.workers["prefill-0"].engine, threading.Event()
         engine.runner.runtime.compute.hold_until(device_runs)
+        progress = engine.on_kv_stored.__self__._progress
         stream = cluster.client.stream(random_prompt(20), max_tokens=3, **GREEDY)
         # Until the whole step has been queued. The warm-up has left a row there too.
-        eventually(lambda: any(each in engine.progress for each in engine.runner._last_row_of))
+        eventually(lambda: any(s.serial_number in engine.runner._last_row_of for s in progress))
         run(asyncio.sleep(0))
-        stored_while_held = [each.num_computed_tokens[:] for each in engine.progress.values()]
+        stored_while_held = [each.num_computed_tokens[:] for each in progress.values()]
         device_runs.set()
         list(stream)
     assert stored_while_held == [[0, 0, 0]]

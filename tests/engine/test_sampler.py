@@ -9,7 +9,8 @@ import transformers
 from hypothesis import given, strategies
 
 from phasesplit.core.sampling import SamplingParams
-from phasesplit.engine.execution.sampler import SamplingRow, probabilities, sample
+from phasesplit.core.step_io import SamplingRow
+from phasesplit.engine.execution.sampler import probabilities, sample
 
 LOGITS = [2.0, 1.0, 0.1]
 

@@ -6,6 +6,7 @@ from hypothesis import given, strategies
 
 from phasesplit.core.events import Accepted, Ended, EndReason, Job, Token
 from phasesplit.core.sampling import SampledToken, SamplingParams
+from phasesplit.core.step_io import StepOutput
 from phasesplit.engine.scheduling.scheduler import Scheduler
 
 
@@ -14,7 +15,7 @@ def job(attempt_id, prompt_tokens, max_tokens=100, **fields):
 
 
 def commit(scheduler, step):
-    scheduler.commit(step, [SampledToken(7) for chunk in step if chunk.samples], 0.01)
+    scheduler.commit(step, StepOutput([SampledToken(7) for chunk in step if chunk.samples]), 0.01)
 
 
 def advance(scheduler):

@@ -3,8 +3,9 @@
 import pytest
 
 from phasesplit import Overloaded, Unavailable
-from phasesplit.core.events import Accepted, Cancel, Ended, EndReason, KvReceived
+from phasesplit.core.events import Accepted, Cancel, Ended, EndReason, KvReceived, Release
 from router.scheduling.dispatcher import UNSERVABLE_TIMEOUT_S
+from router.scheduling.request import RequestState
 from tests.support.dispatching import Harness, route, token
 
 
@@ -38,10 +39,15 @@ def test_the_path_of_a_request_and_its_timings():
     assert (harness.sent[-1][0], harness.sent[-1][1].kv_source) == ("decode-0", "prefill-0:1")
     harness.report("prefill-0", token(0, 0, 41), after_s=2)
     harness.report("decode-0", Accepted(0), KvReceived(0, 99), token(0, 0, 41), after_s=4)
-    assert harness.sent[-1] == ("prefill-0", Cancel(0))
+    assert harness.sent[-1] == ("prefill-0", Release(0))
     harness.report("decode-0", token(0, 1, 42, "length"), after_s=8)
     assert [each.token_id for each in request.tokens] == [41, 42]
-    assert request.seconds_in == {"queue_s": 1, "prefill_s": 2, "transfer_s": 4, "decode_s": 8}
+    assert request.time_in_state_s == {
+        RequestState.QUEUED: 1,
+        RequestState.PREFILLING: 2,
+        RequestState.TRANSFERRING: 4,
+        RequestState.DECODING: 8,
+    }
 
 
 def test_a_refusal_cancels_the_other_half_and_costs_the_request_nothing():
@@ -64,7 +70,7 @@ def test_losing_the_prefill_worker_after_the_hand_off_changes_nothing():
     harness.report("prefill-0", Accepted(0))
     harness.report("decode-0", Accepted(0), KvReceived(0, 99))
     harness.dispatcher.worker_left("prefill-0")
-    assert (request.stage, request.recoveries) == ("decode_s", 0)
+    assert (request.state, request.recoveries) == (RequestState.DECODING, 0)
 
 
 def test_the_queue_is_bounded_and_a_request_whose_turn_has_come_is_not_overtaken():

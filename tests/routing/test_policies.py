@@ -148,7 +148,7 @@ def test_the_order_of_joining_changes_no_role(policy):
     harness = harness_for(policy, "decode-0", "decode-1")
     for harness.now_s in range(100, 200):
         harness.dispatcher.tick()
-    assert harness.dispatcher.books.role_changes == 0
+    assert harness.dispatcher.rebalancer.role_changes == 0
 
 
 def test_many_requests_that_leave_unanswered_do_not_spoil_the_forecast():

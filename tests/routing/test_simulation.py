@@ -21,7 +21,7 @@ BUGS = {
         "a free block was used",
     ),
     "a leaked count": (
-        Dispatcher._stop,
+        Dispatcher._deactivate,
         "attempt.decode.cancel_reservation(attempt.id)",
         "pass",
         "a count leaked|stopped making progress",

@@ -16,10 +16,11 @@ from phasesplit import InvalidRequest
 from phasesplit.core.errors import StartupError
 from phasesplit.engine.execution.runtime import Runtime
 from phasesplit.engine.settings import Dtype, Quantization
-from phasesplit.kv_transfer.frames import FRAME_BYTES, KV_METHOD, KV_SERVICE, Kind, decode_frame
+from phasesplit.kv_transfer.frames import FRAME_BYTES, Kind, decode_frame
+from phasesplit.kv_transfer.grpc_transport import KV_METHOD, KV_SERVICE, encode_request
+from phasesplit.kv_transfer.transport import KvRegion
 from phasesplit.rpc.channels import WINDOW_BYTES
-from phasesplit.v1.worker_pb2 import FetchKvRequest
-from prefill_worker import service as prefill_service
+from prefill_worker import sender
 from router.scheduling.dispatcher import UNREACHABLE_FOR_S
 from tests.support.checkpoints import edit_json, random_prompt, write_checkpoint
 from tests.support.cluster import Cluster, eventually, run
@@ -49,8 +50,10 @@ FAULTS = {
 }
 
 
-def fetch(worker, attempt_id, end_token):
-    request = FetchKvRequest(attempt_id=attempt_id, end_token=end_token).SerializeToString()
+def fetch(worker, attempt_id, end_token, heads=None):
+    shape = worker.engine.staging.shape
+    region = KvRegion(range(shape.layers), range(end_token), range(heads or shape.kv_heads))
+    request = encode_request(attempt_id, region)
     with grpc.insecure_channel(f"127.0.0.1:{worker.port}") as channel:
         for data in channel.unary_stream(f"/{KV_SERVICE}/{KV_METHOD}")(request):
             yield decode_frame(data, attempt_id)
@@ -93,7 +96,7 @@ def test_a_broken_pair_is_routed_around_and_later_tried_again(tiny, caplog, pref
 
 def test_a_stalled_transfer_is_abandoned_but_a_slow_prefill_is_not(tiny, monkeypatch):
     monkeypatch.setattr(receiver, "STALL_AFTER_S", 1.0)
-    monkeypatch.setattr(prefill_service, "WAITING_EVERY_S", 0.05)
+    monkeypatch.setattr(sender, "WAITING_EVERY_S", 0.05)
     pause = Pause()
 
     async def stall_once(*arguments):

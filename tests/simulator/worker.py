@@ -8,7 +8,8 @@ from collections import deque
 from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.events import Cancel, EndReason
 from phasesplit.core.sampling import SampledToken
-from phasesplit.core.step_cost import StepCostModel, StepLimits
+from phasesplit.core.step_cost import StepCostModel
+from phasesplit.core.step_io import StepOutput
 from phasesplit.engine.scheduling.scheduler import Scheduler
 
 POISON = 999
@@ -67,12 +68,7 @@ class Worker:
         self._report_soon(is_heartbeat=True)
 
     def handle_command(self, command):
-        if isinstance(command, Cancel):
-            if sequence := self.scheduler.sequences.get(command.attempt_id):
-                self.scheduler.end(sequence, EndReason.CANCELLED)
-        elif isinstance(command, StepLimits):
-            self.scheduler.limits = command
-        elif (sequence := self.scheduler.admit(command)) and sequence.awaiting_kv:
+        if (sequence := self.scheduler.apply(command)) and sequence.awaiting_kv:
             self._world.clock.run_process(self._take_over(sequence))
         self._wake()
 
@@ -128,7 +124,7 @@ class Worker:
                 )
                 self._last_choice[sequence] = choice
                 sampled.append(SampledToken(choice))
-        self.scheduler.commit(step, sampled, took_s)
+        self.scheduler.commit(step, StepOutput(sampled), took_s)
 
     def _take_over(self, sequence):
         """As with copy threads, a frame that has begun is finished even after a cancel."""

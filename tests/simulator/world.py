@@ -8,7 +8,7 @@ from phasesplit.core.block_hashes import cache_scope_of, short_block_hashes, sho
 from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.sampling import SamplingParams
 from phasesplit_app.simulation.clock import Clock
-from router.scheduling.cluster_state import Role, Slo, WorkerState
+from router.scheduling.cluster_state import ClusterState, Role, Slo, WorkerState
 from router.scheduling.dispatcher import MAX_CRASHES, SUSPECT_AFTER_CRASHES, Dispatcher
 from router.scheduling.policies import POLICIES
 from router.scheduling.request import Request
@@ -46,8 +46,9 @@ class Caller:
             tenant = bytes([tenant_of(self.sampling)])
             scope = cache_scope_of(tenant, "") if self._uses_cache else b""
             sharing = (tenant, scope, short_block_hashes(scope, self.prompt_ids))
-            self.request = Request(self.prompt_ids, self.sampling, self._read, *sharing)
-            self.request.resume_after(self.token_ids)
+            self.request = Request(
+                self.prompt_ids, self.sampling, self._read, *sharing, resumed_ids=self.token_ids[:]
+            )
             dispatcher.submit(self.request)
             if self.request.finish_reason:
                 self._end("finished")
@@ -171,8 +172,9 @@ class World:
 
     def _start_router(self):
         first_id = self.chance.getrandbits(62)
+        cluster = ClusterState(self._policy.allows_borrowing, self._slo)
         self.dispatcher = Dispatcher(
-            self._policy, self._send, lambda: self.clock.now_s, first_id, slo=self._slo
+            cluster, self._policy, self._send, lambda: self.clock.now_s, first_id
         )
         for name in self.workers:
             self.clock.after(self.delay_s(), self._connect, name)
@@ -226,7 +228,7 @@ class World:
         )
         if load and load.role is not Role.MIXED:
             self.seen["role changes"] += 1
-            self.dispatcher.books._move(load)
+            self.dispatcher.rebalancer.switch_role(load)
 
     def _check(self):
         # The poison may take this many of a bystander's tries before the two are kept apart.

@@ -121,7 +121,7 @@ class Cluster:
 
         run(start())
         self._routing = replace(self._routing, ports=self.router.ports)
-        self.dispatcher = self.router.registry.dispatcher
+        self.dispatcher = self.router.service.dispatcher
 
     def add_worker(self, name, model=None, access=None, port=0, **settings):
         """Start a worker in the role that its name begins with."""
@@ -187,7 +187,7 @@ class Cluster:
             or any(worker.running or worker.used_blocks for worker in status.workers)
             or any(any(load.load) or load.borrowed_for for load in loads)
             or any(each.sequences or each.pool.used_blocks for each in schedulers)
-            or any(worker.engine.progress for worker in self.workers.values())
+            or any(worker.engine._transfers for worker in self.workers.values())
         )
 
     def __enter__(self):

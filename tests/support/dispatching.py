@@ -4,7 +4,7 @@ from phasesplit.core.block_hashes import cache_scope_of, short_block_hashes
 from phasesplit.core.events import Report, Token, WorkerLoad
 from phasesplit.core.sampling import SampledToken, SamplingParams
 from phasesplit.core.step_cost import StepCostModel, StepLimits
-from router.scheduling.cluster_state import Role, Slo, WorkerState
+from router.scheduling.cluster_state import ClusterState, Role, Slo, WorkerState
 from router.scheduling.dispatcher import Dispatcher
 from router.scheduling.policies import POLICIES
 from router.scheduling.request import Request
@@ -16,8 +16,9 @@ COST_MODEL = StepCostModel(0.01, 0.001, 0, 0.001, 0, tail_factor=1)
 class Harness:
     def __init__(self, *names, blocks=100, policy="static", max_queued=1024, slo=(2, 0.1)):
         self.now_s, self.sent, self.limits = 0.0, [], {}
+        cluster = ClusterState(POLICIES[policy].allows_borrowing, Slo(*slo))
         self.dispatcher = Dispatcher(
-            POLICIES[policy], self._send, lambda: self.now_s, 0, max_queued, Slo(*slo)
+            cluster, POLICIES[policy], self._send, lambda: self.now_s, 0, max_queued
         )
         self.workers, self._blocks = self.dispatcher.cluster.workers, blocks
         for name in names:

@@ -28,20 +28,22 @@ def fail(fault):
 
 
 if __name__ == "__main__":
-    from phasesplit.engine.execution.model_runner import ModelRunner
+    from phasesplit.engine.engine import Engine
     from phasesplit_app.cli.main import main
 
-    orders, launch = Path(sys.argv.pop(1)), ModelRunner.launch
+    orders, launch = Path(sys.argv.pop(1)), Engine._launch
 
-    def faulty_launch(self, step, on_layer_stored):
-        fault, _, position = orders.read_text().partition(" ")
-        if any(list(chunk.sequence.job.prompt_ids[:3]) == POISON for chunk in step):
-            fail("SIGKILL")
-        is_warm_up = not any(step[0].sequence.job.prompt_ids)
-        if fault and not is_warm_up and any(chunk.next_position == int(position) for chunk in step):
-            orders.write_text("")
-            fail(fault)
-        return launch(self, step, on_layer_stored)
+    def launch_with_faults(self, runner_launch, step, argument):
+        def faulty_launch(*arguments):
+            fault, _, position = orders.read_text().partition(" ")
+            if any(list(chunk.sequence.job.prompt_ids[:3]) == POISON for chunk in step):
+                fail("SIGKILL")
+            if fault and any(chunk.next_position == int(position) for chunk in step):
+                orders.write_text("")
+                fail(fault)
+            return runner_launch(*arguments)
 
-    ModelRunner.launch = faulty_launch
+        return launch(self, faulty_launch, step, argument)
+
+    Engine._launch = launch_with_faults
     main()

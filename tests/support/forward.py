@@ -6,7 +6,7 @@ from phasesplit.core.blocks import blocks_for
 from phasesplit.core.events import Job
 from phasesplit.core.sampling import SamplingParams
 from phasesplit.engine.execution.inputs import build_batch, slots_of
-from phasesplit.engine.scheduling.sequence import ScheduledChunk, Sequence
+from phasesplit.engine.scheduling.sequence import ScheduledChunk, Sequence, inputs_of
 from phasesplit.kernels.interface import KvShape
 from phasesplit.model import source
 from phasesplit.model.config import read_config
@@ -38,15 +38,14 @@ class Forward:
             for prompt in prompts
         ]
         logits = {sequence: [] for sequence in sequences}
+        flags = (True, True, False)  # A prefill that samples.
         for start in range(0, max(map(len, prompts)), chunk_tokens):
             step = [
-                ScheduledChunk(
-                    sequence, start, min(start + chunk_tokens, sequence.length), True, False
-                )
-                for sequence in sequences
-                if start < sequence.length
+                ScheduledChunk(each, start, min(start + chunk_tokens, each.length), *flags)
+                for each in sequences
+                if start < each.length
             ]
-            batch = build_batch(step).map(torch.from_numpy)
+            batch = build_batch(inputs_of(step)).map(torch.from_numpy)
             every_row = torch.arange(len(batch.token_ids), dtype=torch.int32)
             from_torch = self.kernels.from_torch
             hidden = self.decoder.hidden_states(batch.map(from_torch), self.cache, on_layer_stored)

@@ -4,7 +4,8 @@ import asyncio
 
 import grpc
 
-from phasesplit.kv_transfer.frames import KV_METHOD, KV_SERVICE, Kind, decode_frame
+from phasesplit.kv_transfer.frames import Kind, decode_frame
+from phasesplit.kv_transfer.grpc_transport import KV_METHOD, KV_SERVICE
 from phasesplit.rpc.auth import AuthInterceptor
 from phasesplit.rpc.channels import open_server, open_worker_channel
 from phasesplit.rpc.credentials import WorkerAccess

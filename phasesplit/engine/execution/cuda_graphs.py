@@ -23,7 +23,7 @@ _LAYERS_PER_GRAPH = 4
 
 
 class GraphShape(NamedTuple):
-    """The most that one graph holds. Decoding sequences have one token each."""
+    """The capacity of one graph, in tokens and in sequences of each phase."""
 
     tokens: int
     decodes: int
@@ -31,9 +31,10 @@ class GraphShape(NamedTuple):
 
 
 class StepGraphs:
-    """A padding token belongs to no sequence, and writes its KV to `spare_block`.
+    """The captured graphs, and the input buffers that they read.
 
-    A padding sequence has no tokens. The pool never hands out the spare block.
+    A padding token belongs to no sequence, and writes its KV to `padding_block`, which the pool
+    never allocates. A padding sequence has no tokens.
     """
 
     def __init__(
@@ -41,7 +42,7 @@ class StepGraphs:
         decoder: Decoder[Any, Any, Any],
         cache: KvCache,
         runtime: Runtime,
-        spare_block: int,
+        padding_block: int,
         step_tokens: int,
     ) -> None:
         self._decoder = decoder
@@ -53,7 +54,7 @@ class StepGraphs:
         # The rows are token ids, positions, slots, query starts and context lengths. Their width is
         # a multiple of 16, because Triton compiles a kernel again for an unaligned pointer.
         self._padding = np.zeros((5, (max(max_tokens, max_sequences) // 16 + 1) * 16), np.int32)
-        self._padding[2] = spare_block * BLOCK_TOKENS
+        self._padding[2] = padding_block * BLOCK_TOKENS
         self._inputs = upload(self._padding, device).clone()
         table_shape = (max_sequences, blocks_for(decoder.max_positions))
         self._tables = torch.zeros(table_shape, dtype=torch.int32, device=device)

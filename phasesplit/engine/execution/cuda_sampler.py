@@ -11,15 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from phasesplit.core.step_io import MAX_SEQUENCES, SamplingRow
 from phasesplit.engine.execution.runtime import upload
-from phasesplit.engine.execution.sampler import (
-    GREEDY_BELOW,
-    Logprobs,
-    SamplerOutput,
-    SamplingRow,
-    add_biases,
-)
-from phasesplit.engine.scheduling.scheduler import MAX_SEQUENCES
+from phasesplit.engine.execution.sampler import GREEDY_BELOW, Logprobs, SamplerOutput, add_biases
 from phasesplit.kernels.cuda import sampling
 
 

@@ -1,13 +1,14 @@
-"""Lays a step out as the flat arrays that kernels read."""
+"""Lays a step's chunks out as the flat arrays that kernels read."""
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
 from phasesplit.core.images import Tile
-from phasesplit.engine.scheduling.sequence import ScheduledChunk, Step
+from phasesplit.core.step_io import ChunkInput
 from phasesplit.kernels.interface import Batch
 
 Ints = NDArray[np.int32]
@@ -19,36 +20,37 @@ def slots_of(blocks: Sequence[int]) -> Ints:
     return np.array(firsts + np.arange(BLOCK_TOKENS), np.int32).ravel()
 
 
-def tiles_in(step: Step) -> Iterator[tuple[ScheduledChunk, Tile, int]]:
-    """Each tile that a slice reaches into, and the step's first row that is of that tile."""
+def image_rows(chunks: Sequence[ChunkInput]) -> Iterator[tuple[Tile, int, torch.Tensor]]:
+    """Yield each image tile in the step, its first row there, and the embeddings of its rows."""
     first_row = 0
-    for chunk in step:
-        for tile in chunk.sequence.tiles_between(chunk.start, chunk.end):
-            yield chunk, tile, first_row + max(0, tile.span.start - chunk.start)
+    for chunk in chunks:
+        for tile, embeddings in chunk.images:
+            offset = chunk.start - tile.span.start
+            rows = embeddings[max(0, offset) : chunk.end - tile.span.start]
+            yield tile, first_row + max(0, -offset), rows
         first_row += chunk.end - chunk.start
 
 
-def build_batch(step: Step) -> Batch[Ints]:
+def build_batch(chunks: Sequence[ChunkInput]) -> Batch[Ints]:
     """A token that is still on the device gets a placeholder id."""
-    # In lists, since the first call of each NumPy function after a step misses every CPU cache.
+    # Lists are faster than NumPy here: a step has just flushed NumPy's code from the CPU's caches.
     token_ids: list[int] = []
     positions: list[int] = []
     slots: list[int] = []
-    query_starts, ends = [0], [chunk.end for chunk in step]
-    tables = np.zeros((len(step), blocks_for(max(ends))), np.int32)
-    for index, (sequence, start, end, _, follows_step) in enumerate(step):
-        blocks = sequence.blocks[: blocks_for(end)]
+    query_starts, ends = [0], [chunk.end for chunk in chunks]
+    tables = np.zeros((len(chunks), blocks_for(max(ends))), np.int32)
+    for index, (start, end, chunk_ids, blocks, *_) in enumerate(chunks):
         tables[index, : len(blocks)] = blocks
-        token_ids += [0] if follows_step else sequence.token_ids[start:end]
+        token_ids += chunk_ids or [0]
         for position in range(start, end):
             positions.append(position)
             slots.append(blocks[position // BLOCK_TOKENS] * BLOCK_TOKENS + position % BLOCK_TOKENS)
         query_starts.append(len(positions))
     last_visible_positions = np.array(positions, np.int32)
-    for _, tile, first_row in tiles_in(step):
+    for tile, first_row, _ in image_rows(chunks):
         if tile.bidirectional:
             last_visible_positions[first_row : first_row + len(tile.span)] = tile.span.stop - 1
-    counts = [chunk.end - chunk.start for chunk in step]
+    counts = [chunk.end - chunk.start for chunk in chunks]
     return Batch(
         token_ids=np.array(token_ids, np.int32),
         positions=np.array(positions, np.int32),
@@ -57,6 +59,6 @@ def build_batch(step: Step) -> Batch[Ints]:
         query_starts=np.array(query_starts, np.int32),
         context_lengths=np.array(ends, np.int32),
         block_tables=tables,
-        decoding_sequences=next((i for i, count in enumerate(counts) if count > 1), len(step)),
+        decoding_sequences=next((i for i, count in enumerate(counts) if count > 1), len(chunks)),
         longest_query=max(counts),
     )

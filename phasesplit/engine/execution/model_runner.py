@@ -1,52 +1,53 @@
-"""Runs steps on the model. Launching and collecting are apart, so that host work can overlap."""
+"""Runs one step on the model: the forward pass, and then sampling.
 
-from collections.abc import Callable
+Launching a step and reading its result are separate, so that the host can prepare the next step
+while a GPU runs this one.
+"""
+
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from phasesplit.core.sampling import SampledToken
+from phasesplit.core.step_io import ChunkInput, SamplingRow, StepOutput
 from phasesplit.engine.execution.backends import Backend
 from phasesplit.engine.execution.cuda_graphs import DECODE_SIZES, StepGraphs
-from phasesplit.engine.execution.inputs import build_batch, tiles_in
-from phasesplit.engine.execution.prompt_logprobs import score
+from phasesplit.engine.execution.inputs import build_batch, image_rows
+from phasesplit.engine.execution.prompt_logprobs import score_prompt
 from phasesplit.engine.execution.runtime import OnLayersStored, upload
-from phasesplit.engine.execution.sampler import SamplerOutput, SamplingRow
-from phasesplit.engine.scheduling.sequence import ScheduledChunk, Sequence, Step
+from phasesplit.engine.execution.sampler import SamplerOutput
 from phasesplit.kernels.interface import KvShape
 from phasesplit.model.decoder import Decoder
 
-PromptScores = list[tuple[Sequence, torch.Tensor]]
+Chunks = Sequence[ChunkInput]
+PromptScores = dict[int, list[torch.Tensor]]
+"""By the chunk's index."""
 
 
-@dataclass(frozen=True)
-class ForwardPass:
-    """A step whose forward pass is queued on the device, and whose sampling is not."""
+class ForwardPass(NamedTuple):
+    """A forward pass that is queued on the device, and has not been sampled from."""
 
     hidden: Any
     token_ids: torch.Tensor
     last_rows: list[int]
-    """For each slice, the row of its last token."""
+    """The row of each chunk's last token."""
     scores: PromptScores
 
 
-@dataclass(frozen=True)
-class Launched:
-    step: Step
+class PendingStep(NamedTuple):
+    """A step that is queued on the device. Its tensors are on the host, and valid once `done`."""
+
     rows: list[SamplingRow]
-    choices: SamplerOutput
-    """On the host, and valid once `done` is."""
+    sampled: SamplerOutput
     scores: PromptScores
     done: Future[None]
 
-    def collect(self) -> list[SampledToken]:
+    def result(self) -> StepOutput:
         self.done.result()
-        for sequence, rows in self.scores:
-            sequence.prompt_scores += rows.numpy().tobytes()
-        return self.choices.read(self.rows)
+        scores = {index: torch.cat(rows).numpy().tobytes() for index, rows in self.scores.items()}
+        return StepOutput(self.sampled.read(self.rows), scores)
 
 
 class ModelRunner:
@@ -57,113 +58,88 @@ class ModelRunner:
         self.kernels, self.runtime, self._sampler = backend
         self.cache = self.kernels.new_cache(shape, blocks + 1)
         self.graphs: StepGraphs | None = None
-        self._spare_block = blocks
-        self._last_choices = torch.empty(0)
-        self._last_row_of: dict[Sequence, int] = {}
+        self._pad_block = blocks
+        self._last_sampled_ids = torch.empty(0)
+        """The previous step's tokens, on the device."""
+        self._last_row_of: dict[int, int] = {}
+        """Each sequence's row in `_last_sampled_ids`, by its id."""
 
     def capture_graphs(self, step_tokens: int) -> None:
-        self.graphs = StepGraphs(
-            self.decoder, self.cache, self.runtime, self._spare_block, step_tokens
-        )
-        # The output head is outside the graphs, and cuBLAS loads a kernel at its first use.
-        hidden = torch.zeros(
-            1, self.decoder.config.hidden_size, dtype=self.kernels.activation_dtype
-        )
+        decoder, dtype = self.decoder, self.kernels.activation_dtype
+        self.graphs = StepGraphs(decoder, self.cache, self.runtime, self._pad_block, step_tokens)
+        # Warm up the LM head, which is outside the graphs. cuBLAS loads a kernel at its first use.
+        hidden = torch.zeros(1, decoder.config.hidden_size, dtype=dtype)
         for rows in DECODE_SIZES:
             self._logits(self.kernels.from_torch(hidden), [0] * rows)
 
-    def launch(self, step: Step, on_layers_stored: OnLayersStored) -> Launched:
-        """Queue a step on the device, without waiting for it or for the step before."""
-        return self._launch(step, lambda: self._forward(step, on_layers_stored))
+    def launch(self, chunks: Chunks, on_layers_stored: OnLayersStored) -> PendingStep:
+        """Queue a step on the device, without waiting for it or for the previous step."""
+        return self._launch(chunks, lambda: self._forward(chunks, on_layers_stored))
 
     def launch_forward(
-        self, step: Step, on_layers_stored: OnLayersStored
+        self, chunks: Chunks, on_layers_stored: OnLayersStored
     ) -> tuple[ForwardPass, Future[None]]:
         """The first half of `launch`, for a step whose grammar masks are not known yet."""
         passes: list[ForwardPass] = []
-        done = self.runtime.compute.submit(
-            lambda: passes.append(self._forward(step, on_layers_stored))
-        )
+        submit = self.runtime.compute.submit
+        done = submit(lambda: passes.append(self._forward(chunks, on_layers_stored)))
         return passes[0], done
 
-    def launch_sampling(self, step: Step, forward: ForwardPass) -> Launched:
-        """The second half of `launch`. Some of the step's slices may no longer sample."""
-        return self._launch(step, lambda: forward)
+    def launch_sampling(self, chunks: Chunks, forward: ForwardPass) -> PendingStep:
+        """The second half of `launch`. Some of the chunks may no longer sample."""
+        return self._launch(chunks, lambda: forward)
 
-    def _launch(self, step: Step, run_forward: Callable[[], ForwardPass]) -> Launched:
-        sampling = [index for index, chunk in enumerate(step) if chunk.samples]
-        rows = [_row(step[index]) for index in sampling]
+    def _launch(self, chunks: Chunks, run_forward: Callable[[], ForwardPass]) -> PendingStep:
+        rows = [chunk.sampling_row for chunk in chunks if chunk.sampling_row]
         results: list[tuple[SamplerOutput, PromptScores]] = []
 
         def compute() -> None:
-            forward, where = run_forward(), self.runtime.sampling_device
-            last_rows = [forward.last_rows[index] for index in sampling]
+            forward, sampling_device = run_forward(), self.runtime.sampling_device
+            last_rows = [forward.last_rows[i] for i, each in enumerate(chunks) if each.sampling_row]
             on_device = upload(np.array(last_rows, np.int32), self.runtime.device)
 
             def logits_of(span: slice) -> torch.Tensor:
                 chosen = self.kernels.from_torch(on_device[span])
-                return self.decoder.logits(forward.hidden, chosen).to(where)
+                return self.decoder.logits(forward.hidden, chosen).to(sampling_device)
 
-            last_ids = forward.token_ids.index_select(0, on_device).to(where)
-            choices = self._sampler(logits_of, rows, last_ids)
-            self._last_choices = choices.token_ids
-            self._last_row_of = {step[index].sequence: row for row, index in enumerate(sampling)}
-            results.append((choices.start_download(), forward.scores))
+            last_ids = forward.token_ids.index_select(0, on_device).to(sampling_device)
+            sampled = self._sampler(logits_of, rows, last_ids)
+            self._last_sampled_ids = sampled.token_ids
+            self._last_row_of = {row.sequence_id: index for index, row in enumerate(rows)}
+            results.append((sampled.start_download(), forward.scores))
 
         done = self.runtime.compute.submit(compute)
-        return Launched(step, rows, *results[0], done)
+        return PendingStep(rows, *results[0], done)
 
-    def _forward(self, step: Step, on_layers_stored: OnLayersStored) -> ForwardPass:
-        arrays, image_rows = build_batch(step), _take_image_rows(step)
-        if self.graphs and not image_rows and (shape := self.graphs.shape_for(arrays)):
+    def _forward(self, chunks: Chunks, on_layers_stored: OnLayersStored) -> ForwardPass:
+        arrays = build_batch(chunks)
+        images = [(first_row, rows) for _, first_row, rows in image_rows(chunks)]
+        if self.graphs and not images and (shape := self.graphs.shape_for(arrays)):
             token_ids = self.graphs.load(arrays, shape)
-            self._fill_in_last_tokens(step, token_ids)
+            self._fill_in_last_tokens(chunks, token_ids)
             hidden = self.graphs.replay(shape, on_layers_stored)
         else:
             batch = arrays.map(lambda array: upload(array, self.runtime.device))
             token_ids = batch.token_ids
-            self._fill_in_last_tokens(step, token_ids)
-            hidden = self.decoder.hidden_states(
-                batch.map(self.kernels.from_torch), self.cache, on_layers_stored, image_rows
-            )
-        query_starts = arrays.query_starts.tolist()
-        scores = [
-            (chunk.sequence, group)
-            for chunk, first_row in zip(step, query_starts, strict=False)
-            if chunk.sampling.prompt_logprobs is not None
-            for group in score(chunk, first_row, lambda rows: self._logits(hidden, list(rows)))
-        ]
-        return ForwardPass(hidden, token_ids, [start - 1 for start in query_starts[1:]], scores)
+            self._fill_in_last_tokens(chunks, token_ids)
+            native = batch.map(self.kernels.from_torch)
+            hidden = self.decoder.hidden_states(native, self.cache, on_layers_stored, images)
+        starts = arrays.query_starts.tolist()
+        scores = {
+            index: score_prompt(chunk, starts[index], lambda rows: self._logits(hidden, rows))
+            for index, chunk in enumerate(chunks)
+            if chunk.scored_ids
+        }
+        return ForwardPass(hidden, token_ids, [start - 1 for start in starts[1:]], scores)
 
-    def _logits(self, hidden: Any, rows: list[int]) -> torch.Tensor:
+    def _logits(self, hidden: Any, rows: Sequence[int]) -> torch.Tensor:
         chosen = upload(np.array(rows, np.int32), self.runtime.device)
         return self.decoder.logits(hidden, self.kernels.from_torch(chosen))
 
-    def _fill_in_last_tokens(self, step: Step, token_ids: torch.Tensor) -> None:
-        # Slices of one token come first in a step, so a slice's index is also its row.
-        rows = [row for row, chunk in enumerate(step) if chunk.follows_step]
-        if rows:
-            sources = [self._last_row_of[step[row].sequence] for row in rows]
+    def _fill_in_last_tokens(self, chunks: Chunks, token_ids: torch.Tensor) -> None:
+        """Copy input tokens from the previous step's output, without leaving the device."""
+        # Decode chunks come first and have one token each, so a chunk's index is also its row.
+        if rows := [row for row, chunk in enumerate(chunks) if not chunk.token_ids]:
+            sources = [self._last_row_of[chunks[row].sequence_id] for row in rows]
             to, from_ = upload(np.array([rows, sources], np.int64), token_ids.device)
-            token_ids.index_copy_(0, to, self._last_choices.index_select(0, from_).int())
-
-
-def _take_image_rows(step: Step) -> list[tuple[int, torch.Tensor]]:
-    taken = []
-    for chunk, tile, first_row in tiles_in(step):
-        embeddings, span = chunk.sequence.embeddings, tile.span
-        rows = embeddings.pop(tile) if chunk.end >= span.stop else embeddings[tile]
-        taken.append((first_row, rows[max(0, chunk.start - span.start) : chunk.end - span.start]))
-    return taken
-
-
-def _row(chunk: ScheduledChunk) -> SamplingRow:
-    sequence, job = chunk.sequence, chunk.sequence.job
-    return SamplingRow(
-        job.sampling,
-        chunk.next_position,
-        len(job.prompt_ids),
-        sequence.token_ids,
-        sequence.token_mask,
-        sequence.serial_number,
-    )
+            token_ids.index_copy_(0, to, self._last_sampled_ids.index_select(0, from_).int())

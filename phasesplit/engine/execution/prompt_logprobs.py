@@ -1,36 +1,28 @@
-"""The log-probabilities of a prompt's own tokens."""
+"""Prompt logprobs: the log-probability of each prompt token, given those before it."""
 
 from collections.abc import Callable
 
 import numpy as np
 import torch
 
+from phasesplit.core.step_io import ChunkInput
 from phasesplit.engine.execution.runtime import upload
-from phasesplit.engine.scheduling.sequence import ScheduledChunk
 
-# A whole chunk's logits would take more memory than the rest of its step.
+# The logits of a whole chunk would take more memory than the rest of its step.
 _GROUP_ROWS = 64
 
 
-def _scored_tokens(chunk: ScheduledChunk) -> int:
-    """How many of the slice's rows predict a token of the prompt, if that is wanted."""
-    job = chunk.sequence.job
-    if job.sampling.prompt_logprobs is None or job.generated_ids:
-        return 0
-    return max(0, min(chunk.end, len(job.prompt_ids) - 1) - chunk.start)
-
-
-def score(
-    chunk: ScheduledChunk, first_row: int, logits_of: Callable[[range], torch.Tensor]
+def score_prompt(
+    chunk: ChunkInput, first_row: int, logits_of: Callable[[range], torch.Tensor]
 ) -> list[torch.Tensor]:
-    """Start to download rows in the form of `SampledToken.prompt_scores`."""
-    offsets, groups = range(_scored_tokens(chunk)), []
-    for group in (offsets[start : start + _GROUP_ROWS] for start in offsets[::_GROUP_ROWS]):
-        rows = range(first_row + group.start, first_row + group.stop)
+    """Return groups of rows as in `SampledToken.prompt_scores`, valid once the step is done."""
+    groups = []
+    for start in range(0, len(chunk.scored_ids), _GROUP_ROWS):
+        next_ids = np.array(chunk.scored_ids[start : start + _GROUP_ROWS], np.int64)
+        rows = range(first_row + start, first_row + start + len(next_ids))
         logprobs = logits_of(rows).float().log_softmax(1)
-        next_ids = [chunk.sequence.token_ids[chunk.start + 1 + offset] for offset in group]
-        own = logprobs.gather(1, upload(np.array(next_ids, np.int64), logprobs.device)[:, None])
-        top = logprobs.topk(min(chunk.sampling.prompt_logprobs or 0, logprobs.shape[1]))
+        own = logprobs.gather(1, upload(next_ids, logprobs.device)[:, None])
+        top = logprobs.topk(min(chunk.num_top_logprobs, logprobs.shape[1]))
         scores = torch.cat([own, top.values, top.indices.float()], 1)
         groups.append(scores.to("cpu", non_blocking=True))
     return groups

@@ -26,7 +26,7 @@ _CUDA_MARGIN_SHARE = 0.06
 
 
 class DeviceStream(Protocol):
-    """A queue of work that a device does in order."""
+    """An in-order queue of work on a device, such as a CUDA stream."""
 
     def submit(self, work: Work) -> Future[None]:
         """Have `work` queue its operations. The future ends when the device has done them."""
@@ -57,12 +57,13 @@ class _CudaStream:
 
 
 class Runtime:
-    """For a CPU, or any device that is simply waited for."""
+    """The runtime of a CPU, where every operation is synchronous. `CudaRuntime` overrides it."""
 
     steps_in_flight = 1
-    """With 2, a step launches before the last one's tokens are read."""
+    """With 2, a step is launched before the previous step's tokens are read."""
     copy_threads = 0
-    """With none, KV is copied on the event loop, which suits a machine with no core to spare."""
+    """Threads for KV copies. With 0 they run on the event loop, which leaves all cores to the
+    model."""
     frame_bytes = FRAME_BYTES
     uses_graphs = False
     default_step_tokens = 512

@@ -1,20 +1,18 @@
-"""Chooses tokens where the logits are, without waiting for the device.
+"""The sampler, in plain torch. It runs on the logits' device, and never waits for that device.
 
-A row's choice depends on its own logits, options, seed and position, and on nothing else.
-This plain torch sampler serves CPUs, and is the reference for `cuda_sampler.py`.
+A row's token depends only on its own logits, options, seed and position. CPU workers use this
+sampler, and it is the reference for `cuda_sampler.py`.
 """
 
-import struct
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import xxhash
 from torch import Tensor
 
 from phasesplit.core.sampling import SampledToken, SamplingParams, TokenLogprob
+from phasesplit.core.step_io import SamplingRow
 from phasesplit.engine.execution.runtime import upload
 
 # Below this, dividing by the temperature overflows, and the choice is the greedy one anyway.
@@ -25,38 +23,15 @@ _CPU_GROUP_ROWS = 8
 _CPU_LOGIT_ROWS = 40
 
 
-class SamplingRow(NamedTuple):
-    sampling: SamplingParams
-    position: int
-    """Counted from the end of the prompt."""
-    prompt_tokens: int
-    token_ids: Sequence[int]
-    """The sequence's tokens. The last may be missing, because it is still on the device."""
-    token_mask: bytes = b""
-    sequence_id: int = 0
-
-    def earlier_ids(self) -> Sequence[int]:
-        """The tokens before the last."""
-        return self.token_ids[: self.prompt_tokens + self.position - 1]
-
-    def uniform(self) -> float:
-        """The random number in [0, 1) that belongs to this seed and position."""
-        key = struct.pack("<qQ", self.sampling.seed, self.position)
-        return (xxhash.xxh3_64_intdigest(key) >> 11) / 2**53
-
-
-@dataclass(frozen=True)
-class SamplerOutput:
+class SamplerOutput(NamedTuple):
     token_ids: Tensor
     logprobs: Tensor
-    """For each row that asked: the chosen token's, then those of the likeliest."""
+    """For each row that asked for logprobs: the sampled token's, and then the likeliest tokens'."""
     top_token_ids: Tensor
 
     def start_download(self) -> "SamplerOutput":
-        """The copies are valid once the device has reached this point."""
-        return SamplerOutput(
-            *(tensor.to("cpu", non_blocking=True) for tensor in vars(self).values())
-        )
+        """Start copying to the host. The copies are valid once the device has reached this point."""
+        return SamplerOutput._make(tensor.to("cpu", non_blocking=True) for tensor in self)
 
     def read(self, rows: Sequence[SamplingRow]) -> list[SampledToken]:
         asked = zip(self.logprobs.tolist(), self.top_token_ids.tolist(), strict=True)
@@ -107,9 +82,7 @@ def sample(
         for group in _spans(len(logits), _CPU_GROUP_ROWS):
             parts += [_sample(logits[group], rows[held][group], last_ids[held][group], top_n)]
         del logits
-    return SamplerOutput(
-        *map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True))
-    )
+    return SamplerOutput._make(map(torch.cat, zip(*parts, strict=True)))
 
 
 def _spans(rows: int, rows_each: int) -> list[slice]:
@@ -156,6 +129,7 @@ def probabilities(logits: Tensor, options: Sequence[SamplingParams]) -> Tensor:
 
 
 def _draw(weights: Tensor, rows: Sequence[SamplingRow]) -> Tensor:
+    """Sample each row by inverting its cumulative distribution."""
     uniform = [row.uniform() for row in rows]
     mass = weights.cumsum(1, dtype=torch.float64)
     target = mass[:, -1:] * _upload_like(weights, uniform, np.float64)[:, None]
@@ -218,4 +192,5 @@ def _argmax(logits: Tensor) -> Tensor:
 
 
 def _upload_like(other: Tensor, values: Sequence[float], dtype: Any) -> Tensor:
+    """Put the values on the same device as `other`."""
     return upload(np.array(values, dtype), other.device)

@@ -1,4 +1,4 @@
-"""Moves KV between the cache and the bytes of a frame, while the device goes on computing."""
+"""Copies KV between the cache and a frame's bytes, while the device goes on computing."""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 
 
 class KvStaging:
-    """A ring of buffers, one for each copy thread, whose copies go on the device's side lane.
+    """A ring of staging buffers, one for each copy thread. Copies use the device's copy stream.
 
     `read` and `write` block until their copy is done, so call them through `run`.
     """
@@ -36,20 +36,20 @@ class KvStaging:
             self._ring.put(runtime.staging_pair(max(MAX_FRAME_BYTES, self.shape.row_bytes)))
 
     async def run(self, copy: Callable[[], Result]) -> Result:
-        """Do the work on one frame. If cancelled, it has stopped touching blocks on return."""
+        """Run one frame's copy. Even if this is cancelled, the copy has stopped when it returns."""
         if self._threads is None:
             return copy()
         running = self._threads.submit(copy)
         try:
             return await asyncio.wrap_future(running)
         finally:
-            # Blocking for the rest of one frame is brief, and a second cancel cannot cut it short.
+            # Block instead of awaiting, which a second cancel could interrupt. A frame is brief.
             if not running.cancel():
                 wait([running])
 
     @contextmanager
     def read(self, layers: range, slots: Ints) -> Iterator[memoryview]:
-        """Lend out rows that the device has finished storing."""
+        """Yield the KV of these layers and slots. The device must have finished storing it."""
         with self._buffers(layers, slots) as (host, device):
 
             def copy_out() -> None:

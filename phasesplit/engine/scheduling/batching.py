@@ -1,4 +1,4 @@
-"""Fills one step: first the streams, then as much of the prompts as the limits allow."""
+"""Chunked prefill: gives every decoding sequence one token, then fills the step with prefills."""
 
 import math
 from collections.abc import Collection
@@ -15,79 +15,78 @@ def plan_step(
     cost_model: StepCostModel,
     shares: TenantShares,
 ) -> Step:
-    ready = (each for each in sequences if not (each.lacks_block or each.waits_for_image))
-    behind = [(each, each.num_schedulable_tokens) for each in ready]
-    streams = [sequence for sequence, tokens in behind if tokens == 1]
-    prompts = [sequence for sequence, tokens in behind if tokens > 1]
-    step = [_take(sequence, 1) for sequence in streams[:step_tokens]]
-    shares.set_waiting({sequence.job.tenant for sequence in prompts})
-    if not prompts:
+    ready = [
+        each
+        for each in sequences
+        if each.num_schedulable_tokens and not (each.lacks_block or each.waits_for_image)
+    ]
+    prefills = [each for each in ready if each.is_prefilling]
+    decodes = [each for each in ready if not each.is_prefilling]
+    step = [_schedule(sequence, 1) for sequence in decodes[:step_tokens]]
+    shares.set_waiting({sequence.job.tenant for sequence in prefills})
+    if not prefills:
         return step
     left_tokens = min(step_tokens - len(step), limits.prefill_tokens)
     decode_s = cost_model.decode_s(len(step), sum(chunk.end for chunk in step))
-    is_awaited = any(each.is_streaming for each in sequences)
-    limit_s, spent_s = limits.itl_s if is_awaited else limits.prefill_step_s, 0.0
-    begun = {
-        each.next_block_hash for each in sequences if not (each.ended or each.is_at_block_boundary)
-    }
-    prompts.sort(key=lambda sequence: _order(sequence, shares))
-    for sequence in prompts:
-        if sequence.can_match_prefix and sequence.next_block_hash in begun:
-            continue  # Another is computing the same block.
+    has_streams = any(each.is_streaming for each in sequences)
+    limit_s, spent_s = limits.itl_s if has_streams else limits.prefill_step_s, 0.0
+    in_progress = {s.next_block_hash for s in sequences if not (s.ended or s.is_at_block_boundary)}
+    for sequence in sorted(prefills, key=lambda each: _prefill_order(each, shares)):
+        if sequence.can_match_prefix and sequence.next_block_hash in in_progress:
+            continue  # Another sequence is computing the same block, so wait for a cache hit.
         tokens = min(sequence.num_schedulable_tokens, left_tokens)
         if limit_s < math.inf:
             room_s = max(0.0, cost_model.prefill_budget_s(limit_s, decode_s) - spent_s)
             fitting = cost_model.prefill_tokens_within(sequence.num_scheduled_tokens, room_s)
             tokens = min(tokens, fitting if spent_s else max(1, fitting))
-        if tokens <= 0 or not (tokens := _around_images(sequence, tokens, is_first=not spent_s)):
+        if tokens <= 0 or not (tokens := _fit_to_tiles(sequence, tokens, is_first=not spent_s)):
             break
-        step.append(chunk := _take(sequence, tokens))
-        begun.add(sequence.next_block_hash)
+        step.append(chunk := _schedule(sequence, tokens))
+        in_progress.add(sequence.next_block_hash)
         left_tokens -= tokens
         spent_s += cost_model.prefill_s(chunk.start, chunk.end)
         if not chunk.samples:
             break
-        limit_s = min(limit_s, limits.itl_s)  # Its first token now waits for the step.
+        limit_s = min(limit_s, limits.itl_s)  # More chunks would delay this one's first token.
     for chunk in step:
         shares.charge(chunk.sequence.job.tenant, chunk.end - chunk.start)
     return step
 
 
 def work_of(step: Step) -> StepWork:
-    stream_lengths = [chunk.end for chunk in step if chunk.end - chunk.start == 1]
-    chunks = [(chunk.start, chunk.end) for chunk in step if chunk.end - chunk.start > 1]
-    tokens = sum(end - start for start, end in chunks)
-    pairs = sum(end**2 - start**2 for start, end in chunks) / 2
-    return StepWork(1, tokens, pairs, len(stream_lengths), sum(stream_lengths))
+    decode_lengths = [chunk.end for chunk in step if not chunk.is_prefill]
+    prefills = [chunk for chunk in step if chunk.is_prefill]
+    tokens = sum(chunk.end - chunk.start for chunk in prefills)
+    pairs = sum(chunk.end**2 - chunk.start**2 for chunk in prefills) / 2
+    return StepWork(1, tokens, pairs, len(decode_lengths), sum(decode_lengths))
 
 
-def _around_images(sequence: Sequence, tokens: int, is_first: bool) -> int:
-    """Stop before a tile that is not encoded, or that must stay whole and does not fit."""
+def _fit_to_tiles(sequence: Sequence, tokens: int, is_first: bool) -> int:
+    """Shorten a chunk to end before a tile that is not encoded yet, or that it would cut in two."""
     start = sequence.num_scheduled_tokens
     for tile in sequence.tiles_between(start, start + tokens):
         if tile not in sequence.embeddings:
             return tile.span.start - start
     if tile_cut := sequence.tile_cut_at(start + tokens):
-        # One that is larger than the budget overruns it, or it would never be computed.
+        # A tile that is larger than the budget must overrun it, or it would never be computed.
         overruns = is_first and tile_cut.span.start == start
         return len(tile_cut.span) if overruns else tile_cut.span.start - start
     return tokens
 
 
-def _order(sequence: Sequence, shares: TenantShares) -> tuple[float, float]:
+def _prefill_order(sequence: Sequence, shares: TenantShares) -> tuple[float, ...]:
     job = sequence.job
-    served_tokens = (
-        job.virtual_time if job.virtual_time == -math.inf else shares.served_tokens[job.tenant]
-    )
-    return served_tokens, priority(job.virtual_time, sequence.num_schedulable_tokens)
+    if job.is_resubmitted:
+        return ()  # It sorts before every other key.
+    tokens = sequence.num_schedulable_tokens
+    return shares.served_tokens[job.tenant], priority(job.virtual_time, tokens)
 
 
-def _take(sequence: Sequence, tokens: int) -> ScheduledChunk:
+def _schedule(sequence: Sequence, tokens: int) -> ScheduledChunk:
     start, end = sequence.num_scheduled_tokens, sequence.num_scheduled_tokens + tokens
-    chunk = ScheduledChunk(
-        sequence, start, end, end == sequence.length, sequence.num_inflight_tokens > 0
-    )
+    samples, follows_step = end == sequence.length, sequence.num_inflight_tokens > 0
+    chunk = ScheduledChunk(sequence, start, end, sequence.is_prefilling, samples, follows_step)
     sequence.num_scheduled_tokens = end
-    sequence.num_inflight_tokens += chunk.samples
+    sequence.num_inflight_tokens += samples
     sequence.steps_in_flight += 1
     return chunk

@@ -1,11 +1,12 @@
-"""Which KV blocks are free, which are shared, and which are kept in case they are wanted again."""
+"""The pool of KV blocks: reference counts, the prefix cache's hash table, and LRU eviction."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
 _REDUNDANT_SHARE = 1 / 32
-"""Of the pool, for blocks that another worker keeps too."""
+"""Blocks that another worker also caches are evicted first once they exceed this share of the pool.
+"""
 
 
 class BlockPool:
@@ -17,7 +18,7 @@ class BlockPool:
         self._block_by_hash: dict[bytes, int] = {}
         self._hash_by_block: dict[int, bytes] = {}
         self._redundant: set[int] = set()
-        # Blocks with a key and no holder, least recently used first.
+        # Cached blocks that no sequence uses, least recently used first.
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._evictable_redundant: OrderedDict[int, None] = OrderedDict()
         self._unreported: set[bytes] = set()
@@ -42,20 +43,20 @@ class BlockPool:
         return blocks
 
     def acquire_cached(self, block_hashes: Iterable[bytes]) -> list[int]:
-        """Hold the blocks of these keys, up to the first that is missing."""
+        """Take a reference to the cached block of each hash, up to the first miss."""
         blocks = []
         for block_hash in block_hashes:
             if (block := self._block_by_hash.get(block_hash)) is None:
                 break
             if not self._ref_counts[block]:
                 del self._lru_list(block)[block]
-            self._redundant.discard(block)  # It has proved useful here.
+            self._redundant.discard(block)  # It has had a hit here, so it is worth keeping.
             self._ref_counts[block] += 1
             blocks.append(block)
         return blocks
 
     def cache_block(self, block: int, block_hash: bytes, is_redundant: bool) -> None:
-        """Offer a held block that will not change again. A second copy stays private."""
+        """Add a full block to the prefix cache, unless another block already has its hash."""
         if block_hash not in self._block_by_hash:
             self._block_by_hash[block_hash], self._hash_by_block[block] = block, block_hash
             self._unreported.add(block_hash)
@@ -63,7 +64,7 @@ class BlockPool:
                 self._redundant.add(block)
 
     def release(self, blocks: Sequence[int]) -> None:
-        # The end of a chain is evicted first, since it is of no use without the start.
+        # In reverse, so that later blocks are evicted first. They are useless without the prefix.
         for block in reversed(blocks):
             self._ref_counts[block] -= 1
             if self._ref_counts[block]:
@@ -74,15 +75,12 @@ class BlockPool:
                 self._empty.append(block)
 
     def report_again(self, block_hashes: Iterable[bytes] | None = None) -> None:
-        """Have `changes` say whether these keys are here. By default, all that are."""
+        """Include these hashes in the next `changes`. By default, include all cached ones."""
         self._unreported.update(self._block_by_hash if block_hashes is None else block_hashes)
 
     def changes(self, limit: int) -> dict[bytes, bool]:
-        """Whether each key is here, for those that came or went since the last call."""
-        changes = {
-            block_hash: block_hash in self._block_by_hash
-            for block_hash in islice(self._unreported, limit)
-        }
+        """For up to `limit` hashes that were added or evicted since the last call: is it cached?"""
+        changes = {each: each in self._block_by_hash for each in islice(self._unreported, limit)}
         self._unreported = self._unreported.difference(changes)
         return changes
 
@@ -90,10 +88,9 @@ class BlockPool:
         return self._evictable_redundant if block in self._redundant else self._evictable
 
     def _evict(self) -> int:
-        has_many_spares = len(self._evictable_redundant) > self.total_blocks * _REDUNDANT_SHARE
-        block, _ = (
-            self._evictable_redundant if has_many_spares or not self._evictable else self._evictable
-        ).popitem(last=False)
+        redundant, others = self._evictable_redundant, self._evictable
+        is_over_share = len(redundant) > self.total_blocks * _REDUNDANT_SHARE
+        block, _ = (redundant if is_over_share or not others else others).popitem(last=False)
         self._redundant.discard(block)
         block_hash = self._hash_by_block.pop(block)
         del self._block_by_hash[block_hash]

@@ -1,4 +1,4 @@
-"""Lets a sequence use the blocks that others have computed, and offers them its own."""
+"""Prefix caching: a sequence reuses cached blocks, and adds its own full blocks to the cache."""
 
 from array import array
 
@@ -9,12 +9,11 @@ from phasesplit.engine.scheduling.sequence import Sequence
 
 
 def match_prefix(pool: BlockPool, sequence: Sequence) -> None:
-    """Skip the blocks that are in the cache, and give back any that were reserved for them."""
+    """Use cached blocks for the sequence's next tokens, and free any blocks that they replace."""
     if sequence.can_match_prefix:
         start = sequence.num_hashed_blocks
-        found = pool.acquire_cached(
-            map(sequence.block_hashes.__getitem__, range(start, sequence.max_cached_blocks))
-        )
+        wanted = range(start, sequence.max_cached_blocks)
+        found = pool.acquire_cached(sequence.block_hashes[index] for index in wanted)
         end = start + len(found)
         while not sequence.awaiting_kv and (tile := sequence.tile_cut_at(end * BLOCK_TOKENS)):
             end = tile.span.start // BLOCK_TOKENS
@@ -27,18 +26,14 @@ def match_prefix(pool: BlockPool, sequence: Sequence) -> None:
 
 
 def cache_full_blocks(pool: BlockPool, sequence: Sequence) -> None:
-    """Offer the blocks that are full in every layer."""
+    """Add the sequence's newly completed blocks to the cache."""
     job, block_hashes = sequence.job, sequence.block_hashes
-    # A sequence that has ended no longer learns the tokens of its steps in flight.
+    # An ended sequence drops the tokens of its last steps, so it may have more KV than tokens.
     end = min(sequence.num_computed_tokens, len(sequence.token_ids)) // BLOCK_TOKENS
     if job.cache_scope and end > sequence.num_hashed_blocks:
-        unnamed_ids = sequence.token_ids[len(block_hashes) * BLOCK_TOKENS : end * BLOCK_TOKENS]
-        block_hashes += hash_blocks(
-            block_hashes[-1] if block_hashes else job.cache_scope,
-            unnamed_ids,
-            job.tiles,
-            len(block_hashes),
-        )
+        unhashed_ids = sequence.token_ids[len(block_hashes) * BLOCK_TOKENS : end * BLOCK_TOKENS]
+        parent = block_hashes[-1] if block_hashes else job.cache_scope
+        block_hashes += hash_blocks(parent, unhashed_ids, job.tiles, len(block_hashes))
         for index in range(sequence.num_hashed_blocks, end):
             pool.cache_block(sequence.blocks[index], block_hashes[index], job.is_redundant_copy)
         sequence.num_hashed_blocks = end

@@ -1,38 +1,27 @@
-"""Decides what each step computes and who holds which blocks."""
+"""A worker's scheduler: admits jobs, plans each step, and allocates and frees KV blocks."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 
+from phasesplit.core import events
 from phasesplit.core.block_hashes import short_hash
 from phasesplit.core.blocks import blocks_for
-from phasesplit.core.events import (
-    Accepted,
-    Ended,
-    EndReason,
-    Event,
-    Job,
-    KvReceived,
-    Report,
-    Token,
-    WorkerLoad,
-)
+from phasesplit.core.events import Cancel, Command, Ended, EndReason, Job, Release, WorkerLoad
 from phasesplit.core.fairness import TenantShares
 from phasesplit.core.sampling import SampledToken
 from phasesplit.core.step_cost import StepCostModel, StepLimits
+from phasesplit.core.step_io import StepOutput
 from phasesplit.engine.scheduling import prefix_cache
 from phasesplit.engine.scheduling.batching import plan_step, work_of
 from phasesplit.engine.scheduling.block_pool import BlockPool
 from phasesplit.engine.scheduling.sequence import ScheduledChunk, Sequence, Step
 
-MAX_SEQUENCES = 256
 _MAX_REPORTED_HASHES = 16_384
 
 
 class Scheduler:
-    """A step spends a token budget on whoever is behind.
+    """The caller applies the router's commands, then loops: `plan` a step, run it, `commit` it.
 
-    That one rule gives continuous batching, chunked prefill and mixed batches. An ended sequence
-    keeps its blocks until no step or transfer touches them.
+    An ended sequence keeps its blocks until no running step or KV transfer uses them.
     """
 
     def __init__(self, total_blocks: int, step_tokens: int, max_sequences: int) -> None:
@@ -40,8 +29,8 @@ class Scheduler:
         self.step_tokens = step_tokens
         self.max_sequences = max_sequences
         self.sequences: dict[int, Sequence] = {}
-        """By attempt, oldest first."""
-        self.events: list[Event] = []
+        """By attempt id, oldest first."""
+        self.events: list[events.Event] = []
         self.limits = StepLimits()
         self.cost_model = StepCostModel()
         self._shares = TenantShares()
@@ -51,8 +40,20 @@ class Scheduler:
     def has_report(self) -> bool:
         return bool(self.events) or self._has_stepped
 
+    def apply(self, command: Command) -> Sequence | None:
+        """Carry out one of the router's commands. Return the new sequence, if it admitted one."""
+        match command:
+            case Job():
+                return self.admit(command)
+            case StepLimits():
+                self.limits = command
+            case Cancel() | Release() if sequence := self.sequences.get(command.attempt_id):
+                is_success = isinstance(command, Release)
+                self.end(sequence, EndReason.FINISHED if is_success else EndReason.CANCELLED)
+        return None
+
     def admit(self, job: Job) -> Sequence | None:
-        """Reserve blocks for the job's tokens at once, or refuse it."""
+        """Allocate blocks for the job's whole prompt, or refuse it. A worker has no queue."""
         sequence = Sequence(job)
         prefix_cache.match_prefix(self.pool, sequence)
         needed_blocks = blocks_for(sequence.num_prefill_tokens) - len(sequence.blocks)
@@ -61,15 +62,15 @@ class Scheduler:
             return None
         sequence.blocks.extend(self.pool.take(needed_blocks))
         self.sequences[job.attempt_id] = sequence
-        self.events.append(Accepted(job.attempt_id))
+        self.events.append(events.Accepted(job.attempt_id))
         return sequence
 
     def receive_kv(self, sequence: Sequence, first: SampledToken, kv_bytes: int) -> None:
-        """Take over a sequence whose KV and first token another worker computed."""
+        """Start decoding a sequence whose KV and first token have arrived from a prefill worker."""
         sequence.awaiting_kv = False
         sequence.num_scheduled_tokens = sequence.num_computed_tokens = sequence.num_prefill_tokens
         prefix_cache.cache_full_blocks(self.pool, sequence)
-        self.events.append(KvReceived(sequence.job.attempt_id, kv_bytes))
+        self.events.append(events.KvReceived(sequence.job.attempt_id, kv_bytes))
         self._append(sequence, first)
 
     def end(self, sequence: Sequence, reason: EndReason, detail: str = "") -> None:
@@ -87,71 +88,69 @@ class Scheduler:
     def plan(self) -> Step:
         """Choose the next step. It may be planned while the one before is still running."""
         for sequence in list(self.sequences.values()):
-            if (
-                sequence.num_scheduled_tokens < sequence.num_prefill_tokens
-                and sequence.num_schedulable_tokens
-            ):
+            if sequence.is_prefilling and sequence.num_schedulable_tokens:
                 prefix_cache.match_prefix(self.pool, sequence)
             elif sequence.lacks_block and sequence.num_schedulable_tokens:
                 self._grow(sequence)
-        return plan_step(
-            self.sequences.values(), self.step_tokens, self.limits, self.cost_model, self._shares
-        )
+        sequences = self.sequences.values()
+        return plan_step(sequences, self.step_tokens, self.limits, self.cost_model, self._shares)
 
     def roll_back_unsampled(self, chunk: ScheduledChunk) -> ScheduledChunk:
-        """Take back the latest token of a sequence, unsampled, so that a later step computes it.
+        """Undo a decode chunk whose grammar mask is late, so that a later step computes it again.
 
-        Return the empty slice to commit in its place. That keeps the sequence's blocks until the
-        step has ended, because the forward pass is already writing to them.
+        Return an empty chunk to commit in its place. That keeps the sequence's blocks until the
+        step ends, because the forward pass is already writing to them.
         """
         chunk.sequence.num_scheduled_tokens = chunk.start
         chunk.sequence.num_inflight_tokens -= 1
         return chunk._replace(end=chunk.start, samples=False)
 
-    def commit(self, step: Step, sampled: Iterable[SampledToken], took_s: float | None) -> None:
-        """Record a finished step's tokens, one for each slice that samples.
-
-        `took_s` updates the step-time model. It is None for a step on an unusual thread count.
-        """
+    def commit(self, step: Step, output: StepOutput, took_s: float | None) -> None:
+        """Record a finished step. `took_s` updates the step cost model, unless it is None."""
         self._has_stepped = True
         if took_s is not None:
             self.cost_model = self.cost_model.updated(work_of(step), took_s)
-        for chunk, token in zip((chunk for chunk in step if chunk.samples), sampled, strict=True):
+        for index, scores in output.prompt_scores.items():
+            step[index].sequence.prompt_scores += scores
+        for chunk, token in zip((c for c in step if c.samples), output.tokens, strict=True):
             chunk.sequence.num_inflight_tokens -= 1
             if not chunk.sequence.ended:
                 self._append(chunk.sequence, token)
-        for chunk in step:
-            chunk.sequence.num_computed_tokens = chunk.end
-            prefix_cache.cache_full_blocks(self.pool, chunk.sequence)
-            chunk.sequence.steps_in_flight -= 1
-            self._free_if_unused(chunk.sequence)
+        for sequence, start, end, *_ in step:
+            for tile in sequence.tiles_between(start, end):
+                if tile.span.stop <= end:
+                    del sequence.embeddings[tile]
+            sequence.num_computed_tokens = end
+            prefix_cache.cache_full_blocks(self.pool, sequence)
+            sequence.steps_in_flight -= 1
+            self._free_if_unused(sequence)
 
-    def report(self) -> Report:
-        events, self.events, self._has_stepped = self.events, [], False
+    def report(self) -> events.Report:
+        """Return the events since the last report, and the worker's state now."""
+        new, self.events, self._has_stepped = self.events, [], False
         changes = self.pool.changes(_MAX_REPORTED_HASHES)
-        gained = [short_hash(block_hash) for block_hash, is_here in changes.items() if is_here]
-        lost = [short_hash(block_hash) for block_hash, is_here in changes.items() if not is_here]
-        return Report(events, self._load(), self.cost_model, self.pool.cached_blocks, gained, lost)
+        added = [short_hash(block_hash) for block_hash, is_cached in changes.items() if is_cached]
+        removed = [short_hash(each) for each, is_cached in changes.items() if not is_cached]
+        cached_blocks = self.pool.cached_blocks
+        return events.Report(new, self._load(), self.cost_model, cached_blocks, added, removed)
 
     def _load(self) -> WorkerLoad:
         live = [sequence for sequence in self.sequences.values() if not sequence.ended]
         lengths = [len(each.token_ids) for each in live if not each.job.prefill_only]
-        unbegun = [each for each in live if each.num_computed_tokens < each.num_prefill_tokens]
-        num_prefills = [each for each in unbegun if not each.awaiting_kv]
-        # Prompts that are about to share their next block count as one.
-        spans = {
-            s.next_block_hash or s: (s.num_computed_tokens, s.num_prefill_tokens)
-            for s in num_prefills
-        }.values()
+        without_kv = [each for each in live if each.num_computed_tokens < each.num_prefill_tokens]
+        prefills = [each for each in without_kv if not each.awaiting_kv]
+        # Prefills with the same next block count once, since the prefix cache will share the work.
+        distinct = {each.next_block_hash or each: each for each in prefills}.values()
+        spans = [(each.num_computed_tokens, each.num_prefill_tokens) for each in distinct]
         return WorkerLoad(
             self.pool.used_blocks,
             len(self.sequences),
-            len(num_prefills),
+            len(prefills),
             sum(end - start for start, end in spans),
             sum(self.cost_model.prefill_s(*span) for span in spans),
             len(lengths),
             sum(lengths),
-            len(lengths) - sum(not each.job.prefill_only for each in unbegun),
+            len(lengths) - sum(not each.job.prefill_only for each in without_kv),
         )
 
     def _append(self, sequence: Sequence, sampled: SampledToken) -> None:
@@ -165,13 +164,14 @@ class Scheduler:
             sampled = replace(sampled, cached_tokens=sequence.cached_tokens)
         sequence.first_sampled = sequence.first_sampled or sampled
         finish_reason = job.sampling.finish_reason(sampled.token_id, position)
-        self.events.append(Token(job.attempt_id, position, sampled, finish_reason))
-        # A hand-off lasts until the router cancels it, so its fetch never fails without cause.
+        self.events.append(events.Token(job.attempt_id, position, sampled, finish_reason))
+        # A prefill-only job lasts until the router releases it, because a decode worker may
+        # already be fetching its KV.
         if finish_reason and not job.prefill_only:
             self.end(sequence, EndReason.FINISHED)
 
     def _grow(self, sequence: Sequence) -> None:
-        """Give the sequence one more block, preempting for it if that helps."""
+        """Allocate one more block for the sequence, preempting others if the pool is full."""
         # A victim frees nothing if others share all its blocks.
         while not (self.pool.free_blocks or sequence.ended) and (victim := self._victim()):
             self.end(victim, EndReason.PREEMPTED)
@@ -179,10 +179,10 @@ class Scheduler:
             sequence.blocks.extend(self.pool.take(1))
 
     def _victim(self) -> Sequence | None:
-        """The youngest sequence, but never the oldest or one whose KV is on the move."""
+        """The sequence to preempt: the youngest, but never the oldest or one in a KV transfer."""
         sequences = list(self.sequences.values())
         if any(sequence.ended for sequence in sequences):
-            return None  # Its blocks are about to come free.
+            return None  # An ended sequence is about to free its blocks.
         for sequence in reversed(sequences[1:]):
             if not sequence.awaiting_kv and not sequence.job.prefill_only:
                 return sequence
@@ -195,6 +195,6 @@ class Scheduler:
 
     def _free(self, sequence: Sequence, ended: Ended) -> None:
         self.pool.release(sequence.blocks)
-        # The router counts on a prompt's blocks as soon as it sends the job.
+        # The router assumed that the whole prompt would be cached here. Correct it for the rest.
         self.pool.report_again(sequence.block_hashes[sequence.num_hashed_blocks :])
         self.events.append(ended)

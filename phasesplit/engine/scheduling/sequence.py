@@ -1,4 +1,4 @@
-"""A job's state inside one engine, and the slice of it that a step computes."""
+"""A job's state inside one engine, and the chunk of it that a step computes."""
 
 from array import array
 from collections.abc import MutableSequence
@@ -7,44 +7,48 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from phasesplit.core.block_hashes import hash_blocks
-from phasesplit.core.blocks import BLOCK_TOKENS
+from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
 from phasesplit.core.events import Ended, Job
 from phasesplit.core.images import Tile
 from phasesplit.core.sampling import SampledToken, SamplingParams
+from phasesplit.core.step_io import ChunkInput, SamplingRow
 
 
 @dataclass(eq=False)
 class Sequence:
     job: Job
     blocks: MutableSequence[int] = field(default_factory=list)
-    """Held as an array, which a step copies into its block table many times faster than a list."""
+    """The block table. It is an `array`, which NumPy copies many times faster than a list."""
     serial_number: int = field(default_factory=count().__next__)
-    """Unique in this process. An attempt's id is unique only to its router."""
+    """Unique in this process. An attempt's id is unique only within its router."""
     awaiting_kv: bool = field(init=False)
+    """Its KV is still being fetched from a prefill worker."""
     token_ids: list[int] = field(init=False)
+    """The prompt, and then the output so far."""
     num_prefill_tokens: int = field(init=False)
-    """The tokens that the job came with. Their KV is what a hand-off moves."""
+    """The tokens that the job came with: the prompt, and any output of earlier attempts."""
     num_scheduled_tokens: int = 0
-    """Counts steps that have been planned, whether or not they have run."""
+    """The tokens that are computed, or are in a step that is still running."""
     num_computed_tokens: int = 0
-    """Those whose KV is complete."""
+    """The tokens whose KV is stored in every layer."""
     block_hashes: list[bytes] = field(init=False)
-    """Of its full blocks, if it uses the cache."""
+    """The hash of each full block. Empty if the job does not use the prefix cache."""
     num_hashed_blocks: int = 0
-    """How many came from the cache or have been offered to it."""
+    """The leading blocks that came from the prefix cache or have been added to it."""
     cached_tokens: int = 0
     num_inflight_tokens: int = 0
-    """Tokens that steps in flight will sample."""
+    """The tokens that running steps will sample."""
     first_sampled: SampledToken | None = None
     steps_in_flight: int = 0
     transfers: int = 0
+    """The KV transfers that are reading or writing its blocks."""
     ended: Ended | None = None
     token_mask: bytes = b""
-    """A bit for each token that its grammar allows after the first `masked_length`."""
+    """One bit for each token that the grammar allows after the first `masked_length` tokens."""
     masked_length: int = 0
     prompt_scores: bytearray = field(default_factory=bytearray)
     embeddings: dict[Tile, Any] = field(default_factory=dict)
-    """Of the tiles that are encoded and not yet computed."""
+    """The embeddings of the image tiles that are encoded and not yet prefilled."""
 
     def __post_init__(self) -> None:
         self.blocks = array("i", self.blocks)
@@ -61,10 +65,9 @@ class Sequence:
         return [tile for tile in tiles if tile.span.start < end and start < tile.span.stop]
 
     def tile_cut_at(self, position: int) -> Tile | None:
-        """The tile that a boundary here would divide, if it is one that must stay whole."""
-        return next(
-            (tile for tile in self.tiles_between(position, position) if tile.bidirectional), None
-        )
+        """The bidirectional tile that a chunk ending at `position` would cut in two, if any."""
+        tiles = self.tiles_between(position, position)
+        return next((tile for tile in tiles if tile.bidirectional), None)
 
     @property
     def waits_for_image(self) -> bool:
@@ -73,11 +76,10 @@ class Sequence:
 
     @property
     def max_cached_blocks(self) -> int:
-        """To sample, the last token must be computed, unless another worker does that."""
-        return min(
-            len(self.block_hashes),
-            (self.num_prefill_tokens - (not self.job.kv_source)) // BLOCK_TOKENS,
-        )
+        """The most blocks that may come from the prefix cache."""
+        # The last token must be computed to get logits, unless another worker does the prefill.
+        reusable_tokens = self.num_prefill_tokens - (not self.job.kv_source)
+        return min(len(self.block_hashes), reusable_tokens // BLOCK_TOKENS)
 
     @property
     def is_at_block_boundary(self) -> bool:
@@ -89,15 +91,16 @@ class Sequence:
 
     @property
     def next_block_hash(self) -> bytes | None:
-        return (
-            self.block_hashes[self.num_hashed_blocks]
-            if self.num_hashed_blocks < len(self.block_hashes)
-            else None
-        )
+        index = self.num_hashed_blocks
+        return self.block_hashes[index] if index < len(self.block_hashes) else None
+
+    @property
+    def is_prefilling(self) -> bool:
+        return self.num_scheduled_tokens < self.num_prefill_tokens
 
     @property
     def is_streaming(self) -> bool:
-        """Whether a caller has its first token, or may have, and waits here for the next."""
+        """Whether its caller may have the first token, and so is waiting here for the next."""
         has_begun = self.awaiting_kv or self.length > self.num_prefill_tokens
         return has_begun and not (self.job.prefill_only or self.ended)
 
@@ -111,6 +114,7 @@ class Sequence:
 
     @property
     def last_length(self) -> int:
+        """The length at which this worker stops generating."""
         if self.job.prefill_only:
             return self.num_prefill_tokens + 1
         return len(self.job.prompt_ids) + self.job.sampling.max_tokens
@@ -121,24 +125,27 @@ class Sequence:
 
     @property
     def num_schedulable_tokens(self) -> int:
-        """How many tokens must be computed before the next can be sampled, if one is wanted."""
+        """The tokens to compute before the next can be sampled, or 0 if it cannot run now."""
         if self.ended or self.awaiting_kv or self.length >= self.last_length:
             return 0
-        # The mask that follows a token in flight is awaited later, just before sampling.
+        # A mask that depends on a token in flight is awaited later, just before sampling.
         if self.job.sampling.grammar and self.masked_length < len(self.token_ids):
             return 0
         return self.length - self.num_scheduled_tokens
 
 
 class ScheduledChunk(NamedTuple):
-    """Positions [start, end) of one sequence."""
+    """The positions [start, end) of one sequence that a step computes."""
 
     sequence: Sequence
     start: int
     end: int
+    is_prefill: bool
+    """Otherwise it is a decode. A prefill chunk may also be a single token."""
     samples: bool
+    """It ends at the sequence's last token, so the next is sampled after it."""
     follows_step: bool
-    """Its one token is still on the device, sampled by the step before."""
+    """Its one token is still on the device, sampled by the previous step."""
 
     @property
     def sampling(self) -> SamplingParams:
@@ -146,14 +153,38 @@ class ScheduledChunk(NamedTuple):
 
     @property
     def next_position(self) -> int:
-        """The position of the token that it samples, counted from the end of the prompt."""
+        """The index in the reply of the token that it samples."""
         return self.end - len(self.sequence.job.prompt_ids)
 
     @property
     def lacks_mask(self) -> bool:
-        """It samples under a grammar, and the mask for that position is not ready."""
+        """Whether it samples under a grammar whose mask for that position is not ready."""
         has_grammar = self.samples and bool(self.sampling.grammar)
         return has_grammar and self.sequence.masked_length < self.end
 
+    def to_input(self) -> ChunkInput:
+        """Copy out what the model runner needs to compute this chunk."""
+        sequence, start, end = self.sequence, self.start, self.end
+        job, ids, number = sequence.job, sequence.token_ids, sequence.serial_number
+        prompt_tokens, mask = len(job.prompt_ids), sequence.token_mask
+        row = SamplingRow(job.sampling, end - prompt_tokens, prompt_tokens, ids, mask, number)
+        is_scored = job.sampling.prompt_logprobs is not None and not job.generated_ids
+        return ChunkInput(
+            start,
+            end,
+            () if self.follows_step else ids[start:end],
+            sequence.blocks[: blocks_for(end)],
+            number,
+            row if self.samples else None,
+            [(tile, sequence.embeddings[tile]) for tile in sequence.tiles_between(start, end)],
+            job.prompt_ids[start + 1 : end + 1] if is_scored else (),
+            job.sampling.prompt_logprobs or 0,
+        )
+
 
 Step = list[ScheduledChunk]
+"""One forward pass. The decode chunks come first."""
+
+
+def inputs_of(step: Step) -> list[ChunkInput]:
+    return [chunk.to_input() for chunk in step]

@@ -1,4 +1,4 @@
-"""Keeps a worker's step-time model right while its thread count changes."""
+"""Keeps a CPU worker's step cost model right while its thread count changes."""
 
 from phasesplit.core.step_cost import StepCostModel, StepWork
 
@@ -16,26 +16,21 @@ class ThreadScaling:
         self._other_cost_models: dict[int, StepCostModel] = {}
 
     def for_guaranteed(self, cost_model: StepCostModel, threads: int) -> StepCostModel:
-        """Return the scheduler's model, rescaled if a neighbour has started or stopped."""
+        """Return the scheduler's model, rescaled if another worker has started or stopped."""
         if threads == self._guaranteed_threads:
             return cost_model
         self._other_cost_models[self._guaranteed_threads] = cost_model
-        rescaled = self._other_cost_models.pop(
-            threads, cost_model.scaled(self._guaranteed_threads / threads)
-        )
+        estimate = cost_model.scaled(self._guaranteed_threads / threads)
         self._guaranteed_threads = threads
-        return rescaled
+        return self._other_cost_models.pop(threads, estimate)
 
     def after_step(
         self, cost_model: StepCostModel, threads: int, work: StepWork, took_s: float
     ) -> StepCostModel:
         """Return the scheduler's model after a step on other than the guaranteed threads."""
         ratio = threads / self._guaranteed_threads
-        other = self._other_cost_models.get(threads, cost_model.scaled(1 / ratio)).updated(
-            work, took_s
-        )
-        self._other_cost_models[threads] = other
+        other = self._other_cost_models.get(threads, cost_model.scaled(1 / ratio))
+        other = self._other_cost_models[threads] = other.updated(work, took_s)
         low, high = other.scaled(min(1, ratio)), other.scaled(max(1, ratio))
-        return StepCostModel._make(map(min, map(max, cost_model, low), high))._replace(
-            tail_factor=cost_model.tail_factor
-        )
+        clamped = StepCostModel._make(map(min, map(max, cost_model, low), high))
+        return clamped._replace(tail_factor=cost_model.tail_factor)

@@ -7,12 +7,10 @@ import torch
 
 from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
 from phasesplit.core.errors import StartupError
-from phasesplit.core.events import Job
 from phasesplit.core.images import Tile
-from phasesplit.core.sampling import SamplingParams
+from phasesplit.core.step_io import ChunkInput
 from phasesplit.engine.execution.inputs import build_batch, slots_of
 from phasesplit.engine.execution.runtime import upload
-from phasesplit.engine.scheduling.sequence import ScheduledChunk, Sequence
 from phasesplit.kernels.interface import Kernels, KvShape
 from phasesplit.kernels.reference import ReferenceKernels
 from phasesplit.model.config import ModelConfig
@@ -41,7 +39,7 @@ def check_kernels(
             raise StartupError(
                 f"The {name} kernel is wrong on {kernels.device}: its relative error against the "
                 f"reference is {error:.2g}, and the limit is {_TOLERANCES[kernels.dtype]:g}. "
-                "Please report this. --kernels reference serves meanwhile."
+                "Please report this. Until then, use --kernels reference."
             )
 
 
@@ -67,28 +65,21 @@ def kernel_results(
     for cached, new in spans:
         own = [free.pop() for _ in range(blocks_for(cached + new))]
         image = Tile(b"", 0, range(cached + new // 2, cached + new - 1), bidirectional=True)
-        tiles = [image] if config.vision and config.vision.bidirectional and new > 2 else []
-        sequence = Sequence(Job(0, [0] * (cached + new), [], SamplingParams(1), tiles=tiles), own)
-        step.append(
-            ScheduledChunk(sequence, cached, cached + new, samples=True, follows_step=False)
-        )
+        has_image = config.vision and config.vision.bidirectional and new > 2
+        images = [(image, torch.empty(0))] if has_image else []
+        step.append(ChunkInput(cached, cached + new, [0] * new, own, images=images))
     arrays = build_batch(step)
     batch = arrays.map(lambda array: kernels.from_torch(upload(array, device)))
 
-    hidden, size, kv_width = (
-        config.hidden_size,
-        config.head_size,
-        2 * config.kv_heads * config.head_size,
-    )
+    hidden, size, eps = config.hidden_size, config.head_size, config.norm_eps
+    kv_width = 2 * config.kv_heads * size
     weight, inputs = random(80, hidden), random(len(batch.token_ids), hidden)
-    weight[:, ::16] = inputs[:, ::16] = 127 / 32  # With this as the largest, 8 bits are exact too.
-    weight /= 2 ** ((torch.arange(80)[:, None] + torch.arange(hidden) // 64) % 3)  # Unlike scales.
+    weight[:, ::16] = inputs[:, ::16] = 127 / 32  # This maximum makes int8 exact too.
+    weight /= 2 ** ((torch.arange(80)[:, None] + torch.arange(hidden) // 64) % 3)  # Varied scales.
     inputs = kernels.from_torch(inputs.to(kernels.activation_dtype))
     yield "matrix product", to_torch(kernels.linear(inputs, kernels.pack(weight, None)))
     gain = kernels.from_torch(random(hidden))
-    normed, total = kernels.add_norm(
-        activations(hidden), activations(hidden), gain, config.norm_eps
-    )
+    normed, total = kernels.add_norm(activations(hidden), activations(hidden), gain, eps)
     yield "norm", to_torch(normed)
     yield "residual", to_torch(total)
     gate_up = activations(2 * config.intermediate_size)
@@ -96,24 +87,22 @@ def kernel_results(
     qkv_width = config.heads * size + kv_width
     if config.vision:
         rows, bias = (activations(hidden), activations(hidden)), kernels.from_torch(random(hidden))
-        yield "layer norm", to_torch(kernels.add_layer_norm(*rows, gain, bias, config.norm_eps)[0])
-        yield (
-            "ungated activation",
-            to_torch(kernels.activate(activations(hidden), config.activation)),
-        )
+        yield "layer norm", to_torch(kernels.add_layer_norm(*rows, gain, bias, eps)[0])
+        activated = kernels.activate(activations(hidden), config.activation)
+        yield "ungated activation", to_torch(activated)
     if config.head_norms:
         gains = kernels.from_torch(random(config.heads + config.kv_heads, size))
-        normed = kernels.norm_slices(activations(qkv_width), gains, config.norm_eps)
+        normed = kernels.norm_slices(activations(qkv_width), gains, eps)
         yield "head norm", to_torch(normed)
     if config.output_norms:
         gains = kernels.from_torch(random(1, hidden))
-        normed = kernels.norm_slices(activations(hidden), gains, config.norm_eps)
+        normed = kernels.norm_slices(activations(hidden), gains, eps)
         yield "output norm", to_torch(normed)
 
     cache = kernels.new_cache(KvShape(1, config.kv_heads, size, kernels.dtype), blocks)
     stored = torch.full((blocks * BLOCK_TOKENS, kv_width), torch.nan)
     for chunk in step:
-        stored[slots_of(chunk.sequence.blocks)[: chunk.start]] = random(chunk.start, kv_width)
+        stored[slots_of(chunk.blocks)[: chunk.start]] = random(chunk.start, kv_width)
     stored = stored.to(device, kernels.dtype)
     every_slot = torch.arange(len(stored), dtype=torch.int32, device=device)
     cache.scatter(range(1), every_slot, stored.view(-1).view(torch.uint8))

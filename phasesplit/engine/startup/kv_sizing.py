@@ -1,4 +1,4 @@
-"""How many KV blocks a worker gets."""
+"""Chooses the size of a worker's KV pool."""
 
 from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
 from phasesplit.core.errors import StartupError
@@ -9,7 +9,8 @@ _HOST_POOL_SHARE = 0.5
 
 
 def host_pool_bytes(free_bytes: int, pool_sizes_bytes: list[int]) -> int:
-    """Half of what no pool has claimed, divided among the workers that are still starting."""
+    """A CPU worker's default pool: an equal share, among starting workers, of half the memory that
+    no pool has claimed."""
     unclaimed_bytes = max(0, free_bytes - sum(pool_sizes_bytes))
     return int(unclaimed_bytes * _HOST_POOL_SHARE / max(1, pool_sizes_bytes.count(0)))
 

@@ -11,13 +11,14 @@ import torch
 from phasesplit.core.blocks import blocks_for
 from phasesplit.core.errors import StartupError, first_line
 from phasesplit.core.machine import format_bytes, keep_freed_memory
+from phasesplit.core.step_io import MAX_SEQUENCES
 from phasesplit.core.topology import free_memory_bytes
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.execution.backends import Backend, choose_backend
 from phasesplit.engine.execution.model_runner import ModelRunner
 from phasesplit.engine.execution.sampler import sample
 from phasesplit.engine.host_resources import HostResources, ThreadBudget
-from phasesplit.engine.scheduling.scheduler import MAX_SEQUENCES, Scheduler
+from phasesplit.engine.scheduling.scheduler import Scheduler
 from phasesplit.engine.settings import EngineSettings, KernelChoice, LoadFormat
 from phasesplit.engine.startup.kernel_check import GPU_SPANS, SPANS, check_kernels
 from phasesplit.engine.startup.kv_sizing import host_pool_bytes, pool_blocks
@@ -38,7 +39,7 @@ _CPU_PROBE_TOKENS = 48
 
 
 def load_engine(model: str, settings: EngineSettings, backend: Backend | None = None) -> Engine:
-    """`backend` stands in for the one that the settings would choose."""
+    """Load a model and warm it up. Tests pass `backend` to override the settings' choice."""
     folder = source.locate(model)
     config = read_config(folder)
     dtype = getattr(torch, settings.dtype_for(config))
@@ -67,7 +68,7 @@ def _build(
     threads = host or ThreadBudget(settings.threads or 1)
     thread = ThreadPoolExecutor(1, "engine")
 
-    def on_engine_thread(work: Callable[..., Result], *arguments: object) -> Result:
+    def on_thread(work: Callable[..., Result], *arguments: object) -> Result:
         """Warm up on the thread that will run the steps, since cuBLAS sets up each thread."""
         thread.submit(kernels.use_threads, threads.guaranteed())
         return thread.submit(work, *arguments).result()
@@ -94,9 +95,9 @@ def _build(
         )
     shape = KvShape(config.layers, config.kv_heads, config.head_size, kernels.dtype)
     step_tokens = settings.step_tokens or runtime.default_step_tokens
-    # A CPU's step takes seconds, and little memory beside the margin that its pool leaves.
+    # On a CPU the largest step would take seconds, and its memory fits in the pool's margin.
     largest_tokens = 1 if on_cpu else step_tokens
-    on_engine_thread(run_largest_step, decoder, backend, shape, largest_tokens, MAX_SEQUENCES)
+    on_thread(run_largest_step, decoder, backend, shape, largest_tokens, MAX_SEQUENCES)
     free_bytes = runtime.free_bytes(settings.memory_share)
     if vision:
         free_bytes = max(0, free_bytes - vision.needed_bytes)
@@ -125,9 +126,7 @@ def _build(
     }
     scheduler = Scheduler(blocks, step_tokens, MAX_SEQUENCES)
     probe_tokens = min(_CPU_PROBE_TOKENS if on_cpu else step_tokens, max_model_len - 2)
-    scheduler.cost_model = on_engine_thread(
-        measure_cost_model, runner, config, blocks, probe_tokens
-    )
+    scheduler.cost_model = on_thread(measure_cost_model, runner, config, blocks, probe_tokens)
     return Engine(scheduler, runner, fingerprint, threads, vocabulary, vision, thread)
 
 

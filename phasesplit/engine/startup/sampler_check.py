@@ -6,7 +6,8 @@ import torch
 
 from phasesplit.core.errors import StartupError
 from phasesplit.core.sampling import SamplingParams
-from phasesplit.engine.execution.sampler import Sampler, SamplingRow, sample
+from phasesplit.core.step_io import SamplingRow
+from phasesplit.engine.execution.sampler import Sampler, sample
 
 _OPTIONS: tuple[dict[str, Any], ...] = (
     {"temperature": 0},
@@ -31,7 +32,7 @@ def check_sampler(
     logits, token_ids = logits.to(dtype), likely[:4].tolist()
     last_ids = torch.full((len(_OPTIONS),), token_ids[-1], dtype=torch.int32)
     even_tokens = b"\x55" * -(-vocabulary // 8)
-    # The first five rows also run alone: unadjusted logits keep their dtype, and have own kernels.
+    # The first five rows also run alone. They adjust no logits, which takes other kernels.
     for count, mask in ((5, b""), (len(_OPTIONS), b""), (len(_OPTIONS), even_tokens)):
         rows = [
             # Negative ids are no real sequence's.
@@ -44,5 +45,5 @@ def check_sampler(
         if actual != expected:
             raise StartupError(
                 f"The sampling kernel is wrong on {device}: it chose the tokens {actual}, and the "
-                f"reference {expected}. Please report this. --kernels reference serves meanwhile."
+                f"reference {expected}. Please report this. Until then, use --kernels reference."
             )

@@ -1,4 +1,4 @@
-"""Steps that are run at start-up, to learn how much memory and time real ones will take."""
+"""Warm-up steps, which measure a step's peak memory and seed the step cost model."""
 
 import time
 from typing import Any
@@ -10,6 +10,7 @@ from phasesplit.core.step_cost import StepCostModel
 from phasesplit.engine.execution.backends import Backend
 from phasesplit.engine.execution.model_runner import ModelRunner
 from phasesplit.engine.scheduling.scheduler import Scheduler
+from phasesplit.engine.scheduling.sequence import inputs_of
 from phasesplit.kernels.interface import KvShape
 from phasesplit.model.config import ModelConfig
 from phasesplit.model.decoder import Decoder
@@ -21,7 +22,7 @@ _ENOUGH_S = 1.0
 def run_largest_step(
     decoder: Decoder[Any, Any, Any], backend: Backend, shape: KvShape, tokens: int, sequences: int
 ) -> None:
-    """Run a step of this many tokens, in as many sequences as allowed, with the dearest options."""
+    """Run a step of this many tokens and sequences, with the options that take the most memory."""
     sequences = min(tokens, sequences)
     length = min(-(-tokens // sequences), decoder.max_positions)
     blocks = sequences * blocks_for(length)
@@ -35,7 +36,7 @@ def run_largest_step(
 def measure_cost_model(
     runner: ModelRunner, config: ModelConfig, blocks: int, tokens: int
 ) -> StepCostModel:
-    """Time a prompt and a token. The other prices follow by arithmetic, as a first guess."""
+    """Time one prefill and one decode, and estimate the other coefficients from those two."""
     tokens = min(tokens, blocks * BLOCK_TOKENS - 1)
     prompts_s: list[float] = []
     steps_s: list[float] = []
@@ -47,16 +48,15 @@ def measure_cost_model(
         steps_s.append(_run_step(runner, scheduler))
     prompt_s, step_s = min(prompts_s), min(steps_s)
     token_s = max(prompt_s - step_s, prompt_s / 2) / tokens
-    # Per weight, a token costs one multiplication and a step one read. So does a value of KV.
+    # A token costs one multiplication per weight, and a step one read. Attention costs the same
+    # per KV value, so its coefficients follow from the ratio of KV values to weights.
     head_values = 2 * config.layers * config.head_size / config.parameters
-    pair_s, decode_context_token_s = token_s * config.heads, step_s * config.kv_heads
-    return StepCostModel(
-        step_s, token_s, pair_s * head_values, token_s, decode_context_token_s * head_values
-    )
+    pair_s, context_s = token_s * config.heads, step_s * config.kv_heads
+    return StepCostModel(step_s, token_s, pair_s * head_values, token_s, context_s * head_values)
 
 
 def _run_step(runner: ModelRunner, scheduler: Scheduler) -> float:
     began_s, step = time.monotonic(), scheduler.plan()
-    sampled = runner.launch(step, lambda layer: None).collect()
-    scheduler.commit(step, sampled, took_s := time.monotonic() - began_s)
+    output = runner.launch(inputs_of(step), lambda layer: None).result()
+    scheduler.commit(step, output, took_s := time.monotonic() - began_s)
     return took_s

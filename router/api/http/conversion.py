@@ -1,48 +1,51 @@
-"""Turns OpenAI's request bodies into the router's own terms."""
+"""Converts OpenAI's request bodies to prompts and `RequestOptions`."""
 
 import contextlib
+import json
 from collections.abc import Sequence
 from typing import Any, cast
 
 from pydantic_core import from_json
 
-from phasesplit.client.content import read_data_url
-from phasesplit.client.requests import set_option
 from phasesplit.core.errors import InvalidRequest
-from phasesplit.v1.inference_pb2 import Options
+from phasesplit.core.images import read_data_url
 from router.api.http import schemas
 from router.inputs import grammars
+from router.inputs.options import RequestOptions
 from router.inputs.prompts import Conversation, Prompt, content_of
-from router.inputs.validation import RequestOptions
 
 DEFAULT_COMPLETION_TOKENS = 16
 _ANY_OBJECT = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
-def from_completion(body: schemas.Completion) -> tuple[Sequence[Prompt], RequestOptions]:
+def from_completion(body: schemas.Completion) -> tuple[list[Prompt], RequestOptions]:
     is_list = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
-    prompts = cast(Sequence[Prompt], body.prompt if is_list else [body.prompt])
+    prompts = cast(list[Prompt], body.prompt if is_list else [body.prompt])
     if (choices := len(prompts) * body.n) > schemas.MAX_CHOICES:
         raise InvalidRequest(f"That makes {choices} choices. The limit is {schemas.MAX_CHOICES}.")
-    options = _options(body, body.logprobs)
-    if not options.HasField("max_tokens"):
-        options.max_tokens = max(DEFAULT_COMPLETION_TOKENS, options.min_tokens)
-    elif body.echo and options.max_tokens == 0:
-        options.max_tokens = 1  # The scores come with a first token, which is then dropped.
-    return prompts, RequestOptions(
-        options, body.logprobs if body.echo else None, "", body.add_special_tokens
+    if (max_tokens := body.token_limit) is None:
+        max_tokens = max(DEFAULT_COMPLETION_TOKENS, body.min_tokens or 0)
+    elif body.echo and max_tokens == 0:
+        max_tokens = 1  # Prompt logprobs come with a first token, which is then dropped.
+    return prompts, _options(
+        body,
+        max_tokens=max_tokens,
+        logprobs=body.logprobs,
+        prompt_logprobs=body.logprobs if body.echo else None,
+        add_special_tokens=body.add_special_tokens,
     )
 
 
-def from_chat(body: schemas.Chat) -> tuple[Sequence[Prompt], RequestOptions]:
+def from_chat(body: schemas.Chat) -> tuple[list[Prompt], RequestOptions]:
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("top_logprobs needs logprobs to be true.")
-    options = _options(body, (body.top_logprobs or 0) if body.logprobs else None)
     tools = [] if body.tool_choice == "none" else body.tools
     if tools and _formats(body):
         raise InvalidRequest('With a format for the reply, tool_choice can only be "none".')
-    return [conversation(body, tools)], RequestOptions(options, grammar=_forced_call(body))
+    logprobs = (body.top_logprobs or 0) if body.logprobs else None
+    options = _options(body, logprobs=logprobs, tool_grammar=_forced_call(body))
+    return [conversation(body, tools)], options
 
 
 def conversation(
@@ -53,19 +56,20 @@ def conversation(
     return Conversation(turns, described or None, body.chat_template_kwargs)
 
 
-def _options(body: schemas.Generate, logprobs: int | None) -> Options:
-    values = {
-        name: getattr(body, name) for name in schemas.SamplingFields.model_fields if name != "model"
-    }
-    values["max_tokens"] = body.token_limit
-    options = Options()
-    for name, value in (*values.items(), ("logprobs", logprobs), *_formats(body)):
-        if value is not None and (name, value) != ("stop", ""):
-            set_option(options, name, value)
-    return options
+def _options(body: schemas.Generate, **overrides: Any) -> RequestOptions:
+    values = {name: getattr(body, name) for name in schemas.SamplingFields.model_fields}
+    values |= {"max_tokens": body.token_limit, **overrides}
+    if isinstance(body.stop, str):
+        values["stop"] = [body.stop] if body.stop else []
+    for name, value in _formats(body):
+        if name == "choice" and not value:
+            raise InvalidRequest("choice cannot be []: it takes a list of one or more texts.")
+        values[name] = json.dumps(value) if isinstance(value, dict) else value
+    return RequestOptions(**{name: value for name, value in values.items() if value is not None})
 
 
 def _formats(body: schemas.Generate) -> list[tuple[str, Any]]:
+    """The structured output that the body asks for, as at most one (option name, value)."""
     outputs, response = body.structured_outputs, body.response_format
     formats: list[tuple[str, Any]] = [
         ("json_schema", body.guided_json),
@@ -114,7 +118,7 @@ def _part(part: schemas.TextPart | schemas.ImagePart) -> str | bytes:
 
 
 def _called(function: schemas.CalledFunction) -> dict[str, Any]:
-    """Templates take the arguments as an object. Those that a model got wrong stay text."""
+    """Chat templates take the arguments as an object. Arguments that are not JSON stay text."""
     arguments = function.arguments or {}
     with contextlib.suppress(ValueError):
         arguments = from_json(arguments) if isinstance(arguments, str) else arguments
@@ -122,7 +126,7 @@ def _called(function: schemas.CalledFunction) -> dict[str, Any]:
 
 
 def _forced_call(body: schemas.Chat) -> str:
-    """A grammar for one call as bare JSON, which needs no token of any one model's."""
+    """A grammar that forces one tool call. It is bare JSON, so it works for every model."""
     choice, functions = body.tool_choice, [tool.function for tool in body.tools]
     if choice in ("none", "auto"):
         return ""

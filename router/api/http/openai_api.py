@@ -1,4 +1,4 @@
-"""The routes of OpenAI's API, and vLLM's two for tokens."""
+"""The routes of OpenAI's API, and vLLM's /tokenize and /detokenize."""
 
 import asyncio
 import time
@@ -9,11 +9,17 @@ from typing import Any
 from aiohttp import web
 from pydantic_core import to_json
 
-from phasesplit.core.errors import InvalidRequest, PhasesplitError
+from phasesplit.core.errors import InvalidRequest, PhasesplitError, TooLarge, UnknownModel
 from router.api.call import ApiCall
 from router.api.http import conversion, schemas
-from router.api.http.errors import TooLarge, UnknownModel, status_and_body
-from router.api.http.responses import ChatChoice, Choice, CompletionChoice, Part, TokenText
+from router.api.http.responses import (
+    ChatChoice,
+    Choice,
+    CompletionChoice,
+    Part,
+    TokenText,
+    error_body,
+)
 from router.api.service import RouterService
 from router.inputs.prompts import Prompt
 
@@ -39,8 +45,8 @@ class OpenAiApi:
     async def chat(self, request: web.Request) -> web.StreamResponse:
         async def start(call: ApiCall) -> tuple[schemas.Generate, Sequence[Choice]]:
             body = await self._read(request, schemas.Chat)
-            prompts, ask = await _inline_if_small(request, lambda: conversion.from_chat(body))
-            await self._service.start(call, prompts, ask, body.n)
+            prompts, options = await _run_sized(request, lambda: conversion.from_chat(body))
+            await self._service.start(call, prompts, options)
             return body, [ChatChoice(body, each, self._token_text) for each in call.generations]
 
         return await self._respond(request, "chat", start)
@@ -48,8 +54,8 @@ class OpenAiApi:
     async def complete(self, request: web.Request) -> web.StreamResponse:
         async def start(call: ApiCall) -> tuple[schemas.Generate, Sequence[Choice]]:
             body = await self._read(request, schemas.Completion)
-            prompts, ask = await _inline_if_small(request, lambda: conversion.from_completion(body))
-            await self._service.start(call, prompts, ask, body.n)
+            prompts, options = await _run_sized(request, lambda: conversion.from_completion(body))
+            await self._service.start(call, prompts, options)
             return body, [
                 CompletionChoice(body, generation, self._token_text, prompts[index // body.n])
                 for index, generation in enumerate(call.generations)
@@ -74,7 +80,7 @@ class OpenAiApi:
         def read() -> Prompt:
             return conversion.conversation(body, body.tools) if body.prompt is None else body.prompt
 
-        prompt, validator = await _inline_if_small(request, read), self._service.validator
+        prompt, validator = await _run_sized(request, read), self._service.validator
         encode = partial(validator.encode, prompt, MAX_TOKENIZED, body.add_special_tokens)
         loop = asyncio.get_running_loop()
         tokens = (await loop.run_in_executor(validator.threads_for(prompt), encode)).token_ids
@@ -107,7 +113,7 @@ class OpenAiApi:
             ) from None
         except web.RequestPayloadError:
             raise InvalidRequest("The body is cut short, or not encoded as it says.") from None
-        body = await _inline_if_small(request, lambda: schemas.parse_body(shape, data))
+        body = await _run_sized(request, lambda: schemas.parse_body(shape, data))
         self._check_model(body.model)
         return body
 
@@ -140,13 +146,14 @@ class OpenAiApi:
         except PhasesplitError as error:
             if not stream.prepared:
                 raise
-            await stream.write(_event(status_and_body(error)[1]))
+            await stream.write(_event(error_body(error)))
         except ConnectionError:
             pass  # The caller has left.
         return stream
 
 
-async def _inline_if_small(request: web.Request, work: Callable[[], schemas.Item]) -> schemas.Item:
+async def _run_sized(request: web.Request, work: Callable[[], schemas.Item]) -> schemas.Item:
+    """Run `work` on the event loop if the body is small, and otherwise on a thread."""
     return work() if request.content.total_bytes <= _INLINE_BYTES else await asyncio.to_thread(work)
 
 
@@ -201,7 +208,7 @@ async def _stream(
 async def _each_part(
     choices: Sequence[Choice], take: Callable[[int, Part], Awaitable[None]]
 ) -> None:
-    """All are read at once, since a stop string is noticed only when it is read."""
+    """Read all choices concurrently, because a stop string is only noticed when it is read."""
 
     async def follow(index: int) -> None:
         async for part in choices[index].parts():

@@ -1,4 +1,4 @@
-"""One choice of a reply in OpenAI's form, as parts that are streamed or joined."""
+"""Builds OpenAI's responses. A choice is a series of parts, which are streamed or joined."""
 
 import asyncio
 import secrets
@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from phasesplit.core.errors import PhasesplitError, codes_of
 from phasesplit.core.sampling import TokenLogprob
 from router.api.http import schemas
 from router.inputs.validation import Validator
@@ -15,8 +16,16 @@ from router.outputs.generation import Generation
 from router.outputs.tool_calls import ToolCallParser
 
 Part = dict[str, Any]
+"""One entry of a streamed chunk's `choices`, without its index."""
 
 _ECHO_GROUP_TOKENS = 128
+
+
+def error_body(error: PhasesplitError) -> dict[str, Any]:
+    _, status, code, _ = codes_of(error)
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    kind = "rate_limit_error" if status == 429 else kind
+    return {"error": {"message": str(error), "type": kind, "param": None, "code": code}}
 
 
 class Choice(Protocol):
@@ -27,7 +36,7 @@ class Choice(Protocol):
 
 
 class TokenText:
-    """Names single tokens, which need not be whole characters."""
+    """The text of single tokens, for logprobs. A token may hold only part of a character."""
 
     def __init__(self, validator: Validator) -> None:
         self._vocabulary = validator.vocabulary
@@ -39,7 +48,7 @@ class TokenText:
         return (self.decode([token_id]) or f"token_id:{token_id}").encode()
 
     def characters_in(self, token_id: int) -> int:
-        # Bytes that continue a character begin none.
+        # Count the bytes that start a UTF-8 character.
         return sum(byte >> 6 != 2 for byte in self.bytes_of(token_id))
 
     def text_of(self, token_id: int) -> str:
@@ -67,7 +76,7 @@ class ChatChoice:
 
     async def parts(self) -> AsyncIterator[Part]:
         generation, parser = self._generation, self._parser
-        # The role waits for the first token, or some tools would take it for one.
+        # The role is sent with the first token. Some benchmarks time any first chunk as TTFT.
         opening: Part = {"role": "assistant", "content": ""}
         async for text, tokens in generation.deltas():
             reason: str | None = generation.finish_reason

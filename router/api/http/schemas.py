@@ -1,6 +1,6 @@
-"""The request bodies of OpenAI's API, with vLLM's usual extras.
+"""The request bodies of OpenAI's API, with vLLM's common extensions.
 
-These check only shapes. Ranges and limits belong to the validator that gRPC uses too.
+These check only types. Ranges are checked in `inputs/validation.py`, for HTTP and gRPC alike.
 """
 
 import reprlib
@@ -9,8 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, ValidationError
 from pydantic_core import from_json
 
-from phasesplit.core.errors import InvalidRequest
-from router.api.http.errors import TooLarge
+from phasesplit.core.errors import InvalidRequest, TooLarge
 from router.inputs.prompts import MAX_MESSAGES
 
 MAX_BODY_VALUES = 2_000_000
@@ -27,7 +26,7 @@ _IGNORED = frozenset(
     "user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention "  # noqa: SIM905
     "prediction request_id cache_prompt".split()
 )
-# Accepted only with the value that this server behaves by.
+# Accepted only with the value that describes this server's behaviour.
 _FIXED = {
     "best_of": 1,
     "suffix": "",
@@ -121,7 +120,10 @@ class ModelField(_NoExtraFields):
     model: str | None = None
 
 
-class SamplingFields(ModelField):
+class SamplingFields(_NoExtraFields):
+    """The fields that are copied to `RequestOptions` under the same name."""
+
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
     max_tokens: int | None = None
     min_tokens: int | None = None
     temperature: float | None = None
@@ -139,8 +141,7 @@ class SamplingFields(ModelField):
     cache_salt: str | None = None
 
 
-class Generate(SamplingFields):
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
+class Generate(ModelField, SamplingFields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_completion_tokens: int | None = None
@@ -187,7 +188,7 @@ class Detokenize(ModelField):
 
 
 def parse_body(shape: type[Parsed], data: bytes) -> Parsed:
-    # Parsing holds the GIL, for a time that goes by the number of values.
+    # Parsing holds the GIL, for a time proportional to the number of values.
     if (marks := sum(map(data.count, (b",", b"[", b"{")))) > MAX_BODY_VALUES:
         raise TooLarge(f"The body has {marks} commas and brackets. The limit is {MAX_BODY_VALUES}.")
     try:

@@ -1,4 +1,4 @@
-"""The HTTP server: its routes, keys and errors, and the pages for operators."""
+"""The HTTP server: routes, API keys, error responses, and the pages for operators."""
 
 import asyncio
 import base64
@@ -15,14 +15,15 @@ from aiohttp.typedefs import Handler
 from google.protobuf.json_format import MessageToDict
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from phasesplit.core import errors
 from phasesplit.core.blocks import blocks_for
 from phasesplit.core.errors import PhasesplitError, Unauthenticated, Unavailable
 from phasesplit.core.events import WorkerLoad
 from phasesplit.rpc.channels import MAX_REQUEST_BYTES, listen
 from phasesplit.rpc.credentials import Identity
 from router.api.auth import AuthPolicy
-from router.api.http.errors import NotFound, WrongMethod, status_and_body
 from router.api.http.openai_api import CALL_ID, TENANT, OpenAiApi, json_response
+from router.api.http.responses import error_body
 from router.api.service import RouterService
 from router.settings import RouterSettings
 
@@ -73,7 +74,7 @@ class HttpServer:
         ).start()
 
     async def finish_requests(self, timeout_s: float) -> None:
-        """Refuse new requests, and give those under way this long to end."""
+        """Refuse new requests, and wait up to `timeout_s` for those in flight."""
         self._stopping, deadline_s = True, time.monotonic() + timeout_s
         while self._in_flight and time.monotonic() < deadline_s:
             await asyncio.sleep(0.02)
@@ -96,11 +97,11 @@ class HttpServer:
                 task.add_done_callback(self._in_flight.discard)
             return await handler(request)
         except web.HTTPNotFound:
-            error: PhasesplitError = NotFound(
+            error: PhasesplitError = errors.NotFound(
                 f"There is no {request.path[:200]}. The base URL for OpenAI's clients ends in /v1."
             )
         except web.HTTPMethodNotAllowed as refusal:
-            error = WrongMethod(f"Use {' or '.join(sorted(refusal.allowed_methods))}.")
+            error = errors.WrongMethod(f"Use {' or '.join(sorted(refusal.allowed_methods))}.")
         except PhasesplitError as raised:
             error = raised
         except Exception:
@@ -108,9 +109,8 @@ class HttpServer:
             if request.writer.output_size:
                 raise  # Too late for a status. The connection is closed.
             error = PhasesplitError("The server failed. Its log has the cause.")
-        status, body = status_and_body(error)
-        response = json_response(body, status)
-        if status in (429, 503):
+        response = json_response(error_body(error), errors.codes_of(error).http_status)
+        if response.status in (429, 503):
             response.headers["Retry-After"] = "1"
         return response
 
@@ -140,10 +140,7 @@ class HttpServer:
     async def _live(self, request: web.Request) -> web.Response:
         service = self._service
         status = MessageToDict(service.status(), True, preserving_proto_field_name=True)
-        loads, queue = (
-            service.registry.dispatcher.cluster.workers,
-            service.registry.dispatcher.queue,
-        )
+        loads, queue = service.dispatcher.cluster.workers, service.dispatcher.queue
         next_blocks = next((blocks_for(request.demand.num_prefill_tokens) for request in queue), 0)
         for worker in status["workers"]:
             known = loads.get(worker["name"])

@@ -1,15 +1,18 @@
-"""The policies. Each is a few pure functions of the ledger."""
+"""The routing policies. Each is a few pure functions of the cluster state.
 
-from collections.abc import Callable, Collection
+To add one, write its `place` in a module here, and list it in `PolicyName` and `POLICIES`.
+"""
+
+from collections.abc import Callable
 from enum import StrEnum
 from typing import NamedTuple
 
-from phasesplit.core.step_cost import StepCostModel, StepLimits
+from phasesplit.core.step_cost import StepLimits
 from router.scheduling.cluster_state import ClusterState, Slo, WorkerState
 from router.scheduling.placement import Demand, Placement
 from router.scheduling.policies import adaptive, roles, splitwise, static
 
-# Splitwise's slowdowns over an idle server: at p90 for the first token, and at p99 for the others.
+# The default SLO is Splitwise's: these multiples of an idle server's TTFT (p90) and ITL (p99).
 _TTFT_SLOWDOWN, _ITL_SLOWDOWN = 3, 5
 _TYPICAL_PROMPT_TOKENS = 1024
 
@@ -20,13 +23,17 @@ class PolicyName(StrEnum):
     ADAPTIVE = "adaptive"
 
 
+WorkerToMove = Callable[[ClusterState, roles.DemandAverages], WorkerState | None]
+
+
 class Policy(NamedTuple):
     place: Callable[[ClusterState, Demand], Placement | None]
+    """Choose a request's workers, or return None to leave it in the queue."""
     allows_borrowing: bool = False
+    """Whether `place` may give a worker the other pool's phase."""
     step_limits: Callable[[Slo], StepLimits] = lambda slo: StepLimits()
-    worker_to_move: Callable[[ClusterState, roles.DemandAverages], WorkerState | None] = lambda *_: (
-        None
-    )
+    worker_to_move: WorkerToMove = lambda cluster, averages: None
+    """Choose a worker that should change pool, if any."""
 
 
 POLICIES = {
@@ -40,13 +47,10 @@ POLICIES = {
 }
 
 
-def slo_with_defaults(configured: Slo, cost_models: Collection[StepCostModel]) -> Slo:
-    """Fill in what the operator left out, so that the slowest worker can meet it."""
-    prefill_s = max(
-        cost_model.step_s + cost_model.prefill_s(0, _TYPICAL_PROMPT_TOKENS)
-        for cost_model in cost_models
-    )
-    step_s = max(cost_model.decode_s(1, _TYPICAL_PROMPT_TOKENS) for cost_model in cost_models)
-    return Slo(
-        configured.ttft_s or prefill_s * _TTFT_SLOWDOWN, configured.itl_s or step_s * _ITL_SLOWDOWN
-    )
+def slo_with_defaults(cluster: ClusterState) -> Slo:
+    """Fill in the targets that were not configured, so that the slowest worker can meet them."""
+    models = [worker.warm_up_cost_model for worker in cluster.workers.values()]
+    prefill_s = max(each.step_s + each.prefill_s(0, _TYPICAL_PROMPT_TOKENS) for each in models)
+    step_s = max(each.decode_s(1, _TYPICAL_PROMPT_TOKENS) for each in models)
+    ttft_s, itl_s = cluster.configured_slo
+    return Slo(ttft_s or prefill_s * _TTFT_SLOWDOWN, itl_s or step_s * _ITL_SLOWDOWN)

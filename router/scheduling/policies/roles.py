@@ -1,4 +1,4 @@
-"""When a worker changes pool for good. A role is only a label, so that reloads nothing."""
+"""Decides when a worker should change pool. A role is only a label, so nothing is reloaded."""
 
 import math
 from collections.abc import Iterable
@@ -9,21 +9,22 @@ WINDOW_S = 10.0
 """The time over which demand is averaged."""
 
 _STAYS_BORROWED_SHARE = 0.8
+"""A worker that is borrowed for this share of the time changes pool."""
 _MIN_UTILIZATION = 0.5
-# A move must leave the giving pool clearly less busy than the other was, or it would be undone.
+"""A pool gains a worker only above this utilization."""
+# A move must leave the giving pool under this share of the other's utilization, or it would
+# soon be undone.
 _HYSTERESIS = 0.8
 
 
 class DemandAverages:
-    """Running means of what is asked of the cluster."""
+    """Moving averages of how many workers each phase needs, and how often each is borrowed."""
 
     def __init__(self, now_s: float) -> None:
         self.borrowed_share: dict[WorkerState, float] = {}
         self.needed_workers = {Role.PREFILL: 0.0, Role.DECODE: 0.0}
-        self.new_prefill_s = 0.0
-        """Prompt work that was placed since the last update."""
         self.steady_s = 0.0
-        """Since a worker last came, went or smoothed."""
+        """The time since a worker last joined, left or changed pool."""
         self._updated_s = now_s
 
     def update(self, cluster: ClusterState, now_s: float) -> None:
@@ -41,16 +42,18 @@ class DemandAverages:
             for worker in workers
         }
         latest = {
-            Role.PREFILL: self.new_prefill_s / passed_s,
+            Role.PREFILL: cluster.new_prefill_s / passed_s,
             Role.DECODE: sum(map(_decode_utilization, workers)),
         }
         for role, needed in latest.items():
             self.needed_workers[role] = smoothed(self.needed_workers[role], needed)
-        self.new_prefill_s, self._updated_s = 0.0, now_s
+        self._updated_s = now_s
         self.steady_s += passed_s
 
 
 def rebalance_by_borrowing(cluster: ClusterState, averages: DemandAverages) -> WorkerState | None:
+    """Splitwise's rule: a worker that is nearly always borrowed joins the pool that borrows it."""
+
     def share(worker: WorkerState) -> float:
         return averages.borrowed_share.get(worker, 0)
 
@@ -64,6 +67,7 @@ def rebalance_by_borrowing(cluster: ClusterState, averages: DemandAverages) -> W
 
 
 def rebalance_by_demand(cluster: ClusterState, averages: DemandAverages) -> WorkerState | None:
+    """Move a worker from the less utilized pool to the more utilized one."""
     needed, workers = averages.needed_workers, cluster.serving
     # Mixed workers serve both pools, and never move.
     shared = len(_pool(workers, Role.MIXED)) / 2
@@ -84,7 +88,7 @@ def _pool(workers: Iterable[WorkerState], role: Role) -> list[WorkerState]:
 
 
 def _fitness_to_decode(worker: WorkerState) -> float:
-    """High if it is slow at prompts for its step, or has many streams already."""
+    """High if the worker is relatively slow at prefill, or already has many decodes."""
     return (
         worker.cost_model.prefill_token_s
         / worker.cost_model.step_s
@@ -93,10 +97,8 @@ def _fitness_to_decode(worker: WorkerState) -> float:
 
 
 def _decode_utilization(worker: WorkerState) -> float:
-    """The share that its streams take of its memory, or of the time that a step may have."""
-    cost_model = worker.cost_model
-    allowed_s = max(
-        worker.limits.itl_s / cost_model.tail_factor - cost_model.step_s, cost_model.step_s
-    )
-    time_share = (worker.decode_s - cost_model.step_s) / allowed_s
+    """The share of its KV pool, or of its step time budget, that its decodes use."""
+    step_s = worker.cost_model.step_s
+    allowed_s = max(worker.limits.itl_s / worker.cost_model.tail_factor - step_s, step_s)
+    time_share = (worker.decode_s - step_s) / allowed_s
     return max(time_share, worker.load.decode_context_tokens / worker.capacity_tokens)

@@ -31,7 +31,7 @@ def place(cluster: ClusterState, demand: Demand) -> Placement | None:
     if prefill := first((Role.PREFILL, Role.MIXED, Role.DECODE), has_short_queue):
         if demand.wants_one_token:
             return Placement(prefill, prefill, Reason.ONE_TOKEN)
-        # What is prefilled outside the prefill pool stays there, beside the other streams.
+        # A request that is prefilled outside the prefill pool also decodes there.
         if prefill.role is not Role.PREFILL and demand.fits(prefill, generates=True):
             return _placed(cluster, prefill, prefill)
         order = (Role.DECODE, Role.MIXED, Role.PREFILL)

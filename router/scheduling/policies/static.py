@@ -16,7 +16,7 @@ def place(cluster: ClusterState, demand: Demand) -> Placement | None:
     if not (demand.may_split and (pair := next(pairs, None))):
         return Placement(decoders[0], decoders[0], Reason.NO_LINK)
     prefill, decode = pair
-    # Moving KV from one mixed worker to another would keep no phase apart from the other.
+    # A transfer between two mixed workers would not separate the phases.
     if prefill is decode or (decode.role is Role.MIXED and prefill in decoders):
         return Placement(prefill, prefill, Reason.MIXED)
     return Placement(prefill, decode, Reason.SPLIT)

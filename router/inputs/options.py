@@ -1,0 +1,48 @@
+"""A call's options as the caller gave them. Both APIs fill this in, and the validator checks it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class RequestOptions:
+    """`inference.proto` describes most of these. None means the model's or the server's default."""
+
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None
+    json_schema: str | None = None
+    regex: str | None = None
+    choice: Sequence[str] = ()
+    cache_salt: str = ""
+
+    # Only over HTTP.
+    n: int = 1
+    prompt_logprobs: int | None = None
+    add_special_tokens: bool = True
+    tool_grammar: str = ""
+    """The grammar of a forced tool call."""
+
+    # Only over gRPC, to resume a broken stream.
+    generated_ids: Sequence[int] = ()
+    model_digest: str | None = None
+
+    @property
+    def size(self) -> int:
+        """Roughly how much work it is to validate, in characters and list items."""
+        lists = (self.stop, self.stop_token_ids, self.logit_bias, self.choice, self.generated_ids)
+        if (items := sum(map(len, lists))) > 1024:
+            return items * 16  # Without reading each one.
+        return items + sum(map(len, (self.json_schema or "", self.regex or "", *self.choice)))

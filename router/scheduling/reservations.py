@@ -1,0 +1,34 @@
+"""Records a placement in the cluster state at once, before the workers have reported it."""
+
+from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
+from phasesplit.core.events import WorkerLoad
+from router.scheduling.cluster_state import ClusterState, WorkerState
+from router.scheduling.placement import Demand, Placement
+
+
+def reserve(
+    cluster: ClusterState, attempt_id: int, demand: Demand, placement: Placement
+) -> dict[WorkerState, int]:
+    """Reserve room on both workers, and return the tokens that each should have in its cache.
+
+    Reserving both together means that two requests can never each hold what the other waits for.
+    """
+    prefill, decode, tokens = placement.prefill, placement.decode, demand.num_prefill_tokens
+    cached = {w: w.cached_blocks_of(demand.short_hashes) * BLOCK_TOKENS for w in (prefill, decode)}
+    start, blocks = min(cached[prefill], tokens - 1), blocks_for(tokens)
+    load = WorkerLoad(blocks, 1, 1, tokens - start, prefill.cost_model.prefill_s(start, tokens))
+    prefill.reserve(attempt_id, load)
+    decode_load = load if decode is prefill else WorkerLoad(blocks, 1)
+    decode.reserve(attempt_id, decode_load._replace(num_decodes=1, decode_context_tokens=tokens))
+    cluster.new_prefill_s += load.prefill_s
+    for worker in {prefill, decode} - {placement.redundant_copy_on}:
+        new_blocks = blocks_for(tokens - cached[worker])
+        worker.cache_turnover += new_blocks / worker.total_blocks
+        cluster.new_cached_blocks += new_blocks
+    for worker in placement.borrowed:
+        worker.borrowed_for.add(attempt_id)
+    if hit_tokens := max(cached.values()):
+        cluster.record_prefix_branch(demand.short_hashes[hit_tokens // BLOCK_TOKENS - 1])
+    # Count the prompt as cached already, so that an equal prompt follows it and shares its prefill.
+    prefill.short_hashes.update(demand.short_hashes)
+    return cached
