@@ -1,1 +1,1 @@
-"""The decode side of a hand-off: fetches and verifies a prompt's KV, so that the engine can decode."""
+"""The decode side of a hand-off: fetches a prompt's KV, verifies it, and stores it."""

@@ -1,4 +1,4 @@
-"""How many of a sequence's tokens each layer has stored, so that a sender knows what it may send."""
+"""How many of a sequence's tokens each layer has stored, and so may be sent."""
 
 import asyncio
 from collections.abc import Callable

@@ -16,13 +16,13 @@ from phasesplit.core.step_cost import StepCostModel, StepLimits
 
 @dataclass(frozen=True)
 class Job:
-    """One worker's part in one attempt at a request. A split request has two: one on each worker."""
+    """One worker's part in one attempt at a request. A split attempt has one on each worker."""
 
     attempt_id: int
     prompt_ids: Sequence[int]
     generated_ids: Sequence[int]
-    """Output tokens from earlier attempts. They are prefilled like the prompt, but penalties and
-    `max_tokens` count them as output."""
+    """Output of earlier attempts. It is prefilled, but counts as output for penalties and limits.
+    """
     sampling: SamplingParams
     prefill_only: bool = False
     """Stop after the first token, and hold the KV for a decode worker to fetch."""
@@ -84,7 +84,7 @@ class Token:
 
 @dataclass(frozen=True)
 class KvReceived:
-    """The decode worker has fetched and verified the KV, so the prefill worker may free its copy."""
+    """The decode worker has the KV and has verified it, so the prefill worker may free its copy."""
 
     attempt_id: int
     kv_bytes: int
@@ -116,7 +116,7 @@ Event = Accepted | Token | KvReceived | Ended
 
 
 class WorkerLoad(NamedTuple):
-    """The work that a worker holds. The router also uses it for one job's share of that."""
+    """The work that a worker holds, or one job's share of that."""
 
     blocks: int = 0
     sequences: int = 0

@@ -50,7 +50,7 @@ class StepCostModel(NamedTuple):
         return (end - start) * (self.prefill_token_s + self.prefill_pair_s * (start + end) / 2)
 
     def prefill_tokens_within(self, start: int, time_s: float) -> int:
-        """How many tokens from `start` on can be prefilled in `time_s`: the inverse of `prefill_s`."""
+        """The tokens from `start` on that fit in `time_s`: the inverse of `prefill_s`."""
         first_s = self.prefill_token_s + self.prefill_pair_s * start
         return int(
             2 * time_s / (first_s + math.sqrt(first_s**2 + 2 * self.prefill_pair_s * time_s))

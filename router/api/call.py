@@ -13,7 +13,7 @@ from router.outputs.metrics import Metrics
 
 
 class ApiCall:
-    """A context manager. On exit it cancels any unfinished work, and logs and counts the outcome."""
+    """A context manager. On exit it cancels unfinished work, and records the outcome."""
 
     def __init__(self, api: str, metrics: Metrics, tenant: bytes, timeout_s: float | None) -> None:
         self.id = secrets.token_hex(12)

@@ -69,7 +69,7 @@ def check_size(characters: int) -> None:
 
 
 class GrammarChecker:
-    """Compiles each grammar once in the router, so that a bad one is refused before it is queued."""
+    """Compiles each grammar in the router, so that a bad one is refused before it is queued."""
 
     def __init__(self, vocabulary: LLTokenizer | None) -> None:
         self._vocabulary = vocabulary

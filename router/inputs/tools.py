@@ -1,4 +1,4 @@
-"""Writes tools, calls and results as text in the Hermes format, for templates without tool support."""
+"""Writes tools, calls and results as Hermes-format text, for templates without tool support."""
 
 import itertools
 import json

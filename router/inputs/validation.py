@@ -75,7 +75,7 @@ class Validator:
         return requests
 
     def threads_for(self, prompt: Prompt) -> ThreadPoolExecutor | None:
-        """The thread pool for a prompt. Images get a small one, since decoding takes much memory."""
+        """The thread pool for a prompt. Images get a small one, to bound their memory."""
         has_images = isinstance(prompt, Conversation) and prompt.image_files
         return self._image_threads if has_images else None
 

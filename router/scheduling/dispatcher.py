@@ -148,7 +148,7 @@ class Dispatcher:
             self._dispatch()
 
     def tick(self) -> None:
-        """Rebalance the pools, and fail requests that no worker has been able to hold for too long."""
+        """Rebalance the pools, and fail requests that have had no worker for too long."""
         now_s, capacity_tokens = self._clock_s(), self.cluster.capacity_tokens
         self.rebalancer.tick(now_s)
         self.cluster.tick(now_s)
@@ -168,8 +168,7 @@ class Dispatcher:
         request.new_tokens = max(new_tokens, BLOCK_TOKENS)
 
     def _dispatch(self) -> None:
-        """Place queued requests in order. One that does not fit blocks the rest, so it cannot
-        starve."""
+        """Place queued requests in order. One without room blocks the rest, so it cannot starve."""
         if not (self.queue and (capacity_tokens := self.cluster.capacity_tokens)):
             return
 

@@ -1,4 +1,4 @@
-"""The requests that wait for room: resubmitted ones first, then the rest as in `core/fairness.py`."""
+"""The requests that wait for room: resubmitted ones first, then in the order of `core.fairness`."""
 
 import bisect
 import itertools

@@ -30,7 +30,7 @@ class SamplerOutput(NamedTuple):
     top_token_ids: Tensor
 
     def start_download(self) -> "SamplerOutput":
-        """Start copying to the host. The copies are valid once the device has reached this point."""
+        """Start copying to the host. The copies are valid once the step is done."""
         return SamplerOutput._make(tensor.to("cpu", non_blocking=True) for tensor in self)
 
     def read(self, rows: Sequence[SamplingRow]) -> list[SampledToken]:

@@ -137,7 +137,7 @@ class _Decision:
         return self._best(in_time, forecast.cost_s, generates) or best
 
     def _dedicated_decoder(self) -> WorkerState | None:
-        """The fullest decode worker with room, if packing decodes there gains more than it costs."""
+        """The fullest decode worker with room, if packing decodes there is a net gain."""
         decoders = [each for each in self._decode_pool if each.role is Role.DECODE]
         decoders.sort(key=_num_decodes, reverse=True)
         dedicated = next(filter(self._meets_slo, decoders), None)
