@@ -169,7 +169,7 @@ def test_models_and_tokens(split, openai, tiny, tokenizer):
         ({"logit_bias": {"320": 1}}, "logit_bias has the token id 320"),
         ({"max_tokens": 2047, "stream": True}, "2 tokens plus max_tokens of 2047 .* 2048"),
         ({"temperature": "hot"}, "temperature is 'hot'"),
-        ({"max_tokens": 10**30}, "max_tokens cannot be"),
+        ({"max_tokens": 10**30}, "max_tokens is 10{30}. It must be"),
         ({"n": 257}, "n is 257.*256"),
         ({"best_of": 2}, "best_of=2 is not supported"),
         ({"suffix": "end"}, "suffix='end' is not supported"),

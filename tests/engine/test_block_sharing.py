@@ -11,7 +11,7 @@ from phasesplit.core.events import EndReason, Job
 from phasesplit.core.sampling import SampledToken, SamplingParams
 from phasesplit.engine.scheduling.block_pool import BlockPool
 from phasesplit.engine.scheduling.scheduler import Scheduler
-from tests.engine.test_scheduler import advance, commit
+from tests.support.stepping import advance, commit
 
 SCOPE = cache_scope_of(b"", "")
 

@@ -4,24 +4,30 @@ from collections import deque
 
 from hypothesis import given, strategies
 
-from phasesplit.core.events import Accepted, Ended, EndReason, Job, Token
+from phasesplit.core.events import Accepted, Cancel, Ended, EndReason, Job, Release, Token
 from phasesplit.core.sampling import SampledToken, SamplingParams
-from phasesplit.core.step_io import StepOutput
 from phasesplit.engine.scheduling.scheduler import Scheduler
+from tests.support.stepping import advance, commit
 
 
 def job(attempt_id, prompt_tokens, max_tokens=100, **fields):
     return Job(attempt_id, [5] * prompt_tokens, [], SamplingParams(max_tokens), **fields)
 
 
-def commit(scheduler, step):
-    scheduler.commit(step, StepOutput([SampledToken(7) for chunk in step if chunk.samples]), 0.01)
+def test_a_prompt_with_one_token_left_is_a_prefill_and_comes_after_the_decodes():
+    scheduler = Scheduler(100, 8, 4)
+    scheduler.apply(job(0, 9))
+    assert advance(scheduler) == [(0, 0, 8)]
+    scheduler.receive_kv(scheduler.apply(job(1, 4, kv_source="peer")), SampledToken(7), 0)
+    step = [(c.sequence.job.attempt_id, c.end - c.start, c.is_prefill) for c in scheduler.plan()]
+    assert step == [(1, 1, False), (0, 1, True)]
 
 
-def advance(scheduler):
-    step = scheduler.plan()
-    commit(scheduler, step)
-    return [(chunk.sequence.job.attempt_id, chunk.start, chunk.end) for chunk in step]
+def test_a_released_job_has_finished_and_a_cancelled_one_has_not():
+    scheduler = Scheduler(100, 8, 4)
+    for command in (job(0, 4), job(1, 4), Release(0), Cancel(1)):
+        scheduler.apply(command)
+    assert endings(scheduler) == [(0, EndReason.FINISHED), (1, EndReason.CANCELLED)]
 
 
 def endings(scheduler):

@@ -30,7 +30,7 @@ def test_splitwise_joins_the_shortest_queue_on_both_sides_and_caps_prompt_batche
         ("prefill-0", "decode-0"),
         ("prefill-0", "decode-1"),
     ]
-    assert {limits.prompt_tokens for limits in harness.limits.values()} == {2048}
+    assert {limits.prefill_tokens for limits in harness.limits.values()} == {2048}
 
 
 def test_splitwise_borrows_past_the_threshold_and_gives_back_when_that_work_drains():
@@ -224,13 +224,13 @@ def test_a_deadline_counts_the_prompts_ahead_but_not_those_that_it_would_pass():
     harness = harness_for("static", *PAIR)
     for _ in range(10):
         harness.submit(1000)
-    harness.dispatcher.check_deadline(harness.request(10), left_s=1, min_output_tokens=0)
-    harness.dispatcher.check_deadline(harness.request(1000, tenant=b"other"), 1, 0)
+    harness.dispatcher.check_deadline(harness.request(10), left_s=1, has_stop_strings=True)
+    harness.dispatcher.check_deadline(harness.request(1000, tenant=b"other"), 1, True)
     with pytest.raises(Timeout, match="about 11 s and its timeout leaves 5 s"):
-        harness.dispatcher.check_deadline(harness.request(1000), 5, 0)
+        harness.dispatcher.check_deadline(harness.request(1000), 5, True)
     for worker in harness.dispatcher.cluster.workers.values():
         worker.borrowable_cores_ratio = 7  # With its idle neighbours' cores, it could be in time.
-    harness.dispatcher.check_deadline(harness.request(1000), 5, 0)
+    harness.dispatcher.check_deadline(harness.request(1000), 5, True)
 
 
 def test_a_deadline_is_not_refused_for_a_slow_spell_or_for_copies_of_one_prompt():
@@ -240,6 +240,6 @@ def test_a_deadline_is_not_refused_for_a_slow_spell_or_for_copies_of_one_prompt(
         harness.submit([*HISTORY, index])
     for worker in harness.workers.values():
         worker.cost_model = StepCostModel(*(100 * coefficient_s for coefficient_s in COST_MODEL))
-    harness.dispatcher.check_deadline(harness.request(HISTORY), left_s=2, min_output_tokens=10)
+    harness.dispatcher.check_deadline(harness.request(HISTORY, 10), 2, has_stop_strings=False)
     with pytest.raises(Timeout, match=r"about 1\.7 s"):
-        harness.dispatcher.check_deadline(harness.request(HISTORY), left_s=1, min_output_tokens=10)
+        harness.dispatcher.check_deadline(harness.request(HISTORY, 10), 1, has_stop_strings=False)

@@ -160,6 +160,8 @@ def test_fetching_a_released_attempt_or_beyond_its_tokens_is_an_error(split):
     (attempt_id,) = eventually(lambda: list(prefill.engine.scheduler.sequences))
     with pytest.raises(grpc.RpcError) as beyond:
         list(fetch(prefill, attempt_id, len(PROMPT) + 1))
+    with pytest.raises(grpc.RpcError, match="must cover all 2 KV heads"):
+        list(fetch(prefill, attempt_id, len(PROMPT), heads=1))
     split.gates["prefill-0"].open()
     list(stream)
     eventually(split.is_idle)

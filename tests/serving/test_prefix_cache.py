@@ -15,7 +15,7 @@ from tests.support.gpu_like import gpu_like
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 TOKEN_BYTES = 3 * 2 * 2 * 16 * 4  # Layers, keys and values, heads, head size, float32.
-RELAXED = {"policy": "adaptive", "prefix_cache": True, "objective": (100, 10)}
+RELAXED = {"policy": "adaptive", "prefix_cache": True, "slo": (100, 10)}
 
 
 @pytest.fixture(scope="module")

@@ -11,10 +11,10 @@ from phasesplit import AsyncClient, Client, Overloaded, Timeout, Unavailable
 from phasesplit.client.requests import build_request
 from phasesplit.rpc import channels
 from phasesplit.v1.inference_pb2_grpc import InferenceStub
-from tests.serving.test_worker_failures import LETTERS, PENALTIES, PROMPT, assert_same
 from tests.support.checkpoints import EOS, random_prompt
 from tests.support.cluster import Cluster, eventually, run
 from tests.support.processes import Server
+from tests.support.recovery import LETTERS, PENALTIES, PROMPT, assert_same
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 

@@ -7,7 +7,6 @@ import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import pytest
 
@@ -19,10 +18,8 @@ from tests.support.checkpoints import random_prompt
 from tests.support.cluster import Cluster, eventually, run
 from tests.support.faulty_worker import POISON
 from tests.support.processes import Server
+from tests.support.recovery import LETTERS, PENALTIES, PROMPT, assert_same
 
-PROMPT = random_prompt(50)
-LETTERS = dict.fromkeys(range(260, 312), 100)
-PENALTIES = {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "presence_penalty": 0.5}
 OPTIONS = {"seed": 1, "max_tokens": 40, "ignore_eos": True, "logprobs": 2, **PENALTIES}
 
 
@@ -46,12 +43,6 @@ def join(cluster, name, port):
 
 def port_of(server):
     return int(server.address.rpartition(":")[2])
-
-
-def assert_same(reply, undisturbed):
-    incidental = {name: getattr(undisturbed, name) for name in ("route", "timing", "request_id")}
-    usage = replace(reply.usage, cached_tokens=undisturbed.usage.cached_tokens)
-    assert replace(reply, usage=usage, **incidental) == undisturbed
 
 
 def reference(tiny, **options):

@@ -1,0 +1,15 @@
+"""What the tests of recovery share: a prompt, options that depend on history, and a comparison."""
+
+from dataclasses import replace
+
+from tests.support.checkpoints import random_prompt
+
+PROMPT = random_prompt(50)
+LETTERS = dict.fromkeys(range(260, 312), 100)
+PENALTIES = {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "presence_penalty": 0.5}
+
+
+def assert_same(reply, undisturbed):
+    incidental = {name: getattr(undisturbed, name) for name in ("route", "timing", "request_id")}
+    usage = replace(reply.usage, cached_tokens=undisturbed.usage.cached_tokens)
+    assert replace(reply, usage=usage, **incidental) == undisturbed
