@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.processes import COMMAND, running
-from benchmarks.shifting import shifting_workload
+from benchmarks.support.processes import COMMAND, running
+from benchmarks.support.shifting import shifting_workload
 
 _PRECISION = 0.05
 _CONVERSATIONS = 5

@@ -7,10 +7,10 @@ import tempfile
 from collections.abc import Callable
 from statistics import median
 
-from benchmarks import lending, threads
-from benchmarks.one_core import decode_share
-from benchmarks.processes import FIXED_SPLIT, peak_bytes, running
-from benchmarks.transfer import HandOff, grpc_bytes_per_s, linked, tcp_bytes_per_s
+from benchmarks.sections import lending, threads
+from benchmarks.sections.one_core import decode_share
+from benchmarks.support.processes import FIXED_SPLIT, peak_bytes, running
+from benchmarks.support.transfer import HandOff, grpc_bytes_per_s, linked, tcp_bytes_per_s
 from phasesplit import AsyncClient
 from phasesplit.engine.settings import WORKER_OVERHEAD_BYTES
 from phasesplit.kv_transfer.frames import FRAME_BYTES

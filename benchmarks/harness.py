@@ -17,7 +17,7 @@ import grpc
 from aiohttp import web
 
 from phasesplit.v1 import inference_pb2, inference_pb2_grpc
-from phasesplit_app.loadtest.traces import read_trace
+from phasesplit_app.loadtest.workloads.traces import read_trace
 
 STREAMS, GAP_S, OUTPUT_TOKENS = 1000, 0.1, 100
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from huggingface_hub.utils import disable_progress_bars
 
-from benchmarks import goodput, one_core
-from benchmarks.processes import FIXED_SPLIT, running
-from benchmarks.tables import spread
+from benchmarks.sections import goodput, one_core
+from benchmarks.support.processes import FIXED_SPLIT, running
+from benchmarks.support.tables import spread
 from phasesplit import Client
-from phasesplit_app.loadtest.presets import Preset, preset_workload
-from phasesplit_app.loadtest.traces import read_trace
+from phasesplit_app.loadtest.workloads.presets import Preset, preset_workload
+from phasesplit_app.loadtest.workloads.traces import read_trace
 
 
 def hand_off(model: str) -> str:

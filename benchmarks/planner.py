@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.processes import COMMAND, running
-from benchmarks.tables import table
+from benchmarks.support.processes import COMMAND, running
+from benchmarks.support.tables import table
 from phasesplit_app.cli.loadtest import OBJECTIVE_MISSED
 from phasesplit_app.planner.search import first_where
 

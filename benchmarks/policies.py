@@ -13,21 +13,21 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.shifting import shifting_workload
+from benchmarks.support.shifting import shifting_workload
 from phasesplit.core.block_hashes import cache_scope_of, short_block_hashes
 from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.events import Load, Report
 from phasesplit.core.sampling import SamplingParams
-from phasesplit_app.loadtest.arrivals import Arrivals, Pattern
-from phasesplit_app.loadtest.prompts import Prompts
-from phasesplit_app.loadtest.traces import read_trace
-from phasesplit_app.loadtest.workload import Workload
+from phasesplit_app.loadtest.workloads.arrivals import Arrivals, Pattern
+from phasesplit_app.loadtest.workloads.prompts import Prompts
+from phasesplit_app.loadtest.workloads.traces import read_trace
+from phasesplit_app.loadtest.workloads.workload import Workload
 from phasesplit_app.simulation.cluster import TimedCluster
+from phasesplit_app.simulation.machines import COST_MODEL, LLAMA_70B, pools
 from router.scheduling.cluster_state import Objective, Role, WorkerState
 from router.scheduling.dispatcher import Dispatcher
 from router.scheduling.policies import POLICIES, PolicyName
 from router.scheduling.request import Request
-from tests.simulator.timed import COST_MODEL, LLAMA_70B, pools
 
 _WORKERS, _PRECISION, _LOWEST_RATE = 8, 0.03, 2
 _OBJECTIVE = Objective(ttft_s=2, token_gap_s=0.1)

@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.processes import Running, running
+from benchmarks.support.processes import Running, running
 from phasesplit import AsyncClient, Overloaded, PhasesplitError
 
 _STREAMS, _REQUESTS = 32, 2000

@@ -17,9 +17,9 @@ import aiohttp
 import grpc
 import psutil
 
-from benchmarks.fake_worker import fake_workers
-from benchmarks.processes import Running, peak_bytes, running
-from benchmarks.transfer import linked
+from benchmarks.support.fake_worker import fake_workers
+from benchmarks.support.processes import Running, peak_bytes, running
+from benchmarks.support.transfer import linked
 from phasesplit import AsyncClient
 from phasesplit.client.requests import build_request
 from phasesplit.core.events import Job, Token

@@ -12,7 +12,7 @@ from benchmarks import gpu
 from benchmarks.gpu import serving, steps
 from benchmarks.gpu.limits import measure_limits
 from benchmarks.gpu.model import write_model
-from benchmarks.tables import table
+from benchmarks.support.tables import table
 from phasesplit.model.config import read_config
 
 _PARTS = ("steps", "transformers", "hand-off", "load")

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from statistics import median
 
-from benchmarks.processes import COMMAND, running
-from benchmarks.tables import table
-from benchmarks.transfer import HandOff, linked, tcp_bytes_per_s
+from benchmarks.support.processes import COMMAND, running
+from benchmarks.support.tables import table
+from benchmarks.support.transfer import HandOff, linked, tcp_bytes_per_s
 from phasesplit.core.events import Job, Token
 from phasesplit.core.sampling import SamplingParams
 

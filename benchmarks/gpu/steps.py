@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.engines import Transformers
 from benchmarks.gpu.model import OPEN_BRACKET_ID
+from benchmarks.support.engines import Transformers
 from phasesplit.core.blocks import blocks_for
 from phasesplit.core.events import Ended, Job, Token
 from phasesplit.core.machine import tune_for_many_streams

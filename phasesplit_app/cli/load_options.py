@@ -8,9 +8,9 @@ from typing import Annotated
 from typer import BadParameter, Option
 
 from phasesplit_app.cli.groups import Group
-from phasesplit_app.loadtest.arrivals import BURSTINESS, Arrivals, Load, Pattern
-from phasesplit_app.loadtest.presets import Preset, preset_workload
-from phasesplit_app.loadtest.workload import MAX_REQUESTS, MAX_TOKENS, Workload, synthetic
+from phasesplit_app.loadtest.workloads.arrivals import BURSTINESS, Arrivals, Load, Pattern
+from phasesplit_app.loadtest.workloads.presets import Preset, preset_workload
+from phasesplit_app.loadtest.workloads.workload import MAX_REQUESTS, MAX_TOKENS, Workload, synthetic
 
 _USUAL_REQUESTS, _USUAL_PROMPT_TOKENS, _USUAL_OUTPUT_TOKENS = 100, 512, 128
 _SMALLEST, _LARGEST = 1e-6, 1e6
@@ -66,7 +66,7 @@ def chosen_workload(usual_requests: int, samples_traces: bool = False) -> Group:
         if sum(map(bool, (trace, preset, prompt_tokens or shared_prefix_tokens))) > 1:
             raise BadParameter("Choose one of --trace, --preset and --prompt-tokens.")
         if trace:
-            from phasesplit_app.loadtest.traces import read_trace
+            from phasesplit_app.loadtest.workloads.traces import read_trace
 
             workload = read_trace(trace, requests, output_tokens or _USUAL_OUTPUT_TOKENS)
             if requests:

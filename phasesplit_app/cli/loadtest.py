@@ -20,10 +20,10 @@ from phasesplit_app.cli.load_options import ChosenLoad, positive
 from phasesplit_app.cli.signals import INTERRUPTED
 from phasesplit_app.cli.terminal import say, show_table, stage
 from phasesplit_app.files.outputs import STANDARD_OUTPUT, check_outputs, write_output
-from phasesplit_app.loadtest.arrivals import Load
-from phasesplit_app.loadtest.objective import NamedObjective, Objective
-from phasesplit_app.loadtest.prompts import USUAL_VOCAB_SIZE
-from phasesplit_app.loadtest.target import Target
+from phasesplit_app.loadtest.slo import NamedObjective, Objective
+from phasesplit_app.loadtest.targets.interface import Target
+from phasesplit_app.loadtest.workloads.arrivals import Load
+from phasesplit_app.loadtest.workloads.prompts import USUAL_VOCAB_SIZE
 
 if TYPE_CHECKING:
     from phasesplit_app.loadtest.result import Result
@@ -66,14 +66,14 @@ def _target(
     # A key meant for one of our servers is never sent to someone else's unasked.
     key = next(iter(read_keys(API_KEY_VARIABLE if is_grpc else "OPENAI_API_KEY", api_key_file)), "")
     if is_grpc:
-        from phasesplit_app.loadtest.grpc_target import GrpcTarget
+        from phasesplit_app.loadtest.targets.grpc_target import GrpcTarget
 
         # A broken stream is a failure here, as it is over HTTP.
         client = AsyncClient(
             url.netloc, api_key=key, tls=tls_ca or url.scheme == "grpcs", resume_for=0
         )
         return GrpcTarget(target, client, temperature)
-    from phasesplit_app.loadtest.openai_target import OpenAiTarget
+    from phasesplit_app.loadtest.targets.openai_target import OpenAiTarget
 
     path = url.path.rstrip("/").removesuffix("/completions").removesuffix("/chat") or "/v1"
     tls = ssl.create_default_context(cadata=read_authority(tls_ca).decode()) if tls_ca else None
@@ -110,8 +110,8 @@ def loadtest(
     ] = None,
 ) -> None:
     """Measure how many requests a second a server takes within a latency objective."""
+    from phasesplit_app.loadtest.reporting.summary import workload_table
     from phasesplit_app.loadtest.result import Result, describe, description_json
-    from phasesplit_app.loadtest.summary import workload_table
 
     check_outputs([json, report], [load.workload.file])
     description, to_stderr = describe(load), STANDARD_OUTPUT in (json, report)
@@ -156,7 +156,7 @@ def report(
     output: Annotated[Path | None, Option(help="Write an HTML report here.")] = None,
 ) -> None:
     """Compare saved load tests, as a table and in one report."""
-    from phasesplit_app.loadtest import summary
+    from phasesplit_app.loadtest.reporting import summary
     from phasesplit_app.loadtest.result import read_result
 
     check_outputs([output], results)
@@ -173,7 +173,7 @@ async def _measure(
     target: Target, load: Load, result: "Result", timeout_s: float, over_idle: bool
 ) -> bool:
     """Return whether it ran to its end."""
-    from phasesplit_app.loadtest.progress import watch
+    from phasesplit_app.loadtest.reporting.progress import watch
     from phasesplit_app.loadtest.session import Session
 
     session, task = Session(target, load, result, timeout_s, watch), asyncio.current_task()
@@ -194,7 +194,7 @@ async def _measure(
 
 
 def _present(result: "Result", json: Path | None, report: Path | None) -> None:
-    from phasesplit_app.loadtest import summary
+    from phasesplit_app.loadtest.reporting import summary
     from phasesplit_app.loadtest.result import as_json
 
     try:
@@ -212,7 +212,7 @@ def _present(result: "Result", json: Path | None, report: Path | None) -> None:
 
 
 def _write_report(path: Path, results: "list[Result]") -> None:
-    from phasesplit_app.loadtest.report import render_report
+    from phasesplit_app.loadtest.reporting.report import render_report
 
     write_output(path, render_report(results).encode(errors="replace"))
     say(f"The report is in {path}.")

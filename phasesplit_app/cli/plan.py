@@ -15,9 +15,9 @@ from phasesplit_app.cli.loadtest import OBJECTIVE_MISSED
 from phasesplit_app.cli.plan_options import Fleet, read_fleet
 from phasesplit_app.cli.terminal import progress_line, say, show_table, stage, write_result
 from phasesplit_app.files.outputs import STANDARD_OUTPUT, check_outputs, write_output
-from phasesplit_app.loadtest.arrivals import Arrivals
-from phasesplit_app.loadtest.objective import NamedObjective, Objective
-from phasesplit_app.loadtest.workload import Workload
+from phasesplit_app.loadtest.slo import NamedObjective, Objective
+from phasesplit_app.loadtest.workloads.arrivals import Arrivals
+from phasesplit_app.loadtest.workloads.workload import Workload
 from phasesplit_app.planner.search import MAX_MACHINES, Answer, Outcome, Search
 from phasesplit_app.planner.trial import Layout, Scenario, Trial, over_idle
 from router.scheduling.policies import PolicyName

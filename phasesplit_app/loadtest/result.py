@@ -8,11 +8,11 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 from pydantic_core import from_json, to_json
 
 from phasesplit_app.files.lines import FileError
-from phasesplit_app.loadtest import sweep
-from phasesplit_app.loadtest.arrivals import Load
-from phasesplit_app.loadtest.figures import Percentiles, figures_of, percentiles
-from phasesplit_app.loadtest.objective import Objective
+from phasesplit_app.loadtest import goodput
+from phasesplit_app.loadtest.metrics import Percentiles, figures_of, percentiles
 from phasesplit_app.loadtest.records import Run
+from phasesplit_app.loadtest.slo import Objective
+from phasesplit_app.loadtest.workloads.arrivals import Load
 
 FORMAT_VERSION = 1
 MAX_RESULT_BYTES = 4 << 30
@@ -84,7 +84,7 @@ class Result:
 
     @property
     def goodput(self) -> float | None:
-        return sweep.goodput(self.met_at) if self.is_sweep else None
+        return goodput.goodput(self.met_at) if self.is_sweep else None
 
     @property
     def headline(self) -> Run:
@@ -94,7 +94,7 @@ class Result:
 
     @property
     def goodput_is_settled(self) -> bool:
-        return sweep.is_settled(self.met_at)
+        return goodput.is_settled(self.met_at)
 
     @property
     def fell_behind(self) -> bool:

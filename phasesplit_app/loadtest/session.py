@@ -7,15 +7,15 @@ from dataclasses import replace
 from statistics import median
 
 from phasesplit import PhasesplitError
-from phasesplit_app.loadtest import sweep
-from phasesplit_app.loadtest.arrivals import Load
-from phasesplit_app.loadtest.figures import figures_of
-from phasesplit_app.loadtest.objective import IdlePoint
+from phasesplit_app.loadtest import goodput
+from phasesplit_app.loadtest.generator import Runner, most_streams
+from phasesplit_app.loadtest.metrics import figures_of
 from phasesplit_app.loadtest.records import Run
 from phasesplit_app.loadtest.result import Result
-from phasesplit_app.loadtest.runner import Runner, most_streams
-from phasesplit_app.loadtest.target import Target
-from phasesplit_app.loadtest.workload import Workload
+from phasesplit_app.loadtest.slo import IdlePoint
+from phasesplit_app.loadtest.targets.interface import Target
+from phasesplit_app.loadtest.workloads.arrivals import Load
+from phasesplit_app.loadtest.workloads.workload import Workload
 
 _FIRST_ANSWER_WITHIN_S = 60
 _IDLE_SHARES = (0, 0.25, 0.5, 0.75, 0.9, 1)
@@ -106,7 +106,7 @@ class Session:
                     "these are too few to find its limit. Raise --requests."
                 )
                 return
-            rate = sweep.next_rate(result.met_at)
+            rate = goodput.next_rate(result.met_at)
         if not result.goodput:
             result.notes.append("No rate met the objective. Loosen it, or start at a lower --rate.")
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from phasesplit_app.planner.timings import Timings
+from phasesplit_app.planner.step_times import Timings
 from phasesplit_app.simulation.cluster import Machine
 
 MAX_KV_TOKENS = 100_000_000

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic_core import to_json
 
 from phasesplit.core.errors import InvalidRequest
-from phasesplit_app.loadtest.arrivals import Arrivals
+from phasesplit_app.loadtest.workloads.arrivals import Arrivals
 from phasesplit_app.planner.search import RATE_STEP, Answer, Outcome
 from phasesplit_app.planner.trial import Layout, Scenario
 from router.scheduling.policies import PolicyName

@@ -9,7 +9,7 @@ from pydantic_core import from_json, to_json
 
 from phasesplit_app.files.lines import FileError, text_lines
 from phasesplit_app.planner.hardware import MAX_KV_TOKENS, Hardware
-from phasesplit_app.planner.timings import Sample, Timings
+from phasesplit_app.planner.step_times import Sample, Timings
 
 FORMAT_VERSION = 1
 # About what a hand-off was measured at between CPUs, and the goal between GPUs.

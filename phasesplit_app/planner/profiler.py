@@ -17,7 +17,7 @@ from phasesplit.engine.engine import Engine
 from phasesplit.engine.host_resources import ThreadBudget
 from phasesplit.engine.settings import EngineSettings
 from phasesplit_app.planner.profile_file import Profile
-from phasesplit_app.planner.timings import Sample
+from phasesplit_app.planner.step_times import Sample
 
 _STREAM_COUNTS = (1, 2, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)
 _SHORT_TOKENS, _DECODE_STEPS = 48, 4

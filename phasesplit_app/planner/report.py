@@ -3,7 +3,7 @@
 from matplotlib.ticker import MaxNLocator
 
 from phasesplit_app.files.pages import render_page
-from phasesplit_app.loadtest import charts
+from phasesplit_app.loadtest.reporting import charts
 from phasesplit_app.planner import summary
 from phasesplit_app.planner.plan import Plan
 from phasesplit_app.planner.search import Outcome

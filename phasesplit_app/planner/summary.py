@@ -1,7 +1,7 @@
 """A plan as text, which the terminal and the report both show."""
 
 from phasesplit.core.machine import format_bytes
-from phasesplit_app.loadtest.summary import Table, format_seconds
+from phasesplit_app.loadtest.reporting.summary import Table, format_seconds
 from phasesplit_app.planner.plan import Plan
 from phasesplit_app.planner.search import Outcome
 

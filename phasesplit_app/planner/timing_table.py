@@ -6,9 +6,9 @@ from pathlib import Path
 
 from phasesplit_app.files.lines import FileError
 from phasesplit_app.files.tables import Row, plain_name, read_rows
-from phasesplit_app.loadtest.workload import MAX_TOKENS
+from phasesplit_app.loadtest.workloads.workload import MAX_TOKENS
 from phasesplit_app.planner.hardware import Hardware
-from phasesplit_app.planner.timings import Sample, Timings
+from phasesplit_app.planner.step_times import Sample, Timings
 
 USUAL_TENSOR_PARALLEL = 8
 MAX_ROWS = 100_000

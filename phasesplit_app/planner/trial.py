@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from phasesplit.engine.scheduling.scheduler import MAX_SEQUENCES
-from phasesplit_app.loadtest.arrivals import Pattern
-from phasesplit_app.loadtest.objective import SPLITWISE_SLOWDOWNS, Check, IdlePoint, Objective
-from phasesplit_app.loadtest.prompts import USUAL_VOCAB_SIZE, Prompts
 from phasesplit_app.loadtest.records import Record, Run
-from phasesplit_app.loadtest.workload import Workload
+from phasesplit_app.loadtest.slo import SPLITWISE_SLOWDOWNS, Check, IdlePoint, Objective
+from phasesplit_app.loadtest.workloads.arrivals import Pattern
+from phasesplit_app.loadtest.workloads.prompts import USUAL_VOCAB_SIZE, Prompts
+from phasesplit_app.loadtest.workloads.workload import Workload
 from phasesplit_app.planner.hardware import Hardware
 from phasesplit_app.simulation.cluster import Arrival, Machine, Reply, TimedCluster
 from router.scheduling import cluster_state

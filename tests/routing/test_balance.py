@@ -8,8 +8,8 @@ import pytest
 
 from phasesplit.core.step_cost import StepCostModel, StepWork
 from phasesplit_app.simulation.cluster import TimedCluster
+from phasesplit_app.simulation.machines import COST_MODEL, LLAMA_70B, pools
 from router.scheduling.cluster_state import Slo
-from tests.simulator.timed import COST_MODEL, LLAMA_70B, pools
 
 OBJECTIVE = Slo(ttft_s=2, itl_s=0.1)
 SMALL = LLAMA_70B._replace(kv_tokens=200_000)

@@ -12,7 +12,7 @@ from phasesplit.kv_transfer.frames import Coverage, Frame, Kind, TransferError, 
 from phasesplit_app.batch.entries import count_entries, read_entries
 from phasesplit_app.batch.results import record_of
 from phasesplit_app.files.lines import FileError
-from phasesplit_app.loadtest.traces import read_trace
+from phasesplit_app.loadtest.workloads.traces import read_trace
 from tests.support.batches import request_lines
 from tests.tools.test_workloads import AZURE_FORMS, jsonl
 

@@ -13,15 +13,15 @@ import pytest
 from pytest import approx  # noqa: PT013
 
 from phasesplit import PhasesplitError
-from phasesplit_app.loadtest.arrivals import Arrivals, Load, Pattern
-from phasesplit_app.loadtest.figures import figures_of
-from phasesplit_app.loadtest.objective import Objective
-from phasesplit_app.loadtest.openai_target import OpenAiTarget
-from phasesplit_app.loadtest.presets import Preset, preset_workload
+from phasesplit_app.loadtest.metrics import figures_of
+from phasesplit_app.loadtest.reporting.summary import verdict, warnings_of
 from phasesplit_app.loadtest.result import Result, as_json, describe
 from phasesplit_app.loadtest.session import Session
-from phasesplit_app.loadtest.summary import verdict, warnings_of
-from phasesplit_app.loadtest.workload import Item, Workload, synthetic
+from phasesplit_app.loadtest.slo import Objective
+from phasesplit_app.loadtest.targets.openai_target import OpenAiTarget
+from phasesplit_app.loadtest.workloads.arrivals import Arrivals, Load, Pattern
+from phasesplit_app.loadtest.workloads.presets import Preset, preset_workload
+from phasesplit_app.loadtest.workloads.workload import Item, Workload, synthetic
 from tests.support.mock_openai import MockOpenAi
 from tests.support.virtual_time import run_virtually
 

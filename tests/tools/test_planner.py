@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 from pytest import approx  # noqa: PT013
 
 from phasesplit.core.step_cost import StepWork
-from phasesplit_app.loadtest.arrivals import Arrivals, Pattern
-from phasesplit_app.loadtest.objective import Objective
-from phasesplit_app.loadtest.workload import Item, Workload, synthetic
+from phasesplit_app.loadtest.slo import Objective
+from phasesplit_app.loadtest.workloads.arrivals import Arrivals, Pattern
+from phasesplit_app.loadtest.workloads.workload import Item, Workload, synthetic
 from phasesplit_app.planner import summary
 from phasesplit_app.planner.plan import Plan
 from phasesplit_app.planner.profile_file import read_profile
 from phasesplit_app.planner.search import Answer, Outcome, Search, first_where
-from phasesplit_app.planner.timings import Sample, Timings
+from phasesplit_app.planner.step_times import Sample, Timings
 from phasesplit_app.planner.trial import Layout, Scenario, over_idle
 from phasesplit_app.simulation.cluster import TimedCluster
 from router.scheduling import cluster_state

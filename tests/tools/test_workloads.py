@@ -7,11 +7,11 @@ from pytest import approx  # noqa: PT013
 
 from phasesplit import InvalidRequest
 from phasesplit_app.files.lines import FileError
-from phasesplit_app.loadtest.arrivals import Arrivals, Pattern
-from phasesplit_app.loadtest.presets import Preset, preset_workload
-from phasesplit_app.loadtest.prompts import Prompts
-from phasesplit_app.loadtest.traces import read_trace
-from phasesplit_app.loadtest.workload import Item, Workload, synthetic
+from phasesplit_app.loadtest.workloads.arrivals import Arrivals, Pattern
+from phasesplit_app.loadtest.workloads.presets import Preset, preset_workload
+from phasesplit_app.loadtest.workloads.prompts import Prompts
+from phasesplit_app.loadtest.workloads.traces import read_trace
+from phasesplit_app.loadtest.workloads.workload import Item, Workload, synthetic
 
 START = datetime(2023, 11, 12, 23, 59, 58)
 ROWS = [(0, 4808, 10), (1.5, 31, 1200), (3.25, 110, 27)]

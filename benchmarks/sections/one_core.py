@@ -15,10 +15,10 @@ import torch
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
-from benchmarks import ceilings, llama_cpp
-from benchmarks.engines import Contender, Phasesplit, Transformers
-from benchmarks.processes import peak_bytes
-from benchmarks.tables import spread, table
+from benchmarks.baselines import ceilings, llama_cpp
+from benchmarks.support.engines import Contender, Phasesplit, Transformers
+from benchmarks.support.processes import peak_bytes
+from benchmarks.support.tables import spread, table
 from phasesplit.engine.settings import Dtype, EngineSettings, LoadFormat, Quantization
 from phasesplit.engine.startup.loading import load_engine
 from phasesplit.model import source

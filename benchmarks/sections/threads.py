@@ -12,11 +12,18 @@ from statistics import median
 import matplotlib.cbook
 import psutil
 
-from benchmarks import ceilings, llama_cpp, openvino_peer
-from benchmarks.engines import Contender, Phasesplit, prompts
-from benchmarks.one_core import PROMPT_TOKENS, STEPS, STREAMS, on_cores, prefill_flop, step_bytes
-from benchmarks.processes import running
-from benchmarks.tables import spread, table
+from benchmarks.baselines import ceilings, llama_cpp, openvino_peer
+from benchmarks.sections.one_core import (
+    PROMPT_TOKENS,
+    STEPS,
+    STREAMS,
+    on_cores,
+    prefill_flop,
+    step_bytes,
+)
+from benchmarks.support.engines import Contender, Phasesplit, prompts
+from benchmarks.support.processes import running
+from benchmarks.support.tables import spread, table
 from phasesplit import Client
 from phasesplit.core.topology import usable_cores
 from phasesplit.engine.engine import Engine

@@ -11,18 +11,18 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.servers import Server
+from benchmarks.support.servers import Server
 from phasesplit.client.requests import Messages, Prompt
 from phasesplit_app.files.outputs import write_output
-from phasesplit_app.loadtest.arrivals import Arrivals, Load, Pattern
-from phasesplit_app.loadtest.objective import Objective
-from phasesplit_app.loadtest.openai_target import OpenAiTarget
-from phasesplit_app.loadtest.prompts import USUAL_VOCAB_SIZE
+from phasesplit_app.loadtest.generator import Runner
 from phasesplit_app.loadtest.records import Run
 from phasesplit_app.loadtest.result import Result, as_json, describe, read_result
-from phasesplit_app.loadtest.runner import Runner
-from phasesplit_app.loadtest.target import Counts
-from phasesplit_app.loadtest.workload import Workload, synthetic
+from phasesplit_app.loadtest.slo import Objective
+from phasesplit_app.loadtest.targets.interface import Counts
+from phasesplit_app.loadtest.targets.openai_target import OpenAiTarget
+from phasesplit_app.loadtest.workloads.arrivals import Arrivals, Load, Pattern
+from phasesplit_app.loadtest.workloads.prompts import USUAL_VOCAB_SIZE
+from phasesplit_app.loadtest.workloads.workload import Workload, synthetic
 
 RATES = [float(f"{0.25 * 1.08**notch:.3g}") for notch in range(100)]
 """Every server is tried at the same rates, 8% apart."""

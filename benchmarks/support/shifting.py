@@ -1,7 +1,7 @@
 """A workload that goes from coding to conversation and back."""
 
-from phasesplit_app.loadtest.presets import Preset, preset_workload
-from phasesplit_app.loadtest.workload import Workload
+from phasesplit_app.loadtest.workloads.presets import Preset, preset_workload
+from phasesplit_app.loadtest.workloads.workload import Workload
 
 _PHASES = (Preset.CODING, Preset.CONVERSATION, Preset.CODING)
 

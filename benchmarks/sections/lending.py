@@ -11,8 +11,8 @@ from statistics import median
 import psutil
 import torch
 
-from benchmarks.processes import running
-from benchmarks.tables import spread, table
+from benchmarks.support.processes import running
+from benchmarks.support.tables import spread, table
 from phasesplit import Client
 
 _PROMPT_TOKENS, _OUTPUT_TOKENS, _REQUESTS_PER_ROUND = 512, 48, 3

@@ -6,7 +6,7 @@ import secrets
 import numpy as np
 
 from phasesplit.client.requests import Messages, Prompt
-from phasesplit_app.loadtest.workload import Item, Workload
+from phasesplit_app.loadtest.workloads.workload import Item, Workload
 
 USUAL_VOCAB_SIZE = 32_000
 

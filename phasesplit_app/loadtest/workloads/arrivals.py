@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from phasesplit.core.errors import InvalidRequest
-from phasesplit_app.loadtest.workload import Workload
+from phasesplit_app.loadtest.workloads.workload import Workload
 
 BURSTINESS = 3.0
 """Bursty gaps' standard deviation over their mean. For Poisson arrivals it is 1."""

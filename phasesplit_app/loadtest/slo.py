@@ -5,7 +5,7 @@ from enum import StrEnum
 
 import numpy as np
 
-from phasesplit_app.loadtest.figures import LATENCY_NAMES, percentiles
+from phasesplit_app.loadtest.metrics import LATENCY_NAMES, percentiles
 from phasesplit_app.loadtest.records import Record, Run
 
 # Splitwise (Patel et al., ISCA 2024): the slowdowns allowed at p50, p90 and p99.

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from phasesplit import AsyncClient, InvalidRequest, Overloaded, PhasesplitError, Unavailable
 from phasesplit.client.requests import Messages, Prompt
 from phasesplit_app.loadtest.records import FailureKind
-from phasesplit_app.loadtest.target import Counts, Failure
+from phasesplit_app.loadtest.targets.interface import Counts, Failure
 
 _KINDS: dict[type[PhasesplitError], FailureKind] = {
     InvalidRequest: "refused",

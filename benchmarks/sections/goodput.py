@@ -7,14 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
-from benchmarks import servers
-from benchmarks.processes import COMMAND
-from benchmarks.tables import spread, table
-from benchmarks.trials import RATES, Trials, strain
-from phasesplit_app.loadtest.objective import Objective
+from benchmarks.support import servers
+from benchmarks.support.processes import COMMAND
+from benchmarks.support.tables import spread, table
+from benchmarks.support.trials import RATES, Trials, strain
 from phasesplit_app.loadtest.records import Run
 from phasesplit_app.loadtest.result import as_json
-from phasesplit_app.loadtest.workload import Workload
+from phasesplit_app.loadtest.slo import Objective
+from phasesplit_app.loadtest.workloads.workload import Workload
 
 _TTFT_S, _GAP_S = 2, 0.1
 AIMS = Objective(_TTFT_S, _GAP_S)

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.engines import prompts
+from benchmarks.support.engines import prompts
 from phasesplit.model import source
 
 VERSION = "2026.4.1.0"

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 from phasesplit.client.requests import Messages, Prompt
 from phasesplit.core.machine import allow_many_files
-from phasesplit_app.loadtest.figures import percentiles
-from phasesplit_app.loadtest.prompts import Prompts
+from phasesplit_app.loadtest.metrics import percentiles
 from phasesplit_app.loadtest.records import Record, Run
-from phasesplit_app.loadtest.target import Failure, Target
-from phasesplit_app.loadtest.workload import Workload
+from phasesplit_app.loadtest.targets.interface import Failure, Target
+from phasesplit_app.loadtest.workloads.prompts import Prompts
+from phasesplit_app.loadtest.workloads.workload import Workload
 
 MAX_STREAMS = 20_000
 _SPARE_FILES = 64

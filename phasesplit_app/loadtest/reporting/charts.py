@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from phasesplit_app.loadtest.figures import LATENCY_NAMES, STAGES, figures_of, latencies_s
+from phasesplit_app.loadtest.metrics import LATENCY_NAMES, STAGES, figures_of, latencies_s
 from phasesplit_app.loadtest.records import Record, Run
 from phasesplit_app.loadtest.result import Result
 

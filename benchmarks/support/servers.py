@@ -13,12 +13,12 @@ from functools import partial
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
-from benchmarks import llama_cpp, vllm_cpu
-from benchmarks.processes import COMMAND
+from benchmarks.baselines import llama_cpp, vllm_cpu
+from benchmarks.support.processes import COMMAND
 from phasesplit.core.topology import allowed_cpus
 from phasesplit.kernels.cpu.jit import HAS_BF16_DOT
 from phasesplit.model import source
-from phasesplit_app.loadtest.objective import Objective
+from phasesplit_app.loadtest.slo import Objective
 
 _READY_WITHIN_S = 900
 _SLOTS, _SLOT_TOKENS = 16, 4096

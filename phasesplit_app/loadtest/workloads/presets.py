@@ -11,7 +11,7 @@ from enum import StrEnum
 
 import numpy as np
 
-from phasesplit_app.loadtest.workload import Item, Workload
+from phasesplit_app.loadtest.workloads.workload import Item, Workload
 
 
 class Preset(StrEnum):

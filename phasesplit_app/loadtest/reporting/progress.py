@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from phasesplit_app.loadtest.figures import percentiles
+from phasesplit_app.loadtest.metrics import percentiles
 from phasesplit_app.loadtest.records import Record, Run
-from phasesplit_app.loadtest.summary import format_seconds
+from phasesplit_app.loadtest.reporting.summary import format_seconds
 
 _RECENT_REQUESTS = 200
 

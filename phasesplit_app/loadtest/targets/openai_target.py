@@ -14,7 +14,7 @@ from pydantic_core import from_json, to_json
 from phasesplit import PhasesplitError
 from phasesplit.client.requests import Messages, Prompt
 from phasesplit_app.loadtest.records import FailureKind
-from phasesplit_app.loadtest.target import Counts, Failure
+from phasesplit_app.loadtest.targets.interface import Counts, Failure
 
 _CONNECT_TIMEOUT_S = 10
 _KINDS: dict[int, FailureKind] = {429: "overloaded", 502: "unavailable", 503: "unavailable"}

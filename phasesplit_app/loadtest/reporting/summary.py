@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from phasesplit_app.loadtest.figures import LATENCY_NAMES, Figures, Percentiles, figures_of
-from phasesplit_app.loadtest.objective import Check
+from phasesplit_app.loadtest.metrics import LATENCY_NAMES, Figures, Percentiles, figures_of
 from phasesplit_app.loadtest.result import Description, Result
+from phasesplit_app.loadtest.slo import Check
 
 
 class Table(NamedTuple):

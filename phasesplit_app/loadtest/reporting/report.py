@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 from phasesplit_app.files.pages import render_page
-from phasesplit_app.loadtest import charts, summary
+from phasesplit_app.loadtest.reporting import charts, summary
 from phasesplit_app.loadtest.result import Result
 
 
 def render_report(results: Sequence[Result]) -> str:
-    return render_page("loadtest/report.html", results=results, charts=charts, summary=summary)
+    return render_page(
+        "loadtest/reporting/report.html", results=results, charts=charts, summary=summary
+    )

@@ -10,7 +10,7 @@ from typing import Any
 from phasesplit_app.files.lines import FileError
 from phasesplit_app.files.tables import Row, read_rows
 from phasesplit_app.files.times import seconds_from_start
-from phasesplit_app.loadtest.workload import MAX_REQUESTS, MAX_TOKENS, Item, Workload
+from phasesplit_app.loadtest.workloads.workload import MAX_REQUESTS, MAX_TOKENS, Item, Workload
 
 MOONCAKE_BLOCK_TOKENS = 512
 
