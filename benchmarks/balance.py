@@ -47,14 +47,14 @@ def goodput(routers: dict[str, Sequence[str]], arguments: argparse.Namespace) ->
         {"prompt_tokens": item.prompt_tokens, "output_tokens": item.output_tokens}
         for item in workload.items
     ]
-    aims = ("--ttft", arguments.ttft, "--token-gap", arguments.token_gap)
+    slo_flags = ("--ttft", arguments.ttft, "--token-gap", arguments.token_gap)
     bounds = {name: list(arguments.rates) for name in routers}
     while unsettled := [
         name for name, (low, high) in bounds.items() if high / low > 1 + _PRECISION
     ]:
         for name in unsettled:
             rate = math.sqrt(math.prod(bounds[name]))
-            result = _load_test(routers[name], rows, "--rate", f"{rate:.3f}", *aims)
+            result = _load_test(routers[name], rows, "--rate", f"{rate:.3f}", *slo_flags)
             bounds[name][not result["objective_met"]] = rate
             ttft_s, gap_s = result["ttft_s"]["p90"], result["token_gap_s"]["p99"]
             print(
@@ -80,13 +80,13 @@ def main() -> None:
     with running(*worker) as first, running(*worker) as second:
         common = (arguments.model, "--no-log-requests")
         split = (*common, "--prefill", first.grpc, "--decode", second.grpc)
-        aims = ("--ttft", arguments.ttft, "--token-gap", arguments.token_gap)
+        slo_flags = ("--ttft", arguments.ttft, "--token-gap", arguments.token_gap)
         if arguments.only != "goodput":
             second_turn(split)
         if arguments.only != "turns":
             routers = {
-                "adaptive": (*split, *aims),
-                "unsplit": (*common, "--mixed", f"{first.grpc},{second.grpc}", *aims),
+                "adaptive": (*split, *slo_flags),
+                "unsplit": (*common, "--mixed", f"{first.grpc},{second.grpc}", *slo_flags),
                 "fixed split": (*split, "--policy", "static"),
             }
             goodput(routers, arguments)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from statistics import median
 
 from benchmarks.sections import lending, threads
-from benchmarks.sections.one_core import decode_share
+from benchmarks.sections.one_core import decode_bandwidth_use
 from benchmarks.support.processes import FIXED_SPLIT, peak_bytes, running
 from benchmarks.support.transfer import HandOff, grpc_bytes_per_s, linked, tcp_bytes_per_s
 from phasesplit import AsyncClient
@@ -84,15 +84,15 @@ def measure_memory(model: str) -> None:
 def main() -> None:
     sections: dict[str, Callable[[], str | None]] = {
         "threads": lambda: threads.compare_threads(model, rounds),
-        "serial": lambda: threads.serial_share(model, rounds),
+        "serial": lambda: threads.serial_fraction(model, rounds),
         "busy": lambda: threads.beside_a_busy_process(model, rounds),
         "serve": lambda: threads.through_serve(model, rounds),
-        "lending": lambda: lending.idle_latency(model, rounds),
+        "lending": lambda: lending.single_request_latency(model, rounds),
         "idle": lambda: lending.idle_cpu(model),
         "image": lambda: threads.image_ttft(rounds),
         "transfer": lambda: compare_transfer(model, rounds),
         "memory": lambda: measure_memory(model),
-        "decode": lambda: decode_share(model, rounds),
+        "decode": lambda: decode_bandwidth_use(model, rounds),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True)

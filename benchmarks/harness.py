@@ -19,14 +19,14 @@ from aiohttp import web
 from phasesplit.v1 import inference_pb2, inference_pb2_grpc
 from phasesplit_app.loadtest.workloads.traces import read_trace
 
-STREAMS, GAP_S, OUTPUT_TOKENS = 1000, 0.1, 100
+STREAMS, ITL_S, OUTPUT_TOKENS = 1000, 0.1, 100
 
 
 async def _ticks(tokens: int) -> AsyncIterator[None]:
     """On a fixed schedule, so that only a reader which falls behind sees longer gaps."""
     began_s = time.monotonic()
     for token in range(tokens):
-        await asyncio.sleep(began_s + (token + 1) * GAP_S - time.monotonic())
+        await asyncio.sleep(began_s + (token + 1) * ITL_S - time.monotonic())
         yield
 
 
@@ -52,7 +52,7 @@ async def _complete(request: web.Request) -> web.StreamResponse:
     await response.prepare(request)
     async for _ in _ticks(body["max_tokens"] - 1):
         await response.write(chunk)
-    await asyncio.sleep(GAP_S)
+    await asyncio.sleep(ITL_S)
     usage = {"prompt_tokens": len(body["prompt"]), "completion_tokens": body["max_tokens"]}
     await response.write(event("length", usage=usage))
     return response
@@ -85,7 +85,7 @@ def hold_streams() -> None:
     mocks.start()
     os.sched_setaffinity(0, {max(cpus)})
     # A little over the rate at which this many are open, for twice as long as one lasts.
-    rate = 1.05 * STREAMS / (OUTPUT_TOKENS * GAP_S)
+    rate = 1.05 * STREAMS / (OUTPUT_TOKENS * ITL_S)
     sizes = f"--prompt-tokens 128 --output-tokens {OUTPUT_TOKENS} --requests {3 * STREAMS}"
     print("| Protocol | Open streams | Tokens/s | Gap p99 (true: 100 ms) | Core used | Warnings |")
     for target in targets.get():
@@ -93,7 +93,7 @@ def hold_streams() -> None:
         command = [sys.executable, "-m", "phasesplit_app", "loadtest", *flags]
         saved = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
         (run,) = saved["runs"]
-        start_s, end_s = OUTPUT_TOKENS * GAP_S, 3 * STREAMS / rate
+        start_s, end_s = OUTPUT_TOKENS * ITL_S, 3 * STREAMS / rate
         tokens = open_s = 0.0
         for record in run["records"]:
             open_s += max(0, min(end_s, record["ended_s"]) - max(start_s, record["sent_s"]))
@@ -112,9 +112,9 @@ def hold_streams() -> None:
 
 
 def read_traces() -> None:
-    def seconds(folder: str, rows: int, token_text: str) -> float:
+    def read_s(folder: str, rows: int, time_format: str) -> float:
         path, start = Path(folder, "trace.csv"), datetime(2023, 11, 16)
-        times = ((start + timedelta(seconds=row / 7)).strftime(token_text) for row in range(rows))
+        times = ((start + timedelta(seconds=row / 7)).strftime(time_format) for row in range(rows))
         lines = (f"{when},1020,129\n" for when in times)
         path.write_text("TIMESTAMP,ContextTokens,GeneratedTokens\n" + "".join(lines))
         began_s = time.process_time()
@@ -122,10 +122,10 @@ def read_traces() -> None:
         return time.process_time() - began_s
 
     with tempfile.TemporaryDirectory() as folder:
-        for token_text in ("%Y-%m-%d %H:%M:%S.%f", "%m/%d/%Y %I:%M:%S %p"):
-            small_s, large_s = (seconds(folder, rows, token_text) for rows in (20_000, 200_000))
+        for time_format in ("%Y-%m-%d %H:%M:%S.%f", "%m/%d/%Y %I:%M:%S %p"):
+            small_s, large_s = (read_s(folder, rows, time_format) for rows in (20_000, 200_000))
             print(
-                f"{token_text}: 200,000 rows in {large_s:.1f} s, {large_s / small_s:.1f} x 20,000"
+                f"{time_format}: 200,000 rows in {large_s:.1f} s, {large_s / small_s:.1f} x 20,000"
             )
 
 

@@ -8,7 +8,7 @@ from huggingface_hub.utils import disable_progress_bars
 
 from benchmarks.sections import goodput, one_core
 from benchmarks.support.processes import FIXED_SPLIT, running
-from benchmarks.support.tables import spread
+from benchmarks.support.tables import summarize
 from phasesplit import Client
 from phasesplit_app.loadtest.workloads.presets import Preset, preset_workload
 from phasesplit_app.loadtest.workloads.traces import read_trace
@@ -24,8 +24,8 @@ def hand_off(model: str) -> str:
     waits_ms = [each.transfer_s * 1e3 for each in timings]
     percents = [100 * each.transfer_s / sum(vars(each).values()) for each in timings]
     return (
-        f"After a prefill of 512 tokens, the hand-off takes {spread(waits_ms, 1)} ms more: "
-        f"{spread(percents, 2)}% of a request with 64 tokens out."
+        f"After a prefill of 512 tokens, the hand-off takes {summarize(waits_ms, 1)} ms more: "
+        f"{summarize(percents, 2)}% of a request with 64 tokens out."
     )
 
 
@@ -48,7 +48,7 @@ def main() -> None:
     parser.add_argument(
         "--looser",
         type=int,
-        choices=goodput.LOOSENINGS,
+        choices=goodput.SLO_MULTIPLES,
         default=1,
         help="the first multiple of the objective to try",
     )

@@ -10,28 +10,37 @@ from typing import Any
 
 from benchmarks.support.processes import COMMAND, running
 from benchmarks.support.tables import table
-from phasesplit_app.cli.loadtest import OBJECTIVE_MISSED
+from phasesplit_app.cli.loadtest import SLO_MISSED
 from phasesplit_app.planner.search import first_where
 
 _ENGINE = ("--device", "cpu", "--threads", "1", "--kv-cache-tokens", "65536")
-_AIMS = ("--ttft", "3", "--token-gap", "0.4")
+_SLO_FLAGS = ("--ttft", "3", "--token-gap", "0.4")
 _SCALES = {"coding": ("0.0625", "0.5"), "conversation": ("0.125", "0.25")}
-_RATE_STEP, _MOST_STEPS = 1.05, 14
+_RATE_STEP, _MAX_STEPS = 1.05, 14
 
 
 def _measured_goodput(address: str, workload: Sequence[str], guess: float) -> float:
     def misses(steps: int) -> bool:
         rate = f"{guess * _RATE_STEP**steps:.4f}"
-        test = ("loadtest", f"grpc://{address}", *workload, *_AIMS, "--rate", rate, "--json", "-")
+        test = (
+            "loadtest",
+            f"grpc://{address}",
+            *workload,
+            *_SLO_FLAGS,
+            "--rate",
+            rate,
+            "--json",
+            "-",
+        )
         done = subprocess.run([*COMMAND, *test], capture_output=True, check=False)
-        assert done.returncode in (0, OBJECTIVE_MISSED), done.stderr
+        assert done.returncode in (0, SLO_MISSED), done.stderr
         result = json.loads(done.stdout)
         ttft_s, gap_s = result["ttft_s"]["p90"], result["token_gap_s"]["p99"]
         print(f"  at {rate}: TTFT p90 {ttft_s:.2f} s, gap p99 {gap_s:.3f} s", flush=True)
         return not result["objective_met"]
 
-    steps = first_where(misses, -_MOST_STEPS, 0, _MOST_STEPS) - 1
-    return guess * _RATE_STEP**steps if abs(steps) < _MOST_STEPS else float("nan")
+    steps = first_where(misses, -_MAX_STEPS, 0, _MAX_STEPS) - 1
+    return guess * _RATE_STEP**steps if abs(steps) < _MAX_STEPS else float("nan")
 
 
 def _planned(model: str, workload: Sequence[str]) -> Any:
@@ -40,7 +49,17 @@ def _planned(model: str, workload: Sequence[str]) -> Any:
     with tempfile.TemporaryDirectory() as scratch:
         with subprocess.Popen([*command, Path(scratch, "other.json")]):
             subprocess.run([*command, profile := Path(scratch, "profile.json")], check=True)
-        asked = ("plan", "--profile", profile, "--machines", "2", *workload, *_AIMS, "--json", "-")
+        asked = (
+            "plan",
+            "--profile",
+            profile,
+            "--machines",
+            "2",
+            *workload,
+            *_SLO_FLAGS,
+            "--json",
+            "-",
+        )
         return json.loads(subprocess.check_output([*COMMAND, *asked]))
 
 
@@ -64,7 +83,7 @@ def main() -> None:
             workload += ("--prompt-scale", prompt_scale, "--output-scale", output_scale)
             plan = _planned(model, workload)
             for name, flags in pools.items():
-                with running("router", model, *flags, *_AIMS, "--no-log-requests") as router:
+                with running("router", model, *flags, *_SLO_FLAGS, "--no-log-requests") as router:
                     measured = _measured_goodput(router.grpc, workload, first := plan[name]["rate"])
                 plan = _planned(model, workload)  # To show how far the machine has drifted.
                 rates = (first, plan[name]["rate"])

@@ -16,46 +16,46 @@ import numpy as np
 from benchmarks.support.shifting import shifting_workload
 from phasesplit.core.block_hashes import cache_scope_of, short_block_hashes
 from phasesplit.core.blocks import BLOCK_TOKENS
-from phasesplit.core.events import Load, Report
+from phasesplit.core.events import Report, WorkerLoad
 from phasesplit.core.sampling import SamplingParams
-from phasesplit_app.loadtest.workloads.arrivals import Arrivals, Pattern
-from phasesplit_app.loadtest.workloads.prompts import Prompts
+from phasesplit_app.loadtest.workloads.arrivals import Arrivals, Schedule
+from phasesplit_app.loadtest.workloads.prompts import PromptGenerator
 from phasesplit_app.loadtest.workloads.traces import read_trace
 from phasesplit_app.loadtest.workloads.workload import Workload
-from phasesplit_app.simulation.cluster import TimedCluster
+from phasesplit_app.simulation.cluster import SimulatedCluster
 from phasesplit_app.simulation.machines import COST_MODEL, LLAMA_70B, pools
-from router.scheduling.cluster_state import Objective, Role, WorkerState
+from router.scheduling.cluster_state import Role, Slo, WorkerState
 from router.scheduling.dispatcher import Dispatcher
 from router.scheduling.policies import POLICIES, PolicyName
 from router.scheduling.request import Request
 
 _WORKERS, _PRECISION, _LOWEST_RATE = 8, 0.03, 2
-_OBJECTIVE = Objective(ttft_s=2, token_gap_s=0.1)
+_SLO = Slo(ttft_s=2, itl_s=0.1)
 _TRACE_SCALE = 1 / 16
 
 Setup = tuple[PolicyName, tuple[int, int, int]]
 
 
-def _meets(workload: Workload, setup: Setup, objective: Objective, rate: float) -> bool:
+def _meets(workload: Workload, setup: Setup, slo: Slo, rate: float) -> bool:
     policy, sizes = setup
     # No two prompts of this workload share a block, and hashing them would double the time.
-    cluster = TimedCluster(pools(*sizes), policy, objective, workload.seed, prefix_cache=False)
-    times_s = Pattern(workload, Arrivals.POISSON).times_s(rate)
+    cluster = SimulatedCluster(pools(*sizes), policy, slo, workload.seed, prefix_cache=False)
+    times_s = Schedule(workload, Arrivals.POISSON).times_s(rate)
 
     def arrivals() -> Iterator[tuple[float, list[int], int, bytes]]:
         for index, (time_s, item) in enumerate(zip(times_s, workload.items, strict=True)):
-            if not index % 500 and late_replies() > len(times_s) / 10:
+            if not index % 500 and late_requests() > len(times_s) / 10:
                 return  # It has missed already.
             yield time_s, [0] * item.prompt_tokens, item.output_tokens, b""
 
-    def late_replies() -> int:
-        begun = (reply for reply in cluster.replies if reply.token_times_s)
-        return sum(reply.ttft_s > objective.ttft_s for reply in begun)
+    def late_requests() -> int:
+        begun = (timeline for timeline in cluster.timelines if timeline.token_times_s)
+        return sum(timeline.ttft_s > slo.ttft_s for timeline in begun)
 
-    gaps_s = np.concatenate([np.diff(reply.token_times_s) for reply in cluster.run(arrivals())])
-    return (
-        late_replies() <= len(times_s) / 10 and np.percentile(gaps_s, 99) <= objective.token_gap_s
+    gaps_s = np.concatenate(
+        [np.diff(timeline.token_times_s) for timeline in cluster.run(arrivals())]
     )
+    return late_requests() <= len(times_s) / 10 and np.percentile(gaps_s, 99) <= slo.itl_s
 
 
 def _goodput(meets: Callable[[float], bool], guess: float, only_above: bool = False) -> float:
@@ -76,12 +76,12 @@ def _goodput(meets: Callable[[float], bool], guess: float, only_above: bool = Fa
     return low
 
 
-def _compare(objective: Objective, phase_requests: int, seed: int) -> str:
+def _compare(slo: Slo, phase_requests: int, seed: int) -> str:
     workload, best, best_prefill = shifting_workload(phase_requests, seed), 0.0, 0
 
     def search(policy: PolicyName, prefill: int, decode: int, guess: float, above: bool) -> float:
         setup = (policy, (prefill, decode, _WORKERS - prefill - decode))
-        return _goodput(partial(_meets, workload, setup, objective), guess, above)
+        return _goodput(partial(_meets, workload, setup, slo), guess, above)
 
     for prefill in (5, 6, 4, 7, 3, 2, 1):
         rate = search(PolicyName.STATIC, prefill, _WORKERS - prefill, best or 23, bool(best))
@@ -97,10 +97,10 @@ def _compare(objective: Objective, phase_requests: int, seed: int) -> str:
     return f"seed {seed}: fixed {best_prefill} + {_WORKERS - best_prefill} {best:.1f}, {others}"
 
 
-def goodput(seeds: int, phase_requests: int, objective: Objective) -> None:
-    print(f"Simulated goodput in requests/s on {_WORKERS} workers, for {objective}")
+def goodput(seeds: int, phase_requests: int, slo: Slo) -> None:
+    print(f"Simulated goodput in requests/s on {_WORKERS} workers, for {slo}")
     with ProcessPoolExecutor() as processes:
-        for line in processes.map(partial(_compare, objective, phase_requests), range(seeds)):
+        for line in processes.map(partial(_compare, slo, phase_requests), range(seeds)):
             print(f"  {line}", flush=True)
 
 
@@ -133,15 +133,15 @@ def hits(trace: Path) -> None:
     ideal = _one_cache_hits(workload, worker_blocks * _WORKERS) / total
     print(f"Simulated hit rate. One cache of a tenth of {distinct:,} blocks has {ideal:.1%}")
     machine = LLAMA_70B._replace(kv_tokens=worker_blocks * BLOCK_TOKENS)
-    pattern = Pattern(workload, Arrivals.REPLAY)
+    schedule = Schedule(workload, Arrivals.REPLAY)
     for speed, policy in [*((1, name) for name in PolicyName), (_WORKERS, PolicyName.ADAPTIVE)]:
-        times_s = pattern.times_s(pattern.own_rate * speed)
-        prompts = Prompts(workload, 32_000)
-        replies = TimedCluster(pools(4, 4, 0, machine), policy, _OBJECTIVE).run(
+        times_s = schedule.times_s(schedule.natural_rate * speed)
+        prompts = PromptGenerator(workload, 32_000)
+        timelines = SimulatedCluster(pools(4, 4, 0, machine), policy, _SLO).run(
             (times_s[index], prompts.make(index, item), item.output_tokens, b"")
             for index, item in enumerate(workload.items)
         )
-        rate = sum(reply.request.cached_tokens for reply in replies) / total
+        rate = sum(timeline.request.cached_tokens for timeline in timelines) / total
         print(f"  {policy} at {speed} x the trace's rate: {rate:.1%} ({rate / ideal:.2f} x)")
 
 
@@ -150,21 +150,28 @@ def decisions(workers: int = 200, prompt_tokens: int = 2048) -> None:
     print(f"Queueing, placing and booking {prompt_tokens:,} tokens among {workers} workers, in ms")
     scope, system_ids, cost_model = cache_scope_of(b"", ""), list(range(512)), COST_MODEL
     for name, policy in POLICIES.items():
-        chance, times_s = random.Random(0), []
-        dispatcher = Dispatcher(policy, lambda *_: None, time.monotonic, 0, slo=_OBJECTIVE)
+        rng, times_s = random.Random(0), []
+        dispatcher = Dispatcher(policy, lambda *_: None, time.monotonic, 0, slo=_SLO)
         for index in range(workers):
             role = Role.PREFILL if index % 2 else Role.DECODE
             dispatcher.worker_joined(WorkerState(str(index), role, "", 87_500, 256, cost_model))
-            waiting = chance.randrange(4000, 20_000) * (role is Role.PREFILL)
-            streams = chance.randrange(10, 100) * (role is Role.DECODE)
+            waiting = rng.randrange(4000, 20_000) * (role is Role.PREFILL)
+            num_decodes = rng.randrange(10, 100) * (role is Role.DECODE)
             prompts = (int(waiting > 0), waiting, cost_model.prefill_s(0, waiting))
-            load = Load(streams * 64, streams + 1, *prompts, streams, streams * 1024, streams)
+            load = WorkerLoad(
+                num_decodes * 64,
+                num_decodes + 1,
+                *prompts,
+                num_decodes,
+                num_decodes * 1024,
+                num_decodes,
+            )
             short_hashes = short_block_hashes(scope, system_ids) + [
-                chance.getrandbits(56) for _ in range(20_000)
+                rng.getrandbits(56) for _ in range(20_000)
             ]
             dispatcher.worker_reported(str(index), Report([], load, cost_model, 0, short_hashes))
         for _ in range(1000):
-            prompt_ids = system_ids + chance.choices(range(32_000), k=prompt_tokens - 512)
+            prompt_ids = system_ids + rng.choices(range(32_000), k=prompt_tokens - 512)
             sharing = (b"", scope, short_block_hashes(scope, prompt_ids))
             request = Request(prompt_ids, SamplingParams(256), lambda: None, *sharing)
             began_s = time.perf_counter()
@@ -184,8 +191,8 @@ def main() -> None:
     parser.add_argument("--trace", type=Path, help="Mooncake's conversation_trace.jsonl, for hits")
     parser.add_argument("--seeds", type=int, default=4)
     parser.add_argument("--phase-requests", type=int, default=3000)
-    parser.add_argument("--ttft", type=float, default=_OBJECTIVE.ttft_s)
-    parser.add_argument("--token-gap", type=float, default=_OBJECTIVE.token_gap_s)
+    parser.add_argument("--ttft", type=float, default=_SLO.ttft_s)
+    parser.add_argument("--token-gap", type=float, default=_SLO.itl_s)
     arguments = parser.parse_args()
     if arguments.only == "hits" and not arguments.trace:
         parser.error("hits needs --trace")
@@ -197,7 +204,7 @@ def main() -> None:
         goodput(
             arguments.seeds,
             arguments.phase_requests,
-            Objective(arguments.ttft, arguments.token_gap),
+            Slo(arguments.ttft, arguments.token_gap),
         )
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.support.processes import Running, running
+from benchmarks.support.processes import RunningServer, running
 from phasesplit import AsyncClient, Overloaded, PhasesplitError
 
 _STREAMS, _REQUESTS = 32, 2000
@@ -41,7 +41,7 @@ async def _in_streams(count: int, ask: Callable[[int], Awaitable[object]]) -> fl
     return time.monotonic() - began_s
 
 
-def _router_of(server: Running) -> psutil.Process | None:
+def _router_of(server: RunningServer) -> psutil.Process | None:
     port = int(server.grpc.rpartition(":")[2])
     for each in psutil.net_connections("tcp"):
         if each.status == psutil.CONN_LISTEN and each.laddr and each.laddr.port == port:
@@ -49,7 +49,7 @@ def _router_of(server: Running) -> psutil.Process | None:
     return None
 
 
-async def _processes(server: Running, client: AsyncClient) -> dict[str, psutil.Process]:
+async def _processes(server: RunningServer, client: AsyncClient) -> dict[str, psutil.Process]:
     """The router and the ready workers, once the router answers."""
     while True:
         try:
@@ -62,33 +62,33 @@ async def _processes(server: Running, client: AsyncClient) -> dict[str, psutil.P
         await asyncio.sleep(1)
 
 
-async def chaos(server: Running, client: AsyncClient) -> None:
+async def chaos(server: RunningServer, client: AsyncClient) -> None:
     async def outcome(index: int) -> object:
-        chance = random.Random(index)
-        prompt = [chance.randrange(200, 9000) for _ in range(chance.randint(1, 60))]
-        options = {"seed": index, "max_tokens": chance.randint(1, 40), **chance.choice(_FORMATS)}
+        rng = random.Random(index)
+        prompt = [rng.randrange(200, 9000) for _ in range(rng.randint(1, 60))]
+        options = {"seed": index, "max_tokens": rng.randint(1, 40), **rng.choice(_FORMATS)}
         reply = await client.generate(prompt, logprobs=1, **options)
         seen["recovered"] += reply.route.recoveries > 0
         counts = (reply.usage.prompt_tokens, reply.usage.completion_tokens)
         return reply.text, reply.token_ids, reply.logprobs, reply.finish_reason, counts
 
-    async def record_twin(index: int) -> None:
-        twins[index] = await outcome(index)
+    async def record_reference(index: int) -> None:
+        references[index] = await outcome(index)
 
     async def compare(index: int) -> None:
-        twin = index % _DISTINCT_REQUESTS
+        original = index % _DISTINCT_REQUESTS
         try:
-            seen["equal" if await outcome(twin) == twins[twin] else "different"] += 1
+            seen["equal" if await outcome(original) == references[original] else "different"] += 1
         except PhasesplitError as error:
             seen["lost"] += 1
             print(f"Request {index} was lost: {error}", file=sys.stderr)
 
-    async def disturb() -> None:
-        chance = random.Random(0)
+    async def inject_faults() -> None:
+        rng = random.Random(0)
         while True:
-            await asyncio.sleep(chance.uniform(*_FAULT_EVERY_S))
-            name, process = chance.choice(sorted((await _processes(server, client)).items()))
-            fault = chance.choice([signal.SIGKILL, signal.SIGSTOP])
+            await asyncio.sleep(rng.uniform(*_FAULT_EVERY_S))
+            name, process = rng.choice(sorted((await _processes(server, client)).items()))
+            fault = rng.choice([signal.SIGKILL, signal.SIGSTOP])
             process.send_signal(fault)
             faults[f"{fault.name} to {name.partition('-')[0]}"] += 1
             print(f"{fault.name} to {name}, after {seen['equal']} replies", file=sys.stderr)
@@ -101,15 +101,15 @@ async def chaos(server: Running, client: AsyncClient) -> None:
                     await asyncio.sleep(0.05)
                 noticed_s.append(time.monotonic() - began_s)
 
-    twins: dict[int, object] = {}
+    references: dict[int, object] = {}
     noticed_s: list[float] = []
     seen: Counter[str] = Counter()
     faults: Counter[str] = Counter()
-    await _in_streams(_DISTINCT_REQUESTS, record_twin)
+    await _in_streams(_DISTINCT_REQUESTS, record_reference)
     assert not seen["recovered"], "The twins were disturbed."
-    disturbing = asyncio.create_task(disturb())
+    injecting = asyncio.create_task(inject_faults())
     elapsed_s = await _in_streams(_REQUESTS, compare)
-    assert disturbing.cancel(), disturbing.exception()
+    assert injecting.cancel(), injecting.exception()
     async with asyncio.timeout(120):
         while len(await _processes(server, client)) < 5:
             await asyncio.sleep(1)
@@ -122,7 +122,7 @@ async def chaos(server: Running, client: AsyncClient) -> None:
         sys.exit("The chaos run failed.")
 
 
-async def overload(server: Running, client: AsyncClient) -> None:
+async def overload(server: RunningServer, client: AsyncClient) -> None:
     async def ask(index: int = 0) -> tuple[bool, float]:
         began_s = time.monotonic()
         try:
@@ -155,7 +155,7 @@ async def overload(server: Running, client: AsyncClient) -> None:
         sys.exit("The server did not recover.")
 
 
-async def memory(server: Running, client: AsyncClient) -> None:
+async def memory(server: RunningServer, client: AsyncClient) -> None:
     async def ask(_: int) -> None:
         await client.generate([500 + next(numbers) % 9000], max_tokens=2, ignore_eos=True)
 
@@ -181,7 +181,9 @@ def main() -> None:
     parser.add_argument("--only", choices=parts)
     arguments = parser.parse_args()
 
-    async def run(part: Callable[[Running, AsyncClient], Awaitable[None]], server: Running) -> None:
+    async def run(
+        part: Callable[[RunningServer, AsyncClient], Awaitable[None]], server: RunningServer
+    ) -> None:
         async with AsyncClient(server.grpc) as client:
             await part(server, client)
 

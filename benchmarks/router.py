@@ -18,7 +18,7 @@ import grpc
 import psutil
 
 from benchmarks.support.fake_worker import fake_workers
-from benchmarks.support.processes import Running, peak_bytes, running
+from benchmarks.support.processes import RunningServer, peak_bytes, running
 from benchmarks.support.transfer import linked
 from phasesplit import AsyncClient
 from phasesplit.client.requests import build_request
@@ -37,7 +37,7 @@ Stream = Callable[[int], AsyncIterator[int]]
 """Asks for this many tokens, and yields counts of chunks. It parses nothing, to spare its core."""
 
 
-async def _measure(name: str, stream: Stream, router: Running, link_s: float) -> None:
+async def _measure(name: str, stream: Stream, router: RunningServer, link_s: float) -> None:
     async def ttft_s() -> float:
         await asyncio.sleep(0.01)
         began_s = time.perf_counter()
@@ -63,7 +63,7 @@ async def _measure(name: str, stream: Stream, router: Running, link_s: float) ->
     )
 
 
-async def measure_front_ends(router: Running, link_s: float) -> None:
+async def measure_front_ends(router: RunningServer, link_s: float) -> None:
     async def over_grpc(tokens: int) -> AsyncIterator[int]:
         call = generate(build_request(_MESSAGES, {"max_tokens": tokens}).SerializeToString())
         await call.read()
@@ -84,7 +84,7 @@ async def measure_front_ends(router: Running, link_s: float) -> None:
         await _measure("HTTP", over_http, router, link_s)
 
 
-async def measure_costs(router: Running, workers: int) -> None:
+async def measure_costs(router: RunningServer, workers: int) -> None:
     """The router's CPU time for each kind of work, from which the planner warns of its limit."""
     process = psutil.Process(router.pid)
 
@@ -135,7 +135,7 @@ def _batch_peak_bytes(address: str, lines: int) -> int:
     return peak_bytes(os.getpid())
 
 
-def measure_batch_memory(router: Running) -> None:
+def measure_batch_memory(router: RunningServer) -> None:
     with ProcessPoolExecutor(
         1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
     ) as pool:

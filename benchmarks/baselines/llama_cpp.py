@@ -106,7 +106,7 @@ class LlamaCpp:
         counts = ("-t", str(threads), "-tb", str(threads))
         self._command = [str(program), "-m", str(weights), *counts, "-fa", attention]
 
-    def seconds(self, streams: int, prompt_tokens: int, steps: int) -> tuple[float, float]:
+    def time_phases(self, streams: int, prompt_tokens: int, steps: int) -> tuple[float, float]:
         context = streams * (prompt_tokens + steps + 256)
         sizes = f"-c {context} -npl {streams} -npp {prompt_tokens} -ntg {steps}".split()
         # The prompt is computed once and copied to each stream, which leaves decoding the same.

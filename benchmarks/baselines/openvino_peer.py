@@ -57,7 +57,7 @@ class OpenVino:
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
 
-    def seconds(self, streams: int, prompt_tokens: int, steps: int) -> tuple[float, float]:
+    def time_phases(self, streams: int, prompt_tokens: int, steps: int) -> tuple[float, float]:
         assert self._process.stdin
         assert self._process.stdout
         request = [prompts(streams, prompt_tokens).tolist(), steps]

@@ -27,7 +27,7 @@ def compare_steps(model: str, with_transformers: bool) -> None:
     rows = [("Step, sequences x tokens", "ms", "Share of the limit", "Target", "transformers, ms")]
     for case in steps.CASES:
         if took_s := ours.get(case.label):
-            share = limits.least_s(config, case.spans) / took_s
+            share = limits.min_step_s(config, case.spans) / took_s
             target = f"{case.target:.0%}" if case.target else ""
             peer = f"{theirs[case.label] * 1e3:.1f}" if case.label in theirs else ""
             rows.append((case.label, f"{took_s * 1e3:.2f}", f"{share:.0%}", target, peer))

@@ -16,7 +16,7 @@ class Limits(NamedTuple):
     flop_per_s: float
     """Of a large bfloat16 product."""
 
-    def least_s(self, config: ModelConfig, spans: Sequence[tuple[int, int]]) -> float:
+    def min_step_s(self, config: ModelConfig, spans: Sequence[tuple[int, int]]) -> float:
         """The longer of reading and multiplying, for sequences of (cached, new) tokens."""
         head = config.vocab_size * config.hidden_size
         layers = config.parameters - head * (1 if config.tied_embeddings else 2)

@@ -15,10 +15,10 @@ OPEN_BRACKET_ID = _BYTE_TOKENS.index("[")
 def write_model(shape: Path, folder: Path) -> str:
     """Grammars need a tokenizer. This one has every byte, and then random words."""
     config = json.loads((shape / "config.json").read_text())
-    eos_id, chance, tokens = config["vocab_size"] - 1, random.Random(0), dict.fromkeys(_BYTE_TOKENS)
+    eos_id, rng, tokens = config["vocab_size"] - 1, random.Random(0), dict.fromkeys(_BYTE_TOKENS)
     while len(tokens) < eos_id:
-        letters = chance.choices(string.ascii_lowercase, k=chance.randint(2, 9))
-        tokens[chance.choice(["", "Ġ"]) + "".join(letters)] = None
+        letters = rng.choices(string.ascii_lowercase, k=rng.randint(2, 9))
+        tokens[rng.choice(["", "Ġ"]) + "".join(letters)] = None
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
     tokenizer.add_special_tokens(["<eos>"])

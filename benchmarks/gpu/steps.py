@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.gpu.model import OPEN_BRACKET_ID
-from benchmarks.support.engines import Transformers
+from benchmarks.support.engines import TransformersEngine
 from phasesplit.core.blocks import blocks_for
 from phasesplit.core.events import Ended, Job, Token
 from phasesplit.core.machine import tune_for_many_streams
@@ -138,12 +138,14 @@ def time_transformers(model: str, device: str) -> dict[str, float]:
 
     with torch.device(device):
         config = AutoConfig.from_pretrained(model)
-        peer = Transformers(AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval())
+        peer = TransformersEngine(
+            AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        )
 
-    def seconds(case: Case) -> float:
+    def step_s(case: Case) -> float:
         if case.contexts:
-            return peer.seconds(len(case.contexts), case.contexts[0], _STEPS)[1] / _STEPS
-        return peer.seconds(1, case.prompt_tokens, 1)[0]
+            return peer.time_phases(len(case.contexts), case.contexts[0], _STEPS)[1] / _STEPS
+        return peer.time_phases(1, case.prompt_tokens, 1)[0]
 
     # The best round, since the first also warms it up.
-    return {c.label: min(seconds(c) for _ in range(_ROUNDS)) for c in CASES if c.target}
+    return {c.label: min(step_s(c) for _ in range(_ROUNDS)) for c in CASES if c.target}

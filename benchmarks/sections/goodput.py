@@ -9,21 +9,21 @@ from statistics import median
 
 from benchmarks.support import servers
 from benchmarks.support.processes import COMMAND
-from benchmarks.support.tables import spread, table
-from benchmarks.support.trials import RATES, Trials, strain
+from benchmarks.support.tables import summarize, table
+from benchmarks.support.trials import RATES, ServerTrials, slo_ratio
 from phasesplit_app.loadtest.records import Run
 from phasesplit_app.loadtest.result import as_json
-from phasesplit_app.loadtest.slo import Objective
+from phasesplit_app.loadtest.slo import SloSpec
 from phasesplit_app.loadtest.workloads.workload import Workload
 
-_TTFT_S, _GAP_S = 2, 0.1
-AIMS = Objective(_TTFT_S, _GAP_S)
+_TTFT_S, _ITL_S = 2, 0.1
+SLO = SloSpec(_TTFT_S, _ITL_S)
 _PROBE_REQUESTS, _PROBE_RATE = 25, 1.0
 _FIRST_RATE = RATES[9]
-_FAR_STRAIN = 2
-LOOSENINGS = (1, 2, 4, 8)
+_FAR_MISS_RATIO = 2
+SLO_MULTIPLES = (1, 2, 4, 8)
 _LATENCIES = ("TTFT p90, s", "Gap p99, ms")
-_Probed = tuple[tuple[float, float], Trials]
+_Probed = tuple[tuple[float, float], ServerTrials]
 """The gap and the TTFT that a short probe had, and the server with those flags."""
 
 
@@ -31,29 +31,29 @@ def compare_servers(
     model: str, workload: Workload, folder: Path, least_looser: int, repeats: int
 ) -> str:
     log = folder / "servers.log"
-    for looser in LOOSENINGS[LOOSENINGS.index(least_looser) :]:
-        aims = Objective(_TTFT_S * looser, _GAP_S * looser)
-        probed = [_best_flags(each, aims, workload, folder) for each in servers.peers(model, log)]
+    for looser in SLO_MULTIPLES[SLO_MULTIPLES.index(least_looser) :]:
+        slo = SloSpec(_TTFT_S * looser, _ITL_S * looser)
+        probed = [_best_flags(each, slo, workload, folder) for each in servers.peers(model, log)]
         probed.sort(key=lambda pair: pair[0])
-        if goodputs := _peer_goodputs(probed, aims, repeats):
+        if goodputs := _peer_goodputs(probed, slo, repeats):
             break
     else:
         return "No peer met the objective at any rate, however it was loosened."
     peer_rate = max(goodputs.values())
     every = [
-        Trials(server, server.first_flags, workload, folder)
-        for server in servers.ours(model, aims, log)
+        ServerTrials(server, server.first_flags, workload, folder)
+        for server in servers.ours(model, slo, log)
     ]
     default, unsplit, fixed = every
     with default.session():
         default.runs_at(peer_rate)
-        goodputs[default] = default.goodput(aims, 2 * peer_rate, repeats)
+        goodputs[default] = default.goodput(slo, 2 * peer_rate, repeats)
     with unsplit.session():
-        goodputs[unsplit] = unsplit.goodput(aims, goodputs[default], repeats)
+        goodputs[unsplit] = unsplit.goodput(slo, goodputs[default], repeats)
     with fixed.session():  # It is there for its gaps.
         fixed.runs_at(peer_rate)
     every += [trials for _, trials in probed]
-    _write_report(model, every, aims, folder)
+    _write_report(model, every, slo, folder)
     rows = [["Server", "Goodput, requests/s", "Over the best peer", *_LATENCIES, "Settings"]]
     for trials in (each for each in every if each is not fixed):
         figures = [f"under {peer_rate:g}", "", "", ""]
@@ -62,9 +62,9 @@ def compare_servers(
         rows.append([trials.server.name, *figures, f"`{trials.flags}`"])
     alike = [[f"At {peer_rate:g} requests/s", *_LATENCIES]]
     alike += [[each.server.name, *_latencies(each.runs_at(peer_rate, 0))] for each in every]
-    note = "" if aims == AIMS else "The objective was loosened for all. "
+    note = "" if slo == SLO else "The objective was loosened for all. "
     return (
-        f"{note}The objective is {aims.ttft_s:g} s and {aims.token_gap_s:g} s, for "
+        f"{note}The objective is {slo.ttft_s:g} s and {slo.token_gap_s:g} s, for "
         f"{len(workload.items)} requests of {workload.name}.\n\n{table(rows)}\n\n{table(alike)}"
     )
 
@@ -74,7 +74,7 @@ def start_up(model: str, folder: Path) -> str:
     log = folder / "servers.log"
     times_s: dict[str, list[float]] = {}
     for server, starts in (
-        (servers.ours(model, AIMS, log)[0], 4),
+        (servers.ours(model, SLO, log)[0], 4),
         (servers.peers(model, log)[0], 2),
     ):
         for _ in range(starts):
@@ -83,43 +83,41 @@ def start_up(model: str, folder: Path) -> str:
                 times_s.setdefault(server.name, []).append(time.monotonic() - began_s)
     own, peer = (each[1:] for each in times_s.values())
     return (
-        f"Ready in {spread(own, 1)} s, and vLLM in {spread(peer, 1)} s: "
+        f"Ready in {summarize(own, 1)} s, and vLLM in {summarize(peer, 1)} s: "
         f"{median(own) / median(peer):.2f} of its time."
     )
 
 
-def _best_flags(
-    server: servers.Server, aims: Objective, workload: Workload, folder: Path
-) -> _Probed:
+def _best_flags(server: servers.Server, slo: SloSpec, workload: Workload, folder: Path) -> _Probed:
     """Settle one choice at a time. The gap comes first, since a lower rate mends only the TTFT."""
 
     def badness(flags: list[str]) -> tuple[float, float]:
-        probe = Trials(server, " ".join(flags), workload.repeated_to(_PROBE_REQUESTS), folder)
+        probe = ServerTrials(server, " ".join(flags), workload.repeated_to(_PROBE_REQUESTS), folder)
         with probe.session():
-            failures, ttft, gap = aims.checks(*probe.runs_at(_PROBE_RATE))
+            failures, ttft, gap = slo.checks(*probe.runs_at(_PROBE_RATE))
         return (max(gap.measured, gap.limit) if failures.met else math.inf), ttft.measured
 
     best = [options[0] for options in server.choices]
     for index, options in enumerate(server.choices):
         best = min(([*best[:index], each, *best[index + 1 :]] for each in options), key=badness)
-    return badness(best), Trials(server, " ".join(best), workload, folder)
+    return badness(best), ServerTrials(server, " ".join(best), workload, folder)
 
 
-def _peer_goodputs(probed: list[_Probed], aims: Objective, repeats: int) -> dict[Trials, float]:
+def _peer_goodputs(probed: list[_Probed], slo: SloSpec, repeats: int) -> dict[ServerTrials, float]:
     """Low rates take the longest, so a peer that misses at a better one's rate is left there."""
-    goodputs: dict[Trials, float] = {}
+    goodputs: dict[ServerTrials, float] = {}
     for (gap_s, _), trials in probed:
         best = max(goodputs.values(), default=0)
         with trials.session():
-            if best and strain(trials.median_at(best, aims), aims) > 1:
+            if best and slo_ratio(trials.median_at(best, slo), slo) > 1:
                 continue
             is_far = not best and (
-                gap_s > aims.token_gap_s
-                or strain(trials.median_at(_FIRST_RATE, aims), aims) > _FAR_STRAIN
+                gap_s > slo.token_gap_s
+                or slo_ratio(trials.median_at(_FIRST_RATE, slo), slo) > _FAR_MISS_RATIO
             )
-            if is_far and trials.misses_at_every_rate(aims):
+            if is_far and trials.misses_at_every_rate(slo):
                 continue
-            if rate := trials.goodput(aims, best or _FIRST_RATE, repeats):
+            if rate := trials.goodput(slo, best or _FIRST_RATE, repeats):
                 goodputs[trials] = rate
     return goodputs
 
@@ -127,15 +125,15 @@ def _peer_goodputs(probed: list[_Probed], aims: Objective, repeats: int) -> dict
 def _latencies(runs: list[Run]) -> list[str]:
     if not runs:
         return ["not run", ""]
-    _, ttfts, gaps = zip(*map(AIMS.checks, runs), strict=True)
+    _, ttfts, gaps = zip(*map(SLO.checks, runs), strict=True)
     ttfts_s, gaps_ms = [each.measured for each in ttfts], [each.measured * 1e3 for each in gaps]
-    return [spread(ttfts_s, 2), spread(gaps_ms)]
+    return [summarize(ttfts_s, 2), summarize(gaps_ms)]
 
 
-def _write_report(model: str, every: list[Trials], aims: Objective, folder: Path) -> None:
+def _write_report(model: str, every: list[ServerTrials], slo: SloSpec, folder: Path) -> None:
     paths = [folder / f"sweep {index}.json" for index in range(len(every))]
     for path, trials in zip(paths, every, strict=True):
         # The peers name the model by its path on this machine.
-        path.write_bytes(as_json(replace(trials.as_sweep(aims), model=model)))
+        path.write_bytes(as_json(replace(trials.as_sweep(slo), model=model)))
     report = [*COMMAND, "report", *paths, "--output", folder / "report.html"]
     subprocess.run(report, check=True, capture_output=True)

@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from benchmarks.support.processes import running
-from benchmarks.support.tables import spread, table
+from benchmarks.support.tables import summarize, table
 from phasesplit import Client
 
 _PROMPT_TOKENS, _OUTPUT_TOKENS, _REQUESTS_PER_ROUND = 512, 48, 3
@@ -24,7 +24,7 @@ _SERVERS = {
 }
 
 
-def idle_latency(model: str, rounds: int) -> str:
+def single_request_latency(model: str, rounds: int) -> str:
     """TTFT and ITL of one request at a time, under Ray."""
     ttfts_ms, itls_ms = defaultdict(list), defaultdict(list)
     with ExitStack() as stack:
@@ -42,7 +42,7 @@ def idle_latency(model: str, rounds: int) -> str:
                 ttft_s, itl_s = _time_request(client)
                 ttfts_ms[name].append(ttft_s * 1e3)
                 itls_ms[name].append(itl_s * 1e3)
-    rows = [(name, spread(ttfts_ms[name]), spread(itls_ms[name], 1)) for name in _SERVERS]
+    rows = [(name, summarize(ttfts_ms[name]), summarize(itls_ms[name], 1)) for name in _SERVERS]
     ratios = [median(each[_DEFAULT]) / median(each[_ONE_WORKER]) for each in (ttfts_ms, itls_ms)]
     head = (f"A lone request of {_PROMPT_TOKENS} tokens", "TTFT, ms", "ITL, ms")
     return table([head, *rows, ("Ratio", *(f"{ratio:.2f}" for ratio in ratios))])

@@ -16,9 +16,9 @@ from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
 from benchmarks.baselines import ceilings, llama_cpp
-from benchmarks.support.engines import Contender, Phasesplit, Transformers
+from benchmarks.support.engines import PhasesplitEngine, TimedEngine, TransformersEngine
 from benchmarks.support.processes import peak_bytes
-from benchmarks.support.tables import spread, table
+from benchmarks.support.tables import summarize, table
 from phasesplit.engine.settings import Dtype, EngineSettings, LoadFormat, Quantization
 from phasesplit.engine.startup.loading import load_engine
 from phasesplit.model import source
@@ -45,9 +45,9 @@ def on_cores(count: int) -> Iterator[None]:
     os.sched_setaffinity(0, cpus)
 
 
-def _ours(model: str, quantization: Quantization = Quantization.NONE) -> Phasesplit:
+def _ours(model: str, quantization: Quantization = Quantization.NONE) -> PhasesplitEngine:
     settings = EngineSettings("cpu", Dtype.BFLOAT16, quantization, threads=1)
-    return Phasesplit(load_engine(model, settings))
+    return PhasesplitEngine(load_engine(model, settings))
 
 
 def compare_engines(model: str, rounds: int, with_transformers: bool) -> str:
@@ -56,22 +56,22 @@ def compare_engines(model: str, rounds: int, with_transformers: bool) -> str:
     limits = []
     with on_cores(1), ExitStack() as stack:
         bf16, int8 = (stack.enter_context(closing(_ours(model, each))) for each in Quantization)
-        contenders: dict[str, Contender] = {"phasesplit, bf16": bf16, "phasesplit, int8": int8}
+        engines: dict[str, TimedEngine] = {"phasesplit, bf16": bf16, "phasesplit, int8": int8}
         for kind in ("BF16", "Q8_0"):
             for flash, attention in ((True, "flash"), (False, "plain")):
                 peer = llama_cpp.LlamaCpp(program, llama_cpp.weights(model, kind), flash)
-                contenders[f"llama.cpp, {kind}, {attention} attention"] = peer
+                engines[f"llama.cpp, {kind}, {attention} attention"] = peer
         if with_transformers:
             reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)
-            contenders["transformers"] = Transformers(reference)
-        for contender in contenders.values():
-            contender.seconds(1, 32, 2)
+            engines["transformers"] = TransformersEngine(reference)
+        for engine in engines.values():
+            engine.time_phases(1, 32, 2)
         # In turns, so that a slow spell of the machine falls on all of them.
         for _ in range(rounds):
             limits.append((ceilings.read_bytes_per_s() / 1e9, ceilings.flop_per_s() / 1e9))
-            for name, contender in contenders.items():
-                rates[name].append(_rates(contender))
-            contenders.pop("transformers", None)  # It is too far behind to be worth minutes more.
+            for name, engine in engines.items():
+                rates[name].append(_rates(engine))
+            engines.pop("transformers", None)  # It is too far behind to be worth minutes more.
         exact, quantized = (_perplexity(each, source.locate(model)) for each in (bf16, int8))
     read_gb, gflop = zip(*limits, strict=True)
     config = read_config(source.locate(model))
@@ -79,29 +79,31 @@ def compare_engines(model: str, rounds: int, with_transformers: bool) -> str:
     prefill, decode, _ = _medians(rates["phasesplit, bf16"])
     prefill_gflop = prefill * prefill_flop(config) / PROMPT_TOKENS / 1e9
     return (
-        f"{_rate_table(rates)}\n\nThe core reads {spread(read_gb, 1)} GB/s, and one stream in bf16 "
+        f"{_rate_table(rates)}\n\nThe core reads {summarize(read_gb, 1)} GB/s, and one stream in bf16 "
         f"uses {decode * step_gb / median(read_gb):.0%} of that. The better of torch's and our "
-        f"product does {spread(gflop)} GFLOP/s in cache, and prefill "
+        f"product does {summarize(gflop)} GFLOP/s in cache, and prefill "
         f"{prefill_gflop / median(gflop):.0%} of that. Perplexity is {exact:.3f} "
         f"in bf16 and {quantized:.3f} in int8 ({quantized / exact - 1:+.2%})."
     )
 
 
-def decode_share(model: str, rounds: int) -> str:
+def decode_bandwidth_use(model: str, rounds: int) -> str:
     """On random weights, so a config is enough."""
     config, shares, rates = read_config(source.locate(model)), [], []
     settings = EngineSettings("cpu", Dtype.BFLOAT16, load_format=LoadFormat.DUMMY, threads=1)
-    with on_cores(1), closing(Phasesplit(load_engine(model, settings))) as engine:
+    with on_cores(1), closing(PhasesplitEngine(load_engine(model, settings))) as engine:
         for _ in range(rounds):
             ceiling = ceilings.read_bytes_per_s()
-            rates.append(STEPS / engine.seconds(1, PROMPT_TOKENS, STEPS)[1])
+            rates.append(STEPS / engine.time_phases(1, PROMPT_TOKENS, STEPS)[1])
             shares.append(100 * rates[-1] * step_bytes(config) / ceiling)
-    return f"One stream: {spread(rates, 1)} tokens/s, {spread(shares)}% of the core's bandwidth"
+    return (
+        f"One stream: {summarize(rates, 1)} tokens/s, {summarize(shares)}% of the core's bandwidth"
+    )
 
 
-def _rates(contender: Contender) -> list[float]:
-    prefill_s, alone_s = contender.seconds(1, PROMPT_TOKENS, STEPS)
-    _, together_s = contender.seconds(STREAMS, PROMPT_TOKENS, STEPS // 2)
+def _rates(engine: TimedEngine) -> list[float]:
+    prefill_s, alone_s = engine.time_phases(1, PROMPT_TOKENS, STEPS)
+    _, together_s = engine.time_phases(STREAMS, PROMPT_TOKENS, STEPS // 2)
     return [PROMPT_TOKENS / prefill_s, STEPS / alone_s, STREAMS * STEPS / 2 / together_s]
 
 
@@ -111,7 +113,7 @@ def _medians(rounds: list[list[float]]) -> list[float]:
 
 def _rate_table(rates: dict[str, list[list[float]]]) -> str:
     rows = [["Tokens/s on one core", *_MEASURES]]
-    rows += [[name, *map(spread, zip(*own, strict=True))] for name, own in rates.items()]
+    rows += [[name, *map(summarize, zip(*own, strict=True))] for name, own in rates.items()]
     for ours, peer in _RATIOS:
         settings = [_medians(own) for name, own in rates.items() if name.startswith(peer)]
         if not settings:
@@ -121,7 +123,7 @@ def _rate_table(rates: dict[str, list[list[float]]]) -> str:
     return table(rows)
 
 
-def _perplexity(engine: Phasesplit, folder: Path) -> float:
+def _perplexity(engine: PhasesplitEngine, folder: Path) -> float:
     """Over the start of the longest topics in Python's own help."""
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     texts = sorted(topics.values(), key=len)[-_PASSAGES:]
@@ -150,10 +152,10 @@ def _costs(model: str, config: ModelConfig, sizes: list[tuple[int, int]]) -> lis
     """For each (streams, tokens): seconds, arithmetic, peak memory and KV."""
     costs = []
     with on_cores(1), closing(_ours(model)) as engine:
-        engine.seconds(1, 512, 2)
+        engine.time_phases(1, 512, 2)
         Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak of loading.
         for streams, tokens in sizes:
-            prefill_s, decode_s = engine.seconds(streams, tokens, steps := 16)
+            prefill_s, decode_s = engine.time_phases(streams, tokens, steps := 16)
             if streams == 1:
                 work = [prefill_s, _flop(config, tokens, 0)]
             else:

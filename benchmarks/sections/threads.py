@@ -21,9 +21,9 @@ from benchmarks.sections.one_core import (
     prefill_flop,
     step_bytes,
 )
-from benchmarks.support.engines import Contender, Phasesplit, prompts
+from benchmarks.support.engines import PhasesplitEngine, TimedEngine, prompts
 from benchmarks.support.processes import running
-from benchmarks.support.tables import spread, table
+from benchmarks.support.tables import summarize, table
 from phasesplit import Client
 from phasesplit.core.topology import usable_cores
 from phasesplit.engine.engine import Engine
@@ -50,31 +50,31 @@ Rates = dict[tuple[str, int], list[list[float]]]
 def compare_threads(model: str, rounds: int) -> str:
     cores, rates, limits = usable_cores(), defaultdict(list), []
     with ExitStack() as stack:
-        contenders: dict[tuple[str, int], Contender] = {}
+        engines: dict[tuple[str, int], TimedEngine] = {}
         for threads in sorted({1, cores}):
             with on_cores(threads):
-                for name, contender in _contenders(model, threads, stack):
-                    contender.seconds(1, 32, 2)
-                    contenders[name, threads] = contender
+                for name, engine in _engines(model, threads, stack):
+                    engine.time_phases(1, 32, 2)
+                    engines[name, threads] = engine
         # In turns, so that a slow spell of the machine falls on all of them.
         for _ in range(rounds):
             with on_cores(1):
                 limits.append((ceilings.read_bytes_per_s() / 1e9, ceilings.flop_per_s() / 1e9))
-            for (name, threads), contender in sorted(contenders.items(), reverse=True):
+            for (name, threads), engine in sorted(engines.items(), reverse=True):
                 with on_cores(threads):
-                    rates[name, threads].append(_rates(contender))
+                    rates[name, threads].append(_rates(engine))
     read_gb, gflop = zip(*limits, strict=True)
     config, (prefill, decode, _) = read_config(source.locate(model)), _medians(rates[_OURS, 1])
     prefill_gflop = prefill * prefill_flop(config) / PROMPT_TOKENS / 1e9
     return (
-        f"{_rate_table(rates, cores)}\n\nOne core reads {spread(read_gb, 1)} GB/s, and one stream "
+        f"{_rate_table(rates, cores)}\n\nOne core reads {summarize(read_gb, 1)} GB/s, and one stream "
         f"uses {decode * step_bytes(config) / 1e9 / median(read_gb):.0%} of that. It multiplies at "
-        f"{spread(gflop)} GFLOP/s, and prefill at {prefill_gflop / median(gflop):.0%} of that."
+        f"{summarize(gflop)} GFLOP/s, and prefill at {prefill_gflop / median(gflop):.0%} of that."
     )
 
 
-def _contenders(model: str, threads: int, stack: ExitStack) -> Iterator[tuple[str, Contender]]:
-    yield _OURS, stack.enter_context(closing(Phasesplit(_engine(model, threads))))
+def _engines(model: str, threads: int, stack: ExitStack) -> Iterator[tuple[str, TimedEngine]]:
+    yield _OURS, stack.enter_context(closing(PhasesplitEngine(_engine(model, threads))))
     program = llama_cpp.build("llama-batched-bench")
     for flash, attention in ((True, "flash"), (False, "plain")):
         peer = llama_cpp.LlamaCpp(program, llama_cpp.weights(model), flash, threads)
@@ -88,9 +88,9 @@ def _engine(model: str, threads: int) -> Engine:
     return load_engine(model, EngineSettings("cpu", Dtype.BFLOAT16, threads=threads))
 
 
-def _rates(contender: Contender) -> list[float]:
-    prefill_s, alone_s = contender.seconds(1, PROMPT_TOKENS, STEPS)
-    _, together_s = contender.seconds(STREAMS, _SHORT_PROMPT_TOKENS, STEPS // 2)
+def _rates(engine: TimedEngine) -> list[float]:
+    prefill_s, alone_s = engine.time_phases(1, PROMPT_TOKENS, STEPS)
+    _, together_s = engine.time_phases(STREAMS, _SHORT_PROMPT_TOKENS, STEPS // 2)
     return [PROMPT_TOKENS / prefill_s, STEPS / alone_s, STREAMS * STEPS / 2 / together_s]
 
 
@@ -103,7 +103,7 @@ def _rate_table(rates: Rates, cores: int) -> str:
         return [title, "", *(f"{own / other:.2f}" for own, other in zip(ours, theirs, strict=True))]
 
     rows: list[list[object]] = [["Tokens/s", "Threads", *_MEASURES]]
-    rows += [[*key, *map(spread, zip(*own, strict=True))] for key, own in rates.items()]
+    rows += [[*key, *map(summarize, zip(*own, strict=True))] for key, own in rates.items()]
     ours = {threads: _medians(rates[_OURS, threads]) for threads in (1, cores)}
     rows.append(ratios(f"{_OURS}, {cores} threads / 1", ours[cores], ours[1]))
     for threads, own in ours.items():
@@ -114,7 +114,7 @@ def _rate_table(rates: Rates, cores: int) -> str:
     return table(rows)
 
 
-def serial_share(model: str, rounds: int) -> str:
+def serial_fraction(model: str, rounds: int) -> str:
     """The share of one thread's decode step that more threads would not shorten.
 
     That is all but the launches with several tasks. Those with one task are timed by running
@@ -134,24 +134,24 @@ def serial_share(model: str, rounds: int) -> str:
         runs.append((began_s, ran_s - began_s, time.perf_counter() - again_s, time.perf_counter()))
 
     team.run, percents, python_ms = timed_run, [], []
-    with on_cores(1), closing(Phasesplit(engine)) as timer:
+    with on_cores(1), closing(PhasesplitEngine(engine)) as timer:
         for _ in range(rounds):
-            timer.seconds(1, PROMPT_TOKENS, STEPS)
+            timer.time_phases(1, PROMPT_TOKENS, STEPS)
             # A decode step has three runs: the embedding, the layers and the output head.
             began, native, unshared, ended = zip(*runs[-3 * (STEPS - 1) - 1 :], strict=True)
             python_s = sum(began[1:]) - sum(ended[:-1])
             percents.append(100 * (python_s + sum(unshared[1:])) / (python_s + sum(native[1:])))
             python_ms.append(1e3 * python_s / (STEPS - 1))
     return (
-        f"Of one stream's decode step on one thread, {spread(percents, 1)}% is serial. "
-        f"Python takes {spread(python_ms, 2)} ms a step."
+        f"Of one stream's decode step on one thread, {summarize(percents, 1)}% is serial. "
+        f"Python takes {summarize(python_ms, 2)} ms a step."
     )
 
 
 def beside_a_busy_process(model: str, rounds: int) -> str:
     cores, rates = usable_cores(), defaultdict(list)
     engine = _engine(model, cores)
-    with closing(Phasesplit(engine)) as timer, _busy_process():
+    with closing(PhasesplitEngine(engine)) as timer, _busy_process():
         for _ in range(rounds):
             for threads in sorted({1, cores}):
                 engine.threads = ThreadBudget(threads)
@@ -170,12 +170,12 @@ def _busy_process() -> Iterator[None]:
 
 
 class _Served:
-    """Times a server from its client, as `Phasesplit` times an engine."""
+    """Times a server from its client, as `PhasesplitEngine` times an engine."""
 
     def __init__(self, client: Client) -> None:
         self._client = client
 
-    def seconds(self, streams: int, prompt_tokens: int, steps: int) -> tuple[float, float]:
+    def time_phases(self, streams: int, prompt_tokens: int, steps: int) -> tuple[float, float]:
         # Early streams decode while later ones prefill, so none may end before it is closed.
         options = {"max_tokens": 4096, "temperature": 0, "ignore_eos": True}
         began_s, times_s = time.perf_counter(), []
@@ -200,7 +200,7 @@ def through_serve(model: str, rounds: int) -> str:
         for threads in sorted({1, cores}):
             server = stack.enter_context(running("serve", model, *flags, "--threads", str(threads)))
             clients[threads] = stack.enter_context(Client(server.grpc))
-            _Served(clients[threads]).seconds(1, 32, 2)
+            _Served(clients[threads]).time_phases(1, 32, 2)
         for _ in range(rounds):
             for threads, client in clients.items():
                 rates[_OURS, threads].append(_rates(_Served(client)))
@@ -222,6 +222,6 @@ def image_ttft(rounds: int) -> str:
             tokens = client.chat(messages, max_tokens=1).usage.prompt_tokens
             times_s.append(time.perf_counter() - began_s)
     return (
-        f"A photograph of {tokens:,} tokens has its first token after {spread(times_s[1:], 1)} s, "
+        f"A photograph of {tokens:,} tokens has its first token after {summarize(times_s[1:], 1)} s, "
         f"or {times_s[0]:.1f} s if it is the first, which loads the encoder."
     )

@@ -16,8 +16,8 @@ from phasesplit.engine.engine import Engine
 Answer = TypeVar("Answer")
 
 
-class Contender(Protocol):
-    def seconds(self, streams: int, prompt_tokens: int, steps: int) -> tuple[float, float]:
+class TimedEngine(Protocol):
+    def time_phases(self, streams: int, prompt_tokens: int, steps: int) -> tuple[float, float]:
         """Time the prefill of all the streams, and then `steps` decode steps of them all."""
 
 
@@ -25,7 +25,7 @@ def prompts(streams: int, prompt_tokens: int) -> torch.Tensor:
     return torch.randint(256, (streams, prompt_tokens), generator=torch.Generator().manual_seed(0))
 
 
-class Phasesplit:
+class PhasesplitEngine:
     """The whole engine as a worker runs it: scheduling, the step's thread and sampling count."""
 
     def __init__(self, engine: Engine) -> None:
@@ -34,7 +34,7 @@ class Phasesplit:
         self._runner = asyncio.Runner()
         self._running = self._runner.get_loop().create_task(engine.run())
 
-    def seconds(self, streams: int, prompt_tokens: int, steps: int) -> tuple[float, float]:
+    def time_phases(self, streams: int, prompt_tokens: int, steps: int) -> tuple[float, float]:
         return self._run(self._time(streams, prompt_tokens, steps))
 
     def logprobs(self, prompt: list[int]) -> list[float]:
@@ -83,12 +83,12 @@ class Phasesplit:
         self._runner.close()
 
 
-class Transformers:
+class TransformersEngine:
     def __init__(self, model: Any) -> None:
         self._model = model
 
     @torch.inference_mode()
-    def seconds(self, streams: int, prompt_tokens: int, steps: int) -> tuple[float, float]:
+    def time_phases(self, streams: int, prompt_tokens: int, steps: int) -> tuple[float, float]:
         token_ids, cache = prompts(streams, prompt_tokens).to(self._model.device), None
         times_s = [time.perf_counter()]
         for _ in range(1 + steps):

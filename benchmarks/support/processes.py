@@ -13,14 +13,16 @@ FIXED_SPLIT = ("--policy", "static", "--no-prefix-cache")
 """For measuring the phases apart, with all of every request computed and moved."""
 
 
-class Running(NamedTuple):
+class RunningServer(NamedTuple):
     pid: int
     grpc: str
     http: str = ""
 
 
 @contextmanager
-def running(*arguments: str, environment: Mapping[str, str] | None = None) -> Iterator[Running]:
+def running(
+    *arguments: str, environment: Mapping[str, str] | None = None
+) -> Iterator[RunningServer]:
     """Run a `phasesplit` server command on free ports."""
     command = [*COMMAND, *arguments, "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
@@ -29,7 +31,7 @@ def running(*arguments: str, environment: Mapping[str, str] | None = None) -> It
             ready = process.stdout.readline().split()
             if not ready:
                 sys.exit(f"`phasesplit {arguments[0]}` did not start.")
-            yield Running(process.pid, **dict(word.split("=") for word in ready[1:]))
+            yield RunningServer(process.pid, **dict(word.split("=") for word in ready[1:]))
         finally:
             process.terminate()
 

@@ -18,7 +18,7 @@ from benchmarks.support.processes import COMMAND
 from phasesplit.core.topology import allowed_cpus
 from phasesplit.kernels.cpu.jit import HAS_BF16_DOT
 from phasesplit.model import source
-from phasesplit_app.loadtest.slo import Objective
+from phasesplit_app.loadtest.slo import SloSpec
 
 _READY_WITHIN_S = 900
 _SLOTS, _SLOT_TOKENS = 16, 4096
@@ -37,9 +37,9 @@ class Server:
         return " ".join(options[0] for options in self.choices)
 
 
-def ours(model: str, aims: Objective, log: Path) -> list[Server]:
+def ours(model: str, slo: SloSpec, log: Path) -> list[Server]:
     start = partial(_phasesplit, model, log)
-    adaptive = f"--ttft {aims.ttft_s:g} --token-gap {aims.token_gap_s:g}"
+    adaptive = f"--ttft {slo.ttft_s:g} --token-gap {slo.token_gap_s:g}"
     return [
         Server("phasesplit", start, [[adaptive]]),
         Server("phasesplit, unsplit", start, [[f"--prefill 0 --decode 0 --mixed 2 {adaptive}"]]),

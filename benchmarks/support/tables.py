@@ -10,7 +10,7 @@ def table(rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in lines)
 
 
-def spread(values: Sequence[float], decimals: int = 0) -> str:
+def summarize(values: Sequence[float], decimals: int = 0) -> str:
     """The median, and the range if there is more than one."""
     middle, low, high = (f"{each(values):.{decimals}f}" for each in (median, min, max))
     return f"{middle} ({low}-{high})" if len(values) > 1 else middle

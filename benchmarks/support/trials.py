@@ -14,14 +14,14 @@ import psutil
 from benchmarks.support.servers import Server
 from phasesplit.client.requests import Messages, Prompt
 from phasesplit_app.files.outputs import write_output
-from phasesplit_app.loadtest.generator import Runner
+from phasesplit_app.loadtest.generator import LoadGenerator
 from phasesplit_app.loadtest.records import Run
 from phasesplit_app.loadtest.result import Result, as_json, describe, read_result
-from phasesplit_app.loadtest.slo import Objective
-from phasesplit_app.loadtest.targets.interface import Counts
+from phasesplit_app.loadtest.slo import SloSpec
+from phasesplit_app.loadtest.targets.interface import ServerUsage
 from phasesplit_app.loadtest.targets.openai_target import OpenAiTarget
-from phasesplit_app.loadtest.workloads.arrivals import Arrivals, Load, Pattern
-from phasesplit_app.loadtest.workloads.prompts import USUAL_VOCAB_SIZE
+from phasesplit_app.loadtest.workloads.arrivals import Arrivals, OfferedLoad, Schedule
+from phasesplit_app.loadtest.workloads.prompts import DEFAULT_VOCAB_SIZE
 from phasesplit_app.loadtest.workloads.workload import Workload, synthetic
 
 RATES = [float(f"{0.25 * 1.08**notch:.3g}") for notch in range(100)]
@@ -30,9 +30,9 @@ _STRIDE = 2
 _TIMEOUT_S = 600
 
 
-def strain(run: Run, aims: Objective) -> float:
+def slo_ratio(run: Run, slo: SloSpec) -> float:
     """The worst figure over its limit. Up to 1 meets the objective."""
-    failures, *latencies = aims.checks(run)
+    failures, *latencies = slo.checks(run)
     if not failures.met:
         return math.inf
     return max((check.measured or math.inf) / check.limit for check in latencies)
@@ -51,17 +51,17 @@ def highest_met(is_met: Callable[[float], bool], guess: float, tried: Iterable[f
     return RATES[low] if low >= 0 else 0
 
 
-class Trials:
+class ServerTrials:
     """The server starts only when a run is not on disk."""
 
     def __init__(self, server: Server, flags: str, workload: Workload, folder: Path) -> None:
         self.server, self.flags = server, flags
-        self._workload, self._pattern = workload, Pattern(workload, Arrivals.POISSON)
+        self._workload, self._pattern = workload, Schedule(workload, Arrivals.POISSON)
         self._path = folder / f"{server.name} {flags} ({len(workload.items)}).json"
         self._stack, self._urls = ExitStack(), list[str]()
         began_at = datetime.now(UTC).isoformat(timespec="seconds")
-        described = describe(Load(workload, self._pattern, None, None))
-        fresh = Result(server.name, flags, "", began_at, described, Objective(), None, False)
+        described = describe(OfferedLoad(workload, self._pattern, None, None))
+        fresh = Result(server.name, flags, "", began_at, described, SloSpec(), None, False)
         self._result = read_result(self._path) if self._path.exists() else fresh
 
     def runs_at(self, rate: float, at_least: int = 1) -> list[Run]:
@@ -69,33 +69,33 @@ class Trials:
             self._run(rate, lambda run: False)
         return runs
 
-    def misses_at_every_rate(self, aims: Objective) -> bool:
+    def misses_at_every_rate(self, slo: SloSpec) -> bool:
         """The lowest rate takes the longest, so its run ends once it can no longer succeed."""
         items = self._workload.items
         gaps = sum(item.output_tokens - 1 for item in items)
 
         def is_lost(run: Run) -> bool:
             late = sum(
-                (each.first_token_s or 0) - each.planned_s > (aims.ttft_s or math.inf)
+                (each.first_token_s or 0) - each.planned_s > (slo.ttft_s or math.inf)
                 for each in run.records
             )
             gaps_s = [gap_s for each in run.records for gap_s in each.gaps_s]
-            long = sum(gap_s > (aims.token_gap_s or math.inf) for gap_s in gaps_s)
+            long = sum(gap_s > (slo.token_gap_s or math.inf) for gap_s in gaps_s)
             return late > 0.1 * len(items) + 1 or long > 0.01 * gaps + 1
 
         if RATES[0] not in self._rates() and not self._run(RATES[0], is_lost):
             return True
-        return strain(self.median_at(RATES[0], aims), aims) > 1
+        return slo_ratio(self.median_at(RATES[0], slo), slo) > 1
 
-    def median_at(self, rate: float, aims: Objective, at_least: int = 1) -> Run:
-        runs = sorted(self.runs_at(rate, at_least), key=lambda run: strain(run, aims))
+    def median_at(self, rate: float, slo: SloSpec, at_least: int = 1) -> Run:
+        runs = sorted(self.runs_at(rate, at_least), key=lambda run: slo_ratio(run, slo))
         return runs[len(runs) // 2]
 
-    def goodput(self, aims: Objective, guess: float, repeats: int = 1) -> float:
+    def goodput(self, slo: SloSpec, guess: float, repeats: int = 1) -> float:
         """The answer is run `repeats` times. If its median then misses, the search goes on."""
 
         def is_met(rate: float) -> bool:
-            return strain(self.median_at(rate, aims), aims) <= 1
+            return slo_ratio(self.median_at(rate, slo), slo) <= 1
 
         while rate := highest_met(is_met, guess, self._rates()):
             if len(self.runs_at(rate)) >= repeats:
@@ -103,12 +103,12 @@ class Trials:
             self.runs_at(guess := rate, repeats)
         return rate
 
-    def as_sweep(self, aims: Objective) -> Result:
-        runs = [self.median_at(rate, aims) for rate in self._rates()]
-        return replace(self._result, objective=aims, is_sweep=True, runs=runs)
+    def as_sweep(self, slo: SloSpec) -> Result:
+        runs = [self.median_at(rate, slo) for rate in self._rates()]
+        return replace(self._result, objective=slo, is_sweep=True, runs=runs)
 
     @contextmanager
-    def session(self) -> Iterator["Trials"]:
+    def session(self) -> Iterator["ServerTrials"]:
         """Stop the server at the end, if it was started."""
         with self._stack:
             yield self
@@ -138,9 +138,9 @@ class Trials:
             await target.connect()
             self._result.model = target.model
             warm_up = synthetic(4, 128, 8, 0)
-            await Runner(target, Run(None, 4), _TIMEOUT_S).send(warm_up, None)
+            await LoadGenerator(target, Run(None, 4), _TIMEOUT_S).send(warm_up, None)
             psutil.cpu_times_percent()  # The next call counts from this one.
-            load = Runner(target, run, _TIMEOUT_S).send(self._workload, times_s)
+            load = LoadGenerator(target, run, _TIMEOUT_S).send(self._workload, times_s)
             sending = asyncio.create_task(load)
             while not sending.done() and not is_lost(run):
                 await asyncio.wait([sending], timeout=2)
@@ -154,7 +154,7 @@ class Trials:
 def _outcome(run: Run) -> str:
     if run.interrupted:
         return f"sure to miss at {run.rate:g}/s after {len(run.records)} requests"
-    failures, ttft, gap = Objective(1, 1).checks(run)
+    failures, ttft, gap = SloSpec(1, 1).checks(run)
     return (
         f"{len(run.records)} at {run.rate:g}/s: TTFT p90 {ttft.measured:.2f} s, gap p99 "
         f"{gap.measured:.3f} s, {failures.measured} failed, "
@@ -167,8 +167,8 @@ class _Replicas:
 
     def __init__(self, urls: list[str]) -> None:
         self.url, self.model = urls[0], ""
-        self.vocab_size: int | None = USUAL_VOCAB_SIZE
-        self._open = {OpenAiTarget(url, None, None, None, USUAL_VOCAB_SIZE, 0): 0 for url in urls}
+        self.vocab_size: int | None = DEFAULT_VOCAB_SIZE
+        self._open = {OpenAiTarget(url, None, None, None, DEFAULT_VOCAB_SIZE, 0): 0 for url in urls}
 
     async def connect(self) -> None:
         for target in self._open:
@@ -177,7 +177,7 @@ class _Replicas:
 
     async def send(
         self, prompt: Prompt | Messages, output_tokens: int, on_tokens: Callable[[], None]
-    ) -> Counts | None:
+    ) -> ServerUsage | None:
         target = min(self._open, key=self._open.__getitem__)
         self._open[target] += 1
         try:

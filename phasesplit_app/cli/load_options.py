@@ -8,11 +8,11 @@ from typing import Annotated
 from typer import BadParameter, Option
 
 from phasesplit_app.cli.groups import Group
-from phasesplit_app.loadtest.workloads.arrivals import BURSTINESS, Arrivals, Load, Pattern
+from phasesplit_app.loadtest.workloads.arrivals import BURSTINESS, Arrivals, OfferedLoad, Schedule
 from phasesplit_app.loadtest.workloads.presets import Preset, preset_workload
 from phasesplit_app.loadtest.workloads.workload import MAX_REQUESTS, MAX_TOKENS, Workload, synthetic
 
-_USUAL_REQUESTS, _USUAL_PROMPT_TOKENS, _USUAL_OUTPUT_TOKENS = 100, 512, 128
+_DEFAULT_REQUESTS, _DEFAULT_PROMPT_TOKENS, _DEFAULT_OUTPUT_TOKENS = 100, 512, 128
 _SMALLEST, _LARGEST = 1e-6, 1e6
 
 
@@ -27,9 +27,9 @@ _when = partial(Option, rich_help_panel="Arrivals")
 _tokens = partial(_what, min=1, max=MAX_TOKENS, metavar="N")
 
 
-def chosen_workload(usual_requests: int, samples_traces: bool = False) -> Group:
+def chosen_workload(default_count: int, samples_traces: bool = False) -> Group:
     shown = (
-        f"a sample of {usual_requests}" if samples_traces else f"a whole trace, or {usual_requests}"
+        f"a sample of {default_count}" if samples_traces else f"a whole trace, or {default_count}"
     )
 
     def build(
@@ -68,16 +68,19 @@ def chosen_workload(usual_requests: int, samples_traces: bool = False) -> Group:
         if trace:
             from phasesplit_app.loadtest.workloads.traces import read_trace
 
-            workload = read_trace(trace, requests, output_tokens or _USUAL_OUTPUT_TOKENS)
+            workload = read_trace(trace, requests, output_tokens or _DEFAULT_OUTPUT_TOKENS)
             if requests:
                 workload = workload.repeated_to(requests)
             elif samples_traces:
-                workload = workload.sampled(usual_requests)
+                workload = workload.sampled(default_count)
         elif preset:
-            workload = preset_workload(preset, requests or usual_requests, seed)
+            workload = preset_workload(preset, requests or default_count, seed)
         else:
-            sizes = (prompt_tokens or _USUAL_PROMPT_TOKENS, output_tokens or _USUAL_OUTPUT_TOKENS)
-            workload = synthetic(requests or usual_requests, *sizes, shared_prefix_tokens)
+            sizes = (
+                prompt_tokens or _DEFAULT_PROMPT_TOKENS,
+                output_tokens or _DEFAULT_OUTPUT_TOKENS,
+            )
+            workload = synthetic(requests or default_count, *sizes, shared_prefix_tokens)
         if output_tokens and (trace or preset) and not workload.has_real_prompts:
             raise BadParameter("This workload has its own output lengths. Use --output-scale.")
         workload = replace(workload.scaled(prompt_scale, output_scale), seed=seed, file=trace)
@@ -98,9 +101,9 @@ Burstiness = Annotated[
 ]
 
 
-def pattern_of(workload: Workload, arrivals: Arrivals, burstiness: float | None) -> Pattern:
+def schedule_of(workload: Workload, arrivals: Arrivals, burstiness: float | None) -> Schedule:
     _check_burstiness(arrivals, burstiness)
-    return Pattern(workload, arrivals, burstiness or BURSTINESS)
+    return Schedule(workload, arrivals, burstiness or BURSTINESS)
 
 
 def _check_burstiness(arrivals: Arrivals | None, burstiness: float | None) -> None:
@@ -109,7 +112,7 @@ def _check_burstiness(arrivals: Arrivals | None, burstiness: float | None) -> No
 
 
 def _load(
-    workload: Annotated[Workload, chosen_workload(_USUAL_REQUESTS)],
+    workload: Annotated[Workload, chosen_workload(_DEFAULT_REQUESTS)],
     rate: Annotated[
         float | None,
         _when(callback=positive, help="Requests a second.", show_default="a trace's own, or 1"),
@@ -125,20 +128,20 @@ def _load(
         int | None,
         _when(min=1, help="Keep this many open. With --rate or --arrivals, at most this many."),
     ] = None,
-) -> Load:
+) -> OfferedLoad:
     _check_burstiness(arrivals, burstiness)
     if concurrency and not (rate or arrivals):
         if time_scale != 1:
             raise BadParameter("At a fixed --concurrency there are no times for --time-scale.")
-        return Load(workload, None, None, concurrency)
+        return OfferedLoad(workload, None, None, concurrency)
     if arrivals is None:
         is_timed = workload.items[0].arrival_s is not None
         arrivals = Arrivals.REPLAY if is_timed and not rate else Arrivals.POISSON
-    pattern = pattern_of(workload, arrivals, burstiness)
-    if arrivals == Arrivals.REPLAY and rate and not pattern.own_rate:
+    schedule = schedule_of(workload, arrivals, burstiness)
+    if arrivals == Arrivals.REPLAY and rate and not schedule.natural_rate:
         raise BadParameter("These requests all have one time, so --rate cannot stretch them.")
-    rate = rate or (pattern.own_rate if arrivals == Arrivals.REPLAY else 1)
-    return Load(workload, pattern, rate and rate / time_scale, concurrency)
+    rate = rate or (schedule.natural_rate if arrivals == Arrivals.REPLAY else 1)
+    return OfferedLoad(workload, schedule, rate and rate / time_scale, concurrency)
 
 
-ChosenLoad = Annotated[Load, Group(_load)]
+ChosenLoad = Annotated[OfferedLoad, Group(_load)]

@@ -20,18 +20,18 @@ from phasesplit_app.cli.load_options import ChosenLoad, positive
 from phasesplit_app.cli.signals import INTERRUPTED
 from phasesplit_app.cli.terminal import say, show_table, stage
 from phasesplit_app.files.outputs import STANDARD_OUTPUT, check_outputs, write_output
-from phasesplit_app.loadtest.slo import NamedObjective, Objective
+from phasesplit_app.loadtest.slo import SloPreset, SloSpec
 from phasesplit_app.loadtest.targets.interface import Target
-from phasesplit_app.loadtest.workloads.arrivals import Load
-from phasesplit_app.loadtest.workloads.prompts import USUAL_VOCAB_SIZE
+from phasesplit_app.loadtest.workloads.arrivals import OfferedLoad
+from phasesplit_app.loadtest.workloads.prompts import DEFAULT_VOCAB_SIZE
 
 if TYPE_CHECKING:
     from phasesplit_app.loadtest.result import Result
 
-OBJECTIVE_MISSED = 3
+SLO_MISSED = 3
 
 _server = partial(Option, rich_help_panel="Server")
-_goal = partial(Option, rich_help_panel="Objective")
+_slo = partial(Option, rich_help_panel="Objective")
 _output = partial(Option, rich_help_panel="Output")
 
 
@@ -42,7 +42,7 @@ def _target(
     model: Annotated[str | None, _server(help="For a URL that serves several.")] = None,
     vocab_size: Annotated[
         int, _server(min=1, max=2**31, help="For a URL: made-up token ids stay below this.")
-    ] = USUAL_VOCAB_SIZE,
+    ] = DEFAULT_VOCAB_SIZE,
     temperature: Annotated[float, _server(help="0 is greedy.")] = 0,
     api_key_file: Annotated[
         Path | None, _server(help=f"Or set {API_KEY_VARIABLE}; for a URL, OPENAI_API_KEY.")
@@ -87,16 +87,16 @@ def loadtest(
     target: Annotated[Target | None, Group(_target)],
     load: ChosenLoad,
     ttft: Annotated[
-        float | None, _goal(callback=positive, help="Seconds to the first token, at p90.")
+        float | None, _slo(callback=positive, help="Seconds to the first token, at p90.")
     ] = None,
     token_gap: Annotated[
-        float | None, _goal(callback=positive, help="Seconds between tokens, at p99.")
+        float | None, _slo(callback=positive, help="Seconds between tokens, at p99.")
     ] = None,
     objective: Annotated[
-        NamedObjective | None, _goal(help="The paper's slowdowns over the idle server.")
+        SloPreset | None, _slo(help="The paper's slowdowns over the idle server.")
     ] = None,
     sweep: Annotated[
-        bool, _goal("--sweep", help="Find the highest rate that meets it, from --rate.")
+        bool, _slo("--sweep", help="Find the highest rate that meets it, from --rate.")
     ] = False,
     timeout: Annotated[float, _server(callback=positive, help="Seconds for a request.")] = 600,
     dry_run: Annotated[
@@ -126,7 +126,7 @@ def loadtest(
         raise BadParameter("Give a TARGET, such as grpc://127.0.0.1:50051, or --dry-run.")
     if sweep and not (ttft or token_gap or objective):
         raise BadParameter("--sweep needs an objective: --ttft, --token-gap or --objective.")
-    if sweep and not (load.pattern and load.pattern.own_rate):
+    if sweep and not (load.schedule and load.schedule.natural_rate):
         raise BadParameter("--sweep varies the rate, so it needs several requests and a --rate.")
     show_table(*workload_table(description), to_stderr)
     result = Result(
@@ -135,7 +135,7 @@ def loadtest(
         model="",
         began_at=datetime.now(UTC).isoformat(timespec="seconds"),
         workload=description,
-        objective=Objective(ttft, token_gap),
+        objective=SloSpec(ttft, token_gap),
         price_per_hour=price_per_hour,
         is_sweep=sweep,
     )
@@ -148,7 +148,7 @@ def loadtest(
     if not any(record.succeeded for run in result.runs for record in run.records):
         raise PhasesplitError("Every request failed.")
     if result.objective_met is False:
-        raise Exit(OBJECTIVE_MISSED)
+        raise Exit(SLO_MISSED)
 
 
 def report(
@@ -162,21 +162,24 @@ def report(
     check_outputs([output], results)
     loaded = [read_result(path) for path in results]
     show_table(*summary.comparison_table(loaded), to_stderr=output == STANDARD_OUTPUT)
-    warnings = [f"{each.label}: {text}" for each in loaded for text in summary.warnings_of(each)]
-    for warning in filter(None, [summary.unlike(loaded), *warnings]):
+    warnings = [f"{each.label}: {text}" for each in loaded for text in summary.all_warnings(each)]
+    for warning in filter(None, [summary.comparison_warning(loaded), *warnings]):
         say(f"warning: {warning}", style="yellow")
     if output:
         _write_report(output, loaded)
 
 
 async def _measure(
-    target: Target, load: Load, result: "Result", timeout_s: float, over_idle: bool
+    target: Target, load: OfferedLoad, result: "Result", timeout_s: float, measure_idle: bool
 ) -> bool:
     """Return whether it ran to its end."""
-    from phasesplit_app.loadtest.reporting.progress import watch
-    from phasesplit_app.loadtest.session import Session
+    from phasesplit_app.loadtest.reporting.progress import progress_display
+    from phasesplit_app.loadtest.session import LoadTest
 
-    session, task = Session(target, load, result, timeout_s, watch), asyncio.current_task()
+    session, task = (
+        LoadTest(target, load, result, timeout_s, progress_display),
+        asyncio.current_task(),
+    )
     assert task
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
@@ -184,7 +187,7 @@ async def _measure(
         with contextlib.suppress(asyncio.CancelledError):
             with stage(f"Trying {target.url}"):
                 await session.connect()
-            if over_idle:
+            if measure_idle:
                 await session.measure_idle()
             await (session.sweep() if result.is_sweep else session.run_at(load.rate))
             return True
@@ -205,7 +208,7 @@ def _present(result: "Result", json: Path | None, report: Path | None) -> None:
         for table in summary.result_tables(result):
             show_table(*table, to_stderr)
         show_table([summary.verdict(result)], [], to_stderr)
-        for warning in summary.warnings_of(result):
+        for warning in summary.all_warnings(result):
             say(f"warning: {warning}", style="yellow")
     if report:
         _write_report(report, [result])

@@ -10,25 +10,25 @@ from typer import BadParameter, Exit, Option
 
 from phasesplit_app.cli import options
 from phasesplit_app.cli.groups import Group
-from phasesplit_app.cli.load_options import Burstiness, chosen_workload, pattern_of, positive
-from phasesplit_app.cli.loadtest import OBJECTIVE_MISSED
+from phasesplit_app.cli.load_options import Burstiness, chosen_workload, positive, schedule_of
+from phasesplit_app.cli.loadtest import SLO_MISSED
 from phasesplit_app.cli.plan_options import Fleet, read_fleet
 from phasesplit_app.cli.terminal import progress_line, say, show_table, stage, write_result
 from phasesplit_app.files.outputs import STANDARD_OUTPUT, check_outputs, write_output
-from phasesplit_app.loadtest.slo import NamedObjective, Objective
+from phasesplit_app.loadtest.slo import SloPreset, SloSpec
 from phasesplit_app.loadtest.workloads.arrivals import Arrivals
 from phasesplit_app.loadtest.workloads.workload import Workload
-from phasesplit_app.planner.search import MAX_MACHINES, Answer, Outcome, Search
-from phasesplit_app.planner.trial import Layout, Scenario, Trial, over_idle
+from phasesplit_app.planner.search import MAX_MACHINES, Candidate, Search, SearchResult
+from phasesplit_app.planner.trial import Layout, Scenario, Trial, with_splitwise_slo
 from router.scheduling.policies import PolicyName
 
 if TYPE_CHECKING:
     from phasesplit_app.planner.plan import Plan
 
-_USUAL_REQUESTS = 3000
+_DEFAULT_REQUESTS = 3000
 
 _question = partial(Option, rich_help_panel="Question")
-_goal = partial(Option, rich_help_panel="Objective")
+_slo = partial(Option, rich_help_panel="Objective")
 _output = partial(Option, rich_help_panel="Output")
 
 
@@ -73,22 +73,20 @@ def plan(
     ] = None,
     policy: Annotated[PolicyName, _question(help="The split's.")] = PolicyName.ADAPTIVE,
     fleet: Annotated[Fleet, Group(read_fleet)],
-    workload: Annotated[Workload, chosen_workload(_USUAL_REQUESTS, samples_traces=True)],
+    workload: Annotated[Workload, chosen_workload(_DEFAULT_REQUESTS, samples_traces=True)],
     arrivals: Annotated[
         Arrivals, Option(rich_help_panel="Arrivals", help="replay stretches a trace's own times.")
     ] = Arrivals.POISSON,
     burstiness: Burstiness = None,
     ttft: Annotated[
-        float | None, _goal(callback=positive, help="Seconds to the first token, at p90.")
+        float | None, _slo(callback=positive, help="Seconds to the first token, at p90.")
     ] = None,
     token_gap: Annotated[
-        float | None, _goal(callback=positive, help="Seconds between tokens, at p99.")
+        float | None, _slo(callback=positive, help="Seconds between tokens, at p99.")
     ] = None,
     objective: Annotated[
-        NamedObjective | None,
-        _goal(
-            help="The paper's slowdowns over an idle machine.", show_default="without the others"
-        ),
+        SloPreset | None,
+        _slo(help="The paper's slowdowns over an idle machine.", show_default="without the others"),
     ] = None,
     json: Annotated[Path | None, _output(help="Save the plan here. - is stdout.")] = None,
     report: Annotated[Path | None, _output(help="Write an HTML report here.")] = None,
@@ -99,33 +97,33 @@ def plan(
     if sum(map(bool, (machines, budget, rate))) != 1:
         raise BadParameter("Ask one question: --machines N, --budget COST or --rate R.")
     check_outputs([json, report], [workload.file, *fleet.files])
-    if not (pattern := pattern_of(workload, arrivals, burstiness)).own_rate:
+    if not (schedule := schedule_of(workload, arrivals, burstiness)).natural_rate:
         raise BadParameter("A plan needs several requests that arrive at different times.")
-    aim = Objective(ttft, token_gap)
-    scenario = Scenario(workload, pattern, aim, policy, (fleet.prefill, fleet.decode))
+    slo = SloSpec(ttft, token_gap)
+    scenario = Scenario(workload, schedule, slo, policy, (fleet.prefill, fleet.decode))
     check_fits(scenario)
-    if objective or not aim:
-        scenario = replace(scenario, objective=over_idle(aim, workload, fleet.reference))
+    if objective or not slo:
+        scenario = replace(scenario, slo=with_splitwise_slo(slo, workload, fleet.reference))
     elif fleet.reference is not fleet.prefill:
         raise BadParameter("--reference-hardware is for --objective splitwise.")
     result = Plan(scenario, _search(scenario, machines, budget, rate), rate)
     _present(result, json, report)
     if result.recommended is None:
-        raise Exit(OBJECTIVE_MISSED)
+        raise Exit(SLO_MISSED)
 
 
 def _search(
     scenario: Scenario, machines: int | None, budget: float | None, rate: float | None
-) -> Answer:
-    from phasesplit_app.planner.processes import simulating
+) -> SearchResult:
+    from phasesplit_app.planner.processes import simulation_pool
 
-    with simulating(scenario) as simulate, progress_line() as show:
+    with simulation_pool(scenario) as simulate, progress_line() as show:
 
         def shown(layout: Layout, rate: float) -> Trial:
             show(f"Simulating {layout.name} at {rate:g} requests/s")
             return simulate(layout, rate)
 
-        def on_outcome(outcome: Outcome) -> None:
+        def on_outcome(outcome: Candidate) -> None:
             found = f"{outcome.rate:g} requests/s" if outcome.rate else "missed"
             say(f"Simulated {outcome.layout.name}: {found}", style="dim")
 

@@ -42,25 +42,25 @@ def read_fleet(
     kv_cache_tokens: Annotated[int | None, _size(help="The size of each KV pool.")] = None,
     kv_token_bytes: Annotated[int | None, _size(help="One token's KV, in all layers.")] = None,
 ) -> Fleet:
-    def given(kind: Hardware, price: float | None) -> Hardware:
+    def given(machine: Hardware, price: float | None) -> Hardware:
         link_bytes_per_s = link_gb_per_s and link_gb_per_s * 1e9
         changes: dict[str, Any] = {"price_per_hour": price, "link_bytes_per_s": link_bytes_per_s}
         changes |= {"kv_tokens": kv_cache_tokens, "kv_token_bytes": kv_token_bytes}
         if kv_cache_tokens:
             flag = {"--kv-cache-tokens": str(kv_cache_tokens)}
-            changes["engine_flags"] = kind.engine_flags | flag
-        kind = replace(kind, **{name: value for name, value in changes.items() if value})
-        if not (kind.kv_tokens and kind.kv_token_bytes):
+            changes["engine_flags"] = machine.engine_flags | flag
+        machine = replace(machine, **{name: value for name, value in changes.items() if value})
+        if not (machine.kv_tokens and machine.kv_token_bytes):
             raise BadParameter(
-                f"The memory of {kind.model} on {kind.name} is not known. "
+                f"The memory of {machine.model} on {machine.name} is not known. "
                 "Give --kv-cache-tokens and --kv-token-bytes."
             )
-        return kind
+        return machine
 
     prefill = decode = given(_read(profile, model, hardware, tensor_parallel), machine_price)
     if decode_profile or decode_hardware:
-        kind = _read(decode_profile or profile, prefill.model, decode_hardware, tensor_parallel)
-        decode = given(kind, decode_machine_price or machine_price)
+        machine = _read(decode_profile or profile, prefill.model, decode_hardware, tensor_parallel)
+        decode = given(machine, decode_machine_price or machine_price)
     elif decode_machine_price:
         decode = given(prefill, decode_machine_price)
     reference = prefill
@@ -77,9 +77,9 @@ def _read(
 
     if not is_profile(path):
         return read_table(path, model, hardware, tensor_parallel)
-    kind = read_profile(path).as_hardware()
+    machine = read_profile(path).as_hardware()
     asked = {"model": model, "hardware": hardware, "--tensor-parallel": tensor_parallel}
-    for (what, wanted), has in zip(asked.items(), (kind.model, kind.name, 1), strict=True):
+    for (what, wanted), has in zip(asked.items(), (machine.model, machine.name, 1), strict=True):
         if wanted and str(wanted).casefold() != str(has).casefold():
             raise FileError(path, None, f"it has no {what} {wanted!r}. It has {has}.")
-    return kind
+    return machine

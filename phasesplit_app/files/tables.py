@@ -28,7 +28,7 @@ def plain_name(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Row:
+class TableRow:
     path: Path
     line: int
     values: Mapping[str, Any]
@@ -75,7 +75,7 @@ class Row:
         raise self.error(f"{name} is {shown}. It must be from {lowest:g} to {highest:,.0f}.")
 
 
-def read_rows(path: Path, known_names: Collection[str]) -> Iterator[Row]:
+def read_rows(path: Path, known_names: Collection[str]) -> Iterator[TableRow]:
     """The table begins at the first JSON object, or at the line with the most known columns."""
     lines, known = text_lines(path), set(map(plain_name, known_names))
     seen: list[str] = []
@@ -116,16 +116,18 @@ def json_object(path: Path, number: int, line: str) -> dict[str, Any]:
     return record
 
 
-def _json_rows(path: Path, first_number: int, lines: Iterator[str]) -> Iterator[Row]:
+def _json_rows(path: Path, first_number: int, lines: Iterator[str]) -> Iterator[TableRow]:
     for number, line in enumerate(lines, first_number):
         if line.strip():
             record = json_object(path, number, line)
-            yield Row(path, number, {plain_name(name): value for name, value in record.items()})
+            yield TableRow(
+                path, number, {plain_name(name): value for name, value in record.items()}
+            )
 
 
 def _csv_rows(
     path: Path, header_number: int, names: list[str], separator: str, lines: Iterator[str]
-) -> Iterator[Row]:
+) -> Iterator[TableRow]:
     csv.field_size_limit(MAX_LINE_BYTES)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     try:
@@ -136,6 +138,8 @@ def _csv_rows(
                 raise FileError(path, number, problem)
             # Files that were joined end to end repeat their header.
             if any(cells) and not all(plain_name(c) == n for c, n in zip(cells, names)):  # noqa: B905
-                yield Row(path, number, dict(itertools.zip_longest(names, cells[: len(names)])))
+                yield TableRow(
+                    path, number, dict(itertools.zip_longest(names, cells[: len(names)]))
+                )
     except csv.Error as error:
         raise FileError(path, header_number + reader.line_num, f"{error}.") from None

@@ -8,21 +8,21 @@ from collections.abc import Sequence
 from phasesplit.client.requests import Messages, Prompt
 from phasesplit.core.machine import allow_many_files
 from phasesplit_app.loadtest.metrics import percentiles
-from phasesplit_app.loadtest.records import Record, Run
-from phasesplit_app.loadtest.targets.interface import Failure, Target
-from phasesplit_app.loadtest.workloads.prompts import Prompts
+from phasesplit_app.loadtest.records import RequestRecord, Run
+from phasesplit_app.loadtest.targets.interface import RequestFailed, Target
+from phasesplit_app.loadtest.workloads.prompts import PromptGenerator
 from phasesplit_app.loadtest.workloads.workload import Workload
 
 MAX_STREAMS = 20_000
 _SPARE_FILES = 64
-_PULSE_S = 0.01
+_LAG_SAMPLE_S = 0.01
 
 
-def most_streams() -> int:
+def max_open_streams() -> int:
     return min(MAX_STREAMS, allow_many_files() - _SPARE_FILES)
 
 
-class Runner:
+class LoadGenerator:
     """Fills `run` as it goes, so that whatever stops it, what was measured is there."""
 
     def __init__(self, target: Target, run: Run, timeout_s: float) -> None:
@@ -34,9 +34,9 @@ class Runner:
 
     async def send(self, workload: Workload, times_s: Sequence[float] | None) -> None:
         """With no times, a request is due as soon as another ends."""
-        run, prompts = self._run, Prompts(workload, self._target.vocab_size)
-        slots = asyncio.Semaphore(min(run.concurrency or MAX_STREAMS, most_streams()))
-        watching = asyncio.create_task(self._watch_self())
+        run, prompts = self._run, PromptGenerator(workload, self._target.vocab_size)
+        slots = asyncio.Semaphore(min(run.concurrency or MAX_STREAMS, max_open_streams()))
+        watching = asyncio.create_task(self._measure_loop_lag())
         run.interrupted = True
         try:
             async with asyncio.TaskGroup() as group:
@@ -46,7 +46,7 @@ class Runner:
                     run.held_by_cap += bool(times_s) and slots.locked()
                     await slots.acquire()
                     planned_s = times_s[index] if times_s else self._now_s()
-                    record = Record(item.prompt_tokens, item.output_tokens, planned_s)
+                    record = RequestRecord(item.prompt_tokens, item.output_tokens, planned_s)
                     run.records.append(record)
                     task = group.create_task(self._request(record, prompt))
                     task.add_done_callback(lambda _: slots.release())
@@ -58,7 +58,7 @@ class Runner:
     def _now_s(self) -> float:
         return round(self._clock_s() - self._began_s, 6)
 
-    async def _request(self, record: Record, prompt: Prompt | Messages) -> None:
+    async def _request(self, record: RequestRecord, prompt: Prompt | Messages) -> None:
         last_s = record.sent_s = self._now_s()
 
         def on_tokens() -> None:
@@ -75,7 +75,7 @@ class Runner:
                 counts = await self._target.send(prompt, record.asked_output_tokens, on_tokens)
         except TimeoutError:
             record.failure, record.detail = "timeout", f"It took over {self._timeout_s:g} s."
-        except Failure as failure:
+        except RequestFailed as failure:
             began = record.first_token_s is not None
             record.failure, record.detail = "broken_stream" if began else failure.kind, str(failure)
         else:
@@ -90,16 +90,16 @@ class Runner:
                 record.counted_by_server = True
         record.ended_s = self._now_s()
 
-    async def _watch_self(self) -> None:
+    async def _measure_loop_lag(self) -> None:
         """A harness that wakes late also sends late and reads late."""
         delays_s, cpu_began_s = [], time.process_time()
         with contextlib.suppress(asyncio.CancelledError):
             while True:
-                due_s = self._now_s() + _PULSE_S
-                await asyncio.sleep(_PULSE_S)
+                due_s = self._now_s() + _LAG_SAMPLE_S
+                await asyncio.sleep(_LAG_SAMPLE_S)
                 delay_s = self._now_s() - due_s
                 # A stall counts for every pulse that it swallowed.
-                delays_s += [delay_s] * (1 + int(max(0, delay_s) / _PULSE_S))
+                delays_s += [delay_s] * (1 + int(max(0, delay_s) / _LAG_SAMPLE_S))
         # A run too short to sample says nothing about the harness.
         self._run.harness_cpu_share = (time.process_time() - cpu_began_s) / max(1, self._now_s())
         self._run.harness_delay_p99_s = percentiles(delays_s).p99 or 0

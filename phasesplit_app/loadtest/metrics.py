@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 import numpy as np
 
 from phasesplit import Timing
-from phasesplit_app.loadtest.records import Record, Run
+from phasesplit_app.loadtest.records import RequestRecord, Run
 
 STAGES = tuple(field.name for field in fields(Timing))
 LATENCY_NAMES = {
@@ -31,7 +31,7 @@ class Percentiles:
 
 
 @dataclass(frozen=True)
-class Figures:
+class RunMetrics:
     """Latencies and tokens are those of the requests that succeeded."""
 
     requests: int
@@ -70,7 +70,7 @@ def latencies_s(run: Run) -> dict[str, list[float]]:
     }
 
 
-def figures_of(run: Run, price_per_hour: float | None = None) -> Figures:
+def metrics_of(run: Run, price_per_hour: float | None = None) -> RunMetrics:
     ended = [record for record in run.records if record.ended_s is not None]
     good = [record for record in ended if record.succeeded]
     duration_s = max((record.ended_s or 0 for record in ended), default=0)
@@ -84,7 +84,7 @@ def figures_of(run: Run, price_per_hour: float | None = None) -> Figures:
             return None
         return price_per_hour * duration_s / 3600 / tokens * 1e6
 
-    return Figures(
+    return RunMetrics(
         requests=len(ended),
         failed=len(ended) - len(good),
         failures=dict(Counter(record.failure for record in ended if record.failure)),
@@ -105,7 +105,7 @@ def figures_of(run: Run, price_per_hour: float | None = None) -> Figures:
     )
 
 
-def _failure_warnings(records: list[Record]) -> list[str]:
+def _failure_warnings(records: list[RequestRecord]) -> list[str]:
     warnings = []
     for kind, count in Counter(record.failure for record in records if record.failure).items():
         detail = next(record.detail for record in records if record.failure == kind)
@@ -134,7 +134,7 @@ def _harness_warnings(run: Run) -> list[str]:
     return warnings
 
 
-def _size_warnings(records: list[Record]) -> list[str]:
+def _size_warnings(records: list[RequestRecord]) -> list[str]:
     warnings = []
     if uncounted := sum(not record.counted_by_server for record in records):
         warnings.append(

@@ -11,7 +11,7 @@ FailureKind = Literal[
 
 
 @dataclass(slots=True)
-class Record:
+class RequestRecord:
     """One request. Times are seconds from the start of its run."""
 
     asked_prompt_tokens: int
@@ -55,7 +55,7 @@ class Run:
     rate: float | None
     """Requests a second. None at a fixed concurrency, or if all arrive at once."""
     concurrency: int | None
-    records: list[Record] = field(default_factory=list)
+    records: list[RequestRecord] = field(default_factory=list)
     held_by_cap: int = 0
     """Requests that were due while the most allowed were open."""
     harness_cpu_share: float = 0

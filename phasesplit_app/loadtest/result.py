@@ -9,18 +9,18 @@ from pydantic_core import from_json, to_json
 
 from phasesplit_app.files.lines import FileError
 from phasesplit_app.loadtest import goodput
-from phasesplit_app.loadtest.metrics import Percentiles, figures_of, percentiles
+from phasesplit_app.loadtest.metrics import Percentiles, metrics_of, percentiles
 from phasesplit_app.loadtest.records import Run
-from phasesplit_app.loadtest.slo import Objective
-from phasesplit_app.loadtest.workloads.arrivals import Load
+from phasesplit_app.loadtest.slo import SloSpec
+from phasesplit_app.loadtest.workloads.arrivals import OfferedLoad
 
 FORMAT_VERSION = 1
 MAX_RESULT_BYTES = 4 << 30
-_KEPT_UP_SHARE = 0.75
+_MIN_COMPLETION_RATIO = 0.75
 
 
 @dataclass(frozen=True)
-class Description:
+class WorkloadSummary:
     """A workload in figures."""
 
     name: str
@@ -38,11 +38,11 @@ class Description:
     seed: int
 
 
-def describe(load: Load) -> Description:
+def describe(load: OfferedLoad) -> WorkloadSummary:
     workload = load.workload
     prompts = [item.prompt_tokens for item in workload.items]
     outputs = [item.output_tokens for item in workload.items]
-    return Description(
+    return WorkloadSummary(
         name=workload.name,
         requests=len(prompts),
         left_out=workload.left_out,
@@ -53,13 +53,13 @@ def describe(load: Load) -> Description:
         output_length=percentiles(outputs),
         longest_request_tokens=max(map(sum, zip(prompts, outputs, strict=True))),
         reusable_prefix_share=workload.reusable_tokens() / sum(prompts),
-        arrivals=load.pattern.name if load.pattern else f"{load.concurrency} at a time",
+        arrivals=load.schedule.name if load.schedule else f"{load.concurrency} at a time",
         rate=load.rate,
         seed=workload.seed,
     )
 
 
-def description_json(description: Description) -> bytes:
+def description_json(description: WorkloadSummary) -> bytes:
     return to_json({"format_version": FORMAT_VERSION, **vars(description)}, indent=2)
 
 
@@ -70,8 +70,8 @@ class Result:
     target: str
     model: str
     began_at: str
-    workload: Description
-    objective: Objective
+    workload: WorkloadSummary
+    objective: SloSpec
     price_per_hour: float | None
     is_sweep: bool
     notes: list[str] = field(default_factory=list)
@@ -87,7 +87,7 @@ class Result:
         return goodput.goodput(self.met_at) if self.is_sweep else None
 
     @property
-    def headline(self) -> Run:
+    def main_run(self) -> Run:
         """The run at the goodput or, if there is none, at the lowest rate."""
         goodput = self.goodput
         return min(self.runs, key=lambda run: (run.interrupted, run.rate != goodput, run.rate or 0))
@@ -99,29 +99,31 @@ class Result:
     @property
     def fell_behind(self) -> bool:
         """A short test can meet the objective at a rate that the server could not keep up."""
-        return figures_of(self.headline).requests_per_s < _KEPT_UP_SHARE * (self.goodput or 0)
+        return metrics_of(self.main_run).requests_per_s < _MIN_COMPLETION_RATIO * (
+            self.goodput or 0
+        )
 
     @property
     def objective_met(self) -> bool | None:
-        return self.objective.met_by(self.headline) if self.objective else None
+        return self.objective.met_by(self.main_run) if self.objective else None
 
 
 def as_json(result: Result) -> bytes:
     """Figures are there for other programs. Reading recomputes them from the records."""
 
-    def figures(run: Run) -> dict[str, Any]:
+    def metrics(run: Run) -> dict[str, Any]:
         checks = result.objective.checks(run) if result.objective else []
         return {
             "rate": run.rate,
-            **asdict(figures_of(run, result.price_per_hour)),
+            **asdict(metrics_of(run, result.price_per_hour)),
             "objective_met": result.objective.met_by(run) if result.objective else None,
             "checks": checks,
         }
 
     saved: dict[str, Any] = {"format_version": FORMAT_VERSION, "goodput": result.goodput}
     saved["goodput_is_settled"] = result.goodput_is_settled and not result.fell_behind
-    saved |= figures(result.headline) | vars(result)
-    return to_json(saved | {"runs": [figures(run) | vars(run) for run in result.runs]})
+    saved |= metrics(result.main_run) | vars(result)
+    return to_json(saved | {"runs": [metrics(run) | vars(run) for run in result.runs]})
 
 
 def read_result(path: Path) -> Result:

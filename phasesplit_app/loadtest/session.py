@@ -8,42 +8,47 @@ from statistics import median
 
 from phasesplit import PhasesplitError
 from phasesplit_app.loadtest import goodput
-from phasesplit_app.loadtest.generator import Runner, most_streams
-from phasesplit_app.loadtest.metrics import figures_of
+from phasesplit_app.loadtest.generator import LoadGenerator, max_open_streams
+from phasesplit_app.loadtest.metrics import metrics_of
 from phasesplit_app.loadtest.records import Run
 from phasesplit_app.loadtest.result import Result
-from phasesplit_app.loadtest.slo import IdlePoint
+from phasesplit_app.loadtest.slo import IdleLatency
 from phasesplit_app.loadtest.targets.interface import Target
-from phasesplit_app.loadtest.workloads.arrivals import Load
+from phasesplit_app.loadtest.workloads.arrivals import OfferedLoad
 from phasesplit_app.loadtest.workloads.workload import Workload
 
-_FIRST_ANSWER_WITHIN_S = 60
-_IDLE_SHARES = (0, 0.25, 0.5, 0.75, 0.9, 1)
+_PROBE_TIMEOUT_S = 60
+_IDLE_QUANTILES = (0, 0.25, 0.5, 0.75, 0.9, 1)
 _IDLE_REPEATS = 3
 _IDLE_OUTPUT_TOKENS = 32
 
-Watch = Callable[[str, Run, int], AbstractContextManager[object]]
+ShowProgress = Callable[[str, Run, int], AbstractContextManager[object]]
 """Shows a run's progress, given its title and its number of requests."""
 
 
-class Session:
+class LoadTest:
     """Fills `result` as it goes, so that Ctrl-C keeps what was measured."""
 
     def __init__(
-        self, target: Target, load: Load, result: Result, timeout_s: float, watch: Watch
+        self,
+        target: Target,
+        load: OfferedLoad,
+        result: Result,
+        timeout_s: float,
+        progress_display: ShowProgress,
     ) -> None:
         self._target = target
         self._load = load
         self._result = result
         self._timeout_s = timeout_s
-        self._watch = watch
+        self._progress = progress_display
 
     async def connect(self) -> None:
-        if (concurrency := self._load.concurrency or 0) > most_streams():
+        if (concurrency := self._load.concurrency or 0) > max_open_streams():
             raise PhasesplitError(
-                f"--concurrency is {concurrency}, and the limit here is {most_streams()}."
+                f"--concurrency is {concurrency}, and the limit here is {max_open_streams()}."
             )
-        timeout_s = min(self._timeout_s, _FIRST_ANSWER_WITHIN_S)
+        timeout_s = min(self._timeout_s, _PROBE_TIMEOUT_S)
         try:
             async with asyncio.timeout(timeout_s):
                 await self._target.connect()
@@ -59,13 +64,15 @@ class Session:
     async def measure_idle(self) -> None:
         """Send prompts across the workload's lengths, one at a time."""
         by_length = sorted(self._load.workload.items, key=lambda item: item.prompt_tokens)
-        spread = (by_length[round(share * (len(by_length) - 1))] for share in _IDLE_SHARES)
+        spread = (by_length[round(share * (len(by_length) - 1))] for share in _IDLE_QUANTILES)
         chosen = list({item.prompt_tokens: item for item in spread}.values())
         items = [
             replace(
-                item, lap=lap, output_tokens=max(2, min(item.output_tokens, _IDLE_OUTPUT_TOKENS))
+                item,
+                repeat=repeat,
+                output_tokens=max(2, min(item.output_tokens, _IDLE_OUTPUT_TOKENS)),
             )
-            for lap, item in enumerate(chosen * _IDLE_REPEATS)
+            for repeat, item in enumerate(chosen * _IDLE_REPEATS)
         ]
         run = Run(None, concurrency=1)
         await self._send("Idle server", run, replace(self._load.workload, items=items), None)
@@ -73,7 +80,7 @@ class Session:
             hint = " See --prompt-scale and --skip-longer-than." * (failed[0].failure == "too_long")
             raise PhasesplitError(f"Even alone, a request failed: {failed[0].detail}{hint}")
         points = [
-            IdlePoint(
+            IdleLatency(
                 round(median(record.prompt_tokens for record in repeats)),
                 median(record.ttft_s for record in repeats),
                 median(record.tpot_s or 0 for record in repeats),
@@ -87,7 +94,7 @@ class Session:
         load = self._load
         run = Run(rate, load.concurrency)
         self._result.runs.append(run)
-        times_s = load.pattern.times_s(rate or 1) if load.pattern else None
+        times_s = load.schedule.times_s(rate or 1) if load.schedule else None
         await self._send(run.name, run, load.workload, times_s)
         return run
 
@@ -95,12 +102,12 @@ class Session:
         result = self._result
         rate: float | None = self._load.rate or 1
         while rate:
-            figures = figures_of(await self.run_at(rate))
-            if figures.failures.keys() & {"too_long", "refused"}:
+            metrics = metrics_of(await self.run_at(rate))
+            if metrics.failures.keys() & {"too_long", "refused"}:
                 result.notes.append("The sweep stopped, as no rate will cure a refused request.")
                 return
-            arriving_s = (figures.requests - 1) / rate
-            if all(result.met_at.values()) and arriving_s < (figures.e2e_s.p50 or 0):
+            arriving_s = (metrics.requests - 1) / rate
+            if all(result.met_at.values()) and arriving_s < (metrics.e2e_s.p50 or 0):
                 result.notes.append(
                     "The server met the objective with nearly every request open at once, so "
                     "these are too few to find its limit. Raise --requests."
@@ -113,5 +120,5 @@ class Session:
     async def _send(
         self, title: str, run: Run, workload: Workload, times_s: list[float] | None
     ) -> None:
-        with self._watch(title, run, len(workload.items)):
-            await Runner(self._target, run, self._timeout_s).send(workload, times_s)
+        with self._progress(title, run, len(workload.items)):
+            await LoadGenerator(self._target, run, self._timeout_s).send(workload, times_s)

@@ -6,18 +6,18 @@ from enum import StrEnum
 import numpy as np
 
 from phasesplit_app.loadtest.metrics import LATENCY_NAMES, percentiles
-from phasesplit_app.loadtest.records import Record, Run
+from phasesplit_app.loadtest.records import RequestRecord, Run
 
 # Splitwise (Patel et al., ISCA 2024): the slowdowns allowed at p50, p90 and p99.
 SPLITWISE_SLOWDOWNS = {"ttft_s": (2, 3, 6), "tpot_s": (1.25, 1.5, 5), "e2e_s": (1.25, 1.5, 5)}
 
 
-class NamedObjective(StrEnum):
+class SloPreset(StrEnum):
     SPLITWISE = "splitwise"
 
 
 @dataclass(frozen=True)
-class IdlePoint:
+class IdleLatency:
     """A request that had the server to itself."""
 
     prompt_tokens: int
@@ -26,7 +26,7 @@ class IdlePoint:
 
 
 @dataclass(frozen=True)
-class Check:
+class SloCheck:
     name: str
     measured: float | None
     limit: float
@@ -38,33 +38,33 @@ class Check:
 
 
 @dataclass(frozen=True)
-class Objective:
+class SloSpec:
     ttft_s: float | None = None
     """At p90."""
     token_gap_s: float | None = None
     """At p99."""
-    idle: tuple[IdlePoint, ...] = ()
+    idle: tuple[IdleLatency, ...] = ()
     """If there are any, Splitwise's slowdowns over these apply. Shortest prompt first."""
 
     def __bool__(self) -> bool:
         return bool(self.ttft_s or self.token_gap_s or self.idle)
 
-    def checks(self, run: Run) -> list[Check]:
+    def checks(self, run: Run) -> list[SloCheck]:
         good = [record for record in run.records if record.succeeded]
         failed = sum(record.failure is not None for record in run.records)
-        checks = [Check("Failed requests", failed, 0, "")]
+        checks = [SloCheck("Failed requests", failed, 0, "")]
         ttft_s = percentiles(record.ttft_s for record in good).p90
         if self.ttft_s and ttft_s is not None:
-            checks.append(Check("Time to first token, p90", ttft_s, self.ttft_s, "s"))
+            checks.append(SloCheck("Time to first token, p90", ttft_s, self.ttft_s, "s"))
         gap_s = percentiles(gap_s for record in good for gap_s in record.gaps_s).p99
         # Replies that came whole have no gaps, and must not pass for steady streams.
         if self.token_gap_s and any(record.output_tokens > 1 for record in good):
-            checks.append(Check("Gap between tokens, p99", gap_s, self.token_gap_s, "s"))
+            checks.append(SloCheck("Gap between tokens, p99", gap_s, self.token_gap_s, "s"))
         slowdowns = [self._slowdowns(record) for record in good] if self.idle else []
         for name, limits in SPLITWISE_SLOWDOWNS.items():
             measured = vars(percentiles(each[name] for each in slowdowns if name in each))
             checks += [
-                Check(f"{LATENCY_NAMES[name]} over idle, {rank}", value, limit, "x")
+                SloCheck(f"{LATENCY_NAMES[name]} over idle, {rank}", value, limit, "x")
                 for (rank, value), limit in zip(measured.items(), limits, strict=True)
                 if value is not None
             ]
@@ -73,7 +73,7 @@ class Objective:
     def met_by(self, run: Run) -> bool:
         return not run.interrupted and all(check.met for check in self.checks(run))
 
-    def _slowdowns(self, record: Record) -> dict[str, float]:
+    def _slowdowns(self, record: RequestRecord) -> dict[str, float]:
         lengths, ttfts_s, tpots_s = zip(*(vars(point).values() for point in self.idle), strict=True)
         later_tokens = record.output_tokens - 1
         ttft_s = float(np.interp(record.prompt_tokens, lengths, ttfts_s))

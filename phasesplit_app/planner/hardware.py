@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from phasesplit_app.planner.step_times import Timings
+from phasesplit_app.planner.step_times import StepTimeModel
 from phasesplit_app.simulation.cluster import Machine
 
 MAX_KV_TOKENS = 100_000_000
@@ -15,7 +15,7 @@ class Hardware:
 
     name: str
     model: str
-    timings: Timings
+    step_times: StepTimeModel
     profiled_context_tokens: int
     step_tokens: int
     kv_tokens: int
@@ -27,7 +27,9 @@ class Hardware:
     serve_model: str = "MODEL"
     engine_flags: dict[str, str] = field(default_factory=dict)
 
-    def machine(self, step_tokens: int, free_link: bool) -> Machine:
-        link_token_s = 0 if free_link else self.kv_token_bytes / self.link_bytes_per_s
-        cost_model = self.timings.cost_model(self.step_tokens)
-        return Machine(self.timings.step_s, cost_model, self.kv_tokens, step_tokens, link_token_s)
+    def machine(self, step_tokens: int, instant_link: bool) -> Machine:
+        link_token_s = 0 if instant_link else self.kv_token_bytes / self.link_bytes_per_s
+        cost_model = self.step_times.cost_model(self.step_tokens)
+        return Machine(
+            self.step_times.step_s, cost_model, self.kv_tokens, step_tokens, link_token_s
+        )

@@ -10,27 +10,27 @@ from pydantic_core import to_json
 
 from phasesplit.core.errors import InvalidRequest
 from phasesplit_app.loadtest.workloads.arrivals import Arrivals
-from phasesplit_app.planner.search import RATE_STEP, Answer, Outcome
+from phasesplit_app.planner.search import RATE_STEP, Candidate, SearchResult
 from phasesplit_app.planner.trial import Layout, Scenario
 from router.scheduling.policies import PolicyName
 
 FORMAT_VERSION = 1
 
-_FAR_OUTSIDE = 2
-_STEADY_REPLIES = 10
+_MAX_EXTRAPOLATION = 2
+_STEADY_STATE_REQUESTS = 10
 """A test must last this many replies' time for its queues to settle."""
 # A router's CPU time among 40 workers, from `make bench-router`.
 _ROUTER_REQUEST_S, _ROUTER_TOKEN_S, _ROUTER_REPORT_S = 5.3e-3, 8.6e-5, 2.3e-4
-_BUSY_ROUTER_SHARE = 0.7
+_BUSY_ROUTER_CORES = 0.7
 
 
 def check_fits(scenario: Scenario) -> None:
     longest = max(item.prompt_tokens + item.output_tokens for item in scenario.workload.items)
-    for kind in scenario.hardware:
-        if longest > (limit := min(kind.kv_tokens, kind.max_model_len)):
-            what = "KV pool holds" if limit == kind.kv_tokens else "context holds"
+    for machine in scenario.hardware:
+        if longest > (limit := min(machine.kv_tokens, machine.max_model_len)):
+            what = "KV pool holds" if limit == machine.kv_tokens else "context holds"
             raise InvalidRequest(
-                f"The longest request has {longest:,} tokens, and on {kind.name} the {what} "
+                f"The longest request has {longest:,} tokens, and on {machine.name} the {what} "
                 f"{limit:,}. See --prompt-scale, --skip-longer-than and --kv-cache-tokens."
             )
 
@@ -38,31 +38,31 @@ def check_fits(scenario: Scenario) -> None:
 @dataclass(frozen=True)
 class Plan:
     scenario: Scenario
-    answer: Answer
+    answer: SearchResult
     asked_rate: float | None
 
-    def _beats(self, one: Outcome, other: Outcome) -> bool:
+    def _beats(self, one: Candidate, other: Candidate) -> bool:
         if self.asked_rate:
             return one.rate / one.price_per_hour > other.rate / other.price_per_hour
         return one.rate > other.rate * RATE_STEP * 1.01  # One step may be luck.
 
     @property
-    def best_unsplit(self) -> Outcome:
+    def best_unsplit(self) -> Candidate:
         chunked, whole = self.answer.unsplit, self.answer.unchunked
         return whole if self._beats(whole, chunked) else chunked
 
     @property
-    def splitting_pays(self) -> bool:
+    def splitting_helps(self) -> bool:
         return self._beats(self.answer.best, self.best_unsplit)
 
     @property
-    def recommended(self) -> Outcome | None:
-        choice = self.answer.best if self.splitting_pays else self.best_unsplit
+    def recommended(self) -> Candidate | None:
+        choice = self.answer.best if self.splitting_helps else self.best_unsplit
         return choice if choice.rate else None
 
     @property
     def tensor_parallel(self) -> int:
-        return max(kind.tensor_parallel for kind in self.scenario.hardware)
+        return max(machine.tensor_parallel for machine in self.scenario.hardware)
 
     @property
     def serve_command(self) -> str | None:
@@ -74,18 +74,20 @@ class Plan:
         if (policy := scenario.policy_for(layout)) is not PolicyName.ADAPTIVE:
             flags["--policy"] = policy
         else:
-            aims = zip(("--ttft", "--token-gap"), scenario.aims, strict=True)
-            flags |= {flag: f"{time_s:g}" for flag, time_s in aims if time_s}
-        kind, unlike = scenario.pools(layout)[0][2], self._unlike_flags(layout)
-        flags |= {flag: value for flag, value in kind.engine_flags.items() if flag not in unlike}
+            targets = zip(("--ttft", "--token-gap"), scenario.router_slo, strict=True)
+            flags |= {flag: f"{time_s:g}" for flag, time_s in targets if time_s}
+        machine, differing = scenario.pools(layout)[0][2], self._differing_flags(layout)
+        flags |= {
+            flag: value for flag, value in machine.engine_flags.items() if flag not in differing
+        }
         if not layout.chunked:
-            flags["--step-tokens"] = scenario.step_tokens(layout, kind)
+            flags["--step-tokens"] = scenario.step_tokens(layout, machine)
         words = (str(word) for pair in flags.items() for word in pair)
-        return shlex.join(["phasesplit", "serve", kind.serve_model, *words])
+        return shlex.join(["phasesplit", "serve", machine.serve_model, *words])
 
-    def _unlike_flags(self, layout: Layout) -> list[str]:
-        kinds = [kind.engine_flags.items() for _, _, kind in self.scenario.pools(layout)]
-        return sorted({flag for flag, _ in kinds[0] ^ kinds[-1]})
+    def _differing_flags(self, layout: Layout) -> list[str]:
+        machines = [machine.engine_flags.items() for _, _, machine in self.scenario.pools(layout)]
+        return sorted({flag for flag, _ in machines[0] ^ machines[-1]})
 
     @property
     def node_counts(self) -> dict[str, int] | None:
@@ -93,16 +95,16 @@ class Plan:
         if self.recommended is None or self.tensor_parallel > 1:
             return None
         counts = list(self.recommended.layout[:2])
-        counts[self.recommended.layout.mixed_kind] += self.recommended.layout.mixed
+        counts[self.recommended.layout.mixed_pool] += self.recommended.layout.mixed
         return dict(zip(("prefill", "decode"), counts, strict=True))
 
-    def cost_per_million(self, outcome: Outcome, with_prompts: bool = True) -> float | None:
+    def cost_per_million(self, outcome: Candidate, with_prompts: bool = True) -> float | None:
         items = self.scenario.workload.items
         tokens = sum(item.output_tokens + item.prompt_tokens * with_prompts for item in items)
         tokens_per_hour = outcome.rate * tokens / len(items) * 3600
         return outcome.price_per_hour / tokens_per_hour * 1e6 if outcome.rate else None
 
-    def router_share(self, outcome: Outcome) -> float:
+    def router_cores(self, outcome: Candidate) -> float:
         """Of one core, over gRPC."""
         items = self.scenario.workload.items
         total_s = len(items) * _ROUTER_REQUEST_S + outcome.trial.steps * _ROUTER_REPORT_S
@@ -113,20 +115,20 @@ class Plan:
         workload, shown = self.scenario.workload, self.recommended or self.answer.best
         lengths = [item.prompt_tokens + item.output_tokens for item in workload.items]
         long_tokens = round(np.percentile(lengths, 99))
-        for kind in {kind.name: kind for kind in self.scenario.hardware}.values():
-            if long_tokens > kind.profiled_context_tokens * _FAR_OUTSIDE:
+        for machine in {machine.name: machine for machine in self.scenario.hardware}.values():
+            if long_tokens > machine.profiled_context_tokens * _MAX_EXTRAPOLATION:
                 yield (
                     f"The workload is far outside the profiled range: it reaches {long_tokens:,} "
-                    f"tokens at p99, and {kind.name} was timed up to "
-                    f"{kind.profiled_context_tokens:,}. Those times are extrapolated."
+                    f"tokens at p99, and {machine.name} was timed up to "
+                    f"{machine.profiled_context_tokens:,}. Those times are extrapolated."
                 )
-        profiled_streams = self.scenario.pools(shown.layout)[-1][2].timings.most_streams
-        if shown.trial.most_streams > profiled_streams * _FAR_OUTSIDE:
+        profiled_batch = self.scenario.pools(shown.layout)[-1][2].step_times.max_decode_batch
+        if shown.trial.max_decode_batch > profiled_batch * _MAX_EXTRAPOLATION:
             yield (
-                f"Steps reach {shown.trial.most_streams} streams, far outside the profiled range "
-                f"of {profiled_streams}. Those times are extrapolated."
+                f"Steps reach {shown.trial.max_decode_batch} streams, far outside the profiled range "
+                f"of {profiled_batch}. Those times are extrapolated."
             )
-        wanted = round(shown.rate * shown.trial.reply_s * _STEADY_REPLIES)
+        wanted = round(shown.rate * shown.trial.median_e2e_s * _STEADY_STATE_REQUESTS)
         if wanted > len(lengths):
             yield (
                 f"These {len(lengths):,} requests arrive within {len(lengths) / shown.rate:.3g} s, "
@@ -135,28 +137,28 @@ class Plan:
             )
         if shown.rate and not (shown.miss or self.asked_rate):
             yield "The objective held at every rate that was tried, so no limit was found."
-        if self.serve_command and (unlike := self._unlike_flags(shown.layout)):
+        if self.serve_command and (differing := self._differing_flags(shown.layout)):
             yield (
-                f"The profiles differ in {', '.join(unlike)}, which the command leaves out, since "
+                f"The profiles differ in {', '.join(differing)}, which the command leaves out, since "
                 "`serve` gives every worker the same flags. `phasesplit worker` takes its own."
             )
-        if (share := self.router_share(shown)) > _BUSY_ROUTER_SHARE:
+        if (share := self.router_cores(shown)) > _BUSY_ROUTER_CORES:
             yield (
                 f"A single router would need about {share:.1f} cores, and only its tokenizing can "
                 "use a second. The simulation does not count that. Run several smaller clusters."
             )
-        if workload.sampled_from and self.scenario.pattern.name == Arrivals.REPLAY:
+        if workload.sampled_from and self.scenario.schedule.name == Arrivals.REPLAY:
             yield f"A sample hides bursts. --requests {workload.sampled_from} replays them all."
         if workload.has_real_prompts:
             yield "The lengths of real prompts are estimated, and they are taken to share nothing."
 
     def as_json(self) -> bytes:
         scenario, answer, workload = self.scenario, self.answer, self.scenario.workload
-        aim = scenario.objective
-        hidden = ("timings", "serve_model", "engine_flags", "max_model_len")
+        slo = scenario.slo
+        hidden = ("step_times", "serve_model", "engine_flags", "max_model_len")
         prefill, decode = (
-            {name: value for name, value in vars(kind).items() if name not in hidden}
-            for kind in scenario.hardware
+            {name: value for name, value in vars(machine).items() if name not in hidden}
+            for machine in scenario.hardware
         )
         saved = {
             "format_version": FORMAT_VERSION,
@@ -165,28 +167,30 @@ class Plan:
             "unsplit": self._describe(answer.unsplit),
             "unsplit_unchunked": self._describe(answer.unchunked),
             "recommended": self.recommended and self._describe(self.recommended),
-            "splitting_pays": self.splitting_pays,
+            "splitting_pays": self.splitting_helps,
             "link_is_the_limit": answer.is_link_the_limit,
             "serve_command": self.serve_command,
             "node_counts": self.node_counts,
             "warnings": list(self.warnings()),
             "splits": list(map(self._describe, answer.splits)),
             "asked_rate": self.asked_rate,
-            "objective": {"ttft_s": aim.ttft_s, "token_gap_s": aim.token_gap_s}
-            | {"splitwise": bool(aim.idle)},
+            "objective": {"ttft_s": slo.ttft_s, "token_gap_s": slo.token_gap_s}
+            | {"splitwise": bool(slo.idle)},
             "workload": {"name": workload.name, "requests": len(workload.items)}
-            | {"arrivals": scenario.pattern.name, "seed": workload.seed},
+            | {"arrivals": scenario.schedule.name, "seed": workload.seed},
             "hardware": {"prefill": prefill, "decode": decode},
         }
         return to_json(saved, indent=1)
 
-    def _describe(self, outcome: Outcome) -> dict[str, Any]:
+    def _describe(self, outcome: Candidate) -> dict[str, Any]:
         layout = outcome.layout
         return {
             **{role: getattr(layout, role) for role in ("prefill", "decode", "mixed")},
             "rate": outcome.rate,
             "policy": self.scenario.policy_for(layout),
-            "hardware": {str(role): kind.name for role, _, kind in self.scenario.pools(layout)},
+            "hardware": {
+                str(role): machine.name for role, _, machine in self.scenario.pools(layout)
+            },
             "price_per_hour": outcome.price_per_hour,
             "cost_per_million_tokens": self.cost_per_million(outcome),
             "cost_per_million_output_tokens": self.cost_per_million(outcome, with_prompts=False),

@@ -10,14 +10,14 @@ from contextlib import contextmanager
 from phasesplit_app.planner.search import Simulate
 from phasesplit_app.planner.trial import Layout, Scenario, Trial
 
-_MOST_PROCESSES = 6
+_MAX_PROCESSES = 6
 """No search has more trials open at once."""
 _scenario: Scenario
 
 
 @contextmanager
-def simulating(scenario: Scenario) -> Iterator[Simulate]:
-    processes = min(len(os.sched_getaffinity(0)), _MOST_PROCESSES)
+def simulation_pool(scenario: Scenario) -> Iterator[Simulate]:
+    processes = min(len(os.sched_getaffinity(0)), _MAX_PROCESSES)
     with multiprocessing.get_context("spawn").Pool(processes, _prepare, (scenario,)) as pool:
         yield lambda layout, rate: pool.apply(_run, (layout, rate))
 

@@ -9,7 +9,7 @@ from pydantic_core import from_json, to_json
 
 from phasesplit_app.files.lines import FileError, text_lines
 from phasesplit_app.planner.hardware import MAX_KV_TOKENS, Hardware
-from phasesplit_app.planner.step_times import Sample, Timings
+from phasesplit_app.planner.step_times import Sample, StepTimeModel
 
 FORMAT_VERSION = 1
 # About what a hand-off was measured at between CPUs, and the goal between GPUs.
@@ -45,7 +45,9 @@ class Profile:
         return Hardware(
             self.hardware,
             self.model,
-            Timings(map(Sample._make, self.prompt_steps), map(Sample._make, self.stream_steps)),
+            StepTimeModel(
+                map(Sample._make, self.prompt_steps), map(Sample._make, self.stream_steps)
+            ),
             self.context_tokens,
             self.step_tokens,
             self.kv_tokens,

@@ -19,22 +19,22 @@ from phasesplit.engine.settings import EngineSettings
 from phasesplit_app.planner.profile_file import Profile
 from phasesplit_app.planner.step_times import Sample
 
-_STREAM_COUNTS = (1, 2, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)
+_DECODE_BATCH_SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)
 _SHORT_TOKENS, _DECODE_STEPS = 48, 4
-_LEAST_TOKENS = 256
+_MIN_CONTEXT_TOKENS = 256
 _FILLED_ROWS = 1024
 
 
 class _Case(NamedTuple):
     """Streams that have `cached_tokens` each or, with no streams, the next chunk of a prompt."""
 
-    streams: int
+    num_decodes: int
     cached_tokens: int
     new_tokens: int = _DECODE_STEPS + 2
 
     @property
     def blocks(self) -> int:
-        return max(1, self.streams) * blocks_for(self.cached_tokens + self.new_tokens + 1)
+        return max(1, self.num_decodes) * blocks_for(self.cached_tokens + self.new_tokens + 1)
 
 
 async def measure(
@@ -48,19 +48,19 @@ async def measure(
     scheduler, runner = engine.scheduler, engine.runner
     kv_tokens = scheduler.pool.total_blocks * BLOCK_TOKENS
     room_tokens = min(runner.decoder.max_positions, kv_tokens)
-    if (context_tokens := min(context_tokens, room_tokens)) < _LEAST_TOKENS:
+    if (context_tokens := min(context_tokens, room_tokens)) < _MIN_CONTEXT_TOKENS:
         raise StartupError(
-            f"A profile needs a context of {_LEAST_TOKENS} tokens, and has {context_tokens}. "
+            f"A profile needs a context of {_MIN_CONTEXT_TOKENS} tokens, and has {context_tokens}. "
             "Raise --max-model-len, --kv-cache-tokens or --context-tokens."
         )
     cases = _cases(scheduler.step_tokens, context_tokens - 2 * BLOCK_TOKENS)
     cases = [case for case in cases if case.blocks <= scheduler.pool.total_blocks]
     _fill_cache(engine, max(case.blocks for case in cases) * BLOCK_TOKENS)
-    prompts: list[Sample] = []
-    streams: list[Sample] = []
+    prefills: list[Sample] = []
+    decodes: list[Sample] = []
     # Plans are for busy machines, so the worker keeps its own cores and borrows none.
-    neighbours = engine.threads
-    engine.threads = ThreadBudget(neighbours.guaranteed())
+    budget = engine.threads
+    engine.threads = ThreadBudget(budget.guaranteed())
     running = asyncio.create_task(engine.run())
     try:
         # In turns, so that a slow spell of the machine falls on every case alike.
@@ -69,7 +69,7 @@ async def measure(
             await asyncio.wait([timing, running], return_when=asyncio.FIRST_COMPLETED)
             if running.done():
                 running.result()  # The engine ends only by raising.
-            (streams if case.streams else prompts).append(timing.result())
+            (decodes if case.num_decodes else prefills).append(timing.result())
             on_progress(done + 1, len(cases) * rounds)
     finally:
         running.cancel()
@@ -86,8 +86,8 @@ async def measure(
         step_tokens=scheduler.step_tokens,
         kv_tokens=kv_tokens,
         kv_token_bytes=shape.layers * shape.row_bytes,
-        prompt_steps=list(prompts),
-        stream_steps=list(streams),
+        prompt_steps=list(prefills),
+        stream_steps=list(decodes),
     )
 
 
@@ -96,7 +96,7 @@ def _cases(step_tokens: int, context_tokens: int) -> list[_Case]:
     sizes = sorted({max(2, most_tokens >> halvings) for halvings in range(12)})
     middle = sizes[max(0, len(sizes) - 3)]
     longest_tokens = context_tokens - middle
-    counts = [count for count in _STREAM_COUNTS if count <= step_tokens]
+    counts = [count for count in _DECODE_BATCH_SIZES if count <= step_tokens]
     return [
         *(_Case(0, 0, tokens) for tokens in sizes),
         *(_Case(0, longest_tokens // part, middle) for part in (4, 1)),
@@ -124,14 +124,14 @@ def _fill_cache(engine: Engine, tokens: int) -> None:
 
 
 async def _time(engine: Engine, case: _Case) -> Sample:
-    streams, cached, new = case
+    num_decodes, cached, new = case
     times_s = [time.perf_counter()]
-    for attempt_id in range(max(1, streams)):
-        prompt_ids = [0] * (cached if streams else cached + new)
-        sampling = SamplingParams(new if streams else 1, temperature=0)
+    for attempt_id in range(max(1, num_decodes)):
+        prompt_ids = [0] * (cached if num_decodes else cached + new)
+        sampling = SamplingParams(new if num_decodes else 1, temperature=0)
         sequence = engine.admit(Job(attempt_id, prompt_ids, [], sampling))
         assert sequence
-        if streams:
+        if num_decodes:
             engine.scheduler.receive_kv(sequence, SampledToken(0), 0)
         else:
             sequence.num_scheduled_tokens = sequence.num_computed_tokens = cached
@@ -139,9 +139,9 @@ async def _time(engine: Engine, case: _Case) -> Sample:
         events = (await engine.next_report(1)).events
         tokens = [each for each in events if isinstance(each, Token) and each.attempt_id == 0]
         times_s += [time.perf_counter()] * len(tokens)
-    if streams:
+    if num_decodes:
         step_s = (times_s[-1] - times_s[-1 - _DECODE_STEPS]) / _DECODE_STEPS
-        return Sample(streams, streams * (cached + new - _DECODE_STEPS / 2), step_s)
+        return Sample(num_decodes, num_decodes * (cached + new - _DECODE_STEPS / 2), step_s)
     return Sample(new, new * (cached + new / 2), times_s[-1] - times_s[0])
 
 

@@ -6,7 +6,7 @@ from phasesplit_app.files.pages import render_page
 from phasesplit_app.loadtest.reporting import charts
 from phasesplit_app.planner import summary
 from phasesplit_app.planner.plan import Plan
-from phasesplit_app.planner.search import Outcome
+from phasesplit_app.planner.search import Candidate
 
 
 def render_plan(plan: Plan) -> str:
@@ -17,7 +17,7 @@ def _chart(plan: Plan) -> str:
     figure, (axes,) = charts.new_figure(columns=1, row_inches=4)
     answer, by_cost = plan.answer, bool(plan.asked_rate)
 
-    def place(outcome: Outcome) -> tuple[int, float]:
+    def place(outcome: Candidate) -> tuple[int, float]:
         if by_cost:
             return outcome.layout.decode, outcome.price_per_hour
         return outcome.layout.prefill, outcome.rate

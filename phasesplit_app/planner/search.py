@@ -16,16 +16,16 @@ MAX_MACHINES = 2000
 RATE_STEP = 1.03
 _RATE_RANGE, _SIZE_RANGE = 1000, 8
 """How many times a rate or a cluster may differ from what arithmetic suggests."""
-_SPREAD = (0.25, 0.5, 0.75)
+_FIRST_SPLITS = (0.25, 0.5, 0.75)
 _SPLIT_PRECISION = 0.02
 _LINK_GAIN = 1.1
-_USUAL_STREAMS, _USUAL_USE = 16, 0.7
+_TYPICAL_BATCH, _UTILIZATION = 16, 0.7
 
 Simulate = Callable[[Layout, float], Trial]
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Candidate:
     layout: Layout
     trial: Trial
     """At its goodput or, if it has none, the nearest miss."""
@@ -39,27 +39,27 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Answer:
-    best: Outcome
-    unsplit: Outcome
-    unchunked: Outcome
-    splits: list[Outcome]
+class SearchResult:
+    best: Candidate
+    unsplit: Candidate
+    unchunked: Candidate
+    splits: list[Candidate]
     is_link_the_limit: bool
 
 
 class Search:
     def __init__(
-        self, scenario: Scenario, simulate: Simulate, on_outcome: Callable[[Outcome], None]
+        self, scenario: Scenario, simulate: Simulate, on_outcome: Callable[[Candidate], None]
     ) -> None:
         self._scenario, self._simulate, self._on_outcome = scenario, simulate, on_outcome
         self._prices = [kind.price_per_hour for kind in scenario.hardware]
         self._kinds = range(1 + (scenario.hardware[0] is not scenario.hardware[1]))
         self._work_s = [_work_s(scenario, kind) for kind in scenario.hardware]
 
-    def with_machines(self, machines: int) -> Answer:
-        return self._within(machines, (1, 1))
+    def with_machines(self, machines: int) -> SearchResult:
+        return self._best_within(machines, (1, 1))
 
-    def with_budget(self, per_hour: float) -> Answer:
+    def with_budget(self, per_hour: float) -> SearchResult:
         if per_hour < sum(self._prices):
             raise InvalidRequest(
                 f"--budget is {per_hour:g}, and one machine for each pool costs "
@@ -69,19 +69,21 @@ class Search:
             raise InvalidRequest(
                 f"--budget buys {machines:,} machines. The limit is {MAX_MACHINES:,}."
             )
-        return self._within(per_hour, (self._prices[0], self._prices[1]))
+        return self._best_within(per_hour, (self._prices[0], self._prices[1]))
 
-    def _within(self, total: float, costs: tuple[float, float]) -> Answer:
+    def _best_within(self, total: float, costs: tuple[float, float]) -> SearchResult:
         total *= 1 + 1e-9  # So that 0.3 buys three at 0.1.
 
-        def goodput_of(prefill: int, near: Outcome | None, free_link: bool = False) -> Outcome:
+        def goodput_of(
+            prefill: int, near: Candidate | None, instant_link: bool = False
+        ) -> Candidate:
             decode = max(1, int((total - prefill * costs[0]) / costs[1]))
             guess = near.rate if near else None
             if guess and near and self._scenario.policy is not PolicyName.ADAPTIVE:
                 guess *= min(1, prefill / near.layout.prefill)
-            return self._goodput(Layout(prefill, decode, free_link=free_link), guess)
+            return self._goodput(Layout(prefill, decode, instant_link=instant_link), guess)
 
-        def unsplit(kind: int, chunked: bool) -> Outcome:
+        def unsplit(kind: int, chunked: bool) -> Candidate:
             return self._goodput(Layout(0, 0, int(total / costs[kind]), kind, chunked), None)
 
         prefill_s, decode_s = self._work_s[0][0], self._work_s[1][1]
@@ -89,8 +91,8 @@ class Search:
         most = max(1, int((total - costs[1]) / costs[0]))
         return self._answer(goodput_of, most, balanced, unsplit, lambda each: each.rate)
 
-    def for_rate(self, rate: float) -> Answer:
-        prefill, decode = (rate * self._work_s[pool][pool] / _USUAL_USE for pool in (0, 1))
+    def for_rate(self, rate: float) -> SearchResult:
+        prefill, decode = (rate * self._work_s[pool][pool] / _UTILIZATION for pool in (0, 1))
         if prefill + decode > MAX_MACHINES:
             raise InvalidRequest(
                 f"--rate {rate:g} needs about {prefill + decode:,.0f} machines. "
@@ -98,66 +100,68 @@ class Search:
             )
         most = min(MAX_MACHINES, math.ceil(_SIZE_RANGE * (1 + prefill + decode)))
 
-        def fewest_with(decoders: int, near: Outcome | None, free_link: bool = False) -> Outcome:
+        def min_prefill(
+            decoders: int, near: Candidate | None, instant_link: bool = False
+        ) -> Candidate:
             guess = near.layout.prefill if near and near.rate else prefill
-            return self._fewest(
-                lambda n: Layout(n, decoders, free_link=free_link), rate, guess, most
+            return self._min_machines(
+                lambda n: Layout(n, decoders, instant_link=instant_link), rate, guess, most
             )
 
-        def unsplit(kind: int, chunked: bool) -> Outcome:
-            return self._fewest(
+        def unsplit(kind: int, chunked: bool) -> Candidate:
+            return self._min_machines(
                 lambda n: Layout(0, 0, n, kind, chunked), rate, prefill + decode, most
             )
 
-        def merit(outcome: Outcome) -> float:
+        def score(outcome: Candidate) -> float:
             return outcome.rate / outcome.price_per_hour
 
-        return self._answer(fewest_with, math.ceil(prefill + 3 * decode), decode, unsplit, merit)
+        return self._answer(min_prefill, math.ceil(prefill + 3 * decode), decode, unsplit, score)
 
     def _answer(
         self,
-        split: Callable[..., Outcome],
+        split: Callable[..., Candidate],
         most: int,
         guess: float,
-        unsplit: Callable[[int, bool], Outcome],
-        merit: Callable[[Outcome], float],
-    ) -> Answer:
+        unsplit: Callable[[int, bool], Candidate],
+        score: Callable[[Candidate], float],
+    ) -> SearchResult:
         """Try a spread of the splits from 1 to `most`, and then close in on the best."""
 
-        def rank(outcome: Outcome) -> tuple[float, ...]:
+        def rank(outcome: Candidate) -> tuple[float, ...]:
             price = outcome.price_per_hour if outcome.rate else 0
-            return merit(outcome), -price, -outcome.trial.strain
+            return score(outcome), -price, -outcome.trial.slo_ratio
 
         first = min(max(round(guess), 1), most)
         baselines = [(kind, chunked) for chunked in (True, False) for kind in self._kinds]
-        with ThreadPool(len(baselines) + len(_SPREAD) + 2) as threads:
+        with ThreadPool(len(baselines) + len(_FIRST_SPLITS) + 2) as threads:
             unsplits = threads.starmap_async(unsplit, baselines, 1)
             found = {(peak := first): split(first, None)}
-            wanted = {1 + round(share * (most - 1)) for share in _SPREAD} - {first}
-            while wanted or (wanted := _beside(peak, sorted(found), most)):
+            wanted = {1 + round(share * (most - 1)) for share in _FIRST_SPLITS} - {first}
+            while wanted or (wanted := _midpoints(peak, sorted(found), most)):
                 order, wanted = sorted(wanted), set()
                 outcomes = threads.map(partial(split, near=found[peak]), order, 1)
                 found |= zip(order, outcomes, strict=True)
                 peak = max(sorted(found), key=lambda index: rank(found[index]))
             freed = best = found[peak]
             if self._waits_for_link(best):  # Otherwise any gain would be luck.
-                freed = split(peak, best, free_link=True)
+                freed = split(peak, best, instant_link=True)
             others = unsplits.get()
-        return Answer(
+        return SearchResult(
             best,
             max((each for each in others if each.layout.chunked), key=rank),
             max((each for each in others if not each.layout.chunked), key=rank),
             [found[index] for index in sorted(found)],
-            merit(freed) > merit(best) * _LINK_GAIN,
+            score(freed) > score(best) * _LINK_GAIN,
         )
 
-    def _waits_for_link(self, outcome: Outcome) -> bool:
-        step_s = self._scenario.hardware[1].timings.streams_s(1, 0)
+    def _waits_for_link(self, outcome: Candidate) -> bool:
+        step_s = self._scenario.hardware[1].step_times.decode_s(1, 0)
         return (outcome.miss or outcome.trial).mean_link_wait_s > step_s * (_LINK_GAIN - 1)
 
-    def _goodput(self, layout: Layout, guess: float | None) -> Outcome:
+    def _goodput(self, layout: Layout, guess: float | None) -> Candidate:
         machines = sum(layout[:3])
-        usual = _USUAL_USE * machines / sum(self._work_s[layout.mixed_kind])
+        usual = _UTILIZATION * machines / sum(self._work_s[layout.mixed_pool])
         # Rates lie on one grid, so that layouts are compared on the very same arrivals.
         lowest, first, highest = (
             round(math.log(rate, RATE_STEP))
@@ -172,9 +176,9 @@ class Search:
         edge = first_where(misses, lowest, first, highest)
         return self._outcome(layout, trials[max(edge - 1, lowest)], trials.get(edge))
 
-    def _fewest(
+    def _min_machines(
         self, layout_of: Callable[[int], Layout], rate: float, guess: float, most: int
-    ) -> Outcome:
+    ) -> Candidate:
         trials: dict[int, Trial] = {}
 
         def meets(count: int) -> bool:
@@ -184,27 +188,27 @@ class Search:
         count = min(first_where(meets, 1, round(guess), most), most)
         return self._outcome(layout_of(count), trials[count], trials.get(count - 1))
 
-    def _outcome(self, layout: Layout, trial: Trial, miss: Trial | None) -> Outcome:
-        outcome = Outcome(layout, trial, miss, self._scenario.price_per_hour(layout))
+    def _outcome(self, layout: Layout, trial: Trial, miss: Trial | None) -> Candidate:
+        outcome = Candidate(layout, trial, miss, self._scenario.price_per_hour(layout))
         self._on_outcome(outcome)
         return outcome
 
 
 def _work_s(scenario: Scenario, hardware: Hardware) -> tuple[float, float]:
     """Roughly how long a mean request occupies a machine, in prefill and in decode."""
-    timings, items = hardware.timings, scenario.workload.items
+    step_times, items = hardware.step_times, scenario.workload.items
     items = items[:: 1 + len(items) // 1000]
     return (
-        fmean(timings.prompt_s(each.prompt_tokens, hardware.step_tokens) for each in items),
+        fmean(step_times.prefill_s(each.prompt_tokens, hardware.step_tokens) for each in items),
         fmean(
-            each.output_tokens * timings.streams_s(_USUAL_STREAMS, each.prompt_tokens)
+            each.output_tokens * step_times.decode_s(_TYPICAL_BATCH, each.prompt_tokens)
             for each in items
         )
-        / _USUAL_STREAMS,
+        / _TYPICAL_BATCH,
     )
 
 
-def _beside(peak: int, tried: list[int], most: int) -> set[int]:
+def _midpoints(peak: int, tried: list[int], most: int) -> set[int]:
     """The midpoints between the best so far and its neighbours, unless those are close."""
     bounds = [0, *tried, most + 1]
     place, close = bounds.index(peak), max(1, most * _SPLIT_PRECISION)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from phasesplit.core.step_cost import StepCostModel, StepWork
 
-_USUAL_STREAMS = 32
-_LEAST_S = 1e-9
+_TYPICAL_BATCH = 32
+_MIN_TIME_S = 1e-9
 
 
 class Sample(NamedTuple):
@@ -53,41 +53,45 @@ class _Curve:
         return times_s[high] + slope_s * (tokens - knots[high]) + pairs * self.pair_s
 
 
-class Timings:
-    def __init__(self, prompts: Iterable[Sample], streams: Iterable[Sample]) -> None:
-        self._streams = _Curve(streams)
-        self._lone_token_s = self._streams(1, 0)
-        self._prompts = _Curve([Sample(1, 0, self._lone_token_s), *prompts])
-        self.most_prompt_tokens, self.most_streams = (
-            self._prompts.tokens[-1],
-            self._streams.tokens[-1],
+class StepTimeModel:
+    def __init__(self, prefills: Iterable[Sample], decodes: Iterable[Sample]) -> None:
+        self._decodes = _Curve(decodes)
+        self._base_step_s = self._decodes(1, 0)
+        self._prefills = _Curve([Sample(1, 0, self._base_step_s), *prefills])
+        self.max_prefill_tokens, self.max_decode_batch = (
+            self._prefills.tokens[-1],
+            self._decodes.tokens[-1],
         )
 
     def step_s(self, work: StepWork) -> float:
-        streams, prompts, tokens = self._streams, self._prompts, work.prefill_tokens
+        decodes, prefills, tokens = self._decodes, self._prefills, work.prefill_tokens
         if not work.num_decodes:
-            return prompts(tokens, work.prefill_pairs)
-        streams_s = streams(work.num_decodes, work.decode_context_tokens)
+            return prefills(tokens, work.prefill_pairs)
+        decode_s = decodes(work.num_decodes, work.decode_context_tokens)
         if not tokens:
-            return streams_s
+            return decode_s
         # Both parts read the weights, which happens once. But each stream is also one more row.
-        apart_s = prompts(tokens + 1, work.prefill_pairs) + streams_s - self._lone_token_s
-        as_rows_s = prompts(tokens + work.num_decodes, work.prefill_pairs)
-        return max(apart_s, as_rows_s + work.decode_context_tokens * streams.pair_s)
+        apart_s = prefills(tokens + 1, work.prefill_pairs) + decode_s - self._base_step_s
+        as_rows_s = prefills(tokens + work.num_decodes, work.prefill_pairs)
+        return max(apart_s, as_rows_s + work.decode_context_tokens * decodes.pair_s)
 
-    def prompt_s(self, tokens: int, step_tokens: int) -> float:
+    def prefill_s(self, tokens: int, step_tokens: int) -> float:
         """On an idle worker."""
         chunks = (
             (start, min(start + step_tokens, tokens)) for start in range(0, tokens, step_tokens)
         )
-        return sum(self._prompts(end - start, (end**2 - start**2) / 2) for start, end in chunks)
+        return sum(self._prefills(end - start, (end**2 - start**2) / 2) for start, end in chunks)
 
-    def streams_s(self, streams: int, context_tokens: float) -> float:
-        return self._streams(streams, streams * context_tokens)
+    def decode_s(self, decodes: int, context_tokens: float) -> float:
+        return self._decodes(decodes, decodes * context_tokens)
 
     def cost_model(self, step_tokens: int) -> StepCostModel:
         """The nearest thing in the prices that a scheduler plans by."""
-        step_s, tokens = self._lone_token_s, min(step_tokens, self.most_prompt_tokens)
-        token_s = max(self._prompts(tokens, 0) - step_s, step_s / 100) / tokens
-        stream_s = max(self._streams(_USUAL_STREAMS, 0) - step_s, _LEAST_S) / (_USUAL_STREAMS - 1)
-        return StepCostModel(step_s, token_s, self._prompts.pair_s, stream_s, self._streams.pair_s)
+        step_s, tokens = self._base_step_s, min(step_tokens, self.max_prefill_tokens)
+        token_s = max(self._prefills(tokens, 0) - step_s, step_s / 100) / tokens
+        sequence_s = max(self._decodes(_TYPICAL_BATCH, 0) - step_s, _MIN_TIME_S) / (
+            _TYPICAL_BATCH - 1
+        )
+        return StepCostModel(
+            step_s, token_s, self._prefills.pair_s, sequence_s, self._decodes.pair_s
+        )

@@ -3,28 +3,30 @@
 from phasesplit.core.machine import format_bytes
 from phasesplit_app.loadtest.reporting.summary import Table, format_seconds
 from phasesplit_app.planner.plan import Plan
-from phasesplit_app.planner.search import Outcome
+from phasesplit_app.planner.search import Candidate
 
 
 def settings_table(plan: Plan) -> Table:
-    scenario, objective = plan.scenario, plan.scenario.objective
-    limits = (("first token at p90", objective.ttft_s), ("gap at p99", objective.token_gap_s))
-    aims = [f"{format_seconds(limit_s)} {name}" for name, limit_s in limits if limit_s]
+    scenario, slo = plan.scenario, plan.scenario.slo
+    limits = (("first token at p90", slo.ttft_s), ("gap at p99", slo.token_gap_s))
+    targets = [f"{format_seconds(limit_s)} {name}" for name, limit_s in limits if limit_s]
     workload = scenario.workload
     left_out = f", {workload.left_out:,} more left out" * bool(workload.left_out)
     sample = f", a sample of its {workload.sampled_from:,}" * bool(workload.sampled_from)
     rows = [
         ("Model", scenario.hardware[0].model),
         ("Workload", f"{workload.name}: {len(workload.items):,} requests{sample}{left_out}"),
-        ("Arrivals", f"{scenario.pattern.name}, seed {workload.seed}"),
-        ("Objective", ", ".join(aims + ["Splitwise's slowdowns"] * bool(objective.idle))),
+        ("Arrivals", f"{scenario.schedule.name}, seed {workload.seed}"),
+        ("Objective", ", ".join(targets + ["Splitwise's slowdowns"] * bool(slo.idle))),
         ("Policy of the split", scenario.policy),
     ]
-    for pool, kind in zip(("Prefill", "Decode"), scenario.hardware, strict=True):
-        name = f"{kind.tensor_parallel} x " * (kind.tensor_parallel > 1) + kind.name
-        kv = f"KV for {kind.kv_tokens:,} tokens of {format_bytes(kind.kv_token_bytes)}"
-        link = f"{kind.link_bytes_per_s / 1e9:g} GB/s link"
-        rows.append((f"{pool} machine", f"{name}, {kv}, {link}, {kind.price_per_hour:g} an hour"))
+    for pool, machine in zip(("Prefill", "Decode"), scenario.hardware, strict=True):
+        name = f"{machine.tensor_parallel} x " * (machine.tensor_parallel > 1) + machine.name
+        kv = f"KV for {machine.kv_tokens:,} tokens of {format_bytes(machine.kv_token_bytes)}"
+        link = f"{machine.link_bytes_per_s / 1e9:g} GB/s link"
+        rows.append(
+            (f"{pool} machine", f"{name}, {kv}, {link}, {machine.price_per_hour:g} an hour")
+        )
     return Table(("Settings", ""), rows)
 
 
@@ -37,19 +39,19 @@ def splits_table(plan: Plan) -> Table:
     return _table(plan, "Simulated splits", plan.answer.splits)
 
 
-def _table(plan: Plan, title: str, outcomes: list[Outcome]) -> Table:
+def _table(plan: Plan, title: str, outcomes: list[Candidate]) -> Table:
     first, second = plan.scenario.hardware
 
-    def row(outcome: Outcome) -> list[str]:
+    def row(outcome: Candidate) -> list[str]:
         layout, cost = outcome.layout, plan.cost_per_million(outcome)
-        kind = plan.scenario.hardware[layout.mixed_kind]
+        machine = plan.scenario.hardware[layout.mixed_pool]
         limit = outcome.miss if outcome.rate else outcome.trial
         return [
-            layout.name + f", on {kind.name}" * (first is not second and layout.mixed > 0),
+            layout.name + f", on {machine.name}" * (first is not second and layout.mixed > 0),
             f"{outcome.rate:.4g}" if outcome.rate else "missed",
             f"{outcome.price_per_hour:,.6g}",
             f"{cost:.3g}" if cost else "-",
-            limit.tightest.name if limit else "-",
+            limit.limiting_check.name if limit else "-",
         ]
 
     header = (title, "Requests/s", "Cost an hour", "Per million tokens", "Limited by")
@@ -74,7 +76,7 @@ def verdict(plan: Plan) -> list[str]:
         ratio = f"carries {best.rate / unsplit.rate:.2f} times the requests"
         if plan.asked_rate:
             ratio = f"costs {best.price_per_hour / unsplit.price_per_hour:.2f} times as much"
-        pays = "pays" if plan.splitting_pays else "does not pay"
+        pays = "pays" if plan.splitting_helps else "does not pay"
         lines = [f"Splitting {pays}: in simulation, {best.layout.name} {ratio} as unsplit serving."]
     if answer.is_link_the_limit:
         lines.append(

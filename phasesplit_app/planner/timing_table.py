@@ -5,12 +5,12 @@ from collections import defaultdict
 from pathlib import Path
 
 from phasesplit_app.files.lines import FileError
-from phasesplit_app.files.tables import Row, plain_name, read_rows
+from phasesplit_app.files.tables import TableRow, plain_name, read_rows
 from phasesplit_app.loadtest.workloads.workload import MAX_TOKENS
 from phasesplit_app.planner.hardware import Hardware
-from phasesplit_app.planner.step_times import Sample, Timings
+from phasesplit_app.planner.step_times import Sample, StepTimeModel
 
-USUAL_TENSOR_PARALLEL = 8
+DEFAULT_TENSOR_PARALLEL = 8
 MAX_ROWS = 100_000
 
 _SIZES = ("prompt_size", "batch_size", "token_size")
@@ -40,13 +40,13 @@ def read_table(
             raise FileError(path, None, f"it has over the limit of {MAX_ROWS:,} rows.")
     if not rows:
         raise FileError(path, None, "it has no timings.")
-    rows = _chosen(path, rows, "model", model)
-    rows = _chosen(path, rows, "hardware", hardware)
+    rows = _select(path, rows, "model", model)
+    rows = _select(path, rows, "hardware", hardware)
     model, hardware = str(rows[0]["model"]), str(rows[0]["hardware"])
     by_degree = defaultdict(list)
     for row in rows:
         by_degree[row.count("tensor_parallel", 1024)].append(row)
-    gpus = tensor_parallel or (USUAL_TENSOR_PARALLEL if len(by_degree) > 1 else min(by_degree))
+    gpus = tensor_parallel or (DEFAULT_TENSOR_PARALLEL if len(by_degree) > 1 else min(by_degree))
     if gpus not in by_degree:
         raise FileError(
             path,
@@ -54,14 +54,14 @@ def read_table(
             f"it has {model} on {hardware} with --tensor-parallel "
             f"{' or '.join(map(str, sorted(by_degree)))}, and not {gpus}.",
         )
-    prompts, streams, context_tokens = [], [], 0
+    prefills, decodes, context_tokens = [], [], 0
     for row in by_degree[gpus]:
         tokens, batch, new_tokens = (row.count(name, MAX_TOKENS) for name in _SIZES)
-        prompt_s, token_s = (row.number(name, 1e-3, 1e7) / 1000 for name in _TIMES)
-        prompts.append(Sample(batch * tokens, batch * tokens**2 / 2, prompt_s))
-        streams.append(Sample(batch, batch * (tokens + new_tokens / 2), token_s))
+        prefill_s, token_s = (row.number(name, 1e-3, 1e7) / 1000 for name in _TIMES)
+        prefills.append(Sample(batch * tokens, batch * tokens**2 / 2, prefill_s))
+        decodes.append(Sample(batch, batch * (tokens + new_tokens / 2), token_s))
         context_tokens = max(context_tokens, tokens + new_tokens)
-    if len({sample.tokens for sample in streams}) < 2:
+    if len({sample.tokens for sample in decodes}) < 2:
         raise FileError(path, None, f"{model} on {hardware} needs rows of two batch sizes or more.")
     weights_bytes, token_bytes = _MODELS.get(plain_name(model), (0, 0))
     gibibytes = re.search(r"(\d{1,3})\s?gb", hardware.casefold())
@@ -70,7 +70,7 @@ def read_table(
     return Hardware(
         hardware,
         model,
-        Timings(prompts, streams),
+        StepTimeModel(prefills, decodes),
         context_tokens,
         _STEP_TOKENS,
         max(0, int((memory_bytes - weights_bytes) / token_bytes)) if token_bytes else 0,
@@ -81,7 +81,7 @@ def read_table(
     )
 
 
-def _chosen(path: Path, rows: list[Row], column: str, wanted: str | None) -> list[Row]:
+def _select(path: Path, rows: list[TableRow], column: str, wanted: str | None) -> list[TableRow]:
     names = {plain_name(str(row[column])): str(row[column]) for row in rows}
     if wanted is None and len(names) == 1:
         return rows

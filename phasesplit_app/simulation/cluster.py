@@ -41,7 +41,7 @@ class Machine(NamedTuple):
 
 
 @dataclass(eq=False)
-class Reply:
+class Timeline:
     arrived_s: float
     request: Request = field(init=False)
     token_times_s: list[float] = field(default_factory=list)
@@ -51,7 +51,7 @@ class Reply:
         return self.token_times_s[0] - self.arrived_s
 
 
-class TimedCluster:
+class SimulatedCluster:
     def __init__(
         self,
         machines: Mapping[str, Machine],
@@ -61,15 +61,15 @@ class TimedCluster:
         prefix_cache: bool = True,
     ) -> None:
         """`machines` is by worker, and a worker's name begins with its role."""
-        self.clock, self.chance = Clock(), random.Random(seed)
+        self.clock, self.rng = Clock(), random.Random(seed)
         self.dispatcher = Dispatcher(
             POLICIES[policy], self._send, lambda: self.clock.now_s, 0, slo=slo
         )
         self.workers = {name: _Worker(self, name, machine) for name, machine in machines.items()}
-        self.replies: list[Reply] = []
+        self.timelines: list[Timeline] = []
         self.role_history: list[int] = []
         """The size of the prefill pool at each tick."""
-        self.steps = self.most_streams = 0
+        self.steps = self.max_decode_batch = 0
         self.link_wait_s = 0.0
         """How long, in all, first tokens were ahead of their KV."""
         self._is_ticking = False
@@ -79,19 +79,19 @@ class TimedCluster:
             role = Role(name.partition("-")[0])
             self.dispatcher.worker_joined(WorkerState(name, role, name, *sizes))
 
-    def run(self, arrivals: Iterable[Arrival]) -> list[Reply]:
+    def run(self, arrivals: Iterable[Arrival]) -> list[Timeline]:
         """The arrivals are in order of time, and are read one at a time."""
 
         def arrive() -> Iterator[float]:
             for time_s, prompt_ids, max_tokens, tenant in arrivals:
                 yield max(0, time_s - self.clock.now_s)
-                self.replies.append(self._submit(prompt_ids, max_tokens, tenant))
+                self.timelines.append(self._submit(prompt_ids, max_tokens, tenant))
                 if not self._is_ticking:
                     self.clock.run_process(self._tick())
 
         self.clock.run_process(arrive())
         self.clock.run_until(math.inf)
-        return self.replies
+        return self.timelines
 
     def _tick(self) -> Iterator[float]:
         """Only while there is work, so that a low rate takes no longer to simulate."""
@@ -103,17 +103,17 @@ class TimedCluster:
             assert not (self.clock.is_empty and dispatcher.active), "a request makes no progress"
         self._is_ticking = False
 
-    def _submit(self, prompt_ids: list[int], max_tokens: int, tenant: bytes) -> Reply:
-        reply = Reply(self.clock.now_s)
+    def _submit(self, prompt_ids: list[int], max_tokens: int, tenant: bytes) -> Timeline:
+        timeline = Timeline(self.clock.now_s)
         sharing = (tenant, self._scope, short_block_hashes(self._scope, prompt_ids))
-        reply.request = Request(
+        timeline.request = Request(
             prompt_ids,
             SamplingParams(max_tokens),
-            lambda: reply.token_times_s.append(self.clock.now_s),
+            lambda: timeline.token_times_s.append(self.clock.now_s),
             *sharing,
         )
-        self.dispatcher.submit(reply.request)
-        return reply
+        self.dispatcher.submit(timeline.request)
+        return timeline
 
     def _send(self, name: str, command: Command) -> None:
         self.clock.after(MESSAGE_S, self.workers[name].handle_command, command)
@@ -128,7 +128,7 @@ class _Fetch:
 
 
 class _Worker:
-    def __init__(self, cluster: TimedCluster, name: str, machine: Machine) -> None:
+    def __init__(self, cluster: SimulatedCluster, name: str, machine: Machine) -> None:
         blocks = blocks_for(machine.kv_tokens)
         self.scheduler = Scheduler(blocks, machine.step_tokens, MAX_SEQUENCES)
         self.scheduler.cost_model = machine.cost_model
@@ -188,8 +188,8 @@ class _Worker:
             self._report()
             began_s, work = self._clock.now_s, work_of(step)
             cluster.steps += 1
-            cluster.most_streams = max(cluster.most_streams, work.num_decodes)
-            took_s = self._machine.step_s(work) * math.exp(cluster.chance.gauss(0, STEP_NOISE))
+            cluster.max_decode_batch = max(cluster.max_decode_batch, work.num_decodes)
+            took_s = self._machine.step_s(work) * math.exp(cluster.rng.gauss(0, STEP_NOISE))
             yield took_s
             self.scheduler.commit(step, [_TOKEN for chunk in step if chunk.samples], took_s)
             if self._fetches:

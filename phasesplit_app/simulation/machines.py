@@ -21,11 +21,11 @@ _WARM_UP_ERROR = 0.2
 
 def pools(prefill, decode, mixed=0, machine=LLAMA_70B):
     """Each starts with a wrong pace, and must learn the true one."""
-    chance, sizes = random.Random(0), zip(Role, (prefill, decode, mixed), strict=True)
+    rng, sizes = random.Random(0), zip(Role, (prefill, decode, mixed), strict=True)
 
     def misjudging():
         coefficients_s = (
-            coefficient_s * chance.lognormvariate(0, _WARM_UP_ERROR)
+            coefficient_s * rng.lognormvariate(0, _WARM_UP_ERROR)
             for coefficient_s in COST_MODEL[:5]
         )
         return machine._replace(cost_model=StepCostModel(*coefficients_s))

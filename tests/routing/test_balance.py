@@ -7,33 +7,33 @@ import numpy as np
 import pytest
 
 from phasesplit.core.step_cost import StepCostModel, StepWork
-from phasesplit_app.simulation.cluster import TimedCluster
+from phasesplit_app.simulation.cluster import SimulatedCluster
 from phasesplit_app.simulation.machines import COST_MODEL, LLAMA_70B, pools
 from router.scheduling.cluster_state import Slo
 
-OBJECTIVE = Slo(ttft_s=2, itl_s=0.1)
+SLO = Slo(ttft_s=2, itl_s=0.1)
 SMALL = LLAMA_70B._replace(kv_tokens=200_000)
 CRAMPED = LLAMA_70B._replace(kv_tokens=6000)
 
 
 def arrivals(rate, seconds, prompt_tokens, output_tokens, start_s=0, tenant=b""):
-    chance, time_s = random.Random(f"{start_s} {tenant}"), start_s
-    while (time_s := time_s + chance.expovariate(rate)) < start_s + seconds:
+    rng, time_s = random.Random(f"{start_s} {tenant}"), start_s
+    while (time_s := time_s + rng.expovariate(rate)) < start_s + seconds:
         yield time_s, [0] * prompt_tokens, output_tokens, tenant
 
 
 def run(machines, *loads, policy="adaptive"):
-    cluster = TimedCluster(machines, policy, OBJECTIVE, prefix_cache=False)
+    cluster = SimulatedCluster(machines, policy, SLO, prefix_cache=False)
     cluster.run(sorted(itertools.chain(*loads), key=lambda arrival: arrival[0]))
     return cluster
 
 
-def gap_p99_s(cluster):
-    return np.percentile(np.concatenate([np.diff(r.token_times_s) for r in cluster.replies]), 99)
+def itl_p99_s(cluster):
+    return np.percentile(np.concatenate([np.diff(r.token_times_s) for r in cluster.timelines]), 99)
 
 
 def test_a_pace_is_learned_from_steps_of_mixed_work():
-    true, chance = COST_MODEL, random.Random(0)
+    true, rng = COST_MODEL, random.Random(0)
     cost_model = StepCostModel(
         *(
             coefficient_s * factor
@@ -42,8 +42,8 @@ def test_a_pace_is_learned_from_steps_of_mixed_work():
     )
     errors = []
     for _ in range(2000):
-        tokens, num_decodes = chance.choice([0, 300, 2000]), chance.randrange(100)
-        work = StepWork(1, tokens, tokens * chance.randrange(8000), num_decodes, num_decodes * 1000)
+        tokens, num_decodes = rng.choice([0, 300, 2000]), rng.randrange(100)
+        work = StepWork(1, tokens, tokens * rng.randrange(8000), num_decodes, num_decodes * 1000)
         errors.append(np.dot(cost_model[:5], work) / np.dot(true[:5], work) - 1)
         cost_model = cost_model.updated(work, np.dot(true[:5], work))
     assert np.abs(errors[:20]).mean() > 0.2
@@ -58,14 +58,16 @@ def test_decode_takes_a_burst_of_prompts_in_chunks_that_keep_the_gap():
         run(pools(1, 1, machine=SMALL), *loads(), policy=policy)
         for policy in ("adaptive", "splitwise", "static")
     )
-    slowest_s = [max(reply.ttft_s for reply in each.replies) for each in (adaptive, static)]
+    slowest_s = [max(timeline.ttft_s for timeline in each.timelines) for each in (adaptive, static)]
     assert slowest_s[0] < 0.8 * slowest_s[1]
-    assert gap_p99_s(adaptive) <= OBJECTIVE.itl_s < gap_p99_s(splitwise)
+    assert itl_p99_s(adaptive) <= SLO.itl_s < itl_p99_s(splitwise)
 
 
 def test_roles_follow_demand_there_and_back_without_flapping():
-    num_prefills, replies = (arrivals(9, 60, 2500, 4), arrivals(6, 60, 50, 500, start_s=60))
-    cluster = run(pools(2, 2, machine=SMALL), num_prefills, replies, arrivals(9, 60, 2500, 4, 150))
+    prefill_heavy, decode_heavy = (arrivals(9, 60, 2500, 4), arrivals(6, 60, 50, 500, start_s=60))
+    cluster = run(
+        pools(2, 2, machine=SMALL), prefill_heavy, decode_heavy, arrivals(9, 60, 2500, 4, 150)
+    )
     assert [count for count, _ in itertools.groupby(cluster.role_history)] == [2, 3, 2, 1, 2, 3]
 
 
@@ -78,13 +80,13 @@ def test_roles_stay_as_they_are_under_light_load():
 def test_tenants_that_both_ask_too_much_get_equal_tokens(machine):
     many_short = arrivals(60, 10, 400, 1, tenant=b"a")
     few_long = arrivals(5, 10, 2000, 1, tenant=b"b")
-    cluster = TimedCluster(pools(0, 0, 1, machine), "adaptive", OBJECTIVE, prefix_cache=False)
+    cluster = SimulatedCluster(pools(0, 0, 1, machine), "adaptive", SLO, prefix_cache=False)
     cluster.workers["mixed-0"].scheduler.max_sequences = 1000
     cluster.dispatcher.cluster.workers["mixed-0"].max_sequences = 1000
     served = {b"a": 0, b"b": 0}
-    for reply in cluster.run(sorted([*many_short, *few_long])):
-        if 2 < reply.token_times_s[0] < 12:
-            served[reply.request.tenant] += len(reply.request.prompt_ids)
+    for timeline in cluster.run(sorted([*many_short, *few_long])):
+        if 2 < timeline.token_times_s[0] < 12:
+            served[timeline.request.tenant] += len(timeline.request.prompt_ids)
     assert served[b"a"] == pytest.approx(served[b"b"], rel=0.15)
 
 
@@ -93,7 +95,7 @@ def test_a_long_prompt_neither_blocks_short_ones_nor_starves(machine):
     busy = [(0, [0] * 1500, 1, b""), (0.001, [0] * 5000, 1, b"")]
     # The short ones alone are more than the worker can do, and they never stop coming.
     cluster = run(pools(0, 0, 1, machine), busy, arrivals(25, 60, 500, 1, start_s=0.002))
-    _, long, *short = cluster.replies
+    _, long, *short = cluster.timelines
     assert short[0].token_times_s[0] < long.token_times_s[0] < 30
 
 

@@ -29,7 +29,7 @@ class MockOpenAi:
     bodies: list = field(default_factory=list)
     arrivals_s: list = field(default_factory=list)
     headers: list = field(default_factory=list)
-    most_open: int = 0
+    max_open: int = 0
     open: int = 0
 
     async def __aenter__(self):
@@ -74,7 +74,7 @@ class MockOpenAi:
         if isinstance(fault, int):
             return web.json_response({"error": {"message": "no"}}, status=fault)
         self.open += 1
-        self.most_open = max(self.most_open, self.open)
+        self.max_open = max(self.max_open, self.open)
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
         with contextlib.suppress(ConnectionError):

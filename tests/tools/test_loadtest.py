@@ -13,15 +13,15 @@ import pytest
 from pytest import approx  # noqa: PT013
 
 from phasesplit import PhasesplitError
-from phasesplit_app.loadtest.metrics import figures_of
-from phasesplit_app.loadtest.reporting.summary import verdict, warnings_of
+from phasesplit_app.loadtest.metrics import metrics_of
+from phasesplit_app.loadtest.reporting.summary import all_warnings, verdict
 from phasesplit_app.loadtest.result import Result, as_json, describe
-from phasesplit_app.loadtest.session import Session
-from phasesplit_app.loadtest.slo import Objective
+from phasesplit_app.loadtest.session import LoadTest
+from phasesplit_app.loadtest.slo import SloSpec
 from phasesplit_app.loadtest.targets.openai_target import OpenAiTarget
-from phasesplit_app.loadtest.workloads.arrivals import Arrivals, Load, Pattern
+from phasesplit_app.loadtest.workloads.arrivals import Arrivals, OfferedLoad, Schedule
 from phasesplit_app.loadtest.workloads.presets import Preset, preset_workload
-from phasesplit_app.loadtest.workloads.workload import Item, Workload, synthetic
+from phasesplit_app.loadtest.workloads.workload import RequestSpec, Workload, synthetic
 from tests.support.mock_openai import MockOpenAi
 from tests.support.virtual_time import run_virtually
 
@@ -31,21 +31,21 @@ QUESTION = [{"role": "user", "content": "Why is the sky blue?"}]
 def evenly(workload, rate, concurrency=None):
     items = [replace(item, arrival_s=index) for index, item in enumerate(workload.items)]
     workload = replace(workload, items=items)
-    return Load(workload, Pattern(workload, Arrivals.REPLAY), rate, concurrency)
+    return OfferedLoad(workload, Schedule(workload, Arrivals.REPLAY), rate, concurrency)
 
 
 def poisson(workload, rate):
-    return Load(workload, Pattern(workload, Arrivals.POISSON), rate, None)
+    return OfferedLoad(workload, Schedule(workload, Arrivals.POISSON), rate, None)
 
 
 def measure(mock, load, objective=None, sweep=False, idle=False, beside=None, timeout_s=600):
-    objective = objective or Objective()
+    objective = objective or SloSpec()
     result = Result("mock", "", "", "", describe(load), objective, 3.6, sweep)
 
     async def test():
         async with mock:
             target = OpenAiTarget(mock.url, None, None, None, 32_000, 0)
-            session = Session(target, load, result, timeout_s, lambda *_: contextlib.nullcontext())
+            session = LoadTest(target, load, result, timeout_s, lambda *_: contextlib.nullcontext())
             try:
                 await session.connect()
                 if idle:
@@ -82,21 +82,21 @@ def test_figures_are_the_known_ones():
 
 
 def test_a_chunk_with_only_a_role_is_not_the_first_token():
-    workload = Workload("chat", [Item(9, 5, prompt=QUESTION)] * 3)
+    workload = Workload("chat", [RequestSpec(9, 5, prompt=QUESTION)] * 3)
 
-    figures = figures_of(measure(MockOpenAi(ttft_s=0.7), evenly(workload, 1)).headline)
+    metrics = metrics_of(measure(MockOpenAi(ttft_s=0.7), evenly(workload, 1)).main_run)
 
-    assert figures.ttft_s.p50 == approx(0.7)
-    assert figures.token_gap_s.p99 == approx(0.05)
+    assert metrics.ttft_s.p50 == approx(0.7)
+    assert metrics.token_gap_s.p99 == approx(0.05)
 
 
 def test_at_a_cap_on_streams_latency_counts_from_the_planned_time():
     mock = MockOpenAi(ttft_s=1)
     result = measure(mock, evenly(synthetic(4, 10, 1, 0), rate=10, concurrency=1))
 
-    assert mock.most_open == 1
-    assert [record.ttft_s for record in result.headline.records] == approx([1, 1.9, 2.8, 3.7])
-    assert "3 requests were sent late" in " ".join(warnings_of(result))
+    assert mock.max_open == 1
+    assert [record.ttft_s for record in result.main_run.records] == approx([1, 1.9, 2.8, 3.7])
+    assert "3 requests were sent late" in " ".join(all_warnings(result))
 
 
 def test_a_harness_that_falls_behind_counts_the_wait_and_says_so():
@@ -106,18 +106,18 @@ def test_a_harness_that_falls_behind_counts_the_wait_and_says_so():
 
     result = measure(MockOpenAi(), evenly(synthetic(3, 10, 2, 0), rate=1), beside=stall)
 
-    assert [record.ttft_s for record in result.headline.records] == approx([0.2, 0.7, 0.2])
-    assert "The harness itself was a bottleneck" in " ".join(warnings_of(result))
+    assert [record.ttft_s for record in result.main_run.records] == approx([0.2, 0.7, 0.2])
+    assert "The harness itself was a bottleneck" in " ".join(all_warnings(result))
 
 
 def test_fixed_concurrency_keeps_that_many_open():
     mock = MockOpenAi(ttft_s=1)
-    result = measure(mock, Load(synthetic(12, 10, 1, 0), None, None, 4))
+    result = measure(mock, OfferedLoad(synthetic(12, 10, 1, 0), None, None, 4))
 
-    assert mock.most_open == 4
-    assert figures_of(result.headline).duration_s == approx(3)
-    assert figures_of(result.headline).ttft_s.p99 == approx(1)
-    assert warnings_of(result) == []
+    assert mock.max_open == 4
+    assert metrics_of(result.main_run).duration_s == approx(3)
+    assert metrics_of(result.main_run).ttft_s.p99 == approx(1)
+    assert all_warnings(result) == []
 
 
 @pytest.mark.parametrize(
@@ -134,56 +134,58 @@ def test_fixed_concurrency_keeps_that_many_open():
 )
 def test_a_request_that_fails_misses_the_objective_and_is_no_fast_success(fault, kind):
     load = evenly(synthetic(3, 10, 11, 0), rate=1)
-    result = measure(MockOpenAi(faults={2: fault}), load, Objective(ttft_s=10))
+    result = measure(MockOpenAi(faults={2: fault}), load, SloSpec(ttft_s=10))
 
-    figures = figures_of(result.headline)
-    assert (figures.requests, figures.failures, figures.output_tokens) == (3, {kind: 1}, 22)
-    assert vars(figures.e2e_s) == approx({"p50": 0.7, "p90": 0.7, "p99": 0.7})
+    metrics = metrics_of(result.main_run)
+    assert (metrics.requests, metrics.failures, metrics.output_tokens) == (3, {kind: 1}, 22)
+    assert vars(metrics.e2e_s) == approx({"p50": 0.7, "p90": 0.7, "p99": 0.7})
     assert result.objective_met is False
 
 
 def test_a_stream_that_hangs_times_out():
     result = measure(MockOpenAi(stall=(3, 100)), evenly(synthetic(2, 10, 5, 0), 1), timeout_s=2)
 
-    assert figures_of(result.headline).failures == {"timeout": 2}
+    assert metrics_of(result.main_run).failures == {"timeout": 2}
 
 
 def test_requests_too_long_for_the_model_are_counted_and_sent_whole():
     mock = MockOpenAi(context_tokens=50)
-    load = evenly(Workload("mixed", [Item(10, 2), Item(60, 2), Item(10, 2)]), rate=1)
+    load = evenly(
+        Workload("mixed", [RequestSpec(10, 2), RequestSpec(60, 2), RequestSpec(10, 2)]), rate=1
+    )
 
-    result = measure(mock, load, Objective(ttft_s=1), sweep=True)
+    result = measure(mock, load, SloSpec(ttft_s=1), sweep=True)
 
     assert [len(prompt) for prompt in mock.prompts[1:]] == [10, 60, 10]
-    assert figures_of(result.headline).failures == {"too_long": 1}
-    assert "no rate will cure" in " ".join(warnings_of(result))
+    assert metrics_of(result.main_run).failures == {"too_long": 1}
+    assert "no rate will cure" in " ".join(all_warnings(result))
 
 
 @pytest.mark.parametrize(("limit_s", "met"), [(0.21, True), (0.19, False)])
 def test_absolute_objectives(limit_s, met):
     load = evenly(synthetic(3, 10, 5, 0), rate=1)
 
-    for objective in (Objective(ttft_s=limit_s), Objective(token_gap_s=limit_s)):
+    for objective in (SloSpec(ttft_s=limit_s), SloSpec(token_gap_s=limit_s)):
         assert measure(MockOpenAi(ttft_s=0.2, gap_s=0.2), load, objective).objective_met is met
 
 
 def test_replies_that_come_whole_miss_a_limit_on_gaps():
     load = evenly(synthetic(3, 10, 9, 0), rate=1)
 
-    result = measure(MockOpenAi(buffers=True), load, Objective(token_gap_s=1))
+    result = measure(MockOpenAi(buffers=True), load, SloSpec(token_gap_s=1))
 
     assert result.objective_met is False
-    assert figures_of(result.headline).tpot_s.p50 is None
-    assert "27 tokens came in 3 chunks" in " ".join(warnings_of(result))
+    assert metrics_of(result.main_run).tpot_s.p50 is None
+    assert "27 tokens came in 3 chunks" in " ".join(all_warnings(result))
 
 
 def test_slowdowns_compare_each_request_with_an_idle_one_of_its_length():
-    workload = Workload("lengths", [Item(tokens, 3) for tokens in range(100, 1100, 100)])
+    workload = Workload("lengths", [RequestSpec(tokens, 3) for tokens in range(100, 1100, 100)])
 
     def checks(rate):
         mock = MockOpenAi(ttft_s=0, prefill_s_per_token=0.001)
         result = measure(mock, evenly(workload, rate), idle=True)
-        return {check.name: check for check in result.objective.checks(result.headline)}
+        return {check.name: check for check in result.objective.checks(result.main_run)}
 
     alone, together = checks(rate=0.5), checks(rate=1e6)
 
@@ -202,29 +204,29 @@ def test_a_sweep_finds_the_goodput_of_a_queue(first_rate):
     exact = 1 / (0.1 - (0.5 - 0.1) / 45)
 
     load = evenly(synthetic(51, 100, 1, 0), first_rate)
-    result = measure(mock, load, Objective(ttft_s=0.5), sweep=True)
+    result = measure(mock, load, SloSpec(ttft_s=0.5), sweep=True)
 
     assert exact / 1.1 <= result.goodput <= exact
-    assert result.headline.rate == result.goodput
+    assert result.main_run.rate == result.goodput
     assert result.objective_met
 
 
 def test_a_sweep_says_when_it_cannot_find_the_limit():
     load = evenly(synthetic(5, 10, 2, 0), rate=1)
 
-    too_few = measure(MockOpenAi(), load, Objective(ttft_s=1), sweep=True)
+    too_few = measure(MockOpenAi(), load, SloSpec(ttft_s=1), sweep=True)
     assert re.match(r"Goodput: perhaps 32 .* but only 13.3 a second ended", verdict(too_few))
     assert not json.loads(as_json(too_few))["goodput_is_settled"]
     del too_few.runs[2:]  # As Ctrl-C would have left it.
     assert "at least 2 " in verdict(too_few)
-    hopeless = measure(MockOpenAi(), load, Objective(ttft_s=0.1), sweep=True)
+    hopeless = measure(MockOpenAi(), load, SloSpec(ttft_s=0.1), sweep=True)
     assert (hopeless.goodput, hopeless.objective_met) == (0, False)
 
 
 def test_a_sweep_repeats_sizes_and_pattern_but_no_prompt():
     workload = preset_workload(Preset.CODING, 20, seed=1).scaled(0.05, 0.1)
     mocks = [MockOpenAi(), MockOpenAi(gap_s=0.01)]
-    results = [measure(m, poisson(workload, 1), Objective(ttft_s=0.1), sweep=True) for m in mocks]
+    results = [measure(m, poisson(workload, 1), SloSpec(ttft_s=0.1), sweep=True) for m in mocks]
 
     runs = [
         (np.array(mock.arrivals_s[start : start + 20]), mock.bodies[start : start + 20])
@@ -241,16 +243,16 @@ def test_a_sweep_repeats_sizes_and_pattern_but_no_prompt():
                 len(other["prompt"]),
                 other["max_tokens"],
             )
-    assert {figures_of(run).prefix_hit_rate for result in results for run in result.runs} == {0}
+    assert {metrics_of(run).prefix_hit_rate for result in results for run in result.runs} == {0}
 
 
 def test_real_prompts_share_their_start_within_a_run_and_not_between_runs():
     mock = MockOpenAi()
     workload = Workload(
-        "real", [Item(9, 2, prompt="One long shared start. " + end) for end in "ab"]
+        "real", [RequestSpec(9, 2, prompt="One long shared start. " + end) for end in "ab"]
     )
 
-    measure(mock, poisson(workload, 1), Objective(ttft_s=0.1), sweep=True)
+    measure(mock, poisson(workload, 1), SloSpec(ttft_s=0.1), sweep=True)
 
     first, second, next_run = mock.prompts[1:4]
     assert first.endswith("One long shared start. a")
@@ -261,7 +263,7 @@ def test_real_prompts_share_their_start_within_a_run_and_not_between_runs():
 def test_a_shared_prefix_shows_in_the_hit_rate():
     result = measure(MockOpenAi(), evenly(synthetic(10, 100, 1, 64), rate=1))
 
-    assert figures_of(result.headline).prefix_hit_rate == approx(9 * 64 / 1000)
+    assert metrics_of(result.main_run).prefix_hit_rate == approx(9 * 64 / 1000)
     assert result.workload.reusable_prefix_share == approx(9 * 64 / 1000)
 
 
@@ -280,17 +282,17 @@ def test_where_only_text_goes_the_servers_counts_are_reported(lack):
     result = measure(mock, evenly(synthetic(2, 50, 3, 0), rate=1))
 
     counted = sum(2 * len(prompt.split()) for prompt in mock.prompts[1:])
-    assert figures_of(result.headline).prompt_tokens == counted >= 200
+    assert metrics_of(result.main_run).prompt_tokens == counted >= 200
     assert "sent as words" in result.notes[0]
-    assert f"the server counted {counted}" in " ".join(warnings_of(result))
+    assert f"the server counted {counted}" in " ".join(all_warnings(result))
 
 
 def test_a_server_that_gives_no_counts_is_said_to():
     result = measure(MockOpenAi(gives_usage=False), evenly(synthetic(2, 50, 3, 0), rate=1))
 
-    assert figures_of(result.headline).output_tokens == 6
-    assert figures_of(result.headline).prefix_hit_rate is None
-    assert "no token counts for 2" in " ".join(warnings_of(result))
+    assert metrics_of(result.main_run).output_tokens == 6
+    assert metrics_of(result.main_run).prefix_hit_rate is None
+    assert "no token counts for 2" in " ".join(all_warnings(result))
 
 
 def test_a_server_that_refuses_everything_is_named_with_its_reason():

@@ -119,9 +119,9 @@ def test_ctrl_c_keeps_what_was_measured(mock, tmp_path):
 
     assert process.returncode == 130
     assert "Traceback" not in errors
-    figures = json.loads(saved.read_text())
-    assert 4 <= figures["requests"] < 5000
-    assert figures["failed"] == 0
+    metrics = json.loads(saved.read_text())
+    assert 4 <= metrics["requests"] < 5000
+    assert metrics["failed"] == 0
     assert "Interrupted" in report.read_text()
 
 

@@ -9,27 +9,29 @@ from hypothesis import strategies as st
 from pytest import approx  # noqa: PT013
 
 from phasesplit.core.step_cost import StepWork
-from phasesplit_app.loadtest.slo import Objective
-from phasesplit_app.loadtest.workloads.arrivals import Arrivals, Pattern
-from phasesplit_app.loadtest.workloads.workload import Item, Workload, synthetic
+from phasesplit_app.loadtest.slo import SloSpec
+from phasesplit_app.loadtest.workloads.arrivals import Arrivals, Schedule
+from phasesplit_app.loadtest.workloads.workload import RequestSpec, Workload, synthetic
 from phasesplit_app.planner import summary
 from phasesplit_app.planner.plan import Plan
 from phasesplit_app.planner.profile_file import read_profile
-from phasesplit_app.planner.search import Answer, Outcome, Search, first_where
-from phasesplit_app.planner.step_times import Sample, Timings
-from phasesplit_app.planner.trial import Layout, Scenario, over_idle
-from phasesplit_app.simulation.cluster import TimedCluster
+from phasesplit_app.planner.search import Candidate, Search, SearchResult, first_where
+from phasesplit_app.planner.step_times import Sample, StepTimeModel
+from phasesplit_app.planner.trial import Layout, Scenario, with_splitwise_slo
+from phasesplit_app.simulation.cluster import SimulatedCluster
 from router.scheduling import cluster_state
 from router.scheduling.policies import PolicyName
 
 # A prompt token takes 0.2 ms. A step of streams takes 10 ms, and 0.1 ms more for each.
 CARD = read_profile(Path(__file__).parents[1] / "saved/profile-1.json").as_hardware()
-STEADY = Objective(ttft_s=1, token_gap_s=0.03)  # A second token may wait for a step, and take one.
+STEADY = SloSpec(ttft_s=1, token_gap_s=0.03)  # A second token may wait for a step, and take one.
 
 
-def scenario(requests=150, prompt=1000, output=8, hardware=(CARD, CARD), aim=STEADY, shared=0):
+def scenario(requests=150, prompt=1000, output=8, hardware=(CARD, CARD), slo=STEADY, shared=0):
     workload = synthetic(requests, prompt, output, shared)
-    return Scenario(workload, Pattern(workload, Arrivals.POISSON), aim, PolicyName.STATIC, hardware)
+    return Scenario(
+        workload, Schedule(workload, Arrivals.POISSON), slo, PolicyName.STATIC, hardware
+    )
 
 
 def search(case):
@@ -37,44 +39,50 @@ def search(case):
 
 
 def test_timings_recover_the_formula_behind_their_samples():
-    def prompt_s(tokens, pairs):
+    def prefill_s(tokens, pairs):
         return 0.01 + 1e-4 * tokens + 1e-8 * pairs
 
-    def streams_s(streams, pairs):
+    def decode_s(streams, pairs):
         return 0.01 + 1e-4 * streams + 1e-7 * pairs
 
     points = [(1, 50), (1, 5000), (64, 2048), (64, 500_000), (512, 131_072)]
-    prompts = [Sample(*each, prompt_s(*each)) for each in points[2:]]
-    streams = [Sample(*each, streams_s(*each)) for each in points[:4]]
+    prompts = [Sample(*each, prefill_s(*each)) for each in points[2:]]
+    streams = [Sample(*each, decode_s(*each)) for each in points[:4]]
     outliers = [prompts[0], prompts[0]._replace(seconds=9)]
-    timings = Timings(prompts + outliers, streams)
+    step_times = StepTimeModel(prompts + outliers, streams)
     for tokens, pairs in ((10, 50), (300, 1e6), (4000, 8e6)):
-        assert timings.step_s(StepWork(1, tokens, pairs, 0, 0)) == approx(prompt_s(tokens, pairs))
-        assert timings.step_s(StepWork(1, 0, 0, tokens, pairs)) == approx(streams_s(tokens, pairs))
+        assert step_times.step_s(StepWork(1, tokens, pairs, 0, 0)) == approx(
+            prefill_s(tokens, pairs)
+        )
+        assert step_times.step_s(StepWork(1, 0, 0, tokens, pairs)) == approx(
+            decode_s(tokens, pairs)
+        )
     # The 10 ms for reading the weights count once.
-    both_s = prompt_s(300, 1e6) + streams_s(20, 9000) - 0.01
-    assert timings.step_s(StepWork(1, 300, 1e6, 20, 9000)) == approx(both_s)
-    assert timings.prompt_s(250, 100) == approx(prompt_s(250, 250**2 / 2) + 2 * 0.01)
+    both_s = prefill_s(300, 1e6) + decode_s(20, 9000) - 0.01
+    assert step_times.step_s(StepWork(1, 300, 1e6, 20, 9000)) == approx(both_s)
+    assert step_times.prefill_s(250, 100) == approx(prefill_s(250, 250**2 / 2) + 2 * 0.01)
 
 
 @pytest.mark.parametrize("use", [0.3, 0.7])
 def test_one_worker_waits_as_an_m_d_1_queue(use):
     # Each step has room for exactly one prompt, and takes 0.2 s.
-    times_s = Pattern(synthetic(4000, 1, 1, 0), Arrivals.POISSON).times_s(use / 0.2)
+    times_s = Schedule(synthetic(4000, 1, 1, 0), Arrivals.POISSON).times_s(use / 0.2)
     machines = {"mixed-0": CARD.machine(1000, False)}
-    cluster = TimedCluster(machines, PolicyName.STATIC, cluster_state.Slo(), prefix_cache=False)
-    replies = cluster.run((time_s, [0] * 1000, 1, b"") for time_s in times_s)
-    mean_s = sum(reply.ttft_s for reply in replies) / len(replies)
+    cluster = SimulatedCluster(machines, PolicyName.STATIC, cluster_state.Slo(), prefix_cache=False)
+    timelines = cluster.run((time_s, [0] * 1000, 1, b"") for time_s in times_s)
+    mean_s = sum(timeline.ttft_s for timeline in timelines) / len(timelines)
     assert mean_s == approx(0.2 + 0.2 * use / (2 * (1 - use)), rel=0.08)
 
 
 def test_senders_share_the_link_into_one_receiver():
     machine = replace(CARD, link_bytes_per_s=1e6).machine(1000, False)  # A prompt takes 1 s.
     machines = dict.fromkeys(["prefill-0", "prefill-1", "prefill-2", "decode-0"], machine)
-    cluster = TimedCluster(machines, PolicyName.STATIC, cluster_state.Slo(), prefix_cache=False)
-    replies = cluster.run([(0, [0] * 1000, 2, b"")] * 3)
-    assert [reply.ttft_s for reply in replies] == approx([0.2] * 3, abs=0.04)
-    assert sorted(reply.token_times_s[1] for reply in replies) == approx([1, 2, 3], abs=0.03)
+    cluster = SimulatedCluster(machines, PolicyName.STATIC, cluster_state.Slo(), prefix_cache=False)
+    timelines = cluster.run([(0, [0] * 1000, 2, b"")] * 3)
+    assert [timeline.ttft_s for timeline in timelines] == approx([0.2] * 3, abs=0.04)
+    assert sorted(timeline.token_times_s[1] for timeline in timelines) == approx(
+        [1, 2, 3], abs=0.03
+    )
 
 
 @given(st.integers(-30, 30), st.integers(-30, 30))
@@ -104,7 +112,7 @@ def test_prompt_heavy_work_gets_prefill_machines_up_to_their_capacity():
 
 def test_reply_heavy_work_gets_decode_machines():
     cramped = replace(CARD, kv_tokens=200)
-    case = scenario(40, 60, 30, (cramped, cramped), Objective(0.1, 0.03))
+    case = scenario(40, 60, 30, (cramped, cramped), SloSpec(0.1, 0.03))
     assert search(case).with_machines(4).best.layout == Layout(1, 3)
 
 
@@ -118,8 +126,8 @@ def test_the_cheapest_cluster_meets_the_rate_and_one_machine_fewer_does_not():
 
 
 def test_a_budget_buys_unlike_machines_and_is_never_passed():
-    slow = Timings([Sample(1000, 0, 2)], [Sample(1, 0, 0.01), Sample(101, 0, 0.02)])
-    cheap = replace(CARD, name="cheap", timings=slow, price_per_hour=0.1)
+    slow = StepTimeModel([Sample(1000, 0, 2)], [Sample(1, 0, 0.01), Sample(101, 0, 0.02)])
+    cheap = replace(CARD, name="cheap", step_times=slow, price_per_hour=0.1)
     case = scenario(80, hardware=(replace(CARD, price_per_hour=0.3), cheap))
     answer = search(case).with_budget(0.7)
     assert answer.best.layout == Layout(2, 1)
@@ -129,7 +137,7 @@ def test_a_budget_buys_unlike_machines_and_is_never_passed():
 
 def test_a_slow_link_is_named_and_splitting_then_does_not_pay():
     slow = replace(CARD, link_bytes_per_s=1e6)
-    case = scenario(60, hardware=(slow, slow), aim=Objective(1, 0.1))
+    case = scenario(60, hardware=(slow, slow), slo=SloSpec(1, 0.1))
     plan = Plan(case, search(case).with_machines(2), None)
     first, second = summary.verdict(plan)
     assert first.startswith("Splitting does not pay")
@@ -143,10 +151,10 @@ def test_shared_prefixes_are_computed_once():
 
 
 def test_an_idle_machine_has_a_slowdown_of_one_and_a_slower_reference_lowers_it():
-    half = Timings([Sample(1000, 0, 0.4)], [Sample(1, 0, 0.02), Sample(101, 0, 0.04)])
-    for reference, expected in ((CARD, 1), (replace(CARD, timings=half), 0.5)):
+    half = StepTimeModel([Sample(1000, 0, 0.4)], [Sample(1, 0, 0.02), Sample(101, 0, 0.04)])
+    for reference, expected in ((CARD, 1), (replace(CARD, step_times=half), 0.5)):
         case = scenario(40, 900)
-        case = replace(case, objective=over_idle(Objective(), case.workload, reference))
+        case = replace(case, slo=with_splitwise_slo(SloSpec(), case.workload, reference))
         medians = [c.measured for c in case.run(Layout(1, 1), 0.1).checks if c.name.endswith("p50")]
         assert medians == approx([expected] * 3, rel=0.06)
 
@@ -155,15 +163,15 @@ def test_400_machines_can_be_simulated_and_the_router_is_named_as_a_limit():
     case = scenario(1500, output=4)
     trial = case.run(Layout(380, 20), 1000)
     assert trial.met
-    outcome = Outcome(Layout(380, 20), trial, None, 400)
-    plan = Plan(case, Answer(outcome, outcome, outcome, [outcome], False), None)
+    outcome = Candidate(Layout(380, 20), trial, None, 400)
+    plan = Plan(case, SearchResult(outcome, outcome, outcome, [outcome], False), None)
     warnings = " ".join(plan.warnings())
     assert "A single router would need" in warnings
     assert "too briefly for queues to settle" in warnings
 
 
 def test_a_sample_spans_the_trace_unless_that_would_break_up_prefixes():
-    items = [Item(tokens, 1) for tokens in range(1, 11)]
+    items = [RequestSpec(tokens, 1) for tokens in range(1, 11)]
     assert [each.prompt_tokens for each in Workload("", items).sampled(4).items] == [1, 3, 6, 8]
     shared = Workload("", [replace(each, prefix_blocks=(0,)) for each in items]).sampled(4)
     assert ([each.prompt_tokens for each in shared.items], shared.sampled_from) == (
@@ -173,19 +181,19 @@ def test_a_sample_spans_the_trace_unless_that_would_break_up_prefixes():
     assert Workload("", items).sampled(40).items == items
 
 
-@pytest.mark.parametrize("aim", [Objective(ttft_s=1000), Objective(token_gap_s=0.05)])
-def test_a_loose_objective_is_still_bound_by_capacity(aim):
-    answer = search(scenario(200, output=3, aim=aim)).with_machines(2)
+@pytest.mark.parametrize("aim", [SloSpec(ttft_s=1000), SloSpec(token_gap_s=0.05)])
+def test_a_loose_objective_is_still_bound_by_capacity(slo):
+    answer = search(scenario(200, output=3, slo=slo)).with_machines(2)
     # One machine can do 5 prompts a second.
     assert answer.best.rate == approx(5, rel=0.15)
-    assert answer.best.miss.tightest.name == "Growth of the queue"
+    assert answer.best.miss.limiting_check.name == "Growth of the queue"
 
 
 def test_whole_prompts_are_recommended_where_they_do_best():
     # A step costs 0.1 s whatever its size, so chunks only lose.
-    flat = Timings([Sample(100, 0, 0.1), Sample(4000, 0, 0.1)], [Sample(1, 0, 0.1)] * 2)
-    kind = replace(CARD, timings=flat, step_tokens=100)
-    case = scenario(40, output=2, hardware=(kind, kind), aim=Objective(ttft_s=0.5))
+    flat = StepTimeModel([Sample(100, 0, 0.1), Sample(4000, 0, 0.1)], [Sample(1, 0, 0.1)] * 2)
+    kind = replace(CARD, step_times=flat, step_tokens=100)
+    case = scenario(40, output=2, hardware=(kind, kind), slo=SloSpec(ttft_s=0.5))
     plan = Plan(case, search(case).with_machines(2), None)
     assert plan.answer.best.rate == plan.answer.unsplit.rate == 0
     assert plan.serve_command.endswith(
@@ -196,7 +204,7 @@ def test_whole_prompts_are_recommended_where_they_do_best():
 def test_flags_that_the_pools_share_are_kept_and_the_others_named():
     other = replace(CARD, engine_flags=CARD.engine_flags | {"--threads": "4"})
     case = scenario(20, hardware=(CARD, other))
-    split, missed = (Outcome(Layout(1, 1), case.run(Layout(1, 1), r), None, 2) for r in (1, 99))
-    plan = Plan(case, Answer(split, missed, missed, [split], False), 1)
+    split, missed = (Candidate(Layout(1, 1), case.run(Layout(1, 1), r), None, 2) for r in (1, 99))
+    plan = Plan(case, SearchResult(split, missed, missed, [split], False), 1)
     assert plan.serve_command.endswith("--decode 1 --policy static --dtype bfloat16")
     assert "The profiles differ in --threads," in " ".join(plan.warnings())

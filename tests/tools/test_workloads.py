@@ -7,11 +7,11 @@ from pytest import approx  # noqa: PT013
 
 from phasesplit import InvalidRequest
 from phasesplit_app.files.lines import FileError
-from phasesplit_app.loadtest.workloads.arrivals import Arrivals, Pattern
+from phasesplit_app.loadtest.workloads.arrivals import Arrivals, Schedule
 from phasesplit_app.loadtest.workloads.presets import Preset, preset_workload
-from phasesplit_app.loadtest.workloads.prompts import Prompts
+from phasesplit_app.loadtest.workloads.prompts import PromptGenerator
 from phasesplit_app.loadtest.workloads.traces import read_trace
-from phasesplit_app.loadtest.workloads.workload import Item, Workload, synthetic
+from phasesplit_app.loadtest.workloads.workload import RequestSpec, Workload, synthetic
 
 START = datetime(2023, 11, 12, 23, 59, 58)
 ROWS = [(0, 4808, 10), (1.5, 31, 1200), (3.25, 110, 27)]
@@ -156,7 +156,7 @@ def test_mooncakes_equal_hashes_give_equal_prefixes(read, scale, as_csv):
         content = "Input_Length;Output_Length;Hash_Ids\n" + "".join(f"{n};1;{h}\n" for n, h in rows)
     workload = read(content).scaled(scale, 1)
 
-    prompts = Prompts(workload, vocab_size=2**31)
+    prompts = PromptGenerator(workload, vocab_size=2**31)
     first, *others = (prompts.make(index, item) for index, item in enumerate(workload.items))
 
     shared = [sum(a == b for a, b in zip(first, other, strict=False)) for other in others]
@@ -178,15 +178,15 @@ def test_presets_have_the_medians_of_the_published_traces(preset, medians):
 
 @pytest.mark.parametrize(("arrivals", "spread"), [(Arrivals.POISSON, 1), (Arrivals.BURSTY, 3)])
 def test_gaps_have_the_rate_and_the_spread_of_their_distribution(arrivals, spread):
-    gaps_s = np.diff(Pattern(synthetic(50_000, 1, 1, 0), arrivals).times_s(rate=4))
+    gaps_s = np.diff(Schedule(synthetic(50_000, 1, 1, 0), arrivals).times_s(rate=4))
 
     assert gaps_s.mean() == approx(0.25)
     assert gaps_s.std() / gaps_s.mean() == approx(spread, rel=0.05)
 
 
 def test_a_short_trace_is_repeated_with_fresh_prefixes_and_cannot_be_replayed():
-    workload = Workload("", [Item(8, 1, 0, (1,))], block_tokens=8).repeated_to(3)
+    workload = Workload("", [RequestSpec(8, 1, 0, (1,))], block_tokens=8).repeated_to(3)
 
     assert (len(workload.items), workload.reusable_tokens()) == (3, 0)
     with pytest.raises(InvalidRequest, match="a time for each"):
-        Pattern(workload, Arrivals.REPLAY)
+        Schedule(workload, Arrivals.REPLAY)

@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from phasesplit_app.loadtest.metrics import LATENCY_NAMES, STAGES, figures_of, latencies_s
-from phasesplit_app.loadtest.records import Record, Run
+from phasesplit_app.loadtest.metrics import LATENCY_NAMES, STAGES, latencies_s, metrics_of
+from phasesplit_app.loadtest.records import RequestRecord, Run
 from phasesplit_app.loadtest.result import Result
 
 MAX_TIMELINE_ROWS = 300
@@ -52,9 +52,9 @@ def latency_against_rate(results: Sequence[Result]) -> str:
         axes.set(title=f"{LATENCY_NAMES[name]}, {rank}", xlabel="requests a second", yscale="log")
         for index, result in enumerate(results):
             points = [
-                (run.rate or figures.requests_per_s, value, result.objective.met_by(run))
+                (run.rate or metrics.requests_per_s, value, result.objective.met_by(run))
                 for run in result.runs
-                if (value := getattr(getattr(figures := figures_of(run), name), rank))
+                if (value := getattr(getattr(metrics := metrics_of(run), name), rank))
             ]
             rates, values, met = np.array(sorted(points)).reshape(-1, 3).T
             own = colour(index)
@@ -71,7 +71,7 @@ def distributions(results: Sequence[Result]) -> str:
     figure, panels = new_figure(columns=2, rows=2)
     shares = np.concatenate([np.linspace(0, 0.95, 96), np.linspace(0.95, 1, 51)])
     for index, result in enumerate(results):
-        for axes, (name, samples) in zip(panels, latencies_s(result.headline).items(), strict=True):
+        for axes, (name, samples) in zip(panels, latencies_s(result.main_run).items(), strict=True):
             values = np.quantile(samples, shares).clip(_SHORTEST_S) if samples else shares * np.nan
             axes.plot(values, shares * 100, color=colour(index))
             axes.set(title=LATENCY_NAMES[name], ylabel="% within", xscale="log")
@@ -100,7 +100,7 @@ def timeline(run: Run) -> str:
     return as_svg(figure)
 
 
-def _stages(record: Record) -> dict[str, float]:
+def _stages(record: RequestRecord) -> dict[str, float]:
     if record.ended_s is None:
         return {}
     if not record.succeeded:

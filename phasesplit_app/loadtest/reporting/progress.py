@@ -9,14 +9,14 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from phasesplit_app.loadtest.metrics import percentiles
-from phasesplit_app.loadtest.records import Record, Run
+from phasesplit_app.loadtest.records import RequestRecord, Run
 from phasesplit_app.loadtest.reporting.summary import format_seconds
 
 _RECENT_REQUESTS = 200
 
 
 @contextmanager
-def watch(title: str, run: Run, requests: int) -> Iterator[None]:
+def progress_display(title: str, run: Run, requests: int) -> Iterator[None]:
     console = Console(stderr=True, markup=False, highlight=False)
     columns = (BarColumn(20), TextColumn("{task.description}", markup=False))
     # No thread of its own, which would take the GIL from the streams being timed.
@@ -28,7 +28,7 @@ def watch(title: str, run: Run, requests: int) -> Iterator[None]:
         disable=not console.is_terminal,
     )
     task, began_s = bar.add_task(title, total=requests), time.monotonic()
-    open_records: list[Record] = []
+    open_records: list[RequestRecord] = []
     seen = failed = 0
 
     def describe() -> str:

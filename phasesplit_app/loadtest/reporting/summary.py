@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from phasesplit_app.loadtest.metrics import LATENCY_NAMES, Figures, Percentiles, figures_of
-from phasesplit_app.loadtest.result import Description, Result
-from phasesplit_app.loadtest.slo import Check
+from phasesplit_app.loadtest.metrics import LATENCY_NAMES, Percentiles, RunMetrics, metrics_of
+from phasesplit_app.loadtest.result import Result, WorkloadSummary
+from phasesplit_app.loadtest.slo import SloCheck
 
 
 class Table(NamedTuple):
@@ -21,13 +21,13 @@ def format_seconds(seconds: float | None) -> str:
 
 def verdict(result: Result) -> str:
     if result.fell_behind:
-        ended = figures_of(result.headline).requests_per_s
+        ended = metrics_of(result.main_run).requests_per_s
         return (
             f"Goodput: {_goodput(result)} requests a second, but only {ended:.3g} a second ended."
         )
     if result.goodput:
         return f"Goodput: {_goodput(result)} requests a second."
-    if result.headline.interrupted:
+    if result.main_run.interrupted:
         return "Interrupted."
     if result.objective_met is None:
         return "No objective was set. See --ttft, --token-gap and --objective."
@@ -36,7 +36,7 @@ def verdict(result: Result) -> str:
     return f"The objective was {'met' if result.objective_met else 'missed'}."
 
 
-def workload_table(workload: Description) -> Table:
+def workload_table(workload: WorkloadSummary) -> Table:
     def lengths(total: int, spread: Percentiles) -> str:
         return f"{total:,} (p50 {spread.p50:,.0f}, p90 {spread.p90:,.0f}, p99 {spread.p99:,.0f})"
 
@@ -58,14 +58,14 @@ def workload_table(workload: Description) -> Table:
 
 
 def result_tables(result: Result) -> list[Table]:
-    run = result.headline
-    figures = figures_of(run, result.price_per_hour)
+    run = result.main_run
+    metrics = metrics_of(run, result.price_per_hour)
     tables = [_sweep_table(result)] if result.is_sweep else []
-    spreads = [(label, getattr(figures, name)) for name, label in LATENCY_NAMES.items()]
-    spreads += [(f"  in {name[:-2]}", spread) for name, spread in figures.stages.items()]
+    spreads = [(label, getattr(metrics, name)) for name, label in LATENCY_NAMES.items()]
+    spreads += [(f"  in {name[:-2]}", spread) for name, spread in metrics.stages.items()]
     rows = [(label, *map(format_seconds, vars(spread).values())) for label, spread in spreads]
     tables.append(Table((run.name, "p50", "p90", "p99"), rows))
-    tables.append(Table(("Totals", ""), _totals(figures)))
+    tables.append(Table(("Totals", ""), _totals(metrics)))
     if result.objective:
         rows = [_check_row(check) for check in result.objective.checks(run)]
         tables.append(Table(("Objective", "measured", "limit", ""), rows))
@@ -77,28 +77,28 @@ def comparison_table(results: Sequence[Result]) -> Table:
         (
             result.label,
             _goodput(result),
-            result.headline.name,
-            *_key_figures(figures_of(result.headline)),
+            result.main_run.name,
+            *_key_metrics(metrics_of(result.main_run)),
             {True: "met", False: "missed", None: "-"}[result.objective_met],
         )
         for result in results
     ]
-    return Table(("Server", "goodput", "load", *_KEY_FIGURES, "objective"), rows)
+    return Table(("Server", "goodput", "load", *_KEY_METRICS, "objective"), rows)
 
 
-def warnings_of(result: Result) -> list[str]:
+def all_warnings(result: Result) -> list[str]:
     return (
         result.notes
-        + _doubts_about_goodput(result)
+        + _goodput_warnings(result)
         + [
             f"At {run.name}: {warning}" if result.is_sweep else warning
             for run in result.runs
-            for warning in figures_of(run).warnings
+            for warning in metrics_of(run).warnings
         ]
     )
 
 
-def unlike(results: Sequence[Result]) -> str:
+def comparison_warning(results: Sequence[Result]) -> str:
     """What makes a comparison unfair, if anything does."""
     aspects: dict[str, set[object]] = {
         "workloads or seeds": {
@@ -110,7 +110,7 @@ def unlike(results: Sequence[Result]) -> str:
             for each in (result.objective for result in results)
         },
         "model names": {result.model for result in results},
-        "loads": {result.headline.name for result in results if not result.is_sweep},
+        "loads": {result.main_run.name for result in results if not result.is_sweep},
     }
     names = [name for name, values in aspects.items() if len(values) > 1]
     return f"These results have different {', and different '.join(names)}." if names else ""
@@ -123,10 +123,10 @@ def _goodput(result: Result) -> str:
     return f"{bound}{result.goodput:.3g}"
 
 
-def _doubts_about_goodput(result: Result) -> list[str]:
-    doubts = []
+def _goodput_warnings(result: Result) -> list[str]:
+    warnings = []
     if result.fell_behind:
-        doubts.append(
+        warnings.append(
             "At the goodput, requests ended well below the rate at which they arrived, so a "
             "longer test may find less. Raise --requests."
         )
@@ -134,20 +134,20 @@ def _doubts_about_goodput(result: Result) -> list[str]:
     if result.goodput and missed:
         failures, *latencies = result.objective.checks(min(missed, key=lambda run: run.rate or 0))
         if not failures.met and all(check.met for check in latencies):
-            doubts.append("The next rate missed only through failed requests, and not latency.")
-    return doubts
+            warnings.append("The next rate missed only through failed requests, and not latency.")
+    return warnings
 
 
-_KEY_FIGURES = ("TTFT p90", "gap p99", "tokens/s", "prefix hits", "failed")
+_KEY_METRICS = ("TTFT p90", "gap p99", "tokens/s", "prefix hits", "failed")
 
 
-def _key_figures(figures: Figures) -> tuple[str, ...]:
+def _key_metrics(metrics: RunMetrics) -> tuple[str, ...]:
     return (
-        format_seconds(figures.ttft_s.p90),
-        format_seconds(figures.token_gap_s.p99),
-        f"{figures.output_tokens_per_s:,.0f}",
-        "-" if figures.prefix_hit_rate is None else f"{figures.prefix_hit_rate:.1%}",
-        str(figures.failed),
+        format_seconds(metrics.ttft_s.p90),
+        format_seconds(metrics.token_gap_s.p99),
+        f"{metrics.output_tokens_per_s:,.0f}",
+        "-" if metrics.prefix_hit_rate is None else f"{metrics.prefix_hit_rate:.1%}",
+        str(metrics.failed),
     )
 
 
@@ -155,33 +155,33 @@ def _sweep_table(result: Result) -> Table:
     outcomes = {True: "met", False: "missed", None: "interrupted"}
     met_at = result.met_at
     rows = [
-        (f"{run.rate:.3g}", *_key_figures(figures_of(run)), outcomes[met_at.get(run.rate or 0)])
+        (f"{run.rate:.3g}", *_key_metrics(metrics_of(run)), outcomes[met_at.get(run.rate or 0)])
         for run in sorted(result.runs, key=lambda run: run.rate or 0)
     ]
-    return Table(("Rate", *_KEY_FIGURES, "objective"), rows)
+    return Table(("Rate", *_KEY_METRICS, "objective"), rows)
 
 
-def _totals(figures: Figures) -> list[tuple[str, str]]:
-    kinds = ", ".join(f"{count} {kind}" for kind, count in figures.failures.items())
-    hit_rate = figures.prefix_hit_rate
+def _totals(metrics: RunMetrics) -> list[tuple[str, str]]:
+    kinds = ", ".join(f"{count} {kind}" for kind, count in metrics.failures.items())
+    hit_rate = metrics.prefix_hit_rate
     rows = [
-        ("Requests", f"{figures.requests:,} in {format_seconds(figures.duration_s)}"),
+        ("Requests", f"{metrics.requests:,} in {format_seconds(metrics.duration_s)}"),
         ("Failed", kinds or "0"),
-        ("Tokens", f"{figures.prompt_tokens:,} in, {figures.output_tokens:,} out"),
+        ("Tokens", f"{metrics.prompt_tokens:,} in, {metrics.output_tokens:,} out"),
         (
             "Throughput",
-            f"{figures.requests_per_s:,.2f} requests and "
-            f"{figures.output_tokens_per_s:,.0f} output tokens a second",
+            f"{metrics.requests_per_s:,.2f} requests and "
+            f"{metrics.output_tokens_per_s:,.0f} output tokens a second",
         ),
         ("Prefix hit rate", "not reported" if hit_rate is None else f"{hit_rate:.1%}"),
     ]
-    if (cost := figures.cost_per_million_tokens) is not None:
-        per_output = figures.cost_per_million_output_tokens or 0
+    if (cost := metrics.cost_per_million_tokens) is not None:
+        per_output = metrics.cost_per_million_output_tokens or 0
         rows.append(("Cost of a million", f"{cost:,.3f}, or {per_output:,.3f} for output alone"))
     return rows
 
 
-def _check_row(check: Check) -> tuple[str, ...]:
+def _check_row(check: SloCheck) -> tuple[str, ...]:
     values = (
         format_seconds(value)
         if check.unit == "s" or value is None

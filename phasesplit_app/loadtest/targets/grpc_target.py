@@ -5,7 +5,7 @@ from collections.abc import Callable
 from phasesplit import AsyncClient, InvalidRequest, Overloaded, PhasesplitError, Unavailable
 from phasesplit.client.requests import Messages, Prompt
 from phasesplit_app.loadtest.records import FailureKind
-from phasesplit_app.loadtest.targets.interface import Counts, Failure
+from phasesplit_app.loadtest.targets.interface import RequestFailed, ServerUsage
 
 _KINDS: dict[type[PhasesplitError], FailureKind] = {
     InvalidRequest: "refused",
@@ -30,7 +30,7 @@ class GrpcTarget:
 
     async def send(
         self, prompt: Prompt | Messages, output_tokens: int, on_tokens: Callable[[], None]
-    ) -> Counts:
+    ) -> ServerUsage:
         try:
             stream = self._client.stream(
                 prompt, max_tokens=output_tokens, ignore_eos=True, temperature=self._temperature
@@ -40,8 +40,10 @@ class GrpcTarget:
                     on_tokens()
             usage, timing = stream.reply.usage, stream.reply.timing
         except PhasesplitError as error:
-            raise Failure(_KINDS.get(type(error), "server_error"), str(error)) from None
-        return Counts(usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens, timing)
+            raise RequestFailed(_KINDS.get(type(error), "server_error"), str(error)) from None
+        return ServerUsage(
+            usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens, timing
+        )
 
     async def close(self) -> None:
         await self._client.close()

@@ -15,7 +15,7 @@ _TOO_LONG = re.compile(
 )
 
 
-class Failure(PhasesplitError):
+class RequestFailed(PhasesplitError):
     def __init__(self, kind: FailureKind, detail: str) -> None:
         super().__init__(" ".join(detail[:1000].split())[:300])
         is_too_long = kind in ("refused", "server_error") and _TOO_LONG.search(detail)
@@ -23,7 +23,7 @@ class Failure(PhasesplitError):
 
 
 @dataclass(frozen=True)
-class Counts:
+class ServerUsage:
     """As the server gave them."""
 
     prompt_tokens: int
@@ -43,7 +43,7 @@ class Target(Protocol):
 
     async def send(
         self, prompt: Prompt | Messages, output_tokens: int, on_tokens: Callable[[], None]
-    ) -> Counts | None:
+    ) -> ServerUsage | None:
         """Call `on_tokens` as each chunk of the reply arrives. Raise Failure unless it is whole."""
 
     async def close(self) -> None: ...

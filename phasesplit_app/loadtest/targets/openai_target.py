@@ -14,7 +14,7 @@ from pydantic_core import from_json, to_json
 from phasesplit import PhasesplitError
 from phasesplit.client.requests import Messages, Prompt
 from phasesplit_app.loadtest.records import FailureKind
-from phasesplit_app.loadtest.targets.interface import Counts, Failure
+from phasesplit_app.loadtest.targets.interface import RequestFailed, ServerUsage
 
 _CONNECT_TIMEOUT_S = 10
 _KINDS: dict[int, FailureKind] = {429: "overloaded", 502: "unavailable", 503: "unavailable"}
@@ -54,16 +54,16 @@ class OpenAiTarget:
                 prompt: Prompt = [self.vocab_size // 2] * 2 if self.vocab_size else "Hello"
                 await self.send(prompt, 2, lambda: None)
                 return
-            except Failure as failure:
+            except RequestFailed as failure:
                 if failure.kind in ("unavailable", "overloaded"):
                     raise
                 refusals.append(failure)
-        telling = next((each for each in refusals[::-1] if "404" not in str(each)), refusals[-1])
-        raise PhasesplitError(f"{self.url} refuses a small request: {telling}")
+        clearest = next((each for each in refusals[::-1] if "404" not in str(each)), refusals[-1])
+        raise PhasesplitError(f"{self.url} refuses a small request: {clearest}")
 
     async def send(
         self, prompt: Prompt | Messages, output_tokens: int, on_tokens: Callable[[], None]
-    ) -> Counts | None:
+    ) -> ServerUsage | None:
         body = {"model": self.model, "max_tokens": output_tokens, **self._options}
         if isinstance(prompt, str) and not self._has_completions:
             prompt = [{"role": "user", "content": prompt}]
@@ -74,7 +74,7 @@ class OpenAiTarget:
             try:
                 return await _read_events(response.content, on_tokens)
             except (ValueError, TypeError, AttributeError, LookupError) as error:
-                raise Failure("broken_stream", f"An event is malformed: {error!r}") from None
+                raise RequestFailed("broken_stream", f"An event is malformed: {error!r}") from None
 
     async def close(self) -> None:
         await self._session.close()
@@ -99,10 +99,10 @@ class OpenAiTarget:
                     text = (await response.content.read(1000)).decode(errors="replace")
                     kind = _KINDS.get(status, "refused" if status < 500 else "server_error")
                     hint = " Set OPENAI_API_KEY, or pass --api-key-file." * (status == 401)
-                    raise Failure(kind, f"HTTP {status} from {path}.{hint} {text}")
+                    raise RequestFailed(kind, f"HTTP {status} from {path}.{hint} {text}")
                 yield response
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
-            raise Failure("unavailable", f"Cannot reach {url}: {error}") from None
+            raise RequestFailed("unavailable", f"Cannot reach {url}: {error}") from None
 
     async def _only_model(self) -> str:
         try:
@@ -119,19 +119,21 @@ class OpenAiTarget:
         return names[0]
 
 
-async def _read_events(lines: aiohttp.StreamReader, on_tokens: Callable[[], None]) -> Counts | None:
+async def _read_events(
+    lines: aiohttp.StreamReader, on_tokens: Callable[[], None]
+) -> ServerUsage | None:
     usage, began, finished = None, False, False
     async for line in lines:
         if not line.startswith(b"data:") or (data := line[5:].strip()) in (b"", b"[DONE]"):
             continue
         event = from_json(data)
         if event.get("error"):
-            raise Failure("broken_stream" if began else "server_error", str(event["error"]))
+            raise RequestFailed("broken_stream" if began else "server_error", str(event["error"]))
         usage = event.get("usage") or usage
         for choice in event.get("choices") or ():
             delta, reason = choice.get("delta") or {}, choice.get("finish_reason")
             if reason in ("error", "abort"):
-                raise Failure("broken_stream", f"The finish reason is {reason}.")
+                raise RequestFailed("broken_stream", f"The finish reason is {reason}.")
             has_output = choice.get("text") or any(map(delta.get, _OUTPUT_FIELDS))
             # A token may have no text, such as a special one. A role or a bare end is no token.
             is_blank_token = choice.get("text", delta.get("content")) == "" and not delta.get(
@@ -142,9 +144,9 @@ async def _read_events(lines: aiohttp.StreamReader, on_tokens: Callable[[], None
                 on_tokens()
             finished = finished or bool(reason)
     if not finished:
-        raise Failure("broken_stream", "The stream ended with no finish reason.")
+        raise RequestFailed("broken_stream", "The stream ended with no finish reason.")
     if not usage:
         return None
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
     tokens = int(usage["prompt_tokens"]), int(usage["completion_tokens"])
-    return Counts(*tokens, None if cached is None else int(cached))
+    return ServerUsage(*tokens, None if cached is None else int(cached))

@@ -18,7 +18,7 @@ class Arrivals(StrEnum):
     BURSTY = "bursty"
 
 
-class Pattern:
+class Schedule:
     def __init__(
         self, workload: Workload, arrivals: Arrivals, burstiness: float = BURSTINESS
     ) -> None:
@@ -37,20 +37,20 @@ class Pattern:
         self._times = [time - times[0] for time in times]
 
     @property
-    def own_rate(self) -> float | None:
+    def natural_rate(self) -> float | None:
         """None if everything arrives at once."""
         return (len(self._times) - 1) / self._times[-1] if self._times[-1] else None
 
     def times_s(self, rate: float) -> list[float]:
         """The mean rate is exactly this, however the dice fell."""
-        stretch = (self.own_rate or 0) / rate
+        stretch = (self.natural_rate or 0) / rate
         return [time * stretch for time in self._times]
 
 
 @dataclass(frozen=True)
-class Load:
+class OfferedLoad:
     workload: Workload
-    pattern: Pattern | None
+    schedule: Schedule | None
     """None at a fixed concurrency."""
     rate: float | None
     concurrency: int | None

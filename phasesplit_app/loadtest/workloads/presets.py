@@ -11,7 +11,7 @@ from enum import StrEnum
 
 import numpy as np
 
-from phasesplit_app.loadtest.workloads.workload import Item, Workload
+from phasesplit_app.loadtest.workloads.workload import RequestSpec, Workload
 
 
 class Preset(StrEnum):
@@ -53,5 +53,5 @@ def preset_workload(preset: Preset, requests: int, seed: int) -> Workload:
         lengths = [round(length) for length in np.interp(percents, _PERCENTS, quantiles).tolist()]
         return generator.sample(lengths, requests)
 
-    items = list(map(Item, draw(_PROMPT_TOKENS[preset]), draw(_OUTPUT_TOKENS[preset])))
+    items = list(map(RequestSpec, draw(_PROMPT_TOKENS[preset]), draw(_OUTPUT_TOKENS[preset])))
     return Workload(f"the {preset} preset", items)

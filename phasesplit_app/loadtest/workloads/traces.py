@@ -8,9 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from phasesplit_app.files.lines import FileError
-from phasesplit_app.files.tables import Row, read_rows
+from phasesplit_app.files.tables import TableRow, read_rows
 from phasesplit_app.files.times import seconds_from_start
-from phasesplit_app.loadtest.workloads.workload import MAX_REQUESTS, MAX_TOKENS, Item, Workload
+from phasesplit_app.loadtest.workloads.workload import (
+    MAX_REQUESTS,
+    MAX_TOKENS,
+    RequestSpec,
+    Workload,
+)
 
 MOONCAKE_BLOCK_TOKENS = 512
 
@@ -25,7 +30,7 @@ _HASH_ID = re.compile(r"-?\d{1,40}")
 
 def read_trace(path: Path, requests: int | None, default_output_tokens: int) -> Workload:
     """Read the first `requests` rows, or all. The default is for real prompts that name none."""
-    items: list[Item] = []
+    items: list[RequestSpec] = []
     times: list[tuple[int, str]] = []
     unit_s, untimed = None, None
     rows = read_rows(path, (*_PROMPT_LENGTH, *_OUTPUT_LENGTH, *_PROMPT, *_TIME))
@@ -39,7 +44,9 @@ def read_trace(path: Path, requests: int | None, default_output_tokens: int) -> 
             untimed = untimed or row
         if times and untimed:
             raise untimed.error("it has no timestamp, and other rows have one.")
-        items.append(_real(row, default_output_tokens) if row.find(_PROMPT) else _sized(row))
+        items.append(
+            _from_prompt(row, default_output_tokens) if row.find(_PROMPT) else _from_lengths(row)
+        )
     if not items:
         raise FileError(path, None, "it holds no request.")
     if times:
@@ -49,13 +56,13 @@ def read_trace(path: Path, requests: int | None, default_output_tokens: int) -> 
     return Workload(path.name, items, MOONCAKE_BLOCK_TOKENS)
 
 
-def _time_unit_s(row: Row) -> float | None:
+def _time_unit_s(row: TableRow) -> float | None:
     if not row.find(["timestamp"]):
         return 1
     return None if row.find(["ContextTokens"]) else 1e-3 if row.find(["input_length"]) else 1
 
 
-def _sized(row: Row) -> Item:
+def _from_lengths(row: TableRow) -> RequestSpec:
     prompt_tokens = row.count(row.require((*_PROMPT_LENGTH, *_PROMPT)), MAX_TOKENS)
     output_tokens = row.count(row.require(_OUTPUT_LENGTH), MAX_TOKENS)
     blocks = row["hash_ids"] if row.find(["hash_ids"]) else []
@@ -64,29 +71,29 @@ def _sized(row: Row) -> Item:
     ids = [str(block).removesuffix(".0") for block in blocks] if isinstance(blocks, list) else [""]
     if not all(map(_HASH_ID.fullmatch, ids)):
         raise row.error(f"hash_ids is {reprlib.repr(row['hash_ids'])}, not a list of numbers.")
-    return Item(prompt_tokens, output_tokens, prefix_blocks=tuple(map(int, ids)))
+    return RequestSpec(prompt_tokens, output_tokens, prefix_blocks=tuple(map(int, ids)))
 
 
-def _real(row: Row, output_tokens: int) -> Item:
+def _from_prompt(row: TableRow, output_tokens: int) -> RequestSpec:
     name = row.require(_PROMPT)
     prompt = row[name]
     if name == "prompt" and isinstance(prompt, str):
         characters = len(prompt)
     else:
-        prompt = [_message(row, name, turn) for turn in _listed(prompt)]
+        prompt = [_message(row, name, turn) for turn in _as_list(prompt)]
         if len(prompt) > 1 and prompt[-1]["role"] == "assistant":
             output_tokens = _estimated_tokens(len(prompt.pop()["content"]))
         characters = sum(len(turn["content"]) for turn in prompt)
     if length := row.find(_OUTPUT_LENGTH):
         output_tokens = row.count(length, MAX_TOKENS)
-    return Item(_estimated_tokens(characters), output_tokens, prompt=prompt)
+    return RequestSpec(_estimated_tokens(characters), output_tokens, prompt=prompt)
 
 
-def _listed(turns: object) -> list[Any]:
+def _as_list(turns: object) -> list[Any]:
     return turns if isinstance(turns, list) and turns else [turns]
 
 
-def _message(row: Row, name: str, turn: Any) -> dict[str, str]:
+def _message(row: TableRow, name: str, turn: Any) -> dict[str, str]:
     match {str(key).lower(): value for key, value in turn.items()} if type(turn) is dict else None:
         case {"role": str(role), "content": str(text)} | {"from": str(role), "value": str(text)}:
             role = role.strip().lower()

@@ -13,7 +13,7 @@ MAX_TOKENS = 10_000_000
 
 
 @dataclass(frozen=True, slots=True)
-class Item:
+class RequestSpec:
     prompt_tokens: int
     """An estimate if the prompt is a real one."""
     output_tokens: int
@@ -21,14 +21,14 @@ class Item:
     prefix_blocks: tuple[int, ...] = ()
     """Items whose blocks begin alike have prompts that begin alike."""
     prompt: str | Messages | None = None
-    lap: int = 0
+    repeat: int = 0
     """Items of different laps through a short trace share no prefix."""
 
 
 @dataclass(frozen=True)
 class Workload:
     name: str
-    items: Sequence[Item]
+    items: Sequence[RequestSpec]
     block_tokens: float = 0
     left_out: int = 0
     """Requests that were too long, and that the user chose not to send."""
@@ -41,12 +41,16 @@ class Workload:
         return any(item.prompt is not None for item in self.items)
 
     def repeated_to(self, requests: int) -> "Workload":
-        laps = (
-            replace(item, lap=lap, arrival_s=None if requests > len(self.items) else item.arrival_s)
-            for lap in itertools.count()
+        repeated = (
+            replace(
+                item,
+                repeat=repeat,
+                arrival_s=None if requests > len(self.items) else item.arrival_s,
+            )
+            for repeat in itertools.count()
             for item in self.items
         )
-        return replace(self, items=list(itertools.islice(laps, requests)))
+        return replace(self, items=list(itertools.islice(repeated, requests)))
 
     def sampled(self, requests: int) -> "Workload":
         """Evenly spaced ones or, since gaps would break up shared prefixes, the first."""
@@ -78,7 +82,7 @@ class Workload:
             raise InvalidRequest(f"Every request is longer than {tokens} tokens.")
         return replace(self, items=kept, left_out=len(self.items) - len(kept))
 
-    def block_lengths(self, item: Item) -> list[int]:
+    def block_lengths(self, item: RequestSpec) -> list[int]:
         """The tokens in each of an item's prefix blocks. The rest of its prompt is its own."""
         ends = [
             min(item.prompt_tokens, round(index * self.block_tokens))
@@ -92,9 +96,9 @@ class Workload:
         reusable = 0
         for item in self.items:
             for block, tokens in zip(item.prefix_blocks, self.block_lengths(item), strict=True):
-                seen = longest.get((item.lap, block), 0)
+                seen = longest.get((item.repeat, block), 0)
                 reusable += min(seen, tokens)
-                longest[item.lap, block] = max(seen, tokens)
+                longest[item.repeat, block] = max(seen, tokens)
         return reusable
 
 
@@ -105,7 +109,7 @@ def synthetic(
         raise InvalidRequest(
             f"--shared-prefix-tokens is {shared_tokens}, more than the prompt's {prompt_tokens}."
         )
-    item = Item(prompt_tokens, output_tokens, prefix_blocks=(0,) if shared_tokens else ())
+    item = RequestSpec(prompt_tokens, output_tokens, prefix_blocks=(0,) if shared_tokens else ())
     name = f"{prompt_tokens} tokens in, {output_tokens} out"
     return Workload(name, [item] * requests, block_tokens=shared_tokens)
 
