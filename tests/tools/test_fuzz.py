@@ -2,6 +2,7 @@
 
 import contextlib
 import struct
+from collections import Counter
 
 import pytest
 import xxhash
@@ -14,7 +15,7 @@ from phasesplit_app.batch.results import record_of
 from phasesplit_app.files.lines import FileError
 from phasesplit_app.loadtest.workloads.traces import read_trace
 from tests.support.batches import request_lines
-from tests.tools.test_workloads import AZURE_FORMS, jsonl
+from tests.tools.trace_samples import AZURE_FORMS, jsonl
 
 MANY = settings(max_examples=600, suppress_health_check=[HealthCheck.function_scoped_fixture])
 AWKWARD = [
@@ -48,19 +49,46 @@ def test_a_damaged_frame_is_refused(data):
             decode_frame(data, 7)
 
 
-@MANY
-@given(
-    st.lists(st.tuples(st.tuples(*[NUMBERS] * 6), st.sampled_from([0, 4, 8, 16, 32])), max_size=4)
-)
-def test_well_signed_frames_with_any_fields_stay_inside_what_was_asked(frames):
-    coverage = Coverage(range(2), range(4), row_bytes=4)
-    for numbers, size in frames:
-        rest = struct.pack("<6I", *numbers) + bytes(size)
-        with contextlib.suppress(TransferError):
-            frame = decode_frame(struct.pack("<Q", xxhash.xxh3_64_intdigest(rest, 7)) + rest, 7)
-            coverage.add(frame)
+@st.composite
+def frame_fields(draw):
+    """The six numbers and the payload size of a plausible frame, with up to two of them changed.
+
+    With all of them random, nearly every frame is refused for its kind or its size, and the range
+    checks never run. So the size usually follows the ranges, even when those are out of bounds.
+    """
+    layer, token = draw(st.integers(0, 1)), draw(st.sampled_from([0, 0, 1, 2]))
+    layer_stop, token_stop = draw(st.integers(layer + 1, 3)), draw(st.integers(token + 1, 5))
+    numbers = [Kind.ROWS, layer, layer_stop, 1, token, token_stop]
+    for position in draw(st.lists(st.integers(0, 5), max_size=2)):
+        numbers[position] = draw(NUMBERS)
+    rows = len(range(*numbers[1:3], numbers[3] or 1)) * len(range(*numbers[4:]))
+    size = min(4 * rows, 256)
+    return numbers, draw(st.sampled_from([size] * 15 + [0, 4, 8, 16, 32]))
+
+
+def test_frames_with_valid_checksums_are_accepted_only_within_the_requested_range():
+    outcomes = Counter()
+
+    @settings(MANY, derandomize=True)
+    @given(st.lists(frame_fields(), min_size=1, max_size=4))
+    def check(frames):
+        coverage = Coverage(range(2), range(4), row_bytes=4)
+        for numbers, size in frames:
+            rest = struct.pack("<6I", *numbers) + bytes(size)
+            checksum = struct.pack("<Q", xxhash.xxh3_64_intdigest(rest, 7))
+            try:
+                frame = decode_frame(checksum + rest, 7)
+                coverage.add(frame)
+            except TransferError:
+                outcomes["refused"] += 1
+                continue
             assert set(frame.layers) <= {0, 1}
             assert set(frame.tokens) <= set(range(4))
+            outcomes["accepted"] += 1
+
+    check()
+    # If every frame were refused, the two assertions above would never run.
+    assert min(outcomes["accepted"], outcomes["refused"]) >= 50, outcomes
 
 
 TRACES = [

@@ -1,6 +1,3 @@
-import json
-from datetime import datetime, timedelta
-
 import numpy as np
 import pytest
 from pytest import approx  # noqa: PT013
@@ -12,18 +9,7 @@ from phasesplit_app.loadtest.workloads.presets import Preset, preset_workload
 from phasesplit_app.loadtest.workloads.prompts import PromptGenerator
 from phasesplit_app.loadtest.workloads.traces import read_trace
 from phasesplit_app.loadtest.workloads.workload import RequestSpec, Workload, synthetic
-
-START = datetime(2023, 11, 12, 23, 59, 58)
-ROWS = [(0, 4808, 10), (1.5, 31, 1200), (3.25, 110, 27)]
-
-
-def azure(when="%Y-%m-%d %H:%M:%S.%f0", separator=",", number="{}"):
-    lines = [("TIMESTAMP", "ContextTokens", "GeneratedTokens")]
-    for seconds, *sizes in ROWS:
-        lines.append(
-            ((START + timedelta(seconds=seconds)).strftime(when), *map(number.format, sizes))
-        )
-    return "".join(separator.join(line) + "\r\n" for line in lines)
+from tests.tools.trace_samples import AZURE_FORMS, ROWS, azure, jsonl
 
 
 @pytest.fixture
@@ -34,40 +20,6 @@ def read(tmp_path):
         return read_trace(path, requests, default_output_tokens=77)
 
     return write_and_read
-
-
-def jsonl(*records):
-    return "".join(json.dumps(record) + "\n" for record in records)
-
-
-AZURE_FORMS = {
-    "clean": azure(),
-    "semicolons and decimal commas": azure("%d.%m.%Y %H:%M:%S,%f", ";"),
-    "tabs": azure(separator="\t"),
-    "BOM": "\ufeff" + azure(),
-    "letter case": azure().lower().replace("tokens", " Tokens"),
-    "American dates": azure("%m/%d/%Y %I:%M:%S.%f %p"),
-    "month names": azure("%d-%b-%Y %H:%M:%S.%f"),
-    "zones": azure("%Y-%m-%dT%H:%M:%S.%fZ"),
-    "title": "sep=,\nAzure trace, November,\n,,\n" + azure(),
-    "empty rows": azure().replace("\r\n", "\r\n,,\r\n\r\n"),
-    "old Mac line ends": azure().replace("\r\n", "\r"),
-    "thousands": azure(number='"{:,}"'),
-    "exponents": azure(number="{:E}"),
-    "floats": azure(number="{}.0"),
-    "newest first": "".join(np.array(azure().splitlines(True))[[0, 3, 2, 1]]),
-    "joined files": azure().replace("10\r\n", "10\r\nTIMESTAMP,ContextTokens,GeneratedTokens\r\n"),
-    "spreadsheet days": "TIMESTAMP,ContextTokens,GeneratedTokens\n"
-    + "".join(f"{45242.5 + s / 86400!r},{p},{o}\n" for s, p, o in ROWS),
-    "a column's name in the title": "Timestamp:,2023-11-12\n" + azure(),
-    "microseconds": "TIMESTAMP,ContextTokens,GeneratedTokens\n"
-    + "".join(f"{int((1.7e9 + s) * 1e6)},{p},{o}\n" for s, p, o in ROWS),
-    "Mooncake with thousands": "timestamp;input_length;output_length\n"
-    + "".join(f"{int(s * 1000):,};{p};{o}\n" for s, p, o in ROWS),
-    "Mooncake": jsonl(
-        *({"timestamp": s * 1000, "input_length": p, "output_length": o} for s, p, o in ROWS)
-    ),
-}
 
 
 @pytest.mark.parametrize("form", AZURE_FORMS)
