@@ -12,6 +12,7 @@ from typing import Any
 
 from benchmarks.support.processes import COMMAND, running
 from benchmarks.support.shifting import shifting_workload
+from phasesplit_app.loadtest.goodput import next_probe
 
 _PRECISION = 0.05
 _CONVERSATIONS = 5
@@ -48,22 +49,29 @@ def goodput(routers: dict[str, Sequence[str]], arguments: argparse.Namespace) ->
         for item in workload.items
     ]
     slo_flags = ("--ttft", arguments.ttft, "--token-gap", arguments.token_gap)
-    bounds = {name: list(arguments.rates) for name in routers}
-    while unsettled := [
-        name for name, (low, high) in bounds.items() if high / low > 1 + _PRECISION
-    ]:
-        for name in unsettled:
-            rate = math.sqrt(math.prod(bounds[name]))
+    # The two ends of --rates are taken to meet and to miss the SLO, and are not run.
+    low, high = arguments.rates
+    steps = 2 ** max(0, math.ceil(math.log2(math.log(high / low, 1 + _PRECISION))))
+    rates = [low * (high / low) ** (index / steps) for index in range(steps + 1)]
+    missed_at = {name: {0: False, steps: True} for name in routers}
+    while probes := {
+        name: index
+        for name in routers
+        if (index := next_probe(missed_at[name], range(steps + 1), 0)) is not None
+    }:
+        for name, index in probes.items():
+            rate = rates[index]
             result = _load_test(routers[name], rows, "--rate", f"{rate:.3f}", *slo_flags)
-            bounds[name][not result["objective_met"]] = rate
+            missed_at[name][index] = not result["objective_met"]
             ttft_s, gap_s = result["ttft_s"]["p90"], result["token_gap_s"]["p99"]
             print(
                 f"  {name} at {rate:.2f}: TTFT p90 {ttft_s:.2f} s, gap p99 {gap_s:.3f} s",
                 flush=True,
             )
-    for name, (low, high) in bounds.items():
-        is_inside = low > arguments.rates[0] and high < arguments.rates[1]
-        print(f"{name}: {low:.2f} requests/s{'' if is_inside else ', at the end of --rates'}")
+    for name, missed in missed_at.items():
+        index = max(index for index in missed if not missed[index])
+        note = "" if 0 < index < steps - 1 else ", at the end of --rates"
+        print(f"{name}: {rates[index]:.2f} requests/s{note}")
 
 
 def main() -> None:

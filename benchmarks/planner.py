@@ -11,7 +11,7 @@ from typing import Any
 from benchmarks.support.processes import COMMAND, running
 from benchmarks.support.tables import table
 from phasesplit_app.cli.loadtest import SLO_MISSED
-from phasesplit_app.planner.search import first_where
+from phasesplit_app.loadtest.goodput import first_where
 
 _ENGINE = ("--device", "cpu", "--threads", "1", "--kv-cache-tokens", "65536")
 _SLO_FLAGS = ("--ttft", "3", "--token-gap", "0.4")
@@ -39,7 +39,7 @@ def _measured_goodput(address: str, workload: Sequence[str], guess: float) -> fl
         print(f"  at {rate}: TTFT p90 {ttft_s:.2f} s, gap p99 {gap_s:.3f} s", flush=True)
         return not result["objective_met"]
 
-    steps = first_where(misses, -_MAX_STEPS, 0, _MAX_STEPS) - 1
+    steps = first_where(misses, range(-_MAX_STEPS, _MAX_STEPS + 1), 0) - 1
     return guess * _RATE_STEP**steps if abs(steps) < _MAX_STEPS else float("nan")
 
 

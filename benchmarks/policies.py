@@ -18,6 +18,7 @@ from phasesplit.core.block_hashes import cache_scope_of, short_block_hashes
 from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.events import Report, WorkerLoad
 from phasesplit.core.sampling import SamplingParams
+from phasesplit_app.loadtest.goodput import first_where
 from phasesplit_app.loadtest.workloads.arrivals import Arrivals, Schedule
 from phasesplit_app.loadtest.workloads.prompts import PromptGenerator
 from phasesplit_app.loadtest.workloads.traces import read_trace
@@ -31,6 +32,7 @@ from router.scheduling.request import Request
 
 _WORKERS, _PRECISION, _LOWEST_RATE = 8, 0.03, 2
 _SLO = Slo(ttft_s=2, itl_s=0.1)
+_MAX_STEPS = 256
 _TRACE_SCALE = 1 / 16
 
 Setup = tuple[PolicyName, tuple[int, int, int]]
@@ -59,21 +61,12 @@ def _meets(workload: Workload, setup: Setup, slo: Slo, rate: float) -> bool:
 
 
 def _goodput(meets: Callable[[float], bool], guess: float, only_above: bool = False) -> float:
-    """Walk from the guess in steps that double, and then bisect. 0 if it is not above."""
-    met_at = {guess: meets(guess)}
-    if only_above and not met_at[guess]:
-        return 0
-    rate, factor = guess, (1 + _PRECISION) ** (1 if met_at[guess] else -1)
-    while len(set(met_at.values())) == 1:
-        if (rate := rate * factor) < _LOWEST_RATE:
-            return 0
-        met_at[rate], factor = meets(rate), factor**2
-    low = max(rate for rate, met in met_at.items() if met)
-    high = min(rate for rate, met in met_at.items() if not met)
-    while high > low * (1 + _PRECISION * 1.01):
-        rate = math.sqrt(low * high)
-        low, high = (rate, high) if meets(rate) else (low, rate)
-    return low
+    """Return the goodput, searching from `guess`. With `only_above`, 0 unless `guess` is met."""
+    step = 1 + _PRECISION
+    lowest = 0 if only_above else math.ceil(math.log(_LOWEST_RATE / guess, step))
+    grid = range(lowest, _MAX_STEPS)
+    first_miss = first_where(lambda index: not meets(guess * step**index), grid, 0, stride=1)
+    return guess * step ** (first_miss - 1) if first_miss > lowest else 0
 
 
 def _compare(slo: Slo, phase_requests: int, seed: int) -> str:

@@ -18,14 +18,14 @@ from transformers import AutoModelForCausalLM
 from benchmarks.baselines import ceilings, llama_cpp
 from benchmarks.support.engines import PhasesplitEngine, TimedEngine, TransformersEngine
 from benchmarks.support.processes import peak_bytes
-from benchmarks.support.tables import summarize, table
+from benchmarks.support.tables import medians, summarize, table
 from phasesplit.engine.settings import Dtype, EngineSettings, LoadFormat, Quantization
 from phasesplit.engine.startup.loading import load_engine
 from phasesplit.model import source
 from phasesplit.model.config import ModelConfig, read_config
 
 PROMPT_TOKENS, STEPS, STREAMS = 512, 32, 16
-_MEASURES = (f"Prefill of {PROMPT_TOKENS}", "Decode, 1 stream", f"Decode, {STREAMS} streams")
+MEASURES = (f"Prefill of {PROMPT_TOKENS}", "Decode, 1 stream", f"Decode, {STREAMS} streams")
 _PASSAGES = 8
 _RATIOS = (
     ("phasesplit, bf16", "llama.cpp, BF16"),
@@ -70,13 +70,13 @@ def compare_engines(model: str, rounds: int, with_transformers: bool) -> str:
         for _ in range(rounds):
             limits.append((ceilings.read_bytes_per_s() / 1e9, ceilings.flop_per_s() / 1e9))
             for name, engine in engines.items():
-                rates[name].append(_rates(engine))
+                rates[name].append(tokens_per_s(engine))
             engines.pop("transformers", None)  # It is too far behind to be worth minutes more.
         exact, quantized = (_perplexity(each, source.locate(model)) for each in (bf16, int8))
     read_gb, gflop = zip(*limits, strict=True)
     config = read_config(source.locate(model))
     step_gb = step_bytes(config) / 1e9
-    prefill, decode, _ = _medians(rates["phasesplit, bf16"])
+    prefill, decode, _ = medians(rates["phasesplit, bf16"])
     prefill_gflop = prefill * prefill_flop(config) / PROMPT_TOKENS / 1e9
     return (
         f"{_rate_table(rates)}\n\nThe core reads {summarize(read_gb, 1)} GB/s, and one stream in bf16 "
@@ -101,24 +101,20 @@ def decode_bandwidth_use(model: str, rounds: int) -> str:
     )
 
 
-def _rates(engine: TimedEngine) -> list[float]:
+def tokens_per_s(engine: TimedEngine, batch_prompt_tokens: int = PROMPT_TOKENS) -> list[float]:
     prefill_s, alone_s = engine.time_phases(1, PROMPT_TOKENS, STEPS)
-    _, together_s = engine.time_phases(STREAMS, PROMPT_TOKENS, STEPS // 2)
+    _, together_s = engine.time_phases(STREAMS, batch_prompt_tokens, STEPS // 2)
     return [PROMPT_TOKENS / prefill_s, STEPS / alone_s, STREAMS * STEPS / 2 / together_s]
 
 
-def _medians(rounds: list[list[float]]) -> list[float]:
-    return list(map(median, zip(*rounds, strict=True)))
-
-
 def _rate_table(rates: dict[str, list[list[float]]]) -> str:
-    rows = [["Tokens/s on one core", *_MEASURES]]
+    rows = [["Tokens/s on one core", *MEASURES]]
     rows += [[name, *map(summarize, zip(*own, strict=True))] for name, own in rates.items()]
     for ours, peer in _RATIOS:
-        settings = [_medians(own) for name, own in rates.items() if name.startswith(peer)]
+        settings = [medians(own) for name, own in rates.items() if name.startswith(peer)]
         if not settings:
             continue
-        pairs = zip(_medians(rates[ours]), map(max, zip(*settings, strict=True)), strict=True)
+        pairs = zip(medians(rates[ours]), map(max, zip(*settings, strict=True)), strict=True)
         rows.append([f"{ours} / best {peer}", *(f"{own / best:.2f}" for own, best in pairs)])
     return table(rows)
 

@@ -14,16 +14,17 @@ import psutil
 
 from benchmarks.baselines import ceilings, llama_cpp, openvino_peer
 from benchmarks.sections.one_core import (
+    MEASURES,
     PROMPT_TOKENS,
     STEPS,
-    STREAMS,
     on_cores,
     prefill_flop,
     step_bytes,
+    tokens_per_s,
 )
 from benchmarks.support.engines import PhasesplitEngine, TimedEngine, prompts
 from benchmarks.support.processes import running
-from benchmarks.support.tables import summarize, table
+from benchmarks.support.tables import medians, summarize, table
 from phasesplit import Client
 from phasesplit.core.topology import usable_cores
 from phasesplit.engine.engine import Engine
@@ -37,7 +38,6 @@ from phasesplit.model.config import read_config
 
 _OURS = "phasesplit"
 _SHORT_PROMPT_TOKENS = 64
-_MEASURES = (f"Prefill of {PROMPT_TOKENS}", "Decode, 1 stream", f"Decode, {STREAMS} streams")
 _ONE_WORKER = ("--device", "cpu", "--prefill", "0", "--decode", "0", "--mixed", "1")
 _UNCACHED = ("--no-prefix-cache", "--no-log-requests")
 _IDLE_S = 10
@@ -62,9 +62,9 @@ def compare_threads(model: str, rounds: int) -> str:
                 limits.append((ceilings.read_bytes_per_s() / 1e9, ceilings.flop_per_s() / 1e9))
             for (name, threads), engine in sorted(engines.items(), reverse=True):
                 with on_cores(threads):
-                    rates[name, threads].append(_rates(engine))
+                    rates[name, threads].append(tokens_per_s(engine, _SHORT_PROMPT_TOKENS))
     read_gb, gflop = zip(*limits, strict=True)
-    config, (prefill, decode, _) = read_config(source.locate(model)), _medians(rates[_OURS, 1])
+    config, (prefill, decode, _) = read_config(source.locate(model)), medians(rates[_OURS, 1])
     prefill_gflop = prefill * prefill_flop(config) / PROMPT_TOKENS / 1e9
     return (
         f"{_rate_table(rates, cores)}\n\nOne core reads {summarize(read_gb, 1)} GB/s, and one stream "
@@ -88,28 +88,18 @@ def _engine(model: str, threads: int) -> Engine:
     return load_engine(model, EngineSettings("cpu", Dtype.BFLOAT16, threads=threads))
 
 
-def _rates(engine: TimedEngine) -> list[float]:
-    prefill_s, alone_s = engine.time_phases(1, PROMPT_TOKENS, STEPS)
-    _, together_s = engine.time_phases(STREAMS, _SHORT_PROMPT_TOKENS, STEPS // 2)
-    return [PROMPT_TOKENS / prefill_s, STEPS / alone_s, STREAMS * STEPS / 2 / together_s]
-
-
-def _medians(rounds: list[list[float]]) -> list[float]:
-    return list(map(median, zip(*rounds, strict=True)))
-
-
 def _rate_table(rates: Rates, cores: int) -> str:
     def ratios(title: str, ours: list[float], theirs: list[float]) -> list[object]:
         return [title, "", *(f"{own / other:.2f}" for own, other in zip(ours, theirs, strict=True))]
 
-    rows: list[list[object]] = [["Tokens/s", "Threads", *_MEASURES]]
+    rows: list[list[object]] = [["Tokens/s", "Threads", *MEASURES]]
     rows += [[*key, *map(summarize, zip(*own, strict=True))] for key, own in rates.items()]
-    ours = {threads: _medians(rates[_OURS, threads]) for threads in (1, cores)}
+    ours = {threads: medians(rates[_OURS, threads]) for threads in (1, cores)}
     rows.append(ratios(f"{_OURS}, {cores} threads / 1", ours[cores], ours[1]))
     for threads, own in ours.items():
         peers = [key for key in rates if key[0] != _OURS and key[1] == threads]
         if peers:
-            best = list(map(max, zip(*(_medians(rates[key]) for key in peers), strict=True)))
+            best = list(map(max, zip(*(medians(rates[key]) for key in peers), strict=True)))
             rows.append(ratios(f"{_OURS} / best peer, with {threads}", own, best))
     return table(rows)
 
@@ -155,7 +145,7 @@ def beside_a_busy_process(model: str, rounds: int) -> str:
         for _ in range(rounds):
             for threads in sorted({1, cores}):
                 engine.threads = ThreadBudget(threads)
-                rates[_OURS, threads].append(_rates(timer))
+                rates[_OURS, threads].append(tokens_per_s(timer, _SHORT_PROMPT_TOKENS))
     return f"Beside a process that spins on one core:\n\n{_rate_table(rates, cores)}"
 
 
@@ -203,7 +193,7 @@ def through_serve(model: str, rounds: int) -> str:
             _Served(clients[threads]).time_phases(1, 32, 2)
         for _ in range(rounds):
             for threads, client in clients.items():
-                rates[_OURS, threads].append(_rates(_Served(client)))
+                rates[_OURS, threads].append(tokens_per_s(_Served(client), _SHORT_PROMPT_TOKENS))
         worker = psutil.Process(clients[cores].status().workers[0].pid)
         idle_percent = worker.cpu_percent(_IDLE_S)
     return (

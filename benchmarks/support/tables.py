@@ -14,3 +14,8 @@ def summarize(values: Sequence[float], decimals: int = 0) -> str:
     """The median, and the range if there is more than one."""
     middle, low, high = (f"{each(values):.{decimals}f}" for each in (median, min, max))
     return f"{middle} ({low}-{high})" if len(values) > 1 else middle
+
+
+def medians(rounds: Sequence[Sequence[float]]) -> list[float]:
+    """Given a row of measurements for each round, return the median of each column."""
+    return list(map(median, zip(*rounds, strict=True)))

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -15,6 +15,7 @@ from benchmarks.support.servers import Server
 from phasesplit.client.requests import Messages, Prompt
 from phasesplit_app.files.outputs import write_output
 from phasesplit_app.loadtest.generator import LoadGenerator
+from phasesplit_app.loadtest.goodput import goodput_bounds, next_probe
 from phasesplit_app.loadtest.records import Run
 from phasesplit_app.loadtest.result import Result, as_json, describe, read_result
 from phasesplit_app.loadtest.slo import SloSpec
@@ -26,29 +27,12 @@ from phasesplit_app.loadtest.workloads.workload import Workload, synthetic
 
 RATES = [float(f"{0.25 * 1.08**notch:.3g}") for notch in range(100)]
 """Every server is tried at the same rates, 8% apart."""
-_STRIDE = 2
 _TIMEOUT_S = 600
 
 
 def slo_ratio(run: Run, slo: SloSpec) -> float:
     """The worst figure over its limit. Up to 1 meets the objective."""
-    failures, *latencies = slo.checks(run)
-    if not failures.met:
-        return math.inf
-    return max((check.measured or math.inf) / check.limit for check in latencies)
-
-
-def highest_met(is_met: Callable[[float], bool], guess: float, tried: Iterable[float]) -> float:
-    """Stride from the guess until the answer changes, then bisect. 0 if no rate is met."""
-    known = {RATES.index(rate): is_met(rate) for rate in tried}
-    high = min((notch for notch, met in known.items() if not met), default=len(RATES))
-    low = max((notch for notch in known if notch < high), default=-1)
-    notch = min(range(low + 1, high), key=lambda each: abs(RATES[each] - guess), default=0)
-    while high - low > 1:
-        low, high = (notch, high) if is_met(RATES[notch]) else (low, notch)
-        middle = (low + high) // 2
-        notch = min(middle, low + _STRIDE) if low == notch else max(middle, high - _STRIDE)
-    return RATES[low] if low >= 0 else 0
+    return max(check.ratio for check in slo.checks(run))
 
 
 class ServerTrials:
@@ -94,14 +78,21 @@ class ServerTrials:
     def goodput(self, slo: SloSpec, guess: float, repeats: int = 1) -> float:
         """The answer is run `repeats` times. If its median then misses, the search goes on."""
 
-        def is_met(rate: float) -> bool:
-            return slo_ratio(self.median_at(rate, slo), slo) <= 1
-
-        while rate := highest_met(is_met, guess, self._rates()):
+        while rate := self._search(slo, guess):
             if len(self.runs_at(rate)) >= repeats:
                 break
             self.runs_at(guess := rate, repeats)
         return rate
+
+    def _search(self, slo: SloSpec, guess: float) -> float:
+        """Return the goodput, or 0. Saved runs count, and the stride stays small: runs are slow."""
+        first = min(range(len(RATES)), key=lambda index: abs(RATES[index] - guess))
+        while True:
+            met_at = {rate: slo.met_by(self.median_at(rate, slo)) for rate in self._rates()}
+            missed_at = {RATES.index(rate): not met for rate, met in met_at.items()}
+            if (index := next_probe(missed_at, range(len(RATES)), first, growth=1)) is None:
+                return goodput_bounds(met_at)[0]
+            self.runs_at(RATES[index])
 
     def as_sweep(self, slo: SloSpec) -> Result:
         runs = [self.median_at(rate, slo) for rate in self._rates()]
@@ -168,7 +159,7 @@ class _Replicas:
     def __init__(self, urls: list[str]) -> None:
         self.url, self.model = urls[0], ""
         self.vocab_size: int | None = DEFAULT_VOCAB_SIZE
-        self._open = {OpenAiTarget(url, None, None, None, DEFAULT_VOCAB_SIZE, 0): 0 for url in urls}
+        self._open = {OpenAiTarget(url): 0 for url in urls}
 
     async def connect(self) -> None:
         for target in self._open:

@@ -12,7 +12,7 @@ from phasesplit_app.loadtest.workloads.arrivals import BURSTINESS, Arrivals, Off
 from phasesplit_app.loadtest.workloads.presets import Preset, preset_workload
 from phasesplit_app.loadtest.workloads.workload import MAX_REQUESTS, MAX_TOKENS, Workload, synthetic
 
-_DEFAULT_REQUESTS, _DEFAULT_PROMPT_TOKENS, _DEFAULT_OUTPUT_TOKENS = 100, 512, 128
+_DEFAULT_REQUESTS, _PROMPT_TOKENS, _OUTPUT_TOKENS = 100, 512, 128
 _SMALLEST, _LARGEST = 1e-6, 1e6
 
 
@@ -25,12 +25,17 @@ def positive(value: float | None) -> float | None:
 _what = partial(Option, rich_help_panel="Workload")
 _when = partial(Option, rich_help_panel="Arrivals")
 _tokens = partial(_what, min=1, max=MAX_TOKENS, metavar="N")
+slo_option = partial(Option, rich_help_panel="Latency SLO")
+output_option = partial(Option, rich_help_panel="Output")
+_limit = partial(slo_option, callback=positive)
+
+TtftLimit = Annotated[float | None, _limit(help="Limit on p90 time to first token, in seconds.")]
+ItlLimit = Annotated[float | None, _limit(help="Limit on p99 inter-token latency, in seconds.")]
+ReportPath = Annotated[Path | None, output_option(help="Write an HTML report to this file.")]
 
 
 def chosen_workload(default_count: int, samples_traces: bool = False) -> Group:
-    shown = (
-        f"a sample of {default_count}" if samples_traces else f"a whole trace, or {default_count}"
-    )
+    shown = f"{'a sample of' if samples_traces else 'a whole trace, or'} {default_count}"
 
     def build(
         trace: Annotated[
@@ -49,12 +54,7 @@ def chosen_workload(default_count: int, samples_traces: bool = False) -> Group:
         ] = 0,
         requests: Annotated[
             int | None,
-            _what(
-                min=1,
-                max=MAX_REQUESTS,
-                help="How many.",
-                show_default=shown,
-            ),
+            _what(min=1, max=MAX_REQUESTS, help="How many requests.", show_default=shown),
         ] = None,
         prompt_scale: Annotated[float, _what(callback=positive, help="Multiplies lengths.")] = 1,
         output_scale: Annotated[float, _what(callback=positive, help="Multiplies lengths.")] = 1,
@@ -68,7 +68,7 @@ def chosen_workload(default_count: int, samples_traces: bool = False) -> Group:
         if trace:
             from phasesplit_app.loadtest.workloads.traces import read_trace
 
-            workload = read_trace(trace, requests, output_tokens or _DEFAULT_OUTPUT_TOKENS)
+            workload = read_trace(trace, requests, output_tokens or _OUTPUT_TOKENS)
             if requests:
                 workload = workload.repeated_to(requests)
             elif samples_traces:
@@ -76,10 +76,7 @@ def chosen_workload(default_count: int, samples_traces: bool = False) -> Group:
         elif preset:
             workload = preset_workload(preset, requests or default_count, seed)
         else:
-            sizes = (
-                prompt_tokens or _DEFAULT_PROMPT_TOKENS,
-                output_tokens or _DEFAULT_OUTPUT_TOKENS,
-            )
+            sizes = (prompt_tokens or _PROMPT_TOKENS, output_tokens or _OUTPUT_TOKENS)
             workload = synthetic(requests or default_count, *sizes, shared_prefix_tokens)
         if output_tokens and (trace or preset) and not workload.has_real_prompts:
             raise BadParameter("This workload has its own output lengths. Use --output-scale.")

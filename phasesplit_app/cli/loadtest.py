@@ -7,7 +7,7 @@ import ssl
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 from urllib.parse import urlsplit
 
 from typer import Argument, BadParameter, Exit, Option
@@ -16,23 +16,29 @@ from phasesplit import AsyncClient, PhasesplitError
 from phasesplit.core.machine import tune_for_many_streams
 from phasesplit.rpc.credentials import API_KEY_VARIABLE, read_authority, read_keys
 from phasesplit_app.cli.groups import Group
-from phasesplit_app.cli.load_options import ChosenLoad, positive
+from phasesplit_app.cli.load_options import (
+    ChosenLoad,
+    ItlLimit,
+    ReportPath,
+    TtftLimit,
+    output_option,
+    positive,
+    slo_option,
+)
 from phasesplit_app.cli.signals import INTERRUPTED
 from phasesplit_app.cli.terminal import say, show_table, stage
 from phasesplit_app.files.outputs import STANDARD_OUTPUT, check_outputs, write_output
+from phasesplit_app.loadtest.reporting import summary
+from phasesplit_app.loadtest.reporting.progress import progress_display
+from phasesplit_app.loadtest.result import Result, as_json, read_result
+from phasesplit_app.loadtest.session import LoadTest
 from phasesplit_app.loadtest.slo import SloPreset, SloSpec
 from phasesplit_app.loadtest.targets.interface import Target
-from phasesplit_app.loadtest.workloads.arrivals import OfferedLoad
 from phasesplit_app.loadtest.workloads.prompts import DEFAULT_VOCAB_SIZE
-
-if TYPE_CHECKING:
-    from phasesplit_app.loadtest.result import Result
 
 SLO_MISSED = 3
 
 _server = partial(Option, rich_help_panel="Server")
-_slo = partial(Option, rich_help_panel="Objective")
-_output = partial(Option, rich_help_panel="Output")
 
 
 def _target(
@@ -69,48 +75,43 @@ def _target(
         from phasesplit_app.loadtest.targets.grpc_target import GrpcTarget
 
         # A broken stream is a failure here, as it is over HTTP.
-        client = AsyncClient(
-            url.netloc, api_key=key, tls=tls_ca or url.scheme == "grpcs", resume_for=0
-        )
+        secure = tls_ca or url.scheme == "grpcs"
+        client = AsyncClient(url.netloc, api_key=key, tls=secure, resume_for=0)
         return GrpcTarget(target, client, temperature)
     from phasesplit_app.loadtest.targets.openai_target import OpenAiTarget
 
     path = url.path.rstrip("/").removesuffix("/completions").removesuffix("/chat") or "/v1"
     tls = ssl.create_default_context(cadata=read_authority(tls_ca).decode()) if tls_ca else None
-    return OpenAiTarget(
-        f"{url.scheme}://{url.netloc}{path}", model, key, tls, vocab_size, temperature
-    )
+    base_url = f"{url.scheme}://{url.netloc}{path}"
+    return OpenAiTarget(base_url, model or "", key, tls, vocab_size, temperature)
 
 
 def loadtest(
     *,
     target: Annotated[Target | None, Group(_target)],
     load: ChosenLoad,
-    ttft: Annotated[
-        float | None, _slo(callback=positive, help="Seconds to the first token, at p90.")
-    ] = None,
-    token_gap: Annotated[
-        float | None, _slo(callback=positive, help="Seconds between tokens, at p99.")
-    ] = None,
+    ttft: TtftLimit = None,
+    token_gap: ItlLimit = None,
     objective: Annotated[
-        SloPreset | None, _slo(help="The paper's slowdowns over the idle server.")
+        SloPreset | None, slo_option(help="The paper's slowdowns over the idle server.")
     ] = None,
     sweep: Annotated[
-        bool, _slo("--sweep", help="Find the highest rate that meets it, from --rate.")
+        bool, slo_option("--sweep", help="Find the highest rate that meets it, from --rate.")
     ] = False,
     timeout: Annotated[float, _server(callback=positive, help="Seconds for a request.")] = 600,
     dry_run: Annotated[
-        bool, _output("--dry-run", help="Describe the workload, and contact nothing.")
+        bool, output_option("--dry-run", help="Describe the workload, and contact nothing.")
     ] = False,
-    json: Annotated[Path | None, _output(help="Save every request here. - is stdout.")] = None,
-    report: Annotated[Path | None, _output(help="Write an HTML report here.")] = None,
-    label: Annotated[str | None, _output(help="Its name in reports.")] = None,
+    json: Annotated[
+        Path | None, output_option(help="Save every request here. - is stdout.")
+    ] = None,
+    report: ReportPath = None,
+    label: Annotated[str | None, output_option(help="Its name in reports.")] = None,
     price_per_hour: Annotated[
-        float | None, _output(callback=positive, help="What the whole deployment costs.")
+        float | None, output_option(callback=positive, help="What the whole deployment costs.")
     ] = None,
 ) -> None:
     """Measure how many requests a second a server takes within a latency objective."""
-    from phasesplit_app.loadtest.reporting.summary import workload_table
     from phasesplit_app.loadtest.result import Result, describe, description_json
 
     check_outputs([json, report], [load.workload.file])
@@ -118,7 +119,7 @@ def loadtest(
     if dry_run:
         if report:
             raise BadParameter("--dry-run measures nothing, so it has no --report.")
-        show_table(*workload_table(description), to_stderr)
+        show_table(*summary.workload_table(description), to_stderr)
         if json:
             write_output(json, description_json(description))
         return
@@ -128,7 +129,7 @@ def loadtest(
         raise BadParameter("--sweep needs an objective: --ttft, --token-gap or --objective.")
     if sweep and not (load.schedule and load.schedule.natural_rate):
         raise BadParameter("--sweep varies the rate, so it needs several requests and a --rate.")
-    show_table(*workload_table(description), to_stderr)
+    show_table(*summary.workload_table(description), to_stderr)
     result = Result(
         label=label or target.url,
         target=target.url,
@@ -140,7 +141,8 @@ def loadtest(
         is_sweep=sweep,
     )
     tune_for_many_streams()
-    finished = asyncio.run(_measure(target, load, result, timeout, objective is not None))
+    test = LoadTest(target, load, result, timeout, progress_display)
+    finished = asyncio.run(_measure(test, measure_idle=objective is not None))
     if result.runs:
         _present(result, json, report)
     if not finished:
@@ -156,8 +158,6 @@ def report(
     output: Annotated[Path | None, Option(help="Write an HTML report here.")] = None,
 ) -> None:
     """Compare saved load tests, as a table and in one report."""
-    from phasesplit_app.loadtest.reporting import summary
-    from phasesplit_app.loadtest.result import read_result
 
     check_outputs([output], results)
     loaded = [read_result(path) for path in results]
@@ -169,36 +169,26 @@ def report(
         _write_report(output, loaded)
 
 
-async def _measure(
-    target: Target, load: OfferedLoad, result: "Result", timeout_s: float, measure_idle: bool
-) -> bool:
-    """Return whether it ran to its end."""
-    from phasesplit_app.loadtest.reporting.progress import progress_display
-    from phasesplit_app.loadtest.session import LoadTest
-
-    session, task = (
-        LoadTest(target, load, result, timeout_s, progress_display),
-        asyncio.current_task(),
-    )
+async def _measure(test: LoadTest, measure_idle: bool) -> bool:
+    """Run the test. Return False if SIGINT or SIGTERM stopped it early."""
+    task = asyncio.current_task()
     assert task
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     try:
         with contextlib.suppress(asyncio.CancelledError):
-            with stage(f"Trying {target.url}"):
-                await session.connect()
+            with stage(f"Connecting to {test.target.url}"):
+                await test.connect()
             if measure_idle:
-                await session.measure_idle()
-            await (session.sweep() if result.is_sweep else session.run_at(load.rate))
+                await test.measure_idle()
+            await (test.sweep() if test.result.is_sweep else test.run_at(test.load.rate))
             return True
         return False
     finally:
-        await target.close()
+        await test.target.close()
 
 
-def _present(result: "Result", json: Path | None, report: Path | None) -> None:
-    from phasesplit_app.loadtest.reporting import summary
-    from phasesplit_app.loadtest.result import as_json
+def _present(result: Result, json: Path | None, report: Path | None) -> None:
 
     try:
         if json:
@@ -214,7 +204,7 @@ def _present(result: "Result", json: Path | None, report: Path | None) -> None:
         _write_report(report, [result])
 
 
-def _write_report(path: Path, results: "list[Result]") -> None:
+def _write_report(path: Path, results: list[Result]) -> None:
     from phasesplit_app.loadtest.reporting.report import render_report
 
     write_output(path, render_report(results).encode(errors="replace"))

@@ -4,13 +4,13 @@ import asyncio
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import BadParameter, Exit, Option
 
-from phasesplit_app.cli import options
+from phasesplit_app.cli import load_options, options
 from phasesplit_app.cli.groups import Group
-from phasesplit_app.cli.load_options import Burstiness, chosen_workload, positive, schedule_of
+from phasesplit_app.cli.load_options import chosen_workload, output_option, positive, slo_option
 from phasesplit_app.cli.loadtest import SLO_MISSED
 from phasesplit_app.cli.plan_options import Fleet, read_fleet
 from phasesplit_app.cli.terminal import progress_line, say, show_table, stage, write_result
@@ -18,18 +18,16 @@ from phasesplit_app.files.outputs import STANDARD_OUTPUT, check_outputs, write_o
 from phasesplit_app.loadtest.slo import SloPreset, SloSpec
 from phasesplit_app.loadtest.workloads.arrivals import Arrivals
 from phasesplit_app.loadtest.workloads.workload import Workload
+from phasesplit_app.planner import summary
+from phasesplit_app.planner.plan import Plan, check_fits
+from phasesplit_app.planner.processes import simulation_pool
 from phasesplit_app.planner.search import MAX_MACHINES, Candidate, Search, SearchResult
 from phasesplit_app.planner.trial import Layout, Scenario, Trial, with_splitwise_slo
 from router.scheduling.policies import PolicyName
 
-if TYPE_CHECKING:
-    from phasesplit_app.planner.plan import Plan
-
 _DEFAULT_REQUESTS = 3000
 
 _question = partial(Option, rich_help_panel="Question")
-_slo = partial(Option, rich_help_panel="Objective")
-_output = partial(Option, rich_help_panel="Output")
 
 
 def profile(
@@ -53,9 +51,8 @@ def profile(
         def on_progress(done: int, total: int) -> None:
             show(f"Timed {done} of {total} steps")
 
-        measured = asyncio.run(
-            measure(model, engine, settings, context_tokens, rounds, on_progress)
-        )
+        measuring = measure(model, engine, settings, context_tokens, rounds, on_progress)
+        measured = asyncio.run(measuring)
     write_output(output, measured.as_json())
     say(f"The profile of one worker on {measured.hardware} is in {output}.")
 
@@ -77,27 +74,22 @@ def plan(
     arrivals: Annotated[
         Arrivals, Option(rich_help_panel="Arrivals", help="replay stretches a trace's own times.")
     ] = Arrivals.POISSON,
-    burstiness: Burstiness = None,
-    ttft: Annotated[
-        float | None, _slo(callback=positive, help="Seconds to the first token, at p90.")
-    ] = None,
-    token_gap: Annotated[
-        float | None, _slo(callback=positive, help="Seconds between tokens, at p99.")
-    ] = None,
+    burstiness: load_options.Burstiness = None,
+    ttft: load_options.TtftLimit = None,
+    token_gap: load_options.ItlLimit = None,
     objective: Annotated[
         SloPreset | None,
-        _slo(help="The paper's slowdowns over an idle machine.", show_default="without the others"),
+        slo_option(help="Limit slowdowns over an idle machine. The default if no limit is given."),
     ] = None,
-    json: Annotated[Path | None, _output(help="Save the plan here. - is stdout.")] = None,
-    report: Annotated[Path | None, _output(help="Write an HTML report here.")] = None,
+    json: Annotated[Path | None, output_option(help="Save the plan here. - is stdout.")] = None,
+    report: load_options.ReportPath = None,
 ) -> None:
     """Simulate how many machines each pool needs, and whether splitting pays."""
-    from phasesplit_app.planner.plan import Plan, check_fits
 
     if sum(map(bool, (machines, budget, rate))) != 1:
         raise BadParameter("Ask one question: --machines N, --budget COST or --rate R.")
     check_outputs([json, report], [workload.file, *fleet.files])
-    if not (schedule := schedule_of(workload, arrivals, burstiness)).natural_rate:
+    if not (schedule := load_options.schedule_of(workload, arrivals, burstiness)).natural_rate:
         raise BadParameter("A plan needs several requests that arrive at different times.")
     slo = SloSpec(ttft, token_gap)
     scenario = Scenario(workload, schedule, slo, policy, (fleet.prefill, fleet.decode))
@@ -115,7 +107,6 @@ def plan(
 def _search(
     scenario: Scenario, machines: int | None, budget: float | None, rate: float | None
 ) -> SearchResult:
-    from phasesplit_app.planner.processes import simulation_pool
 
     with simulation_pool(scenario) as simulate, progress_line() as show:
 
@@ -123,18 +114,17 @@ def _search(
             show(f"Simulating {layout.name} at {rate:g} requests/s")
             return simulate(layout, rate)
 
-        def on_outcome(outcome: Candidate) -> None:
-            found = f"{outcome.rate:g} requests/s" if outcome.rate else "missed"
-            say(f"Simulated {outcome.layout.name}: {found}", style="dim")
+        def on_candidate(candidate: Candidate) -> None:
+            found = f"{candidate.rate:g} requests/s" if candidate.rate else "missed"
+            say(f"Simulated {candidate.layout.name}: {found}", style="dim")
 
-        search = Search(scenario, shown, on_outcome)
+        search = Search(scenario, shown, on_candidate)
         if rate:
             return search.for_rate(rate)
         return search.with_budget(budget) if budget else search.with_machines(machines or 0)
 
 
-def _present(result: "Plan", json: Path | None, report: Path | None) -> None:
-    from phasesplit_app.planner import summary
+def _present(result: Plan, json: Path | None, report: Path | None) -> None:
 
     to_stderr = STANDARD_OUTPUT in (json, report)
     for table in (summary.settings_table(result), summary.answer_table(result)):

@@ -95,9 +95,7 @@ def read_rows(path: Path, known_names: Collection[str]) -> Iterator[TableRow]:
         if most_known > 1:  # One alone may be a word in a title.
             break
     if not header:
-        problem = (
-            f"no line of the first {MAX_TITLE_LINES} is a JSON object, or a header with any of"
-        )
+        problem = f"no line of the first {MAX_TITLE_LINES} is a JSON object or a header with any of"
         raise FileError(path, None, f"{problem} {', '.join(known_names)}.")
     number, names, separator = header
     if twice := [name for name in known if names.count(name) > 1]:
@@ -120,9 +118,7 @@ def _json_rows(path: Path, first_number: int, lines: Iterator[str]) -> Iterator[
     for number, line in enumerate(lines, first_number):
         if line.strip():
             record = json_object(path, number, line)
-            yield TableRow(
-                path, number, {plain_name(name): value for name, value in record.items()}
-            )
+            yield TableRow(path, number, {plain_name(key): record[key] for key in record})
 
 
 def _csv_rows(
@@ -138,8 +134,7 @@ def _csv_rows(
                 raise FileError(path, number, problem)
             # Files that were joined end to end repeat their header.
             if any(cells) and not all(plain_name(c) == n for c, n in zip(cells, names)):  # noqa: B905
-                yield TableRow(
-                    path, number, dict(itertools.zip_longest(names, cells[: len(names)]))
-                )
+                values = dict(itertools.zip_longest(names, cells[: len(names)]))
+                yield TableRow(path, number, values)
     except csv.Error as error:
         raise FileError(path, header_number + reader.line_num, f"{error}.") from None

@@ -72,7 +72,7 @@ class LoadGenerator:
 
         try:
             async with asyncio.timeout(self._timeout_s):
-                counts = await self._target.send(prompt, record.asked_output_tokens, on_tokens)
+                usage = await self._target.send(prompt, record.asked_output_tokens, on_tokens)
         except TimeoutError:
             record.failure, record.detail = "timeout", f"It took over {self._timeout_s:g} s."
         except RequestFailed as failure:
@@ -81,12 +81,12 @@ class LoadGenerator:
         else:
             record.prompt_tokens = record.asked_prompt_tokens
             record.output_tokens = len(record.gaps_s) + 1
-            if counts:
-                record.prompt_tokens, record.cached_tokens = (
-                    counts.prompt_tokens,
-                    counts.cached_tokens,
+            if usage:
+                record.prompt_tokens, record.output_tokens = (
+                    usage.prompt_tokens,
+                    usage.output_tokens,
                 )
-                record.output_tokens, record.timing = counts.output_tokens, counts.timing
+                record.cached_tokens, record.timing = usage.cached_tokens, usage.timing
                 record.counted_by_server = True
         record.ended_s = self._now_s()
 

@@ -55,9 +55,8 @@ class RunMetrics:
 
 def percentiles(samples: Iterable[float]) -> Percentiles:
     values = np.fromiter(samples, float)
-    return Percentiles(
-        *(np.percentile(values, [50, 90, 99]).tolist() if len(values) else [None] * 3)
-    )
+    found = np.percentile(values, [50, 90, 99]).tolist() if len(values) else [None] * 3
+    return Percentiles(*found)
 
 
 def latencies_s(run: Run) -> dict[str, list[float]]:

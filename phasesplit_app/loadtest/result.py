@@ -2,20 +2,18 @@
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
-from phasesplit_app.files.lines import FileError
-from phasesplit_app.loadtest import goodput
+from phasesplit_app.files.saved import read_saved
+from phasesplit_app.loadtest.goodput import SWEEP_PRECISION, goodput_bounds
 from phasesplit_app.loadtest.metrics import Percentiles, metrics_of, percentiles
 from phasesplit_app.loadtest.records import Run
 from phasesplit_app.loadtest.slo import SloSpec
 from phasesplit_app.loadtest.workloads.arrivals import OfferedLoad
 
 FORMAT_VERSION = 1
-MAX_RESULT_BYTES = 4 << 30
 _MIN_COMPLETION_RATIO = 0.75
 
 
@@ -63,9 +61,10 @@ def description_json(description: WorkloadSummary) -> bytes:
     return to_json({"format_version": FORMAT_VERSION, **vars(description)}, indent=2)
 
 
-@with_config(ConfigDict(allow_inf_nan=False))
 @dataclass
 class Result:
+    __pydantic_config__: ClassVar = {"allow_inf_nan": False}
+
     label: str
     target: str
     model: str
@@ -84,7 +83,7 @@ class Result:
 
     @property
     def goodput(self) -> float | None:
-        return goodput.goodput(self.met_at) if self.is_sweep else None
+        return goodput_bounds(self.met_at)[0] if self.is_sweep else None
 
     @property
     def main_run(self) -> Run:
@@ -94,14 +93,14 @@ class Result:
 
     @property
     def goodput_is_settled(self) -> bool:
-        return goodput.is_settled(self.met_at)
+        goodput, lowest_miss = goodput_bounds(self.met_at)
+        return lowest_miss <= goodput * (1 + SWEEP_PRECISION)
 
     @property
     def fell_behind(self) -> bool:
         """A short test can meet the objective at a rate that the server could not keep up."""
-        return metrics_of(self.main_run).requests_per_s < _MIN_COMPLETION_RATIO * (
-            self.goodput or 0
-        )
+        min_rate = _MIN_COMPLETION_RATIO * (self.goodput or 0)
+        return metrics_of(self.main_run).requests_per_s < min_rate
 
     @property
     def objective_met(self) -> bool | None:
@@ -112,12 +111,11 @@ def as_json(result: Result) -> bytes:
     """Figures are there for other programs. Reading recomputes them from the records."""
 
     def metrics(run: Run) -> dict[str, Any]:
-        checks = result.objective.checks(run) if result.objective else []
         return {
             "rate": run.rate,
             **asdict(metrics_of(run, result.price_per_hour)),
             "objective_met": result.objective.met_by(run) if result.objective else None,
-            "checks": checks,
+            "checks": result.objective.checks(run) if result.objective else [],
         }
 
     saved: dict[str, Any] = {"format_version": FORMAT_VERSION, "goodput": result.goodput}
@@ -127,22 +125,5 @@ def as_json(result: Result) -> bytes:
 
 
 def read_result(path: Path) -> Result:
-    try:
-        if (size := path.stat().st_size) > MAX_RESULT_BYTES:
-            raise FileError(path, None, f"it has {size:,} bytes. The limit is 4 GiB.")
-        saved = from_json(path.read_text("utf-8-sig"))
-    except OSError as error:
-        raise FileError(path, None, f"{error.strerror}.") from None
-    except ValueError as error:
-        raise FileError(path, None, f"it is not JSON: {error}.") from None
-    if not isinstance(saved, dict) or "format_version" not in saved or not saved.get("runs"):
-        raise FileError(path, None, "it is not the result of `phasesplit loadtest --json`.")
-    if (version := saved["format_version"]) != FORMAT_VERSION:
-        problem = f"its format_version is {str(version)[:20]}, and this release reads 1. Upgrade."
-        raise FileError(path, None, problem)
-    try:
-        return TypeAdapter(Result).validate_python(saved)
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"]))
-        raise FileError(path, None, f"{where}: {first['msg']}.") from None
+    expected = "the result of `phasesplit loadtest --json`"
+    return read_saved(path, Result, FORMAT_VERSION, "runs", expected)

@@ -3,12 +3,12 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from statistics import median
 
 from phasesplit import PhasesplitError
-from phasesplit_app.loadtest import goodput
 from phasesplit_app.loadtest.generator import LoadGenerator, max_open_streams
+from phasesplit_app.loadtest.goodput import next_sweep_index, sweep_rate
 from phasesplit_app.loadtest.metrics import metrics_of
 from phasesplit_app.loadtest.records import Run
 from phasesplit_app.loadtest.result import Result
@@ -20,62 +20,47 @@ from phasesplit_app.loadtest.workloads.workload import Workload
 _PROBE_TIMEOUT_S = 60
 _IDLE_QUANTILES = (0, 0.25, 0.5, 0.75, 0.9, 1)
 _IDLE_REPEATS = 3
-_IDLE_OUTPUT_TOKENS = 32
+_IDLE_TOKENS = 32
 
 ShowProgress = Callable[[str, Run, int], AbstractContextManager[object]]
 """Shows a run's progress, given its title and its number of requests."""
 
 
+@dataclass
 class LoadTest:
     """Fills `result` as it goes, so that Ctrl-C keeps what was measured."""
 
-    def __init__(
-        self,
-        target: Target,
-        load: OfferedLoad,
-        result: Result,
-        timeout_s: float,
-        progress_display: ShowProgress,
-    ) -> None:
-        self._target = target
-        self._load = load
-        self._result = result
-        self._timeout_s = timeout_s
-        self._progress = progress_display
+    target: Target
+    load: OfferedLoad
+    result: Result
+    timeout_s: float
+    show_progress: ShowProgress
 
     async def connect(self) -> None:
-        if (concurrency := self._load.concurrency or 0) > max_open_streams():
-            raise PhasesplitError(
-                f"--concurrency is {concurrency}, and the limit here is {max_open_streams()}."
-            )
-        timeout_s = min(self._timeout_s, _PROBE_TIMEOUT_S)
+        if (wanted := self.load.concurrency or 0) > (limit := max_open_streams()):
+            raise PhasesplitError(f"--concurrency is {wanted}, but this machine allows {limit}.")
+        timeout_s = min(self.timeout_s, _PROBE_TIMEOUT_S)
         try:
             async with asyncio.timeout(timeout_s):
-                await self._target.connect()
+                await self.target.connect()
         except TimeoutError:
             problem = f"did not answer a small request in {timeout_s:g} s."
-            raise PhasesplitError(f"{self._target.url} {problem}") from None
-        self._result.model = self._target.model
-        if self._target.vocab_size is None and not self._load.workload.has_real_prompts:
-            self._result.notes.append(
-                "The server took no token ids, so prompts were sent as words."
-            )
+            raise PhasesplitError(f"{self.target.url} {problem}") from None
+        self.result.model = self.target.model
+        if self.target.vocab_size is None and not self.load.workload.has_real_prompts:
+            self.result.notes.append("The server refused token ids, so prompts were sent as words.")
 
     async def measure_idle(self) -> None:
         """Send prompts across the workload's lengths, one at a time."""
-        by_length = sorted(self._load.workload.items, key=lambda item: item.prompt_tokens)
+        by_length = sorted(self.load.workload.items, key=lambda item: item.prompt_tokens)
         spread = (by_length[round(share * (len(by_length) - 1))] for share in _IDLE_QUANTILES)
         chosen = list({item.prompt_tokens: item for item in spread}.values())
         items = [
-            replace(
-                item,
-                repeat=repeat,
-                output_tokens=max(2, min(item.output_tokens, _IDLE_OUTPUT_TOKENS)),
-            )
-            for repeat, item in enumerate(chosen * _IDLE_REPEATS)
+            replace(item, repeat=n, output_tokens=max(2, min(item.output_tokens, _IDLE_TOKENS)))
+            for n, item in enumerate(chosen * _IDLE_REPEATS)
         ]
         run = Run(None, concurrency=1)
-        await self._send("Idle server", run, replace(self._load.workload, items=items), None)
+        await self._send("Idle server", run, replace(self.load.workload, items=items), None)
         if failed := [record for record in run.records if not record.succeeded]:
             hint = " See --prompt-scale and --skip-longer-than." * (failed[0].failure == "too_long")
             raise PhasesplitError(f"Even alone, a request failed: {failed[0].detail}{hint}")
@@ -88,21 +73,23 @@ class LoadTest:
             for repeats in (run.records[index :: len(chosen)] for index in range(len(chosen)))
         ]
         points.sort(key=lambda point: point.prompt_tokens)
-        self._result.objective = replace(self._result.objective, idle=tuple(points))
+        self.result.objective = replace(self.result.objective, idle=tuple(points))
 
     async def run_at(self, rate: float | None) -> Run:
-        load = self._load
+        load = self.load
         run = Run(rate, load.concurrency)
-        self._result.runs.append(run)
+        self.result.runs.append(run)
         times_s = load.schedule.times_s(rate or 1) if load.schedule else None
         await self._send(run.name, run, load.workload, times_s)
         return run
 
     async def sweep(self) -> None:
-        result = self._result
-        rate: float | None = self._load.rate or 1
-        while rate:
+        result = self.result
+        missed_at: dict[int, bool] = {}
+        while (index := next_sweep_index(missed_at)) is not None:
+            rate = sweep_rate(self.load.rate or 1, index)
             metrics = metrics_of(await self.run_at(rate))
+            missed_at[index] = not result.met_at[rate]
             if metrics.failures.keys() & {"too_long", "refused"}:
                 result.notes.append("The sweep stopped, as no rate will cure a refused request.")
                 return
@@ -113,12 +100,11 @@ class LoadTest:
                     "these are too few to find its limit. Raise --requests."
                 )
                 return
-            rate = goodput.next_rate(result.met_at)
         if not result.goodput:
             result.notes.append("No rate met the objective. Loosen it, or start at a lower --rate.")
 
     async def _send(
         self, title: str, run: Run, workload: Workload, times_s: list[float] | None
     ) -> None:
-        with self._progress(title, run, len(workload.items)):
-            await LoadGenerator(self._target, run, self._timeout_s).send(workload, times_s)
+        with self.show_progress(title, run, len(workload.items)):
+            await LoadGenerator(self.target, run, self.timeout_s).send(workload, times_s)

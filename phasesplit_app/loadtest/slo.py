@@ -1,5 +1,6 @@
 """Latency objectives, and whether a run meets one."""
 
+import math
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -35,6 +36,13 @@ class SloCheck:
     @property
     def met(self) -> bool:
         return self.measured is not None and self.measured <= self.limit
+
+    @property
+    def ratio(self) -> float:
+        """The measured value divided by the limit. Above 1 is a miss."""
+        if self.measured is None or not self.limit:
+            return 0 if self.met else math.inf
+        return self.measured / self.limit
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,5 @@ class Hardware:
 
     def machine(self, step_tokens: int, instant_link: bool) -> Machine:
         link_token_s = 0 if instant_link else self.kv_token_bytes / self.link_bytes_per_s
-        cost_model = self.step_times.cost_model(self.step_tokens)
-        return Machine(
-            self.step_times.step_s, cost_model, self.kv_tokens, step_tokens, link_token_s
-        )
+        step_s, cost_model = self.step_times.step_s, self.step_times.cost_model(self.step_tokens)
+        return Machine(step_s, cost_model, self.kv_tokens, step_tokens, link_token_s)

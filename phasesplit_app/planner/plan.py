@@ -77,9 +77,7 @@ class Plan:
             targets = zip(("--ttft", "--token-gap"), scenario.router_slo, strict=True)
             flags |= {flag: f"{time_s:g}" for flag, time_s in targets if time_s}
         machine, differing = scenario.pools(layout)[0][2], self._differing_flags(layout)
-        flags |= {
-            flag: value for flag, value in machine.engine_flags.items() if flag not in differing
-        }
+        flags |= dict(pair for pair in machine.engine_flags.items() if pair[0] not in differing)
         if not layout.chunked:
             flags["--step-tokens"] = scenario.step_tokens(layout, machine)
         words = (str(word) for pair in flags.items() for word in pair)
@@ -98,18 +96,18 @@ class Plan:
         counts[self.recommended.layout.mixed_pool] += self.recommended.layout.mixed
         return dict(zip(("prefill", "decode"), counts, strict=True))
 
-    def cost_per_million(self, outcome: Candidate, with_prompts: bool = True) -> float | None:
+    def cost_per_million(self, candidate: Candidate, with_prompts: bool = True) -> float | None:
         items = self.scenario.workload.items
         tokens = sum(item.output_tokens + item.prompt_tokens * with_prompts for item in items)
-        tokens_per_hour = outcome.rate * tokens / len(items) * 3600
-        return outcome.price_per_hour / tokens_per_hour * 1e6 if outcome.rate else None
+        tokens_per_hour = candidate.rate * tokens / len(items) * 3600
+        return candidate.price_per_hour / tokens_per_hour * 1e6 if candidate.rate else None
 
-    def router_cores(self, outcome: Candidate) -> float:
+    def router_cores(self, candidate: Candidate) -> float:
         """Of one core, over gRPC."""
         items = self.scenario.workload.items
-        total_s = len(items) * _ROUTER_REQUEST_S + outcome.trial.steps * _ROUTER_REPORT_S
+        total_s = len(items) * _ROUTER_REQUEST_S + candidate.trial.steps * _ROUTER_REPORT_S
         total_s += sum(item.output_tokens for item in items) * _ROUTER_TOKEN_S
-        return total_s * outcome.rate / len(items)
+        return total_s * candidate.rate / len(items)
 
     def warnings(self) -> Iterator[str]:
         workload, shown = self.scenario.workload, self.recommended or self.answer.best
@@ -182,17 +180,15 @@ class Plan:
         }
         return to_json(saved, indent=1)
 
-    def _describe(self, outcome: Candidate) -> dict[str, Any]:
-        layout = outcome.layout
+    def _describe(self, candidate: Candidate) -> dict[str, Any]:
+        layout = candidate.layout
         return {
             **{role: getattr(layout, role) for role in ("prefill", "decode", "mixed")},
-            "rate": outcome.rate,
+            "rate": candidate.rate,
             "policy": self.scenario.policy_for(layout),
-            "hardware": {
-                str(role): machine.name for role, _, machine in self.scenario.pools(layout)
-            },
-            "price_per_hour": outcome.price_per_hour,
-            "cost_per_million_tokens": self.cost_per_million(outcome),
-            "cost_per_million_output_tokens": self.cost_per_million(outcome, with_prompts=False),
-            "checks": outcome.trial.checks,
+            "hardware": {str(role): each.name for role, _, each in self.scenario.pools(layout)},
+            "price_per_hour": candidate.price_per_hour,
+            "cost_per_million_tokens": self.cost_per_million(candidate),
+            "cost_per_million_output_tokens": self.cost_per_million(candidate, with_prompts=False),
+            "checks": candidate.trial.checks,
         }

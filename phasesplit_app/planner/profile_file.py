@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import Field, TypeAdapter, ValidationError
-from pydantic_core import from_json, to_json
+from pydantic import Field
+from pydantic_core import to_json
 
-from phasesplit_app.files.lines import FileError, text_lines
+from phasesplit_app.files.lines import text_lines
+from phasesplit_app.files.saved import read_saved
 from phasesplit_app.planner.hardware import MAX_KV_TOKENS, Hardware
 from phasesplit_app.planner.step_times import Sample, StepTimeModel
 
@@ -42,12 +43,11 @@ class Profile:
         return to_json({"format_version": FORMAT_VERSION, **vars(self)})
 
     def as_hardware(self) -> Hardware:
+        steps = (map(Sample._make, each) for each in (self.prompt_steps, self.stream_steps))
         return Hardware(
             self.hardware,
             self.model,
-            StepTimeModel(
-                map(Sample._make, self.prompt_steps), map(Sample._make, self.stream_steps)
-            ),
+            StepTimeModel(*steps),
             self.context_tokens,
             self.step_tokens,
             self.kv_tokens,
@@ -65,19 +65,5 @@ def is_profile(path: Path) -> bool:
 
 
 def read_profile(path: Path) -> Profile:
-    try:
-        saved = from_json("".join(text_lines(path)))
-    except ValueError as error:
-        raise FileError(path, None, f"it is not JSON: {error}.") from None
-    if "format_version" not in saved or "prompt_steps" not in saved:
-        raise FileError(path, None, "it is not from `phasesplit profile`, nor a CSV of timings.")
-    if (version := saved["format_version"]) != FORMAT_VERSION:
-        problem = f"its format_version is {repr(version)[:20]}, and this release reads 1. Upgrade."
-        raise FileError(path, None, problem)
-    try:
-        return TypeAdapter(Profile).validate_python(saved)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise FileError(
-            path, None, f"{'.'.join(map(str, first['loc']))}: {first['msg']}."
-        ) from None
+    expected = "from `phasesplit profile`, nor a CSV of timings"
+    return read_saved(path, Profile, FORMAT_VERSION, "prompt_steps", expected)

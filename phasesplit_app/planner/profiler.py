@@ -59,8 +59,7 @@ async def measure(
     prefills: list[Sample] = []
     decodes: list[Sample] = []
     # Plans are for busy machines, so the worker keeps its own cores and borrows none.
-    budget = engine.threads
-    engine.threads = ThreadBudget(budget.guaranteed())
+    engine.threads = ThreadBudget(engine.threads.guaranteed())
     running = asyncio.create_task(engine.run())
     try:
         # In turns, so that a slow spell of the machine falls on every case alike.
@@ -97,15 +96,12 @@ def _cases(step_tokens: int, context_tokens: int) -> list[_Case]:
     middle = sizes[max(0, len(sizes) - 3)]
     longest_tokens = context_tokens - middle
     counts = [count for count in _DECODE_BATCH_SIZES if count <= step_tokens]
+    long_contexts = {1: context_tokens, 8: context_tokens // 4, 32: context_tokens // 16}
     return [
         *(_Case(0, 0, tokens) for tokens in sizes),
         *(_Case(0, longest_tokens // part, middle) for part in (4, 1)),
         *(_Case(count, _SHORT_TOKENS) for count in counts),
-        *(
-            _Case(n, context_tokens // part)
-            for n, part in ((1, 1), (8, 4), (32, 16))
-            if n in counts
-        ),
+        *(_Case(count, tokens) for count, tokens in long_contexts.items() if count in counts),
     ]
 
 
@@ -113,14 +109,12 @@ def _fill_cache(engine: Engine, tokens: int) -> None:
     """Cases skip their contexts, and memory that was never written would be too quick to read."""
     cache, device = engine.runner.cache, engine.runner.runtime.device
     shape = cache.shape
-    rows = torch.randn(_FILLED_ROWS, shape.row_bytes // shape.dtype.itemsize).to(
-        device, shape.dtype
-    )
+    row_values = shape.row_bytes // shape.dtype.itemsize
+    rows = torch.randn(_FILLED_ROWS, row_values).to(device, shape.dtype)
     for slots in torch.arange(tokens, dtype=torch.int32, device=device).split(_FILLED_ROWS):
+        data = rows[: len(slots)].flatten().view(torch.uint8)
         for layer in range(shape.layers):
-            cache.scatter(
-                range(layer, layer + 1), slots, rows[: len(slots)].flatten().view(torch.uint8)
-            )
+            cache.scatter(range(layer, layer + 1), slots, data)
 
 
 async def _time(engine: Engine, case: _Case) -> Sample:

@@ -17,22 +17,21 @@ def _chart(plan: Plan) -> str:
     figure, (axes,) = charts.new_figure(columns=1, row_inches=4)
     answer, by_cost = plan.answer, bool(plan.asked_rate)
 
-    def place(outcome: Candidate) -> tuple[int, float]:
+    def place(candidate: Candidate) -> tuple[int, float]:
         if by_cost:
-            return outcome.layout.decode, outcome.price_per_hour
-        return outcome.layout.prefill, outcome.rate
+            return candidate.layout.decode, candidate.price_per_hour
+        return candidate.layout.prefill, candidate.rate
 
     points = [place(each) for each in answer.splits if each.rate or not by_cost]
-    axes.plot(
-        [x for x, _ in points], [y for _, y in points], "o-", color=charts.colour(0), label="split"
-    )
+    split_colour = charts.colour(0)
+    axes.plot([x for x, _ in points], [y for _, y in points], "o-", c=split_colour, label="split")
     if answer.best.rate:
         name, ring = answer.best.layout.name, {"fillstyle": "none", "markersize": 14}
-        axes.plot(*place(answer.best), "o", color=charts.colour(0), label=f"best: {name}", **ring)  # type: ignore[arg-type]
-    for index, (outcome, style) in enumerate(((answer.unsplit, "--"), (answer.unchunked, ":")), 1):
-        if outcome.rate or not by_cost:
-            colour, label = charts.colour(index), outcome.layout.name
-            axes.axhline(place(outcome)[1], color=colour, linestyle=style, label=label)
+        axes.plot(*place(answer.best), "o", c=split_colour, label=f"best: {name}", **ring)  # type: ignore[arg-type]
+    for index, candidate, style in ((1, answer.unsplit, "--"), (2, answer.unchunked, ":")):
+        if candidate.rate or not by_cost:
+            colour, label = charts.colour(index), candidate.layout.name
+            axes.axhline(place(candidate)[1], color=colour, linestyle=style, label=label)
     if by_cost:
         title = f"Simulated cost of {plan.asked_rate:g} requests a second"
         axes.set(title=title, xlabel="decode machines", ylabel="cost an hour")

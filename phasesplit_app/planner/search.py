@@ -8,6 +8,7 @@ from multiprocessing.pool import ThreadPool
 from statistics import fmean
 
 from phasesplit.core.errors import InvalidRequest
+from phasesplit_app.loadtest.goodput import first_where
 from phasesplit_app.planner.hardware import Hardware
 from phasesplit_app.planner.trial import Layout, Scenario, Trial
 from router.scheduling.policies import PolicyName
@@ -49,12 +50,12 @@ class SearchResult:
 
 class Search:
     def __init__(
-        self, scenario: Scenario, simulate: Simulate, on_outcome: Callable[[Candidate], None]
+        self, scenario: Scenario, simulate: Simulate, on_candidate: Callable[[Candidate], None]
     ) -> None:
-        self._scenario, self._simulate, self._on_outcome = scenario, simulate, on_outcome
-        self._prices = [kind.price_per_hour for kind in scenario.hardware]
-        self._kinds = range(1 + (scenario.hardware[0] is not scenario.hardware[1]))
-        self._work_s = [_work_s(scenario, kind) for kind in scenario.hardware]
+        self._scenario, self._simulate, self._on_candidate = scenario, simulate, on_candidate
+        self._prices = [each.price_per_hour for each in scenario.hardware]
+        self._distinct_pools = range(1 + (scenario.hardware[0] is not scenario.hardware[1]))
+        self._work_s = [_work_s(scenario, each) for each in scenario.hardware]
 
     def with_machines(self, machines: int) -> SearchResult:
         return self._best_within(machines, (1, 1))
@@ -65,26 +66,24 @@ class Search:
                 f"--budget is {per_hour:g}, and one machine for each pool costs "
                 f"{sum(self._prices):g} an hour."
             )
-        if (machines := int(per_hour / min(self._prices))) > MAX_MACHINES:
+        if (count := int(per_hour / min(self._prices))) > MAX_MACHINES:
             raise InvalidRequest(
-                f"--budget buys {machines:,} machines. The limit is {MAX_MACHINES:,}."
+                f"--budget buys {count:,} machines. The limit is {MAX_MACHINES:,}."
             )
         return self._best_within(per_hour, (self._prices[0], self._prices[1]))
 
     def _best_within(self, total: float, costs: tuple[float, float]) -> SearchResult:
         total *= 1 + 1e-9  # So that 0.3 buys three at 0.1.
 
-        def goodput_of(
-            prefill: int, near: Candidate | None, instant_link: bool = False
-        ) -> Candidate:
+        def goodput_of(prefill: int, near: Candidate | None, instant: bool = False) -> Candidate:
             decode = max(1, int((total - prefill * costs[0]) / costs[1]))
             guess = near.rate if near else None
             if guess and near and self._scenario.policy is not PolicyName.ADAPTIVE:
                 guess *= min(1, prefill / near.layout.prefill)
-            return self._goodput(Layout(prefill, decode, instant_link=instant_link), guess)
+            return self._goodput(Layout(prefill, decode, instant_link=instant), guess)
 
-        def unsplit(kind: int, chunked: bool) -> Candidate:
-            return self._goodput(Layout(0, 0, int(total / costs[kind]), kind, chunked), None)
+        def unsplit(pool: int, chunked: bool) -> Candidate:
+            return self._goodput(Layout(0, 0, int(total / costs[pool]), pool, chunked), None)
 
         prefill_s, decode_s = self._work_s[0][0], self._work_s[1][1]
         balanced = total * prefill_s / (prefill_s * costs[0] + decode_s * costs[1])
@@ -100,21 +99,17 @@ class Search:
             )
         most = min(MAX_MACHINES, math.ceil(_SIZE_RANGE * (1 + prefill + decode)))
 
-        def min_prefill(
-            decoders: int, near: Candidate | None, instant_link: bool = False
-        ) -> Candidate:
+        def min_prefill(decoders: int, near: Candidate | None, instant: bool = False) -> Candidate:
             guess = near.layout.prefill if near and near.rate else prefill
-            return self._min_machines(
-                lambda n: Layout(n, decoders, instant_link=instant_link), rate, guess, most
-            )
+            layout_of = partial(Layout, decode=decoders, instant_link=instant)
+            return self._min_machines(layout_of, rate, guess, most)
 
-        def unsplit(kind: int, chunked: bool) -> Candidate:
-            return self._min_machines(
-                lambda n: Layout(0, 0, n, kind, chunked), rate, prefill + decode, most
-            )
+        def unsplit(pool: int, chunked: bool) -> Candidate:
+            layout_of = partial(Layout, 0, 0, mixed_pool=pool, chunked=chunked)
+            return self._min_machines(layout_of, rate, prefill + decode, most)
 
-        def score(outcome: Candidate) -> float:
-            return outcome.rate / outcome.price_per_hour
+        def score(candidate: Candidate) -> float:
+            return candidate.rate / candidate.price_per_hour
 
         return self._answer(min_prefill, math.ceil(prefill + 3 * decode), decode, unsplit, score)
 
@@ -128,44 +123,44 @@ class Search:
     ) -> SearchResult:
         """Try a spread of the splits from 1 to `most`, and then close in on the best."""
 
-        def rank(outcome: Candidate) -> tuple[float, ...]:
-            price = outcome.price_per_hour if outcome.rate else 0
-            return score(outcome), -price, -outcome.trial.slo_ratio
+        def rank(candidate: Candidate) -> tuple[float, ...]:
+            price = candidate.price_per_hour if candidate.rate else 0
+            return score(candidate), -price, -candidate.trial.limiting_check.ratio
 
         first = min(max(round(guess), 1), most)
-        baselines = [(kind, chunked) for chunked in (True, False) for kind in self._kinds]
+        baselines = [(pool, chunked) for chunked in (True, False) for pool in self._distinct_pools]
         with ThreadPool(len(baselines) + len(_FIRST_SPLITS) + 2) as threads:
             unsplits = threads.starmap_async(unsplit, baselines, 1)
             found = {(peak := first): split(first, None)}
             wanted = {1 + round(share * (most - 1)) for share in _FIRST_SPLITS} - {first}
             while wanted or (wanted := _midpoints(peak, sorted(found), most)):
                 order, wanted = sorted(wanted), set()
-                outcomes = threads.map(partial(split, near=found[peak]), order, 1)
-                found |= zip(order, outcomes, strict=True)
+                candidates = threads.map(partial(split, near=found[peak]), order, 1)
+                found |= zip(order, candidates, strict=True)
                 peak = max(sorted(found), key=lambda index: rank(found[index]))
-            freed = best = found[peak]
+            unlimited = best = found[peak]
             if self._waits_for_link(best):  # Otherwise any gain would be luck.
-                freed = split(peak, best, instant_link=True)
+                unlimited = split(peak, best, instant=True)
             others = unsplits.get()
         return SearchResult(
             best,
             max((each for each in others if each.layout.chunked), key=rank),
             max((each for each in others if not each.layout.chunked), key=rank),
             [found[index] for index in sorted(found)],
-            score(freed) > score(best) * _LINK_GAIN,
+            score(unlimited) > score(best) * _LINK_GAIN,
         )
 
-    def _waits_for_link(self, outcome: Candidate) -> bool:
+    def _waits_for_link(self, candidate: Candidate) -> bool:
         step_s = self._scenario.hardware[1].step_times.decode_s(1, 0)
-        return (outcome.miss or outcome.trial).mean_link_wait_s > step_s * (_LINK_GAIN - 1)
+        return (candidate.miss or candidate.trial).mean_link_wait_s > step_s * (_LINK_GAIN - 1)
 
     def _goodput(self, layout: Layout, guess: float | None) -> Candidate:
         machines = sum(layout[:3])
-        usual = _UTILIZATION * machines / sum(self._work_s[layout.mixed_pool])
+        estimate = _UTILIZATION * machines / sum(self._work_s[layout.mixed_pool])
         # Rates lie on one grid, so that layouts are compared on the very same arrivals.
         lowest, first, highest = (
             round(math.log(rate, RATE_STEP))
-            for rate in (usual / _RATE_RANGE, guess or usual, usual * _RATE_RANGE)
+            for rate in (estimate / _RATE_RANGE, guess or estimate, estimate * _RATE_RANGE)
         )
         trials: dict[int, Trial] = {}
 
@@ -173,8 +168,8 @@ class Search:
             trials[index] = self._simulate(layout, float(f"{RATE_STEP**index:.4g}"))
             return not trials[index].met
 
-        edge = first_where(misses, lowest, first, highest)
-        return self._outcome(layout, trials[max(edge - 1, lowest)], trials.get(edge))
+        edge = first_where(misses, range(lowest, highest + 1), first)
+        return self._candidate(layout, trials[max(edge - 1, lowest)], trials.get(edge))
 
     def _min_machines(
         self, layout_of: Callable[[int], Layout], rate: float, guess: float, most: int
@@ -185,27 +180,22 @@ class Search:
             trials[count] = self._simulate(layout_of(count), rate)
             return trials[count].met
 
-        count = min(first_where(meets, 1, round(guess), most), most)
-        return self._outcome(layout_of(count), trials[count], trials.get(count - 1))
+        count = min(first_where(meets, range(1, most + 1), round(guess)), most)
+        return self._candidate(layout_of(count), trials[count], trials.get(count - 1))
 
-    def _outcome(self, layout: Layout, trial: Trial, miss: Trial | None) -> Candidate:
-        outcome = Candidate(layout, trial, miss, self._scenario.price_per_hour(layout))
-        self._on_outcome(outcome)
-        return outcome
+    def _candidate(self, layout: Layout, trial: Trial, miss: Trial | None) -> Candidate:
+        candidate = Candidate(layout, trial, miss, self._scenario.price_per_hour(layout))
+        self._on_candidate(candidate)
+        return candidate
 
 
 def _work_s(scenario: Scenario, hardware: Hardware) -> tuple[float, float]:
     """Roughly how long a mean request occupies a machine, in prefill and in decode."""
-    step_times, items = hardware.step_times, scenario.workload.items
+    model, items = hardware.step_times, scenario.workload.items
     items = items[:: 1 + len(items) // 1000]
-    return (
-        fmean(step_times.prefill_s(each.prompt_tokens, hardware.step_tokens) for each in items),
-        fmean(
-            each.output_tokens * step_times.decode_s(_TYPICAL_BATCH, each.prompt_tokens)
-            for each in items
-        )
-        / _TYPICAL_BATCH,
-    )
+    prefill_s = (model.prefill_s(each.prompt_tokens, hardware.step_tokens) for each in items)
+    batch_s = (i.output_tokens * model.decode_s(_TYPICAL_BATCH, i.prompt_tokens) for i in items)
+    return fmean(prefill_s), fmean(batch_s) / _TYPICAL_BATCH
 
 
 def _midpoints(peak: int, tried: list[int], most: int) -> set[int]:
@@ -214,22 +204,3 @@ def _midpoints(peak: int, tried: list[int], most: int) -> set[int]:
     place, close = bounds.index(peak), max(1, most * _SPLIT_PRECISION)
     neighbours = (bounds[place - 1], bounds[place + 1])
     return {(peak + other) // 2 for other in neighbours if abs(peak - other) >= 2 * close}
-
-
-def first_where(holds: Callable[[int], bool], lowest: int, guess: int, highest: int) -> int:
-    """The first number from which something holds, or one past the highest.
-
-    It walks from the guess in steps that double, and then bisects.
-    """
-    below, above = lowest - 1, highest + 1
-    number, stride = min(max(guess, lowest), highest), 2
-    while above - below > 1:
-        below, above = (below, number) if holds(number) else (number, above)
-        if below < lowest:
-            number = max(above - stride, lowest)
-        elif above > highest:
-            number = min(below + stride, highest)
-        else:
-            number = (below + above) // 2
-        stride *= 2
-    return above

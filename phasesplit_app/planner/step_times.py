@@ -1,6 +1,7 @@
 """How long any step takes, from a few that were measured."""
 
 import bisect
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 from statistics import fmean, median
@@ -58,10 +59,8 @@ class StepTimeModel:
         self._decodes = _Curve(decodes)
         self._base_step_s = self._decodes(1, 0)
         self._prefills = _Curve([Sample(1, 0, self._base_step_s), *prefills])
-        self.max_prefill_tokens, self.max_decode_batch = (
-            self._prefills.tokens[-1],
-            self._decodes.tokens[-1],
-        )
+        self.max_prefill_tokens = self._prefills.tokens[-1]
+        self.max_decode_batch = self._decodes.tokens[-1]
 
     def step_s(self, work: StepWork) -> float:
         decodes, prefills, tokens = self._decodes, self._prefills, work.prefill_tokens
@@ -77,9 +76,7 @@ class StepTimeModel:
 
     def prefill_s(self, tokens: int, step_tokens: int) -> float:
         """On an idle worker."""
-        chunks = (
-            (start, min(start + step_tokens, tokens)) for start in range(0, tokens, step_tokens)
-        )
+        chunks = itertools.pairwise([*range(0, tokens, step_tokens), tokens])
         return sum(self._prefills(end - start, (end**2 - start**2) / 2) for start, end in chunks)
 
     def decode_s(self, decodes: int, context_tokens: float) -> float:
@@ -89,9 +86,6 @@ class StepTimeModel:
         """The nearest thing in the prices that a scheduler plans by."""
         step_s, tokens = self._base_step_s, min(step_tokens, self.max_prefill_tokens)
         token_s = max(self._prefills(tokens, 0) - step_s, step_s / 100) / tokens
-        sequence_s = max(self._decodes(_TYPICAL_BATCH, 0) - step_s, _MIN_TIME_S) / (
-            _TYPICAL_BATCH - 1
-        )
-        return StepCostModel(
-            step_s, token_s, self._prefills.pair_s, sequence_s, self._decodes.pair_s
-        )
+        batch_s = max(self._decodes(_TYPICAL_BATCH, 0) - step_s, _MIN_TIME_S)
+        decode_costs_s = batch_s / (_TYPICAL_BATCH - 1), self._decodes.pair_s
+        return StepCostModel(step_s, token_s, self._prefills.pair_s, *decode_costs_s)

@@ -1,7 +1,7 @@
 """A plan as text, which the terminal and the report both show."""
 
 from phasesplit.core.machine import format_bytes
-from phasesplit_app.loadtest.reporting.summary import Table, format_seconds
+from phasesplit_app.loadtest.reporting.summary import Table, format_cost, format_seconds
 from phasesplit_app.planner.plan import Plan
 from phasesplit_app.planner.search import Candidate
 
@@ -24,9 +24,8 @@ def settings_table(plan: Plan) -> Table:
         name = f"{machine.tensor_parallel} x " * (machine.tensor_parallel > 1) + machine.name
         kv = f"KV for {machine.kv_tokens:,} tokens of {format_bytes(machine.kv_token_bytes)}"
         link = f"{machine.link_bytes_per_s / 1e9:g} GB/s link"
-        rows.append(
-            (f"{pool} machine", f"{name}, {kv}, {link}, {machine.price_per_hour:g} an hour")
-        )
+        price = f"{format_cost(machine.price_per_hour)} per hour"
+        rows.append((f"{pool} machine", f"{name}, {kv}, {link}, {price}"))
     return Table(("Settings", ""), rows)
 
 
@@ -39,23 +38,23 @@ def splits_table(plan: Plan) -> Table:
     return _table(plan, "Simulated splits", plan.answer.splits)
 
 
-def _table(plan: Plan, title: str, outcomes: list[Candidate]) -> Table:
+def _table(plan: Plan, title: str, candidates: list[Candidate]) -> Table:
     first, second = plan.scenario.hardware
 
-    def row(outcome: Candidate) -> list[str]:
-        layout, cost = outcome.layout, plan.cost_per_million(outcome)
+    def row(candidate: Candidate) -> list[str]:
+        layout, cost = candidate.layout, plan.cost_per_million(candidate)
         machine = plan.scenario.hardware[layout.mixed_pool]
-        limit = outcome.miss if outcome.rate else outcome.trial
+        limit = candidate.miss if candidate.rate else candidate.trial
         return [
             layout.name + f", on {machine.name}" * (first is not second and layout.mixed > 0),
-            f"{outcome.rate:.4g}" if outcome.rate else "missed",
-            f"{outcome.price_per_hour:,.6g}",
+            f"{candidate.rate:.4g}" if candidate.rate else "missed",
+            f"{candidate.price_per_hour:,.6g}",
             f"{cost:.3g}" if cost else "-",
             limit.limiting_check.name if limit else "-",
         ]
 
     header = (title, "Requests/s", "Cost an hour", "Per million tokens", "Limited by")
-    return Table(header, list(map(row, outcomes)))
+    return Table(header, list(map(row, candidates)))
 
 
 def verdict(plan: Plan) -> list[str]:
@@ -68,9 +67,9 @@ def verdict(plan: Plan) -> list[str]:
         ]
     elif not (best.rate and unsplit.rate):
         lines = [
-            "Splitting pays: unsplit serving misses the objective."
+            "Splitting helps: unsplit serving misses the SLO."
             if best.rate
-            else "Splitting does not pay: no split meets the objective."
+            else "Splitting does not help: no split meets the SLO."
         ]
     else:
         ratio = f"carries {best.rate / unsplit.rate:.2f} times the requests"
@@ -79,9 +78,7 @@ def verdict(plan: Plan) -> list[str]:
         pays = "pays" if plan.splitting_helps else "does not pay"
         lines = [f"Splitting {pays}: in simulation, {best.layout.name} {ratio} as unsplit serving."]
     if answer.is_link_the_limit:
-        lines.append(
-            "The link is the limit: with instant transfers the split does over 10% better."
-        )
+        lines.append("The link is the bottleneck: with instant KV transfer, it is over 10% better.")
     if best.rate and abs((mean := best.trial.mean_prefill_workers) - best.layout.prefill) >= 1:
         lines.append(f"The policy moves workers: on average {mean:.0f} of that split did prefill.")
     if plan.tensor_parallel > 1:
@@ -95,7 +92,6 @@ def verdict(plan: Plan) -> list[str]:
 def instructions(plan: Plan) -> list[str]:
     if not (plan.serve_command and plan.node_counts):
         return []
-    lines = [plan.serve_command, "", "# On a cluster, in cluster.yaml's available_node_types:"]
-    for pool, count in plan.node_counts.items():
-        lines.append(f"#   {pool}: min_workers and max_workers of {count}")
-    return lines
+    heading = "# On a cluster, set these in cluster.yaml's available_node_types:"
+    counts = (f"#   {k}: min_workers and max_workers of {n}" for k, n in plan.node_counts.items())
+    return [plan.serve_command, "", heading, *counts]

@@ -48,12 +48,9 @@ def read_table(
         by_degree[row.count("tensor_parallel", 1024)].append(row)
     gpus = tensor_parallel or (DEFAULT_TENSOR_PARALLEL if len(by_degree) > 1 else min(by_degree))
     if gpus not in by_degree:
-        raise FileError(
-            path,
-            None,
-            f"it has {model} on {hardware} with --tensor-parallel "
-            f"{' or '.join(map(str, sorted(by_degree)))}, and not {gpus}.",
-        )
+        degrees = " or ".join(map(str, sorted(by_degree)))
+        problem = f"it has {model} on {hardware} with --tensor-parallel {degrees}, and not {gpus}."
+        raise FileError(path, None, problem)
     prefills, decodes, context_tokens = [], [], 0
     for row in by_degree[gpus]:
         tokens, batch, new_tokens = (row.count(name, MAX_TOKENS) for name in _SIZES)

@@ -16,7 +16,7 @@ from phasesplit_app.loadtest.workloads.prompts import DEFAULT_VOCAB_SIZE, Prompt
 from phasesplit_app.loadtest.workloads.workload import Workload
 from phasesplit_app.planner.hardware import Hardware
 from phasesplit_app.simulation.cluster import Arrival, Machine, SimulatedCluster, Timeline
-from router.scheduling import cluster_state
+from router.scheduling.cluster_state import Role, Slo
 from router.scheduling.fair_queue import MAX_QUEUED
 from router.scheduling.policies import PolicyName
 
@@ -37,9 +37,8 @@ class Layout(NamedTuple):
     def name(self) -> str:
         if self.mixed:
             return f"{self.mixed} unsplit, {'chunked' if self.chunked else 'whole'} prompts"
-        return (
-            f"{self.prefill} prefill + {self.decode} decode" + ", instant link" * self.instant_link
-        )
+        suffix = ", instant link" if self.instant_link else ""
+        return f"{self.prefill} prefill + {self.decode} decode{suffix}"
 
 
 @dataclass(frozen=True)
@@ -59,18 +58,7 @@ class Trial:
 
     @property
     def limiting_check(self) -> SloCheck:
-        return max(self.checks, key=_slo_ratio)
-
-    @property
-    def slo_ratio(self) -> float:
-        """The largest share of a limit that was used."""
-        return _slo_ratio(self.limiting_check)
-
-
-def _slo_ratio(check: SloCheck) -> float:
-    if check.measured is None or not check.limit:
-        return 0 if check.met else math.inf
-    return check.measured / check.limit
+        return max(self.checks, key=lambda check: check.ratio)
 
 
 @dataclass(frozen=True)
@@ -83,21 +71,19 @@ class Scenario:
     """For prefill, and for decode."""
 
     @property
-    def router_slo(self) -> cluster_state.Slo:
+    def router_slo(self) -> Slo:
         """The adaptive policy's flags. Slowdowns are turned into seconds at the median prompt."""
-        ttft_s, gap_s = self.slo.ttft_s, self.slo.token_gap_s
+        ttft_s, itl_s = self.slo.ttft_s, self.slo.token_gap_s
         if idle := self.slo.idle:
             tokens = median_low(item.prompt_tokens for item in self.workload.items)
-            usual = min(idle, key=lambda point: abs(point.prompt_tokens - tokens))
-            ttft_s = ttft_s or float(f"{usual.ttft_s * SPLITWISE_SLOWDOWNS['ttft_s'][1]:.3g}")
-            gap_s = gap_s or float(f"{usual.tpot_s * SPLITWISE_SLOWDOWNS['tpot_s'][1]:.3g}")
-        return cluster_state.Slo(ttft_s or 0, gap_s or 0)
+            typical = min(idle, key=lambda point: abs(point.prompt_tokens - tokens))
+            ttft_s = ttft_s or float(f"{typical.ttft_s * SPLITWISE_SLOWDOWNS['ttft_s'][1]:.3g}")
+            itl_s = itl_s or float(f"{typical.tpot_s * SPLITWISE_SLOWDOWNS['tpot_s'][1]:.3g}")
+        return Slo(ttft_s or 0, itl_s or 0)
 
-    def pools(self, layout: Layout) -> list[tuple[cluster_state.Role, int, Hardware]]:
+    def pools(self, layout: Layout) -> list[tuple[Role, int, Hardware]]:
         by_role = (*self.hardware, self.hardware[layout.mixed_pool])
-        return [
-            pool for pool in zip(cluster_state.Role, layout[:3], by_role, strict=True) if pool[1]
-        ]
+        return [pool for pool in zip(Role, layout[:3], by_role, strict=True) if pool[1]]
 
     def price_per_hour(self, layout: Layout) -> float:
         return sum(count * machine.price_per_hour for _, count, machine in self.pools(layout))
@@ -117,25 +103,21 @@ class Scenario:
 
     def run(self, layout: Layout, rate: float) -> Trial:
         machines: dict[str, Machine] = {}
-        for role, count, machine in self.pools(layout):
-            model = machine.machine(self.step_tokens(layout, machine), layout.instant_link)
-            machines |= {f"{role}-{index}": model for index in range(count)}
-        workload = self.workload
-        # Hashing prompts that share nothing would double the time.
-        shares = any(item.prefix_blocks for item in workload.items)
-        cluster = SimulatedCluster(
-            machines, self.policy_for(layout), self.router_slo, workload.seed, shares
-        )
-        prompts, times_s = (
-            PromptGenerator(workload, DEFAULT_VOCAB_SIZE),
-            self.schedule.times_s(rate),
-        )
+        for role, count, hardware in self.pools(layout):
+            machine = hardware.machine(self.step_tokens(layout, hardware), layout.instant_link)
+            machines |= {f"{role}-{index}": machine for index in range(count)}
+        workload, policy = self.workload, self.policy_for(layout)
+        # The prefix cache is off unless prompts share prefixes: hashing doubles a trial's time.
+        caches = any(item.prefix_blocks for item in workload.items)
+        cluster = SimulatedCluster(machines, policy, self.router_slo, workload.seed, caches)
+        prompts = PromptGenerator(workload, DEFAULT_VOCAB_SIZE)
+        times_s = self.schedule.times_s(rate)
 
         def arrivals() -> Iterator[Arrival]:
             for index, item in enumerate(workload.items):
                 if len(cluster.dispatcher.queue) >= MAX_QUEUED:
                     return  # It would be refused, which is a miss.
-                prompt_ids = prompts.token_ids(index, item) if shares else [0] * item.prompt_tokens
+                prompt_ids = prompts.token_ids(index, item) if caches else [0] * item.prompt_tokens
                 yield times_s[index], prompt_ids, item.output_tokens, b""
 
         records = list(map(_record, cluster.run(arrivals())))
@@ -146,7 +128,7 @@ class Scenario:
             median_low(record.e2e_s for record in records),
             cluster.steps,
             cluster.max_decode_batch,
-            sum(cluster.role_history) / len(cluster.role_history),
+            fmean(cluster.role_history),
             cluster.link_wait_s / len(records),
         )
 
@@ -166,9 +148,8 @@ def _queue_growth(records: list[RequestRecord]) -> SloCheck:
 def _record(timeline: Timeline) -> RequestRecord:
     times_s, request = timeline.token_times_s, timeline.request
     sizes = (len(request.prompt_ids), request.sampling.max_tokens)
-    record = RequestRecord(
-        *sizes, timeline.arrived_s, None, times_s[0], np.diff(times_s).tolist(), times_s[-1]
-    )
+    record = RequestRecord(*sizes, timeline.arrived_s, first_token_s=times_s[0])
+    record.gaps_s, record.ended_s = np.diff(times_s).tolist(), times_s[-1]
     record.prompt_tokens, record.output_tokens = sizes
     record.failure = "unavailable" if request.error else None
     return record
@@ -178,11 +159,6 @@ def with_splitwise_slo(slo: SloSpec, workload: Workload, reference: Hardware) ->
     """Add Splitwise's slowdowns. An idle machine takes a prompt in the largest profiled steps."""
     longest_tokens = max(item.prompt_tokens + item.output_tokens for item in workload.items)
     lengths = np.unique(np.geomspace(1, longest_tokens, _IDLE_POINTS).round()).astype(int).tolist()
-    step_times = reference.step_times
-    points = (
-        IdleLatency(
-            n, step_times.prefill_s(n, step_times.max_prefill_tokens), step_times.decode_s(1, n)
-        )
-        for n in lengths
-    )
+    model, chunk = reference.step_times, reference.step_times.max_prefill_tokens
+    points = (IdleLatency(n, model.prefill_s(n, chunk), model.decode_s(1, n)) for n in lengths)
     return replace(slo, idle=tuple(points))

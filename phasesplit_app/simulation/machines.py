@@ -1,33 +1,35 @@
-"""Machines for the planner's simulator whose steps cost exactly what a `StepCostModel` says."""
+"""Simulated machines for tests and benchmarks, whose steps follow a known `StepCostModel`."""
 
 import operator
 import random
 
-from phasesplit.core.step_cost import StepCostModel
+from phasesplit.core.step_cost import StepCostModel, StepWork
 from phasesplit_app.simulation.cluster import Machine
 from router.scheduling.cluster_state import Role
 
-# Llama-2-70B on 8 H100s, rounded from the timings in Splitwise's simulator.
 COST_MODEL = StepCostModel(0.0295, 8.5e-5, 2e-9, 2.6e-4, 1e-7)
-LLAMA_70B = Machine(
-    lambda work: sum(map(operator.mul, COST_MODEL, work)),
-    COST_MODEL,
-    1_400_000,
-    2048,
-    327_680 / 25e9,
-)
+"""Llama-2-70B on 8 H100s, rounded from the timings in Splitwise's simulator."""
 _WARM_UP_ERROR = 0.2
 
 
-def pools(prefill, decode, mixed=0, machine=LLAMA_70B):
-    """Each starts with a wrong pace, and must learn the true one."""
+def _step_s(work: StepWork) -> float:
+    return float(sum(map(operator.mul, COST_MODEL, work)))
+
+
+LLAMA_70B = Machine(_step_s, COST_MODEL, 1_400_000, 2048, link_token_s=327_680 / 25e9)
+
+
+def pools(
+    prefill: int, decode: int, mixed: int = 0, machine: Machine = LLAMA_70B
+) -> dict[str, Machine]:
+    """Return machines by worker name, for a `SimulatedCluster` with pools of these sizes.
+
+    As after a real warm-up, each worker's cost model starts about 20% off, and has to be learned.
+    """
     rng, sizes = random.Random(0), zip(Role, (prefill, decode, mixed), strict=True)
 
-    def misjudging():
-        coefficients_s = (
-            coefficient_s * rng.lognormvariate(0, _WARM_UP_ERROR)
-            for coefficient_s in COST_MODEL[:5]
-        )
+    def with_error() -> Machine:
+        coefficients_s = (each * rng.lognormvariate(0, _WARM_UP_ERROR) for each in COST_MODEL[:5])
         return machine._replace(cost_model=StepCostModel(*coefficients_s))
 
-    return {f"{role}-{index}": misjudging() for role, size in sizes for index in range(size)}
+    return {f"{role}-{index}": with_error() for role, size in sizes for index in range(size)}

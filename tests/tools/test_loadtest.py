@@ -44,7 +44,7 @@ def measure(mock, load, objective=None, sweep=False, idle=False, beside=None, ti
 
     async def test():
         async with mock:
-            target = OpenAiTarget(mock.url, None, None, None, 32_000, 0)
+            target = OpenAiTarget(mock.url)
             session = LoadTest(target, load, result, timeout_s, lambda *_: contextlib.nullcontext())
             try:
                 await session.connect()

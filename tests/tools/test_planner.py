@@ -9,13 +9,14 @@ from hypothesis import strategies as st
 from pytest import approx  # noqa: PT013
 
 from phasesplit.core.step_cost import StepWork
+from phasesplit_app.loadtest.goodput import first_where
 from phasesplit_app.loadtest.slo import SloSpec
 from phasesplit_app.loadtest.workloads.arrivals import Arrivals, Schedule
 from phasesplit_app.loadtest.workloads.workload import RequestSpec, Workload, synthetic
 from phasesplit_app.planner import summary
 from phasesplit_app.planner.plan import Plan
 from phasesplit_app.planner.profile_file import read_profile
-from phasesplit_app.planner.search import Candidate, Search, SearchResult, first_where
+from phasesplit_app.planner.search import Candidate, Search, SearchResult
 from phasesplit_app.planner.step_times import Sample, StepTimeModel
 from phasesplit_app.planner.trial import Layout, Scenario, with_splitwise_slo
 from phasesplit_app.simulation.cluster import SimulatedCluster
@@ -88,7 +89,9 @@ def test_senders_share_the_link_into_one_receiver():
 @given(st.integers(-30, 30), st.integers(-30, 30))
 def test_the_search_finds_any_edge_in_few_tries(edge, guess):
     tried = []
-    found = first_where(lambda number: tried.append(number) or number >= edge, -20, guess, 20)
+    found = first_where(
+        lambda number: tried.append(number) or number >= edge, range(-20, 21), guess
+    )
     assert found == min(max(edge, -20), 21)
     assert len(set(tried)) == len(tried) <= 10
     assert all(-20 <= number <= 20 for number in tried)
@@ -181,7 +184,7 @@ def test_a_sample_spans_the_trace_unless_that_would_break_up_prefixes():
     assert Workload("", items).sampled(40).items == items
 
 
-@pytest.mark.parametrize("aim", [SloSpec(ttft_s=1000), SloSpec(token_gap_s=0.05)])
+@pytest.mark.parametrize("slo", [SloSpec(ttft_s=1000), SloSpec(token_gap_s=0.05)])
 def test_a_loose_objective_is_still_bound_by_capacity(slo):
     answer = search(scenario(200, output=3, slo=slo)).with_machines(2)
     # One machine can do 5 prompts a second.

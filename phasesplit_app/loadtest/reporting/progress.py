@@ -20,13 +20,8 @@ def progress_display(title: str, run: Run, requests: int) -> Iterator[None]:
     console = Console(stderr=True, markup=False, highlight=False)
     columns = (BarColumn(20), TextColumn("{task.description}", markup=False))
     # No thread of its own, which would take the GIL from the streams being timed.
-    bar = Progress(
-        *columns,
-        console=console,
-        auto_refresh=False,
-        transient=True,
-        disable=not console.is_terminal,
-    )
+    hidden = not console.is_terminal
+    bar = Progress(*columns, console=console, auto_refresh=False, transient=True, disable=hidden)
     task, began_s = bar.add_task(title, total=requests), time.monotonic()
     open_records: list[RequestRecord] = []
     seen = failed = 0

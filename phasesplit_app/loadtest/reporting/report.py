@@ -8,6 +8,5 @@ from phasesplit_app.loadtest.result import Result
 
 
 def render_report(results: Sequence[Result]) -> str:
-    return render_page(
-        "loadtest/reporting/report.html", results=results, charts=charts, summary=summary
-    )
+    template = "loadtest/reporting/report.html"
+    return render_page(template, results=results, charts=charts, summary=summary)

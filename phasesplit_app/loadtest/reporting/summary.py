@@ -19,12 +19,14 @@ def format_seconds(seconds: float | None) -> str:
     return f"{seconds:,.2f} s" if seconds >= 1 else f"{seconds * 1e3:.{int(seconds < 0.1)}f} ms"
 
 
+def format_cost(dollars: float) -> str:
+    return f"${dollars:,.{2 if dollars >= 0.1 else 4}f}"
+
+
 def verdict(result: Result) -> str:
     if result.fell_behind:
-        ended = metrics_of(result.main_run).requests_per_s
-        return (
-            f"Goodput: {_goodput(result)} requests a second, but only {ended:.3g} a second ended."
-        )
+        rate = metrics_of(result.main_run).requests_per_s
+        return f"Goodput: {_goodput(result)} requests/s, but only {rate:.3g} requests/s completed."
     if result.goodput:
         return f"Goodput: {_goodput(result)} requests a second."
     if result.main_run.interrupted:
@@ -87,15 +89,11 @@ def comparison_table(results: Sequence[Result]) -> Table:
 
 
 def all_warnings(result: Result) -> list[str]:
-    return (
-        result.notes
-        + _goodput_warnings(result)
-        + [
-            f"At {run.name}: {warning}" if result.is_sweep else warning
-            for run in result.runs
-            for warning in metrics_of(run).warnings
-        ]
-    )
+    warnings = result.notes + _goodput_warnings(result)
+    for run in result.runs:
+        prefix = f"At {run.name}: " if result.is_sweep else ""
+        warnings += [prefix + warning for warning in metrics_of(run).warnings]
+    return warnings
 
 
 def comparison_warning(results: Sequence[Result]) -> str:
@@ -168,11 +166,8 @@ def _totals(metrics: RunMetrics) -> list[tuple[str, str]]:
         ("Requests", f"{metrics.requests:,} in {format_seconds(metrics.duration_s)}"),
         ("Failed", kinds or "0"),
         ("Tokens", f"{metrics.prompt_tokens:,} in, {metrics.output_tokens:,} out"),
-        (
-            "Throughput",
-            f"{metrics.requests_per_s:,.2f} requests and "
-            f"{metrics.output_tokens_per_s:,.0f} output tokens a second",
-        ),
+        ("Request throughput", f"{metrics.requests_per_s:,.2f} requests/s"),
+        ("Output throughput", f"{metrics.output_tokens_per_s:,.0f} tokens/s"),
         ("Prefix hit rate", "not reported" if hit_rate is None else f"{hit_rate:.1%}"),
     ]
     if (cost := metrics.cost_per_million_tokens) is not None:

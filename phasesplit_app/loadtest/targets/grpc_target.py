@@ -38,12 +38,10 @@ class GrpcTarget:
             async with stream:
                 while await anext(stream, None):
                     on_tokens()
-            usage, timing = stream.reply.usage, stream.reply.timing
+            used, timing = stream.reply.usage, stream.reply.timing
         except PhasesplitError as error:
             raise RequestFailed(_KINDS.get(type(error), "server_error"), str(error)) from None
-        return ServerUsage(
-            usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens, timing
-        )
+        return ServerUsage(used.prompt_tokens, used.completion_tokens, used.cached_tokens, timing)
 
     async def close(self) -> None:
         await self._client.close()

@@ -5,6 +5,7 @@ import itertools
 import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -15,30 +16,25 @@ from phasesplit import PhasesplitError
 from phasesplit.client.requests import Messages, Prompt
 from phasesplit_app.loadtest.records import FailureKind
 from phasesplit_app.loadtest.targets.interface import RequestFailed, ServerUsage
+from phasesplit_app.loadtest.workloads.prompts import DEFAULT_VOCAB_SIZE
 
 _CONNECT_TIMEOUT_S = 10
 _KINDS: dict[int, FailureKind] = {429: "overloaded", 502: "unavailable", 503: "unavailable"}
 _OUTPUT_FIELDS = ("content", "reasoning_content", "reasoning", "tool_calls")
 
 
+@dataclass(eq=False)
 class OpenAiTarget:
-    def __init__(
-        self,
-        url: str,
-        model: str | None,
-        api_key: str | None,
-        tls: ssl.SSLContext | None,
-        vocab_size: int,
-        temperature: float,
-    ) -> None:
-        self.model = model or ""
-        self.vocab_size: int | None = vocab_size
-        self.url = url
-        self._headers = {"Content-Type": "application/json"}
-        if api_key:
-            self._headers["Authorization"] = f"Bearer {api_key}"
-        self._tls = tls
-        self._options: dict[str, Any] = {"temperature": temperature, "stream": True}
+    url: str
+    model: str = ""
+    """If empty, `connect` asks the server, which must have exactly one."""
+    api_key: str = field(default="", repr=False)
+    tls: ssl.SSLContext | None = None
+    vocab_size: int | None = DEFAULT_VOCAB_SIZE
+    temperature: float = 0
+
+    def __post_init__(self) -> None:
+        self._options: dict[str, Any] = {"temperature": self.temperature, "stream": True}
         self._has_completions = True
 
     async def connect(self) -> None:
@@ -82,9 +78,11 @@ class OpenAiTarget:
     @cached_property
     def _session(self) -> aiohttp.ClientSession:
         # A server may close an idle connection just as it is reused, which would fail a request.
-        connector = aiohttp.TCPConnector(limit=0, ssl=self._tls or True, keepalive_timeout=1)
+        connector = aiohttp.TCPConnector(limit=0, ssl=self.tls or True, keepalive_timeout=1)
         timeout = aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_TIMEOUT_S)
-        return aiohttp.ClientSession(connector=connector, headers=self._headers, timeout=timeout)
+        headers = {"Content-Type": "application/json"}
+        headers |= {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        return aiohttp.ClientSession(connector=connector, headers=headers, timeout=timeout)
 
     @asynccontextmanager
     async def _call(
@@ -92,9 +90,8 @@ class OpenAiTarget:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         url = self.url + path
         try:
-            async with self._session.request(
-                method, url, data=body, allow_redirects=False
-            ) as response:
+            request = self._session.request(method, url, data=body, allow_redirects=False)
+            async with request as response:
                 if (status := response.status) != 200:
                     text = (await response.content.read(1000)).decode(errors="replace")
                     kind = _KINDS.get(status, "refused" if status < 500 else "server_error")
@@ -106,11 +103,8 @@ class OpenAiTarget:
 
     async def _only_model(self) -> str:
         try:
-            async with (
-                asyncio.timeout(_CONNECT_TIMEOUT_S),
-                self._call("GET", "/models") as response,
-            ):
-                names = [str(model["id"]) for model in from_json(await response.read())["data"]]
+            async with asyncio.timeout(_CONNECT_TIMEOUT_S), self._call("GET", "/models") as reply:
+                names = [str(model["id"]) for model in from_json(await reply.read())["data"]]
         except (ValueError, TypeError, LookupError, TimeoutError):
             names = []
         if len(names) != 1:
@@ -135,11 +129,9 @@ async def _read_events(
             if reason in ("error", "abort"):
                 raise RequestFailed("broken_stream", f"The finish reason is {reason}.")
             has_output = choice.get("text") or any(map(delta.get, _OUTPUT_FIELDS))
-            # A token may have no text, such as a special one. A role or a bare end is no token.
-            is_blank_token = choice.get("text", delta.get("content")) == "" and not delta.get(
-                "role"
-            )
-            if has_output or (not began if reason else is_blank_token):
+            # A special token has empty text. So has a chunk with only a role, which is no token.
+            is_blank = choice.get("text", delta.get("content")) == "" and not delta.get("role")
+            if has_output or (not began if reason else is_blank):
                 began = True
                 on_tokens()
             finished = finished or bool(reason)

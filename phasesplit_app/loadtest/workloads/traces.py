@@ -44,9 +44,8 @@ def read_trace(path: Path, requests: int | None, default_output_tokens: int) -> 
             untimed = untimed or row
         if times and untimed:
             raise untimed.error("it has no timestamp, and other rows have one.")
-        items.append(
-            _from_prompt(row, default_output_tokens) if row.find(_PROMPT) else _from_lengths(row)
-        )
+        has_prompt = row.find(_PROMPT)
+        items.append(_from_prompt(row, default_output_tokens) if has_prompt else _from_lengths(row))
     if not items:
         raise FileError(path, None, "it holds no request.")
     if times:
@@ -80,17 +79,14 @@ def _from_prompt(row: TableRow, output_tokens: int) -> RequestSpec:
     if name == "prompt" and isinstance(prompt, str):
         characters = len(prompt)
     else:
-        prompt = [_message(row, name, turn) for turn in _as_list(prompt)]
+        turns = prompt if isinstance(prompt, list) and prompt else [prompt]
+        prompt = [_message(row, name, turn) for turn in turns]
         if len(prompt) > 1 and prompt[-1]["role"] == "assistant":
             output_tokens = _estimated_tokens(len(prompt.pop()["content"]))
         characters = sum(len(turn["content"]) for turn in prompt)
     if length := row.find(_OUTPUT_LENGTH):
         output_tokens = row.count(length, MAX_TOKENS)
     return RequestSpec(_estimated_tokens(characters), output_tokens, prompt=prompt)
-
-
-def _as_list(turns: object) -> list[Any]:
-    return turns if isinstance(turns, list) and turns else [turns]
 
 
 def _message(row: TableRow, name: str, turn: Any) -> dict[str, str]:

@@ -41,15 +41,10 @@ class Workload:
         return any(item.prompt is not None for item in self.items)
 
     def repeated_to(self, requests: int) -> "Workload":
-        repeated = (
-            replace(
-                item,
-                repeat=repeat,
-                arrival_s=None if requests > len(self.items) else item.arrival_s,
-            )
-            for repeat in itertools.count()
-            for item in self.items
-        )
+        items = self.items
+        if requests > len(items):
+            items = [replace(item, arrival_s=None) for item in items]
+        repeated = (replace(item, repeat=n) for n in itertools.count() for item in items)
         return replace(self, items=list(itertools.islice(repeated, requests)))
 
     def sampled(self, requests: int) -> "Workload":
