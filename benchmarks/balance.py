@@ -1,4 +1,4 @@
-"""`make bench-balance`: the policies on two real workers, measured with `phasesplit loadtest`."""
+"""`make bench-balance`: each routing policy's goodput on two real workers, and multi-turn TTFT."""
 
 import argparse
 import json
@@ -28,7 +28,10 @@ def _load_test(router: Sequence[str], rows: Iterable[dict[str, Any]], *flags: st
 
 
 def second_turn(router: Sequence[str]) -> None:
-    """A trace cannot name the reply's tokens, so the second turn computes those again too."""
+    """Compare the TTFT of a conversation's second turn with that of its first.
+
+    A trace cannot contain the first reply's tokens, so the second turn prefills those again.
+    """
     rows = [
         {"input_length": tokens, "output_length": 48, "hash_ids": [3 * index + i for i in range(3)]}
         for index in range(_CONVERSATIONS)
@@ -42,7 +45,7 @@ def second_turn(router: Sequence[str]) -> None:
 
 
 def goodput(routers: dict[str, Sequence[str]], arguments: argparse.Namespace) -> None:
-    """Bisect for all the servers in step, so that a machine that drifts treats them alike."""
+    """Bisect for all the policies in lockstep, so that a drifting machine affects them equally."""
     workload = shifting_workload(arguments.phase_requests, seed=0).scaled(*arguments.scales)
     rows = [
         {"prompt_tokens": item.prompt_tokens, "output_tokens": item.output_tokens}
@@ -65,7 +68,7 @@ def goodput(routers: dict[str, Sequence[str]], arguments: argparse.Namespace) ->
             missed_at[name][index] = not result["objective_met"]
             ttft_s, gap_s = result["ttft_s"]["p90"], result["token_gap_s"]["p99"]
             print(
-                f"  {name} at {rate:.2f}: TTFT p90 {ttft_s:.2f} s, gap p99 {gap_s:.3f} s",
+                f"  {name} at {rate:.2f}: TTFT p90 {ttft_s:.2f} s, ITL p99 {gap_s:.3f} s",
                 flush=True,
             )
     for name, missed in missed_at.items():

@@ -1,4 +1,4 @@
-"""`make bench`: the engine on one thread and on all, KV transfer, and a worker's memory."""
+"""`make bench`: engine speed on one thread and on all cores, KV transfer, and worker memory."""
 
 import argparse
 import asyncio
@@ -43,7 +43,7 @@ def compare_transfer(model: str, rounds: int) -> None:
 
 
 def measure_memory(model: str) -> None:
-    """The worst case: Ray actors that compile their kernels, then fill their pools and batches."""
+    """Measure the worst case: Ray actors that compile kernels, then fill KV pools and batches."""
 
     async def peaks_under_load(address: str) -> dict[str, int]:
         async with AsyncClient(address) as client:
@@ -78,7 +78,7 @@ def measure_memory(model: str) -> None:
     for name, size_bytes in peaks.items():
         rest_mb = size_bytes / 1e6 - weights_mb - pool_mb
         limit = f"the limit is {WORKER_OVERHEAD_BYTES / 1e6:.0f}"
-        print(f"  {name}: {size_bytes / 1e6:.0f} MB, so {rest_mb:.0f} MB beside them ({limit})")
+        print(f"  {name}: {size_bytes / 1e6:.0f} MB, so {rest_mb:.0f} MB of overhead ({limit})")
 
 
 def main() -> None:

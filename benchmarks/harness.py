@@ -1,4 +1,4 @@
-"""`make bench-harness`: the load that `phasesplit loadtest` holds on one core."""
+"""`make bench-harness`: how much load `phasesplit loadtest` can generate from one core."""
 
 import asyncio
 import json
@@ -23,7 +23,7 @@ STREAMS, ITL_S, OUTPUT_TOKENS = 1000, 0.1, 100
 
 
 async def _ticks(tokens: int) -> AsyncIterator[None]:
-    """On a fixed schedule, so that only a reader which falls behind sees longer gaps."""
+    """Tick on a fixed schedule, so that ITL grows only if the load generator falls behind."""
     began_s = time.monotonic()
     for token in range(tokens):
         await asyncio.sleep(began_s + (token + 1) * ITL_S - time.monotonic())
@@ -84,10 +84,10 @@ def hold_streams() -> None:
     mocks = spawn.Process(target=_serve_mocks, args=(min(cpus), targets), daemon=True)
     mocks.start()
     os.sched_setaffinity(0, {max(cpus)})
-    # A little over the rate at which this many are open, for twice as long as one lasts.
+    # Slightly more than the rate that keeps STREAMS open. The steady state lasts two requests.
     rate = 1.05 * STREAMS / (OUTPUT_TOKENS * ITL_S)
     sizes = f"--prompt-tokens 128 --output-tokens {OUTPUT_TOKENS} --requests {3 * STREAMS}"
-    print("| Protocol | Open streams | Tokens/s | Gap p99 (true: 100 ms) | Core used | Warnings |")
+    print("| Protocol | Open streams | Tokens/s | ITL p99 (true: 100 ms) | Core used | Warnings |")
     for target in targets.get():
         flags = f"{target} {sizes} --rate {rate} --json -".split()
         command = [sys.executable, "-m", "phasesplit_app", "loadtest", *flags]
@@ -100,7 +100,7 @@ def hold_streams() -> None:
             at_s = record["first_token_s"]
             for gap_s in (0, *record["gaps_s"]):
                 tokens += start_s <= (at_s := at_s + gap_s) < end_s
-        # Its CPU time is nearly all spent on tokens, so this is its share at the full rate.
+        # Nearly all CPU time goes on tokens, so scale it to the tokens of the steady state.
         share = run["harness_cpu_share"] * saved["duration_s"] / saved["output_tokens"] * tokens
         steady = (open_s, tokens, share * 100)
         streams, tokens_per_s, percent = (value / (end_s - start_s) for value in steady)

@@ -1,4 +1,4 @@
-"""`make bench-peers`: phasesplit and its peers in turn, on the same cores, weights and requests."""
+"""`make bench-peers`: phasesplit against other engines, on the same cores, weights and requests."""
 
 import argparse
 from collections.abc import Callable
@@ -42,20 +42,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True)
     parser.add_argument("--only", nargs="+", choices=list(sections), default=list(sections))
-    parser.add_argument("--rounds", type=int, default=3, help="of the engine")
+    parser.add_argument("--rounds", type=int, default=3, help="rounds of the engine section")
     parser.add_argument("--transformers", action=argparse.BooleanOptionalAction, default=True)
-    parser.add_argument("--repeats", type=int, default=3, help="of each deciding rate")
+    parser.add_argument("--repeats", type=int, default=3, help="runs at each server's goodput")
     parser.add_argument(
         "--looser",
         type=int,
         choices=goodput.SLO_MULTIPLES,
         default=1,
-        help="the first multiple of the objective to try",
+        help="multiply the SLO's limits by at least this",
     )
-    parser.add_argument("--trace", type=Path, help="in place of the conversation preset")
+    parser.add_argument(
+        "--trace", type=Path, help="use this trace instead of the conversation preset"
+    )
     parser.add_argument("--requests", type=int, default=100)
     parser.add_argument(
-        "--folder", type=Path, default=Path("build/peers"), help="saved results are reused"
+        "--folder",
+        type=Path,
+        default=Path("build/peers"),
+        help="where results are saved and reused",
     )
     arguments = parser.parse_args()
     disable_progress_bars()

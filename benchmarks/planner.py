@@ -1,4 +1,4 @@
-"""`make bench-planner`: what `plan` predicts for two workers here, beside what they carry."""
+"""`make bench-planner`: the goodput that `plan` predicts for two workers, against a load test."""
 
 import argparse
 import json
@@ -36,7 +36,7 @@ def _measured_goodput(address: str, workload: Sequence[str], guess: float) -> fl
         assert done.returncode in (0, SLO_MISSED), done.stderr
         result = json.loads(done.stdout)
         ttft_s, gap_s = result["ttft_s"]["p90"], result["token_gap_s"]["p99"]
-        print(f"  at {rate}: TTFT p90 {ttft_s:.2f} s, gap p99 {gap_s:.3f} s", flush=True)
+        print(f"  at {rate}: TTFT p90 {ttft_s:.2f} s, ITL p99 {gap_s:.3f} s", flush=True)
         return not result["objective_met"]
 
     steps = first_where(misses, range(-_MAX_STEPS, _MAX_STEPS + 1), 0) - 1
@@ -44,7 +44,7 @@ def _measured_goodput(address: str, workload: Sequence[str], guess: float) -> fl
 
 
 def _planned(model: str, workload: Sequence[str]) -> Any:
-    """From a fresh profile. Two run at once, as the workers share the machine's caches."""
+    """Plan from a fresh profile. Two run at once, since real workers share the CPU's caches."""
     command = [*COMMAND, "profile", model, *_ENGINE, "--context-tokens", "1024", "--output"]
     with tempfile.TemporaryDirectory() as scratch:
         with subprocess.Popen([*command, Path(scratch, "other.json")]):
@@ -70,7 +70,7 @@ def main() -> None:
     parser.add_argument("--presets", nargs="+", choices=_SCALES, default=list(_SCALES))
     arguments = parser.parse_args()
     model = arguments.model
-    rows = [["Goodput, requests/s", "Measured", "Simulated before", "And after", "Ratios"]]
+    rows = [["Goodput, requests/s", "Measured", "Simulated before", "Simulated after", "Ratios"]]
     worker = ("worker", model, *_ENGINE)
     with running(*worker) as one, running(*worker) as two:
         pools = {

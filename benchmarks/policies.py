@@ -1,4 +1,4 @@
-"""`make bench-policies`: goodput and cache hits in the simulator, and the cost of a decision."""
+"""`make bench-policies`: simulated goodput and prefix hit rates, and routing decision time."""
 
 import argparse
 import math
@@ -40,14 +40,14 @@ Setup = tuple[PolicyName, tuple[int, int, int]]
 
 def _meets(workload: Workload, setup: Setup, slo: Slo, rate: float) -> bool:
     policy, sizes = setup
-    # No two prompts of this workload share a block, and hashing them would double the time.
+    # No two prompts share a block, so the prefix cache is off: hashing would double the time.
     cluster = SimulatedCluster(pools(*sizes), policy, slo, workload.seed, prefix_cache=False)
     times_s = Schedule(workload, Arrivals.POISSON).times_s(rate)
 
     def arrivals() -> Iterator[tuple[float, list[int], int, bytes]]:
         for index, (time_s, item) in enumerate(zip(times_s, workload.items, strict=True)):
             if not index % 500 and late_requests() > len(times_s) / 10:
-                return  # It has missed already.
+                return  # The p90 TTFT limit is already missed.
             yield time_s, [0] * item.prompt_tokens, item.output_tokens, b""
 
     def late_requests() -> int:
@@ -98,14 +98,14 @@ def goodput(seeds: int, phase_requests: int, slo: Slo) -> None:
 
 
 def _blocks_of(workload: Workload) -> Iterator[list[tuple[int, int]]]:
-    """Each request's full blocks, named by the trace's own ids."""
+    """Yield each request's full KV blocks, identified by (the trace's block id, index in it)."""
     for item in workload.items:
         sizes = zip(item.prefix_blocks, workload.block_lengths(item), strict=True)
         yield [(block, part) for block, size in sizes for part in range(size // BLOCK_TOKENS)]
 
 
 def _one_cache_hits(workload: Workload, capacity_blocks: int) -> int:
-    """Least recently used, and with no room given to replies or to requests under way."""
+    """Count the hit tokens of one ideal LRU cache, which holds nothing but prompt prefixes."""
     cache: OrderedDict[tuple[int, int], None] = OrderedDict()
     hits = 0
     for blocks in _blocks_of(workload):
@@ -124,7 +124,7 @@ def hits(trace: Path) -> None:
     worker_blocks = distinct // 10 // _WORKERS
     total = sum(item.prompt_tokens for item in workload.items)
     ideal = _one_cache_hits(workload, worker_blocks * _WORKERS) / total
-    print(f"Simulated hit rate. One cache of a tenth of {distinct:,} blocks has {ideal:.1%}")
+    print(f"Simulated hit rate. One ideal cache with 10% of {distinct:,} blocks hits {ideal:.1%}")
     machine = LLAMA_70B._replace(kv_tokens=worker_blocks * BLOCK_TOKENS)
     schedule = Schedule(workload, Arrivals.REPLAY)
     for speed, policy in [*((1, name) for name in PolicyName), (_WORKERS, PolicyName.ADAPTIVE)]:
@@ -139,8 +139,8 @@ def hits(trace: Path) -> None:
 
 
 def decisions(workers: int = 200, prompt_tokens: int = 2048) -> None:
-    """Every worker is busy and has the system prompt, so none can be passed over."""
-    print(f"Queueing, placing and booking {prompt_tokens:,} tokens among {workers} workers, in ms")
+    """Time routing in its worst case: every worker is busy and has the system prompt cached."""
+    print(f"Time to route a prompt of {prompt_tokens:,} tokens among {workers} workers, in ms")
     scope, system_ids, cost_model = cache_scope_of(b"", ""), list(range(512)), COST_MODEL
     for name, policy in POLICIES.items():
         rng, times_s = random.Random(0), []

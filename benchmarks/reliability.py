@@ -30,7 +30,7 @@ _FORMATS: list[dict[str, Any]] = [
 
 
 async def _in_streams(count: int, ask: Callable[[int], Awaitable[object]]) -> float:
-    """Return the seconds taken by `count` requests, of which a fixed number are open at once."""
+    """Run `count` requests, _STREAMS at a time, and return the seconds that they took."""
 
     async def stream() -> None:
         for index in indexes:
@@ -50,7 +50,7 @@ def _router_of(server: RunningServer) -> psutil.Process | None:
 
 
 async def _processes(server: RunningServer, client: AsyncClient) -> dict[str, psutil.Process]:
-    """The router and the ready workers, once the router answers."""
+    """Wait until the router answers, then return its process and those of the ready workers."""
     while True:
         try:
             workers = (await client.status()).workers
@@ -63,6 +63,8 @@ async def _processes(server: RunningServer, client: AsyncClient) -> dict[str, ps
 
 
 async def chaos(server: RunningServer, client: AsyncClient) -> None:
+    """Kill and freeze processes under load. Every reply must equal its fault-free reference."""
+
     async def outcome(index: int) -> object:
         rng = random.Random(index)
         prompt = [rng.randrange(200, 9000) for _ in range(rng.randint(1, 60))]
@@ -106,7 +108,7 @@ async def chaos(server: RunningServer, client: AsyncClient) -> None:
     seen: Counter[str] = Counter()
     faults: Counter[str] = Counter()
     await _in_streams(_DISTINCT_REQUESTS, record_reference)
-    assert not seen["recovered"], "The twins were disturbed."
+    assert not seen["recovered"], "A fault occurred while the references were recorded."
     injecting = asyncio.create_task(inject_faults())
     elapsed_s = await _in_streams(_REQUESTS, compare)
     assert injecting.cancel(), injecting.exception()
@@ -144,7 +146,7 @@ async def overload(server: RunningServer, client: AsyncClient) -> None:
     refusals_s = [took_s for served, took_s in outcomes if not served]
     served = len(outcomes) - len(refusals_s)
     print(
-        f"Overload: {len(outcomes)} requests at {_OVERLOAD} times {capacity:.1f} a second\n"
+        f"Overload: {len(outcomes)} requests at {_OVERLOAD} x the capacity of {capacity:.1f}/s\n"
         f"  {len(refusals_s)} refused, in {median(refusals_s) * 1e3:.1f} ms at p50 and "
         f"{quantiles(refusals_s, n=100)[98] * 1e3:.1f} ms at p99\n"
         f"  {served} served, at {served / elapsed_s / capacity:.2f} of capacity; the last ended "

@@ -1,4 +1,4 @@
-"""`make bench-router`: the router on one core before fake workers, and a batch's memory."""
+"""`make bench-router`: the router on one core with fake workers, and a batch job's memory."""
 
 import argparse
 import asyncio
@@ -34,7 +34,7 @@ _MESSAGES = [{"role": "user", "content": "What is the capital of France, and why
 _TTFT_SAMPLES = 300
 
 Stream = Callable[[int], AsyncIterator[int]]
-"""Asks for this many tokens, and yields counts of chunks. It parses nothing, to spare its core."""
+"""Requests this many tokens and yields counts of chunks. It skips parsing, to save CPU."""
 
 
 async def _measure(name: str, stream: Stream, router: RunningServer, link_s: float) -> None:
@@ -68,7 +68,7 @@ async def measure_front_ends(router: RunningServer, link_s: float) -> None:
         call = generate(build_request(_MESSAGES, {"max_tokens": tokens}).SerializeToString())
         await call.read()
         while message := await call.read():
-            yield message[0] >> 3 == 2  # The field of a chunk.
+            yield message[0] >> 3 == 2  # Field 2 of the message is a chunk.
 
     async def over_http(tokens: int) -> AsyncIterator[int]:
         body = {"messages": _MESSAGES, "max_tokens": tokens, "stream": True}
@@ -76,7 +76,7 @@ async def measure_front_ends(router: RunningServer, link_s: float) -> None:
             async for data in reply.content.iter_any():
                 yield data.count(b'"delta"')
 
-    print("| Front end | Tokens/s | Tokens a chunk | Core used | Idle TTFT | Added by the router |")
+    print("| Front end | Tokens/s | Tokens/chunk | Core used | Idle TTFT | Added by the router |")
     async with grpc.aio.insecure_channel(router.grpc) as channel:
         generate = channel.unary_stream("/phasesplit.v1.Inference/Generate")
         await _measure("gRPC", over_grpc, router, link_s)
@@ -85,7 +85,7 @@ async def measure_front_ends(router: RunningServer, link_s: float) -> None:
 
 
 async def measure_costs(router: RunningServer, workers: int) -> None:
-    """The router's CPU time for each kind of work, from which the planner warns of its limit."""
+    """Measure router CPU time per request and per report. The planner's warning uses these."""
     process = psutil.Process(router.pid)
 
     async def cpu_s(streams: int, requests: int, prompt: str, tokens: int) -> float:

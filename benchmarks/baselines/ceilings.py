@@ -1,4 +1,4 @@
-"""What one core can do at best: bytes read from memory, and bfloat16 arithmetic."""
+"""One core's peak memory bandwidth and bfloat16 arithmetic throughput."""
 
 import timeit
 
@@ -23,7 +23,7 @@ def _touch_every_line(streams: np.ndarray) -> int:
 
 
 def read_bytes_per_s() -> float:
-    """The best of several numbers of streams, since one alone leaves the memory idle at times."""
+    """Take the best of several numbers of parallel streams: one alone cannot saturate memory."""
     memory = np.ones(_MEMORY_BYTES // 8, np.int64)  # NumPy asks for huge pages.
     rates = []
     for count in (1, 2, 3, 4, 6, 8, 12):
@@ -34,7 +34,7 @@ def read_bytes_per_s() -> float:
 
 
 def flop_per_s() -> float:
-    """The better of torch's product and ours, on matrices that stay in the core's cache."""
+    """Take the faster of torch's matmul and phasesplit's, on matrices that fit the core's cache."""
     rows, size = 96, 512
     kernels, x = CpuKernels(torch.bfloat16), torch.randn(rows, size)
     packed = kernels.pack(torch.randn(size, size), None)

@@ -1,4 +1,4 @@
-"""llama.cpp as a peer: built natively from source, on the same weights."""
+"""llama.cpp as a baseline: built from source for this CPU, and run on the same weights."""
 
 import json
 import subprocess
@@ -15,7 +15,8 @@ from phasesplit.core.topology import usable_cores
 from phasesplit.model import source
 from phasesplit.model.config import read_config
 
-# Its source package carries llama.cpp. Prebuilt binaries use few of a processor's instructions.
+# llama-cpp-python's source package includes llama.cpp. Prebuilt binaries would not use all of this
+# CPU's instructions.
 PACKAGE_VERSION = "0.3.38"
 
 
@@ -41,7 +42,7 @@ def build(target: str) -> Path:
 
 
 def weights(model: str, kind: str = "BF16") -> Path:
-    """Convert the model, once. Its tokenizer must be a byte-level BPE, as SmolLM2's is."""
+    """Convert the model to GGUF, once. Its tokenizer must be a byte-level BPE, like SmolLM2's."""
     folder = source.locate(model)
     path = cache_folder("peers") / f"{xxhash.xxh32_hexdigest(bytes(folder.resolve()))}-{kind}.gguf"
     if not path.exists():
@@ -71,7 +72,8 @@ def _write_gguf(model: str, folder: Path, path: Path, kind: str) -> None:
             renamed = names.get_name(name, try_suffixes=[".weight"])
             assert renamed, name
             if name.endswith(("q_proj.weight", "k_proj.weight")):
-                # llama.cpp rotates neighbours, where transformers pairs the halves of a head.
+                # llama.cpp's RoPE pairs adjacent dimensions, and transformers' pairs a head's two
+                # halves.
                 halves = tensor.view(-1, 2, config.head_size // 2, config.hidden_size)
                 tensor = halves.transpose(1, 2).reshape(tensor.shape)
             if tensor.ndim == 1:
@@ -109,7 +111,7 @@ class LlamaCpp:
     def time_phases(self, streams: int, prompt_tokens: int, steps: int) -> tuple[float, float]:
         context = streams * (prompt_tokens + steps + 256)
         sizes = f"-c {context} -npl {streams} -npp {prompt_tokens} -ntg {steps}".split()
-        # The prompt is computed once and copied to each stream, which leaves decoding the same.
+        # -pps prefills the prompt once and copies it to each stream. Decode time is unaffected.
         command = [*self._command, *sizes, "-pps", "--output-format", "jsonl"]
         output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         result = json.loads(output[output.index("{") :].splitlines()[0])

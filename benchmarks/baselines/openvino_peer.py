@@ -1,4 +1,4 @@
-"""OpenVINO GenAI as a peer: in an environment of its own, opted out of telemetry, and offline."""
+"""OpenVINO GenAI as a baseline. It runs in its own virtual environment, with no network."""
 
 import json
 import subprocess
@@ -28,7 +28,7 @@ def install() -> None:
     subprocess.run([sys.executable, "-m", "venv", _FOLDER], check=True)
     pip = [_FOLDER / "bin/python", "-m", "pip", "--quiet"]
     subprocess.run([*pip, "install", *_PACKAGES], check=True)
-    # It does not import beside a CPU build of torch, and text does not need it.
+    # torchvision fails to import with a CPU build of torch, and text models do not need it.
     subprocess.run([*pip, "uninstall", "--yes", "torchvision"], check=True)
     subprocess.run(_offline("opt_in_out", "--opt_out"), check=True)
     installed.touch()

@@ -1,4 +1,7 @@
-"""Runs in OpenVINO's environment. For each line of [prompts, steps], prints two times."""
+"""Times OpenVINO, inside its own virtual environment.
+
+For each input line of [prompts, steps], it prints [prefill seconds, decode seconds].
+"""
 
 import itertools
 import json
@@ -22,7 +25,7 @@ def main() -> None:
     for line in sys.stdin:
         prompts, steps = json.loads(line)
         options = openvino_genai.GenerationConfig(max_new_tokens=1 + steps, ignore_eos=True)
-        # A request is dropped with its handle.
+        # Keep the handles: OpenVINO drops a request when its handle is freed.
         handles = [
             pipeline.add_request(next(request_ids), openvino.Tensor(np.array([prompt])), options)
             for prompt in prompts

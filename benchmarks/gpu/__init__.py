@@ -1,1 +1,1 @@
-"""`make bench-cuda`: steps against the limits of the card, KV hand-off, and a load test."""
+"""`make bench-cuda`: step times against the GPU's roofline, KV transfer, and a load test."""

@@ -35,14 +35,16 @@ def compare_steps(model: str, with_transformers: bool) -> None:
 
 
 def _in_subprocess(work: Callable[..., Any], *arguments: str) -> Any:
-    """A process of its own gives all its GPU memory back."""
+    """Run in a separate process, so that all of its GPU memory is freed afterwards."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(work, *arguments).result()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=gpu.__doc__)
-    parser.add_argument("--model", type=Path, help="a folder with a config.json; by card if absent")
+    parser.add_argument(
+        "--model", type=Path, help="a folder with a config.json (default: chosen to fit the GPU)"
+    )
     parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS)
     arguments = parser.parse_args()
     if not torch.cuda.is_available():

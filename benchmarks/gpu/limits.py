@@ -1,4 +1,4 @@
-"""What the card can do at best, and the least time that this leaves for a step."""
+"""The GPU's peak bandwidth and arithmetic throughput, and the roofline time of a step."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -12,12 +12,12 @@ from phasesplit.model.config import ModelConfig
 
 class Limits(NamedTuple):
     bytes_per_s: float
-    """Of a large copy, counting bytes read and bytes written."""
+    """Measured on a large copy, counting both bytes read and bytes written."""
     flop_per_s: float
-    """Of a large bfloat16 product."""
+    """Measured on a large bfloat16 matmul."""
 
     def min_step_s(self, config: ModelConfig, spans: Sequence[tuple[int, int]]) -> float:
-        """The longer of reading and multiplying, for sequences of (cached, new) tokens."""
+        """Return the roofline time of a step whose sequences have these (cached, new) tokens."""
         head = config.vocab_size * config.hidden_size
         layers = config.parameters - head * (1 if config.tied_embeddings else 2)
         read_values, flop = layers + head, 0.0

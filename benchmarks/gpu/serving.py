@@ -21,7 +21,7 @@ _LOAD = ("--prompt-tokens", "1024", "--output-tokens", "128", "--rate", "8", "--
 
 @contextmanager
 def two_workers(model: str, devices: tuple[str, str]) -> Iterator[list[str]]:
-    """Yield their addresses."""
+    """Start two workers with random weights, and yield their addresses."""
     share = "0.5" if devices[0] == devices[1] else "1"
     flags = ("--load-format", "dummy", "--dtype", "bfloat16", "--memory-share", share)
     with ExitStack() as stack, ThreadPoolExecutor() as pool:
@@ -51,7 +51,7 @@ def measure_hand_off(sender: str, receiver: str) -> str:
             decode.wait_for(Token, attempts[-1])
 
         next_step()
-        # Calm before and after, since the contexts grow as it goes.
+        # Measure without transfers both before and after, because the contexts keep growing.
         before, moved, began_s = steps_per_s(next_step), [], time.perf_counter()
         loaded = steps_per_s(lambda: moved.append(hand_off.once()))
         loaded_rate = sum(moved) / (time.perf_counter() - began_s)

@@ -45,7 +45,7 @@ class Case(NamedTuple):
     prompt_tokens: int = 0
     sampling: SamplingParams = _GREEDY
     target: float | None = None
-    """The share of the card's limit. Cases with a target are also timed in transformers."""
+    """The fraction of the roofline to reach. Cases with one are also timed in transformers."""
 
     @property
     def spans(self) -> list[tuple[int, int]]:
@@ -147,5 +147,5 @@ def time_transformers(model: str, device: str) -> dict[str, float]:
             return peer.time_phases(len(case.contexts), case.contexts[0], _STEPS)[1] / _STEPS
         return peer.time_phases(1, case.prompt_tokens, 1)[0]
 
-    # The best round, since the first also warms it up.
+    # Take the best round, since the first includes warm-up.
     return {c.label: min(step_s(c) for _ in range(_ROUNDS)) for c in CASES if c.target}

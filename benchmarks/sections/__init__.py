@@ -1,0 +1,1 @@
+"""The measurements that `make bench` and `make bench-peers` run. Each returns Markdown."""

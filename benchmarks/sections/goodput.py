@@ -1,4 +1,4 @@
-"""Whole servers on every core: the rate that each carries within an objective."""
+"""Whole servers on every core: each one's goodput within an SLO, and its start-up time."""
 
 import math
 import subprocess
@@ -22,9 +22,9 @@ _PROBE_REQUESTS, _PROBE_RATE = 25, 1.0
 _FIRST_RATE = RATES[9]
 _FAR_MISS_RATIO = 2
 SLO_MULTIPLES = (1, 2, 4, 8)
-_LATENCIES = ("TTFT p90, s", "Gap p99, ms")
+_LATENCIES = ("TTFT p90, s", "ITL p99, ms")
 _Probed = tuple[tuple[float, float], ServerTrials]
-"""The gap and the TTFT that a short probe had, and the server with those flags."""
+"""The (ITL, TTFT) of a short probe run, and the server with the flags that were probed."""
 
 
 def compare_servers(
@@ -38,7 +38,7 @@ def compare_servers(
         if goodputs := _peer_goodputs(probed, slo, repeats):
             break
     else:
-        return "No peer met the objective at any rate, however it was loosened."
+        return "No baseline met the SLO at any rate, even at its loosest."
     peer_rate = max(goodputs.values())
     every = [
         ServerTrials(server, server.first_flags, workload, folder)
@@ -50,7 +50,7 @@ def compare_servers(
         goodputs[default] = default.goodput(slo, 2 * peer_rate, repeats)
     with unsplit.session():
         goodputs[unsplit] = unsplit.goodput(slo, goodputs[default], repeats)
-    with fixed.session():  # It is there for its gaps.
+    with fixed.session():  # Only its ITL is reported.
         fixed.runs_at(peer_rate)
     every += [trials for _, trials in probed]
     _write_report(model, every, slo, folder)
@@ -62,15 +62,15 @@ def compare_servers(
         rows.append([trials.server.name, *figures, f"`{trials.flags}`"])
     alike = [[f"At {peer_rate:g} requests/s", *_LATENCIES]]
     alike += [[each.server.name, *_latencies(each.runs_at(peer_rate, 0))] for each in every]
-    note = "" if slo == SLO else "The objective was loosened for all. "
+    note = "" if slo == SLO else "The SLO was loosened for all servers. "
     return (
-        f"{note}The objective is {slo.ttft_s:g} s and {slo.token_gap_s:g} s, for "
-        f"{len(workload.items)} requests of {workload.name}.\n\n{table(rows)}\n\n{table(alike)}"
+        f"{note}The SLO is a p90 TTFT of {slo.ttft_s:g} s and a p99 ITL of {slo.token_gap_s:g} s, "
+        f"for {len(workload.items)} requests of {workload.name}.\n\n{table(rows)}\n\n{table(alike)}"
     )
 
 
 def start_up(model: str, folder: Path) -> str:
-    """The first start of each warms its caches, and is not counted."""
+    """Time how long each server takes to be ready. Its first start only warms caches."""
     log = folder / "servers.log"
     times_s: dict[str, list[float]] = {}
     for server, starts in (
@@ -89,13 +89,13 @@ def start_up(model: str, folder: Path) -> str:
 
 
 def _best_flags(server: servers.Server, slo: SloSpec, workload: Workload, folder: Path) -> _Probed:
-    """Settle one choice at a time. The gap comes first, since a lower rate mends only the TTFT."""
+    """Tune one flag at a time, for ITL before TTFT: a lower rate improves only the TTFT."""
 
     def badness(flags: list[str]) -> tuple[float, float]:
         probe = ServerTrials(server, " ".join(flags), workload.repeated_to(_PROBE_REQUESTS), folder)
         with probe.session():
-            failures, ttft, gap = slo.checks(*probe.runs_at(_PROBE_RATE))
-        return (max(gap.measured, gap.limit) if failures.met else math.inf), ttft.measured
+            failures, ttft, itl = slo.checks(*probe.runs_at(_PROBE_RATE))
+        return (max(itl.measured, itl.limit) if failures.met else math.inf), ttft.measured
 
     best = [options[0] for options in server.choices]
     for index, options in enumerate(server.choices):
@@ -104,7 +104,7 @@ def _best_flags(server: servers.Server, slo: SloSpec, workload: Workload, folder
 
 
 def _peer_goodputs(probed: list[_Probed], slo: SloSpec, repeats: int) -> dict[ServerTrials, float]:
-    """Low rates take the longest, so a peer that misses at a better one's rate is left there."""
+    """Low rates take longest to run, so stop at a baseline that misses the best rate so far."""
     goodputs: dict[ServerTrials, float] = {}
     for (gap_s, _), trials in probed:
         best = max(goodputs.values(), default=0)
@@ -125,9 +125,9 @@ def _peer_goodputs(probed: list[_Probed], slo: SloSpec, repeats: int) -> dict[Se
 def _latencies(runs: list[Run]) -> list[str]:
     if not runs:
         return ["not run", ""]
-    _, ttfts, gaps = zip(*map(SLO.checks, runs), strict=True)
-    ttfts_s, gaps_ms = [each.measured for each in ttfts], [each.measured * 1e3 for each in gaps]
-    return [summarize(ttfts_s, 2), summarize(gaps_ms)]
+    _, ttfts, itls = zip(*map(SLO.checks, runs), strict=True)
+    ttfts_s, itls_ms = [each.measured for each in ttfts], [each.measured * 1e3 for each in itls]
+    return [summarize(ttfts_s, 2), summarize(itls_ms)]
 
 
 def _write_report(model: str, every: list[ServerTrials], slo: SloSpec, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""The default `serve`, whose two workers lend each other their cores, beside one worker."""
+"""The default `serve`, whose two workers lend each other idle cores, against one worker."""
 
 import os
 import tempfile
@@ -30,13 +30,13 @@ def single_request_latency(model: str, rounds: int) -> str:
     with ExitStack() as stack:
         clients = {}
         for name, flags in _SERVERS.items():
-            # Workers find each other in the temporary folder, and these two servers must not.
+            # Workers on a host find each other through TMPDIR. These two servers must not.
             apart = os.environ | {"TMPDIR": stack.enter_context(tempfile.TemporaryDirectory())}
             command = ("serve", model, "--device", "cpu", "--no-log-requests", *flags)
             server = stack.enter_context(running(*command, environment=apart))
             clients[name] = stack.enter_context(Client(server.grpc))
             _time_request(clients[name])
-        # In turns, so that a slow spell of the machine falls on both.
+        # Interleave the servers, so that a temporary slowdown affects both equally.
         for _ in range(rounds * _REQUESTS_PER_ROUND):
             for name, client in clients.items():
                 ttft_s, itl_s = _time_request(client)
@@ -44,12 +44,12 @@ def single_request_latency(model: str, rounds: int) -> str:
                 itls_ms[name].append(itl_s * 1e3)
     rows = [(name, summarize(ttfts_ms[name]), summarize(itls_ms[name], 1)) for name in _SERVERS]
     ratios = [median(each[_DEFAULT]) / median(each[_ONE_WORKER]) for each in (ttfts_ms, itls_ms)]
-    head = (f"A lone request of {_PROMPT_TOKENS} tokens", "TTFT, ms", "ITL, ms")
+    head = (f"One request of {_PROMPT_TOKENS} tokens", "TTFT, ms", "ITL, ms")
     return table([head, *rows, ("Ratio", *(f"{ratio:.2f}" for ratio in ratios))])
 
 
 def idle_cpu(model: str) -> str:
-    """Without Ray, whose own threads in each actor never rest."""
+    """Measure idle CPU use without Ray, whose background threads are never idle."""
     with ExitStack() as stack:
         workers = [stack.enter_context(running("worker", model, "--device", "cpu")) for _ in "pd"]
         pools = ("--prefill", workers[0].grpc, "--decode", workers[1].grpc)

@@ -1,4 +1,4 @@
-"""The engine on one core: beside its peers and the core's limits, and as the work grows."""
+"""The engine on one core: against baselines and the core's limits, and how its costs scale."""
 
 import math
 import os
@@ -66,12 +66,12 @@ def compare_engines(model: str, rounds: int, with_transformers: bool) -> str:
             engines["transformers"] = TransformersEngine(reference)
         for engine in engines.values():
             engine.time_phases(1, 32, 2)
-        # In turns, so that a slow spell of the machine falls on all of them.
+        # Interleave the engines, so that a temporary slowdown affects all of them equally.
         for _ in range(rounds):
             limits.append((ceilings.read_bytes_per_s() / 1e9, ceilings.flop_per_s() / 1e9))
             for name, engine in engines.items():
                 rates[name].append(tokens_per_s(engine))
-            engines.pop("transformers", None)  # It is too far behind to be worth minutes more.
+            engines.pop("transformers", None)  # Too slow to be worth more than one round.
         exact, quantized = (_perplexity(each, source.locate(model)) for each in (bf16, int8))
     read_gb, gflop = zip(*limits, strict=True)
     config = read_config(source.locate(model))
@@ -79,16 +79,16 @@ def compare_engines(model: str, rounds: int, with_transformers: bool) -> str:
     prefill, decode, _ = medians(rates["phasesplit, bf16"])
     prefill_gflop = prefill * prefill_flop(config) / PROMPT_TOKENS / 1e9
     return (
-        f"{_rate_table(rates)}\n\nThe core reads {summarize(read_gb, 1)} GB/s, and one stream in bf16 "
-        f"uses {decode * step_gb / median(read_gb):.0%} of that. The better of torch's and our "
-        f"product does {summarize(gflop)} GFLOP/s in cache, and prefill "
+        f"{_rate_table(rates)}\n\nThe core reads {summarize(read_gb, 1)} GB/s, and one stream in "
+        f"bf16 uses {decode * step_gb / median(read_gb):.0%} of that. Its best in-cache matmul "
+        f"reaches {summarize(gflop)} GFLOP/s, and prefill reaches "
         f"{prefill_gflop / median(gflop):.0%} of that. Perplexity is {exact:.3f} "
         f"in bf16 and {quantized:.3f} in int8 ({quantized / exact - 1:+.2%})."
     )
 
 
 def decode_bandwidth_use(model: str, rounds: int) -> str:
-    """On random weights, so a config is enough."""
+    """Measure the share of memory bandwidth that decode uses. The weights are random."""
     config, shares, rates = read_config(source.locate(model)), [], []
     settings = EngineSettings("cpu", Dtype.BFLOAT16, load_format=LoadFormat.DUMMY, threads=1)
     with on_cores(1), closing(PhasesplitEngine(load_engine(model, settings))) as engine:
@@ -102,6 +102,7 @@ def decode_bandwidth_use(model: str, rounds: int) -> str:
 
 
 def tokens_per_s(engine: TimedEngine, batch_prompt_tokens: int = PROMPT_TOKENS) -> list[float]:
+    """Return the engine's tokens/s in each of MEASURES."""
     prefill_s, alone_s = engine.time_phases(1, PROMPT_TOKENS, STEPS)
     _, together_s = engine.time_phases(STREAMS, batch_prompt_tokens, STEPS // 2)
     return [PROMPT_TOKENS / prefill_s, STEPS / alone_s, STREAMS * STEPS / 2 / together_s]
@@ -120,7 +121,7 @@ def _rate_table(rates: dict[str, list[list[float]]]) -> str:
 
 
 def _perplexity(engine: PhasesplitEngine, folder: Path) -> float:
-    """Over the start of the longest topics in Python's own help."""
+    """Measure perplexity on the start of the longest topics in Python's built-in help."""
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     texts = sorted(topics.values(), key=len)[-_PASSAGES:]
     prompts = [tokenizer.encode(text).ids[:PROMPT_TOKENS] for text in texts]
@@ -135,7 +136,7 @@ def scaling(model: str) -> str:
         "Decode, from 16 to 160 streams": ((16, 64), (160, 64)),
     }
     for title, sizes in cases.items():
-        # A fresh process, whose peak is this work's alone.
+        # Use a fresh process, so that its peak memory is this case's alone.
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             small, large = pool.submit(_costs, model, config, sizes).result()
         ratios = (f"x {large[index] / small[index]:.1f}" for index in (0, 1))
@@ -149,7 +150,7 @@ def _costs(model: str, config: ModelConfig, sizes: list[tuple[int, int]]) -> lis
     costs = []
     with on_cores(1), closing(_ours(model)) as engine:
         engine.time_phases(1, 512, 2)
-        Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak of loading.
+        Path("/proc/self/clear_refs").write_text("5")  # Reset the peak, to exclude loading.
         for streams, tokens in sizes:
             prefill_s, decode_s = engine.time_phases(streams, tokens, steps := 16)
             if streams == 1:
@@ -161,7 +162,7 @@ def _costs(model: str, config: ModelConfig, sizes: list[tuple[int, int]]) -> lis
 
 
 def step_bytes(config: ModelConfig) -> int:
-    """What one stream's decode step reads, in bf16."""
+    """Return the bytes that a decode step of one stream reads, in bf16."""
     return 2 * config.parameters + _kv_bytes(config, PROMPT_TOKENS + STEPS // 2)
 
 

@@ -1,4 +1,4 @@
-"""The engine on one thread and on every core: beside its peers, under `serve`, and with images."""
+"""The engine on one thread and on every core: against baselines, under `serve`, with images."""
 
 import subprocess
 import sys
@@ -44,7 +44,7 @@ _IDLE_S = 10
 _VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 Rates = dict[tuple[str, int], list[list[float]]]
-"""By contender and thread count: each round's tokens/s in the three measures."""
+"""By (engine, thread count): each round's tokens/s in each of MEASURES."""
 
 
 def compare_threads(model: str, rounds: int) -> str:
@@ -56,7 +56,7 @@ def compare_threads(model: str, rounds: int) -> str:
                 for name, engine in _engines(model, threads, stack):
                     engine.time_phases(1, 32, 2)
                     engines[name, threads] = engine
-        # In turns, so that a slow spell of the machine falls on all of them.
+        # Interleave the engines, so that a temporary slowdown affects all of them equally.
         for _ in range(rounds):
             with on_cores(1):
                 limits.append((ceilings.read_bytes_per_s() / 1e9, ceilings.flop_per_s() / 1e9))
@@ -67,9 +67,10 @@ def compare_threads(model: str, rounds: int) -> str:
     config, (prefill, decode, _) = read_config(source.locate(model)), medians(rates[_OURS, 1])
     prefill_gflop = prefill * prefill_flop(config) / PROMPT_TOKENS / 1e9
     return (
-        f"{_rate_table(rates, cores)}\n\nOne core reads {summarize(read_gb, 1)} GB/s, and one stream "
-        f"uses {decode * step_bytes(config) / 1e9 / median(read_gb):.0%} of that. It multiplies at "
-        f"{summarize(gflop)} GFLOP/s, and prefill at {prefill_gflop / median(gflop):.0%} of that."
+        f"{_rate_table(rates, cores)}\n\nOne core reads {summarize(read_gb, 1)} GB/s, and one "
+        f"stream uses {decode * step_bytes(config) / 1e9 / median(read_gb):.0%} of that. Its best "
+        f"matmul reaches {summarize(gflop)} GFLOP/s, and prefill reaches "
+        f"{prefill_gflop / median(gflop):.0%} of that."
     )
 
 
@@ -105,10 +106,10 @@ def _rate_table(rates: Rates, cores: int) -> str:
 
 
 def serial_fraction(model: str, rounds: int) -> str:
-    """The share of one thread's decode step that more threads would not shorten.
+    """Measure the fraction of a decode step that more threads cannot shorten.
 
-    That is all but the launches with several tasks. Those with one task are timed by running
-    them again on their own, which spoils the tokens and not the times.
+    That is Python time plus the kernel launches with a single task. Those launches are timed by
+    running them a second time, which corrupts the tokens but not the timings.
     """
     engine, runs = _engine(model, 1), []
     team = engine.runner.kernels.team
@@ -134,7 +135,7 @@ def serial_fraction(model: str, rounds: int) -> str:
             python_ms.append(1e3 * python_s / (STEPS - 1))
     return (
         f"Of one stream's decode step on one thread, {summarize(percents, 1)}% is serial. "
-        f"Python takes {summarize(python_ms, 2)} ms a step."
+        f"Python takes {summarize(python_ms, 2)} ms per step."
     )
 
 
@@ -160,7 +161,7 @@ def _busy_process() -> Iterator[None]:
 
 
 class _Served:
-    """Times a server from its client, as `PhasesplitEngine` times an engine."""
+    """Times a server through its client, with the interface of `TimedEngine`."""
 
     def __init__(self, client: Client) -> None:
         self._client = client
@@ -212,6 +213,6 @@ def image_ttft(rounds: int) -> str:
             tokens = client.chat(messages, max_tokens=1).usage.prompt_tokens
             times_s.append(time.perf_counter() - began_s)
     return (
-        f"A photograph of {tokens:,} tokens has its first token after {summarize(times_s[1:], 1)} s, "
-        f"or {times_s[0]:.1f} s if it is the first, which loads the encoder."
+        f"A photograph of {tokens:,} tokens has a TTFT of {summarize(times_s[1:], 1)} s, "
+        f"or {times_s[0]:.1f} s for the first request, which loads the image encoder."
     )

@@ -1,0 +1,1 @@
+"""Helpers that benchmarks share: starting servers, timing engines, workloads and tables."""

@@ -1,4 +1,4 @@
-"""phasesplit's engine and transformers, timed on the same work."""
+"""phasesplit's engine and transformers behind one interface, to time them on the same work."""
 
 import asyncio
 import time
@@ -18,7 +18,7 @@ Answer = TypeVar("Answer")
 
 class TimedEngine(Protocol):
     def time_phases(self, streams: int, prompt_tokens: int, steps: int) -> tuple[float, float]:
-        """Time the prefill of all the streams, and then `steps` decode steps of them all."""
+        """Return the seconds to prefill all the streams, and those for `steps` decode steps."""
 
 
 def prompts(streams: int, prompt_tokens: int) -> torch.Tensor:
@@ -26,7 +26,7 @@ def prompts(streams: int, prompt_tokens: int) -> torch.Tensor:
 
 
 class PhasesplitEngine:
-    """The whole engine as a worker runs it: scheduling, the step's thread and sampling count."""
+    """The engine as a worker runs it. Times include scheduling, thread hand-off and sampling."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -38,7 +38,7 @@ class PhasesplitEngine:
         return self._run(self._time(streams, prompt_tokens, steps))
 
     def logprobs(self, prompt: list[int]) -> list[float]:
-        """Of each token but the first."""
+        """Return the logprob of each prompt token after the first."""
 
         async def score() -> list[float]:
             assert self._engine.admit(Job(0, prompt, [], SamplingParams(1, prompt_logprobs=0)))
@@ -59,7 +59,7 @@ class PhasesplitEngine:
 
     async def _time(self, streams: int, prompt_tokens: int, steps: int) -> tuple[float, float]:
         engine = self._engine
-        # Early streams decode while later ones prefill, so each is given tokens to spare.
+        # Early streams decode while later ones prefill, so max_tokens needs a margin.
         sampling = SamplingParams(steps + 2 * streams, temperature=0)
         began_s = time.perf_counter()
         for attempt_id, prompt in enumerate(prompts(streams, prompt_tokens).tolist()):

@@ -1,4 +1,4 @@
-"""A worker that speaks the link's protocol and computes nothing."""
+"""A worker that speaks the router's protocol but computes nothing, to benchmark the router."""
 
 import asyncio
 import multiprocessing
@@ -98,7 +98,7 @@ def _serve(
 
 @contextmanager
 def fake_workers(model: str, step_s: float, cpu: int, count: int = 2) -> Iterator[list[str]]:
-    """Yield their addresses. A first token comes at once, and then one for each step."""
+    """Yield the workers' addresses. Each sends a first token at once, then one every `step_s`."""
     spawn = multiprocessing.get_context("spawn")
     ports: multiprocessing.SimpleQueue[int] = spawn.SimpleQueue()
     process = spawn.Process(target=_serve, args=(model, step_s, cpu, count, ports), daemon=True)

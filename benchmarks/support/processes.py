@@ -1,4 +1,4 @@
-"""Starts the product's own commands for a benchmark."""
+"""Runs `phasesplit` commands as subprocesses, and reads their peak memory."""
 
 import re
 import subprocess
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 COMMAND = (sys.executable, "-m", "phasesplit_app")
 FIXED_SPLIT = ("--policy", "static", "--no-prefix-cache")
-"""For measuring the phases apart, with all of every request computed and moved."""
+"""Flags that make every request prefill in full and transfer all of its KV."""
 
 
 class RunningServer(NamedTuple):

@@ -1,4 +1,4 @@
-"""Starts phasesplit or a peer on the same model, behind OpenAI's API on loopback."""
+"""Starts phasesplit or a baseline server on loopback, each with an OpenAI-compatible API."""
 
 import os
 import signal
@@ -28,9 +28,9 @@ _SLOTS, _SLOT_TOKENS = 16, 4096
 class Server:
     name: str
     start: Callable[[str], AbstractContextManager[list[str]]]
-    """Given its flags, it yields a base URL for each replica."""
+    """Takes the flags, and yields a base URL for each replica."""
     choices: Sequence[Sequence[str]]
-    """Its flags are one from each of these."""
+    """The flags to tune: a configuration takes one entry from each list."""
 
     @property
     def first_flags(self) -> str:
@@ -48,11 +48,11 @@ def ours(model: str, slo: SloSpec, log: Path) -> list[Server]:
 
 
 def peers(model: str, log: Path) -> list[Server]:
-    """Small chunks keep the gaps short, and large ones bring the first token sooner."""
+    """Return the baselines. Chunk size is tuned: small chunks lower ITL, large ones TTFT."""
     llama = partial(_llama_servers, model, log)
     # Without a unified cache, a step joins only slots whose numbers are consecutive.
     unified = ["-fa on -kvu", "-fa on -no-kvu"]
-    # Without the instruction, torch multiplies bfloat16 several times slower than float32.
+    # Without a bfloat16 dot-product instruction, torch is several times faster in float32.
     dtype = ["--dtype bfloat16" if HAS_BF16_DOT else "--dtype float32"]
     vllm_chunks = [f"--max-num-batched-tokens {tokens}" for tokens in (32, 16, 64)]
     return [
@@ -86,8 +86,8 @@ def _vllm(model: str, log: Path, flags: str) -> Iterator[list[str]]:
 @contextmanager
 def _llama_servers(model: str, log: Path, replicas: int, flags: str) -> Iterator[list[str]]:
     command = [llama_cpp.build("llama-server"), "-m", llama_cpp.weights(model), *flags.split()]
-    slots = _SLOTS // replicas  # A batch may be no smaller than this.
-    # No prompt comes twice, so saving the KV of old ones would only cost it time.
+    slots = _SLOTS // replicas  # llama.cpp's batch size cannot be below this.
+    # No prompt repeats, so llama.cpp's prompt cache would only cost it time.
     command += f"-np {slots} -c {slots * _SLOT_TOKENS} --cache-ram 0 --offline".split()
     command += ["-t", str(len(allowed_cpus()) // replicas), "--verbosity", "2"]
     command += ["--host", "127.0.0.1", "--port"]

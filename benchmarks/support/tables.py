@@ -1,4 +1,4 @@
-"""Figures as Markdown."""
+"""Formats measurements as Markdown."""
 
 from collections.abc import Iterable, Sequence
 from statistics import median
@@ -11,7 +11,7 @@ def table(rows: Iterable[Sequence[object]]) -> str:
 
 
 def summarize(values: Sequence[float], decimals: int = 0) -> str:
-    """The median, and the range if there is more than one."""
+    """Format the median, followed by the range if there are several values: "12 (10-15)"."""
     middle, low, high = (f"{each(values):.{decimals}f}" for each in (median, min, max))
     return f"{middle} ({low}-{high})" if len(values) > 1 else middle
 

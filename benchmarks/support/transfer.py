@@ -1,4 +1,4 @@
-"""KV hand-off between two real workers, and plain TCP on the same path."""
+"""Measures KV transfer between two real workers, with plain TCP and bare gRPC as baselines."""
 
 import multiprocessing
 import socket
@@ -24,12 +24,12 @@ Wanted = TypeVar("Wanted", bound=Event)
 
 
 class Link:
-    """Commands a worker as a router would, but one step at a time."""
+    """A blocking connection that sends commands to a worker, as a router would."""
 
     def __init__(self, address: str, channel: grpc.Channel) -> None:
         self.address = address
         self.positions: dict[int, int] = {}
-        """Of the last token read for each attempt."""
+        """The position of the last token received, by attempt id."""
         self._outbox: SimpleQueue[Commands] = SimpleQueue()
         self._outbox.put(Commands())
         call = WorkerStub(channel).Link(iter(self._outbox.get, None))
@@ -55,7 +55,7 @@ def linked(address: str) -> Iterator[Link]:
 
 
 class HandOff:
-    """Prefills one prompt, then has it fetched again and again, so that only moving is timed."""
+    """Prefills one prompt, then transfers its KV repeatedly, so that only transfer is timed."""
 
     def __init__(self, prefill: Link, decode: Link, prompt_tokens: int) -> None:
         self._decode = decode
@@ -72,7 +72,7 @@ class HandOff:
         return kv_bytes
 
     def bytes_per_s(self, total_bytes: int) -> float:
-        """From the command to the report that the KV is verified and in the pool."""
+        """Time from each command to the report that the KV is verified and stored."""
         moved_bytes, began_s = 0, time.perf_counter()
         while moved_bytes < total_bytes:
             moved_bytes += self.once()
@@ -80,7 +80,7 @@ class HandOff:
 
 
 def tcp_bytes_per_s(total_bytes: int, buffer_bytes: int) -> float:
-    """Send one buffer again and again to another process. A small one never leaves the cache."""
+    """Send one buffer repeatedly to another process. A small buffer stays in the CPU's cache."""
     repeats, buffer = total_bytes // buffer_bytes, memoryview(bytearray(b"x" * buffer_bytes))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         spawn = multiprocessing.get_context("spawn")
@@ -103,7 +103,7 @@ def _send(address: tuple[str, int], buffer_bytes: int, repeats: int) -> None:
 
 
 def grpc_bytes_per_s(total_bytes: int) -> float:
-    """One frame over and over, thrown away unread: what gRPC costs with no KV work at all."""
+    """Stream one frame repeatedly and discard it, which measures gRPC with no KV work."""
     keep_freed_memory()
     frames, spawn = total_bytes // FRAME_BYTES, multiprocessing.get_context("spawn")
     ports: multiprocessing.SimpleQueue[int] = spawn.SimpleQueue()

@@ -1,4 +1,4 @@
-"""One server under load: runs at chosen rates, saved as they come, and the search among them."""
+"""Load tests of one server at chosen rates, each saved so that a benchmark can resume."""
 
 import asyncio
 import math
@@ -31,12 +31,12 @@ _TIMEOUT_S = 600
 
 
 def slo_ratio(run: Run, slo: SloSpec) -> float:
-    """The worst figure over its limit. Up to 1 meets the objective."""
+    """Return the worst measurement divided by its limit. Up to 1 meets the SLO."""
     return max(check.ratio for check in slo.checks(run))
 
 
 class ServerTrials:
-    """The server starts only when a run is not on disk."""
+    """The runs of one server with one set of flags. It starts only if a run is not yet saved."""
 
     def __init__(self, server: Server, flags: str, workload: Workload, folder: Path) -> None:
         self.server, self.flags = server, flags
@@ -54,7 +54,7 @@ class ServerTrials:
         return runs
 
     def misses_at_every_rate(self, slo: SloSpec) -> bool:
-        """The lowest rate takes the longest, so its run ends once it can no longer succeed."""
+        """Try the lowest rate. That run is the slowest, so it stops once it is sure to miss."""
         items = self._workload.items
         gaps = sum(item.output_tokens - 1 for item in items)
 
@@ -76,7 +76,7 @@ class ServerTrials:
         return runs[len(runs) // 2]
 
     def goodput(self, slo: SloSpec, guess: float, repeats: int = 1) -> float:
-        """The answer is run `repeats` times. If its median then misses, the search goes on."""
+        """Find the goodput and run it `repeats` times. If the median run misses, search again."""
 
         while rate := self._search(slo, guess):
             if len(self.runs_at(rate)) >= repeats:
@@ -109,7 +109,7 @@ class ServerTrials:
         return sorted({run.rate for run in self._result.runs if run.rate})
 
     def _run(self, rate: float, is_lost: Callable[[Run], bool]) -> bool:
-        """Return whether it ran to the end. Only then is it kept."""
+        """Run at this rate until `is_lost`. Return whether it completed; only then is it saved."""
         if not self._urls:
             self._urls = self._stack.enter_context(self.server.start(self.flags))
         asyncio.run(self._send(run := Run(rate, None), self._pattern.times_s(rate), is_lost))
@@ -145,16 +145,16 @@ class ServerTrials:
 def _outcome(run: Run) -> str:
     if run.interrupted:
         return f"sure to miss at {run.rate:g}/s after {len(run.records)} requests"
-    failures, ttft, gap = SloSpec(1, 1).checks(run)
+    failures, ttft, itl = SloSpec(1, 1).checks(run)
     return (
-        f"{len(run.records)} at {run.rate:g}/s: TTFT p90 {ttft.measured:.2f} s, gap p99 "
-        f"{gap.measured:.3f} s, {failures.measured} failed, "
+        f"{len(run.records)} at {run.rate:g}/s: TTFT p90 {ttft.measured:.2f} s, ITL p99 "
+        f"{itl.measured:.3f} s, {failures.measured} failed, "
         f"{psutil.cpu_times_percent().steal:.0f}% of the CPU taken by the hypervisor"
     )
 
 
 class _Replicas:
-    """Sends each request to the replica with the fewest open, as a load balancer would."""
+    """Sends each request to the replica with the fewest open requests, like a load balancer."""
 
     def __init__(self, urls: list[str]) -> None:
         self.url, self.model = urls[0], ""

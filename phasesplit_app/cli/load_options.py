@@ -1,4 +1,4 @@
-"""The flags that choose a workload and its arrivals."""
+"""The flags that `loadtest` and `plan` share: the workload, its arrivals and the SLO."""
 
 from dataclasses import replace
 from functools import partial
@@ -18,13 +18,15 @@ _SMALLEST, _LARGEST = 1e-6, 1e6
 
 def positive(value: float | None) -> float | None:
     if value is not None and not _SMALLEST <= value <= _LARGEST:  # NaN fails this too.
-        raise BadParameter(f"{value} is not from {_SMALLEST:f} to {_LARGEST:,.0f}.")
+        raise BadParameter(f"{value} is not between {_SMALLEST:f} and {_LARGEST:,.0f}.")
     return value
 
 
-_what = partial(Option, rich_help_panel="Workload")
-_when = partial(Option, rich_help_panel="Arrivals")
-_tokens = partial(_what, min=1, max=MAX_TOKENS, metavar="N")
+_workload = partial(Option, rich_help_panel="Workload")
+_arrival = partial(Option, rich_help_panel="Arrivals")
+_tokens = partial(_workload, min=1, max=MAX_TOKENS, metavar="N")
+_positive = partial(_arrival, callback=positive)
+_scale = partial(_workload, callback=positive)
 slo_option = partial(Option, rich_help_panel="Latency SLO")
 output_option = partial(Option, rich_help_panel="Output")
 _limit = partial(slo_option, callback=positive)
@@ -39,29 +41,28 @@ def chosen_workload(default_count: int, samples_traces: bool = False) -> Group:
 
     def build(
         trace: Annotated[
-            Path | None, _what(help="Azure CSV, Mooncake JSONL, or JSONL of real prompts.")
+            Path | None, _workload(help="Azure CSV, Mooncake JSONL, or JSONL of real prompts.")
         ] = None,
-        preset: Annotated[Preset | None, _what(help="The lengths of an Azure trace.")] = None,
+        preset: Annotated[Preset | None, _workload(help="Use an Azure trace's lengths.")] = None,
         prompt_tokens: Annotated[
-            int | None, _tokens(help="Make up prompts this long.", show_default="512")
+            int | None, _tokens(help="Length of synthetic prompts.", show_default="512")
         ] = None,
         output_tokens: Annotated[
-            int | None,
-            _tokens(help="Also for real prompts that name no length.", show_default="128"),
+            int | None, _tokens(help="Output length, unless the trace has one.", show_default="128")
         ] = None,
         shared_prefix_tokens: Annotated[
-            int, _tokens(min=0, help="How many of each made-up prompt's tokens are common to all.")
+            int, _tokens(min=0, help="Length of a prefix that all synthetic prompts share.")
         ] = 0,
         requests: Annotated[
             int | None,
-            _what(min=1, max=MAX_REQUESTS, help="How many requests.", show_default=shown),
+            _workload(min=1, max=MAX_REQUESTS, help="How many requests.", show_default=shown),
         ] = None,
-        prompt_scale: Annotated[float, _what(callback=positive, help="Multiplies lengths.")] = 1,
-        output_scale: Annotated[float, _what(callback=positive, help="Multiplies lengths.")] = 1,
+        prompt_scale: Annotated[float, _scale(help="Multiply prompt lengths by this.")] = 1,
+        output_scale: Annotated[float, _scale(help="Multiply output lengths by this.")] = 1,
         skip_longer_than: Annotated[
-            int | None, _tokens(help="Leave out, and count, requests of more tokens in all.")
+            int | None, _tokens(help="Skip requests whose prompt plus output exceeds this.")
         ] = None,
-        seed: Annotated[int, _what(help="Fixes the sizes and the pattern of arrivals.")] = 0,
+        seed: Annotated[int, _workload(help="Seed for lengths and arrival times.")] = 0,
     ) -> Workload:
         if sum(map(bool, (trace, preset, prompt_tokens or shared_prefix_tokens))) > 1:
             raise BadParameter("Choose one of --trace, --preset and --prompt-tokens.")
@@ -86,15 +87,9 @@ def chosen_workload(default_count: int, samples_traces: bool = False) -> Group:
     return Group(build)
 
 
+_burstiness = partial(_positive, min=0.01, max=20, show_default=f"{BURSTINESS:g}")
 Burstiness = Annotated[
-    float | None,
-    _when(
-        callback=positive,
-        min=0.01,
-        max=20,
-        help="Bursty gaps' deviation over mean.",
-        show_default=f"{BURSTINESS:g}",
-    ),
+    float | None, _burstiness(help="Coefficient of variation of bursty inter-arrival times.")
 ]
 
 
@@ -111,32 +106,28 @@ def _check_burstiness(arrivals: Arrivals | None, burstiness: float | None) -> No
 def _load(
     workload: Annotated[Workload, chosen_workload(_DEFAULT_REQUESTS)],
     rate: Annotated[
-        float | None,
-        _when(callback=positive, help="Requests a second.", show_default="a trace's own, or 1"),
+        float | None, _positive(help="Requests per second.", show_default="a trace's own, or 1")
     ] = None,
     arrivals: Annotated[
-        Arrivals | None, _when(show_default="replay for a trace with no --rate, else poisson")
+        Arrivals | None, _arrival(show_default="replay for a trace with no --rate, else poisson")
     ] = None,
     burstiness: Burstiness = None,
-    time_scale: Annotated[
-        float, _when(callback=positive, help="Multiplies every time. 0.5 is twice as fast.")
-    ] = 1,
+    time_scale: Annotated[float, _positive(help="Scale arrival times: 0.5 is twice as fast.")] = 1,
     concurrency: Annotated[
-        int | None,
-        _when(min=1, help="Keep this many open. With --rate or --arrivals, at most this many."),
+        int | None, _arrival(min=1, help="Requests to keep open. With --rate or --arrivals, a cap.")
     ] = None,
 ) -> OfferedLoad:
     _check_burstiness(arrivals, burstiness)
     if concurrency and not (rate or arrivals):
         if time_scale != 1:
-            raise BadParameter("At a fixed --concurrency there are no times for --time-scale.")
+            raise BadParameter("--time-scale has no effect with --concurrency alone.")
         return OfferedLoad(workload, None, None, concurrency)
     if arrivals is None:
         is_timed = workload.items[0].arrival_s is not None
         arrivals = Arrivals.REPLAY if is_timed and not rate else Arrivals.POISSON
     schedule = schedule_of(workload, arrivals, burstiness)
     if arrivals == Arrivals.REPLAY and rate and not schedule.natural_rate:
-        raise BadParameter("These requests all have one time, so --rate cannot stretch them.")
+        raise BadParameter("--rate cannot stretch a trace whose requests all arrive at once.")
     rate = rate or (schedule.natural_rate if arrivals == Arrivals.REPLAY else 1)
     return OfferedLoad(workload, schedule, rate and rate / time_scale, concurrency)
 

@@ -45,11 +45,11 @@ def _target(
     target: Annotated[
         str | None, Argument(help="grpc://HOST:PORT, or an OpenAI base URL.", show_default=False)
     ] = None,
-    model: Annotated[str | None, _server(help="For a URL that serves several.")] = None,
+    model: Annotated[str | None, _server(help="The model, if the URL serves several.")] = None,
     vocab_size: Annotated[
-        int, _server(min=1, max=2**31, help="For a URL: made-up token ids stay below this.")
+        int, _server(min=1, max=2**31, help="For a URL: upper bound on synthetic token ids.")
     ] = DEFAULT_VOCAB_SIZE,
-    temperature: Annotated[float, _server(help="0 is greedy.")] = 0,
+    temperature: Annotated[float, _server(help="Sampling temperature. 0 is greedy.")] = 0,
     api_key_file: Annotated[
         Path | None, _server(help=f"Or set {API_KEY_VARIABLE}; for a URL, OPENAI_API_KEY.")
     ] = None,
@@ -69,12 +69,12 @@ def _target(
         raise BadParameter("--tls-ca needs an https:// URL. With http://, nothing is encrypted.")
     if is_grpc and model:
         raise BadParameter("--model is for a URL. Over gRPC, a server has one model.")
-    # A key meant for one of our servers is never sent to someone else's unasked.
+    # PHASESPLIT_API_KEY is never sent to a URL, which may be someone else's server.
     key = next(iter(read_keys(API_KEY_VARIABLE if is_grpc else "OPENAI_API_KEY", api_key_file)), "")
     if is_grpc:
         from phasesplit_app.loadtest.targets.grpc_target import GrpcTarget
 
-        # A broken stream is a failure here, as it is over HTTP.
+        # resume_for=0 makes a broken stream count as a failure, as it does over HTTP.
         secure = tls_ca or url.scheme == "grpcs"
         client = AsyncClient(url.netloc, api_key=key, tls=secure, resume_for=0)
         return GrpcTarget(target, client, temperature)
@@ -93,25 +93,24 @@ def loadtest(
     ttft: TtftLimit = None,
     token_gap: ItlLimit = None,
     objective: Annotated[
-        SloPreset | None, slo_option(help="The paper's slowdowns over the idle server.")
+        SloPreset | None,
+        slo_option(help="Limit slowdowns over the idle server, as Splitwise does."),
     ] = None,
     sweep: Annotated[
-        bool, slo_option("--sweep", help="Find the highest rate that meets it, from --rate.")
+        bool, slo_option("--sweep", help="Search for the goodput, starting from --rate.")
     ] = False,
-    timeout: Annotated[float, _server(callback=positive, help="Seconds for a request.")] = 600,
+    timeout: Annotated[float, _server(callback=positive, help="Request timeout, seconds.")] = 600,
     dry_run: Annotated[
-        bool, output_option("--dry-run", help="Describe the workload, and contact nothing.")
+        bool, output_option("--dry-run", help="Describe the workload without sending it.")
     ] = False,
-    json: Annotated[
-        Path | None, output_option(help="Save every request here. - is stdout.")
-    ] = None,
+    json: Annotated[Path | None, output_option(help="Save results here (- for stdout).")] = None,
     report: ReportPath = None,
-    label: Annotated[str | None, output_option(help="Its name in reports.")] = None,
+    label: Annotated[str | None, output_option(help="This test's name in reports.")] = None,
     price_per_hour: Annotated[
-        float | None, output_option(callback=positive, help="What the whole deployment costs.")
+        float | None, output_option(callback=positive, help="Hourly cost of the whole deployment.")
     ] = None,
 ) -> None:
-    """Measure how many requests a second a server takes within a latency objective."""
+    """Measure a server's latency and goodput: the highest request rate that meets an SLO."""
     from phasesplit_app.loadtest.result import Result, describe, description_json
 
     check_outputs([json, report], [load.workload.file])
@@ -126,7 +125,7 @@ def loadtest(
     if target is None:
         raise BadParameter("Give a TARGET, such as grpc://127.0.0.1:50051, or --dry-run.")
     if sweep and not (ttft or token_gap or objective):
-        raise BadParameter("--sweep needs an objective: --ttft, --token-gap or --objective.")
+        raise BadParameter("--sweep needs an SLO: --ttft, --token-gap or --objective.")
     if sweep and not (load.schedule and load.schedule.natural_rate):
         raise BadParameter("--sweep varies the rate, so it needs several requests and a --rate.")
     show_table(*summary.workload_table(description), to_stderr)
@@ -193,7 +192,7 @@ def _present(result: Result, json: Path | None, report: Path | None) -> None:
     try:
         if json:
             write_output(json, as_json(result))
-    finally:  # A full disk must not cost the figures too.
+    finally:  # Show the metrics even if saving them fails.
         to_stderr = STANDARD_OUTPUT in (json, report)
         for table in summary.result_tables(result):
             show_table(*table, to_stderr)

@@ -32,9 +32,9 @@ _question = partial(Option, rich_help_panel="Question")
 
 def profile(
     model: options.Model,
-    output: Annotated[Path, Option(help="Write it here. - is stdout.")] = Path("profile.json"),
+    output: Annotated[Path, Option(help="Output file (- for stdout).")] = Path("profile.json"),
     context_tokens: Annotated[int, Option(min=1, help="The longest context to time.")] = 8192,
-    rounds: Annotated[int, Option(min=1, max=100, help="How often to time each step.")] = 5,
+    rounds: Annotated[int, Option(min=1, max=100, help="Timings to take of each step.")] = 5,
     *,
     settings: options.Engine,
 ) -> None:
@@ -47,12 +47,7 @@ def profile(
         engine = load_engine(model, settings)
     say(engine.describe())
     with progress_line() as show:
-
-        def on_progress(done: int, total: int) -> None:
-            show(f"Timed {done} of {total} steps")
-
-        measuring = measure(model, engine, settings, context_tokens, rounds, on_progress)
-        measured = asyncio.run(measuring)
+        measured = asyncio.run(measure(model, engine, settings, context_tokens, rounds, show))
     write_output(output, measured.as_json())
     say(f"The profile of one worker on {measured.hardware} is in {output}.")
 
@@ -60,19 +55,23 @@ def profile(
 def plan(
     *,
     machines: Annotated[
-        int | None, _question(min=2, max=MAX_MACHINES, help="The best split of this many.")
+        int | None,
+        _question(min=2, max=MAX_MACHINES, help="Find the best split of this many machines."),
     ] = None,
     budget: Annotated[
-        float | None, _question(callback=positive, help="The best cluster at this cost an hour.")
+        float | None,
+        _question(callback=positive, help="Find the best cluster at this hourly cost."),
     ] = None,
     rate: Annotated[
-        float | None, _question(callback=positive, help="The cheapest for these requests a second.")
+        float | None,
+        _question(callback=positive, help="Find the cheapest for this many requests/s."),
     ] = None,
-    policy: Annotated[PolicyName, _question(help="The split's.")] = PolicyName.ADAPTIVE,
+    policy: Annotated[PolicyName, _question(help="The split's policy.")] = PolicyName.ADAPTIVE,
     fleet: Annotated[Fleet, Group(read_fleet)],
     workload: Annotated[Workload, chosen_workload(_DEFAULT_REQUESTS, samples_traces=True)],
     arrivals: Annotated[
-        Arrivals, Option(rich_help_panel="Arrivals", help="replay stretches a trace's own times.")
+        Arrivals,
+        Option(rich_help_panel="Arrivals", help="replay uses a trace's own times, scaled."),
     ] = Arrivals.POISSON,
     burstiness: load_options.Burstiness = None,
     ttft: load_options.TtftLimit = None,
@@ -81,13 +80,13 @@ def plan(
         SloPreset | None,
         slo_option(help="Limit slowdowns over an idle machine. The default if no limit is given."),
     ] = None,
-    json: Annotated[Path | None, output_option(help="Save the plan here. - is stdout.")] = None,
+    json: Annotated[Path | None, output_option(help="Save the plan here (- for stdout).")] = None,
     report: load_options.ReportPath = None,
 ) -> None:
-    """Simulate how many machines each pool needs, and whether splitting pays."""
+    """Simulate how many machines each pool needs, and whether splitting helps."""
 
     if sum(map(bool, (machines, budget, rate))) != 1:
-        raise BadParameter("Ask one question: --machines N, --budget COST or --rate R.")
+        raise BadParameter("Give exactly one of --machines N, --budget COST and --rate R.")
     check_outputs([json, report], [workload.file, *fleet.files])
     if not (schedule := load_options.schedule_of(workload, arrivals, burstiness)).natural_rate:
         raise BadParameter("A plan needs several requests that arrive at different times.")
@@ -115,7 +114,7 @@ def _search(
             return simulate(layout, rate)
 
         def on_candidate(candidate: Candidate) -> None:
-            found = f"{candidate.rate:g} requests/s" if candidate.rate else "missed"
+            found = f"{candidate.rate:g} requests/s" if candidate.rate else "missed the SLO"
             say(f"Simulated {candidate.layout.name}: {found}", style="dim")
 
         search = Search(scenario, shown, on_candidate)

@@ -21,28 +21,29 @@ class Fleet(NamedTuple):
     decode: Hardware
     """The same object as `prefill`, unless they differ."""
     reference: Hardware
+    """The machine whose idle latencies are the baseline for slowdowns."""
     files: list[Path | None]
 
 
 def read_fleet(
     profile: Annotated[Path, _machine(help="From `phasesplit profile`, or a CSV of timings.")],
-    model: Annotated[str | None, _machine(help="Chooses a CSV's rows.")] = None,
-    hardware: Annotated[str | None, _machine(help="Chooses a CSV's rows.")] = None,
+    model: Annotated[str | None, _machine(help="Use the CSV's rows for this model.")] = None,
+    hardware: Annotated[str | None, _machine(help="Use the CSV's rows for this GPU.")] = None,
     tensor_parallel: Annotated[
-        int | None, _machine(min=1, help="Chooses a CSV's rows.", show_default="8")
+        int | None, _machine(min=1, help="Use the CSV's rows for this degree.", show_default="8")
     ] = None,
-    decode_profile: Annotated[Path | None, _machine(help="If decode has other machines.")] = None,
-    decode_hardware: Annotated[str | None, _machine(help="If decode has other machines.")] = None,
+    decode_profile: Annotated[Path | None, _machine(help="Decode machines' own --profile.")] = None,
+    decode_hardware: Annotated[str | None, _machine(help="Decode machines' --hardware.")] = None,
     reference_hardware: Annotated[
-        str | None, _machine(help="What slowdowns are relative to.", show_default="--hardware")
+        str | None, _machine(help="The baseline for slowdowns.", show_default="--hardware")
     ] = None,
-    machine_price: Annotated[float | None, _amount(help="For one machine and hour.")] = None,
-    decode_machine_price: Annotated[float | None, _amount(help="If it differs.")] = None,
-    link_gb_per_s: Annotated[float | None, _amount(help="A machine's gigabytes of KV.")] = None,
-    kv_cache_tokens: Annotated[int | None, _size(help="The size of each KV pool.")] = None,
-    kv_token_bytes: Annotated[int | None, _size(help="One token's KV, in all layers.")] = None,
+    machine_price: Annotated[float | None, _amount(help="Hourly price of one machine.")] = None,
+    decode_machine_price: Annotated[float | None, _amount(help="The same, for decode.")] = None,
+    link_gb_per_s: Annotated[float | None, _amount(help="KV bandwidth per machine.")] = None,
+    kv_cache_tokens: Annotated[int | None, _size(help="KV cache size of each worker.")] = None,
+    kv_token_bytes: Annotated[int | None, _size(help="KV bytes per token, all layers.")] = None,
 ) -> Fleet:
-    def given(machine: Hardware, price: float | None) -> Hardware:
+    def override(machine: Hardware, price: float | None) -> Hardware:
         link_bytes_per_s = link_gb_per_s and link_gb_per_s * 1e9
         changes: dict[str, Any] = {"price_per_hour": price, "link_bytes_per_s": link_bytes_per_s}
         changes |= {"kv_tokens": kv_cache_tokens, "kv_token_bytes": kv_token_bytes}
@@ -57,12 +58,12 @@ def read_fleet(
             )
         return machine
 
-    prefill = decode = given(_read(profile, model, hardware, tensor_parallel), machine_price)
+    prefill = decode = override(_read(profile, model, hardware, tensor_parallel), machine_price)
     if decode_profile or decode_hardware:
         machine = _read(decode_profile or profile, prefill.model, decode_hardware, tensor_parallel)
-        decode = given(machine, decode_machine_price or machine_price)
+        decode = override(machine, decode_machine_price or machine_price)
     elif decode_machine_price:
-        decode = given(prefill, decode_machine_price)
+        decode = override(prefill, decode_machine_price)
     reference = prefill
     if reference_hardware:
         reference = _read(profile, prefill.model, reference_hardware, tensor_parallel)

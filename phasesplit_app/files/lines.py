@@ -1,4 +1,4 @@
-"""Text files a line at a time, in bounded memory."""
+"""Reads text files one line at a time, in bounded memory."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,7 +17,7 @@ class FileError(PhasesplitError):
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str | FileError]]:
-    """A line that cannot be read comes as an error, so that a reader may go on past it."""
+    """Yield (line number, text). A bad line yields a FileError, so the caller can skip it."""
     try:
         with path.open(encoding="utf-8-sig", errors="surrogateescape") as stream:
             for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_BYTES), ""), 1):

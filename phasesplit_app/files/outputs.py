@@ -1,4 +1,4 @@
-"""Writes results, so that none is lost and no input is overwritten."""
+"""Checks and writes output files, so that no result is lost and no input is overwritten."""
 
 import os
 import sys
@@ -12,7 +12,7 @@ STANDARD_OUTPUT = Path("-")
 
 
 def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None] = ()) -> None:
-    """Fail before the long work, and not after it."""
+    """Raise FileError if an output is unwritable or is also an input. Call it before long work."""
     taken = {path.resolve() for path in inputs if path}
     for path in filter(None, outputs):
         if path.resolve() in taken:

@@ -1,4 +1,4 @@
-"""HTML files that need nothing else. Their templates extend page.html."""
+"""Renders self-contained HTML reports from templates that extend page.html."""
 
 import base64
 

@@ -1,4 +1,4 @@
-"""Rows of named values, from CSV or from JSON lines."""
+"""Reads rows of named values from a CSV or JSON Lines file."""
 
 import contextlib
 import csv
@@ -18,12 +18,15 @@ from phasesplit_app.files.lines import MAX_LINE_BYTES, FileError, text_lines
 MAX_TITLE_LINES = 50
 
 _GROUPED = re.compile(r"\d{1,3}([,.'\s])\d{3}(\1\d{3})*")
+"""An integer with thousands separators, such as 1,234 or 1.234.567."""
 _MARKED = re.compile(r"(\d{1,3}([,.])\d{3}(?:\2\d{3})*)(?!\2)[,.](\d*)")
+"""A number with thousands separators and a different decimal mark, such as 1.600,5."""
 _NUMBER = re.compile(r"\+?\d+([.,]00?|([.,]\d+)?[eE]\+?\d+)?")
 
 
 @lru_cache(maxsize=1024)
 def plain_name(name: str) -> str:
+    """Normalise a name for matching: "Context Tokens" and "context_tokens" become equal."""
     return re.sub(r"[\W_]", "", name.casefold())
 
 
@@ -32,7 +35,7 @@ class TableRow:
     path: Path
     line: int
     values: Mapping[str, Any]
-    """By plain name."""
+    """Keyed by `plain_name` of the column."""
 
     def error(self, problem: str) -> FileError:
         return FileError(self.path, self.line, problem)
@@ -42,6 +45,7 @@ class TableRow:
         return next((n for n in names if self.values.get(plain_name(n)) not in (None, "")), None)
 
     def require(self, names: Sequence[str]) -> str:
+        """Like `find`, but raise FileError if the row has none of them."""
         if name := self.find(names):
             return name
         if empty := next((name for name in names if plain_name(name) in self.values), None):
@@ -52,8 +56,9 @@ class TableRow:
         return self.values[plain_name(name)]
 
     def count(self, name: str, highest: int) -> int:
+        """Parse a whole number from 1 to `highest`."""
         text = str(self[name])
-        # A count has no fraction, so three digits after any mark can only be thousands.
+        # A count has no fraction, so a mark followed by three digits is a thousands separator.
         if isinstance(self[name], str) and _GROUPED.fullmatch(text):
             text = re.sub(r"\D", "", text)
         number = float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else 0.0
@@ -63,10 +68,10 @@ class TableRow:
         raise self.error(f"{name} is {shown}. It must be a whole number from 1 to {highest:,}.")
 
     def number(self, name: str, lowest: float, highest: float) -> float:
-        """With a decimal point or comma, and perhaps marks between thousands."""
+        """Parse a number with a decimal point or comma, and optional thousands separators."""
         text, shown = re.sub(r"['\s]", "", str(self[name])), reprlib.repr(self[name])
         if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
-            raise self.error(f"{name} is {shown}, which reads two ways. Use a decimal point.")
+            raise self.error(f"{name} is {shown}, which is ambiguous. Use a decimal point.")
         if parts := _MARKED.fullmatch(text):
             text = f"{parts[1].replace(parts[2], '')}.{parts[3] or 0}"
         with contextlib.suppress(ValueError):
@@ -76,7 +81,11 @@ class TableRow:
 
 
 def read_rows(path: Path, known_names: Collection[str]) -> Iterator[TableRow]:
-    """The table begins at the first JSON object, or at the line with the most known columns."""
+    """Detect the file's format, and return its rows.
+
+    Title lines are skipped: the table begins at the first JSON object, or at the CSV header, which
+    is the line with the most `known_names`.
+    """
     lines, known = text_lines(path), set(map(plain_name, known_names))
     seen: list[str] = []
     header: tuple[int, list[str], str] | None = None
@@ -92,14 +101,14 @@ def read_rows(path: Path, known_names: Collection[str]) -> Iterator[TableRow]:
             names = [plain_name(cell) for cell in line.split(separator, 1000)]
             if len(known.intersection(names)) > most_known:
                 header, most_known = (number, names, separator), len(known.intersection(names))
-        if most_known > 1:  # One alone may be a word in a title.
+        if most_known > 1:  # A single match may be just a word in a title.
             break
     if not header:
         problem = f"no line of the first {MAX_TITLE_LINES} is a JSON object or a header with any of"
         raise FileError(path, None, f"{problem} {', '.join(known_names)}.")
     number, names, separator = header
     if twice := [name for name in known if names.count(name) > 1]:
-        raise FileError(path, number, f"the column {twice[0]} is there twice.")
+        raise FileError(path, number, f"the column {twice[0]} appears twice.")
     return _csv_rows(path, number, names, separator, itertools.chain(seen[number:], lines))
 
 
@@ -132,7 +141,7 @@ def _csv_rows(
             if any(cells[len(names) :]):
                 problem = f"it has {len(cells)} cells, and the header has {len(names)}."
                 raise FileError(path, number, problem)
-            # Files that were joined end to end repeat their header.
+            # Skip empty rows, and the repeated headers of concatenated files.
             if any(cells) and not all(plain_name(c) == n for c, n in zip(cells, names)):  # noqa: B905
                 values = dict(itertools.zip_longest(names, cells[: len(names)]))
                 yield TableRow(path, number, values)

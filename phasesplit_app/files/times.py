@@ -1,4 +1,4 @@
-"""A column of times, however a spreadsheet spelled them."""
+"""Parses a column of timestamps, in any of the formats in which spreadsheets save them."""
 
 import math
 import re
@@ -20,13 +20,19 @@ _DAY_AND_MONTH = re.compile(r"(\d{1,2})[./-](\d{1,2})[./-]\d{2}")
 _MINUTES_AND_SECONDS = re.compile(r"\d+:\d+[.,]\d+")
 _ADVICE = "Format the column as yyyy-mm-dd hh:mm:ss.000."
 _SPREADSHEET_DAYS = range(36_526, 73_051)  # The years 2000 to 2099.
+"""Spreadsheets store a date as a number of days since 1899."""
 _EPOCH_SECONDS_FROM = 1e8
 
 
 def seconds_from_start(
     path: Path, cells: Sequence[tuple[int, str]], number_unit_s: float | None
 ) -> list[float]:
-    """`cells` have their line. With no unit, the column is one of dates, and may be numbers too."""
+    """Convert (line number, text) cells to seconds since the earliest of them.
+
+    `number_unit_s` is the unit of numeric cells. If it is None, the column should hold dates, and a
+    number is taken as spreadsheet days or as seconds. Very large numbers are always Unix time in
+    ms, µs or ns.
+    """
     if _NUMBER.fullmatch(cells[0][1]) or _GROUPED.fullmatch(cells[0][1]):
         times = [_number(path, *cell) for cell in _without_thousands(path, cells, number_unit_s)]
         for epoch_unit_s in (1e-3, 1e-6, 1e-9):
@@ -44,7 +50,7 @@ def seconds_from_start(
 def _without_thousands(
     path: Path, cells: Sequence[tuple[int, str]], unit_s: float | None
 ) -> Sequence[tuple[int, str]]:
-    """A mark is for thousands only if no time could be a fraction written in another way."""
+    """Strip thousands separators, unless the column shows that they could be decimal marks."""
     grouped = [(line, text) for line, text in cells if _GROUPED.fullmatch(text)]
     others = (text for _, text in cells if not _GROUPED.fullmatch(text))
     if not grouped or not all(text.isdecimal() and len(text) < 4 for text in others):
@@ -61,6 +67,7 @@ def _without_thousands(
 def _check_nothing_is_lost(
     path: Path, cells: Sequence[tuple[int, str]], times_s: Sequence[float]
 ) -> None:
+    """Refuse timestamps whose seconds or dates a spreadsheet has dropped."""
     line, text = cells[0]
     if all(cell.count(":") == 1 for _, cell in cells) and len(set(times_s)) < len(times_s):
         problem = f"times such as {text!r} have lost their seconds, and would replay as bursts."
@@ -75,7 +82,7 @@ def _check_nothing_is_lost(
 def _number(path: Path, line: int, text: str) -> float:
     if _NUMBER.fullmatch(text) and math.isfinite(number := float(text.replace(",", "."))):
         return number
-    raise FileError(path, line, f"the time {reprlib.repr(text)} is not a number, as others are.")
+    raise FileError(path, line, f"the time {reprlib.repr(text)} is not a number like the first.")
 
 
 def _is_day_first(path: Path, cells: Sequence[tuple[int, str]]) -> bool:
@@ -85,7 +92,7 @@ def _is_day_first(path: Path, cells: Sequence[tuple[int, str]]) -> bool:
         if (found := _DAY_AND_MONTH.match(text))
     }
     day_first, month_first = (any(pair[place] > 12 for pair in pairs) for place in (0, 1))
-    # Within one date, either reading gives the same times from the start.
+    # If the trace covers a single date, both readings give the same relative times.
     if day_first == month_first and len(pairs) > 1:
         line, text = min(pairs.values())
         problem = f"{reprlib.repr(text)} could have the day or the month first."
@@ -99,11 +106,11 @@ def _date_s(path: Path, line: int, text: str, day_first: bool) -> float:
         raise FileError(path, line, f"{problem} {_ADVICE}")
     try:
         try:
-            moment = datetime.fromisoformat(text)  # A hundred times quicker.
+            moment = datetime.fromisoformat(text)  # About 100 times faster than dateutil.
         except ValueError:
             if ":" not in text or len(text) > 100:
                 raise
-            with warnings.catch_warnings(action="ignore"):  # Of zones that it does not know.
+            with warnings.catch_warnings(action="ignore"):  # dateutil warns of unknown time zones.
                 moment = parser.parse(text, dayfirst=day_first)
         return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
     except (ValueError, ArithmeticError):

@@ -1,4 +1,4 @@
-"""Sends a workload on schedule, and records what happens to each request."""
+"""The load generator: sends a workload on schedule and records each request's timing."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ def max_open_streams() -> int:
 
 
 class LoadGenerator:
-    """Fills `run` as it goes, so that whatever stops it, what was measured is there."""
+    """Fills `run` as it goes, so that an interrupted run keeps its measurements."""
 
     def __init__(self, target: Target, run: Run, timeout_s: float) -> None:
         self._target = target
@@ -33,7 +33,7 @@ class LoadGenerator:
         self._began_s = self._clock_s()
 
     async def send(self, workload: Workload, times_s: Sequence[float] | None) -> None:
-        """With no times, a request is due as soon as another ends."""
+        """Send request i at `times_s[i]` or, without times, as soon as a stream is free."""
         run, prompts = self._run, PromptGenerator(workload, self._target.vocab_size)
         slots = asyncio.Semaphore(min(run.concurrency or MAX_STREAMS, max_open_streams()))
         watching = asyncio.create_task(self._measure_loop_lag())
@@ -41,7 +41,8 @@ class LoadGenerator:
         try:
             async with asyncio.TaskGroup() as group:
                 for index, item in enumerate(workload.items):
-                    prompt = prompts.make(index, item)  # Ahead of its time, where there is any.
+                    # Made before the wait, so that it does not delay sending.
+                    prompt = prompts.make(index, item)
                     await asyncio.sleep(times_s[index] - self._now_s() if times_s else 0)
                     run.held_by_cap += bool(times_s) and slots.locked()
                     await slots.acquire()
@@ -74,7 +75,10 @@ class LoadGenerator:
             async with asyncio.timeout(self._timeout_s):
                 usage = await self._target.send(prompt, record.asked_output_tokens, on_tokens)
         except TimeoutError:
-            record.failure, record.detail = "timeout", f"It took over {self._timeout_s:g} s."
+            record.failure, record.detail = (
+                "timeout",
+                f"The request took over {self._timeout_s:g} s.",
+            )
         except RequestFailed as failure:
             began = record.first_token_s is not None
             record.failure, record.detail = "broken_stream" if began else failure.kind, str(failure)
@@ -91,15 +95,15 @@ class LoadGenerator:
         record.ended_s = self._now_s()
 
     async def _measure_loop_lag(self) -> None:
-        """A harness that wakes late also sends late and reads late."""
+        """Record this process's CPU use and event-loop lag, which inflate measured latency."""
         delays_s, cpu_began_s = [], time.process_time()
         with contextlib.suppress(asyncio.CancelledError):
             while True:
                 due_s = self._now_s() + _LAG_SAMPLE_S
                 await asyncio.sleep(_LAG_SAMPLE_S)
                 delay_s = self._now_s() - due_s
-                # A stall counts for every pulse that it swallowed.
+                # Weight a long stall by the number of samples that it displaced.
                 delays_s += [delay_s] * (1 + int(max(0, delay_s) / _LAG_SAMPLE_S))
-        # A run too short to sample says nothing about the harness.
+        # Divide by at least 1 s, so that a very short run does not look CPU-bound.
         self._run.harness_cpu_share = (time.process_time() - cpu_began_s) / max(1, self._now_s())
         self._run.harness_delay_p99_s = percentiles(delays_s).p99 or 0

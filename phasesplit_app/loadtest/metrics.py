@@ -1,4 +1,4 @@
-"""The figures of one run, and the reasons to doubt them."""
+"""The metrics of one run, and warnings about anything that makes them unreliable."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -10,12 +10,8 @@ from phasesplit import Timing
 from phasesplit_app.loadtest.records import RequestRecord, Run
 
 STAGES = tuple(field.name for field in fields(Timing))
-LATENCY_NAMES = {
-    "ttft_s": "Time to first token",
-    "token_gap_s": "Gap between tokens",
-    "tpot_s": "Time per output token",
-    "e2e_s": "End to end",
-}
+LATENCY_NAMES = {"ttft_s": "TTFT", "token_gap_s": "ITL", "tpot_s": "TPOT", "e2e_s": "End to end"}
+"""Display names, by the key in saved results."""
 
 _BUSY_CPU_SHARE = 0.9
 _LATE_S = 0.02
@@ -23,7 +19,7 @@ _LATE_S = 0.02
 
 @dataclass(frozen=True)
 class Percentiles:
-    """None if there is no sample."""
+    """Each is None if there are no samples."""
 
     p50: float | None
     p90: float | None
@@ -32,7 +28,10 @@ class Percentiles:
 
 @dataclass(frozen=True)
 class RunMetrics:
-    """Latencies and tokens are those of the requests that succeeded."""
+    """Latencies and token counts cover only the requests that succeeded.
+
+    The field names are keys of the saved JSON, so they must not change.
+    """
 
     requests: int
     failed: int
@@ -108,9 +107,9 @@ def _failure_warnings(records: list[RequestRecord]) -> list[str]:
     warnings = []
     for kind, count in Counter(record.failure for record in records if record.failure).items():
         detail = next(record.detail for record in records if record.failure == kind)
-        warnings.append(f"{count} failed as {kind}. The first: {detail}")
+        warnings.append(f"{count} failed as {kind}. The first error: {detail}")
         if kind == "too_long":
-            warnings.append("Nothing was cut to fit. See --prompt-scale and --skip-longer-than.")
+            warnings.append("Nothing was truncated. See --prompt-scale and --skip-longer-than.")
     return warnings
 
 
@@ -118,17 +117,17 @@ def _harness_warnings(run: Run) -> list[str]:
     warnings = []
     if run.interrupted:
         unfinished = sum(record.ended_s is None for record in run.records)
-        warnings.append(f"Interrupted. The figures leave out {unfinished} unfinished requests.")
+        warnings.append(f"Interrupted. The metrics omit {unfinished} unfinished requests.")
     if run.held_by_cap:
         warnings.append(
-            f"{run.held_by_cap} requests were sent late, at the cap on open streams. "
-            "Their latency counts from the planned time."
+            f"{run.held_by_cap} requests were sent late, at the limit on open streams. "
+            "Their latency includes that wait."
         )
     if run.harness_cpu_share > _BUSY_CPU_SHARE or run.harness_delay_p99_s > _LATE_S:
         warnings.append(
-            f"The harness itself was a bottleneck: it used {run.harness_cpu_share:.0%} of a core "
-            f"and ran {run.harness_delay_p99_s * 1e3:.0f} ms late at p99. Latency counts from the "
-            "planned time, so it includes that. Give the harness a core of its own, or less load."
+            f"The load generator was a bottleneck: it used {run.harness_cpu_share:.0%} of a core "
+            f"and lagged {run.harness_delay_p99_s * 1e3:.0f} ms at p99. The measured latencies "
+            "include that lag. Give it a core of its own, or lower the load."
         )
     return warnings
 
@@ -138,26 +137,26 @@ def _size_warnings(records: list[RequestRecord]) -> list[str]:
     if uncounted := sum(not record.counted_by_server for record in records):
         warnings.append(
             f"The server gave no token counts for {uncounted} requests. "
-            "They count the prompt as asked, and one token for each chunk."
+            "The metrics assume the requested prompt length, and one token per chunk."
         )
     if short := sum(record.output_tokens < record.asked_output_tokens for record in records):
         warnings.append(
-            f"{short} replies were shorter than asked. "
-            "The server ignores ignore_eos, or cut them at the end of its context."
+            f"{short} replies were shorter than requested. "
+            "Either the server does not support ignore_eos, or they reached its context limit."
         )
     chunks = sum(len(record.gaps_s) + 1 for record in records)
     tokens = sum(record.output_tokens for record in records)
     if abs(chunks - tokens) > 0.2 * tokens + len(records):
         warnings.append(
-            f"{tokens:,} tokens came in {chunks:,} chunks, and gaps are timed between chunks. "
-            "If there are fewer chunks, the server or a proxy is holding tokens back."
+            f"{tokens:,} tokens came in {chunks:,} chunks, and ITL is timed between chunks. "
+            "Fewer chunks than tokens means that the server or a proxy is buffering."
         )
     asked = sum(record.asked_prompt_tokens for record in records)
     counted = sum(record.prompt_tokens for record in records)
-    # A server may add BOS.
+    # Allow 2%, and one token per request for a BOS that the server may add.
     if abs(counted - asked) > 0.02 * asked + len(records):
         warnings.append(
             f"The workload has about {asked:,} prompt tokens, and the server counted {counted:,}. "
-            "The figures use the server's count."
+            "The metrics use the server's count."
         )
     return warnings

@@ -1,4 +1,4 @@
-"""What a load test measured. Every figure is computed from these."""
+"""The raw measurements of a load test, from which every metric is computed."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -17,15 +17,18 @@ class RequestRecord:
     asked_prompt_tokens: int
     asked_output_tokens: int
     planned_s: float
+    """When the schedule said to send it. `sent_s` is later if the generator fell behind."""
     sent_s: float | None = None
     first_token_s: float | None = None
     gaps_s: list[float] = field(default_factory=list)
+    """Inter-token latencies (ITL): the time between each chunk and the one before it."""
     ended_s: float | None = None
-    """None if the test was interrupted first."""
+    """None while the request is open, or if the test was interrupted before it ended."""
     prompt_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int | None = None
     counted_by_server: bool = False
+    """False if the server reported no usage, so the token counts are estimates."""
     timing: Timing | None = None
     failure: FailureKind | None = None
     detail: str = ""
@@ -36,7 +39,7 @@ class RequestRecord:
 
     @property
     def ttft_s(self) -> float:
-        """From the planned time, so that a client which falls behind cannot hide the wait."""
+        """Measured from the planned send time, which avoids coordinated omission."""
         return (self.first_token_s or 0) - self.planned_s
 
     @property
@@ -50,21 +53,22 @@ class RequestRecord:
 
 @dataclass
 class Run:
-    """The workload, sent once."""
+    """One pass through the workload, at one rate or concurrency."""
 
     rate: float | None
-    """Requests a second. None at a fixed concurrency, or if all arrive at once."""
+    """Requests per second. None at a fixed concurrency, or if all arrive at once."""
     concurrency: int | None
     records: list[RequestRecord] = field(default_factory=list)
     held_by_cap: int = 0
-    """Requests that were due while the most allowed were open."""
+    """Requests that were sent late because the limit on open streams was reached."""
     harness_cpu_share: float = 0
+    """The fraction of one core that the load generator used."""
     harness_delay_p99_s: float = 0
-    """How late the harness woke from short sleeps."""
+    """The load generator's event-loop lag, at p99."""
     interrupted: bool = False
 
     @property
     def name(self) -> str:
         if self.rate:
-            return f"{self.rate:.3g} a second"
-        return f"{self.concurrency} at a time" if self.concurrency else "All at once"
+            return f"{self.rate:.3g} requests/s"
+        return f"Concurrency {self.concurrency}" if self.concurrency else "All at once"

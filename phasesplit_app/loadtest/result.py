@@ -1,4 +1,7 @@
-"""A whole load test, and the JSON in which it is saved."""
+"""The result of a whole load test, and its saved JSON form.
+
+The dataclasses' field names are the JSON's keys, so they must not change.
+"""
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -19,7 +22,7 @@ _MIN_COMPLETION_RATIO = 0.75
 
 @dataclass(frozen=True)
 class WorkloadSummary:
-    """A workload in figures."""
+    """A workload's statistics, without its requests."""
 
     name: str
     requests: int
@@ -78,6 +81,7 @@ class Result:
 
     @property
     def met_at(self) -> dict[float, bool]:
+        """Whether the SLO was met, by the rate of each completed run."""
         whole = (run for run in self.runs if not run.interrupted)
         return {run.rate: self.objective.met_by(run) for run in whole if run.rate}
 
@@ -87,18 +91,22 @@ class Result:
 
     @property
     def main_run(self) -> Run:
-        """The run at the goodput or, if there is none, at the lowest rate."""
+        """The run that summaries show: the one at the goodput, or else at the lowest rate."""
         goodput = self.goodput
         return min(self.runs, key=lambda run: (run.interrupted, run.rate != goodput, run.rate or 0))
 
     @property
     def goodput_is_settled(self) -> bool:
+        """Whether a rate at most 10% above the goodput is known to miss the SLO."""
         goodput, lowest_miss = goodput_bounds(self.met_at)
         return lowest_miss <= goodput * (1 + SWEEP_PRECISION)
 
     @property
     def fell_behind(self) -> bool:
-        """A short test can meet the objective at a rate that the server could not keep up."""
+        """Whether requests completed much more slowly than they arrived, at the goodput.
+
+        A short test can meet the SLO at a rate that the server could not sustain.
+        """
         min_rate = _MIN_COMPLETION_RATIO * (self.goodput or 0)
         return metrics_of(self.main_run).requests_per_s < min_rate
 
@@ -108,7 +116,7 @@ class Result:
 
 
 def as_json(result: Result) -> bytes:
-    """Figures are there for other programs. Reading recomputes them from the records."""
+    """The metrics are saved for other programs. `read_result` uses only the records."""
 
     def metrics(run: Run) -> dict[str, Any]:
         return {

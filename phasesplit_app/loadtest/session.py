@@ -1,4 +1,4 @@
-"""One load test from start to end: the idle server, then one run or a sweep."""
+"""One load test from start to end: a probe, idle baselines if needed, then a run or a sweep."""
 
 import asyncio
 from collections.abc import Callable
@@ -28,7 +28,7 @@ ShowProgress = Callable[[str, Run, int], AbstractContextManager[object]]
 
 @dataclass
 class LoadTest:
-    """Fills `result` as it goes, so that Ctrl-C keeps what was measured."""
+    """Fills `result` as it goes, so that Ctrl-C keeps the measurements so far."""
 
     target: Target
     load: OfferedLoad
@@ -44,14 +44,14 @@ class LoadTest:
             async with asyncio.timeout(timeout_s):
                 await self.target.connect()
         except TimeoutError:
-            problem = f"did not answer a small request in {timeout_s:g} s."
+            problem = f"did not answer a probe request within {timeout_s:g} s."
             raise PhasesplitError(f"{self.target.url} {problem}") from None
         self.result.model = self.target.model
         if self.target.vocab_size is None and not self.load.workload.has_real_prompts:
             self.result.notes.append("The server refused token ids, so prompts were sent as words.")
 
     async def measure_idle(self) -> None:
-        """Send prompts across the workload's lengths, one at a time."""
+        """Measure the baselines for slowdowns: prompts of several lengths, one at a time."""
         by_length = sorted(self.load.workload.items, key=lambda item: item.prompt_tokens)
         spread = (by_length[round(share * (len(by_length) - 1))] for share in _IDLE_QUANTILES)
         chosen = list({item.prompt_tokens: item for item in spread}.values())
@@ -63,7 +63,7 @@ class LoadTest:
         await self._send("Idle server", run, replace(self.load.workload, items=items), None)
         if failed := [record for record in run.records if not record.succeeded]:
             hint = " See --prompt-scale and --skip-longer-than." * (failed[0].failure == "too_long")
-            raise PhasesplitError(f"Even alone, a request failed: {failed[0].detail}{hint}")
+            raise PhasesplitError(f"A request failed on the idle server: {failed[0].detail}{hint}")
         points = [
             IdleLatency(
                 round(median(record.prompt_tokens for record in repeats)),
@@ -84,6 +84,7 @@ class LoadTest:
         return run
 
     async def sweep(self) -> None:
+        """Run the workload at one rate after another, until the goodput is found."""
         result = self.result
         missed_at: dict[int, bool] = {}
         while (index := next_sweep_index(missed_at)) is not None:
@@ -91,17 +92,17 @@ class LoadTest:
             metrics = metrics_of(await self.run_at(rate))
             missed_at[index] = not result.met_at[rate]
             if metrics.failures.keys() & {"too_long", "refused"}:
-                result.notes.append("The sweep stopped, as no rate will cure a refused request.")
+                result.notes.append("Sweep stopped: the server refuses some requests at any rate.")
                 return
             arriving_s = (metrics.requests - 1) / rate
             if all(result.met_at.values()) and arriving_s < (metrics.e2e_s.p50 or 0):
                 result.notes.append(
-                    "The server met the objective with nearly every request open at once, so "
-                    "these are too few to find its limit. Raise --requests."
+                    "The server met the SLO with nearly all requests open at once, so there are "
+                    "too few of them to find its goodput. Raise --requests."
                 )
                 return
         if not result.goodput:
-            result.notes.append("No rate met the objective. Loosen it, or start at a lower --rate.")
+            result.notes.append("No rate met the SLO. Loosen it, or start at a lower --rate.")
 
     async def _send(
         self, title: str, run: Run, workload: Workload, times_s: list[float] | None

@@ -1,4 +1,4 @@
-"""Latency objectives, and whether a run meets one."""
+"""Latency SLOs, and the checks that decide whether a run meets one."""
 
 import math
 from dataclasses import dataclass
@@ -13,13 +13,22 @@ from phasesplit_app.loadtest.records import RequestRecord, Run
 SPLITWISE_SLOWDOWNS = {"ttft_s": (2, 3, 6), "tpot_s": (1.25, 1.5, 5), "e2e_s": (1.25, 1.5, 5)}
 
 
+# These are part of each check's name in saved results and plans, so they must not change.
+_SAVED_NAMES = {
+    "ttft_s": "Time to first token",
+    "token_gap_s": "Gap between tokens",
+    "tpot_s": "Time per output token",
+    "e2e_s": "End to end",
+}
+
+
 class SloPreset(StrEnum):
     SPLITWISE = "splitwise"
 
 
 @dataclass(frozen=True)
 class IdleLatency:
-    """A request that had the server to itself."""
+    """The latency of a request alone on the server: the baseline for slowdowns."""
 
     prompt_tokens: int
     ttft_s: float
@@ -28,10 +37,20 @@ class IdleLatency:
 
 @dataclass(frozen=True)
 class SloCheck:
+    """One measured value and its limit."""
+
     name: str
     measured: float | None
     limit: float
     unit: str
+
+    @property
+    def label(self) -> str:
+        """The name as it is shown to people, such as "TTFT slowdown, p90"."""
+        label = self.name.replace("over idle", "slowdown")
+        for key, saved_name in _SAVED_NAMES.items():
+            label = label.replace(saved_name, LATENCY_NAMES[key])
+        return label
 
     @property
     def met(self) -> bool:
@@ -47,17 +66,20 @@ class SloCheck:
 
 @dataclass(frozen=True)
 class SloSpec:
+    """The limits that a run must stay within. Any failed request also misses the SLO."""
+
     ttft_s: float | None = None
-    """At p90."""
+    """Limit on p90 TTFT."""
     token_gap_s: float | None = None
-    """At p99."""
+    """Limit on p99 ITL."""
     idle: tuple[IdleLatency, ...] = ()
-    """If there are any, Splitwise's slowdowns over these apply. Shortest prompt first."""
+    """Baselines, shortest prompt first. If there are any, SPLITWISE_SLOWDOWNS apply as well."""
 
     def __bool__(self) -> bool:
         return bool(self.ttft_s or self.token_gap_s or self.idle)
 
     def checks(self, run: Run) -> list[SloCheck]:
+        """Return the check on failed requests, then one for each latency limit."""
         good = [record for record in run.records if record.succeeded]
         failed = sum(record.failure is not None for record in run.records)
         checks = [SloCheck("Failed requests", failed, 0, "")]
@@ -65,14 +87,14 @@ class SloSpec:
         if self.ttft_s and ttft_s is not None:
             checks.append(SloCheck("Time to first token, p90", ttft_s, self.ttft_s, "s"))
         gap_s = percentiles(gap_s for record in good for gap_s in record.gaps_s).p99
-        # Replies that came whole have no gaps, and must not pass for steady streams.
+        # A buffered reply arrives in one chunk and has no ITL. It must miss this limit.
         if self.token_gap_s and any(record.output_tokens > 1 for record in good):
             checks.append(SloCheck("Gap between tokens, p99", gap_s, self.token_gap_s, "s"))
         slowdowns = [self._slowdowns(record) for record in good] if self.idle else []
         for name, limits in SPLITWISE_SLOWDOWNS.items():
             measured = vars(percentiles(each[name] for each in slowdowns if name in each))
             checks += [
-                SloCheck(f"{LATENCY_NAMES[name]} over idle, {rank}", value, limit, "x")
+                SloCheck(f"{_SAVED_NAMES[name]} over idle, {rank}", value, limit, "x")
                 for (rank, value), limit in zip(measured.items(), limits, strict=True)
                 if value is not None
             ]
@@ -82,10 +104,11 @@ class SloSpec:
         return not run.interrupted and all(check.met for check in self.checks(run))
 
     def _slowdowns(self, record: RequestRecord) -> dict[str, float]:
+        """Divide a request's latencies by those of an equally long request on an idle server."""
         lengths, ttfts_s, tpots_s = zip(*(vars(point).values() for point in self.idle), strict=True)
         later_tokens = record.output_tokens - 1
         ttft_s = float(np.interp(record.prompt_tokens, lengths, ttfts_s))
-        # A token's time grows with the context, which on average has half of the reply.
+        # TPOT grows with the context, which on average includes half of the output.
         tpot_s = float(np.interp(record.prompt_tokens + later_tokens / 2, lengths, tpots_s))
         slowdowns = {
             "ttft_s": record.ttft_s / ttft_s,

@@ -1,4 +1,4 @@
-"""One kind of machine, as the planner knows it."""
+"""The planner's description of one type of machine."""
 
 import math
 from dataclasses import dataclass, field
@@ -11,7 +11,11 @@ MAX_KV_TOKENS = 100_000_000
 
 @dataclass(frozen=True)
 class Hardware:
-    """A machine runs one worker. A size of 0 is not known, and must be given."""
+    """One type of machine, which runs one worker.
+
+    `kv_tokens` and `kv_token_bytes` are 0 if unknown, and the user must then give them. Most field
+    names are keys of a saved plan, so they must not change.
+    """
 
     name: str
     model: str

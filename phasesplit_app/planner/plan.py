@@ -1,4 +1,4 @@
-"""A search's answer as advice: what to run, what it costs, and the reasons to doubt it."""
+"""Turns a search's result into a recommendation, its cost, and warnings about its accuracy."""
 
 import shlex
 from collections.abc import Iterator
@@ -17,14 +17,16 @@ from router.scheduling.policies import PolicyName
 FORMAT_VERSION = 1
 
 _MAX_EXTRAPOLATION = 2
+"""Warn if contexts or batches exceed the profiled range by this factor."""
 _STEADY_STATE_REQUESTS = 10
-"""A test must last this many replies' time for its queues to settle."""
-# A router's CPU time among 40 workers, from `make bench-router`.
+"""Queues reach a steady state only if a trial lasts this many median end-to-end latencies."""
+# Router CPU time per request, token and worker report: `make bench-router`, with 40 workers.
 _ROUTER_REQUEST_S, _ROUTER_TOKEN_S, _ROUTER_REPORT_S = 5.3e-3, 8.6e-5, 2.3e-4
 _BUSY_ROUTER_CORES = 0.7
 
 
 def check_fits(scenario: Scenario) -> None:
+    """Refuse a workload whose longest request exceeds a machine's KV pool or context."""
     longest = max(item.prompt_tokens + item.output_tokens for item in scenario.workload.items)
     for machine in scenario.hardware:
         if longest > (limit := min(machine.kv_tokens, machine.max_model_len)):
@@ -40,11 +42,12 @@ class Plan:
     scenario: Scenario
     answer: SearchResult
     asked_rate: float | None
+    """The --rate to serve at the lowest cost. None if the goal is the highest goodput."""
 
     def _beats(self, one: Candidate, other: Candidate) -> bool:
         if self.asked_rate:
             return one.rate / one.price_per_hour > other.rate / other.price_per_hour
-        return one.rate > other.rate * RATE_STEP * 1.01  # One step may be luck.
+        return one.rate > other.rate * RATE_STEP * 1.01  # One step of the grid may be noise.
 
     @property
     def best_unsplit(self) -> Candidate:
@@ -89,7 +92,7 @@ class Plan:
 
     @property
     def node_counts(self) -> dict[str, int] | None:
-        """For cluster.yaml's node types. Mixed workers run on either."""
+        """Nodes of each type in cluster.yaml. Mixed workers can run on either type."""
         if self.recommended is None or self.tensor_parallel > 1:
             return None
         counts = list(self.recommended.layout[:2])
@@ -103,7 +106,7 @@ class Plan:
         return candidate.price_per_hour / tokens_per_hour * 1e6 if candidate.rate else None
 
     def router_cores(self, candidate: Candidate) -> float:
-        """Of one core, over gRPC."""
+        """Estimate how many cores the router needs at this candidate's rate, over gRPC."""
         items = self.scenario.workload.items
         total_s = len(items) * _ROUTER_REQUEST_S + candidate.trial.steps * _ROUTER_REPORT_S
         total_s += sum(item.output_tokens for item in items) * _ROUTER_TOKEN_S
@@ -123,8 +126,8 @@ class Plan:
         profiled_batch = self.scenario.pools(shown.layout)[-1][2].step_times.max_decode_batch
         if shown.trial.max_decode_batch > profiled_batch * _MAX_EXTRAPOLATION:
             yield (
-                f"Steps reach {shown.trial.max_decode_batch} streams, far outside the profiled range "
-                f"of {profiled_batch}. Those times are extrapolated."
+                f"Decode batches reach {shown.trial.max_decode_batch} sequences, far outside the "
+                f"profiled range of {profiled_batch}. Those step times are extrapolated."
             )
         wanted = round(shown.rate * shown.trial.median_e2e_s * _STEADY_STATE_REQUESTS)
         if wanted > len(lengths):
@@ -134,21 +137,21 @@ class Plan:
                 f"Try --requests {wanted}."
             )
         if shown.rate and not (shown.miss or self.asked_rate):
-            yield "The objective held at every rate that was tried, so no limit was found."
+            yield "The SLO was met at every rate that was tried, so no limit was found."
         if self.serve_command and (differing := self._differing_flags(shown.layout)):
             yield (
-                f"The profiles differ in {', '.join(differing)}, which the command leaves out, since "
-                "`serve` gives every worker the same flags. `phasesplit worker` takes its own."
+                f"The profiles differ in {', '.join(differing)}, which the command omits: `serve` "
+                "gives all workers the same flags. Use `phasesplit worker` to set them separately."
             )
         if (share := self.router_cores(shown)) > _BUSY_ROUTER_CORES:
             yield (
-                f"A single router would need about {share:.1f} cores, and only its tokenizing can "
-                "use a second. The simulation does not count that. Run several smaller clusters."
+                f"A single router would need about {share:.1f} cores, but only tokenization can "
+                "use more than one. The simulation ignores this. Run several smaller clusters."
             )
         if workload.sampled_from and self.scenario.schedule.name == Arrivals.REPLAY:
             yield f"A sample hides bursts. --requests {workload.sampled_from} replays them all."
         if workload.has_real_prompts:
-            yield "The lengths of real prompts are estimated, and they are taken to share nothing."
+            yield "Real prompts have estimated lengths, and are assumed to share no prefixes."
 
     def as_json(self) -> bytes:
         scenario, answer, workload = self.scenario, self.answer, self.scenario.workload

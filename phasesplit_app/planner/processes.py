@@ -1,4 +1,4 @@
-"""Runs trials in other processes, one for each core."""
+"""Runs trials in a pool of processes, one for each core."""
 
 import gc
 import multiprocessing
@@ -11,7 +11,7 @@ from phasesplit_app.planner.search import Simulate
 from phasesplit_app.planner.trial import Layout, Scenario, Trial
 
 _MAX_PROCESSES = 6
-"""No search has more trials open at once."""
+"""A search never runs more trials than this at once."""
 _scenario: Scenario
 
 
@@ -25,8 +25,8 @@ def simulation_pool(scenario: Scenario) -> Iterator[Simulate]:
 def _prepare(scenario: Scenario) -> None:
     global _scenario
     _scenario = scenario
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends them.
-    gc.disable()  # It would walk through every prompt's tokens again and again.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C, the parent stops the pool.
+    gc.disable()  # Collections would rescan every prompt. `_run` collects once per trial.
 
 
 def _run(layout: Layout, rate: float) -> Trial:

@@ -1,4 +1,4 @@
-"""The file that `phasesplit profile` writes."""
+"""The JSON file that `phasesplit profile` writes. Its keys are the fields of `Profile`."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ from phasesplit_app.planner.hardware import MAX_KV_TOKENS, Hardware
 from phasesplit_app.planner.step_times import Sample, StepTimeModel
 
 FORMAT_VERSION = 1
-# About what a hand-off was measured at between CPUs, and the goal between GPUs.
+# Default KV bandwidth: roughly as measured between CPU workers, and the target between GPUs.
 _CPU_LINK_BYTES_PER_S, _GPU_LINK_BYTES_PER_S = 1e9, 4e9
 
 Count = Annotated[int, Field(ge=1, le=MAX_KV_TOKENS)]
@@ -28,16 +28,17 @@ class Profile:
     hardware: str
     on_gpu: bool
     engine_flags: list[str]
-    """Names and values in turn, that make `serve`'s workers like the one that was measured."""
+    """Alternating flags and values that configure `serve`'s workers like the profiled one."""
     context_tokens: Count
-    """The longest that was measured."""
+    """The longest context that was timed."""
     max_model_len: Count
     step_tokens: Count
     kv_tokens: Count
     kv_token_bytes: Count
     prompt_steps: Steps
-    """Each is a `Sample`."""
+    """Prefill steps, each with the fields of a `Sample`."""
     stream_steps: Steps
+    """Decode steps, likewise."""
 
     def as_json(self) -> bytes:
         return to_json({"format_version": FORMAT_VERSION, **vars(self)})

@@ -26,7 +26,11 @@ _FILLED_ROWS = 1024
 
 
 class _Case(NamedTuple):
-    """Streams that have `cached_tokens` each or, with no streams, the next chunk of a prompt."""
+    """One step to time.
+
+    It decodes `num_decodes` sequences with `cached_tokens` of context each. If `num_decodes` is 0,
+    it prefills a chunk of `new_tokens` after `cached_tokens`.
+    """
 
     num_decodes: int
     cached_tokens: int
@@ -43,7 +47,7 @@ async def measure(
     settings: EngineSettings,
     context_tokens: int,
     rounds: int,
-    on_progress: Callable[[int, int], None],
+    show_progress: Callable[[str], None],
 ) -> Profile:
     scheduler, runner = engine.scheduler, engine.runner
     kv_tokens = scheduler.pool.total_blocks * BLOCK_TOKENS
@@ -58,18 +62,18 @@ async def measure(
     _fill_cache(engine, max(case.blocks for case in cases) * BLOCK_TOKENS)
     prefills: list[Sample] = []
     decodes: list[Sample] = []
-    # Plans are for busy machines, so the worker keeps its own cores and borrows none.
+    # A plan is for a fully loaded machine, so the worker must not borrow idle cores.
     engine.threads = ThreadBudget(engine.threads.guaranteed())
     running = asyncio.create_task(engine.run())
     try:
-        # In turns, so that a slow spell of the machine falls on every case alike.
+        # Interleave the cases, so that a temporary slowdown affects all of them equally.
         for done, case in enumerate(cases * rounds):
             timing = asyncio.create_task(_time(engine, case))
             await asyncio.wait([timing, running], return_when=asyncio.FIRST_COMPLETED)
             if running.done():
                 running.result()  # The engine ends only by raising.
             (decodes if case.num_decodes else prefills).append(timing.result())
-            on_progress(done + 1, len(cases) * rounds)
+            show_progress(f"Timed {done + 1} of {len(cases) * rounds} steps")
     finally:
         running.cancel()
     device, shape = runner.runtime.device, runner.cache.shape
@@ -91,6 +95,7 @@ async def measure(
 
 
 def _cases(step_tokens: int, context_tokens: int) -> list[_Case]:
+    """Choose chunk sizes and batch sizes to time, with both short and long contexts."""
     most_tokens = max(2, min(step_tokens, context_tokens))
     sizes = sorted({max(2, most_tokens >> halvings) for halvings in range(12)})
     middle = sizes[max(0, len(sizes) - 3)]
@@ -106,7 +111,11 @@ def _cases(step_tokens: int, context_tokens: int) -> list[_Case]:
 
 
 def _fill_cache(engine: Engine, tokens: int) -> None:
-    """Cases skip their contexts, and memory that was never written would be too quick to read."""
+    """Write random values into the KV cache.
+
+    Cases do not compute their contexts, and reading pages that were never written would be
+    unrealistically fast.
+    """
     cache, device = engine.runner.cache, engine.runner.runtime.device
     shape = cache.shape
     row_values = shape.row_bytes // shape.dtype.itemsize
@@ -146,8 +155,9 @@ def _name_of(device: torch.device, settings: EngineSettings) -> str:
 
 
 def _flags_of(settings: EngineSettings) -> list[str]:
+    """Return the command-line flags for the settings that differ from the defaults."""
     flags = []
-    # Random weights and a card's number serve to measure, and are not what is to be deployed.
+    # Omit --load-format and the GPU's index: they apply to this measurement, not to a deployment.
     settings = replace(settings, device=settings.device.partition(":")[0])
     for each in fields(settings):
         if (value := getattr(settings, each.name)) != each.default and each.name != "load_format":

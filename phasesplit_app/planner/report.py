@@ -1,4 +1,4 @@
-"""A plan as one HTML file, with a chart across the splits."""
+"""Renders a plan as a self-contained HTML page, with a chart of the simulated splits."""
 
 from matplotlib.ticker import MaxNLocator
 
@@ -33,10 +33,10 @@ def _chart(plan: Plan) -> str:
             colour, label = charts.colour(index), candidate.layout.name
             axes.axhline(place(candidate)[1], color=colour, linestyle=style, label=label)
     if by_cost:
-        title = f"Simulated cost of {plan.asked_rate:g} requests a second"
-        axes.set(title=title, xlabel="decode machines", ylabel="cost an hour")
+        title = f"Simulated cost of {plan.asked_rate:g} requests/s"
+        axes.set(title=title, xlabel="decode machines", ylabel="cost per hour, $")
     else:
-        axes.set(title="Simulated goodput", xlabel="prefill machines", ylabel="requests a second")
+        axes.set(title="Simulated goodput", xlabel="prefill machines", ylabel="requests/s")
     axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     figure.legend(loc="outside lower center", ncols=2)

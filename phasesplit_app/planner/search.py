@@ -1,4 +1,7 @@
-"""Finds the best layouts with few trials. No choice depends on which trial ends first."""
+"""Searches for the best layout of workers, using few trials.
+
+Trials run in parallel, but the result never depends on which one finishes first.
+"""
 
 import math
 from collections.abc import Callable
@@ -15,23 +18,29 @@ from router.scheduling.policies import PolicyName
 
 MAX_MACHINES = 2000
 RATE_STEP = 1.03
+"""The ratio between neighbouring rates in the goodput search."""
 _RATE_RANGE, _SIZE_RANGE = 1000, 8
-"""How many times a rate or a cluster may differ from what arithmetic suggests."""
+"""The search covers rates and cluster sizes up to these factors from its first estimate."""
 _FIRST_SPLITS = (0.25, 0.5, 0.75)
+"""Splits to try in the first round, as fractions of the largest pool size."""
 _SPLIT_PRECISION = 0.02
 _LINK_GAIN = 1.1
+"""The link counts as the bottleneck if instant KV transfer is better by this factor."""
 _TYPICAL_BATCH, _UTILIZATION = 16, 0.7
+"""The decode batch size and the utilization that first estimates assume."""
 
 Simulate = Callable[[Layout, float], Trial]
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A layout, and how well it did."""
+
     layout: Layout
     trial: Trial
-    """At its goodput or, if it has none, the nearest miss."""
+    """The trial at its goodput or, if it never met the SLO, the nearest miss."""
     miss: Trial | None
-    """With a little more load or one machine fewer, if that was found."""
+    """The trial that missed the SLO with slightly more load or one machine fewer, if any."""
     price_per_hour: float
 
     @property
@@ -42,8 +51,11 @@ class Candidate:
 @dataclass(frozen=True)
 class SearchResult:
     best: Candidate
+    """The best prefill/decode split."""
     unsplit: Candidate
+    """The best layout of mixed workers, with chunked prefill."""
     unchunked: Candidate
+    """The same without chunked prefill."""
     splits: list[Candidate]
     is_link_the_limit: bool
 
@@ -58,13 +70,15 @@ class Search:
         self._work_s = [_work_s(scenario, each) for each in scenario.hardware]
 
     def with_machines(self, machines: int) -> SearchResult:
+        """Find the split of this many machines that has the highest goodput."""
         return self._best_within(machines, (1, 1))
 
     def with_budget(self, per_hour: float) -> SearchResult:
+        """Find the cluster within this hourly cost that has the highest goodput."""
         if per_hour < sum(self._prices):
             raise InvalidRequest(
                 f"--budget is {per_hour:g}, and one machine for each pool costs "
-                f"{sum(self._prices):g} an hour."
+                f"{sum(self._prices):g} per hour."
             )
         if (count := int(per_hour / min(self._prices))) > MAX_MACHINES:
             raise InvalidRequest(
@@ -73,7 +87,7 @@ class Search:
         return self._best_within(per_hour, (self._prices[0], self._prices[1]))
 
     def _best_within(self, total: float, costs: tuple[float, float]) -> SearchResult:
-        total *= 1 + 1e-9  # So that 0.3 buys three at 0.1.
+        total *= 1 + 1e-9  # Allow for rounding, so that 0.3 buys three machines at 0.1.
 
         def goodput_of(prefill: int, near: Candidate | None, instant: bool = False) -> Candidate:
             decode = max(1, int((total - prefill * costs[0]) / costs[1]))
@@ -91,6 +105,7 @@ class Search:
         return self._answer(goodput_of, most, balanced, unsplit, lambda each: each.rate)
 
     def for_rate(self, rate: float) -> SearchResult:
+        """Find the cheapest cluster that meets the SLO at this rate."""
         prefill, decode = (rate * self._work_s[pool][pool] / _UTILIZATION for pool in (0, 1))
         if prefill + decode > MAX_MACHINES:
             raise InvalidRequest(
@@ -121,7 +136,11 @@ class Search:
         unsplit: Callable[[int, bool], Candidate],
         score: Callable[[Candidate], float],
     ) -> SearchResult:
-        """Try a spread of the splits from 1 to `most`, and then close in on the best."""
+        """Find the pool size from 1 to `most` for which `split` has the best `score`.
+
+        It tries `guess` and a spread of sizes, then bisects on both sides of the best so far,
+        assuming a single peak. The unsplit baselines run at the same time.
+        """
 
         def rank(candidate: Candidate) -> tuple[float, ...]:
             price = candidate.price_per_hour if candidate.rate else 0
@@ -139,7 +158,7 @@ class Search:
                 found |= zip(order, candidates, strict=True)
                 peak = max(sorted(found), key=lambda index: rank(found[index]))
             unlimited = best = found[peak]
-            if self._waits_for_link(best):  # Otherwise any gain would be luck.
+            if self._waits_for_link(best):  # Otherwise any gain would be noise.
                 unlimited = split(peak, best, instant=True)
             others = unsplits.get()
         return SearchResult(
@@ -157,7 +176,7 @@ class Search:
     def _goodput(self, layout: Layout, guess: float | None) -> Candidate:
         machines = sum(layout[:3])
         estimate = _UTILIZATION * machines / sum(self._work_s[layout.mixed_pool])
-        # Rates lie on one grid, so that layouts are compared on the very same arrivals.
+        # All layouts use one grid of rates, so that they are compared on identical arrivals.
         lowest, first, highest = (
             round(math.log(rate, RATE_STEP))
             for rate in (estimate / _RATE_RANGE, guess or estimate, estimate * _RATE_RANGE)
@@ -190,7 +209,7 @@ class Search:
 
 
 def _work_s(scenario: Scenario, hardware: Hardware) -> tuple[float, float]:
-    """Roughly how long a mean request occupies a machine, in prefill and in decode."""
+    """Estimate the machine time of an average request: (in prefill, in decode)."""
     model, items = hardware.step_times, scenario.workload.items
     items = items[:: 1 + len(items) // 1000]
     prefill_s = (model.prefill_s(each.prompt_tokens, hardware.step_tokens) for each in items)
@@ -199,7 +218,7 @@ def _work_s(scenario: Scenario, hardware: Hardware) -> tuple[float, float]:
 
 
 def _midpoints(peak: int, tried: list[int], most: int) -> set[int]:
-    """The midpoints between the best so far and its neighbours, unless those are close."""
+    """Return the sizes halfway from the best so far to each neighbour that is not yet close."""
     bounds = [0, *tried, most + 1]
     place, close = bounds.index(peak), max(1, most * _SPLIT_PRECISION)
     neighbours = (bounds[place - 1], bounds[place + 1])

@@ -1,4 +1,4 @@
-"""How long any step takes, from a few that were measured."""
+"""Predicts the time of any step by interpolating between profiled steps."""
 
 import bisect
 import itertools
@@ -14,16 +14,17 @@ _MIN_TIME_S = 1e-9
 
 
 class Sample(NamedTuple):
-    """One step of prompts alone, or of streams alone."""
+    """One measured step that is all prefill or all decode."""
 
     tokens: int
+    """Tokens computed in the step. In decode, that is the batch size."""
     pairs: float
-    """Each of its tokens with each token that it attends to."""
+    """Attention (query, key) pairs: the sum, over those tokens, of their context lengths."""
     seconds: float
 
 
 class _Curve:
-    """A price for each pair, on top of straight lines between the measured numbers of tokens."""
+    """Step time as piecewise_linear(tokens) + pair_s * attention pairs."""
 
     def __init__(self, samples: Iterable[Sample]) -> None:
         repeats: dict[int, dict[float, list[float]]] = defaultdict(lambda: defaultdict(list))
@@ -31,14 +32,14 @@ class _Curve:
             repeats[tokens][pairs].append(seconds)
         self.tokens = sorted(repeats)
         centres, covariance, variance = [], 0.0, 0.0
-        # Only steps with equally many tokens can show what the pairs cost.
+        # Fit pair_s by least squares, comparing only steps with the same number of tokens.
         for tokens in self.tokens:
             points = {pairs: median(times_s) for pairs, times_s in repeats[tokens].items()}
             centres.append((mean_pairs := fmean(points), mean_s := fmean(points.values())))
             for pairs, seconds in points.items():
                 covariance += (pairs - mean_pairs) * (seconds - mean_s)
                 variance += (pairs - mean_pairs) ** 2
-        # However noisy the samples, no step may be all attention.
+        # Guard against noisy samples: attention may take at most 90% of any step.
         most_s = min((0.9 * seconds / pairs for pairs, seconds in centres if pairs), default=0)
         self.pair_s = min(max(covariance / (variance or 1), 0), most_s)
         self.times_s = [seconds - pairs * self.pair_s for pairs, seconds in centres]
@@ -55,6 +56,8 @@ class _Curve:
 
 
 class StepTimeModel:
+    """One curve for prefill steps and one for decode steps, combined for mixed batches."""
+
     def __init__(self, prefills: Iterable[Sample], decodes: Iterable[Sample]) -> None:
         self._decodes = _Curve(decodes)
         self._base_step_s = self._decodes(1, 0)
@@ -69,13 +72,14 @@ class StepTimeModel:
         decode_s = decodes(work.num_decodes, work.decode_context_tokens)
         if not tokens:
             return decode_s
-        # Both parts read the weights, which happens once. But each stream is also one more row.
+        # A mixed batch takes the longer of two estimates: the two parts added up, with the weights
+        # read only once; or one prefill with an extra row for each decode, plus their attention.
         apart_s = prefills(tokens + 1, work.prefill_pairs) + decode_s - self._base_step_s
         as_rows_s = prefills(tokens + work.num_decodes, work.prefill_pairs)
         return max(apart_s, as_rows_s + work.decode_context_tokens * decodes.pair_s)
 
     def prefill_s(self, tokens: int, step_tokens: int) -> float:
-        """On an idle worker."""
+        """Return the time to prefill a prompt on an idle worker, in chunks of `step_tokens`."""
         chunks = itertools.pairwise([*range(0, tokens, step_tokens), tokens])
         return sum(self._prefills(end - start, (end**2 - start**2) / 2) for start, end in chunks)
 
@@ -83,7 +87,7 @@ class StepTimeModel:
         return self._decodes(decodes, decodes * context_tokens)
 
     def cost_model(self, step_tokens: int) -> StepCostModel:
-        """The nearest thing in the prices that a scheduler plans by."""
+        """Approximate these curves with the linear model that schedulers use."""
         step_s, tokens = self._base_step_s, min(step_tokens, self.max_prefill_tokens)
         token_s = max(self._prefills(tokens, 0) - step_s, step_s / 100) / tokens
         batch_s = max(self._decodes(_TYPICAL_BATCH, 0) - step_s, _MIN_TIME_S)

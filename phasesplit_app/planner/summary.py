@@ -1,4 +1,4 @@
-"""A plan as text, which the terminal and the report both show."""
+"""Formats a plan as tables and sentences, for both the terminal and the HTML report."""
 
 from phasesplit.core.machine import format_bytes
 from phasesplit_app.loadtest.reporting.summary import Table, format_cost, format_seconds
@@ -8,7 +8,7 @@ from phasesplit_app.planner.search import Candidate
 
 def settings_table(plan: Plan) -> Table:
     scenario, slo = plan.scenario, plan.scenario.slo
-    limits = (("first token at p90", slo.ttft_s), ("gap at p99", slo.token_gap_s))
+    limits = (("TTFT at p90", slo.ttft_s), ("ITL at p99", slo.token_gap_s))
     targets = [f"{format_seconds(limit_s)} {name}" for name, limit_s in limits if limit_s]
     workload = scenario.workload
     left_out = f", {workload.left_out:,} more left out" * bool(workload.left_out)
@@ -17,8 +17,8 @@ def settings_table(plan: Plan) -> Table:
         ("Model", scenario.hardware[0].model),
         ("Workload", f"{workload.name}: {len(workload.items):,} requests{sample}{left_out}"),
         ("Arrivals", f"{scenario.schedule.name}, seed {workload.seed}"),
-        ("Objective", ", ".join(targets + ["Splitwise's slowdowns"] * bool(slo.idle))),
-        ("Policy of the split", scenario.policy),
+        ("SLO", ", ".join(targets + ["Splitwise's slowdowns"] * bool(slo.idle))),
+        ("Policy when split", scenario.policy),
     ]
     for pool, machine in zip(("Prefill", "Decode"), scenario.hardware, strict=True):
         name = f"{machine.tensor_parallel} x " * (machine.tensor_parallel > 1) + machine.name
@@ -48,12 +48,12 @@ def _table(plan: Plan, title: str, candidates: list[Candidate]) -> Table:
         return [
             layout.name + f", on {machine.name}" * (first is not second and layout.mixed > 0),
             f"{candidate.rate:.4g}" if candidate.rate else "missed",
-            f"{candidate.price_per_hour:,.6g}",
-            f"{cost:.3g}" if cost else "-",
-            limit.limiting_check.name if limit else "-",
+            format_cost(candidate.price_per_hour),
+            format_cost(cost) if cost else "-",
+            limit.limiting_check.label if limit else "-",
         ]
 
-    header = (title, "Requests/s", "Cost an hour", "Per million tokens", "Limited by")
+    header = (title, "Requests/s", "Cost per hour", "Cost per million tokens", "Limited by")
     return Table(header, list(map(row, candidates)))
 
 
@@ -62,30 +62,26 @@ def verdict(plan: Plan) -> list[str]:
     best, unsplit = answer.best, plan.best_unsplit
     if plan.recommended is None:
         lines = [
-            f"No layout that was simulated meets the objective at {best.trial.rate:.3g} requests "
-            "a second. Loosen it, or change hardware."
+            f"No layout that was simulated meets the SLO at {best.trial.rate:.3g} requests/s. "
+            "Loosen the SLO, or choose other hardware."
         ]
-    elif not (best.rate and unsplit.rate):
-        lines = [
-            "Splitting helps: unsplit serving misses the SLO."
-            if best.rate
-            else "Splitting does not help: no split meets the SLO."
-        ]
+    elif not unsplit.rate:
+        lines = ["Splitting helps: unsplit serving misses the SLO."]
+    elif not best.rate:
+        lines = ["Splitting does not help: no split meets the SLO."]
     else:
-        ratio = f"carries {best.rate / unsplit.rate:.2f} times the requests"
+        ratio = f"{best.rate / unsplit.rate:.2f}x the goodput"
         if plan.asked_rate:
-            ratio = f"costs {best.price_per_hour / unsplit.price_per_hour:.2f} times as much"
-        pays = "pays" if plan.splitting_helps else "does not pay"
-        lines = [f"Splitting {pays}: in simulation, {best.layout.name} {ratio} as unsplit serving."]
+            ratio = f"{best.price_per_hour / unsplit.price_per_hour:.2f}x the cost"
+        helps = "helps" if plan.splitting_helps else "does not help"
+        lines = [f"Splitting {helps}: in simulation, {best.layout.name} has {ratio} of unsplit."]
     if answer.is_link_the_limit:
-        lines.append("The link is the bottleneck: with instant KV transfer, it is over 10% better.")
+        lines.append("The link is the bottleneck: instant KV transfer would gain over 10%.")
     if best.rate and abs((mean := best.trial.mean_prefill_workers) - best.layout.prefill) >= 1:
-        lines.append(f"The policy moves workers: on average {mean:.0f} of that split did prefill.")
+        lines.append(f"The policy changes workers' roles: on average, {mean:.0f} did prefill.")
     if plan.tensor_parallel > 1:
-        lines.append(
-            f"This cannot be served yet: it needs {plan.tensor_parallel} GPUs for each worker, "
-            "and a worker has one."
-        )
+        gpus = f"{plan.tensor_parallel} GPUs per worker"
+        lines.append(f"This cannot be served yet: it needs {gpus}, and a worker can use only one.")
     return lines
 
 

@@ -1,4 +1,7 @@
-"""A CSV of timings in the form of Splitwise's simulator (github.com/Mutinifni/splitwise-sim)."""
+"""Reads a timing CSV in the format of Splitwise's simulator.
+
+See github.com/Mutinifni/splitwise-sim.
+"""
 
 import re
 from collections import defaultdict
@@ -16,12 +19,12 @@ MAX_ROWS = 100_000
 _SIZES = ("prompt_size", "batch_size", "token_size")
 _TIMES = ("prompt_time", "token_time")
 _COLUMNS = ("model", "hardware", "tensor_parallel", *_SIZES, *_TIMES)
-# The bytes of the weights and of a token's KV, in 16 bits. KV is layers x 2 x its width x 2.
+# (bytes of weights, bytes of KV per token) at 16 bits. KV is layers x 2 x KV width x 2 bytes.
 _MODELS = {
     "bloom176b": (352e9, 70 * 2 * 14_336 * 2),
     "llama270b": (138e9, 80 * 2 * 1024 * 2),
 }
-# The paper's hourly prices for a DGX, over its 8 GPUs.
+# The Splitwise paper's hourly price of a DGX, divided by its 8 GPUs.
 _GPU_PRICES = {"a100": 17.6 / 8, "h100": 38 / 8}
 _USABLE_MEMORY_SHARE = 0.9
 _GPU_LINK_BYTES_PER_S = 25e9
@@ -37,7 +40,7 @@ def read_table(
             row.require([name])
         rows.append(row)
         if len(rows) > MAX_ROWS:
-            raise FileError(path, None, f"it has over the limit of {MAX_ROWS:,} rows.")
+            raise FileError(path, None, f"it exceeds the limit of {MAX_ROWS:,} rows.")
     if not rows:
         raise FileError(path, None, "it has no timings.")
     rows = _select(path, rows, "model", model)
@@ -79,6 +82,7 @@ def read_table(
 
 
 def _select(path: Path, rows: list[TableRow], column: str, wanted: str | None) -> list[TableRow]:
+    """Keep the rows whose `column` is `wanted`, which may be None if there is only one value."""
     names = {plain_name(str(row[column])): str(row[column]) for row in rows}
     if wanted is None and len(names) == 1:
         return rows

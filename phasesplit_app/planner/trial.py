@@ -1,4 +1,4 @@
-"""One simulated load test: a layout of machines, at one rate."""
+"""A trial: one simulated load test of one layout of workers, at one rate."""
 
 import math
 from collections.abc import Iterator
@@ -22,16 +22,20 @@ from router.scheduling.policies import PolicyName
 
 _IDLE_POINTS = 64
 _MAX_QUEUE_GROWTH = 0.05
+"""The most that mean TTFT may grow, in seconds per second of the trial."""
 
 
 class Layout(NamedTuple):
+    """How many workers have each role."""
+
     prefill: int = 0
     decode: int = 0
     mixed: int = 0
     mixed_pool: int = 0
-    """Which of the two pools' hardware the mixed workers have."""
+    """Whose hardware the mixed workers use: 0 for the prefill pool's, 1 for the decode pool's."""
     chunked: bool = True
     instant_link: bool = False
+    """Simulate KV transfer as free, to find out whether the link is the bottleneck."""
 
     @property
     def name(self) -> str:
@@ -46,7 +50,6 @@ class Trial:
     rate: float
     checks: list[SloCheck]
     median_e2e_s: float
-    """The median, from end to end."""
     steps: int
     max_decode_batch: int
     mean_prefill_workers: float
@@ -63,16 +66,18 @@ class Trial:
 
 @dataclass(frozen=True)
 class Scenario:
+    """Everything that stays the same across a plan's trials."""
+
     workload: Workload
     schedule: Schedule
     slo: SloSpec
     policy: PolicyName
     hardware: tuple[Hardware, Hardware]
-    """For prefill, and for decode."""
+    """(prefill machines, decode machines)."""
 
     @property
     def router_slo(self) -> Slo:
-        """The adaptive policy's flags. Slowdowns are turned into seconds at the median prompt."""
+        """The router's --ttft and --token-gap. Slowdowns become seconds at the median prompt."""
         ttft_s, itl_s = self.slo.ttft_s, self.slo.token_gap_s
         if idle := self.slo.idle:
             tokens = median_low(item.prompt_tokens for item in self.workload.items)
@@ -82,6 +87,7 @@ class Scenario:
         return Slo(ttft_s or 0, itl_s or 0)
 
     def pools(self, layout: Layout) -> list[tuple[Role, int, Hardware]]:
+        """Return (role, number of workers, hardware) for each pool that is not empty."""
         by_role = (*self.hardware, self.hardware[layout.mixed_pool])
         return [pool for pool in zip(Role, layout[:3], by_role, strict=True) if pool[1]]
 
@@ -89,13 +95,13 @@ class Scenario:
         return sum(count * machine.price_per_hour for _, count, machine in self.pools(layout))
 
     def policy_for(self, layout: Layout) -> PolicyName:
-        """Only the adaptive policy cuts chunks to the gap, so it is the best case for unsplit."""
+        """Give unsplit serving its best case: only the adaptive policy sizes chunks to the ITL."""
         if layout.mixed:
             return PolicyName.ADAPTIVE if layout.chunked else PolicyName.STATIC
         return self.policy
 
     def step_tokens(self, layout: Layout, machine: Hardware) -> int:
-        """Without chunks, a step has room for the longest prompt beside every stream."""
+        """Return the token budget. Unchunked, it fits the longest prompt plus a full batch."""
         if layout.chunked:
             return machine.step_tokens
         longest_tokens = max(item.prompt_tokens for item in self.workload.items)
@@ -116,7 +122,7 @@ class Scenario:
         def arrivals() -> Iterator[Arrival]:
             for index, item in enumerate(workload.items):
                 if len(cluster.dispatcher.queue) >= MAX_QUEUED:
-                    return  # It would be refused, which is a miss.
+                    return  # The router would refuse this request, so the SLO is missed.
                 prompt_ids = prompts.token_ids(index, item) if caches else [0] * item.prompt_tokens
                 yield times_s[index], prompt_ids, item.output_tokens, b""
 
@@ -134,10 +140,13 @@ class Scenario:
 
 
 def _queue_growth(records: list[RequestRecord]) -> SloCheck:
-    """A loose objective is met by an overloaded cluster too, as long as the test is short."""
+    """Check that TTFT does not keep growing, from the first third of the trial to the last.
+
+    Without this, an overloaded cluster would meet a loose SLO in a short trial.
+    """
     third = math.ceil(len(records) / 3)
     (early_s, early_wait_s), (late_s, late_wait_s) = (
-        # Means, as a policy may keep the median short by putting off the longest prompts.
+        # Use means: a policy can keep the median low by delaying the longest prompts.
         (fmean(each.planned_s for each in part), fmean(each.ttft_s for each in part))
         for part in (records[:third], records[-third:])
     )
@@ -156,7 +165,10 @@ def _record(timeline: Timeline) -> RequestRecord:
 
 
 def with_splitwise_slo(slo: SloSpec, workload: Workload, reference: Hardware) -> SloSpec:
-    """Add Splitwise's slowdowns. An idle machine takes a prompt in the largest profiled steps."""
+    """Add Splitwise's slowdown limits, with baselines from an idle `reference` machine.
+
+    That machine prefills each prompt in the largest chunks that were profiled.
+    """
     longest_tokens = max(item.prompt_tokens + item.output_tokens for item in workload.items)
     lengths = np.unique(np.geomspace(1, longest_tokens, _IDLE_POINTS).round()).astype(int).tolist()
     model, chunk = reference.step_times, reference.step_times.max_prefill_tokens

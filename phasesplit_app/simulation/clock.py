@@ -1,4 +1,4 @@
-"""A clock that jumps from event to event."""
+"""A simulated clock, which jumps from one scheduled event to the next."""
 
 import heapq
 import itertools
@@ -23,12 +23,12 @@ class Clock:
         heapq.heappush(self._due, (time_s, next(self._order), action, arguments))
 
     def run_process(self, steps: Iterator[float]) -> None:
-        """`steps` is a generator of the seconds to wait."""
+        """Run a generator as a simulated process. Each value that it yields is seconds to sleep."""
         if (delay_s := next(steps, None)) is not None:
             self.after(delay_s, self.run_process, steps)
 
     def run_until(self, limit_s: float) -> bool:
-        """Return whether nothing is left to happen."""
+        """Run the events that are due by `limit_s`. Return whether none is left."""
         while self._due and self._due[0][0] <= limit_s:
             self.now_s, _, action, arguments = heapq.heappop(self._due)
             action(*arguments)

@@ -1,6 +1,6 @@
-"""A cluster with no model, whose steps take as long as a machine's would.
+"""A simulated cluster, whose steps compute nothing but take as long as a real machine's.
 
-Every decision is the product's own: the dispatcher, its policy and each worker's scheduler.
+Scheduling decisions come from the real dispatcher, its policy and each worker's scheduler.
 """
 
 import math
@@ -24,24 +24,31 @@ from router.scheduling.policies import POLICIES, PolicyName
 from router.scheduling.request import Request
 
 MESSAGE_S, STEP_NOISE = 0.0003, 0.05
+"""One-way latency between router and worker, and the log-normal sigma of a step's time."""
 _TICK_S = 0.25
 _TOKEN = SampledToken(0)
 
 Arrival = tuple[float, list[int], int, bytes]
-"""The time, the prompt, the tokens to generate, and the tenant."""
+"""(arrival time in seconds, prompt token ids, tokens to generate, tenant)."""
 
 
 class Machine(NamedTuple):
+    """The speed and capacity of one simulated worker."""
+
     step_s: Callable[[StepWork], float]
+    """The true time of a step."""
     cost_model: StepCostModel
-    """What it believes at first. It learns from its steps, as a real one does."""
+    """The scheduler's initial estimate of `step_s`. It is refined online, as in a real worker."""
     kv_tokens: int
     step_tokens: int
     link_token_s: float
+    """The time to send or receive one token's KV."""
 
 
 @dataclass(eq=False)
 class Timeline:
+    """When one request arrived, and when each of its tokens reached the router."""
+
     arrived_s: float
     request: Request = field(init=False)
     token_times_s: list[float] = field(default_factory=list)
@@ -60,7 +67,7 @@ class SimulatedCluster:
         seed: int = 0,
         prefix_cache: bool = True,
     ) -> None:
-        """`machines` is by worker, and a worker's name begins with its role."""
+        """`machines` is keyed by worker name, which begins with the role, as in "prefill-0"."""
         self.clock, self.rng = Clock(), random.Random(seed)
         self.dispatcher = Dispatcher(
             POLICIES[policy], self._send, lambda: self.clock.now_s, 0, slo=slo
@@ -71,7 +78,7 @@ class SimulatedCluster:
         """The size of the prefill pool at each tick."""
         self.steps = self.max_decode_batch = 0
         self.link_wait_s = 0.0
-        """How long, in all, first tokens were ahead of their KV."""
+        """Total time for which finished prefills waited for their KV to cross the link."""
         self._is_ticking = False
         self._scope = cache_scope_of(b"", "") if prefix_cache else b""
         for name, worker in self.workers.items():
@@ -80,7 +87,7 @@ class SimulatedCluster:
             self.dispatcher.worker_joined(WorkerState(name, role, name, *sizes))
 
     def run(self, arrivals: Iterable[Arrival]) -> list[Timeline]:
-        """The arrivals are in order of time, and are read one at a time."""
+        """Simulate until all requests end. `arrivals` is sorted by time, and is read lazily."""
 
         def arrive() -> Iterator[float]:
             for time_s, prompt_ids, max_tokens, tenant in arrivals:
@@ -94,7 +101,7 @@ class SimulatedCluster:
         return self.timelines
 
     def _tick(self) -> Iterator[float]:
-        """Only while there is work, so that a low rate takes no longer to simulate."""
+        """Tick the dispatcher only while it has work, so idle time costs nothing to simulate."""
         dispatcher, self._is_ticking = self.dispatcher, True
         while dispatcher.queue or dispatcher.active:
             yield _TICK_S
@@ -121,6 +128,8 @@ class SimulatedCluster:
 
 @dataclass
 class _Fetch:
+    """A KV transfer in progress, as its sender sees it."""
+
     receiver: "_Worker"
     sequence: Sequence
     sent_tokens: int
@@ -136,7 +145,7 @@ class _Worker:
         self._name, self._machine = name, machine
         self._is_stepping = False
         self._fetches: dict[int, _Fetch] = {}
-        """Of its own KV, by attempt."""
+        """Transfers from this worker, by attempt id."""
         self._sending_until_s = self._receiving_until_s = 0.0
 
     def handle_command(self, command: Command) -> None:
@@ -154,7 +163,11 @@ class _Worker:
         self._wake()
 
     def _send_kv(self, from_s: float, attempt_ids: Iterable[int]) -> None:
-        """KV follows its step layer by layer, and takes its turn on the links at both ends."""
+        """Send newly computed KV, and deliver the first token once the prefill is complete.
+
+        KV is streamed layer by layer, so sending can start at `from_s`, when the step began.
+        Transfers queue on both the sender's link and the receiver's.
+        """
         for attempt_id in attempt_ids:
             fetch, source = self._fetches.get(attempt_id), self.scheduler.sequences.get(attempt_id)
             if not (fetch and source):

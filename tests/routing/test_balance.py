@@ -1,4 +1,4 @@
-"""What the scheduling achieves over time, on the simulator's clock."""
+"""Latency, fairness and role changes over time, in the simulated cluster."""
 
 import itertools
 import random
@@ -32,7 +32,7 @@ def itl_p99_s(cluster):
     return np.percentile(np.concatenate([np.diff(r.token_times_s) for r in cluster.timelines]), 99)
 
 
-def test_a_pace_is_learned_from_steps_of_mixed_work():
+def test_the_step_cost_model_is_learned_from_steps_of_mixed_work():
     true, rng = COST_MODEL, random.Random(0)
     cost_model = StepCostModel(
         *(
@@ -50,7 +50,7 @@ def test_a_pace_is_learned_from_steps_of_mixed_work():
     assert np.abs(errors[-100:]).mean() < 0.05
 
 
-def test_decode_takes_a_burst_of_prompts_in_chunks_that_keep_the_gap():
+def test_decode_workers_absorb_a_burst_of_prompts_within_the_itl_slo():
     def loads():
         return arrivals(2, 30, 200, 200), arrivals(12, 5, 4000, 5, start_s=10)
 
@@ -77,7 +77,7 @@ def test_roles_stay_as_they_are_under_light_load():
 
 
 @pytest.mark.parametrize("machine", [SMALL, CRAMPED], ids=["in a worker", "in the router"])
-def test_tenants_that_both_ask_too_much_get_equal_tokens(machine):
+def test_two_overloading_tenants_get_equal_tokens(machine):
     many_short = arrivals(60, 10, 400, 1, tenant=b"a")
     few_long = arrivals(5, 10, 2000, 1, tenant=b"b")
     cluster = SimulatedCluster(pools(0, 0, 1, machine), "adaptive", SLO, prefix_cache=False)
@@ -93,7 +93,7 @@ def test_tenants_that_both_ask_too_much_get_equal_tokens(machine):
 @pytest.mark.parametrize("machine", [SMALL, CRAMPED], ids=["in a worker", "in the router"])
 def test_a_long_prompt_neither_blocks_short_ones_nor_starves(machine):
     busy = [(0, [0] * 1500, 1, b""), (0.001, [0] * 5000, 1, b"")]
-    # The short ones alone are more than the worker can do, and they never stop coming.
+    # The short prompts alone overload the worker, and they keep arriving.
     cluster = run(pools(0, 0, 1, machine), busy, arrivals(25, 60, 500, 1, start_s=0.002))
     _, long, *short = cluster.timelines
     assert short[0].token_times_s[0] < long.token_times_s[0] < 30

@@ -1,4 +1,4 @@
-"""A server with OpenAI's API and known delays."""
+"""A mock OpenAI-compatible server with known delays and injectable faults."""
 
 import asyncio
 import contextlib
@@ -14,18 +14,18 @@ class MockOpenAi:
     ttft_s: float = 0.2
     gap_s: float = 0.05
     prefill_s_per_token: float = 0
-    """Prompts take this in turn, one at a time."""
+    """Prompts are prefilled one at a time, so this makes them queue."""
     stall: tuple[int, float] = (0, 0)
-    """Before this token, wait this much longer."""
+    """(position, seconds): an extra delay before the token at that position."""
     takes_token_ids: bool = True
     has_completions: bool = True
     gives_usage: bool = True
     buffers: bool = False
-    """The reply comes whole, with its last token."""
+    """Send the whole reply in one chunk, at its end."""
     tokens_per_word: int = 1
     context_tokens: int = 10**6
     faults: dict = field(default_factory=dict)
-    """By the request's number, with 0 for the probe: an HTTP status, "cut", "quiet" or "error"."""
+    """By request number (the probe is 0): an HTTP status, "cut", "quiet" or "error"."""
     bodies: list = field(default_factory=list)
     arrivals_s: list = field(default_factory=list)
     headers: list = field(default_factory=list)

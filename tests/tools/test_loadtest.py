@@ -1,4 +1,4 @@
-"""The harness against a mock with known delays, over real HTTP and on a virtual clock."""
+"""The load tester against a mock with known delays, over real HTTP and on a virtual clock."""
 
 import asyncio
 import contextlib
@@ -61,7 +61,7 @@ def measure(mock, load, objective=None, sweep=False, idle=False, beside=None, ti
     return result
 
 
-def test_figures_are_the_known_ones():
+def test_metrics_match_the_mocks_known_delays():
     mock = MockOpenAi(ttft_s=0.2, gap_s=0.05, stall=(7, 0.4))
     result = measure(mock, evenly(synthetic(10, 100, 21, 0), rate=2))
 
@@ -70,7 +70,7 @@ def test_figures_are_the_known_ones():
     assert (saved["requests"], saved["failed"]) == (10, 0)
     assert (saved["prompt_tokens"], saved["output_tokens"]) == (1000, 210)
     assert saved["ttft_s"] == approx({"p50": 0.2, "p90": 0.2, "p99": 0.2})
-    # One gap in twenty is the stall, which a mean for each request would hide.
+    # One ITL in twenty is the stall, which TPOT's mean over each request would hide.
     assert saved["token_gap_s"] == approx({"p50": 0.05, "p90": 0.05, "p99": 0.45})
     assert saved["tpot_s"]["p99"] == approx(1.4 / 20)
     assert saved["e2e_s"]["p50"] == approx(1.6)
@@ -99,7 +99,7 @@ def test_at_a_cap_on_streams_latency_counts_from_the_planned_time():
     assert "3 requests were sent late" in " ".join(all_warnings(result))
 
 
-def test_a_harness_that_falls_behind_counts_the_wait_and_says_so():
+def test_generator_lag_counts_in_latency_and_gives_a_warning():
     async def stall():
         await asyncio.sleep(0.9)
         asyncio.get_running_loop().stall(0.6)
@@ -107,7 +107,7 @@ def test_a_harness_that_falls_behind_counts_the_wait_and_says_so():
     result = measure(MockOpenAi(), evenly(synthetic(3, 10, 2, 0), rate=1), beside=stall)
 
     assert [record.ttft_s for record in result.main_run.records] == approx([0.2, 0.7, 0.2])
-    assert "The harness itself was a bottleneck" in " ".join(all_warnings(result))
+    assert "The load generator was a bottleneck" in " ".join(all_warnings(result))
 
 
 def test_fixed_concurrency_keeps_that_many_open():
@@ -132,7 +132,7 @@ def test_fixed_concurrency_keeps_that_many_open():
         (400, "refused"),
     ],
 )
-def test_a_request_that_fails_misses_the_objective_and_is_no_fast_success(fault, kind):
+def test_a_failed_request_misses_the_slo_and_is_left_out_of_latencies(fault, kind):
     load = evenly(synthetic(3, 10, 11, 0), rate=1)
     result = measure(MockOpenAi(faults={2: fault}), load, SloSpec(ttft_s=10))
 
@@ -148,7 +148,7 @@ def test_a_stream_that_hangs_times_out():
     assert metrics_of(result.main_run).failures == {"timeout": 2}
 
 
-def test_requests_too_long_for_the_model_are_counted_and_sent_whole():
+def test_requests_too_long_for_the_model_are_counted_and_not_truncated():
     mock = MockOpenAi(context_tokens=50)
     load = evenly(
         Workload("mixed", [RequestSpec(10, 2), RequestSpec(60, 2), RequestSpec(10, 2)]), rate=1
@@ -158,18 +158,18 @@ def test_requests_too_long_for_the_model_are_counted_and_sent_whole():
 
     assert [len(prompt) for prompt in mock.prompts[1:]] == [10, 60, 10]
     assert metrics_of(result.main_run).failures == {"too_long": 1}
-    assert "no rate will cure" in " ".join(all_warnings(result))
+    assert "refuses some requests at any rate" in " ".join(all_warnings(result))
 
 
 @pytest.mark.parametrize(("limit_s", "met"), [(0.21, True), (0.19, False)])
-def test_absolute_objectives(limit_s, met):
+def test_ttft_and_itl_limits(limit_s, met):
     load = evenly(synthetic(3, 10, 5, 0), rate=1)
 
     for objective in (SloSpec(ttft_s=limit_s), SloSpec(token_gap_s=limit_s)):
         assert measure(MockOpenAi(ttft_s=0.2, gap_s=0.2), load, objective).objective_met is met
 
 
-def test_replies_that_come_whole_miss_a_limit_on_gaps():
+def test_buffered_replies_miss_an_itl_limit():
     load = evenly(synthetic(3, 10, 9, 0), rate=1)
 
     result = measure(MockOpenAi(buffers=True), load, SloSpec(token_gap_s=1))
@@ -191,7 +191,7 @@ def test_slowdowns_compare_each_request_with_an_idle_one_of_its_length():
 
     assert [check.measured for check in alone.values()] == approx([0] + [1] * 9, rel=1e-3)
     assert [check.limit for check in alone.values()] == [0, 2, 3, 6, *[1.25, 1.5, 5] * 2]
-    # The n-th waits for 1 + 2 + ... + n, where alone it would take n.
+    # The n-th request's TTFT is 1 + 2 + ... + n units, and alone it would be n.
     median = together["Time to first token over idle, p50"]
     assert median.measured == approx(np.median([(n + 1) / 2 for n in range(1, 11)]), rel=1e-3)
     assert not median.met
@@ -199,7 +199,7 @@ def test_slowdowns_compare_each_request_with_an_idle_one_of_its_length():
 
 @pytest.mark.parametrize("first_rate", [1, 30])
 def test_a_sweep_finds_the_goodput_of_a_queue(first_rate):
-    # At even gaps of 1/r, request n waits n * (0.1 - 1/r). Of 51, p90 is n = 45.
+    # With even arrivals at rate r, request n queues for n * (0.1 - 1/r). Of 51, p90 is n = 45.
     mock = MockOpenAi(ttft_s=0, prefill_s_per_token=0.001)
     exact = 1 / (0.1 - (0.5 - 0.1) / 45)
 
@@ -215,7 +215,7 @@ def test_a_sweep_says_when_it_cannot_find_the_limit():
     load = evenly(synthetic(5, 10, 2, 0), rate=1)
 
     too_few = measure(MockOpenAi(), load, SloSpec(ttft_s=1), sweep=True)
-    assert re.match(r"Goodput: perhaps 32 .* but only 13.3 a second ended", verdict(too_few))
+    assert re.match(r"Goodput: up to 32 .* but only 13.3 requests/s completed", verdict(too_few))
     assert not json.loads(as_json(too_few))["goodput_is_settled"]
     del too_few.runs[2:]  # As Ctrl-C would have left it.
     assert "at least 2 " in verdict(too_few)
@@ -277,7 +277,7 @@ def test_token_ids_are_sent_where_the_server_takes_them():
 
 
 @pytest.mark.parametrize("lack", ["takes_token_ids", "has_completions"])
-def test_where_only_text_goes_the_servers_counts_are_reported(lack):
+def test_a_text_only_servers_own_token_counts_are_reported(lack):
     mock = MockOpenAi(tokens_per_word=2, **{lack: False})
     result = measure(mock, evenly(synthetic(2, 50, 3, 0), rate=1))
 
@@ -287,7 +287,7 @@ def test_where_only_text_goes_the_servers_counts_are_reported(lack):
     assert f"the server counted {counted}" in " ".join(all_warnings(result))
 
 
-def test_a_server_that_gives_no_counts_is_said_to():
+def test_missing_usage_gives_a_warning():
     result = measure(MockOpenAi(gives_usage=False), evenly(synthetic(2, 50, 3, 0), rate=1))
 
     assert metrics_of(result.main_run).output_tokens == 6
@@ -295,6 +295,6 @@ def test_a_server_that_gives_no_counts_is_said_to():
     assert "no token counts for 2" in " ".join(all_warnings(result))
 
 
-def test_a_server_that_refuses_everything_is_named_with_its_reason():
+def test_a_refused_probe_reports_the_servers_reason():
     with pytest.raises(PhasesplitError, match=r"HTTP 401.*OPENAI_API_KEY"):
         measure(MockOpenAi(faults=dict.fromkeys(range(9), 401)), evenly(synthetic(2, 5, 3, 0), 1))

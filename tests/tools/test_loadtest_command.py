@@ -32,7 +32,7 @@ def closed_port():
 
 
 @pytest.mark.parametrize("pools", [(1, 1, 0), (0, 0, 1)], ids=["split", "unsplit"])
-def test_our_own_server_with_its_stages(tiny, pools):
+def test_a_phasesplit_server_reports_stage_timings(tiny, pools):
     with Cluster(tiny, *pools) as cluster:
         done = phasesplit("loadtest", f"grpc://{cluster.address}", *SMALL, "--json", "-")
 
@@ -66,11 +66,11 @@ def test_requests_too_long_for_our_server_are_counted_or_left_out_on_request(spl
     assert json.loads(skipped.stdout)["workload"]["left_out"] == 2
 
 
-def test_a_missed_objective_is_a_status_for_ci(mock):
+def test_a_missed_slo_exits_with_status_3(mock):
     met, missed = (phasesplit("loadtest", mock.url, *SMALL, "--ttft", s) for s in (600, 0.04))
 
     assert (met.returncode, missed.returncode) == (0, 3)
-    assert "The objective was missed" in missed.stdout
+    assert "The SLO was missed" in missed.stdout
 
 
 def test_a_dry_run_describes_the_workload_and_contacts_nothing(mock):
@@ -88,7 +88,7 @@ def test_an_unreachable_target_is_named(scheme, closed_port):
     assert_short_error(done, f"127.0.0.1:{closed_port}")
 
 
-def test_outputs_are_checked_before_the_test_and_spare_the_trace(mock, tmp_path):
+def test_outputs_are_checked_before_the_test_and_never_overwrite_the_trace(mock, tmp_path):
     trace = tmp_path / "trace.csv"
     trace.write_text("prompt_tokens,output_tokens\n10,2\n")
     command = ("loadtest", mock.url, "--trace", trace, "--json")
@@ -125,7 +125,7 @@ def test_ctrl_c_keeps_what_was_measured(mock, tmp_path):
     assert "Interrupted" in report.read_text()
 
 
-def test_saved_runs_are_compared_in_one_report_where_labels_stay_text(mock, tmp_path):
+def test_saved_runs_are_compared_in_one_report_with_labels_escaped(mock, tmp_path):
     label, saved, report = "_<script>$a^$</script>", tmp_path / "a.json", tmp_path / "report.html"
     phasesplit("loadtest", mock.url, *SMALL, "--json", saved, "--label", label)
 
@@ -142,7 +142,7 @@ def test_saved_runs_are_compared_in_one_report_where_labels_stay_text(mock, tmp_
     assert label in ElementTree.fromstring(charts[0]).itertext()
 
 
-def test_a_result_of_format_1_opens_whole():
+def test_a_result_of_format_1_keeps_every_value_when_saved_again():
     from phasesplit_app.loadtest.result import as_json, read_result
 
     def check_kept(old, new):
@@ -166,7 +166,7 @@ def test_a_result_of_format_1_opens_whole():
         ({"runs": [{"rate": "fast"}]}, r"runs\.0\.rate"),
     ],
 )
-def test_a_file_that_is_no_result_is_refused(tmp_path, change, message):
+def test_an_invalid_result_file_is_refused(tmp_path, change, message):
     path = tmp_path / "result.json"
     path.write_text(json.dumps(json.loads(SAVED.read_text()) | change))
 

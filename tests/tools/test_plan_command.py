@@ -92,7 +92,7 @@ def test_tensor_parallelism_gets_a_plan_and_a_report_but_no_command(table, tmp_p
     assert {"Simulated goodput", "best: 1 prefill + 1 decode"} <= texts
 
 
-def test_names_stay_text_and_a_workload_outside_the_profile_is_named(tmp_path):
+def test_names_are_escaped_and_extrapolation_gives_a_warning(tmp_path):
     name, page = "<script>$(x); 'a'", tmp_path / "plan.html"
     edit_json(path := Path(shutil.copy(SAVED, tmp_path)), model=name, context_tokens=100)
     done = phasesplit("plan", "--profile", path, *SMALL, "--rate", 1, "--report", page)
@@ -102,10 +102,10 @@ def test_names_stay_text_and_a_workload_outside_the_profile_is_named(tmp_path):
     assert re.search("far outside the profiled range.* 304 tokens.* up to 100", done.stderr)
 
 
-def test_an_objective_out_of_reach_says_so_with_status_3():
+def test_an_unreachable_slo_exits_with_status_3():
     done = phasesplit("plan", "--profile", SAVED, *SMALL, "--ttft", 0.001, "--machines", 2)
     assert done.returncode == 3
-    assert "No layout that was simulated meets the objective" in done.stdout
+    assert "No layout that was simulated meets the SLO" in done.stdout
     assert "phasesplit serve" not in done.stdout
 
 
@@ -121,7 +121,7 @@ def test_an_objective_out_of_reach_says_so_with_status_3():
         (("--machines", 2, "--kv-cache-tokens", 100), "304 tokens.*KV pool holds 100"),
         (("--machines", 2, "--reference-hardware", "a100-80gb"), "is for --objective"),
         (("--machines", 2, "--requests", 1), "needs several requests"),
-        (("--machines", 2, "--rate", 1), "Ask one question"),
+        (("--machines", 2, "--rate", 1), "Give exactly one of"),
         (("--budget", 50), "one machine for each pool costs 76"),
         (("--rate", 1e6), "The limit is 2,000"),
     ],
@@ -169,7 +169,7 @@ def test_a_table_gives_its_own_times_however_it_is_saved(table, text):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("50.5", '"50,500"', "line 4: prompt_time is '50,500', which reads two ways"),
+        ("50.5", '"50,500"', "line 4: prompt_time is '50,500', which is ambiguous"),
         ("30.25", "nan", "token_time is 'nan'"),
         ("token_time", "other", "no column or field token_time"),
         (",32,", ",1,", "two batch sizes"),

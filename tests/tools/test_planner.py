@@ -23,7 +23,7 @@ from phasesplit_app.simulation.cluster import SimulatedCluster
 from router.scheduling import cluster_state
 from router.scheduling.policies import PolicyName
 
-# A prompt token takes 0.2 ms. A step of streams takes 10 ms, and 0.1 ms more for each.
+# Prefill takes 0.2 ms per token. A decode step takes 10 ms, plus 0.1 ms per sequence.
 CARD = read_profile(Path(__file__).parents[1] / "saved/profile-1.json").as_hardware()
 STEADY = SloSpec(ttft_s=1, token_gap_s=0.03)  # A second token may wait for a step, and take one.
 
@@ -39,7 +39,7 @@ def search(case):
     return Search(case, case.run, lambda outcome: None)
 
 
-def test_timings_recover_the_formula_behind_their_samples():
+def test_step_times_recover_the_formula_behind_their_samples():
     def prefill_s(tokens, pairs):
         return 0.01 + 1e-4 * tokens + 1e-8 * pairs
 
@@ -87,7 +87,7 @@ def test_senders_share_the_link_into_one_receiver():
 
 
 @given(st.integers(-30, 30), st.integers(-30, 30))
-def test_the_search_finds_any_edge_in_few_tries(edge, guess):
+def test_the_search_finds_any_boundary_in_few_probes(edge, guess):
     tried = []
     found = first_where(
         lambda number: tried.append(number) or number >= edge, range(-20, 21), guess
@@ -97,7 +97,7 @@ def test_the_search_finds_any_edge_in_few_tries(edge, guess):
     assert all(-20 <= number <= 20 for number in tried)
 
 
-def test_prompt_heavy_work_gets_prefill_machines_up_to_their_capacity():
+def test_prefill_heavy_work_gets_prefill_machines_up_to_their_capacity():
     case = scenario(250, output=3)
     answer = search(case).with_machines(4)
     assert answer.best.layout == Layout(3, 1)
@@ -105,7 +105,7 @@ def test_prompt_heavy_work_gets_prefill_machines_up_to_their_capacity():
     assert 0.7 * 15 < answer.best.rate < 1.05 * 15
     assert case.run(answer.best.layout, answer.best.rate).met
     assert not answer.best.miss.met
-    # A whole prompt holds every stream for 0.2 s, so two must hardly ever meet.
+    # An unchunked prefill stalls every decode for 0.2 s, so requests must rarely overlap.
     assert answer.unchunked.rate < answer.best.rate / 1.5
     assert not answer.is_link_the_limit
     assert Plan(case, answer, None).cost_per_million(answer.best) == approx(
@@ -113,7 +113,7 @@ def test_prompt_heavy_work_gets_prefill_machines_up_to_their_capacity():
     )
 
 
-def test_reply_heavy_work_gets_decode_machines():
+def test_decode_heavy_work_gets_decode_machines():
     cramped = replace(CARD, kv_tokens=200)
     case = scenario(40, 60, 30, (cramped, cramped), SloSpec(0.1, 0.03))
     assert search(case).with_machines(4).best.layout == Layout(1, 3)
@@ -128,7 +128,7 @@ def test_the_cheapest_cluster_meets_the_rate_and_one_machine_fewer_does_not():
     assert not case.run(best.layout._replace(prefill=best.layout.prefill - 1), 22).met
 
 
-def test_a_budget_buys_unlike_machines_and_is_never_passed():
+def test_a_budget_mixes_machine_types_and_is_never_exceeded():
     slow = StepTimeModel([Sample(1000, 0, 2)], [Sample(1, 0, 0.01), Sample(101, 0, 0.02)])
     cheap = replace(CARD, name="cheap", step_times=slow, price_per_hour=0.1)
     case = scenario(80, hardware=(replace(CARD, price_per_hour=0.3), cheap))
@@ -138,13 +138,13 @@ def test_a_budget_buys_unlike_machines_and_is_never_passed():
     assert answer.unsplit.layout == Layout(mixed=2)  # The cheap ones need 2 s for a first token.
 
 
-def test_a_slow_link_is_named_and_splitting_then_does_not_pay():
+def test_a_slow_link_is_reported_and_splitting_then_does_not_help():
     slow = replace(CARD, link_bytes_per_s=1e6)
     case = scenario(60, hardware=(slow, slow), slo=SloSpec(1, 0.1))
     plan = Plan(case, search(case).with_machines(2), None)
     first, second = summary.verdict(plan)
-    assert first.startswith("Splitting does not pay")
-    assert second.startswith("The link is the limit")
+    assert first.startswith("Splitting does not help")
+    assert second.startswith("The link is the bottleneck")
     assert "--prefill 0 --decode 0 --mixed 2 --ttft 1 --token-gap 0.1" in plan.serve_command
 
 
@@ -185,14 +185,14 @@ def test_a_sample_spans_the_trace_unless_that_would_break_up_prefixes():
 
 
 @pytest.mark.parametrize("slo", [SloSpec(ttft_s=1000), SloSpec(token_gap_s=0.05)])
-def test_a_loose_objective_is_still_bound_by_capacity(slo):
+def test_a_loose_slo_is_still_bound_by_capacity(slo):
     answer = search(scenario(200, output=3, slo=slo)).with_machines(2)
     # One machine can do 5 prompts a second.
     assert answer.best.rate == approx(5, rel=0.15)
     assert answer.best.miss.limiting_check.name == "Growth of the queue"
 
 
-def test_whole_prompts_are_recommended_where_they_do_best():
+def test_unchunked_prefill_is_recommended_where_it_does_best():
     # A step costs 0.1 s whatever its size, so chunks only lose.
     flat = StepTimeModel([Sample(100, 0, 0.1), Sample(4000, 0, 0.1)], [Sample(1, 0, 0.1)] * 2)
     kind = replace(CARD, step_times=flat, step_tokens=100)

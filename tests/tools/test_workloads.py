@@ -129,7 +129,7 @@ def test_presets_have_the_medians_of_the_published_traces(preset, medians):
 
 
 @pytest.mark.parametrize(("arrivals", "spread"), [(Arrivals.POISSON, 1), (Arrivals.BURSTY, 3)])
-def test_gaps_have_the_rate_and_the_spread_of_their_distribution(arrivals, spread):
+def test_inter_arrival_times_have_the_mean_and_the_spread_of_their_distribution(arrivals, spread):
     gaps_s = np.diff(Schedule(synthetic(50_000, 1, 1, 0), arrivals).times_s(rate=4))
 
     assert gaps_s.mean() == approx(0.25)

@@ -1,0 +1,1 @@
+"""Shows a load test to people: progress, summary tables, charts and the HTML report."""

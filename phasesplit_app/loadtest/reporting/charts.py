@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from phasesplit_app.loadtest.metrics import LATENCY_NAMES, STAGES, latencies_s, metrics_of
 from phasesplit_app.loadtest.records import RequestRecord, Run
@@ -17,7 +17,7 @@ from phasesplit_app.loadtest.result import Result
 
 MAX_TIMELINE_ROWS = 300
 
-# Okabe and Ito's colours, which stay apart under colour blindness.
+# The Okabe-Ito palette, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _STAGE_COLOURS = {
     "outside the server": "#444444",
@@ -30,26 +30,19 @@ _STAGE_COLOURS = {
 }
 _SHORTEST_S = 1e-4
 
-matplotlib.rcParams.update(
-    {
-        "svg.fonttype": "none",
-        "svg.hashsalt": "phasesplit",
-        "text.parse_math": False,  # Labels are users' text.
-        "font.size": 10,
-        "axes.spines.top": False,
-        "axes.spines.right": False,
-        "axes.grid": True,
-        "axes.axisbelow": True,
-        "grid.color": "#e6e6e6",
-        "legend.frameon": False,
-    }
-)
+matplotlib.rc("svg", fonttype="none", hashsalt="phasesplit")
+matplotlib.rc("text", parse_math=False)  # Labels come from users, and may contain $.
+matplotlib.rc("font", size=10)
+matplotlib.rc("axes", grid=True, axisbelow=True)
+matplotlib.rc("axes.spines", top=False, right=False)
+matplotlib.rc("grid", color="#e6e6e6")
+matplotlib.rc("legend", frameon=False)
 
 
 def latency_against_rate(results: Sequence[Result]) -> str:
     figure, panels = new_figure(columns=2)
     for axes, (name, rank) in zip(panels, (("ttft_s", "p90"), ("token_gap_s", "p99")), strict=True):
-        axes.set(title=f"{LATENCY_NAMES[name]}, {rank}", xlabel="requests a second", yscale="log")
+        axes.set(title=f"{LATENCY_NAMES[name]}, {rank}", xlabel="requests/s", yscale="log")
         for index, result in enumerate(results):
             points = [
                 (run.rate or metrics.requests_per_s, value, result.objective.met_by(run))
@@ -68,19 +61,21 @@ def latency_against_rate(results: Sequence[Result]) -> str:
 
 
 def distributions(results: Sequence[Result]) -> str:
+    """Plot the cumulative distribution of each latency, in each result's main run."""
     figure, panels = new_figure(columns=2, rows=2)
     shares = np.concatenate([np.linspace(0, 0.95, 96), np.linspace(0.95, 1, 51)])
     for index, result in enumerate(results):
         for axes, (name, samples) in zip(panels, latencies_s(result.main_run).items(), strict=True):
             values = np.quantile(samples, shares).clip(_SHORTEST_S) if samples else shares * np.nan
             axes.plot(values, shares * 100, color=colour(index))
-            axes.set(title=LATENCY_NAMES[name], ylabel="% within", xscale="log")
+            axes.set(title=LATENCY_NAMES[name], ylabel="percentile", xscale="log")
     for axes in panels:
         _label_in_seconds(axes, "x")
     return as_svg(figure, panels[0].lines, results)
 
 
 def timeline(run: Run) -> str:
+    """Plot each request as a horizontal bar over time, coloured by stage."""
     figure, (axes,) = new_figure(columns=1, row_inches=4.5)
     every = max(1, -(-len(run.records) // MAX_TIMELINE_ROWS))
     bars: dict[str, list[tuple[int, float, float]]] = {stage: [] for stage in _STAGE_COLOURS}
@@ -125,14 +120,12 @@ def _label_in_seconds(axes: Axes, which: str) -> None:
     if not np.isfinite(axis.get_data_interval()).all():
         axes.set(**{f"{which}lim": (0.01, 1)})
     low, high = axis.get_view_interval()
-    # At least two ticks, however narrow the range.
+    # Widen a narrow range, so that it has at least two ticks.
     axes.set(**{f"{which}lim": (low / 1.3, max(high * 1.3, low * 5))})
-    # Labels side by side need more room than labels above each other.
+    # Labels crowd sooner on the x axis than on the y axis.
     crowded = high > (30 if which == "x" else 300) * low
     axis.set_major_locator(LogLocator(subs=(1,) if crowded else (1, 2, 5)))
-    axis.set_major_formatter(
-        FuncFormatter(lambda s, _: f"{s:g} s" if s >= 1 else f"{s * 1e3:g} ms")
-    )
+    axis.set_major_formatter(lambda s, _: f"{s:g} s" if s >= 1 else f"{s * 1e3:g} ms")
     axis.set_minor_formatter(NullFormatter())
 
 
@@ -141,6 +134,6 @@ def as_svg(figure: Figure, lines: Sequence[Artist] = (), results: Sequence[Resul
         labels = [result.label for result in results]
         figure.legend(lines[: len(labels)], labels, loc="outside lower center", ncols=3)
     text = io.StringIO()
-    with warnings.catch_warnings(action="ignore"):  # Of glyphs that the browser's fonts will have.
+    with warnings.catch_warnings(action="ignore"):  # Missing glyphs: the browser draws the text.
         figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
     return text.getvalue()

@@ -1,4 +1,4 @@
-"""Shows a run as it goes: a bar on a terminal, and elsewhere a line now and then."""
+"""Shows a run's progress: a bar on a terminal, otherwise a log line every 15 seconds."""
 
 import asyncio
 import time
@@ -19,7 +19,7 @@ _RECENT_REQUESTS = 200
 def progress_display(title: str, run: Run, requests: int) -> Iterator[None]:
     console = Console(stderr=True, markup=False, highlight=False)
     columns = (BarColumn(20), TextColumn("{task.description}", markup=False))
-    # No thread of its own, which would take the GIL from the streams being timed.
+    # auto_refresh would start a thread, which would take the GIL from the timed streams.
     hidden = not console.is_terminal
     bar = Progress(*columns, console=console, auto_refresh=False, transient=True, disable=hidden)
     task, began_s = bar.add_task(title, total=requests), time.monotonic()

@@ -1,4 +1,4 @@
-"""One HTML file, for one result or several."""
+"""Renders one or several load-test results as a self-contained HTML page."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""A result as tables of text, which the terminal and the report both show."""
+"""Formats results as tables and sentences, for both the terminal and the HTML report."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -28,14 +28,14 @@ def verdict(result: Result) -> str:
         rate = metrics_of(result.main_run).requests_per_s
         return f"Goodput: {_goodput(result)} requests/s, but only {rate:.3g} requests/s completed."
     if result.goodput:
-        return f"Goodput: {_goodput(result)} requests a second."
+        return f"Goodput: {_goodput(result)} requests/s."
     if result.main_run.interrupted:
         return "Interrupted."
     if result.objective_met is None:
-        return "No objective was set. See --ttft, --token-gap and --objective."
+        return "No SLO was set. See --ttft, --token-gap and --objective."
     if result.is_sweep:
-        return "No rate that was tried met the objective."
-    return f"The objective was {'met' if result.objective_met else 'missed'}."
+        return "No rate that was tried met the SLO."
+    return f"The SLO was {'met' if result.objective_met else 'missed'}."
 
 
 def workload_table(workload: WorkloadSummary) -> Table:
@@ -53,9 +53,9 @@ def workload_table(workload: WorkloadSummary) -> Table:
     ]
     if rate := workload.rate:
         span = format_seconds((workload.requests - 1) / rate)
-        rows.append(("Rate", f"{rate:.3g} a second, over {span}"))
+        rows.append(("Rate", f"{rate:.3g} requests/s, over {span}"))
     if workload.reusable_prefix_share:
-        rows.append(("Prefixes seen before", f"{workload.reusable_prefix_share:.1%} of the tokens"))
+        rows.append(("Cacheable prefixes", f"{workload.reusable_prefix_share:.1%} of tokens"))
     return Table(("Workload", workload.name), rows)
 
 
@@ -70,7 +70,7 @@ def result_tables(result: Result) -> list[Table]:
     tables.append(Table(("Totals", ""), _totals(metrics)))
     if result.objective:
         rows = [_check_row(check) for check in result.objective.checks(run)]
-        tables.append(Table(("Objective", "measured", "limit", ""), rows))
+        tables.append(Table(("SLO", "measured", "limit", ""), rows))
     return tables
 
 
@@ -85,7 +85,7 @@ def comparison_table(results: Sequence[Result]) -> Table:
         )
         for result in results
     ]
-    return Table(("Server", "goodput", "load", *_KEY_METRICS, "objective"), rows)
+    return Table(("Server", "goodput", "load", *_KEY_METRICS, "SLO"), rows)
 
 
 def all_warnings(result: Result) -> list[str]:
@@ -97,13 +97,13 @@ def all_warnings(result: Result) -> list[str]:
 
 
 def comparison_warning(results: Sequence[Result]) -> str:
-    """What makes a comparison unfair, if anything does."""
+    """Name what differs between the results and makes comparing them unfair, or return ""."""
     aspects: dict[str, set[object]] = {
         "workloads or seeds": {
             (each.requests, each.prompt_tokens, each.output_tokens, each.arrivals, each.seed)
             for each in (result.workload for result in results)
         },
-        "objectives": {
+        "SLOs": {
             (each.ttft_s, each.token_gap_s, bool(each.idle))
             for each in (result.objective for result in results)
         },
@@ -117,7 +117,7 @@ def comparison_warning(results: Sequence[Result]) -> str:
 def _goodput(result: Result) -> str:
     if not result.goodput:
         return "-" if result.goodput is None else "0"
-    bound = "perhaps " if result.fell_behind else "" if result.goodput_is_settled else "at least "
+    bound = "up to " if result.fell_behind else "" if result.goodput_is_settled else "at least "
     return f"{bound}{result.goodput:.3g}"
 
 
@@ -125,18 +125,18 @@ def _goodput_warnings(result: Result) -> list[str]:
     warnings = []
     if result.fell_behind:
         warnings.append(
-            "At the goodput, requests ended well below the rate at which they arrived, so a "
-            "longer test may find less. Raise --requests."
+            "At the goodput, requests completed much more slowly than they arrived, so a longer "
+            "test may find a lower goodput. Raise --requests."
         )
     missed = [run for run in result.runs if result.met_at.get(run.rate or 0) is False]
     if result.goodput and missed:
         failures, *latencies = result.objective.checks(min(missed, key=lambda run: run.rate or 0))
         if not failures.met and all(check.met for check in latencies):
-            warnings.append("The next rate missed only through failed requests, and not latency.")
+            warnings.append("The next rate missed the SLO because of failed requests, not latency.")
     return warnings
 
 
-_KEY_METRICS = ("TTFT p90", "gap p99", "tokens/s", "prefix hits", "failed")
+_KEY_METRICS = ("TTFT p90", "ITL p99", "tokens/s", "prefix hits", "failed")
 
 
 def _key_metrics(metrics: RunMetrics) -> tuple[str, ...]:
@@ -156,7 +156,7 @@ def _sweep_table(result: Result) -> Table:
         (f"{run.rate:.3g}", *_key_metrics(metrics_of(run)), outcomes[met_at.get(run.rate or 0)])
         for run in sorted(result.runs, key=lambda run: run.rate or 0)
     ]
-    return Table(("Rate", *_KEY_METRICS, "objective"), rows)
+    return Table(("Requests/s", *_KEY_METRICS, "SLO"), rows)
 
 
 def _totals(metrics: RunMetrics) -> list[tuple[str, str]]:
@@ -171,8 +171,9 @@ def _totals(metrics: RunMetrics) -> list[tuple[str, str]]:
         ("Prefix hit rate", "not reported" if hit_rate is None else f"{hit_rate:.1%}"),
     ]
     if (cost := metrics.cost_per_million_tokens) is not None:
-        per_output = metrics.cost_per_million_output_tokens or 0
-        rows.append(("Cost of a million", f"{cost:,.3f}, or {per_output:,.3f} for output alone"))
+        output_cost = metrics.cost_per_million_output_tokens or 0
+        rows.append(("Cost per million tokens", format_cost(cost)))
+        rows.append(("Cost per million output tokens", format_cost(output_cost)))
     return rows
 
 
@@ -183,4 +184,4 @@ def _check_row(check: SloCheck) -> tuple[str, ...]:
         else f"{round(value, 2):g} {check.unit}".strip()
         for value in (check.measured, check.limit)
     )
-    return (check.name, *values, "met" if check.met else "missed")
+    return (check.label, *values, "met" if check.met else "missed")

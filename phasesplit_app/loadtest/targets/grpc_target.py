@@ -1,6 +1,7 @@
-"""A phasesplit server, through the client library."""
+"""Sends load to a phasesplit server over gRPC, through the client library."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from phasesplit import AsyncClient, InvalidRequest, Overloaded, PhasesplitError, Unavailable
 from phasesplit.client.requests import Messages, Prompt
@@ -14,17 +15,16 @@ _KINDS: dict[type[PhasesplitError], FailureKind] = {
 }
 
 
+@dataclass
 class GrpcTarget:
-    model = ""
+    url: str
+    client: AsyncClient
+    temperature: float
+    model: str = ""
     vocab_size: int | None = None
 
-    def __init__(self, url: str, client: AsyncClient, temperature: float) -> None:
-        self.url = url
-        self._client = client
-        self._temperature = temperature
-
     async def connect(self) -> None:
-        status = await self._client.status()
+        status = await self.client.status()
         self.model, self.vocab_size = status.model, status.vocab_size
         await self.send([0], 2, lambda: None)
 
@@ -32,8 +32,8 @@ class GrpcTarget:
         self, prompt: Prompt | Messages, output_tokens: int, on_tokens: Callable[[], None]
     ) -> ServerUsage:
         try:
-            stream = self._client.stream(
-                prompt, max_tokens=output_tokens, ignore_eos=True, temperature=self._temperature
+            stream = self.client.stream(
+                prompt, max_tokens=output_tokens, ignore_eos=True, temperature=self.temperature
             )
             async with stream:
                 while await anext(stream, None):
@@ -44,4 +44,4 @@ class GrpcTarget:
         return ServerUsage(used.prompt_tokens, used.completion_tokens, used.cached_tokens, timing)
 
     async def close(self) -> None:
-        await self._client.close()
+        await self.client.close()

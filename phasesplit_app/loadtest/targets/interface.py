@@ -1,4 +1,4 @@
-"""What the harness asks of a server, whatever its protocol."""
+"""The interface that the load generator needs from a server, whatever its protocol."""
 
 import re
 from collections.abc import Callable
@@ -9,13 +9,16 @@ from phasesplit import PhasesplitError, Timing
 from phasesplit.client.requests import Messages, Prompt
 from phasesplit_app.loadtest.records import FailureKind
 
-# No API has a code for this, so it is told by the wording of phasesplit, vLLM, SGLang and others.
+# No API has an error code for a request that is too long, so this matches the messages of
+# phasesplit, vLLM, SGLang and others.
 _TOO_LONG = re.compile(
     r"context (size|length|window)|too (long|large)|limit (is|of) \d|holds \d|max\w*.len", re.I
 )
 
 
 class RequestFailed(PhasesplitError):
+    """A request did not complete. `kind` is the category under which it is counted."""
+
     def __init__(self, kind: FailureKind, detail: str) -> None:
         super().__init__(" ".join(detail[:1000].split())[:300])
         is_too_long = kind in ("refused", "server_error") and _TOO_LONG.search(detail)
@@ -24,7 +27,7 @@ class RequestFailed(PhasesplitError):
 
 @dataclass(frozen=True)
 class ServerUsage:
-    """As the server gave them."""
+    """A request's token counts and stage timing, as the server reported them."""
 
     prompt_tokens: int
     output_tokens: int
@@ -36,14 +39,14 @@ class Target(Protocol):
     url: str
     model: str
     vocab_size: int | None
-    """None if the server takes no token ids."""
+    """None if the server does not accept prompts as token ids."""
 
     async def connect(self) -> None:
-        """Settle the two fields above, or raise an error that names the cause."""
+        """Send a probe request and set `model` and `vocab_size`, or raise PhasesplitError."""
 
     async def send(
         self, prompt: Prompt | Messages, output_tokens: int, on_tokens: Callable[[], None]
     ) -> ServerUsage | None:
-        """Call `on_tokens` as each chunk of the reply arrives. Raise Failure unless it is whole."""
+        """Stream one reply, calling `on_tokens` for each chunk, or raise RequestFailed."""
 
     async def close(self) -> None: ...

@@ -1,4 +1,4 @@
-"""Any server with OpenAI's API."""
+"""Sends load to any server with an OpenAI-compatible HTTP API."""
 
 import asyncio
 import itertools
@@ -38,7 +38,11 @@ class OpenAiTarget:
         self._has_completions = True
 
     async def connect(self) -> None:
-        """Find the most exact kind of request that the server takes."""
+        """Probe for the form of request that gives the most exact measurements.
+
+        Token ids are preferred to text, and text to chat. `ignore_eos`, and then the request for
+        usage, are dropped only if the server refuses them.
+        """
         self.model = self.model or await self._only_model()
         usage = {**self._options, "stream_options": {"include_usage": True}}
         option_sets = ({**usage, "ignore_eos": True}, usage, self._options)
@@ -55,7 +59,7 @@ class OpenAiTarget:
                     raise
                 refusals.append(failure)
         clearest = next((each for each in refusals[::-1] if "404" not in str(each)), refusals[-1])
-        raise PhasesplitError(f"{self.url} refuses a small request: {clearest}")
+        raise PhasesplitError(f"{self.url} refused a small probe request: {clearest}")
 
     async def send(
         self, prompt: Prompt | Messages, output_tokens: int, on_tokens: Callable[[], None]
@@ -116,6 +120,7 @@ class OpenAiTarget:
 async def _read_events(
     lines: aiohttp.StreamReader, on_tokens: Callable[[], None]
 ) -> ServerUsage | None:
+    """Read a stream of server-sent events. Return its usage, if the server reported any."""
     usage, began, finished = None, False, False
     async for line in lines:
         if not line.startswith(b"data:") or (data := line[5:].strip()) in (b"", b"[DONE]"):

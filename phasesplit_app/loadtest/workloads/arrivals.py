@@ -1,4 +1,4 @@
-"""When requests are sent. A seed fixes the pattern, and a rate only stretches it."""
+"""Arrival times. The seed fixes their pattern, and the request rate only stretches it."""
 
 import itertools
 import random
@@ -9,7 +9,7 @@ from phasesplit.core.errors import InvalidRequest
 from phasesplit_app.loadtest.workloads.workload import Workload
 
 BURSTINESS = 3.0
-"""Bursty gaps' standard deviation over their mean. For Poisson arrivals it is 1."""
+"""Default coefficient of variation of bursty inter-arrival times. For Poisson it is 1."""
 
 
 class Arrivals(StrEnum):
@@ -19,6 +19,8 @@ class Arrivals(StrEnum):
 
 
 class Schedule:
+    """A workload's arrival times, replayed from its trace or drawn from a gamma distribution."""
+
     def __init__(
         self, workload: Workload, arrivals: Arrivals, burstiness: float = BURSTINESS
     ) -> None:
@@ -26,9 +28,7 @@ class Schedule:
         if arrivals == Arrivals.REPLAY:
             times = [item.arrival_s for item in workload.items if item.arrival_s is not None]
             if len(times) < len(workload.items):
-                raise InvalidRequest(
-                    "--arrivals replay needs a --trace with a time for each of the requests."
-                )
+                raise InvalidRequest("--arrivals replay needs a --trace with a time for each row.")
         else:
             generator = random.Random(f"arrivals {workload.seed}")
             shape = 1 / burstiness**2 if arrivals == Arrivals.BURSTY else 1
@@ -38,19 +38,21 @@ class Schedule:
 
     @property
     def natural_rate(self) -> float | None:
-        """None if everything arrives at once."""
+        """Requests per second before any stretching. None if all arrive at once."""
         return (len(self._times) - 1) / self._times[-1] if self._times[-1] else None
 
     def times_s(self, rate: float) -> list[float]:
-        """The mean rate is exactly this, however the dice fell."""
+        """Return the arrival times, stretched so that their mean rate is exactly `rate`."""
         stretch = (self.natural_rate or 0) / rate
         return [time * stretch for time in self._times]
 
 
 @dataclass(frozen=True)
 class OfferedLoad:
+    """A workload and how fast to send it: on a schedule, at a fixed concurrency, or both."""
+
     workload: Workload
     schedule: Schedule | None
-    """None at a fixed concurrency."""
+    """None in a closed loop, where each request is sent when another ends."""
     rate: float | None
     concurrency: int | None

@@ -2,7 +2,7 @@
 
 The tables are quantiles of AzureLLMInferenceTrace_code.csv and _conv.csv, from
 github.com/Azure/AzurePublicDataset (CC BY 4.0; Patel et al., "Splitwise", ISCA 2024). Prompts and
-outputs are drawn apart, since their correlation there is only 0.00 and -0.11.
+outputs are drawn independently, since their correlation there is only 0.00 and -0.11.
 """
 
 import random
@@ -48,7 +48,7 @@ def preset_workload(preset: Preset, requests: int, seed: int) -> Workload:
     generator = random.Random(f"lengths {seed}")
 
     def draw(quantiles: Sequence[int]) -> list[int]:
-        # Evenly spaced quantiles in a random order, so that a short test has the whole shape.
+        # Shuffle evenly spaced quantiles, so that even a short test covers the distribution.
         percents = (np.arange(requests) + 0.5) * 100 / requests
         lengths = [round(length) for length in np.interp(percents, _PERCENTS, quantiles).tolist()]
         return generator.sample(lengths, requests)

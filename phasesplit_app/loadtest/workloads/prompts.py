@@ -1,4 +1,4 @@
-"""Makes up prompts that share exactly what the workload says they share."""
+"""Generates random prompts that share exactly the prefixes that the workload specifies."""
 
 import hashlib
 import secrets
@@ -10,7 +10,7 @@ from phasesplit_app.loadtest.workloads.workload import RequestSpec, Workload
 
 DEFAULT_VOCAB_SIZE = 32_000
 
-# After a space, each is one token in the usual vocabularies.
+# With a leading space, each of these words is one token in common vocabularies.
 _WORDS = (  # noqa: SIM905
     "time year day way man thing world life hand part child eye place work week case point number "
     "group problem fact water room mother area money story month right study book job word side "
@@ -20,15 +20,19 @@ _WORDS = (  # noqa: SIM905
 
 
 class PromptGenerator:
-    """Each instance has a random salt, so no run finds another's prompts in a server's cache."""
+    """Makes the prompts of one run.
+
+    Each generator has a random salt, so a run never hits the prefix cache left by an earlier run.
+    """
 
     def __init__(self, workload: Workload, vocab_size: int | None) -> None:
-        """With no `vocab_size`, made-up prompts are words and not token ids."""
+        """If `vocab_size` is None, synthetic prompts are words instead of token ids."""
         self._workload = workload
         self._vocab_size = vocab_size
         self._salt = secrets.token_hex(16)
 
     def make(self, index: int, item: RequestSpec) -> Prompt | Messages:
+        """Return a synthetic prompt or, for a real one, its text behind a short salted tag."""
         if item.prompt is not None:
             tag = " ".join(_as_words(self._random(f"tag {item.repeat}", 4))) + "\n"
             if isinstance(item.prompt, str):
@@ -41,7 +45,7 @@ class PromptGenerator:
 
     def token_ids(self, index: int, item: RequestSpec) -> list[int]:
         vocab_size = self._vocab_size or DEFAULT_VOCAB_SIZE
-        # Special tokens lie at either end of a vocabulary.
+        # Avoid both ends of the vocabulary, where the special tokens are.
         lowest, span = vocab_size // 32, max(1, vocab_size * 29 // 32)
         words = np.frombuffer(self._prompt_bytes(index, item), np.uint32)
         token_ids: list[int] = (words % span + lowest).tolist()
@@ -56,7 +60,7 @@ class PromptGenerator:
         return data + self._random(f"own {index}", item.prompt_tokens - sum(lengths))
 
     def _random(self, key: str, tokens: int) -> bytes:
-        """Four bytes a token. A shorter draw under one key is the start of a longer one."""
+        """Return four bytes per token. For one key, a short result is a prefix of a longer one."""
         return hashlib.shake_128(f"{self._salt} {key}".encode()).digest(4 * tokens)
 
 

@@ -29,7 +29,10 @@ _HASH_ID = re.compile(r"-?\d{1,40}")
 
 
 def read_trace(path: Path, requests: int | None, default_output_tokens: int) -> Workload:
-    """Read the first `requests` rows, or all. The default is for real prompts that name none."""
+    """Read the first `requests` rows, or all of them if it is None.
+
+    `default_output_tokens` applies to real prompts whose rows give no output length.
+    """
     items: list[RequestSpec] = []
     times: list[tuple[int, str]] = []
     unit_s, untimed = None, None
@@ -56,6 +59,7 @@ def read_trace(path: Path, requests: int | None, default_output_tokens: int) -> 
 
 
 def _time_unit_s(row: TableRow) -> float | None:
+    """Return the unit of a numeric time: ms in Mooncake's traces, None in Azure's (dates)."""
     if not row.find(["timestamp"]):
         return 1
     return None if row.find(["ContextTokens"]) else 1e-3 if row.find(["input_length"]) else 1
@@ -65,7 +69,7 @@ def _from_lengths(row: TableRow) -> RequestSpec:
     prompt_tokens = row.count(row.require((*_PROMPT_LENGTH, *_PROMPT)), MAX_TOKENS)
     output_tokens = row.count(row.require(_OUTPUT_LENGTH), MAX_TOKENS)
     blocks = row["hash_ids"] if row.find(["hash_ids"]) else []
-    if isinstance(blocks, str):  # A list in a spreadsheet's cell.
+    if isinstance(blocks, str):  # In a CSV, the list is one cell of text.
         blocks = re.findall(r"[^][,;\s]+", blocks)
     ids = [str(block).removesuffix(".0") for block in blocks] if isinstance(blocks, list) else [""]
     if not all(map(_HASH_ID.fullmatch, ids)):
@@ -74,6 +78,7 @@ def _from_lengths(row: TableRow) -> RequestSpec:
 
 
 def _from_prompt(row: TableRow, output_tokens: int) -> RequestSpec:
+    """If a conversation ends with the assistant's turn, that turn sets the output length."""
     name = row.require(_PROMPT)
     prompt = row[name]
     if name == "prompt" and isinstance(prompt, str):
@@ -94,10 +99,8 @@ def _message(row: TableRow, name: str, turn: Any) -> dict[str, str]:
         case {"role": str(role), "content": str(text)} | {"from": str(role), "value": str(text)}:
             role = role.strip().lower()
             return {"role": _ROLES.get(role, role), "content": text}
-    raise row.error(
-        f"{name} has {reprlib.repr(turn)}. It takes a list of messages, "
-        "each with a role and a content as text."
-    )
+    expected = "a list of messages, each with a role and text content"
+    raise row.error(f"{name} has {reprlib.repr(turn)}. It must be {expected}.")
 
 
 def _estimated_tokens(characters: int) -> int:

@@ -1,4 +1,4 @@
-"""The requests of a load test, apart from when they are sent."""
+"""The requests of a load test: their lengths, shared prefixes and any real prompts."""
 
 import itertools
 from collections.abc import Sequence
@@ -15,14 +15,14 @@ MAX_TOKENS = 10_000_000
 @dataclass(frozen=True, slots=True)
 class RequestSpec:
     prompt_tokens: int
-    """An estimate if the prompt is a real one."""
+    """For a real prompt, an estimate from its length in characters."""
     output_tokens: int
     arrival_s: float | None = None
     prefix_blocks: tuple[int, ...] = ()
-    """Items whose blocks begin alike have prompts that begin alike."""
+    """Ids of the prompt's leading blocks, as in Mooncake's traces. Equal ids mean equal tokens."""
     prompt: str | Messages | None = None
     repeat: int = 0
-    """Items of different laps through a short trace share no prefix."""
+    """Which pass through a repeated trace this is. Different passes share no prefix."""
 
 
 @dataclass(frozen=True)
@@ -30,17 +30,20 @@ class Workload:
     name: str
     items: Sequence[RequestSpec]
     block_tokens: float = 0
+    """Tokens in each of a request's `prefix_blocks`. Scaling can make it fractional."""
     left_out: int = 0
-    """Requests that were too long, and that the user chose not to send."""
+    """How many requests --skip-longer-than removed."""
     seed: int = 0
     file: Path | None = None
     sampled_from: int = 0
+    """The size of the whole trace if this is a sample of it, otherwise 0."""
 
     @property
     def has_real_prompts(self) -> bool:
         return any(item.prompt is not None for item in self.items)
 
     def repeated_to(self, requests: int) -> "Workload":
+        """Cut or repeat the workload to this many requests. Repeating drops the arrival times."""
         items = self.items
         if requests > len(items):
             items = [replace(item, arrival_s=None) for item in items]
@@ -48,7 +51,11 @@ class Workload:
         return replace(self, items=list(itertools.islice(repeated, requests)))
 
     def sampled(self, requests: int) -> "Workload":
-        """Evenly spaced ones or, since gaps would break up shared prefixes, the first."""
+        """Keep this many evenly spaced requests.
+
+        If the trace has shared prefixes, keep the first ones instead: skipping requests would lower
+        the prefix hit rate.
+        """
         if (total := len(self.items)) <= requests:
             return self
         span = requests if any(item.prefix_blocks for item in self.items) else total
@@ -60,14 +67,11 @@ class Workload:
             return self
         if prompt_scale != 1 and self.has_real_prompts:
             raise InvalidRequest("--prompt-scale cannot change the length of real prompts.")
-        items = [
-            replace(
-                item,
-                prompt_tokens=_scaled(item.prompt_tokens, prompt_scale),
-                output_tokens=_scaled(item.output_tokens, output_scale),
-            )
-            for item in self.items
-        ]
+        items = []
+        for item in self.items:
+            prompt_tokens = _scaled(item.prompt_tokens, prompt_scale)
+            output_tokens = _scaled(item.output_tokens, output_scale)
+            items.append(replace(item, prompt_tokens=prompt_tokens, output_tokens=output_tokens))
         name = f"{self.name}, prompts x {prompt_scale:g}, outputs x {output_scale:g}"
         return replace(self, name=name, items=items, block_tokens=self.block_tokens * prompt_scale)
 
@@ -78,7 +82,7 @@ class Workload:
         return replace(self, items=kept, left_out=len(self.items) - len(kept))
 
     def block_lengths(self, item: RequestSpec) -> list[int]:
-        """The tokens in each of an item's prefix blocks. The rest of its prompt is its own."""
+        """Return the tokens in each of a request's prefix blocks. The rest is never shared."""
         ends = [
             min(item.prompt_tokens, round(index * self.block_tokens))
             for index in range(len(item.prefix_blocks) + 1)
@@ -86,7 +90,7 @@ class Workload:
         return [end - start for start, end in itertools.pairwise(ends)]
 
     def reusable_tokens(self) -> int:
-        """The prompt tokens that an earlier request also has: the hits of an endless cache."""
+        """Count the prompt tokens that would hit in a prefix cache of unlimited size."""
         longest: dict[tuple[int, int], int] = {}
         reusable = 0
         for item in self.items:
