@@ -1,4 +1,4 @@
-"""`make bench-balance`: the policies on two real workers, measured with `phasesplit loadtest`."""
+"""`make bench-balance`: each routing policy's goodput on two real workers, and multi-turn TTFT."""
 
 import argparse
 import json
@@ -10,8 +10,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.processes import COMMAND, running
-from benchmarks.shifting import shifting_workload
+from benchmarks.support.processes import COMMAND, running
+from benchmarks.support.shifting import shifting_workload
+from phasesplit_app.loadtest.goodput import next_probe
 
 _PRECISION = 0.05
 _CONVERSATIONS = 5
@@ -27,7 +28,10 @@ def _load_test(router: Sequence[str], rows: Iterable[dict[str, Any]], *flags: st
 
 
 def second_turn(router: Sequence[str]) -> None:
-    """A trace cannot name the reply's tokens, so the second turn computes those again too."""
+    """Compare the TTFT of a conversation's second turn with that of its first.
+
+    A trace cannot contain the first reply's tokens, so the second turn prefills those again.
+    """
     rows = [
         {"input_length": tokens, "output_length": 48, "hash_ids": [3 * index + i for i in range(3)]}
         for index in range(_CONVERSATIONS)
@@ -41,29 +45,36 @@ def second_turn(router: Sequence[str]) -> None:
 
 
 def goodput(routers: dict[str, Sequence[str]], arguments: argparse.Namespace) -> None:
-    """Bisect for all the servers in step, so that a machine that drifts treats them alike."""
+    """Bisect for all the policies in lockstep, so that a drifting machine affects them equally."""
     workload = shifting_workload(arguments.phase_requests, seed=0).scaled(*arguments.scales)
     rows = [
         {"prompt_tokens": item.prompt_tokens, "output_tokens": item.output_tokens}
         for item in workload.items
     ]
-    aims = ("--ttft", arguments.ttft, "--token-gap", arguments.token_gap)
-    bounds = {name: list(arguments.rates) for name in routers}
-    while unsettled := [
-        name for name, (low, high) in bounds.items() if high / low > 1 + _PRECISION
-    ]:
-        for name in unsettled:
-            rate = math.sqrt(math.prod(bounds[name]))
-            result = _load_test(routers[name], rows, "--rate", f"{rate:.3f}", *aims)
-            bounds[name][not result["objective_met"]] = rate
+    slo_flags = ("--ttft", arguments.ttft, "--token-gap", arguments.token_gap)
+    # The two ends of --rates are taken to meet and to miss the SLO, and are not run.
+    low, high = arguments.rates
+    steps = 2 ** max(0, math.ceil(math.log2(math.log(high / low, 1 + _PRECISION))))
+    rates = [low * (high / low) ** (index / steps) for index in range(steps + 1)]
+    missed_at = {name: {0: False, steps: True} for name in routers}
+    while probes := {
+        name: index
+        for name in routers
+        if (index := next_probe(missed_at[name], range(steps + 1), 0)) is not None
+    }:
+        for name, index in probes.items():
+            rate = rates[index]
+            result = _load_test(routers[name], rows, "--rate", f"{rate:.3f}", *slo_flags)
+            missed_at[name][index] = not result["objective_met"]
             ttft_s, gap_s = result["ttft_s"]["p90"], result["token_gap_s"]["p99"]
             print(
-                f"  {name} at {rate:.2f}: TTFT p90 {ttft_s:.2f} s, gap p99 {gap_s:.3f} s",
+                f"  {name} at {rate:.2f}: TTFT p90 {ttft_s:.2f} s, ITL p99 {gap_s:.3f} s",
                 flush=True,
             )
-    for name, (low, high) in bounds.items():
-        is_inside = low > arguments.rates[0] and high < arguments.rates[1]
-        print(f"{name}: {low:.2f} requests/s{'' if is_inside else ', at the end of --rates'}")
+    for name, missed in missed_at.items():
+        index = max(index for index in missed if not missed[index])
+        note = "" if 0 < index < steps - 1 else ", at the end of --rates"
+        print(f"{name}: {rates[index]:.2f} requests/s{note}")
 
 
 def main() -> None:
@@ -80,13 +91,13 @@ def main() -> None:
     with running(*worker) as first, running(*worker) as second:
         common = (arguments.model, "--no-log-requests")
         split = (*common, "--prefill", first.grpc, "--decode", second.grpc)
-        aims = ("--ttft", arguments.ttft, "--token-gap", arguments.token_gap)
+        slo_flags = ("--ttft", arguments.ttft, "--token-gap", arguments.token_gap)
         if arguments.only != "goodput":
             second_turn(split)
         if arguments.only != "turns":
             routers = {
-                "adaptive": (*split, *aims),
-                "unsplit": (*common, "--mixed", f"{first.grpc},{second.grpc}", *aims),
+                "adaptive": (*split, *slo_flags),
+                "unsplit": (*common, "--mixed", f"{first.grpc},{second.grpc}", *slo_flags),
                 "fixed split": (*split, "--policy", "static"),
             }
             goodput(routers, arguments)

@@ -1,4 +1,4 @@
-"""`make bench`: the engine on one thread and on all, KV transfer, and a worker's memory."""
+"""`make bench`: engine speed on one thread and on all cores, KV transfer, and worker memory."""
 
 import argparse
 import asyncio
@@ -7,10 +7,10 @@ import tempfile
 from collections.abc import Callable
 from statistics import median
 
-from benchmarks import lending, threads
-from benchmarks.one_core import decode_share
-from benchmarks.processes import FIXED_SPLIT, peak_bytes, running
-from benchmarks.transfer import HandOff, grpc_bytes_per_s, linked, tcp_bytes_per_s
+from benchmarks.sections import lending, threads
+from benchmarks.sections.one_core import decode_bandwidth_use
+from benchmarks.support.processes import FIXED_SPLIT, peak_bytes, running
+from benchmarks.support.transfer import HandOff, grpc_bytes_per_s, linked, tcp_bytes_per_s
 from phasesplit import AsyncClient
 from phasesplit.engine.settings import WORKER_OVERHEAD_BYTES
 from phasesplit.kv_transfer.frames import FRAME_BYTES
@@ -43,7 +43,7 @@ def compare_transfer(model: str, rounds: int) -> None:
 
 
 def measure_memory(model: str) -> None:
-    """The worst case: Ray actors that compile their kernels, then fill their pools and batches."""
+    """Measure the worst case: Ray actors that compile kernels, then fill KV pools and batches."""
 
     async def peaks_under_load(address: str) -> dict[str, int]:
         async with AsyncClient(address) as client:
@@ -78,21 +78,21 @@ def measure_memory(model: str) -> None:
     for name, size_bytes in peaks.items():
         rest_mb = size_bytes / 1e6 - weights_mb - pool_mb
         limit = f"the limit is {WORKER_OVERHEAD_BYTES / 1e6:.0f}"
-        print(f"  {name}: {size_bytes / 1e6:.0f} MB, so {rest_mb:.0f} MB beside them ({limit})")
+        print(f"  {name}: {size_bytes / 1e6:.0f} MB, so {rest_mb:.0f} MB of overhead ({limit})")
 
 
 def main() -> None:
     sections: dict[str, Callable[[], str | None]] = {
         "threads": lambda: threads.compare_threads(model, rounds),
-        "serial": lambda: threads.serial_share(model, rounds),
+        "serial": lambda: threads.serial_fraction(model, rounds),
         "busy": lambda: threads.beside_a_busy_process(model, rounds),
         "serve": lambda: threads.through_serve(model, rounds),
-        "lending": lambda: lending.idle_latency(model, rounds),
+        "lending": lambda: lending.single_request_latency(model, rounds),
         "idle": lambda: lending.idle_cpu(model),
         "image": lambda: threads.image_ttft(rounds),
         "transfer": lambda: compare_transfer(model, rounds),
         "memory": lambda: measure_memory(model),
-        "decode": lambda: decode_share(model, rounds),
+        "decode": lambda: decode_bandwidth_use(model, rounds),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True)

@@ -1,4 +1,4 @@
-"""`make bench-peers`: phasesplit and its peers in turn, on the same cores, weights and requests."""
+"""`make bench-peers`: phasesplit against other engines, on the same cores, weights and requests."""
 
 import argparse
 from collections.abc import Callable
@@ -6,12 +6,12 @@ from pathlib import Path
 
 from huggingface_hub.utils import disable_progress_bars
 
-from benchmarks import goodput, one_core
-from benchmarks.processes import FIXED_SPLIT, running
-from benchmarks.tables import spread
+from benchmarks.sections import goodput, one_core
+from benchmarks.support.processes import FIXED_SPLIT, running
+from benchmarks.support.tables import summarize
 from phasesplit import Client
-from phasesplit_app.loadtest.presets import Preset, preset_workload
-from phasesplit_app.loadtest.traces import read_trace
+from phasesplit_app.loadtest.workloads.presets import Preset, preset_workload
+from phasesplit_app.loadtest.workloads.traces import read_trace
 
 
 def hand_off(model: str) -> str:
@@ -24,8 +24,8 @@ def hand_off(model: str) -> str:
     waits_ms = [each.transfer_s * 1e3 for each in timings]
     percents = [100 * each.transfer_s / sum(vars(each).values()) for each in timings]
     return (
-        f"After a prefill of 512 tokens, the hand-off takes {spread(waits_ms, 1)} ms more: "
-        f"{spread(percents, 2)}% of a request with 64 tokens out."
+        f"After a prefill of 512 tokens, the hand-off takes {summarize(waits_ms, 1)} ms more: "
+        f"{summarize(percents, 2)}% of a request with 64 tokens out."
     )
 
 
@@ -42,20 +42,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True)
     parser.add_argument("--only", nargs="+", choices=list(sections), default=list(sections))
-    parser.add_argument("--rounds", type=int, default=3, help="of the engine")
+    parser.add_argument("--rounds", type=int, default=3, help="rounds of the engine section")
     parser.add_argument("--transformers", action=argparse.BooleanOptionalAction, default=True)
-    parser.add_argument("--repeats", type=int, default=3, help="of each deciding rate")
+    parser.add_argument("--repeats", type=int, default=3, help="runs at each server's goodput")
     parser.add_argument(
         "--looser",
         type=int,
-        choices=goodput.LOOSENINGS,
+        choices=goodput.SLO_MULTIPLES,
         default=1,
-        help="the first multiple of the objective to try",
+        help="multiply the SLO's limits by at least this",
     )
-    parser.add_argument("--trace", type=Path, help="in place of the conversation preset")
+    parser.add_argument(
+        "--trace", type=Path, help="use this trace instead of the conversation preset"
+    )
     parser.add_argument("--requests", type=int, default=100)
     parser.add_argument(
-        "--folder", type=Path, default=Path("build/peers"), help="saved results are reused"
+        "--folder",
+        type=Path,
+        default=Path("build/peers"),
+        help="where results are saved and reused",
     )
     arguments = parser.parse_args()
     disable_progress_bars()

@@ -12,7 +12,7 @@ from benchmarks import gpu
 from benchmarks.gpu import serving, steps
 from benchmarks.gpu.limits import measure_limits
 from benchmarks.gpu.model import write_model
-from benchmarks.tables import table
+from benchmarks.support.tables import table
 from phasesplit.model.config import read_config
 
 _PARTS = ("steps", "transformers", "hand-off", "load")
@@ -27,7 +27,7 @@ def compare_steps(model: str, with_transformers: bool) -> None:
     rows = [("Step, sequences x tokens", "ms", "Share of the limit", "Target", "transformers, ms")]
     for case in steps.CASES:
         if took_s := ours.get(case.label):
-            share = limits.least_s(config, case.spans) / took_s
+            share = limits.min_step_s(config, case.spans) / took_s
             target = f"{case.target:.0%}" if case.target else ""
             peer = f"{theirs[case.label] * 1e3:.1f}" if case.label in theirs else ""
             rows.append((case.label, f"{took_s * 1e3:.2f}", f"{share:.0%}", target, peer))
@@ -35,14 +35,16 @@ def compare_steps(model: str, with_transformers: bool) -> None:
 
 
 def _in_subprocess(work: Callable[..., Any], *arguments: str) -> Any:
-    """A process of its own gives all its GPU memory back."""
+    """Run in a separate process, so that all of its GPU memory is freed afterwards."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(work, *arguments).result()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=gpu.__doc__)
-    parser.add_argument("--model", type=Path, help="a folder with a config.json; by card if absent")
+    parser.add_argument(
+        "--model", type=Path, help="a folder with a config.json (default: chosen to fit the GPU)"
+    )
     parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS)
     arguments = parser.parse_args()
     if not torch.cuda.is_available():

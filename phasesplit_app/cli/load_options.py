@@ -1,4 +1,4 @@
-"""The flags that choose a workload and its arrivals."""
+"""The flags that `loadtest` and `plan` share: the workload, its arrivals and the SLO."""
 
 from dataclasses import replace
 from functools import partial
@@ -8,76 +8,77 @@ from typing import Annotated
 from typer import BadParameter, Option
 
 from phasesplit_app.cli.groups import Group
-from phasesplit_app.loadtest.arrivals import BURSTINESS, Arrivals, Load, Pattern
-from phasesplit_app.loadtest.presets import Preset, preset_workload
-from phasesplit_app.loadtest.workload import MAX_REQUESTS, MAX_TOKENS, Workload, synthetic
+from phasesplit_app.loadtest.workloads.arrivals import BURSTINESS, Arrivals, OfferedLoad, Schedule
+from phasesplit_app.loadtest.workloads.presets import Preset, preset_workload
+from phasesplit_app.loadtest.workloads.workload import MAX_REQUESTS, MAX_TOKENS, Workload, synthetic
 
-_USUAL_REQUESTS, _USUAL_PROMPT_TOKENS, _USUAL_OUTPUT_TOKENS = 100, 512, 128
+_DEFAULT_REQUESTS, _PROMPT_TOKENS, _OUTPUT_TOKENS = 100, 512, 128
 _SMALLEST, _LARGEST = 1e-6, 1e6
 
 
 def positive(value: float | None) -> float | None:
     if value is not None and not _SMALLEST <= value <= _LARGEST:  # NaN fails this too.
-        raise BadParameter(f"{value} is not from {_SMALLEST:f} to {_LARGEST:,.0f}.")
+        raise BadParameter(f"{value} is not between {_SMALLEST:f} and {_LARGEST:,.0f}.")
     return value
 
 
-_what = partial(Option, rich_help_panel="Workload")
-_when = partial(Option, rich_help_panel="Arrivals")
-_tokens = partial(_what, min=1, max=MAX_TOKENS, metavar="N")
+_workload = partial(Option, rich_help_panel="Workload")
+_arrival = partial(Option, rich_help_panel="Arrivals")
+_tokens = partial(_workload, min=1, max=MAX_TOKENS, metavar="N")
+_positive = partial(_arrival, callback=positive)
+_scale = partial(_workload, callback=positive)
+slo_option = partial(Option, rich_help_panel="Latency SLO")
+output_option = partial(Option, rich_help_panel="Output")
+_limit = partial(slo_option, callback=positive)
+
+TtftLimit = Annotated[float | None, _limit(help="Limit on p90 time to first token, in seconds.")]
+ItlLimit = Annotated[float | None, _limit(help="Limit on p99 inter-token latency, in seconds.")]
+ReportPath = Annotated[Path | None, output_option(help="Write an HTML report to this file.")]
 
 
-def chosen_workload(usual_requests: int, samples_traces: bool = False) -> Group:
-    shown = (
-        f"a sample of {usual_requests}" if samples_traces else f"a whole trace, or {usual_requests}"
-    )
+def chosen_workload(default_count: int, samples_traces: bool = False) -> Group:
+    shown = f"{'a sample of' if samples_traces else 'a whole trace, or'} {default_count}"
 
     def build(
         trace: Annotated[
-            Path | None, _what(help="Azure CSV, Mooncake JSONL, or JSONL of real prompts.")
+            Path | None, _workload(help="Azure CSV, Mooncake JSONL, or JSONL of real prompts.")
         ] = None,
-        preset: Annotated[Preset | None, _what(help="The lengths of an Azure trace.")] = None,
+        preset: Annotated[Preset | None, _workload(help="Use an Azure trace's lengths.")] = None,
         prompt_tokens: Annotated[
-            int | None, _tokens(help="Make up prompts this long.", show_default="512")
+            int | None, _tokens(help="Length of synthetic prompts.", show_default="512")
         ] = None,
         output_tokens: Annotated[
-            int | None,
-            _tokens(help="Also for real prompts that name no length.", show_default="128"),
+            int | None, _tokens(help="Output length, unless the trace has one.", show_default="128")
         ] = None,
         shared_prefix_tokens: Annotated[
-            int, _tokens(min=0, help="How many of each made-up prompt's tokens are common to all.")
+            int, _tokens(min=0, help="Length of a prefix that all synthetic prompts share.")
         ] = 0,
         requests: Annotated[
             int | None,
-            _what(
-                min=1,
-                max=MAX_REQUESTS,
-                help="How many.",
-                show_default=shown,
-            ),
+            _workload(min=1, max=MAX_REQUESTS, help="How many requests.", show_default=shown),
         ] = None,
-        prompt_scale: Annotated[float, _what(callback=positive, help="Multiplies lengths.")] = 1,
-        output_scale: Annotated[float, _what(callback=positive, help="Multiplies lengths.")] = 1,
+        prompt_scale: Annotated[float, _scale(help="Multiply prompt lengths by this.")] = 1,
+        output_scale: Annotated[float, _scale(help="Multiply output lengths by this.")] = 1,
         skip_longer_than: Annotated[
-            int | None, _tokens(help="Leave out, and count, requests of more tokens in all.")
+            int | None, _tokens(help="Skip requests whose prompt plus output exceeds this.")
         ] = None,
-        seed: Annotated[int, _what(help="Fixes the sizes and the pattern of arrivals.")] = 0,
+        seed: Annotated[int, _workload(help="Seed for lengths and arrival times.")] = 0,
     ) -> Workload:
         if sum(map(bool, (trace, preset, prompt_tokens or shared_prefix_tokens))) > 1:
             raise BadParameter("Choose one of --trace, --preset and --prompt-tokens.")
         if trace:
-            from phasesplit_app.loadtest.traces import read_trace
+            from phasesplit_app.loadtest.workloads.traces import read_trace
 
-            workload = read_trace(trace, requests, output_tokens or _USUAL_OUTPUT_TOKENS)
+            workload = read_trace(trace, requests, output_tokens or _OUTPUT_TOKENS)
             if requests:
                 workload = workload.repeated_to(requests)
             elif samples_traces:
-                workload = workload.sampled(usual_requests)
+                workload = workload.sampled(default_count)
         elif preset:
-            workload = preset_workload(preset, requests or usual_requests, seed)
+            workload = preset_workload(preset, requests or default_count, seed)
         else:
-            sizes = (prompt_tokens or _USUAL_PROMPT_TOKENS, output_tokens or _USUAL_OUTPUT_TOKENS)
-            workload = synthetic(requests or usual_requests, *sizes, shared_prefix_tokens)
+            sizes = (prompt_tokens or _PROMPT_TOKENS, output_tokens or _OUTPUT_TOKENS)
+            workload = synthetic(requests or default_count, *sizes, shared_prefix_tokens)
         if output_tokens and (trace or preset) and not workload.has_real_prompts:
             raise BadParameter("This workload has its own output lengths. Use --output-scale.")
         workload = replace(workload.scaled(prompt_scale, output_scale), seed=seed, file=trace)
@@ -86,21 +87,15 @@ def chosen_workload(usual_requests: int, samples_traces: bool = False) -> Group:
     return Group(build)
 
 
+_burstiness = partial(_positive, min=0.01, max=20, show_default=f"{BURSTINESS:g}")
 Burstiness = Annotated[
-    float | None,
-    _when(
-        callback=positive,
-        min=0.01,
-        max=20,
-        help="Bursty gaps' deviation over mean.",
-        show_default=f"{BURSTINESS:g}",
-    ),
+    float | None, _burstiness(help="Coefficient of variation of bursty inter-arrival times.")
 ]
 
 
-def pattern_of(workload: Workload, arrivals: Arrivals, burstiness: float | None) -> Pattern:
+def schedule_of(workload: Workload, arrivals: Arrivals, burstiness: float | None) -> Schedule:
     _check_burstiness(arrivals, burstiness)
-    return Pattern(workload, arrivals, burstiness or BURSTINESS)
+    return Schedule(workload, arrivals, burstiness or BURSTINESS)
 
 
 def _check_burstiness(arrivals: Arrivals | None, burstiness: float | None) -> None:
@@ -109,36 +104,32 @@ def _check_burstiness(arrivals: Arrivals | None, burstiness: float | None) -> No
 
 
 def _load(
-    workload: Annotated[Workload, chosen_workload(_USUAL_REQUESTS)],
+    workload: Annotated[Workload, chosen_workload(_DEFAULT_REQUESTS)],
     rate: Annotated[
-        float | None,
-        _when(callback=positive, help="Requests a second.", show_default="a trace's own, or 1"),
+        float | None, _positive(help="Requests per second.", show_default="a trace's own, or 1")
     ] = None,
     arrivals: Annotated[
-        Arrivals | None, _when(show_default="replay for a trace with no --rate, else poisson")
+        Arrivals | None, _arrival(show_default="replay for a trace with no --rate, else poisson")
     ] = None,
     burstiness: Burstiness = None,
-    time_scale: Annotated[
-        float, _when(callback=positive, help="Multiplies every time. 0.5 is twice as fast.")
-    ] = 1,
+    time_scale: Annotated[float, _positive(help="Scale arrival times: 0.5 is twice as fast.")] = 1,
     concurrency: Annotated[
-        int | None,
-        _when(min=1, help="Keep this many open. With --rate or --arrivals, at most this many."),
+        int | None, _arrival(min=1, help="Requests to keep open. With --rate or --arrivals, a cap.")
     ] = None,
-) -> Load:
+) -> OfferedLoad:
     _check_burstiness(arrivals, burstiness)
     if concurrency and not (rate or arrivals):
         if time_scale != 1:
-            raise BadParameter("At a fixed --concurrency there are no times for --time-scale.")
-        return Load(workload, None, None, concurrency)
+            raise BadParameter("--time-scale has no effect with --concurrency alone.")
+        return OfferedLoad(workload, None, None, concurrency)
     if arrivals is None:
         is_timed = workload.items[0].arrival_s is not None
         arrivals = Arrivals.REPLAY if is_timed and not rate else Arrivals.POISSON
-    pattern = pattern_of(workload, arrivals, burstiness)
-    if arrivals == Arrivals.REPLAY and rate and not pattern.own_rate:
-        raise BadParameter("These requests all have one time, so --rate cannot stretch them.")
-    rate = rate or (pattern.own_rate if arrivals == Arrivals.REPLAY else 1)
-    return Load(workload, pattern, rate and rate / time_scale, concurrency)
+    schedule = schedule_of(workload, arrivals, burstiness)
+    if arrivals == Arrivals.REPLAY and rate and not schedule.natural_rate:
+        raise BadParameter("--rate cannot stretch a trace whose requests all arrive at once.")
+    rate = rate or (schedule.natural_rate if arrivals == Arrivals.REPLAY else 1)
+    return OfferedLoad(workload, schedule, rate and rate / time_scale, concurrency)
 
 
-ChosenLoad = Annotated[Load, Group(_load)]
+ChosenLoad = Annotated[OfferedLoad, Group(_load)]

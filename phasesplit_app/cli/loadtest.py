@@ -7,7 +7,7 @@ import ssl
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 from urllib.parse import urlsplit
 
 from typer import Argument, BadParameter, Exit, Option
@@ -16,34 +16,40 @@ from phasesplit import AsyncClient, PhasesplitError
 from phasesplit.core.machine import tune_for_many_streams
 from phasesplit.rpc.credentials import API_KEY_VARIABLE, read_authority, read_keys
 from phasesplit_app.cli.groups import Group
-from phasesplit_app.cli.load_options import ChosenLoad, positive
+from phasesplit_app.cli.load_options import (
+    ChosenLoad,
+    ItlLimit,
+    ReportPath,
+    TtftLimit,
+    output_option,
+    positive,
+    slo_option,
+)
 from phasesplit_app.cli.signals import INTERRUPTED
 from phasesplit_app.cli.terminal import say, show_table, stage
 from phasesplit_app.files.outputs import STANDARD_OUTPUT, check_outputs, write_output
-from phasesplit_app.loadtest.arrivals import Load
-from phasesplit_app.loadtest.objective import NamedObjective, Objective
-from phasesplit_app.loadtest.prompts import USUAL_VOCAB_SIZE
-from phasesplit_app.loadtest.target import Target
+from phasesplit_app.loadtest.reporting import summary
+from phasesplit_app.loadtest.reporting.progress import progress_display
+from phasesplit_app.loadtest.result import Result, as_json, read_result
+from phasesplit_app.loadtest.session import LoadTest
+from phasesplit_app.loadtest.slo import SloPreset, SloSpec
+from phasesplit_app.loadtest.targets.interface import Target
+from phasesplit_app.loadtest.workloads.prompts import DEFAULT_VOCAB_SIZE
 
-if TYPE_CHECKING:
-    from phasesplit_app.loadtest.result import Result
-
-OBJECTIVE_MISSED = 3
+SLO_MISSED = 3
 
 _server = partial(Option, rich_help_panel="Server")
-_goal = partial(Option, rich_help_panel="Objective")
-_output = partial(Option, rich_help_panel="Output")
 
 
 def _target(
     target: Annotated[
         str | None, Argument(help="grpc://HOST:PORT, or an OpenAI base URL.", show_default=False)
     ] = None,
-    model: Annotated[str | None, _server(help="For a URL that serves several.")] = None,
+    model: Annotated[str | None, _server(help="The model, if the URL serves several.")] = None,
     vocab_size: Annotated[
-        int, _server(min=1, max=2**31, help="For a URL: made-up token ids stay below this.")
-    ] = USUAL_VOCAB_SIZE,
-    temperature: Annotated[float, _server(help="0 is greedy.")] = 0,
+        int, _server(min=1, max=2**31, help="For a URL: upper bound on synthetic token ids.")
+    ] = DEFAULT_VOCAB_SIZE,
+    temperature: Annotated[float, _server(help="Sampling temperature. 0 is greedy.")] = 0,
     api_key_file: Annotated[
         Path | None, _server(help=f"Or set {API_KEY_VARIABLE}; for a URL, OPENAI_API_KEY.")
     ] = None,
@@ -63,84 +69,79 @@ def _target(
         raise BadParameter("--tls-ca needs an https:// URL. With http://, nothing is encrypted.")
     if is_grpc and model:
         raise BadParameter("--model is for a URL. Over gRPC, a server has one model.")
-    # A key meant for one of our servers is never sent to someone else's unasked.
+    # PHASESPLIT_API_KEY is never sent to a URL, which may be someone else's server.
     key = next(iter(read_keys(API_KEY_VARIABLE if is_grpc else "OPENAI_API_KEY", api_key_file)), "")
     if is_grpc:
-        from phasesplit_app.loadtest.grpc_target import GrpcTarget
+        from phasesplit_app.loadtest.targets.grpc_target import GrpcTarget
 
-        # A broken stream is a failure here, as it is over HTTP.
-        client = AsyncClient(
-            url.netloc, api_key=key, tls=tls_ca or url.scheme == "grpcs", resume_for=0
-        )
+        # resume_for=0 makes a broken stream count as a failure, as it does over HTTP.
+        secure = tls_ca or url.scheme == "grpcs"
+        client = AsyncClient(url.netloc, api_key=key, tls=secure, resume_for=0)
         return GrpcTarget(target, client, temperature)
-    from phasesplit_app.loadtest.openai_target import OpenAiTarget
+    from phasesplit_app.loadtest.targets.openai_target import OpenAiTarget
 
     path = url.path.rstrip("/").removesuffix("/completions").removesuffix("/chat") or "/v1"
     tls = ssl.create_default_context(cadata=read_authority(tls_ca).decode()) if tls_ca else None
-    return OpenAiTarget(
-        f"{url.scheme}://{url.netloc}{path}", model, key, tls, vocab_size, temperature
-    )
+    base_url = f"{url.scheme}://{url.netloc}{path}"
+    return OpenAiTarget(base_url, model or "", key, tls, vocab_size, temperature)
 
 
 def loadtest(
     *,
     target: Annotated[Target | None, Group(_target)],
     load: ChosenLoad,
-    ttft: Annotated[
-        float | None, _goal(callback=positive, help="Seconds to the first token, at p90.")
-    ] = None,
-    token_gap: Annotated[
-        float | None, _goal(callback=positive, help="Seconds between tokens, at p99.")
-    ] = None,
+    ttft: TtftLimit = None,
+    token_gap: ItlLimit = None,
     objective: Annotated[
-        NamedObjective | None, _goal(help="The paper's slowdowns over the idle server.")
+        SloPreset | None,
+        slo_option(help="Limit slowdowns over the idle server, as Splitwise does."),
     ] = None,
     sweep: Annotated[
-        bool, _goal("--sweep", help="Find the highest rate that meets it, from --rate.")
+        bool, slo_option("--sweep", help="Search for the goodput, starting from --rate.")
     ] = False,
-    timeout: Annotated[float, _server(callback=positive, help="Seconds for a request.")] = 600,
+    timeout: Annotated[float, _server(callback=positive, help="Request timeout, seconds.")] = 600,
     dry_run: Annotated[
-        bool, _output("--dry-run", help="Describe the workload, and contact nothing.")
+        bool, output_option("--dry-run", help="Describe the workload without sending it.")
     ] = False,
-    json: Annotated[Path | None, _output(help="Save every request here. - is stdout.")] = None,
-    report: Annotated[Path | None, _output(help="Write an HTML report here.")] = None,
-    label: Annotated[str | None, _output(help="Its name in reports.")] = None,
+    json: Annotated[Path | None, output_option(help="Save results here (- for stdout).")] = None,
+    report: ReportPath = None,
+    label: Annotated[str | None, output_option(help="This test's name in reports.")] = None,
     price_per_hour: Annotated[
-        float | None, _output(callback=positive, help="What the whole deployment costs.")
+        float | None, output_option(callback=positive, help="Hourly cost of the whole deployment.")
     ] = None,
 ) -> None:
-    """Measure how many requests a second a server takes within a latency objective."""
+    """Measure a server's latency and goodput: the highest request rate that meets an SLO."""
     from phasesplit_app.loadtest.result import Result, describe, description_json
-    from phasesplit_app.loadtest.summary import workload_table
 
     check_outputs([json, report], [load.workload.file])
     description, to_stderr = describe(load), STANDARD_OUTPUT in (json, report)
     if dry_run:
         if report:
             raise BadParameter("--dry-run measures nothing, so it has no --report.")
-        show_table(*workload_table(description), to_stderr)
+        show_table(*summary.workload_table(description), to_stderr)
         if json:
             write_output(json, description_json(description))
         return
     if target is None:
         raise BadParameter("Give a TARGET, such as grpc://127.0.0.1:50051, or --dry-run.")
     if sweep and not (ttft or token_gap or objective):
-        raise BadParameter("--sweep needs an objective: --ttft, --token-gap or --objective.")
-    if sweep and not (load.pattern and load.pattern.own_rate):
+        raise BadParameter("--sweep needs an SLO: --ttft, --token-gap or --objective.")
+    if sweep and not (load.schedule and load.schedule.natural_rate):
         raise BadParameter("--sweep varies the rate, so it needs several requests and a --rate.")
-    show_table(*workload_table(description), to_stderr)
+    show_table(*summary.workload_table(description), to_stderr)
     result = Result(
         label=label or target.url,
         target=target.url,
         model="",
         began_at=datetime.now(UTC).isoformat(timespec="seconds"),
         workload=description,
-        objective=Objective(ttft, token_gap),
+        objective=SloSpec(ttft, token_gap),
         price_per_hour=price_per_hour,
         is_sweep=sweep,
     )
     tune_for_many_streams()
-    finished = asyncio.run(_measure(target, load, result, timeout, objective is not None))
+    test = LoadTest(target, load, result, timeout, progress_display)
+    finished = asyncio.run(_measure(test, measure_idle=objective is not None))
     if result.runs:
         _present(result, json, report)
     if not finished:
@@ -148,7 +149,7 @@ def loadtest(
     if not any(record.succeeded for run in result.runs for record in run.records):
         raise PhasesplitError("Every request failed.")
     if result.objective_met is False:
-        raise Exit(OBJECTIVE_MISSED)
+        raise Exit(SLO_MISSED)
 
 
 def report(
@@ -156,63 +157,54 @@ def report(
     output: Annotated[Path | None, Option(help="Write an HTML report here.")] = None,
 ) -> None:
     """Compare saved load tests, as a table and in one report."""
-    from phasesplit_app.loadtest import summary
-    from phasesplit_app.loadtest.result import read_result
 
     check_outputs([output], results)
     loaded = [read_result(path) for path in results]
     show_table(*summary.comparison_table(loaded), to_stderr=output == STANDARD_OUTPUT)
-    warnings = [f"{each.label}: {text}" for each in loaded for text in summary.warnings_of(each)]
-    for warning in filter(None, [summary.unlike(loaded), *warnings]):
+    warnings = [f"{each.label}: {text}" for each in loaded for text in summary.all_warnings(each)]
+    for warning in filter(None, [summary.comparison_warning(loaded), *warnings]):
         say(f"warning: {warning}", style="yellow")
     if output:
         _write_report(output, loaded)
 
 
-async def _measure(
-    target: Target, load: Load, result: "Result", timeout_s: float, over_idle: bool
-) -> bool:
-    """Return whether it ran to its end."""
-    from phasesplit_app.loadtest.progress import watch
-    from phasesplit_app.loadtest.session import Session
-
-    session, task = Session(target, load, result, timeout_s, watch), asyncio.current_task()
+async def _measure(test: LoadTest, measure_idle: bool) -> bool:
+    """Run the test. Return False if SIGINT or SIGTERM stopped it early."""
+    task = asyncio.current_task()
     assert task
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     try:
         with contextlib.suppress(asyncio.CancelledError):
-            with stage(f"Trying {target.url}"):
-                await session.connect()
-            if over_idle:
-                await session.measure_idle()
-            await (session.sweep() if result.is_sweep else session.run_at(load.rate))
+            with stage(f"Connecting to {test.target.url}"):
+                await test.connect()
+            if measure_idle:
+                await test.measure_idle()
+            await (test.sweep() if test.result.is_sweep else test.run_at(test.load.rate))
             return True
         return False
     finally:
-        await target.close()
+        await test.target.close()
 
 
-def _present(result: "Result", json: Path | None, report: Path | None) -> None:
-    from phasesplit_app.loadtest import summary
-    from phasesplit_app.loadtest.result import as_json
+def _present(result: Result, json: Path | None, report: Path | None) -> None:
 
     try:
         if json:
             write_output(json, as_json(result))
-    finally:  # A full disk must not cost the figures too.
+    finally:  # Show the metrics even if saving them fails.
         to_stderr = STANDARD_OUTPUT in (json, report)
         for table in summary.result_tables(result):
             show_table(*table, to_stderr)
         show_table([summary.verdict(result)], [], to_stderr)
-        for warning in summary.warnings_of(result):
+        for warning in summary.all_warnings(result):
             say(f"warning: {warning}", style="yellow")
     if report:
         _write_report(report, [result])
 
 
-def _write_report(path: Path, results: "list[Result]") -> None:
-    from phasesplit_app.loadtest.report import render_report
+def _write_report(path: Path, results: list[Result]) -> None:
+    from phasesplit_app.loadtest.reporting.report import render_report
 
     write_output(path, render_report(results).encode(errors="replace"))
     say(f"The report is in {path}.")

@@ -4,39 +4,37 @@ import asyncio
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import BadParameter, Exit, Option
 
-from phasesplit_app.cli import options
+from phasesplit_app.cli import load_options, options
 from phasesplit_app.cli.groups import Group
-from phasesplit_app.cli.load_options import Burstiness, chosen_workload, pattern_of, positive
-from phasesplit_app.cli.loadtest import OBJECTIVE_MISSED
+from phasesplit_app.cli.load_options import chosen_workload, output_option, positive, slo_option
+from phasesplit_app.cli.loadtest import SLO_MISSED
 from phasesplit_app.cli.plan_options import Fleet, read_fleet
 from phasesplit_app.cli.terminal import progress_line, say, show_table, stage, write_result
 from phasesplit_app.files.outputs import STANDARD_OUTPUT, check_outputs, write_output
-from phasesplit_app.loadtest.arrivals import Arrivals
-from phasesplit_app.loadtest.objective import NamedObjective, Objective
-from phasesplit_app.loadtest.workload import Workload
-from phasesplit_app.planner.search import MAX_MACHINES, Answer, Outcome, Search
-from phasesplit_app.planner.trial import Layout, Scenario, Trial, over_idle
+from phasesplit_app.loadtest.slo import SloPreset, SloSpec
+from phasesplit_app.loadtest.workloads.arrivals import Arrivals
+from phasesplit_app.loadtest.workloads.workload import Workload
+from phasesplit_app.planner import summary
+from phasesplit_app.planner.plan import Plan, check_fits
+from phasesplit_app.planner.processes import simulation_pool
+from phasesplit_app.planner.search import MAX_MACHINES, Candidate, Search, SearchResult
+from phasesplit_app.planner.trial import Layout, Scenario, Trial, with_splitwise_slo
 from router.scheduling.policies import PolicyName
 
-if TYPE_CHECKING:
-    from phasesplit_app.planner.plan import Plan
-
-_USUAL_REQUESTS = 3000
+_DEFAULT_REQUESTS = 3000
 
 _question = partial(Option, rich_help_panel="Question")
-_goal = partial(Option, rich_help_panel="Objective")
-_output = partial(Option, rich_help_panel="Output")
 
 
 def profile(
     model: options.Model,
-    output: Annotated[Path, Option(help="Write it here. - is stdout.")] = Path("profile.json"),
+    output: Annotated[Path, Option(help="Output file (- for stdout).")] = Path("profile.json"),
     context_tokens: Annotated[int, Option(min=1, help="The longest context to time.")] = 8192,
-    rounds: Annotated[int, Option(min=1, max=100, help="How often to time each step.")] = 5,
+    rounds: Annotated[int, Option(min=1, max=100, help="Timings to take of each step.")] = 5,
     *,
     settings: options.Engine,
 ) -> None:
@@ -49,13 +47,7 @@ def profile(
         engine = load_engine(model, settings)
     say(engine.describe())
     with progress_line() as show:
-
-        def on_progress(done: int, total: int) -> None:
-            show(f"Timed {done} of {total} steps")
-
-        measured = asyncio.run(
-            measure(model, engine, settings, context_tokens, rounds, on_progress)
-        )
+        measured = asyncio.run(measure(model, engine, settings, context_tokens, rounds, show))
     write_output(output, measured.as_json())
     say(f"The profile of one worker on {measured.hardware} is in {output}.")
 
@@ -63,80 +55,75 @@ def profile(
 def plan(
     *,
     machines: Annotated[
-        int | None, _question(min=2, max=MAX_MACHINES, help="The best split of this many.")
+        int | None,
+        _question(min=2, max=MAX_MACHINES, help="Find the best split of this many machines."),
     ] = None,
     budget: Annotated[
-        float | None, _question(callback=positive, help="The best cluster at this cost an hour.")
+        float | None,
+        _question(callback=positive, help="Find the best cluster at this hourly cost."),
     ] = None,
     rate: Annotated[
-        float | None, _question(callback=positive, help="The cheapest for these requests a second.")
+        float | None,
+        _question(callback=positive, help="Find the cheapest for this many requests/s."),
     ] = None,
-    policy: Annotated[PolicyName, _question(help="The split's.")] = PolicyName.ADAPTIVE,
+    policy: Annotated[PolicyName, _question(help="The split's policy.")] = PolicyName.ADAPTIVE,
     fleet: Annotated[Fleet, Group(read_fleet)],
-    workload: Annotated[Workload, chosen_workload(_USUAL_REQUESTS, samples_traces=True)],
+    workload: Annotated[Workload, chosen_workload(_DEFAULT_REQUESTS, samples_traces=True)],
     arrivals: Annotated[
-        Arrivals, Option(rich_help_panel="Arrivals", help="replay stretches a trace's own times.")
+        Arrivals,
+        Option(rich_help_panel="Arrivals", help="replay uses a trace's own times, scaled."),
     ] = Arrivals.POISSON,
-    burstiness: Burstiness = None,
-    ttft: Annotated[
-        float | None, _goal(callback=positive, help="Seconds to the first token, at p90.")
-    ] = None,
-    token_gap: Annotated[
-        float | None, _goal(callback=positive, help="Seconds between tokens, at p99.")
-    ] = None,
+    burstiness: load_options.Burstiness = None,
+    ttft: load_options.TtftLimit = None,
+    token_gap: load_options.ItlLimit = None,
     objective: Annotated[
-        NamedObjective | None,
-        _goal(
-            help="The paper's slowdowns over an idle machine.", show_default="without the others"
-        ),
+        SloPreset | None,
+        slo_option(help="Limit slowdowns over an idle machine. The default if no limit is given."),
     ] = None,
-    json: Annotated[Path | None, _output(help="Save the plan here. - is stdout.")] = None,
-    report: Annotated[Path | None, _output(help="Write an HTML report here.")] = None,
+    json: Annotated[Path | None, output_option(help="Save the plan here (- for stdout).")] = None,
+    report: load_options.ReportPath = None,
 ) -> None:
-    """Simulate how many machines each pool needs, and whether splitting pays."""
-    from phasesplit_app.planner.plan import Plan, check_fits
+    """Simulate how many machines each pool needs, and whether splitting helps."""
 
     if sum(map(bool, (machines, budget, rate))) != 1:
-        raise BadParameter("Ask one question: --machines N, --budget COST or --rate R.")
+        raise BadParameter("Give exactly one of --machines N, --budget COST and --rate R.")
     check_outputs([json, report], [workload.file, *fleet.files])
-    if not (pattern := pattern_of(workload, arrivals, burstiness)).own_rate:
+    if not (schedule := load_options.schedule_of(workload, arrivals, burstiness)).natural_rate:
         raise BadParameter("A plan needs several requests that arrive at different times.")
-    aim = Objective(ttft, token_gap)
-    scenario = Scenario(workload, pattern, aim, policy, (fleet.prefill, fleet.decode))
+    slo = SloSpec(ttft, token_gap)
+    scenario = Scenario(workload, schedule, slo, policy, (fleet.prefill, fleet.decode))
     check_fits(scenario)
-    if objective or not aim:
-        scenario = replace(scenario, objective=over_idle(aim, workload, fleet.reference))
+    if objective or not slo:
+        scenario = replace(scenario, slo=with_splitwise_slo(slo, workload, fleet.reference))
     elif fleet.reference is not fleet.prefill:
         raise BadParameter("--reference-hardware is for --objective splitwise.")
     result = Plan(scenario, _search(scenario, machines, budget, rate), rate)
     _present(result, json, report)
     if result.recommended is None:
-        raise Exit(OBJECTIVE_MISSED)
+        raise Exit(SLO_MISSED)
 
 
 def _search(
     scenario: Scenario, machines: int | None, budget: float | None, rate: float | None
-) -> Answer:
-    from phasesplit_app.planner.processes import simulating
+) -> SearchResult:
 
-    with simulating(scenario) as simulate, progress_line() as show:
+    with simulation_pool(scenario) as simulate, progress_line() as show:
 
         def shown(layout: Layout, rate: float) -> Trial:
             show(f"Simulating {layout.name} at {rate:g} requests/s")
             return simulate(layout, rate)
 
-        def on_outcome(outcome: Outcome) -> None:
-            found = f"{outcome.rate:g} requests/s" if outcome.rate else "missed"
-            say(f"Simulated {outcome.layout.name}: {found}", style="dim")
+        def on_candidate(candidate: Candidate) -> None:
+            found = f"{candidate.rate:g} requests/s" if candidate.rate else "missed the SLO"
+            say(f"Simulated {candidate.layout.name}: {found}", style="dim")
 
-        search = Search(scenario, shown, on_outcome)
+        search = Search(scenario, shown, on_candidate)
         if rate:
             return search.for_rate(rate)
         return search.with_budget(budget) if budget else search.with_machines(machines or 0)
 
 
-def _present(result: "Plan", json: Path | None, report: Path | None) -> None:
-    from phasesplit_app.planner import summary
+def _present(result: Plan, json: Path | None, report: Path | None) -> None:
 
     to_stderr = STANDARD_OUTPUT in (json, report)
     for table in (summary.settings_table(result), summary.answer_table(result)):

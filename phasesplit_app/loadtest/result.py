@@ -1,27 +1,28 @@
-"""A whole load test, and the JSON in which it is saved."""
+"""The result of a whole load test, and its saved JSON form.
+
+The dataclasses' field names are the JSON's keys, so they must not change.
+"""
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
-from phasesplit_app.files.lines import FileError
-from phasesplit_app.loadtest import sweep
-from phasesplit_app.loadtest.arrivals import Load
-from phasesplit_app.loadtest.figures import Percentiles, figures_of, percentiles
-from phasesplit_app.loadtest.objective import Objective
+from phasesplit_app.files.saved import read_saved
+from phasesplit_app.loadtest.goodput import SWEEP_PRECISION, goodput_bounds
+from phasesplit_app.loadtest.metrics import Percentiles, metrics_of, percentiles
 from phasesplit_app.loadtest.records import Run
+from phasesplit_app.loadtest.slo import SloSpec
+from phasesplit_app.loadtest.workloads.arrivals import OfferedLoad
 
 FORMAT_VERSION = 1
-MAX_RESULT_BYTES = 4 << 30
-_KEPT_UP_SHARE = 0.75
+_MIN_COMPLETION_RATIO = 0.75
 
 
 @dataclass(frozen=True)
-class Description:
-    """A workload in figures."""
+class WorkloadSummary:
+    """A workload's statistics, without its requests."""
 
     name: str
     requests: int
@@ -38,11 +39,11 @@ class Description:
     seed: int
 
 
-def describe(load: Load) -> Description:
+def describe(load: OfferedLoad) -> WorkloadSummary:
     workload = load.workload
     prompts = [item.prompt_tokens for item in workload.items]
     outputs = [item.output_tokens for item in workload.items]
-    return Description(
+    return WorkloadSummary(
         name=workload.name,
         requests=len(prompts),
         left_out=workload.left_out,
@@ -53,25 +54,26 @@ def describe(load: Load) -> Description:
         output_length=percentiles(outputs),
         longest_request_tokens=max(map(sum, zip(prompts, outputs, strict=True))),
         reusable_prefix_share=workload.reusable_tokens() / sum(prompts),
-        arrivals=load.pattern.name if load.pattern else f"{load.concurrency} at a time",
+        arrivals=load.schedule.name if load.schedule else f"{load.concurrency} at a time",
         rate=load.rate,
         seed=workload.seed,
     )
 
 
-def description_json(description: Description) -> bytes:
+def description_json(description: WorkloadSummary) -> bytes:
     return to_json({"format_version": FORMAT_VERSION, **vars(description)}, indent=2)
 
 
-@with_config(ConfigDict(allow_inf_nan=False))
 @dataclass
 class Result:
+    __pydantic_config__: ClassVar = {"allow_inf_nan": False}
+
     label: str
     target: str
     model: str
     began_at: str
-    workload: Description
-    objective: Objective
+    workload: WorkloadSummary
+    objective: SloSpec
     price_per_hour: float | None
     is_sweep: bool
     notes: list[str] = field(default_factory=list)
@@ -79,68 +81,57 @@ class Result:
 
     @property
     def met_at(self) -> dict[float, bool]:
+        """Whether the SLO was met, by the rate of each completed run."""
         whole = (run for run in self.runs if not run.interrupted)
         return {run.rate: self.objective.met_by(run) for run in whole if run.rate}
 
     @property
     def goodput(self) -> float | None:
-        return sweep.goodput(self.met_at) if self.is_sweep else None
+        return goodput_bounds(self.met_at)[0] if self.is_sweep else None
 
     @property
-    def headline(self) -> Run:
-        """The run at the goodput or, if there is none, at the lowest rate."""
+    def main_run(self) -> Run:
+        """The run that summaries show: the one at the goodput, or else at the lowest rate."""
         goodput = self.goodput
         return min(self.runs, key=lambda run: (run.interrupted, run.rate != goodput, run.rate or 0))
 
     @property
     def goodput_is_settled(self) -> bool:
-        return sweep.is_settled(self.met_at)
+        """Whether a rate at most 10% above the goodput is known to miss the SLO."""
+        goodput, lowest_miss = goodput_bounds(self.met_at)
+        return lowest_miss <= goodput * (1 + SWEEP_PRECISION)
 
     @property
     def fell_behind(self) -> bool:
-        """A short test can meet the objective at a rate that the server could not keep up."""
-        return figures_of(self.headline).requests_per_s < _KEPT_UP_SHARE * (self.goodput or 0)
+        """Whether requests completed much more slowly than they arrived, at the goodput.
+
+        A short test can meet the SLO at a rate that the server could not sustain.
+        """
+        min_rate = _MIN_COMPLETION_RATIO * (self.goodput or 0)
+        return metrics_of(self.main_run).requests_per_s < min_rate
 
     @property
     def objective_met(self) -> bool | None:
-        return self.objective.met_by(self.headline) if self.objective else None
+        return self.objective.met_by(self.main_run) if self.objective else None
 
 
 def as_json(result: Result) -> bytes:
-    """Figures are there for other programs. Reading recomputes them from the records."""
+    """The metrics are saved for other programs. `read_result` uses only the records."""
 
-    def figures(run: Run) -> dict[str, Any]:
-        checks = result.objective.checks(run) if result.objective else []
+    def metrics(run: Run) -> dict[str, Any]:
         return {
             "rate": run.rate,
-            **asdict(figures_of(run, result.price_per_hour)),
+            **asdict(metrics_of(run, result.price_per_hour)),
             "objective_met": result.objective.met_by(run) if result.objective else None,
-            "checks": checks,
+            "checks": result.objective.checks(run) if result.objective else [],
         }
 
     saved: dict[str, Any] = {"format_version": FORMAT_VERSION, "goodput": result.goodput}
     saved["goodput_is_settled"] = result.goodput_is_settled and not result.fell_behind
-    saved |= figures(result.headline) | vars(result)
-    return to_json(saved | {"runs": [figures(run) | vars(run) for run in result.runs]})
+    saved |= metrics(result.main_run) | vars(result)
+    return to_json(saved | {"runs": [metrics(run) | vars(run) for run in result.runs]})
 
 
 def read_result(path: Path) -> Result:
-    try:
-        if (size := path.stat().st_size) > MAX_RESULT_BYTES:
-            raise FileError(path, None, f"it has {size:,} bytes. The limit is 4 GiB.")
-        saved = from_json(path.read_text("utf-8-sig"))
-    except OSError as error:
-        raise FileError(path, None, f"{error.strerror}.") from None
-    except ValueError as error:
-        raise FileError(path, None, f"it is not JSON: {error}.") from None
-    if not isinstance(saved, dict) or "format_version" not in saved or not saved.get("runs"):
-        raise FileError(path, None, "it is not the result of `phasesplit loadtest --json`.")
-    if (version := saved["format_version"]) != FORMAT_VERSION:
-        problem = f"its format_version is {str(version)[:20]}, and this release reads 1. Upgrade."
-        raise FileError(path, None, problem)
-    try:
-        return TypeAdapter(Result).validate_python(saved)
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"]))
-        raise FileError(path, None, f"{where}: {first['msg']}.") from None
+    expected = "the result of `phasesplit loadtest --json`"
+    return read_saved(path, Result, FORMAT_VERSION, "runs", expected)

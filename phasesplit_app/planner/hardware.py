@@ -1,9 +1,9 @@
-"""One kind of machine, as the planner knows it."""
+"""The planner's description of one type of machine."""
 
 import math
 from dataclasses import dataclass, field
 
-from phasesplit_app.planner.timings import Timings
+from phasesplit_app.planner.step_times import StepTimeModel
 from phasesplit_app.simulation.cluster import Machine
 
 MAX_KV_TOKENS = 100_000_000
@@ -11,11 +11,15 @@ MAX_KV_TOKENS = 100_000_000
 
 @dataclass(frozen=True)
 class Hardware:
-    """A machine runs one worker. A size of 0 is not known, and must be given."""
+    """One type of machine, which runs one worker.
+
+    `kv_tokens` and `kv_token_bytes` are 0 if unknown, and the user must then give them. Most field
+    names are keys of a saved plan, so they must not change.
+    """
 
     name: str
     model: str
-    timings: Timings
+    step_times: StepTimeModel
     profiled_context_tokens: int
     step_tokens: int
     kv_tokens: int
@@ -27,7 +31,7 @@ class Hardware:
     serve_model: str = "MODEL"
     engine_flags: dict[str, str] = field(default_factory=dict)
 
-    def machine(self, step_tokens: int, free_link: bool) -> Machine:
-        link_token_s = 0 if free_link else self.kv_token_bytes / self.link_bytes_per_s
-        cost_model = self.timings.cost_model(self.step_tokens)
-        return Machine(self.timings.step_s, cost_model, self.kv_tokens, step_tokens, link_token_s)
+    def machine(self, step_tokens: int, instant_link: bool) -> Machine:
+        link_token_s = 0 if instant_link else self.kv_token_bytes / self.link_bytes_per_s
+        step_s, cost_model = self.step_times.step_s, self.step_times.cost_model(self.step_tokens)
+        return Machine(step_s, cost_model, self.kv_tokens, step_tokens, link_token_s)

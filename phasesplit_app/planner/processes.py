@@ -1,4 +1,4 @@
-"""Runs trials in other processes, one for each core."""
+"""Runs trials in a pool of processes, one for each core."""
 
 import gc
 import multiprocessing
@@ -10,14 +10,14 @@ from contextlib import contextmanager
 from phasesplit_app.planner.search import Simulate
 from phasesplit_app.planner.trial import Layout, Scenario, Trial
 
-_MOST_PROCESSES = 6
-"""No search has more trials open at once."""
+_MAX_PROCESSES = 6
+"""A search never runs more trials than this at once."""
 _scenario: Scenario
 
 
 @contextmanager
-def simulating(scenario: Scenario) -> Iterator[Simulate]:
-    processes = min(len(os.sched_getaffinity(0)), _MOST_PROCESSES)
+def simulation_pool(scenario: Scenario) -> Iterator[Simulate]:
+    processes = min(len(os.sched_getaffinity(0)), _MAX_PROCESSES)
     with multiprocessing.get_context("spawn").Pool(processes, _prepare, (scenario,)) as pool:
         yield lambda layout, rate: pool.apply(_run, (layout, rate))
 
@@ -25,8 +25,8 @@ def simulating(scenario: Scenario) -> Iterator[Simulate]:
 def _prepare(scenario: Scenario) -> None:
     global _scenario
     _scenario = scenario
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends them.
-    gc.disable()  # It would walk through every prompt's tokens again and again.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C, the parent stops the pool.
+    gc.disable()  # Collections would rescan every prompt. `_run` collects once per trial.
 
 
 def _run(layout: Layout, rate: float) -> Trial:

@@ -1,18 +1,19 @@
-"""The file that `phasesplit profile` writes."""
+"""The JSON file that `phasesplit profile` writes. Its keys are the fields of `Profile`."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import Field, TypeAdapter, ValidationError
-from pydantic_core import from_json, to_json
+from pydantic import Field
+from pydantic_core import to_json
 
-from phasesplit_app.files.lines import FileError, text_lines
+from phasesplit_app.files.lines import text_lines
+from phasesplit_app.files.saved import read_saved
 from phasesplit_app.planner.hardware import MAX_KV_TOKENS, Hardware
-from phasesplit_app.planner.timings import Sample, Timings
+from phasesplit_app.planner.step_times import Sample, StepTimeModel
 
 FORMAT_VERSION = 1
-# About what a hand-off was measured at between CPUs, and the goal between GPUs.
+# Default KV bandwidth: roughly as measured between CPU workers, and the target between GPUs.
 _CPU_LINK_BYTES_PER_S, _GPU_LINK_BYTES_PER_S = 1e9, 4e9
 
 Count = Annotated[int, Field(ge=1, le=MAX_KV_TOKENS)]
@@ -27,25 +28,27 @@ class Profile:
     hardware: str
     on_gpu: bool
     engine_flags: list[str]
-    """Names and values in turn, that make `serve`'s workers like the one that was measured."""
+    """Alternating flags and values that configure `serve`'s workers like the profiled one."""
     context_tokens: Count
-    """The longest that was measured."""
+    """The longest context that was timed."""
     max_model_len: Count
     step_tokens: Count
     kv_tokens: Count
     kv_token_bytes: Count
     prompt_steps: Steps
-    """Each is a `Sample`."""
+    """Prefill steps, each with the fields of a `Sample`."""
     stream_steps: Steps
+    """Decode steps, likewise."""
 
     def as_json(self) -> bytes:
         return to_json({"format_version": FORMAT_VERSION, **vars(self)})
 
     def as_hardware(self) -> Hardware:
+        steps = (map(Sample._make, each) for each in (self.prompt_steps, self.stream_steps))
         return Hardware(
             self.hardware,
             self.model,
-            Timings(map(Sample._make, self.prompt_steps), map(Sample._make, self.stream_steps)),
+            StepTimeModel(*steps),
             self.context_tokens,
             self.step_tokens,
             self.kv_tokens,
@@ -63,19 +66,5 @@ def is_profile(path: Path) -> bool:
 
 
 def read_profile(path: Path) -> Profile:
-    try:
-        saved = from_json("".join(text_lines(path)))
-    except ValueError as error:
-        raise FileError(path, None, f"it is not JSON: {error}.") from None
-    if "format_version" not in saved or "prompt_steps" not in saved:
-        raise FileError(path, None, "it is not from `phasesplit profile`, nor a CSV of timings.")
-    if (version := saved["format_version"]) != FORMAT_VERSION:
-        problem = f"its format_version is {repr(version)[:20]}, and this release reads 1. Upgrade."
-        raise FileError(path, None, problem)
-    try:
-        return TypeAdapter(Profile).validate_python(saved)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise FileError(
-            path, None, f"{'.'.join(map(str, first['loc']))}: {first['msg']}."
-        ) from None
+    expected = "from `phasesplit profile`, nor a CSV of timings"
+    return read_saved(path, Profile, FORMAT_VERSION, "prompt_steps", expected)

@@ -17,24 +17,28 @@ from phasesplit.engine.engine import Engine
 from phasesplit.engine.host_resources import ThreadBudget
 from phasesplit.engine.settings import EngineSettings
 from phasesplit_app.planner.profile_file import Profile
-from phasesplit_app.planner.timings import Sample
+from phasesplit_app.planner.step_times import Sample
 
-_STREAM_COUNTS = (1, 2, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)
+_DECODE_BATCH_SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)
 _SHORT_TOKENS, _DECODE_STEPS = 48, 4
-_LEAST_TOKENS = 256
+_MIN_CONTEXT_TOKENS = 256
 _FILLED_ROWS = 1024
 
 
 class _Case(NamedTuple):
-    """Streams that have `cached_tokens` each or, with no streams, the next chunk of a prompt."""
+    """One step to time.
 
-    streams: int
+    It decodes `num_decodes` sequences with `cached_tokens` of context each. If `num_decodes` is 0,
+    it prefills a chunk of `new_tokens` after `cached_tokens`.
+    """
+
+    num_decodes: int
     cached_tokens: int
     new_tokens: int = _DECODE_STEPS + 2
 
     @property
     def blocks(self) -> int:
-        return max(1, self.streams) * blocks_for(self.cached_tokens + self.new_tokens + 1)
+        return max(1, self.num_decodes) * blocks_for(self.cached_tokens + self.new_tokens + 1)
 
 
 async def measure(
@@ -43,34 +47,33 @@ async def measure(
     settings: EngineSettings,
     context_tokens: int,
     rounds: int,
-    on_progress: Callable[[int, int], None],
+    show_progress: Callable[[str], None],
 ) -> Profile:
     scheduler, runner = engine.scheduler, engine.runner
     kv_tokens = scheduler.pool.total_blocks * BLOCK_TOKENS
     room_tokens = min(runner.decoder.max_positions, kv_tokens)
-    if (context_tokens := min(context_tokens, room_tokens)) < _LEAST_TOKENS:
+    if (context_tokens := min(context_tokens, room_tokens)) < _MIN_CONTEXT_TOKENS:
         raise StartupError(
-            f"A profile needs a context of {_LEAST_TOKENS} tokens, and has {context_tokens}. "
+            f"A profile needs a context of {_MIN_CONTEXT_TOKENS} tokens, and has {context_tokens}. "
             "Raise --max-model-len, --kv-cache-tokens or --context-tokens."
         )
     cases = _cases(scheduler.step_tokens, context_tokens - 2 * BLOCK_TOKENS)
     cases = [case for case in cases if case.blocks <= scheduler.pool.total_blocks]
     _fill_cache(engine, max(case.blocks for case in cases) * BLOCK_TOKENS)
-    prompts: list[Sample] = []
-    streams: list[Sample] = []
-    # Plans are for busy machines, so the worker keeps its own cores and borrows none.
-    neighbours = engine.threads
-    engine.threads = ThreadBudget(neighbours.guaranteed())
+    prefills: list[Sample] = []
+    decodes: list[Sample] = []
+    # A plan is for a fully loaded machine, so the worker must not borrow idle cores.
+    engine.threads = ThreadBudget(engine.threads.guaranteed())
     running = asyncio.create_task(engine.run())
     try:
-        # In turns, so that a slow spell of the machine falls on every case alike.
+        # Interleave the cases, so that a temporary slowdown affects all of them equally.
         for done, case in enumerate(cases * rounds):
             timing = asyncio.create_task(_time(engine, case))
             await asyncio.wait([timing, running], return_when=asyncio.FIRST_COMPLETED)
             if running.done():
                 running.result()  # The engine ends only by raising.
-            (streams if case.streams else prompts).append(timing.result())
-            on_progress(done + 1, len(cases) * rounds)
+            (decodes if case.num_decodes else prefills).append(timing.result())
+            show_progress(f"Timed {done + 1} of {len(cases) * rounds} steps")
     finally:
         running.cancel()
     device, shape = runner.runtime.device, runner.cache.shape
@@ -86,52 +89,52 @@ async def measure(
         step_tokens=scheduler.step_tokens,
         kv_tokens=kv_tokens,
         kv_token_bytes=shape.layers * shape.row_bytes,
-        prompt_steps=list(prompts),
-        stream_steps=list(streams),
+        prompt_steps=list(prefills),
+        stream_steps=list(decodes),
     )
 
 
 def _cases(step_tokens: int, context_tokens: int) -> list[_Case]:
+    """Choose chunk sizes and batch sizes to time, with both short and long contexts."""
     most_tokens = max(2, min(step_tokens, context_tokens))
     sizes = sorted({max(2, most_tokens >> halvings) for halvings in range(12)})
     middle = sizes[max(0, len(sizes) - 3)]
     longest_tokens = context_tokens - middle
-    counts = [count for count in _STREAM_COUNTS if count <= step_tokens]
+    counts = [count for count in _DECODE_BATCH_SIZES if count <= step_tokens]
+    long_contexts = {1: context_tokens, 8: context_tokens // 4, 32: context_tokens // 16}
     return [
         *(_Case(0, 0, tokens) for tokens in sizes),
         *(_Case(0, longest_tokens // part, middle) for part in (4, 1)),
         *(_Case(count, _SHORT_TOKENS) for count in counts),
-        *(
-            _Case(n, context_tokens // part)
-            for n, part in ((1, 1), (8, 4), (32, 16))
-            if n in counts
-        ),
+        *(_Case(count, tokens) for count, tokens in long_contexts.items() if count in counts),
     ]
 
 
 def _fill_cache(engine: Engine, tokens: int) -> None:
-    """Cases skip their contexts, and memory that was never written would be too quick to read."""
+    """Write random values into the KV cache.
+
+    Cases do not compute their contexts, and reading pages that were never written would be
+    unrealistically fast.
+    """
     cache, device = engine.runner.cache, engine.runner.runtime.device
     shape = cache.shape
-    rows = torch.randn(_FILLED_ROWS, shape.row_bytes // shape.dtype.itemsize).to(
-        device, shape.dtype
-    )
+    row_values = shape.row_bytes // shape.dtype.itemsize
+    rows = torch.randn(_FILLED_ROWS, row_values).to(device, shape.dtype)
     for slots in torch.arange(tokens, dtype=torch.int32, device=device).split(_FILLED_ROWS):
+        data = rows[: len(slots)].flatten().view(torch.uint8)
         for layer in range(shape.layers):
-            cache.scatter(
-                range(layer, layer + 1), slots, rows[: len(slots)].flatten().view(torch.uint8)
-            )
+            cache.scatter(range(layer, layer + 1), slots, data)
 
 
 async def _time(engine: Engine, case: _Case) -> Sample:
-    streams, cached, new = case
+    num_decodes, cached, new = case
     times_s = [time.perf_counter()]
-    for attempt_id in range(max(1, streams)):
-        prompt_ids = [0] * (cached if streams else cached + new)
-        sampling = SamplingParams(new if streams else 1, temperature=0)
+    for attempt_id in range(max(1, num_decodes)):
+        prompt_ids = [0] * (cached if num_decodes else cached + new)
+        sampling = SamplingParams(new if num_decodes else 1, temperature=0)
         sequence = engine.admit(Job(attempt_id, prompt_ids, [], sampling))
         assert sequence
-        if streams:
+        if num_decodes:
             engine.scheduler.receive_kv(sequence, SampledToken(0), 0)
         else:
             sequence.num_scheduled_tokens = sequence.num_computed_tokens = cached
@@ -139,9 +142,9 @@ async def _time(engine: Engine, case: _Case) -> Sample:
         events = (await engine.next_report(1)).events
         tokens = [each for each in events if isinstance(each, Token) and each.attempt_id == 0]
         times_s += [time.perf_counter()] * len(tokens)
-    if streams:
+    if num_decodes:
         step_s = (times_s[-1] - times_s[-1 - _DECODE_STEPS]) / _DECODE_STEPS
-        return Sample(streams, streams * (cached + new - _DECODE_STEPS / 2), step_s)
+        return Sample(num_decodes, num_decodes * (cached + new - _DECODE_STEPS / 2), step_s)
     return Sample(new, new * (cached + new / 2), times_s[-1] - times_s[0])
 
 
@@ -152,8 +155,9 @@ def _name_of(device: torch.device, settings: EngineSettings) -> str:
 
 
 def _flags_of(settings: EngineSettings) -> list[str]:
+    """Return the command-line flags for the settings that differ from the defaults."""
     flags = []
-    # Random weights and a card's number serve to measure, and are not what is to be deployed.
+    # Omit --load-format and the GPU's index: they apply to this measurement, not to a deployment.
     settings = replace(settings, device=settings.device.partition(":")[0])
     for each in fields(settings):
         if (value := getattr(settings, each.name)) != each.default and each.name != "load_format":

@@ -1,30 +1,31 @@
-"""A plan as text, which the terminal and the report both show."""
+"""Formats a plan as tables and sentences, for both the terminal and the HTML report."""
 
 from phasesplit.core.machine import format_bytes
-from phasesplit_app.loadtest.summary import Table, format_seconds
+from phasesplit_app.loadtest.reporting.summary import Table, format_cost, format_seconds
 from phasesplit_app.planner.plan import Plan
-from phasesplit_app.planner.search import Outcome
+from phasesplit_app.planner.search import Candidate
 
 
 def settings_table(plan: Plan) -> Table:
-    scenario, objective = plan.scenario, plan.scenario.objective
-    limits = (("first token at p90", objective.ttft_s), ("gap at p99", objective.token_gap_s))
-    aims = [f"{format_seconds(limit_s)} {name}" for name, limit_s in limits if limit_s]
+    scenario, slo = plan.scenario, plan.scenario.slo
+    limits = (("TTFT at p90", slo.ttft_s), ("ITL at p99", slo.token_gap_s))
+    targets = [f"{format_seconds(limit_s)} {name}" for name, limit_s in limits if limit_s]
     workload = scenario.workload
     left_out = f", {workload.left_out:,} more left out" * bool(workload.left_out)
     sample = f", a sample of its {workload.sampled_from:,}" * bool(workload.sampled_from)
     rows = [
         ("Model", scenario.hardware[0].model),
         ("Workload", f"{workload.name}: {len(workload.items):,} requests{sample}{left_out}"),
-        ("Arrivals", f"{scenario.pattern.name}, seed {workload.seed}"),
-        ("Objective", ", ".join(aims + ["Splitwise's slowdowns"] * bool(objective.idle))),
-        ("Policy of the split", scenario.policy),
+        ("Arrivals", f"{scenario.schedule.name}, seed {workload.seed}"),
+        ("SLO", ", ".join(targets + ["Splitwise's slowdowns"] * bool(slo.idle))),
+        ("Policy when split", scenario.policy),
     ]
-    for pool, kind in zip(("Prefill", "Decode"), scenario.hardware, strict=True):
-        name = f"{kind.tensor_parallel} x " * (kind.tensor_parallel > 1) + kind.name
-        kv = f"KV for {kind.kv_tokens:,} tokens of {format_bytes(kind.kv_token_bytes)}"
-        link = f"{kind.link_bytes_per_s / 1e9:g} GB/s link"
-        rows.append((f"{pool} machine", f"{name}, {kv}, {link}, {kind.price_per_hour:g} an hour"))
+    for pool, machine in zip(("Prefill", "Decode"), scenario.hardware, strict=True):
+        name = f"{machine.tensor_parallel} x " * (machine.tensor_parallel > 1) + machine.name
+        kv = f"KV for {machine.kv_tokens:,} tokens of {format_bytes(machine.kv_token_bytes)}"
+        link = f"{machine.link_bytes_per_s / 1e9:g} GB/s link"
+        price = f"{format_cost(machine.price_per_hour)} per hour"
+        rows.append((f"{pool} machine", f"{name}, {kv}, {link}, {price}"))
     return Table(("Settings", ""), rows)
 
 
@@ -37,23 +38,23 @@ def splits_table(plan: Plan) -> Table:
     return _table(plan, "Simulated splits", plan.answer.splits)
 
 
-def _table(plan: Plan, title: str, outcomes: list[Outcome]) -> Table:
+def _table(plan: Plan, title: str, candidates: list[Candidate]) -> Table:
     first, second = plan.scenario.hardware
 
-    def row(outcome: Outcome) -> list[str]:
-        layout, cost = outcome.layout, plan.cost_per_million(outcome)
-        kind = plan.scenario.hardware[layout.mixed_kind]
-        limit = outcome.miss if outcome.rate else outcome.trial
+    def row(candidate: Candidate) -> list[str]:
+        layout, cost = candidate.layout, plan.cost_per_million(candidate)
+        machine = plan.scenario.hardware[layout.mixed_pool]
+        limit = candidate.miss if candidate.rate else candidate.trial
         return [
-            layout.name + f", on {kind.name}" * (first is not second and layout.mixed > 0),
-            f"{outcome.rate:.4g}" if outcome.rate else "missed",
-            f"{outcome.price_per_hour:,.6g}",
-            f"{cost:.3g}" if cost else "-",
-            limit.tightest.name if limit else "-",
+            layout.name + f", on {machine.name}" * (first is not second and layout.mixed > 0),
+            f"{candidate.rate:.4g}" if candidate.rate else "missed",
+            format_cost(candidate.price_per_hour),
+            format_cost(cost) if cost else "-",
+            limit.limiting_check.label if limit else "-",
         ]
 
-    header = (title, "Requests/s", "Cost an hour", "Per million tokens", "Limited by")
-    return Table(header, list(map(row, outcomes)))
+    header = (title, "Requests/s", "Cost per hour", "Cost per million tokens", "Limited by")
+    return Table(header, list(map(row, candidates)))
 
 
 def verdict(plan: Plan) -> list[str]:
@@ -61,39 +62,32 @@ def verdict(plan: Plan) -> list[str]:
     best, unsplit = answer.best, plan.best_unsplit
     if plan.recommended is None:
         lines = [
-            f"No layout that was simulated meets the objective at {best.trial.rate:.3g} requests "
-            "a second. Loosen it, or change hardware."
+            f"No layout that was simulated meets the SLO at {best.trial.rate:.3g} requests/s. "
+            "Loosen the SLO, or choose other hardware."
         ]
-    elif not (best.rate and unsplit.rate):
-        lines = [
-            "Splitting pays: unsplit serving misses the objective."
-            if best.rate
-            else "Splitting does not pay: no split meets the objective."
-        ]
+    elif not unsplit.rate:
+        lines = ["Splitting helps: unsplit serving misses the SLO."]
+    elif not best.rate:
+        lines = ["Splitting does not help: no split meets the SLO."]
     else:
-        ratio = f"carries {best.rate / unsplit.rate:.2f} times the requests"
+        ratio = f"{best.rate / unsplit.rate:.2f}x the goodput"
         if plan.asked_rate:
-            ratio = f"costs {best.price_per_hour / unsplit.price_per_hour:.2f} times as much"
-        pays = "pays" if plan.splitting_pays else "does not pay"
-        lines = [f"Splitting {pays}: in simulation, {best.layout.name} {ratio} as unsplit serving."]
+            ratio = f"{best.price_per_hour / unsplit.price_per_hour:.2f}x the cost"
+        helps = "helps" if plan.splitting_helps else "does not help"
+        lines = [f"Splitting {helps}: in simulation, {best.layout.name} has {ratio} of unsplit."]
     if answer.is_link_the_limit:
-        lines.append(
-            "The link is the limit: with instant transfers the split does over 10% better."
-        )
+        lines.append("The link is the bottleneck: instant KV transfer would gain over 10%.")
     if best.rate and abs((mean := best.trial.mean_prefill_workers) - best.layout.prefill) >= 1:
-        lines.append(f"The policy moves workers: on average {mean:.0f} of that split did prefill.")
+        lines.append(f"The policy changes workers' roles: on average, {mean:.0f} did prefill.")
     if plan.tensor_parallel > 1:
-        lines.append(
-            f"This cannot be served yet: it needs {plan.tensor_parallel} GPUs for each worker, "
-            "and a worker has one."
-        )
+        gpus = f"{plan.tensor_parallel} GPUs per worker"
+        lines.append(f"This cannot be served yet: it needs {gpus}, and a worker can use only one.")
     return lines
 
 
 def instructions(plan: Plan) -> list[str]:
     if not (plan.serve_command and plan.node_counts):
         return []
-    lines = [plan.serve_command, "", "# On a cluster, in cluster.yaml's available_node_types:"]
-    for pool, count in plan.node_counts.items():
-        lines.append(f"#   {pool}: min_workers and max_workers of {count}")
-    return lines
+    heading = "# On a cluster, set these in cluster.yaml's available_node_types:"
+    counts = (f"#   {k}: min_workers and max_workers of {n}" for k, n in plan.node_counts.items())
+    return [plan.serve_command, "", heading, *counts]

@@ -1,4 +1,4 @@
-"""One simulated load test: a layout of machines, at one rate."""
+"""A trial: one simulated load test of one layout of workers, at one rate."""
 
 import math
 from collections.abc import Iterator
@@ -9,45 +9,49 @@ from typing import NamedTuple
 import numpy as np
 
 from phasesplit.engine.scheduling.scheduler import MAX_SEQUENCES
-from phasesplit_app.loadtest.arrivals import Pattern
-from phasesplit_app.loadtest.objective import SPLITWISE_SLOWDOWNS, Check, IdlePoint, Objective
-from phasesplit_app.loadtest.prompts import USUAL_VOCAB_SIZE, Prompts
-from phasesplit_app.loadtest.records import Record, Run
-from phasesplit_app.loadtest.workload import Workload
+from phasesplit_app.loadtest.records import RequestRecord, Run
+from phasesplit_app.loadtest.slo import SPLITWISE_SLOWDOWNS, IdleLatency, SloCheck, SloSpec
+from phasesplit_app.loadtest.workloads.arrivals import Schedule
+from phasesplit_app.loadtest.workloads.prompts import DEFAULT_VOCAB_SIZE, PromptGenerator
+from phasesplit_app.loadtest.workloads.workload import Workload
 from phasesplit_app.planner.hardware import Hardware
-from phasesplit_app.simulation.cluster import Arrival, Machine, Reply, TimedCluster
-from router.scheduling import cluster_state
+from phasesplit_app.simulation.cluster import Arrival, Machine, SimulatedCluster, Timeline
+from router.scheduling.cluster_state import Role, Slo
 from router.scheduling.fair_queue import MAX_QUEUED
 from router.scheduling.policies import PolicyName
 
 _IDLE_POINTS = 64
-_MOST_QUEUE_GROWTH = 0.05
+_MAX_QUEUE_GROWTH = 0.05
+"""The most that mean TTFT may grow, in seconds per second of the trial."""
 
 
 class Layout(NamedTuple):
+    """How many workers have each role."""
+
     prefill: int = 0
     decode: int = 0
     mixed: int = 0
-    mixed_kind: int = 0
-    """Which of the two pools' hardware the mixed workers have."""
+    mixed_pool: int = 0
+    """Whose hardware the mixed workers use: 0 for the prefill pool's, 1 for the decode pool's."""
     chunked: bool = True
-    free_link: bool = False
+    instant_link: bool = False
+    """Simulate KV transfer as free, to find out whether the link is the bottleneck."""
 
     @property
     def name(self) -> str:
         if self.mixed:
             return f"{self.mixed} unsplit, {'chunked' if self.chunked else 'whole'} prompts"
-        return f"{self.prefill} prefill + {self.decode} decode" + ", instant link" * self.free_link
+        suffix = ", instant link" if self.instant_link else ""
+        return f"{self.prefill} prefill + {self.decode} decode{suffix}"
 
 
 @dataclass(frozen=True)
 class Trial:
     rate: float
-    checks: list[Check]
-    reply_s: float
-    """The median, from end to end."""
+    checks: list[SloCheck]
+    median_e2e_s: float
     steps: int
-    most_streams: int
+    max_decode_batch: int
     mean_prefill_workers: float
     mean_link_wait_s: float
 
@@ -56,122 +60,117 @@ class Trial:
         return all(check.met for check in self.checks)
 
     @property
-    def tightest(self) -> Check:
-        return max(self.checks, key=_strain)
-
-    @property
-    def strain(self) -> float:
-        """The largest share of a limit that was used."""
-        return _strain(self.tightest)
-
-
-def _strain(check: Check) -> float:
-    if check.measured is None or not check.limit:
-        return 0 if check.met else math.inf
-    return check.measured / check.limit
+    def limiting_check(self) -> SloCheck:
+        return max(self.checks, key=lambda check: check.ratio)
 
 
 @dataclass(frozen=True)
 class Scenario:
+    """Everything that stays the same across a plan's trials."""
+
     workload: Workload
-    pattern: Pattern
-    objective: Objective
+    schedule: Schedule
+    slo: SloSpec
     policy: PolicyName
     hardware: tuple[Hardware, Hardware]
-    """For prefill, and for decode."""
+    """(prefill machines, decode machines)."""
 
     @property
-    def aims(self) -> cluster_state.Slo:
-        """The adaptive policy's flags. Slowdowns are turned into seconds at the median prompt."""
-        ttft_s, gap_s = self.objective.ttft_s, self.objective.token_gap_s
-        if idle := self.objective.idle:
+    def router_slo(self) -> Slo:
+        """The router's --ttft and --token-gap. Slowdowns become seconds at the median prompt."""
+        ttft_s, itl_s = self.slo.ttft_s, self.slo.token_gap_s
+        if idle := self.slo.idle:
             tokens = median_low(item.prompt_tokens for item in self.workload.items)
-            usual = min(idle, key=lambda point: abs(point.prompt_tokens - tokens))
-            ttft_s = ttft_s or float(f"{usual.ttft_s * SPLITWISE_SLOWDOWNS['ttft_s'][1]:.3g}")
-            gap_s = gap_s or float(f"{usual.tpot_s * SPLITWISE_SLOWDOWNS['tpot_s'][1]:.3g}")
-        return cluster_state.Slo(ttft_s or 0, gap_s or 0)
+            typical = min(idle, key=lambda point: abs(point.prompt_tokens - tokens))
+            ttft_s = ttft_s or float(f"{typical.ttft_s * SPLITWISE_SLOWDOWNS['ttft_s'][1]:.3g}")
+            itl_s = itl_s or float(f"{typical.tpot_s * SPLITWISE_SLOWDOWNS['tpot_s'][1]:.3g}")
+        return Slo(ttft_s or 0, itl_s or 0)
 
-    def pools(self, layout: Layout) -> list[tuple[cluster_state.Role, int, Hardware]]:
-        kinds = (*self.hardware, self.hardware[layout.mixed_kind])
-        return [pool for pool in zip(cluster_state.Role, layout[:3], kinds, strict=True) if pool[1]]
+    def pools(self, layout: Layout) -> list[tuple[Role, int, Hardware]]:
+        """Return (role, number of workers, hardware) for each pool that is not empty."""
+        by_role = (*self.hardware, self.hardware[layout.mixed_pool])
+        return [pool for pool in zip(Role, layout[:3], by_role, strict=True) if pool[1]]
 
     def price_per_hour(self, layout: Layout) -> float:
-        return sum(count * kind.price_per_hour for _, count, kind in self.pools(layout))
+        return sum(count * machine.price_per_hour for _, count, machine in self.pools(layout))
 
     def policy_for(self, layout: Layout) -> PolicyName:
-        """Only the adaptive policy cuts chunks to the gap, so it is the best case for unsplit."""
+        """Give unsplit serving its best case: only the adaptive policy sizes chunks to the ITL."""
         if layout.mixed:
             return PolicyName.ADAPTIVE if layout.chunked else PolicyName.STATIC
         return self.policy
 
-    def step_tokens(self, layout: Layout, kind: Hardware) -> int:
-        """Without chunks, a step has room for the longest prompt beside every stream."""
+    def step_tokens(self, layout: Layout, machine: Hardware) -> int:
+        """Return the token budget. Unchunked, it fits the longest prompt plus a full batch."""
         if layout.chunked:
-            return kind.step_tokens
+            return machine.step_tokens
         longest_tokens = max(item.prompt_tokens for item in self.workload.items)
-        return max(kind.step_tokens, longest_tokens + MAX_SEQUENCES)
+        return max(machine.step_tokens, longest_tokens + MAX_SEQUENCES)
 
     def run(self, layout: Layout, rate: float) -> Trial:
         machines: dict[str, Machine] = {}
-        for role, count, kind in self.pools(layout):
-            machine = kind.machine(self.step_tokens(layout, kind), layout.free_link)
+        for role, count, hardware in self.pools(layout):
+            machine = hardware.machine(self.step_tokens(layout, hardware), layout.instant_link)
             machines |= {f"{role}-{index}": machine for index in range(count)}
-        workload = self.workload
-        # Hashing prompts that share nothing would double the time.
-        shares = any(item.prefix_blocks for item in workload.items)
-        cluster = TimedCluster(machines, self.policy_for(layout), self.aims, workload.seed, shares)
-        prompts, times_s = Prompts(workload, USUAL_VOCAB_SIZE), self.pattern.times_s(rate)
+        workload, policy = self.workload, self.policy_for(layout)
+        # The prefix cache is off unless prompts share prefixes: hashing doubles a trial's time.
+        caches = any(item.prefix_blocks for item in workload.items)
+        cluster = SimulatedCluster(machines, policy, self.router_slo, workload.seed, caches)
+        prompts = PromptGenerator(workload, DEFAULT_VOCAB_SIZE)
+        times_s = self.schedule.times_s(rate)
 
         def arrivals() -> Iterator[Arrival]:
             for index, item in enumerate(workload.items):
                 if len(cluster.dispatcher.queue) >= MAX_QUEUED:
-                    return  # It would be refused, which is a miss.
-                prompt_ids = prompts.token_ids(index, item) if shares else [0] * item.prompt_tokens
+                    return  # The router would refuse this request, so the SLO is missed.
+                prompt_ids = prompts.token_ids(index, item) if caches else [0] * item.prompt_tokens
                 yield times_s[index], prompt_ids, item.output_tokens, b""
 
         records = list(map(_record, cluster.run(arrivals())))
-        refused = [Record(0, 0, 0, failure="overloaded")] * (len(times_s) - len(records))
+        refused = [RequestRecord(0, 0, 0, failure="overloaded")] * (len(times_s) - len(records))
         return Trial(
             rate,
-            [*self.objective.checks(Run(rate, None, records + refused)), _keeping_up(records)],
+            [*self.slo.checks(Run(rate, None, records + refused)), _queue_growth(records)],
             median_low(record.e2e_s for record in records),
             cluster.steps,
-            cluster.most_streams,
-            sum(cluster.role_history) / len(cluster.role_history),
+            cluster.max_decode_batch,
+            fmean(cluster.role_history),
             cluster.link_wait_s / len(records),
         )
 
 
-def _keeping_up(records: list[Record]) -> Check:
-    """A loose objective is met by an overloaded cluster too, as long as the test is short."""
+def _queue_growth(records: list[RequestRecord]) -> SloCheck:
+    """Check that TTFT does not keep growing, from the first third of the trial to the last.
+
+    Without this, an overloaded cluster would meet a loose SLO in a short trial.
+    """
     third = math.ceil(len(records) / 3)
     (early_s, early_wait_s), (late_s, late_wait_s) = (
-        # Means, as a policy may keep the median short by putting off the longest prompts.
+        # Use means: a policy can keep the median low by delaying the longest prompts.
         (fmean(each.planned_s for each in part), fmean(each.ttft_s for each in part))
         for part in (records[:third], records[-third:])
     )
     growth = (late_wait_s - early_wait_s) / (late_s - early_s) if late_s > early_s else 0
-    return Check("Growth of the queue", growth, _MOST_QUEUE_GROWTH, "s/s")
+    return SloCheck("Growth of the queue", growth, _MAX_QUEUE_GROWTH, "s/s")
 
 
-def _record(reply: Reply) -> Record:
-    times_s, request = reply.token_times_s, reply.request
+def _record(timeline: Timeline) -> RequestRecord:
+    times_s, request = timeline.token_times_s, timeline.request
     sizes = (len(request.prompt_ids), request.sampling.max_tokens)
-    record = Record(
-        *sizes, reply.arrived_s, None, times_s[0], np.diff(times_s).tolist(), times_s[-1]
-    )
+    record = RequestRecord(*sizes, timeline.arrived_s, first_token_s=times_s[0])
+    record.gaps_s, record.ended_s = np.diff(times_s).tolist(), times_s[-1]
     record.prompt_tokens, record.output_tokens = sizes
     record.failure = "unavailable" if request.error else None
     return record
 
 
-def over_idle(objective: Objective, workload: Workload, reference: Hardware) -> Objective:
-    """Add Splitwise's slowdowns. An idle machine takes a prompt in the largest profiled steps."""
+def with_splitwise_slo(slo: SloSpec, workload: Workload, reference: Hardware) -> SloSpec:
+    """Add Splitwise's slowdown limits, with baselines from an idle `reference` machine.
+
+    That machine prefills each prompt in the largest chunks that were profiled.
+    """
     longest_tokens = max(item.prompt_tokens + item.output_tokens for item in workload.items)
     lengths = np.unique(np.geomspace(1, longest_tokens, _IDLE_POINTS).round()).astype(int).tolist()
-    timings = reference.timings
-    points = (
-        IdlePoint(n, timings.prompt_s(n, timings.most_prompt_tokens), timings.streams_s(1, n))
-        for n in lengths
-    )
-    return replace(objective, idle=tuple(points))
+    model, chunk = reference.step_times, reference.step_times.max_prefill_tokens
+    points = (IdleLatency(n, model.prefill_s(n, chunk), model.decode_s(1, n)) for n in lengths)
+    return replace(slo, idle=tuple(points))

@@ -1,0 +1,95 @@
+"""Predicts the time of any step by interpolating between profiled steps."""
+
+import bisect
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable
+from statistics import fmean, median
+from typing import NamedTuple
+
+from phasesplit.core.step_cost import StepCostModel, StepWork
+
+_TYPICAL_BATCH = 32
+_MIN_TIME_S = 1e-9
+
+
+class Sample(NamedTuple):
+    """One measured step that is all prefill or all decode."""
+
+    tokens: int
+    """Tokens computed in the step. In decode, that is the batch size."""
+    pairs: float
+    """Attention (query, key) pairs: the sum, over those tokens, of their context lengths."""
+    seconds: float
+
+
+class _Curve:
+    """Step time as piecewise_linear(tokens) + pair_s * attention pairs."""
+
+    def __init__(self, samples: Iterable[Sample]) -> None:
+        repeats: dict[int, dict[float, list[float]]] = defaultdict(lambda: defaultdict(list))
+        for tokens, pairs, seconds in samples:
+            repeats[tokens][pairs].append(seconds)
+        self.tokens = sorted(repeats)
+        centres, covariance, variance = [], 0.0, 0.0
+        # Fit pair_s by least squares, comparing only steps with the same number of tokens.
+        for tokens in self.tokens:
+            points = {pairs: median(times_s) for pairs, times_s in repeats[tokens].items()}
+            centres.append((mean_pairs := fmean(points), mean_s := fmean(points.values())))
+            for pairs, seconds in points.items():
+                covariance += (pairs - mean_pairs) * (seconds - mean_s)
+                variance += (pairs - mean_pairs) ** 2
+        # Guard against noisy samples: attention may take at most 90% of any step.
+        most_s = min((0.9 * seconds / pairs for pairs, seconds in centres if pairs), default=0)
+        self.pair_s = min(max(covariance / (variance or 1), 0), most_s)
+        self.times_s = [seconds - pairs * self.pair_s for pairs, seconds in centres]
+
+    def __call__(self, tokens: int, pairs: float) -> float:
+        knots, times_s = self.tokens, self.times_s
+        high = min(bisect.bisect(knots, tokens), len(knots) - 1)
+        if high == 0:
+            return times_s[0] + pairs * self.pair_s
+        slope_s = (times_s[high] - times_s[high - 1]) / (knots[high] - knots[high - 1])
+        if tokens > knots[high]:
+            slope_s = max(slope_s, 0)
+        return times_s[high] + slope_s * (tokens - knots[high]) + pairs * self.pair_s
+
+
+class StepTimeModel:
+    """One curve for prefill steps and one for decode steps, combined for mixed batches."""
+
+    def __init__(self, prefills: Iterable[Sample], decodes: Iterable[Sample]) -> None:
+        self._decodes = _Curve(decodes)
+        self._base_step_s = self._decodes(1, 0)
+        self._prefills = _Curve([Sample(1, 0, self._base_step_s), *prefills])
+        self.max_prefill_tokens = self._prefills.tokens[-1]
+        self.max_decode_batch = self._decodes.tokens[-1]
+
+    def step_s(self, work: StepWork) -> float:
+        decodes, prefills, tokens = self._decodes, self._prefills, work.prefill_tokens
+        if not work.num_decodes:
+            return prefills(tokens, work.prefill_pairs)
+        decode_s = decodes(work.num_decodes, work.decode_context_tokens)
+        if not tokens:
+            return decode_s
+        # A mixed batch takes the longer of two estimates: the two parts added up, with the weights
+        # read only once; or one prefill with an extra row for each decode, plus their attention.
+        apart_s = prefills(tokens + 1, work.prefill_pairs) + decode_s - self._base_step_s
+        as_rows_s = prefills(tokens + work.num_decodes, work.prefill_pairs)
+        return max(apart_s, as_rows_s + work.decode_context_tokens * decodes.pair_s)
+
+    def prefill_s(self, tokens: int, step_tokens: int) -> float:
+        """Return the time to prefill a prompt on an idle worker, in chunks of `step_tokens`."""
+        chunks = itertools.pairwise([*range(0, tokens, step_tokens), tokens])
+        return sum(self._prefills(end - start, (end**2 - start**2) / 2) for start, end in chunks)
+
+    def decode_s(self, decodes: int, context_tokens: float) -> float:
+        return self._decodes(decodes, decodes * context_tokens)
+
+    def cost_model(self, step_tokens: int) -> StepCostModel:
+        """Approximate these curves with the linear model that schedulers use."""
+        step_s, tokens = self._base_step_s, min(step_tokens, self.max_prefill_tokens)
+        token_s = max(self._prefills(tokens, 0) - step_s, step_s / 100) / tokens
+        batch_s = max(self._decodes(_TYPICAL_BATCH, 0) - step_s, _MIN_TIME_S)
+        decode_costs_s = batch_s / (_TYPICAL_BATCH - 1), self._decodes.pair_s
+        return StepCostModel(step_s, token_s, self._prefills.pair_s, *decode_costs_s)
