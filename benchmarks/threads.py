@@ -24,7 +24,7 @@ from phasesplit.engine.host_resources import ThreadBudget
 from phasesplit.engine.settings import Dtype, EngineSettings
 from phasesplit.engine.startup.loading import load_engine
 from phasesplit.kernels.cpu.jit import HAS_BF16_DOT
-from phasesplit.kernels.cpu.launch import Launches, count_tasks
+from phasesplit.kernels.cpu.parallel.launch import Launches, count_tasks
 from phasesplit.model import source
 from phasesplit.model.config import read_config
 

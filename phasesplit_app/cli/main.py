@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 
 from phasesplit.core.errors import PhasesplitError
-from phasesplit_app.cli import admin, ask, batch, loadtest, plan, serve, standalone, status
+from phasesplit_app.cli import admin, generate, loadtest, plan, status
 from phasesplit_app.cli.groups import with_groups
+from phasesplit_app.cli.servers import batch, serve, standalone
 from phasesplit_app.cli.terminal import say
 from phasesplit_app.logs import configure_logging
 
@@ -37,8 +38,8 @@ def _options(
 
 for command in (
     serve.serve,
-    ask.generate,
-    ask.chat,
+    generate.generate,
+    generate.chat,
     status.status,
     batch.batch,
     admin.scale,

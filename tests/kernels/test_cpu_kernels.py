@@ -13,8 +13,8 @@ from phasesplit.engine.startup.kernel_check import check_kernels
 from phasesplit.kernels.cpu import jit, linear
 from phasesplit.kernels.cpu.attention import MAX_SPLIT_SEGMENTS, SEGMENT_TOKENS
 from phasesplit.kernels.cpu.backend import CpuKernels
-from phasesplit.kernels.cpu.launch import Grid, encode
-from phasesplit.kernels.cpu.team import Team
+from phasesplit.kernels.cpu.parallel.launch import Grid, encode
+from phasesplit.kernels.cpu.parallel.thread_pool import Team
 from phasesplit.model.config import read_config
 from tests.support.checkpoints import random_prompt, write_checkpoint
 from tests.support.forward import Forward

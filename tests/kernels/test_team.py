@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from phasesplit.kernels.cpu import atomics
-from phasesplit.kernels.cpu.launch import Grid, encode
+from phasesplit.kernels.cpu.parallel import atomics
+from phasesplit.kernels.cpu.parallel.launch import Grid, encode
+from phasesplit.kernels.cpu.parallel.thread_pool import Team
 from phasesplit.kernels.cpu.primitives import at
-from phasesplit.kernels.cpu.team import Team
 from tests.support.cluster import eventually
 
 

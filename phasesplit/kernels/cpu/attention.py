@@ -13,7 +13,7 @@ from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.kernels.cpu import amx
 from phasesplit.kernels.cpu.cache import padded
 from phasesplit.kernels.cpu.jit import Floats, Ints, Pointer, Stored, kernel
-from phasesplit.kernels.cpu.launch import Task
+from phasesplit.kernels.cpu.parallel.launch import Task
 from phasesplit.kernels.cpu.primitives import (
     EXP_RUN,
     LANES,

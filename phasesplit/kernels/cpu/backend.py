@@ -8,14 +8,15 @@ import torch
 from numpy.typing import DTypeLike
 
 from phasesplit.core.activations import Activation
-from phasesplit.kernels.cpu import amx, attention, int8, launch, linear, pointwise
+from phasesplit.kernels.cpu import amx, attention, int8, linear, pointwise
 from phasesplit.kernels.cpu.cache import CpuCache
 from phasesplit.kernels.cpu.jit import HAS_BF16_DOT
-from phasesplit.kernels.cpu.launch import Argument, Array, Grid, Task
 from phasesplit.kernels.cpu.packing import PackedMatrix, Packer
+from phasesplit.kernels.cpu.parallel import launch
+from phasesplit.kernels.cpu.parallel.launch import Argument, Array, Grid, Task
+from phasesplit.kernels.cpu.parallel.recording import Recorder, Recording
+from phasesplit.kernels.cpu.parallel.thread_pool import Team
 from phasesplit.kernels.cpu.primitives import aligned_empty
-from phasesplit.kernels.cpu.recording import Recorder, Recording
-from phasesplit.kernels.cpu.team import Team
 from phasesplit.kernels.cpu.tile import TILE_COLUMNS
 from phasesplit.kernels.interface import Batch, KvShape, LayerStack
 

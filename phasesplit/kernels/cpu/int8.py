@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from phasesplit.kernels.cpu import jit
 from phasesplit.kernels.cpu.jit import Floats, Ints, kernel
-from phasesplit.kernels.cpu.launch import Task
+from phasesplit.kernels.cpu.parallel.launch import Task
 from phasesplit.kernels.cpu.primitives import (
     F32,
     I32,

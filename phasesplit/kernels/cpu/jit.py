@@ -32,7 +32,7 @@ HAS_INT8_DOT = "+avx512vnni" in _FEATURES
 HAS_AMX = HAS_BF16_DOT and "+amx-bf16" in _FEATURES
 
 # numba notices a change to a kernel's own file, but not to the files that it draws code from.
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
 CACHE_FOLDER = cache_folder("kernels", xxhash.xxh3_64_hexdigest(_SOURCES))
 
 

@@ -11,7 +11,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from typer import Exit, Option
 
 from phasesplit_app.cli import options
-from phasesplit_app.cli.launching import ChosenServer
+from phasesplit_app.cli.servers.ray_server import ChosenServer
 from phasesplit_app.cli.signals import INTERRUPTED, Stopper
 from phasesplit_app.cli.terminal import say
 from phasesplit_app.cluster import sites

@@ -13,9 +13,9 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from phasesplit.kernels.cpu import atomics
 from phasesplit.kernels.cpu.jit import Floats, Pointer, kernel
-from phasesplit.kernels.cpu.launch import LAUNCH_WORDS, Launches, count_tasks, run_task
+from phasesplit.kernels.cpu.parallel import atomics
+from phasesplit.kernels.cpu.parallel.launch import LAUNCH_WORDS, Launches, count_tasks, run_task
 from phasesplit.kernels.cpu.primitives import address, aligned_empty, at, pointer_to
 
 State = NDArray[np.int64]

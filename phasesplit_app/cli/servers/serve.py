@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from phasesplit.rpc.channels import DEFAULT_ADDRESS
 from phasesplit.rpc.credentials import API_KEY_VARIABLE, CallerAccess
 from phasesplit_app.cli import options
-from phasesplit_app.cli.launching import ChosenServer
+from phasesplit_app.cli.servers.ray_server import ChosenServer
 from phasesplit_app.cli.signals import Stopper
 from phasesplit_app.cli.terminal import announce_ready, say
 from phasesplit_app.cluster import sites

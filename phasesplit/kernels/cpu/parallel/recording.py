@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
-from phasesplit.kernels.cpu import launch
-from phasesplit.kernels.cpu.launch import LAUNCH_WORDS, Argument, Array, Grid
+from phasesplit.kernels.cpu.parallel import launch
+from phasesplit.kernels.cpu.parallel.launch import LAUNCH_WORDS, Argument, Array, Grid
+from phasesplit.kernels.cpu.parallel.thread_pool import Team
 from phasesplit.kernels.cpu.primitives import aligned_empty
-from phasesplit.kernels.cpu.team import Team
 
 
 class Recorder:
