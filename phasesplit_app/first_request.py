@@ -11,21 +11,21 @@ if TYPE_CHECKING:
     from router.api.grpc_api import GrpcApi
 
 _QUESTION = "What is the capital of France?"
-OPENING = "The capital of France is"
+EXAMPLE_PROMPT = "The capital of France is"
 
 
 async def send_first_request(front_end: "GrpcApi") -> tuple[str, Reply]:
     """Use the richest prompt that the model's tokenizer and length allow. Return it too."""
     try:
-        return _QUESTION, await _ask(front_end, [{"role": "user", "content": _QUESTION}], 12)
+        return _QUESTION, await _generate(front_end, [{"role": "user", "content": _QUESTION}], 12)
     except InvalidRequest:
         try:
-            return OPENING, await _ask(front_end, OPENING, 8)
+            return EXAMPLE_PROMPT, await _generate(front_end, EXAMPLE_PROMPT, 8)
         except InvalidRequest:
-            return "[0]", await _ask(front_end, [0], 2)
+            return "[0]", await _generate(front_end, [0], 2)
 
 
-async def _ask(front_end: "GrpcApi", prompt: Prompt | Messages, max_tokens: int) -> Reply:
+async def _generate(front_end: "GrpcApi", prompt: Prompt | Messages, max_tokens: int) -> Reply:
     builder = ReplyBuilder()
 
     async def add(response: GenerateResponse) -> None:

@@ -7,7 +7,7 @@ import sys
 from logging.handlers import QueueHandler, QueueListener
 from queue import Full, Queue
 
-_MAX_UNWRITTEN_LINES = 10_000
+_MAX_QUEUED_LINES = 10_000
 
 
 class _DroppingHandler(QueueHandler):
@@ -23,7 +23,7 @@ def configure_logging() -> None:
     logging.getLogger("phasesplit.client").setLevel(logging.INFO)
     requests = logging.getLogger("phasesplit.requests")
     if not requests.handlers:
-        lines: Queue[logging.LogRecord] = Queue(_MAX_UNWRITTEN_LINES)
+        lines: Queue[logging.LogRecord] = Queue(_MAX_QUEUED_LINES)
         QueueListener(lines, logging.StreamHandler(sys.stderr)).start()
         requests.addHandler(_DroppingHandler(lines))
         requests.setLevel(logging.INFO)

@@ -48,7 +48,7 @@ def read_entries(path: Path, model: str) -> Iterator[Entry]:
             try:
                 if isinstance(line, FileError):
                     raise line
-                _fill(entry, json_object(path, number, text), seen)
+                _parse_into(entry, json_object(path, number, text), seen)
             except FileError as error:
                 entry.problem = error.problem
             except ValueError as error:
@@ -58,23 +58,26 @@ def read_entries(path: Path, model: str) -> Iterator[Entry]:
 
 def count_entries(path: Path, model_names: Sequence[str]) -> int:
     """A file of which no line could be answered is refused."""
-    count, is_for_us, first, request = 0, False, None, None
+    count, model_matches, first, request = 0, False, None, None
     for entry in read_entries(path, ""):
         count, first = count + 1, first or entry
         if not entry.problem:
-            request, is_for_us = request or entry, is_for_us or entry.model in ("", *model_names)
+            request, model_matches = (
+                request or entry,
+                model_matches or entry.model in ("", *model_names),
+            )
     if first is None:
         raise FileError(path, None, "it holds no request.")
     if request is None:
         advice = "No line is a request. Each needs one JSON object with custom_id, url and body."
         raise FileError(path, first.line, f"{first.problem} {advice}")
-    if not is_for_us:
+    if not model_matches:
         advice = f"To have {model_names[0]} answer, pass that name as --served-model-name."
         raise FileError(path, request.line, f"it asks for {request.model[:200]!r}. {advice}")
     return count
 
 
-def _fill(entry: Entry, record: dict[str, Any], seen: sqlite3.Connection) -> None:
+def _parse_into(entry: Entry, record: dict[str, Any], seen: sqlite3.Connection) -> None:
     fields = {plain_name(name[:100]): value for name, value in record.items()}
 
     def wrong(name: str, wanted: str) -> ValueError:
@@ -86,10 +89,10 @@ def _fill(entry: Entry, record: dict[str, Any], seen: sqlite3.Connection) -> Non
     if type(custom_id) not in (str, int) or not 0 < len(str(custom_id)) <= MAX_CUSTOM_ID_CHARS:
         raise wrong("custom_id", f"text of 1 to {MAX_CUSTOM_ID_CHARS} characters")
     entry.custom_id = custom_id
-    keep_first = (
+    insert_if_new = (
         "INSERT INTO ids VALUES (?, ?) ON CONFLICT DO UPDATE SET line = line RETURNING line"
     )
-    (first_line,) = seen.execute(keep_first, (str(custom_id), entry.line)).fetchone()
+    (first_line,) = seen.execute(insert_if_new, (str(custom_id), entry.line)).fetchone()
     if first_line != entry.line:
         raise ValueError(f"line {first_line} has the same custom_id.")
     if str(fields.get("method") or "POST").strip().upper() != "POST":

@@ -15,7 +15,7 @@ from phasesplit_app.batch.entries import Entry
 from phasesplit_app.files.lines import FileError
 
 FORMAT_VERSION = 1
-_SUCCESS_ENDING = b'"error":null}\n'
+_SUCCESS_SUFFIX = b'"error":null}\n'
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,10 @@ def record_of(entry: Entry, response: Response | None) -> bytes:
         values = (response.status_code, to_json(response.request_id), response.body)
         reply = b'{"status_code":%d,"request_id":%b,"body":%b}' % values
     rest = (entry.line, to_json(entry.custom_id), reply, to_json(error))
-    return _opening(entry) + b'"line":%d,"custom_id":%b,"response":%b,"error":%b}\n' % rest
+    return _record_prefix(entry) + b'"line":%d,"custom_id":%b,"response":%b,"error":%b}\n' % rest
 
 
-def _opening(entry: Entry) -> bytes:
+def _record_prefix(entry: Entry) -> bytes:
     return b'{"format_version":%d,"id":"batch_req_%b",' % (FORMAT_VERSION, entry.digest.encode())
 
 
@@ -53,7 +53,7 @@ class Results:
         self._path = path
         if path.exists() and not path.is_file():
             raise FileError(path, None, "it must be a plain file, so that the job can resume.")
-        with self._explained():
+        with self._translate_errors():
             self._file = path.open("ab+")
             try:
                 # Unlike flock, this is not passed on to Ray's processes, which can outlive a kill.
@@ -66,45 +66,47 @@ class Results:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with self._explained(), self._file:
+        with self._translate_errors(), self._file:
             os.fsync(self._file.fileno())
 
     def skip_done(self, entries: Iterator[Entry]) -> Iterator[Entry]:
         """Check the file against the input, and return the entries that have no record yet."""
         file = self._file
-        with self._explained():
+        with self._translate_errors():
             file.seek(0)
             for entry in entries:
-                start, opening = file.tell(), _opening(entry)
-                if not opening.startswith(file.read(len(opening))):
-                    raise self._unrelated(f"is not the reply to line {entry.line} of this input")
+                start, prefix = file.tell(), _record_prefix(entry)
+                if not prefix.startswith(file.read(len(prefix))):
+                    raise self._mismatch_error(
+                        f"is not the reply to line {entry.line} of this input"
+                    )
                 if not (record := file.readline()).endswith(b"\n"):
                     file.truncate(start)  # A kill may have cut it short.
                     return itertools.chain([entry], entries)
                 self._count(record)
             if file.read(1):
-                raise self._unrelated("is past the end of this input")
+                raise self._mismatch_error("is past the end of this input")
         return iter(())
 
     def write(self, record: bytes) -> None:
-        with self._explained():
+        with self._translate_errors():
             self._file.write(record)
             self._file.flush()
         self._count(record)
 
     def _count(self, record: bytes) -> None:
         self.done += 1
-        if not record.endswith(_SUCCESS_ENDING):
+        if not record.endswith(_SUCCESS_SUFFIX):
             self.failed += 1
             ending = record.rpartition(b'"message":"')[2].removesuffix(b'"}}\n')
             self.first_error = self.first_error or ending.decode(errors="replace")
 
-    def _unrelated(self, how: str) -> FileError:
+    def _mismatch_error(self, how: str) -> FileError:
         problem = f"it {how} from this model. The file was left as it is. Choose another --output."
         return FileError(self._path, self.done + 1, problem)
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

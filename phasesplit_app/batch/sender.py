@@ -15,11 +15,11 @@ from phasesplit.rpc.credentials import CallerAccess, bearer
 from phasesplit_app.batch.entries import Entry
 from phasesplit_app.batch.results import Response, Results, record_of
 
-GIVE_UP_AFTER_S = 900.0
-_TRIES = 3
+_MAX_OUTAGE_S = 900.0
+_MAX_ATTEMPTS = 3
 _RETRY_AFTER_S = 1.0
-_HELD_BYTES = 64 << 20
-_LOOK_AHEAD = 2
+_MAX_BUFFERED_BYTES = 64 << 20
+_WINDOW_FACTOR = 2
 """How many times the open requests may be under way or done behind one that is slow."""
 
 
@@ -28,7 +28,7 @@ class Sender:
         self.url = f"{'https' if callers.identity else 'http'}://{address}"
         self._callers = callers
         self._concurrency = min(concurrency, allow_many_files() // 2)
-        self._held_bytes = 0
+        self._buffered_bytes = 0
 
     async def send(self, entries: Iterator[Entry], results: Results) -> None:
         window: deque[asyncio.Task[bytes]] = deque()
@@ -38,18 +38,18 @@ class Sender:
             async with slots:
                 response = None if entry.problem else await self._post(session, entry)
             record = record_of(entry, response)
-            self._held_bytes += len(record) - len(entry.body)
+            self._buffered_bytes += len(record) - len(entry.body)
             return record
 
         async def write_oldest() -> None:
             record = await window.popleft()
-            self._held_bytes -= len(record)
+            self._buffered_bytes -= len(record)
             results.write(record)
 
         async with self._session() as session:
             try:
                 for entry in entries:
-                    self._held_bytes += len(entry.body)
+                    self._buffered_bytes += len(entry.body)
                     window.append(asyncio.create_task(answer(entry)))
                     while window and (window[0].done() or self._is_full(len(window))):
                         await write_oldest()
@@ -60,8 +60,11 @@ class Sender:
                     task.cancel()
                 await asyncio.gather(*window, return_exceptions=True)
 
-    def _is_full(self, held: int) -> bool:
-        return held >= _LOOK_AHEAD * self._concurrency or self._held_bytes > _HELD_BYTES
+    def _is_full(self, window_size: int) -> bool:
+        return (
+            window_size >= _WINDOW_FACTOR * self._concurrency
+            or self._buffered_bytes > _MAX_BUFFERED_BYTES
+        )
 
     def _session(self) -> aiohttp.ClientSession:
         headers = dict(bearer(next(iter(self._callers.api_keys), "")))
@@ -80,7 +83,7 @@ class Sender:
     async def _post(self, session: aiohttp.ClientSession, entry: Entry) -> Response | None:
         """An outage is waited out, so that it never becomes a line's lasting result."""
         failures = 0
-        while failures < _TRIES:
+        while failures < _MAX_ATTEMPTS:
             response = None
             with contextlib.suppress(aiohttp.ClientError):
                 async with session.post(entry.url, data=entry.body) as reply:
@@ -90,18 +93,18 @@ class Sender:
                 break
             await asyncio.sleep(_RETRY_AFTER_S)
             if not (response and response.status_code == 429):
-                failures += await self._was_ready(session)
-        entry.problem = "" if response else f"the connection broke {_TRIES} times."
+                failures += await self._wait_until_ready(session)
+        entry.problem = "" if response else f"the connection broke {_MAX_ATTEMPTS} times."
         return response
 
-    async def _was_ready(self, session: aiohttp.ClientSession) -> bool:
+    async def _wait_until_ready(self, session: aiohttp.ClientSession) -> bool:
         """Wait until the server is ready."""
-        for waits in range(round(GIVE_UP_AFTER_S / _RETRY_AFTER_S)):
+        for waits in range(round(_MAX_OUTAGE_S / _RETRY_AFTER_S)):
             with contextlib.suppress(aiohttp.ClientError):
                 async with session.get("/ready") as reply:
                     if reply.ok:
                         return not waits
             await asyncio.sleep(_RETRY_AFTER_S)
         raise Unavailable(
-            f"{self.url} has not been ready for {GIVE_UP_AFTER_S:g} s. The same command resumes."
+            f"{self.url} has not been ready for {_MAX_OUTAGE_S:g} s. The same command resumes."
         )

@@ -49,7 +49,7 @@ def require_key(host: str, has_key: bool, variable: str, allow_no_key: bool) -> 
         )
 
 
-def _callers(
+def _api_access(
     api_key_file: _ApiKeyFile = None,
     admin_key_file: _AdminKeyFile = None,
     tls_cert: Annotated[Path | None, _access(help="The router's certificate, in PEM.")] = None,
@@ -62,14 +62,14 @@ def _callers(
     return CallerAccess(api_keys, admin_keys, read_identity(tls_cert, tls_key, "--tls"))
 
 
-def _to_workers(
+def _router_to_worker_access(
     cluster_secret_file: _SecretFile = None, worker_tls_ca: _WorkerCa = None
 ) -> WorkerAccess:
     authority = read_authority(worker_tls_ca) if worker_tls_ca else None
     return WorkerAccess(read_keys(CLUSTER_SECRET_VARIABLE, cluster_secret_file), None, authority)
 
 
-def _between_workers(
+def _worker_server_access(
     cluster_secret_file: _SecretFile = None,
     worker_tls_cert: Annotated[
         Path | None, _access(help=f"The workers' certificate, for the name {WORKER_TLS_NAME}.")
@@ -81,11 +81,11 @@ def _between_workers(
     if worker_tls_ca and not identity:
         raise StartupError("--worker-tls-ca needs --worker-tls-cert and --worker-tls-key.")
     # A self-signed certificate is its own authority.
-    calling = _to_workers(cluster_secret_file, worker_tls_ca or worker_tls_cert)
+    calling = _router_to_worker_access(cluster_secret_file, worker_tls_ca or worker_tls_cert)
     return WorkerAccess(calling.secrets, identity, calling.authority)
 
 
-def _caller(
+def _api_client(
     address: _Address = DEFAULT_ADDRESS,
     api_key_file: _ApiKeyFile = None,
     tls: _Tls = False,
@@ -95,7 +95,7 @@ def _caller(
     return Client(address, api_key=api_key, tls=tls_ca or tls)
 
 
-def _observer(
+def _status_client(
     address: _Address = DEFAULT_ADDRESS,
     api_key_file: _ApiKeyFile = None,
     admin_key_file: _AdminKeyFile = None,
@@ -106,10 +106,10 @@ def _observer(
     admin_keys = () if api_key_file else read_keys(ADMIN_KEY_VARIABLE, admin_key_file)
     if admin_keys:
         return Client(address, api_key=admin_keys[0], tls=tls_ca or tls)
-    return _caller(address, api_key_file, tls, tls_ca)
+    return _api_client(address, api_key_file, tls, tls_ca)
 
 
-def _operator(
+def _admin_connection(
     address: _Address = DEFAULT_ADDRESS,
     admin_key_file: _AdminKeyFile = None,
     tls: _Tls = False,
@@ -119,9 +119,9 @@ def _operator(
     return Connection(address, keys[0] if keys else "", tls_ca or tls)
 
 
-Callers = Annotated[CallerAccess, Group(_callers)]
-ToWorkers = Annotated[WorkerAccess, Group(_to_workers)]
-BetweenWorkers = Annotated[WorkerAccess, Group(_between_workers)]
-Caller = Annotated[Client, Group(_caller)]
-Observer = Annotated[Client, Group(_observer)]
-Operator = Annotated[Connection, Group(_operator)]
+ApiAccess = Annotated[CallerAccess, Group(_api_access)]
+RouterToWorkerAccess = Annotated[WorkerAccess, Group(_router_to_worker_access)]
+WorkerServerAccess = Annotated[WorkerAccess, Group(_worker_server_access)]
+ApiClient = Annotated[Client, Group(_api_client)]
+StatusClient = Annotated[Client, Group(_status_client)]
+AdminConnection = Annotated[Connection, Group(_admin_connection)]

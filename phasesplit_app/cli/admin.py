@@ -16,7 +16,7 @@ from phasesplit_app.cli import access
 from phasesplit_app.cli.terminal import say, stage
 
 _CALL_TIMEOUT_S = 10
-_POLL_EVERY_S = 0.5
+_POLL_INTERVAL_S = 0.5
 
 Size = Annotated[
     int | None, Option(min=0, max=2**31, help="The pool's new size.", show_default="unchanged")
@@ -29,12 +29,12 @@ def scale(
     mixed: Size = None,
     wait: Annotated[bool, Option(help="Return only when the pools have those sizes.")] = True,
     *,
-    operator: access.Operator,
+    connection: access.AdminConnection,
 ) -> None:
     """Resize the pools of a running server. Drained and failed workers are replaced."""
-    with operator.open() as channel, typed_errors(operator.address):
-        asked = PoolSizes(prefill=prefill, decode=decode, mixed=mixed)
-        sizes = AdminStub(channel).Scale(asked, _CALL_TIMEOUT_S, operator.metadata)
+    with connection.open() as channel, typed_errors(connection.address):
+        request = PoolSizes(prefill=prefill, decode=decode, mixed=mixed)
+        sizes = AdminStub(channel).Scale(request, _CALL_TIMEOUT_S, connection.metadata)
         wanted = Counter({(field.name, "ready"): size for field, size in sizes.ListFields()})
         summary = ", ".join(f"{size} {role}" for (role, _), size in wanted.items() if size)
         say(f"Scaling to {summary} ...")
@@ -43,7 +43,7 @@ def scale(
         failed_before: set[str] | None = None
         while wait:
             status = InferenceStub(channel).Status(
-                StatusRequest(), _CALL_TIMEOUT_S, operator.metadata
+                StatusRequest(), _CALL_TIMEOUT_S, connection.metadata
             )
             if Counter((worker.pool, worker.state) for worker in status.workers) == wanted:
                 print(summary)
@@ -53,13 +53,13 @@ def scale(
             }
             failed_before = failed if failed_before is None else failed_before
             for worker in status.workers:
-                news = f"{worker.name}: {worker.detail or worker.state}"
+                line = f"{worker.name}: {worker.detail or worker.state}"
                 if worker.name in failed - failed_before:
-                    raise PhasesplitError(f"{news} The server keeps trying until the next scale.")
-                if worker.state != "ready" and news not in shown:
-                    shown.add(news)
-                    say(f"  {news}")
-            time.sleep(_POLL_EVERY_S)
+                    raise PhasesplitError(f"{line} The server keeps trying until the next scale.")
+                if worker.state != "ready" and line not in shown:
+                    shown.add(line)
+                    say(f"  {line}")
+            time.sleep(_POLL_INTERVAL_S)
 
 
 def drain(
@@ -70,12 +70,12 @@ def drain(
     ] = None,
     undo: Annotated[bool, Option("--undo", help="Put the worker back to work.")] = False,
     *,
-    operator: access.Operator,
+    connection: access.AdminConnection,
 ) -> None:
     """Empty a worker without failing a request, and send it no more."""
     request = DrainRequest(
         worker=worker.encode(errors="replace").decode(), grace_s=grace, undo=undo
     )
     with stage(f"{'Restoring' if undo else 'Draining'} {worker}"):
-        with operator.open() as channel, typed_errors(operator.address):
-            AdminStub(channel).Drain(request, metadata=operator.metadata)
+        with connection.open() as channel, typed_errors(connection.address):
+            AdminStub(channel).Drain(request, metadata=connection.metadata)

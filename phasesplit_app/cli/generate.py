@@ -11,12 +11,12 @@ from typer import Argument, Option
 from phasesplit import Client, InvalidRequest, Options, Reply
 from phasesplit.client.requests import Messages
 from phasesplit_app.cli import access
-from phasesplit_app.cli.terminal import describe, say, write_result
+from phasesplit_app.cli.terminal import describe_reply, say, write_result
 
-_USUAL_MAX_TOKENS = 256
+_DEFAULT_MAX_TOKENS = 256
 
 MaxTokens = Annotated[
-    int | None, Option(help="The longest reply.", show_default=str(_USUAL_MAX_TOKENS))
+    int | None, Option(help="The longest reply.", show_default=str(_DEFAULT_MAX_TOKENS))
 ]
 Temperature = Annotated[float | None, Option(help="0 is greedy.", show_default="the model's")]
 TopK = Annotated[int | None, Option(help="Keep this many of the likeliest tokens.")]
@@ -28,7 +28,7 @@ Stop = Annotated[list[str] | None, Option(help="End before this text. May be rep
 def generate(
     prompt: Annotated[str, Argument(help="The text to continue, or - for standard input.")],
     *,
-    client: access.Caller,
+    client: access.ApiClient,
     max_tokens: MaxTokens = None,
     temperature: Temperature = None,
     top_k: TopK = None,
@@ -37,7 +37,7 @@ def generate(
     stop: Stop = None,
 ) -> None:
     """Continue a text. To ask an instruction-tuned model a question, use chat."""
-    chosen = Options(
+    options = Options(
         max_tokens=max_tokens,
         temperature=temperature,
         top_k=top_k,
@@ -46,13 +46,13 @@ def generate(
         stop=stop,
     )
     with client:
-        _print_reply(client, sys.stdin.read() if prompt == "-" else prompt, chosen)
+        _print_reply(client, sys.stdin.read() if prompt == "-" else prompt, options)
 
 
 def chat(
     message: Annotated[str | None, Argument(help="Ask just this, and exit.")] = None,
     *,
-    client: access.Caller,
+    client: access.ApiClient,
     system: Annotated[str | None, Option(help="The system message.")] = None,
     image: Annotated[
         list[Path] | None, Option(help="Show this with the first message. May be repeated.")
@@ -62,45 +62,45 @@ def chat(
     seed: Seed = None,
 ) -> None:
     """Hold a conversation, a line at a time."""
-    chosen = Options(max_tokens=max_tokens, temperature=temperature, seed=seed)
+    options = Options(max_tokens=max_tokens, temperature=temperature, seed=seed)
     history: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
     opening_turns = len(history)
 
-    def followed_by(text: str) -> list[dict[str, Any]]:
+    def with_user_message(text: str) -> list[dict[str, Any]]:
         content = [*image, text] if image and len(history) == opening_turns else text
         return [*history, {"role": "user", "content": content}]
 
     with client:
         if message is not None:
-            _print_reply(client, followed_by(message), chosen)
+            _print_reply(client, with_user_message(message), options)
             return
         say(f"Talking to {client.status().model}. Ctrl-D ends the chat.", style="dim")
-        for asked in map(followed_by, _typed_lines()):
+        for messages in map(with_user_message, _input_lines()):
             try:
-                reply = _print_reply(client, asked, chosen)
+                reply = _print_reply(client, messages, options)
             except InvalidRequest as error:
                 if not sys.stdin.isatty():
                     raise
                 say(f"error: {error} That message was left out.", style="red")
             else:
-                history = [*asked, {"role": "assistant", "content": reply.text}]
+                history = [*messages, {"role": "assistant", "content": reply.text}]
 
 
-def _typed_lines() -> Iterator[str]:
+def _input_lines() -> Iterator[str]:
     with contextlib.suppress(EOFError):
         while True:
             if line := input("> " if sys.stdin.isatty() else "").strip():
                 yield line
 
 
-def _print_reply(client: Client, prompt: str | Messages, chosen: Options) -> Reply:
-    if chosen["max_tokens"] is None:
+def _print_reply(client: Client, prompt: str | Messages, options: Options) -> Reply:
+    if options["max_tokens"] is None:
         # If the context has less room than the usual length, the server picks what fits.
         with contextlib.suppress(InvalidRequest):
-            return _print_reply(client, prompt, chosen | Options(max_tokens=_USUAL_MAX_TOKENS))
-    stream = client.stream(prompt, **chosen)
+            return _print_reply(client, prompt, options | Options(max_tokens=_DEFAULT_MAX_TOKENS))
+    stream = client.stream(prompt, **options)
     for chunk in stream:
         write_result(chunk.text)
     write_result("\n")
-    say(describe(stream.reply), style="dim")
+    say(describe_reply(stream.reply), style="dim")
     return stream.reply

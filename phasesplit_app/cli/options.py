@@ -78,19 +78,21 @@ def _engine_settings(
     )
 
 
-def _seconds(value: float | None) -> float | None:
+def _check_seconds(value: float | None) -> float | None:
     if value is not None and not 0.001 <= value <= 86_400:  # NaN fails this too.
         raise BadParameter(f"It is {value}, and must be from 0.001 to 86400 seconds.")
     return value
 
 
-def _router_settings(usual_port: int, logs: bool, usual_gap_s: float = 0) -> Group:
-    objective = partial(_router, callback=_seconds, metavar="SECONDS", show_default="from warm-up")
-    shown_gap = f"{usual_gap_s:g}" if usual_gap_s else "from warm-up"
+def _router_settings(default_port: int, log_by_default: bool, default_itl_s: float = 0) -> Group:
+    slo_option = partial(
+        _router, callback=_check_seconds, metavar="SECONDS", show_default="from warm-up"
+    )
+    shown_itl = f"{default_itl_s:g}" if default_itl_s else "from warm-up"
 
     def build(
         host: Host = RouterSettings.host,
-        port: Port = usual_port,
+        port: Port = default_port,
         http_port: Annotated[
             int | None,
             Option(
@@ -101,11 +103,11 @@ def _router_settings(usual_port: int, logs: bool, usual_gap_s: float = 0) -> Gro
             PolicyName, _router(help="How workers are chosen.")
         ] = RouterSettings.policy,
         ttft: Annotated[
-            float | None, objective(help="The adaptive policy's aim for the first token.")
+            float | None, slo_option(help="The adaptive policy's aim for the first token.")
         ] = None,
         token_gap: Annotated[
             float | None,
-            objective(help="Its aim for the gap between tokens.", show_default=shown_gap),
+            slo_option(help="Its aim for the gap between tokens.", show_default=shown_itl),
         ] = None,
         prefix_cache: Annotated[bool, _router(help="Reuse the KV of earlier requests.")] = True,
         max_queued: Annotated[
@@ -114,21 +116,23 @@ def _router_settings(usual_port: int, logs: bool, usual_gap_s: float = 0) -> Gro
         served_model_name: Annotated[
             list[str] | None, _router(help="What callers call the model. May be repeated.")
         ] = None,
-        log_requests: Annotated[bool, _router(help="A line of JSON for each, on stderr.")] = logs,
+        log_requests: Annotated[
+            bool, _router(help="A line of JSON for each, on stderr.")
+        ] = log_by_default,
     ) -> RouterSettings:
         ports = Ports(port, (port and Ports().http) if http_port is None else http_port)
         names = tuple(served_model_name or ())
         if (ttft or token_gap) and policy is not PolicyName.ADAPTIVE:
             raise BadParameter(f"--policy {policy} takes no --ttft or --token-gap. adaptive does.")
-        aims = Slo(ttft or 0, token_gap or usual_gap_s)
+        slo = Slo(ttft or 0, token_gap or default_itl_s)
         return RouterSettings(
-            host, ports, policy, max_queued, names, log_requests, aims, prefix_cache
+            host, ports, policy, max_queued, names, log_requests, slo, prefix_cache
         )
 
     return Group(build)
 
 
 Engine = Annotated[EngineSettings, Group(_engine_settings)]
-Routing = Annotated[RouterSettings, _router_settings(Ports().grpc, logs=True)]
+Routing = Annotated[RouterSettings, _router_settings(Ports().grpc, log_by_default=True)]
 # No one watches the streams of a batch, and larger steps get through it sooner.
-PrivateRouting = Annotated[RouterSettings, _router_settings(0, logs=False, usual_gap_s=2)]
+BatchRouting = Annotated[RouterSettings, _router_settings(0, log_by_default=False, default_itl_s=2)]

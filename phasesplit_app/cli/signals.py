@@ -22,7 +22,7 @@ def interrupt_on_stop_signals() -> None:
         signal.signal(number, signal.default_int_handler)
 
 
-class Stopper:
+class SignalHandler:
     def __init__(self) -> None:
         self.finish_requests: Callable[[], Awaitable[None]] | None = None
         """Set by a server once it has requests worth finishing."""

@@ -12,7 +12,7 @@ from phasesplit_app.cli.terminal import printable, show_table
 
 def status(
     *,
-    client: access.Observer,
+    client: access.StatusClient,
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """Show the queue and every worker's load."""

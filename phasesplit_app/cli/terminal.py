@@ -14,9 +14,9 @@ from phasesplit import Reply
 from phasesplit.core.machine import format_bytes
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_PROGRESS_EVERY_S = 15
+_LOG_INTERVAL_S = 15
 
-_notes = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+_stderr = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def printable(text: str) -> str:
@@ -25,7 +25,7 @@ def printable(text: str) -> str:
 
 
 def say(text: str, style: str | None = None) -> None:
-    _notes.print(printable(text), style=style)
+    _stderr.print(printable(text), style=style)
 
 
 def write_result(text: str) -> None:
@@ -52,28 +52,28 @@ def announce_ready(**addresses: str) -> None:
 @contextmanager
 def stage(description: str) -> Iterator[None]:
     say(f"{description} ...")
-    began_s = time.monotonic()
+    start_s = time.monotonic()
     yield
-    say(f"  done in {time.monotonic() - began_s:.1f} s", style="dim")
+    say(f"  done in {time.monotonic() - start_s:.1f} s", style="dim")
 
 
 @contextmanager
 def progress_line() -> Iterator[Callable[[str], None]]:
     """On a terminal one line that changes, and elsewhere a line now and then."""
-    said_s = time.monotonic()
+    logged_at_s = time.monotonic()
 
     def show(text: str) -> None:
-        nonlocal said_s
+        nonlocal logged_at_s
         status.update(Text(text))
-        if not _notes.is_terminal and time.monotonic() - said_s > _PROGRESS_EVERY_S:
-            said_s = time.monotonic()
+        if not _stderr.is_terminal and time.monotonic() - logged_at_s > _LOG_INTERVAL_S:
+            logged_at_s = time.monotonic()
             say(text)
 
-    with _notes.status("") as status:
+    with _stderr.status("") as status:
         yield show
 
 
-def describe(reply: Reply) -> str:
+def describe_reply(reply: Reply) -> str:
     route, timing, usage = reply.route, reply.timing, reply.usage
     path = route.prefill_worker
     if route.decode_worker != route.prefill_worker:

@@ -17,8 +17,8 @@ from phasesplit import Reply
 from phasesplit.core.errors import InvalidRequest, Unavailable
 from phasesplit.core.machine import collect_rarely, tune_for_many_streams
 from phasesplit.rpc.channels import join_address
-from phasesplit_app.cluster.launch import Launch
-from phasesplit_app.cluster.seats import Seat
+from phasesplit_app.cluster.actor_config import ActorConfig
+from phasesplit_app.cluster.resources import ActorResources
 from phasesplit_app.first_request import send_first_request
 from phasesplit_app.logs import configure_logging
 from router.scheduling.cluster_state import Role
@@ -32,26 +32,26 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class RouterView:
+class RouterState:
     states: Mapping[str, State]
-    asked_sizes: Mapping[Role, int] | None
+    requested_sizes: Mapping[Role, int] | None
     """Set once after each `scale`."""
 
 
 class _Actor:
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, config: ActorConfig) -> None:
         configure_logging()
         collect_rarely()
-        self._launch = launch
-        if launch.hub_token:
-            os.environ["HF_TOKEN"] = launch.hub_token
+        self._config = config
+        if config.hub_token:
+            os.environ["HF_TOKEN"] = config.hub_token
 
     async def node(self) -> tuple[str, str]:
         """Return the address of the actor's node, and how to name that node to a person."""
         ip, node_id = ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id()
         return ip, f"{socket.gethostname()} ({ip}, node {node_id[:8]})"
 
-    def _keep_running(self, service: Coroutine[Any, Any, None]) -> None:
+    def _run_in_background(self, service: Coroutine[Any, Any, None]) -> None:
         async def run() -> None:
             try:
                 await service
@@ -76,11 +76,11 @@ class WorkerActor(_Actor):
             from phasesplit.engine.startup.loading import load_engine
             from phasesplit_app.worker import Worker
 
-            launch, (host, _) = self._launch, await self.node()
+            config, (host, _) = self._config, await self.node()
             worker = Worker(
-                load_engine(launch.model, launch.engine), host, 0, launch.router.workers
+                load_engine(config.model, config.engine), host, 0, config.router.workers
             )
-            self._keep_running(worker.run_or_exit())
+            self._run_in_background(worker.run_or_exit())
             self._address = join_address(host, worker.port)
         return self._address
 
@@ -88,35 +88,37 @@ class WorkerActor(_Actor):
 class RouterActor(_Actor):
     _router: "Router | None" = None
     _sizes: Mapping[Role, int] | None = None
-    _asked_sizes: Mapping[Role, int] | None = None
+    _requested_sizes: Mapping[Role, int] | None = None
 
     async def ensure_started(self, ports: Ports) -> Ports:
         """Return the ports on which the router listens."""
         if self._router is None:
             from router.server import Router
 
-            launch = self._launch
-            settings = replace(launch.router, ports=ports)
-            self._router = Router(launch.model, settings, launch.model_name, self._resize)
+            config = self._config
+            settings = replace(config.router, ports=ports)
+            self._router = Router(config.model, settings, config.model_name, self._resize)
             tune_for_many_streams()
-            self._keep_running(self._router.run())
+            self._run_in_background(self._router.run())
         return self._router.ports
 
-    async def exchange(
+    async def sync(
         self,
         specs: Sequence[WorkerSpec],
         sizes: Mapping[Role, int] | None,
         max_workers: int,
-    ) -> RouterView | None:
+    ) -> RouterState | None:
         """Tell the router of the workers, and hear what it knows, or None if it is not started."""
         if self._router is None:
             return None
         self._sizes, self._max_workers = sizes, max_workers  # No sizes during start-up.
         registry = self._router.registry
         await registry.update(specs)
-        asked, self._asked_sizes = self._asked_sizes, None
-        self._sizes = asked or sizes
-        return RouterView({name: link.state for name, link in registry.connections.items()}, asked)
+        requested, self._requested_sizes = self._requested_sizes, None
+        self._sizes = requested or sizes
+        return RouterState(
+            {name: link.state for name, link in registry.connections.items()}, requested
+        )
 
     async def first_request(self) -> tuple[str, Reply]:
         await self._started.wait_until_ready()
@@ -134,19 +136,23 @@ class RouterActor(_Actor):
     def _resize(self, changes: Mapping[Role, int]) -> Mapping[Role, int]:
         if self._sizes is None:
             raise Unavailable("It is still starting. Scale it once it is ready.")
-        sizes = {**(self._asked_sizes or self._sizes), **changes}
+        sizes = {**(self._requested_sizes or self._sizes), **changes}
         if phase := missing_phase(sizes):
             raise InvalidRequest(f"That would leave no worker to {phase}.")
         if (workers := sum(sizes.values())) > self._max_workers:
             raise InvalidRequest(
                 f"That makes {workers} workers, and there is room for {self._max_workers}."
             )
-        self._asked_sizes = sizes
+        self._requested_sizes = sizes
         return sizes
 
 
-def spawn(actor: type[_Actor], seat: Seat, launch: Launch) -> Any:
-    engine = replace(launch.engine, device=seat.device, memory_share=seat.memory_share)
-    needs = {"num_cpus": seat.cpus, "num_gpus": seat.gpus, "resources": dict(seat.labels)}
+def spawn(actor: type[_Actor], resources: ActorResources, config: ActorConfig) -> Any:
+    engine = replace(config.engine, device=resources.device, memory_share=resources.memory_share)
+    needs = {
+        "num_cpus": resources.cpus,
+        "num_gpus": resources.gpus,
+        "resources": dict(resources.custom),
+    }
     remote: Any = ray.remote(actor)
-    return remote.options(**needs, max_restarts=-1).remote(replace(launch, engine=engine))
+    return remote.options(**needs, max_restarts=-1).remote(replace(config, engine=engine))

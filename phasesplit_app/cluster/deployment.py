@@ -12,36 +12,40 @@ from ray.exceptions import RayError
 from phasesplit import Reply
 from phasesplit.core.errors import StartupError, first_line
 from phasesplit.rpc.credentials import CallerAccess
-from phasesplit_app.cluster.actors import RouterActor, RouterView, spawn
-from phasesplit_app.cluster.keeper import Keeper, explained, unless_frozen
-from phasesplit_app.cluster.launch import Launch
-from phasesplit_app.cluster.sites import Site
+from phasesplit_app.cluster.actor_config import ActorConfig
+from phasesplit_app.cluster.actors import RouterActor, RouterState, spawn
+from phasesplit_app.cluster.placement import ActorPlacement
+from phasesplit_app.cluster.supervisor import WorkerSupervisor, restart_if_hung, translate_errors
 from router.scheduling.cluster_state import Role
 from router.settings import Ports
 from router.workers.spec import State
 
 _TICK_S = 0.25
-_ROUTER_GONE_AFTER_S = 60.0
-_CONNECT_WITHIN_S = 30.0
+_ROUTER_TIMEOUT_S = 60.0
+_CONNECT_TIMEOUT_S = 30.0
 
 
 class Deployment:
     """Lives in the `serve` process. Ray ends the actors when that process ends."""
 
     def __init__(
-        self, site: Site, launch: Launch, timeout_s: float, say: Callable[[str], None]
+        self,
+        placement: ActorPlacement,
+        config: ActorConfig,
+        timeout_s: float,
+        log: Callable[[str], None],
     ) -> None:
-        self._site = site
+        self._placement = placement
         self._timeout_s = timeout_s
-        self._say = say
-        self._router = spawn(RouterActor, site.router_seat, launch)
+        self._log = log
+        self._router = spawn(RouterActor, placement.router_resources, config)
         # Workers have no use for callers' keys.
-        self._launch = replace(launch, router=replace(launch.router, callers=CallerAccess()))
-        self._ports = launch.router.ports
+        self._config = replace(config, router=replace(config.router, callers=CallerAccess()))
+        self._ports = config.router.ports
         self._sizes: Mapping[Role, int] = {}
-        self._keepers: dict[str, Keeper] = {}
+        self._supervisors: dict[str, WorkerSupervisor] = {}
         self._numbers = {role: itertools.count() for role in Role}
-        self._said: dict[str, str] = {}
+        self._last_logged: dict[str, str] = {}
         self._serving = False
 
     async def start(self, sizes: Mapping[Role, int]) -> dict[str, str]:
@@ -51,26 +55,26 @@ class Deployment:
         try:
             while not (router.done() and router.result() and self._all_started()):
                 await asyncio.sleep(_TICK_S)
-                self._narrate()
+                self._log_changes()
                 if router.done() and router.result():
-                    await explained("the head node", self._exchange())  # For `status`.
-                for name, keeper in self._keepers.items():
-                    if keeper.spec.failed:
-                        raise StartupError(f"{name} {keeper.spec.detail}")
+                    await translate_errors("the head node", self._sync_router())  # For `status`.
+                for name, supervisor in self._supervisors.items():
+                    if supervisor.spec.failed:
+                        raise StartupError(f"{name} {supervisor.spec.detail}")
         finally:
             router.cancel()
         return router.result()
 
     async def first_request(self) -> tuple[str, Reply]:
-        deadline_s = time.monotonic() + _CONNECT_WITHIN_S
-        while "connecting" in (await self._exchange()).states.values():
+        deadline_s = time.monotonic() + _CONNECT_TIMEOUT_S
+        while "connecting" in (await self._sync_router()).states.values():
             if time.monotonic() > deadline_s:
                 raise StartupError(
                     "The router cannot reach every worker; the lines above say why. "
                     "Check the firewall between the nodes, and the workers' certificate."
                 )
             await asyncio.sleep(0.05)
-        first: tuple[str, Reply] = await explained(
+        first: tuple[str, Reply] = await translate_errors(
             "the router", self._router.first_request.remote()
         )
         self._serving = True
@@ -78,21 +82,21 @@ class Deployment:
 
     async def supervise(self) -> None:
         """Run until cancelled."""
-        heard_at_s, trouble = time.monotonic(), ""
-        while time.monotonic() - heard_at_s < _ROUTER_GONE_AFTER_S:
+        last_sync_s, last_error = time.monotonic(), ""
+        while time.monotonic() - last_sync_s < _ROUTER_TIMEOUT_S:
             await asyncio.sleep(_TICK_S)
-            self._narrate()
+            self._log_changes()
             try:
-                async with asyncio.timeout(_ROUTER_GONE_AFTER_S):
-                    view = await self._exchange()
+                async with asyncio.timeout(_ROUTER_TIMEOUT_S):
+                    state = await self._sync_router()
             except (RayError, TimeoutError) as error:
-                trouble = first_line(getattr(error, "cause", None) or error)
+                last_error = first_line(getattr(error, "cause", None) or error)
                 continue  # Ray is restarting it.
-            heard_at_s = time.monotonic()
-            if view.asked_sizes is not None:
-                self._resize(view.asked_sizes, view.states)
-            self._remove_those_gone(view.states)
-        raise StartupError(f"The router has been gone for {_ROUTER_GONE_AFTER_S:g} s: {trouble}")
+            last_sync_s = time.monotonic()
+            if state.requested_sizes is not None:
+                self._resize(state.requested_sizes, state.states)
+            self._remove_drained(state.states)
+        raise StartupError(f"The router has been gone for {_ROUTER_TIMEOUT_S:g} s: {last_error}")
 
     async def finish_requests(self, timeout_s: float) -> None:
         if self._serving:
@@ -100,56 +104,64 @@ class Deployment:
 
     async def _start_router(self) -> dict[str, str]:
         try:
-            ip, node = await explained("the head node", self._router.node.remote())
-            ports: Ports = await explained(node, self._router.ensure_started.remote(self._ports))
+            ip, node = await translate_errors("the head node", self._router.node.remote())
+            ports: Ports = await translate_errors(
+                node, self._router.ensure_started.remote(self._ports)
+            )
         except StartupError as error:
             raise StartupError(f"router {error}") from None
         self._ports = ports
-        self._say("router is up")
-        host = self._launch.router.host
+        self._log("router is up")
+        host = self._config.router.host
         return ports.on(ip if host in ("0.0.0.0", "::") else host)
 
-    async def _exchange(self) -> RouterView:
-        specs = [keeper.spec for keeper in self._keepers.values()]
-        news = (specs, self._sizes if self._serving else None, self._site.max_workers)
+    async def _sync_router(self) -> RouterState:
+        specs = [supervisor.spec for supervisor in self._supervisors.values()]
+        news = (specs, self._sizes if self._serving else None, self._placement.max_workers)
         router = self._router
-        while not (view := await unless_frozen("router", router, router.exchange.remote(*news))):
+        while not (state := await restart_if_hung("router", router, router.sync.remote(*news))):
             await router.ensure_started.remote(self._ports)
-            self._say("router is up again")
+            self._log("router is up again")
         for spec in specs:
-            self._keepers[spec.name].note_state(spec.address, view.states[spec.name])
-        return cast(RouterView, view)
+            self._supervisors[spec.name].record_drain_state(spec.address, state.states[spec.name])
+        return cast(RouterState, state)
 
     def _all_started(self) -> bool:
-        return all(keeper.spec.address for keeper in self._keepers.values())
+        return all(supervisor.spec.address for supervisor in self._supervisors.values())
 
     def _resize(self, sizes: Mapping[Role, int], states: Mapping[str, State]) -> None:
         self._sizes = sizes
         for role, size in sizes.items():
-            pool = [name for name, keeper in self._keepers.items() if keeper.spec.role == role]
-            fit = [name for name in pool if states[name] in ("ready", "starting", "connecting")]
+            pool = [
+                name
+                for name, supervisor in self._supervisors.items()
+                if supervisor.spec.role == role
+            ]
+            healthy = [name for name in pool if states[name] in ("ready", "starting", "connecting")]
             # Those that serve already are kept first, and of them the oldest.
-            kept = sorted(fit, key=lambda name: states[name] != "ready")[:size]
+            kept = sorted(healthy, key=lambda name: states[name] != "ready")[:size]
             for name in pool:
-                self._keepers[name].set_leaving(name not in kept)
+                self._supervisors[name].set_leaving(name not in kept)
             for number in itertools.islice(self._numbers[role], size - len(kept)):
                 name = f"{role}-{number}"
-                self._keepers[name] = Keeper(name, role, self._site, self._launch, self._timeout_s)
+                self._supervisors[name] = WorkerSupervisor(
+                    name, role, self._placement, self._config, self._timeout_s
+                )
 
-    def _remove_those_gone(self, states: Mapping[str, State]) -> None:
+    def _remove_drained(self, states: Mapping[str, State]) -> None:
         for name, state in states.items():
-            if self._keepers[name].spec.leaving and state not in ("ready", "draining"):
-                self._keepers.pop(name).task.cancel()
-                self._said.pop(name, None)
-                self._say(f"{name} has left")
+            if self._supervisors[name].spec.leaving and state not in ("ready", "draining"):
+                self._supervisors.pop(name).task.cancel()
+                self._last_logged.pop(name, None)
+                self._log(f"{name} has left")
 
-    def _narrate(self) -> None:
-        for name, keeper in self._keepers.items():
-            if keeper.task.done():
-                keeper.task.result()  # It ends only through a bug, which must not stay hidden.
-            spec = keeper.spec
+    def _log_changes(self) -> None:
+        for name, supervisor in self._supervisors.items():
+            if supervisor.task.done():
+                supervisor.task.result()  # It ends only through a bug, which must not stay hidden.
+            spec = supervisor.spec
             news = f"{name} is up" if spec.address else f"{name}: {spec.detail}"
-            if (spec.address or spec.detail) and news != self._said.get(name):
-                self._said[name] = news
+            if (spec.address or spec.detail) and news != self._last_logged.get(name):
+                self._last_logged[name] = news
                 if self._serving or not spec.failed:
-                    self._say(news)
+                    self._log(news)

@@ -8,8 +8,8 @@ from jsonschema import ValidationError
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 from phasesplit_app.cli.options import DRAIN_TIMEOUT_S
-from phasesplit_app.cluster.seats import cluster_seat
-from phasesplit_app.cluster.sites import POOL_RESOURCES
+from phasesplit_app.cluster.placement import POOL_RESOURCES
+from phasesplit_app.cluster.resources import cluster_resources
 
 
 @pytest.fixture
@@ -23,13 +23,13 @@ def test_it_passes_rays_validation(config):
         validate_config(prepare_config(config | {"max_workers": "many"}))
 
 
-@pytest.mark.parametrize("label", POOL_RESOURCES.values())
-def test_what_a_worker_asks_for_fits_its_own_pools_nodes_and_no_others(config, label):
+@pytest.mark.parametrize("marker", POOL_RESOURCES.values())
+def test_what_a_worker_asks_for_fits_its_own_pools_nodes_and_no_others(config, marker):
     types = {name: each["resources"] for name, each in config["available_node_types"].items()}
-    seat = cluster_seat(label, list(types.values()), "auto")
-    asked = {"CPU": seat.cpus, "GPU": seat.gpus, **seat.labels}
+    resources = cluster_resources(marker, list(types.values()), "auto")
+    asked = {"CPU": resources.cpus, "GPU": resources.gpus, **resources.custom}
     fitting = [name for name, has in types.items() if all(has.get(k, 0) >= asked[k] for k in asked)]
-    assert (fitting, seat.gpus) == ([label], 1)
+    assert (fitting, resources.gpus) == ([marker], 1)
 
 
 def test_it_installs_this_checkout_and_gives_a_stopping_job_time_to_drain(config):

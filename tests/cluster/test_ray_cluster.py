@@ -20,7 +20,7 @@ from phasesplit import Client, Unavailable
 from phasesplit.rpc.channels import CHANNEL_OPTIONS
 from phasesplit.v1.worker_pb2_grpc import WorkerStub
 from phasesplit_app.cluster.embedded import offline_environment
-from phasesplit_app.cluster.sites import describe_autoscaler
+from phasesplit_app.cluster.placement import describe_autoscaler
 from tests.support.batches import assert_answered, request_lines
 from tests.support.certificates import write_certificate
 from tests.support.checkpoints import random_prompt
@@ -34,19 +34,19 @@ API_KEY, ADMIN_KEY = "key-for-callers", "key-for-operators"
 ASK_FOR_GPUS = """
 import asyncio, json, os, sys
 from phasesplit.engine.settings import EngineSettings
-from phasesplit_app.cluster import sites
+from phasesplit_app.cluster import placement
 from phasesplit_app.cluster.actors import WorkerActor, spawn
-from phasesplit_app.cluster.launch import Launch
+from phasesplit_app.cluster.actor_config import ActorConfig
 
 def own(actor):
-    return actor._launch.engine.device, os.environ.get("CUDA_VISIBLE_DEVICES") or None
+    return actor._config.engine.device, os.environ.get("CUDA_VISIBLE_DEVICES") or None
 
 async def main():
-    seats = [await sites.Cluster("auto").seat(role) for role in ("prefill", "prefill", "decode")]
-    actors = [spawn(WorkerActor, seat, Launch("", "", EngineSettings(), None)) for seat in seats]
+    resources = [await placement.ClusterPlacement("auto").worker_resources(role) for role in ("prefill", "prefill", "decode")]
+    actors = [spawn(WorkerActor, each, ActorConfig("", "", EngineSettings(), None)) for each in resources]
     print(json.dumps([await actor.__ray_call__.remote(own) for actor in actors]))
 
-with sites.joined_ray(sys.argv[1]):
+with placement.connect_to_ray(sys.argv[1]):
     asyncio.run(main())
 """
 
@@ -218,18 +218,20 @@ def test_a_pool_that_no_node_can_hold_is_reported_and_then_fails(ray_cluster, ti
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     serve = ("serve", tiny, "--ray-address", ray_cluster.gcs, "--decode", 3, "--device", "cpu")
-    shortage = "no node with the resource 'decode' has 1 CPU free; no autoscaler is adding one"
+    pending_reason = (
+        "no node with the resource 'decode' has 1 CPU free; no autoscaler is adding one"
+    )
 
     def status_tells():
         with contextlib.suppress(Unavailable), Client(f"127.0.0.1:{port}") as client:
-            return shortage in [worker.detail for worker in client.status().workers]
+            return pending_reason in [worker.detail for worker in client.status().workers]
 
     # Two runs, since on a busy machine a short timeout would end before the router is up.
     with Server(*serve, "--port", port, "--http-port", 0, env=ray_cluster.environment) as server:
         eventually(lambda: time.sleep(0.2) or status_tells(), timeout_s=150)
-        eventually(lambda: re.search(rf"^  decode-\d: {shortage}", server.log, re.M))
+        eventually(lambda: re.search(rf"^  decode-\d: {pending_reason}", server.log, re.M))
     result = phasesplit(*serve, "--port", 0, "--startup-timeout", 20, env=ray_cluster.environment)
-    assert_short_error(result, f"found no place in 20 s: {shortage}.*--startup-timeout")
+    assert_short_error(result, f"found no place in 20 s: {pending_reason}.*--startup-timeout")
 
 
 def test_the_autoscalers_launches_and_failures_are_told():

@@ -7,8 +7,8 @@ import pytest
 
 from phasesplit.engine.settings import EngineSettings
 from phasesplit_app.cluster import deployment
-from phasesplit_app.cluster.actors import RouterView
-from phasesplit_app.cluster.launch import Launch
+from phasesplit_app.cluster.actor_config import ActorConfig
+from phasesplit_app.cluster.actors import RouterState
 from router.settings import RouterSettings
 
 
@@ -16,16 +16,16 @@ from router.settings import RouterSettings
 def test_a_stop_that_comes_with_an_answer_of_the_router_is_not_lost(monkeypatch, loop_turns):
     answered = asyncio.Event()
 
-    async def exchange(*news):
+    async def sync(*news):
         answered.set()
-        return RouterView(states={}, asked_sizes=None)
+        return RouterState(states={}, requested_sizes=None)
 
-    monkeypatch.setattr(deployment, "spawn", lambda *_: Mock(exchange=Mock(remote=exchange)))
-    launch = Launch("model", "model", EngineSettings(), RouterSettings())
+    monkeypatch.setattr(deployment, "spawn", lambda *_: Mock(sync=Mock(remote=sync)))
+    config = ActorConfig("model", "model", EngineSettings(), RouterSettings())
 
     async def stops():
         supervising = asyncio.create_task(
-            deployment.Deployment(Mock(), launch, 1, print).supervise()
+            deployment.Deployment(Mock(), config, 1, print).supervise()
         )
         await answered.wait()
         for _ in range(loop_turns):

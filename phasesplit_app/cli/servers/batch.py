@@ -11,26 +11,26 @@ from rich.progress import MofNCompleteColumn, Progress
 from typer import Exit, Option
 
 from phasesplit_app.cli import options
-from phasesplit_app.cli.servers.ray_server import ChosenServer
-from phasesplit_app.cli.signals import INTERRUPTED, Stopper
+from phasesplit_app.cli.servers.ray_server import RayServerFlags
+from phasesplit_app.cli.signals import INTERRUPTED, SignalHandler
 from phasesplit_app.cli.terminal import say
-from phasesplit_app.cluster import sites
+from phasesplit_app.cluster.placement import job_stop_wait_s
 from phasesplit_app.files.outputs import check_outputs
 
 if TYPE_CHECKING:
     from phasesplit_app.batch.results import Results
     from phasesplit_app.cluster.deployment import Deployment
 
-_REQUESTS_FOR_A_WORKER = 128
-_LINE_EVERY_S = 15
+_CONCURRENCY_PER_WORKER = 128
+_LOG_INTERVAL_S = 15
 
 
 def batch(
     *,
-    server: ChosenServer,
+    server: RayServerFlags,
     input: Annotated[Path, Option(help="OpenAI's batch JSONL.", show_default=False)],
     output: Annotated[Path, Option(help="The replies. A rerun resumes it.", show_default=False)],
-    routing: options.PrivateRouting,
+    routing: options.BatchRouting,
 ) -> None:
     """Answer a file of requests with MODEL, on this machine or as a Ray job."""
     from phasesplit_app.batch.entries import count_entries, read_entries
@@ -39,14 +39,20 @@ def batch(
 
     check_outputs([output], [input])
     total = count_entries(input, routing.model_names or (server.model,))
-    if sites.job_stop_wait_s() is not None and not output.is_absolute():
+    if job_stop_wait_s() is not None and not output.is_absolute():
         say(f"Ray may delete {output.resolve()} with the job. Give an absolute --output.", "yellow")
 
-    async def use(deployment: "Deployment", addresses: dict[str, str], _: Stopper) -> None:
-        concurrency = min(routing.max_queued, _REQUESTS_FOR_A_WORKER * sum(server.sizes.values()))
+    async def on_ready(
+        deployment: "Deployment", addresses: dict[str, str], _: SignalHandler
+    ) -> None:
+        concurrency = min(routing.max_queued, _CONCURRENCY_PER_WORKER * sum(server.sizes.values()))
         sender = Sender(addresses["http"], server.callers, concurrency)
         say(f"The live page is at {sender.url}/")
-        jobs = (sender.send(entries, results), deployment.supervise(), _watch(results, total))
+        jobs = (
+            sender.send(entries, results),
+            deployment.supervise(),
+            _show_progress(results, total),
+        )
         await next(asyncio.as_completed(jobs))
 
     with Results(output) as results:
@@ -54,7 +60,7 @@ def batch(
         if results.done < total:
             if results.done:
                 say(f"Resuming after {results.done:,} of {total:,} lines.")
-            server.run(routing, use)
+            server.run(routing, on_ready)
     say(f"{_describe(results, total)}, in {output}.")
     if results.first_error:
         say(f"The first error: {results.first_error}", "yellow")
@@ -67,9 +73,9 @@ def _describe(results: "Results", total: int) -> str:
     return f"{results.done:,} of {total:,} lines done, {results.failed:,} with an error"
 
 
-async def _watch(results: "Results", total: int) -> None:
+async def _show_progress(results: "Results", total: int) -> None:
     """A bar on a terminal, and in a job's log a line now and then."""
-    console, said_s = Console(stderr=True), time.monotonic()
+    console, logged_at_s = Console(stderr=True), time.monotonic()
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(
         *columns, console=console, transient=True, disable=not console.is_terminal
@@ -78,6 +84,6 @@ async def _watch(results: "Results", total: int) -> None:
         while True:
             await asyncio.sleep(0.25)
             bar.update(task, completed=results.done, description=f"{results.failed:,} errors")
-            if not console.is_terminal and time.monotonic() - said_s >= _LINE_EVERY_S:
-                said_s = time.monotonic()
+            if not console.is_terminal and time.monotonic() - logged_at_s >= _LOG_INTERVAL_S:
+                logged_at_s = time.monotonic()
                 say(_describe(results, total))

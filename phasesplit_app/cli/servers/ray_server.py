@@ -16,12 +16,12 @@ from phasesplit.model.config import read_config
 from phasesplit.rpc.credentials import API_KEY_VARIABLE, CallerAccess, WorkerAccess
 from phasesplit_app.cli import access, options
 from phasesplit_app.cli.groups import Group
-from phasesplit_app.cli.signals import Stopper, interrupt_on_stop_signals
-from phasesplit_app.cli.terminal import describe, say, stage
-from phasesplit_app.cluster import sites
+from phasesplit_app.cli.signals import SignalHandler, interrupt_on_stop_signals
+from phasesplit_app.cli.terminal import describe_reply, say, stage
+from phasesplit_app.cluster import placement
+from phasesplit_app.cluster.actor_config import ActorConfig
 from phasesplit_app.cluster.embedded import embedded_ray
-from phasesplit_app.cluster.launch import Launch
-from phasesplit_app.cluster.seats import embedded_seats
+from phasesplit_app.cluster.resources import embedded_resources
 from router.scheduling.cluster_state import Role
 from router.settings import RouterSettings
 from router.workers.spec import missing_phase
@@ -29,15 +29,15 @@ from router.workers.spec import missing_phase
 if TYPE_CHECKING:
     from phasesplit_app.cluster.deployment import Deployment
 
-_size = partial(Option, min=0, max=sites.MAX_WORKERS)
+_size = partial(Option, min=0, max=placement.MAX_WORKERS)
 _cluster = partial(Option, rich_help_panel="Cluster")
 
-Use = Callable[["Deployment", dict[str, str], Stopper], Awaitable[None]]
+OnReady = Callable[["Deployment", dict[str, str], SignalHandler], Awaitable[None]]
 """Runs beside a server that is ready at these addresses. The server stops when it returns."""
 
 
 @dataclass(frozen=True)
-class Server:
+class RayServer:
     model: str
     sizes: Mapping[Role, int]
     engine: EngineSettings
@@ -47,35 +47,39 @@ class Server:
     workers: WorkerAccess
     allow_no_key: bool
 
-    def run(self, routing: RouterSettings, use: Use) -> None:
+    def run(self, routing: RouterSettings, on_ready: OnReady) -> None:
         has_key = bool(self.callers.api_keys)
         access.require_key(routing.host, has_key, API_KEY_VARIABLE, self.allow_no_key)
         routing = replace(routing, callers=self.callers, workers=self.workers)
-        launch = Launch(self.model, self.model, self.engine, routing)
+        config = ActorConfig(self.model, self.model, self.engine, routing)
         interrupt_on_stop_signals()
-        if address := sites.cluster_address(self.ray_address):
-            place = _on_cluster(launch, address)
+        if address := placement.cluster_address(self.ray_address):
+            ray_session = _join_cluster(config, address)
         else:
-            place = _on_this_machine(launch, sum(self.sizes.values()))
-        with place as (site, launch):
-            stopper = Stopper()
-            stopper.run(partial(self._start_and_use, site, launch, use, stopper))
+            ray_session = _start_local_ray(config, sum(self.sizes.values()))
+        with ray_session as (actor_placement, config):
+            signals = SignalHandler()
+            signals.run(partial(self._start, actor_placement, config, on_ready, signals))
             say("Stopping ...")
 
-    async def _start_and_use(
-        self, site: sites.Site, launch: Launch, use: Use, stopper: Stopper
+    async def _start(
+        self,
+        actor_placement: placement.ActorPlacement,
+        config: ActorConfig,
+        on_ready: OnReady,
+        signals: SignalHandler,
     ) -> None:
         from phasesplit_app.cluster.deployment import Deployment  # Ray may be imported only now.
 
         with stage("Loading the model (the first start on a machine also compiles kernels)"):
             deployment = Deployment(
-                site, launch, self.startup_timeout_s, lambda news: say(f"  {news}")
+                actor_placement, config, self.startup_timeout_s, lambda line: say(f"  {line}")
             )
             addresses = await deployment.start(self.sizes)
         prompt, reply = await deployment.first_request()
         say(f"First request: {prompt}\n  {reply.text.strip() or reply.token_ids}")
-        say(f"  {describe(reply)}", style="dim")
-        await use(deployment, addresses, stopper)
+        say(f"  {describe_reply(reply)}", style="dim")
+        await on_ready(deployment, addresses, signals)
 
 
 def _server(
@@ -91,50 +95,58 @@ def _server(
     startup_timeout: Annotated[
         float, _cluster(min=0, help="Seconds that a worker may wait for a node.")
     ] = 900,
-    callers: access.Callers,
-    workers: access.BetweenWorkers,
+    callers: access.ApiAccess,
+    workers: access.WorkerServerAccess,
     allow_no_key: access.AllowNoKey = False,
-) -> Server:
+) -> RayServer:
     sizes = {Role.PREFILL: prefill, Role.DECODE: decode, Role.MIXED: mixed}
     if phase := missing_phase(sizes):
         raise StartupError(
             f"--{phase} 0 leaves a phase with no worker. Give it 1, or add --mixed 1."
         )
     workers = replace(workers, secrets=workers.secrets or (secrets.token_urlsafe(32),))
-    return Server(
+    return RayServer(
         model, sizes, engine, ray_address, startup_timeout, callers, workers, allow_no_key
     )
 
 
-ChosenServer = Annotated[Server, Group(_server)]
+RayServerFlags = Annotated[RayServer, Group(_server)]
 
 
 @contextlib.contextmanager
-def _on_this_machine(launch: Launch, workers: int) -> Iterator[tuple[sites.Site, Launch]]:
-    engine = launch.engine
-    launch.router.ports.check_free(launch.router.host)
-    folder = source.locate(launch.model)
-    config = read_config(folder)
-    engine.context_tokens(config)
+def _start_local_ray(
+    config: ActorConfig, workers: int
+) -> Iterator[tuple[placement.ActorPlacement, ActorConfig]]:
+    engine = config.engine
+    config.router.ports.check_free(config.router.host)
+    folder = source.locate(config.model)
+    model_config = read_config(folder)
+    engine.context_tokens(model_config)
     say("Starting Ray ...")
     with embedded_ray(actors=min(workers, 16) + 1) as gpus:
-        seats = embedded_seats(workers, gpus, engine.device)
-        room = max(workers, gpus) if seats[0].gpus else engine.check_host_memory(config, workers)
+        resources = embedded_resources(workers, gpus, engine.device)
+        max_workers = (
+            max(workers, gpus)
+            if resources[0].gpus
+            else engine.check_host_memory(model_config, workers)
+        )
         if engine.load_format != LoadFormat.DUMMY:
-            with stage(f"Fetching the weights of {launch.model}"):
-                source.fetch_weights(launch.model, folder)
-        yield sites.ThisMachine(seats, room), replace(launch, model=str(folder))
+            with stage(f"Fetching the weights of {config.model}"):
+                source.fetch_weights(config.model, folder)
+        yield placement.LocalPlacement(resources, max_workers), replace(config, model=str(folder))
 
 
 @contextlib.contextmanager
-def _on_cluster(launch: Launch, address: str) -> Iterator[tuple[sites.Site, Launch]]:
+def _join_cluster(
+    config: ActorConfig, address: str
+) -> Iterator[tuple[placement.ActorPlacement, ActorConfig]]:
     """Each node finds the model for itself, with this process's Hugging Face token."""
     from huggingface_hub import get_token
 
     # Before joining: nodes that share this machine then unpack the job's folder over it again.
     import phasesplit_app.cluster.deployment  # noqa: F401
 
-    launch = replace(launch, model=source.pinned(launch.model), hub_token=get_token())
+    config = replace(config, model=source.pinned(config.model), hub_token=get_token())
     say(f"Joining the Ray cluster at {address} ...")
-    with sites.joined_ray(address):
-        yield sites.Cluster(launch.engine.device), launch
+    with placement.connect_to_ray(address):
+        yield placement.ClusterPlacement(config.engine.device), config

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 from phasesplit.rpc.channels import DEFAULT_ADDRESS
 from phasesplit.rpc.credentials import API_KEY_VARIABLE, CallerAccess
 from phasesplit_app.cli import options
-from phasesplit_app.cli.servers.ray_server import ChosenServer
-from phasesplit_app.cli.signals import Stopper
+from phasesplit_app.cli.servers.ray_server import RayServerFlags
+from phasesplit_app.cli.signals import SignalHandler
 from phasesplit_app.cli.terminal import announce_ready, say
-from phasesplit_app.cluster import sites
-from phasesplit_app.first_request import OPENING
+from phasesplit_app.cluster.placement import job_stop_wait_s
+from phasesplit_app.first_request import EXAMPLE_PROMPT
 
 if TYPE_CHECKING:
     from phasesplit_app.cluster.deployment import Deployment
@@ -22,38 +22,40 @@ if TYPE_CHECKING:
 
 def serve(
     *,
-    server: ChosenServer,
+    server: RayServerFlags,
     routing: options.Routing,
     drain_timeout: options.DrainTimeout = options.DRAIN_TIMEOUT_S,
 ) -> None:
     """Start the workers and the router as Ray actors, and serve MODEL until stopped."""
-    if (wait_s := sites.job_stop_wait_s()) is not None and wait_s < drain_timeout:
+    if (wait_s := job_stop_wait_s()) is not None and wait_s < drain_timeout:
         say(
             f"`ray job stop` will cut off requests after {wait_s} s. To let them finish, set "
             f"RAY_JOB_STOP_WAIT_TIME_S={drain_timeout + 10:.0f} in the job's environment.",
             style="yellow",
         )
 
-    async def use(deployment: "Deployment", addresses: dict[str, str], stopper: Stopper) -> None:
-        _suggest_what_to_try(addresses, server.callers)
-        stopper.finish_requests = partial(deployment.finish_requests, drain_timeout)
+    async def on_ready(
+        deployment: "Deployment", addresses: dict[str, str], signals: SignalHandler
+    ) -> None:
+        _print_examples(addresses, server.callers)
+        signals.finish_requests = partial(deployment.finish_requests, drain_timeout)
         announce_ready(**addresses)
         await deployment.supervise()
 
-    server.run(routing, use)
+    server.run(routing, on_ready)
 
 
-def _suggest_what_to_try(addresses: dict[str, str], callers: CallerAccess) -> None:
+def _print_examples(addresses: dict[str, str], callers: CallerAccess) -> None:
     flags = "" if addresses["grpc"] == DEFAULT_ADDRESS else f" --address {addresses['grpc']}"
     flags += " --tls" if callers.identity else ""
     key = f", with {API_KEY_VARIABLE} set" if callers.api_keys else ""
-    is_job = sites.job_stop_wait_s() is not None
+    is_job = job_stop_wait_s() is not None
     if is_job:
         say(f"\n`ray job stop` stops the server. On the head node or through a tunnel{key}, try:")
     else:
         say(f"\nCtrl-C stops the server. In another terminal{key}, try:")
     command = "phasesplit" if is_job else _command_name()
-    for example in ("chat", f'generate "{OPENING}"', "status"):
+    for example in ("chat", f'generate "{EXAMPLE_PROMPT}"', "status"):
         say(f"  {command} {example}{flags}", style="bold")
     url = f"{'https' if callers.identity else 'http'}://{addresses['http']}"
     say(f"The live page is at {url}/ and OpenAI's API at {url}/v1")

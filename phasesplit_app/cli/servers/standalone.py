@@ -13,7 +13,7 @@ from phasesplit.core.machine import tune_for_many_streams
 from phasesplit.rpc.channels import check_port_free, join_address
 from phasesplit.rpc.credentials import API_KEY_VARIABLE, CLUSTER_SECRET_VARIABLE
 from phasesplit_app.cli import access, options
-from phasesplit_app.cli.signals import Stopper
+from phasesplit_app.cli.signals import SignalHandler
 from phasesplit_app.cli.terminal import announce_ready, say, stage
 from router.scheduling.cluster_state import Role
 from router.workers.spec import WorkerSpec, missing_phase
@@ -35,7 +35,7 @@ def worker(
     memory_share: Annotated[
         float, Option(min=0.01, max=1, help="This worker's part of a device that several share.")
     ] = 1.0,
-    workers: access.BetweenWorkers,
+    workers: access.WorkerServerAccess,
     allow_no_key: access.AllowNoKey = False,
 ) -> None:
     """Run one worker without Ray. The router gives it its role."""
@@ -53,7 +53,7 @@ def worker(
         announce_ready(grpc=join_address(host, server.port))
         await server.run_or_exit()
 
-    Stopper().run(run)
+    SignalHandler().run(run)
 
 
 def router(
@@ -64,12 +64,12 @@ def router(
     *,
     routing: options.Routing,
     drain_timeout: options.DrainTimeout = options.DRAIN_TIMEOUT_S,
-    callers: access.Callers,
-    workers: access.ToWorkers,
+    callers: access.ApiAccess,
+    workers: access.RouterToWorkerAccess,
     allow_no_key: access.AllowNoKey = False,
 ) -> None:
     """Run the router without Ray, in front of workers at known addresses."""
-    specs = _listings({Role.PREFILL: prefill, Role.DECODE: decode, Role.MIXED: mixed})
+    specs = _parse_worker_specs({Role.PREFILL: prefill, Role.DECODE: decode, Role.MIXED: mixed})
     access.require_key(routing.host, bool(callers.api_keys), API_KEY_VARIABLE, allow_no_key)
     routing.ports.check_free(routing.host)
 
@@ -84,18 +84,18 @@ def router(
             with stage("Waiting for " + ", ".join(spec.address for spec in specs)):
                 await server.registry.update(specs)
                 await server.wait_until_ready()
-            stopper.finish_requests = partial(server.finish_requests, drain_timeout)
+            signals.finish_requests = partial(server.finish_requests, drain_timeout)
             announce_ready(**server.ports.on(routing.host))
             await asyncio.shield(serving)
         finally:
             serving.cancel()
             await asyncio.wait([serving])
 
-    stopper = Stopper()
-    stopper.run(run)
+    signals = SignalHandler()
+    signals.run(run)
 
 
-def _listings(pools: dict[Role, list[str] | None]) -> list[WorkerSpec]:
+def _parse_worker_specs(pools: dict[Role, list[str] | None]) -> list[WorkerSpec]:
     specs = [
         WorkerSpec(f"{role}-{index}", role, address)
         for role, values in pools.items()

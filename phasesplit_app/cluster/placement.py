@@ -8,7 +8,12 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from phasesplit.core.errors import StartupError, first_line
-from phasesplit_app.cluster.seats import LABEL_AMOUNT, Resources, Seat, cluster_seat
+from phasesplit_app.cluster.resources import (
+    MARKER_AMOUNT,
+    ActorResources,
+    NodeResources,
+    cluster_resources,
+)
 from router.scheduling.cluster_state import Role
 
 POOL_RESOURCES = {Role.PREFILL: "prefill", Role.DECODE: "decode"}
@@ -17,69 +22,69 @@ MAX_WORKERS = 1024
 _HEAD_RESOURCE = "node:__internal_head__"
 
 
-class Site(Protocol):
-    router_seat: Seat
+class ActorPlacement(Protocol):
+    router_resources: ActorResources
     max_workers: int
 
-    async def seat(self, role: Role) -> Seat:
+    async def worker_resources(self, role: Role) -> ActorResources:
         """Wait until the pool has a node, and return a seat for one more worker."""
 
-    def shortage(self, role: Role, seat: Seat | None) -> str:
+    def pending_reason(self, role: Role, resources: ActorResources | None) -> str:
         """Say why a worker has no place yet."""
 
 
-class ThisMachine:
-    router_seat = Seat("cpu")
+class LocalPlacement:
+    router_resources = ActorResources("cpu")
 
-    def __init__(self, seats: list[Seat], max_workers: int) -> None:
+    def __init__(self, resources: list[ActorResources], max_workers: int) -> None:
         self.max_workers = max_workers
-        self._first_seats = iter(seats)
-        self._smallest_seat = seats[0]
+        self._initial = iter(resources)
+        self._smallest = resources[0]
 
-    async def seat(self, role: Role) -> Seat:
-        return next(self._first_seats, self._smallest_seat)
+    async def worker_resources(self, role: Role) -> ActorResources:
+        return next(self._initial, self._smallest)
 
-    def shortage(self, role: Role, seat: Seat | None) -> str:
+    def pending_reason(self, role: Role, resources: ActorResources | None) -> str:
         return "Ray has not started its process yet"
 
 
-class Cluster:
+class ClusterPlacement:
     # On the head, so that the router's address survives its restart.
-    router_seat = Seat("cpu", labels={_HEAD_RESOURCE: LABEL_AMOUNT})
+    router_resources = ActorResources("cpu", custom={_HEAD_RESOURCE: MARKER_AMOUNT})
     max_workers = MAX_WORKERS
 
     def __init__(self, device: str) -> None:
         self._device = device
 
-    async def seat(self, role: Role) -> Seat:
+    async def worker_resources(self, role: Role) -> ActorResources:
         import ray
 
-        label = POOL_RESOURCES.get(role)
-        if not self._has_node(label or "CPU"):
+        marker = POOL_RESOURCES.get(role)
+        if not self._has_node(marker or "CPU"):
             # Only a node can tell whether the pool has GPUs. This asks the autoscaler for one.
-            needs: Any = {"num_cpus": 0, "resources": {label: LABEL_AMOUNT}} if label else {}
-            demand: Any = ray.remote(_nothing).options(**{"num_cpus": 1} | needs).remote()
+            needs: Any = {"num_cpus": 0, "resources": {marker: MARKER_AMOUNT}} if marker else {}
+            demand: Any = ray.remote(_no_op).options(**{"num_cpus": 1} | needs).remote()
             try:
                 await demand
             finally:
                 ray.cancel(demand)
-        return cluster_seat(label, _nodes(), self._device)
+        return cluster_resources(marker, _nodes(), self._device)
 
-    def shortage(self, role: Role, seat: Seat | None) -> str:
-        label = POOL_RESOURCES.get(role)
-        if seat is None or (label and not self._has_node(label)):
-            missing = f"no node has the resource {label or 'CPU'!r}"
+    def pending_reason(self, role: Role, resources: ActorResources | None) -> str:
+        marker = POOL_RESOURCES.get(role)
+        if resources is None or (marker and not self._has_node(marker)):
+            missing = f"no node has the resource {marker or 'CPU'!r}"
         else:
-            where = f"with the resource {label!r} " if label else ""
-            missing = f"no node {where}has {'1 GPU and ' if seat.gpus else ''}1 CPU free"
-        return f"{missing}; {_autoscaler_news()}"
+            where = f"with the resource {marker!r} " if marker else ""
+            missing = f"no node {where}has {'1 GPU and ' if resources.gpus else ''}1 CPU free"
+        return f"{missing}; {_autoscaler_status()}"
 
-    def _has_node(self, label: str) -> bool:
-        return any(node.get(label) for node in _nodes())
+    def _has_node(self, marker: str) -> bool:
+        return any(node.get(marker) for node in _nodes())
 
 
 @contextlib.contextmanager
-def joined_ray(address: str) -> Iterator[None]:
+def connect_to_ray(address: str) -> Iterator[None]:
     import ray
 
     try:
@@ -116,17 +121,17 @@ def job_stop_wait_s() -> int | None:
     return int(os.environ.get("RAY_JOB_STOP_WAIT_TIME_S", 3))
 
 
-def _nothing() -> None:
+def _no_op() -> None:
     pass
 
 
-def _nodes() -> list[Resources]:
+def _nodes() -> list[NodeResources]:
     import ray
 
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
-def _autoscaler_news() -> str:
+def _autoscaler_status() -> str:
     import ray
     from ray.autoscaler.v2.sdk import get_cluster_status
 

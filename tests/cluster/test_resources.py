@@ -8,17 +8,17 @@ import sys
 import pytest
 
 from phasesplit.core.errors import StartupError
-from phasesplit_app.cluster.seats import cluster_seat, embedded_seats
+from phasesplit_app.cluster.resources import cluster_resources, embedded_resources
 
 ASK_RAY = """
 import json, os, time
 from phasesplit.engine.settings import EngineSettings
 from phasesplit_app.cluster.embedded import embedded_ray
-from phasesplit_app.cluster.launch import Launch
-from phasesplit_app.cluster.seats import embedded_seats
+from phasesplit_app.cluster.actor_config import ActorConfig
+from phasesplit_app.cluster.resources import embedded_resources
 
 def own(actor):
-    engine = actor._launch.engine
+    engine = actor._config.engine
     return os.environ["CUDA_VISIBLE_DEVICES"], engine.device, engine.memory_share
 
 with embedded_ray(actors=3) as gpus:
@@ -26,9 +26,9 @@ with embedded_ray(actors=3) as gpus:
     from phasesplit_app.cluster.actors import WorkerActor, spawn
 
     for workers in (2, 3):
-        seats = embedded_seats(workers, gpus, "auto")
-        launch = Launch("", "", EngineSettings(), None)
-        actors = [spawn(WorkerActor, seat, launch) for seat in seats]
+        resources = embedded_resources(workers, gpus, "auto")
+        config = ActorConfig("", "", EngineSettings(), None)
+        actors = [spawn(WorkerActor, each, config) for each in resources]
         print(json.dumps(ray.get([actor.__ray_call__.remote(own) for actor in actors])))
         for actor in actors:
             ray.kill(actor)
@@ -48,21 +48,21 @@ def test_ray_gives_each_worker_its_own_gpu_and_shares_only_when_it_must():
 
 @pytest.mark.parametrize("gpus", range(1, 9))
 @pytest.mark.parametrize("workers", [1, 2, 3, 5, 6, 7, 12])
-def test_seats_fit_the_gpus_and_leave_none_idle_while_another_is_shared(workers, gpus):
-    seats = embedded_seats(workers, gpus, "auto")
-    assert len(seats) == workers
-    assert min(workers, gpus) - 1 < sum(seat.gpus for seat in seats) <= gpus
+def test_resources_fit_the_gpus_and_leave_none_idle_while_another_is_shared(workers, gpus):
+    resources = embedded_resources(workers, gpus, "auto")
+    assert len(resources) == workers
+    assert min(workers, gpus) - 1 < sum(each.gpus for each in resources) <= gpus
 
 
 def test_without_gpus_auto_is_the_cpu_and_cuda_is_an_error():
-    assert {(seat.device, seat.gpus) for seat in embedded_seats(2, 0, "auto")} == {("cpu", 0)}
-    assert {(seat.device, seat.gpus) for seat in embedded_seats(2, 4, "cpu")} == {("cpu", 0)}
+    assert {(each.device, each.gpus) for each in embedded_resources(2, 0, "auto")} == {("cpu", 0)}
+    assert {(each.device, each.gpus) for each in embedded_resources(2, 4, "cpu")} == {("cpu", 0)}
     with pytest.raises(StartupError, match="driver"):
-        embedded_seats(2, 0, "cuda")
+        embedded_resources(2, 0, "cuda")
 
 
 @pytest.mark.parametrize("head", [{"CPU": 4}, {"CPU": 4, "GPU": 8}])
 def test_on_a_cluster_the_pools_own_nodes_decide(head):
     nodes = [head, {"prefill": 1, "GPU": 1}, {"decode": 1, "CPU": 8}]
-    seats = [cluster_seat(label, nodes, "auto") for label in ("prefill", "decode")]
-    assert [(seat.device, seat.gpus) for seat in seats] == [("cuda", 1), ("cpu", 0)]
+    resources = [cluster_resources(marker, nodes, "auto") for marker in ("prefill", "decode")]
+    assert [(each.device, each.gpus) for each in resources] == [("cuda", 1), ("cpu", 0)]

@@ -7,7 +7,7 @@ from router.settings import RouterSettings
 
 
 @dataclass(frozen=True)
-class Launch:
+class ActorConfig:
     """It holds secrets, so it travels as an argument. Ray would list a job's environment."""
 
     model: str

@@ -11,42 +11,49 @@ import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from phasesplit.core.errors import StartupError, first_line
+from phasesplit_app.cluster.actor_config import ActorConfig
 from phasesplit_app.cluster.actors import WorkerActor, spawn
-from phasesplit_app.cluster.launch import Launch
-from phasesplit_app.cluster.seats import Seat
-from phasesplit_app.cluster.sites import Site
+from phasesplit_app.cluster.placement import ActorPlacement
+from phasesplit_app.cluster.resources import ActorResources
 from router.scheduling.cluster_state import Role
 from router.workers.spec import State, WorkerSpec
 
 Result = TypeVar("Result")
 
-_CHECK_EVERY_S = 1.0
+_POLL_INTERVAL_S = 1.0
 _RETRY_AFTER_S = 15.0
-_FROZEN_AFTER_S = 10
+_HUNG_AFTER_S = 10
 # Ray takes a few seconds to start a process even where there is room.
-_MASK_WAIT_S = 8.0
+_PROCESS_START_S = 8.0
 
 _log = logging.getLogger(__name__)
 
 
-class Keeper:
-    def __init__(self, name: str, role: Role, site: Site, launch: Launch, timeout_s: float) -> None:
+class WorkerSupervisor:
+    def __init__(
+        self,
+        name: str,
+        role: Role,
+        placement: ActorPlacement,
+        config: ActorConfig,
+        timeout_s: float,
+    ) -> None:
         self.spec = WorkerSpec(name, role, address="")
-        self._site = site
-        self._launch = launch
+        self._placement = placement
+        self._config = config
         self._timeout_s = timeout_s
-        self._seat: Seat | None = None
-        self.task = asyncio.create_task(self._keep())
+        self._resources: ActorResources | None = None
+        self.task = asyncio.create_task(self._supervise())
 
     def set_leaving(self, leaving: bool) -> None:
         self.spec = replace(self.spec, leaving=leaving)
 
-    def note_state(self, address: str, state: State) -> None:
+    def record_drain_state(self, address: str, state: State) -> None:
         """Remember a drain, in case the router restarts."""
         if address == self.spec.address and state in ("ready", "draining", "drained"):
             self.spec = replace(self.spec, drained=state != "ready")
 
-    async def _keep(self) -> None:
+    async def _supervise(self) -> None:
         while True:
             try:
                 await self._run_one_actor()
@@ -56,51 +63,55 @@ class Keeper:
             _log.warning("Trying %s again. It failed: %s", self.spec.name, self.spec.detail)
 
     async def _run_one_actor(self) -> None:
-        if self._seat is None:
-            self._seat = await self._placed(self._site.seat(self.spec.role), 0)
-        actor = spawn(WorkerActor, self._seat, self._launch)
+        if self._resources is None:
+            self._resources = await self._wait_for_node(
+                self._placement.worker_resources(self.spec.role), 0
+            )
+        actor = spawn(WorkerActor, self._resources, self._config)
         try:
-            placed = explained("its node", actor.node.remote())
-            _, node = await self._placed(placed, _MASK_WAIT_S)
+            placed = translate_errors("its node", actor.node.remote())
+            _, node = await self._wait_for_node(placed, _PROCESS_START_S)
             self.spec = replace(self.spec, detail=f"loading on {node}", failed=False)
             while True:
                 try:
                     # Loading may take any time, so only a worker that is up has to be prompt.
                     if self.spec.address:
-                        ping = unless_frozen(self.spec.name, actor, actor.address.remote())
-                        if not await explained(node, ping):
+                        ping = restart_if_hung(self.spec.name, actor, actor.address.remote())
+                        if not await translate_errors(node, ping):
                             raise ActorDied
                     else:
-                        address = await explained(node, actor.ensure_started.remote())
+                        address = await translate_errors(node, actor.ensure_started.remote())
                         self.spec = replace(self.spec, address=address, detail="", drained=False)
                 except ActorDied:
                     if not self.spec.address:
                         raise
-                    _, node = await self._restarted(actor)
-                await asyncio.sleep(_CHECK_EVERY_S)
+                    _, node = await self._wait_for_restart(actor)
+                await asyncio.sleep(_POLL_INTERVAL_S)
         finally:
             ray.kill(actor)
 
-    async def _restarted(self, actor: Any) -> tuple[str, str]:
+    async def _wait_for_restart(self, actor: Any) -> tuple[str, str]:
         self.spec = replace(self.spec, address="", detail="restarting")
         call: Awaitable[tuple[str, str]] = actor.node.options(max_task_retries=-1).remote()
-        return await self._placed(explained("its node", call), _MASK_WAIT_S)
+        return await self._wait_for_node(translate_errors("its node", call), _PROCESS_START_S)
 
-    async def _placed(self, call: Awaitable[Result], patience_s: float) -> Result:
+    async def _wait_for_node(self, call: Awaitable[Result], quiet_s: float) -> Result:
         """Wait for something that needs a node, and say what is missing meanwhile."""
         deadline_s = time.monotonic() + self._timeout_s
         waiting = asyncio.ensure_future(call)
         try:
-            await asyncio.wait([waiting], timeout=patience_s or _CHECK_EVERY_S)
+            await asyncio.wait([waiting], timeout=quiet_s or _POLL_INTERVAL_S)
             while not waiting.done():
-                shortage = await asyncio.to_thread(self._site.shortage, self.spec.role, self._seat)
+                pending_reason = await asyncio.to_thread(
+                    self._placement.pending_reason, self.spec.role, self._resources
+                )
                 if time.monotonic() >= deadline_s:
                     raise StartupError(
-                        f"found no place in {self._timeout_s:g} s: {shortage}. "
+                        f"found no place in {self._timeout_s:g} s: {pending_reason}. "
                         "Add such a node, ask for fewer workers, or raise --startup-timeout."
                     )
-                self.spec = replace(self.spec, detail=shortage, failed=False)
-                await asyncio.wait([waiting], timeout=_CHECK_EVERY_S)
+                self.spec = replace(self.spec, detail=pending_reason, failed=False)
+                await asyncio.wait([waiting], timeout=_POLL_INTERVAL_S)
             return waiting.result()
         finally:
             waiting.cancel()
@@ -110,22 +121,22 @@ class ActorDied(StartupError):
     pass
 
 
-async def unless_frozen(name: str, actor: Any, call: Awaitable[Result]) -> Result:
+async def restart_if_hung(name: str, actor: Any, call: Awaitable[Result]) -> Result:
     """If the actor does not answer, have Ray restart it, which fails the call."""
     answer = asyncio.ensure_future(call)
     try:
         # Second by second, or a pause of this process would be blamed on the actor.
-        for _ in range(_FROZEN_AFTER_S):
+        for _ in range(_HUNG_AFTER_S):
             if (await asyncio.wait([answer], timeout=1))[0]:
                 return answer.result()
-        _log.warning("%s has not answered for %d s. Restarting it.", name, _FROZEN_AFTER_S)
+        _log.warning("%s has not answered for %d s. Restarting it.", name, _HUNG_AFTER_S)
         ray.kill(actor, no_restart=False)
         return await answer
     finally:
         answer.cancel()
 
 
-async def explained(node: str, call: Awaitable[Result]) -> Result:
+async def translate_errors(node: str, call: Awaitable[Result]) -> Result:
     """Turn Ray's errors from an actor on `node` into short ones that name it."""
     try:
         return await call
