@@ -114,7 +114,7 @@ def serial_share(model: str, rounds: int) -> str:
     them again on their own, which spoils the tokens and not the times.
     """
     engine, runs = _engine(model, 1), []
-    team = engine.runner.kernels.team
+    team = engine.runner.kernels.pool
     run = team.run
 
     def timed_run(launches: Launches, scratch_floats: int) -> None:

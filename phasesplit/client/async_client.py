@@ -8,7 +8,6 @@ from typing import Any, Self, Unpack
 import grpc
 
 from phasesplit.client.connection import RESUME_FOR_S, Connection, Tls
-from phasesplit.client.exchange import Exchange
 from phasesplit.client.replies import (
     Chunk,
     Reply,
@@ -23,6 +22,7 @@ from phasesplit.client.requests import (
     checked_timeout,
     require_messages,
 )
+from phasesplit.client.resumable import ResumableRequest
 from phasesplit.rpc.channels import DEFAULT_ADDRESS
 from phasesplit.v1.inference_pb2 import StatusRequest
 from phasesplit.v1.inference_pb2_grpc import InferenceStub
@@ -31,15 +31,15 @@ from phasesplit.v1.inference_pb2_grpc import InferenceStub
 class AsyncStream:
     """The chunks of one reply. Leaving a loop over it, or closing it, cancels the request."""
 
-    def __init__(self, exchange: Exchange) -> None:
-        self._exchange = exchange
+    def __init__(self, exchange: ResumableRequest) -> None:
+        self._request = exchange
         self._call = exchange.open_call()
         self._closed = False
 
     @property
     def reply(self) -> Reply:
         """The whole reply, once the stream has been read to its end."""
-        return self._exchange.reply()
+        return self._request.reply()
 
     async def aclose(self) -> None:
         self._closed = True
@@ -55,13 +55,13 @@ class AsyncStream:
             try:
                 if not (response := await self._call.read()):
                     break
-                if chunk := self._exchange.add(response):
+                if chunk := self._request.add(response):
                     return chunk
             except grpc.RpcError as error:
-                if self._closed or self._exchange.is_finished:
+                if self._closed or self._request.is_finished:
                     break
-                await asyncio.sleep(self._exchange.pause_after(error))
-                self._call = self._exchange.open_call()
+                await asyncio.sleep(self._request.backoff_s(error))
+                self._call = self._request.open_call()
             except asyncio.CancelledError:
                 # gRPC raises this too when another task closes the stream during the wait.
                 task = asyncio.current_task()
@@ -96,15 +96,15 @@ class AsyncClient:
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
         """Continue a text or a list of token ids."""
-        return await self._whole(prompt, options)
+        return await self._collect_reply(prompt, options)
 
     async def chat(self, messages: Messages, **options: Unpack[Options]) -> Reply:
         """Answer a conversation, through the model's chat template."""
-        return await self._whole(require_messages(messages), options)
+        return await self._collect_reply(require_messages(messages), options)
 
     def stream(self, prompt: Prompt | Messages, **options: Unpack[Options]) -> AsyncStream:
         """Send a text, token ids or messages, and read the reply as it is generated."""
-        return AsyncStream(Exchange(self._connection, self._stub, prompt, options))
+        return AsyncStream(ResumableRequest(self._connection, self._stub, prompt, options))
 
     async def status(self, *, timeout: float | None = 10) -> Status:
         with typed_errors(self._connection.address):
@@ -134,7 +134,7 @@ class AsyncClient:
     def _stub(self) -> Any:
         return InferenceStub(self._channel)
 
-    async def _whole(self, prompt: Prompt | Messages, options: Options) -> Reply:
+    async def _collect_reply(self, prompt: Prompt | Messages, options: Options) -> Reply:
         async with self.stream(prompt, **options) as stream:
             async for _ in stream:
                 pass

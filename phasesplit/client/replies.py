@@ -13,7 +13,7 @@ from phasesplit.rpc.status_codes import ERROR_OF
 from phasesplit.rpc.worker_messages import decode_logprob
 from phasesplit.v1 import inference_pb2
 
-Record = TypeVar("Record")
+Dataclass = TypeVar("Dataclass")
 
 
 @dataclass(frozen=True)
@@ -131,15 +131,15 @@ class ReplyBuilder:
             logprobs=[entry for chunk in chunks for entry in chunk.logprobs or ()] or None,
             seed=self._started.seed,
             request_id=self._started.request_id,
-            usage=_copy(Usage, finished.usage),
-            route=_copy(Route, finished.route),
-            timing=_copy(Timing, finished.timing),
+            usage=_from_proto(Usage, finished.usage),
+            route=_from_proto(Route, finished.route),
+            timing=_from_proto(Timing, finished.timing),
         )
 
 
 def decode_status(message: inference_pb2.StatusResponse) -> Status:
-    workers = [_copy(WorkerStatus, worker) for worker in message.workers]
-    return replace(_copy(Status, message), workers=workers)
+    workers = [_from_proto(WorkerStatus, worker) for worker in message.workers]
+    return replace(_from_proto(Status, message), workers=workers)
 
 
 def typed_error(error: grpc.RpcError, address: str) -> PhasesplitError:
@@ -159,6 +159,6 @@ def typed_errors(address: str) -> Iterator[None]:
         raise typed_error(error, address) from None
 
 
-def _copy(record: type[Record], message: Any) -> Record:
-    names = [field.name for field in fields(cast(Any, record))]
-    return record(**{name: getattr(message, name) for name in names})
+def _from_proto(cls: type[Dataclass], message: Any) -> Dataclass:
+    names = [field.name for field in fields(cast(Any, cls))]
+    return cls(**{name: getattr(message, name) for name in names})

@@ -7,7 +7,6 @@ from typing import Self, Unpack
 import grpc
 
 from phasesplit.client.connection import RESUME_FOR_S, Connection, Tls
-from phasesplit.client.exchange import Exchange
 from phasesplit.client.replies import (
     Chunk,
     Reply,
@@ -22,6 +21,7 @@ from phasesplit.client.requests import (
     checked_timeout,
     require_messages,
 )
+from phasesplit.client.resumable import ResumableRequest
 from phasesplit.rpc.channels import DEFAULT_ADDRESS
 from phasesplit.v1.inference_pb2 import StatusRequest
 from phasesplit.v1.inference_pb2_grpc import InferenceStub
@@ -30,15 +30,15 @@ from phasesplit.v1.inference_pb2_grpc import InferenceStub
 class Stream:
     """The chunks of one reply. Leaving a loop over it, or closing it, cancels the request."""
 
-    def __init__(self, exchange: Exchange) -> None:
-        self._exchange = exchange
+    def __init__(self, exchange: ResumableRequest) -> None:
+        self._request = exchange
         self._call = exchange.open_call()
         self._closed = False
 
     @property
     def reply(self) -> Reply:
         """The whole reply, once the stream has been read to its end."""
-        return self._exchange.reply()
+        return self._request.reply()
 
     def close(self) -> None:
         self._closed = True
@@ -52,14 +52,14 @@ class Stream:
     def __next__(self) -> Chunk:
         while not self._closed:
             try:
-                if chunk := self._exchange.add(next(self._call)):
+                if chunk := self._request.add(next(self._call)):
                     return chunk
             except grpc.RpcError as error:
                 # Another thread may close it during either wait.
-                if self._closed or self._exchange.is_finished:
+                if self._closed or self._request.is_finished:
                     break
-                time.sleep(self._exchange.pause_after(error))
-                self._call = self._exchange.open_call()
+                time.sleep(self._request.backoff_s(error))
+                self._call = self._request.open_call()
         self._call.cancel()
         raise StopIteration
 
@@ -91,15 +91,15 @@ class Client:
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
         """Continue a text or a list of token ids."""
-        return self._whole(prompt, options)
+        return self._collect_reply(prompt, options)
 
     def chat(self, messages: Messages, **options: Unpack[Options]) -> Reply:
         """Answer a conversation, through the model's chat template."""
-        return self._whole(require_messages(messages), options)
+        return self._collect_reply(require_messages(messages), options)
 
     def stream(self, prompt: Prompt | Messages, **options: Unpack[Options]) -> Stream:
         """Send a text, token ids or messages, and read the reply as it is generated."""
-        return Stream(Exchange(self._connection, self._stub, prompt, options))
+        return Stream(ResumableRequest(self._connection, self._stub, prompt, options))
 
     def status(self, *, timeout: float | None = 10) -> Status:
         with typed_errors(self._connection.address):
@@ -121,7 +121,7 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _whole(self, prompt: Prompt | Messages, options: Options) -> Reply:
+    def _collect_reply(self, prompt: Prompt | Messages, options: Options) -> Reply:
         with self.stream(prompt, **options) as stream:
             for _ in stream:
                 pass

@@ -14,7 +14,7 @@ from phasesplit.core.errors import first_line
 from phasesplit.core.images import Tile
 from phasesplit.engine.execution.runtime import Runtime
 from phasesplit.engine.scheduling.sequence import Sequence
-from phasesplit.model.vision import KEPT_BYTES, VisionEncoder
+from phasesplit.model.vision import EMBEDDING_CACHE_BYTES, VisionEncoder
 
 _log = logging.getLogger(__name__)
 
@@ -80,13 +80,15 @@ class ImageEncoding:
         while missing := self._missing_tiles(sequence, digest):
             if pixels is None:
                 count = 1 + max(tile.number for tile in sequence.job.tiles if tile.digest == digest)
-                pixels = await loop.run_in_executor(self._thread, self._encoder.cut, file, count)
+                pixels = await loop.run_in_executor(
+                    self._thread, self._encoder.preprocess, file, count
+                )
             tile = missing[0]
             rows = await loop.run_in_executor(self._thread, self._embed, pixels[tile.number])
             sequence.embeddings[tile] = rows
             if scope := sequence.job.cache_scope:
                 self._embedding_cache[scope, digest, tile.number] = rows
-                if len(self._embedding_cache) * rows.nbytes > KEPT_BYTES:
+                if len(self._embedding_cache) * rows.nbytes > EMBEDDING_CACHE_BYTES:
                     self._embedding_cache.popitem(last=False)
 
     def _embed(self, pixels: torch.Tensor) -> torch.Tensor:

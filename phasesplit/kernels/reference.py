@@ -56,10 +56,10 @@ class ReferenceKernels:
         return array
 
     def pack(self, weight: Tensor, bias: Tensor | None) -> TorchMatrix:
-        def own(tensor: Tensor) -> Tensor:
+        def copy_of(tensor: Tensor) -> Tensor:
             return tensor.to(self.device, self.dtype, copy=True)
 
-        return TorchMatrix(own(weight), None if bias is None else own(bias))
+        return TorchMatrix(copy_of(weight), None if bias is None else copy_of(bias))
 
     def new_cache(self, shape: KvShape, blocks: int) -> TorchCache:
         return TorchCache(shape, blocks, self.device)
@@ -123,16 +123,16 @@ class ReferenceKernels:
         for sequence, length in enumerate(batch.context_lengths.tolist()):
             context = blocks[batch.block_tables[sequence, : blocks_for(length)]].flatten(0, 1)
             keys, values = context[:length].permute(1, 2, 0, 3)
-            end, most_rows = starts[sequence + 1], max(1, _MAX_SCORES // (length * out.shape[1]))
-            for first in range(starts[sequence], end, most_rows):
-                rows = slice(first, min(first + most_rows, end))
+            end, max_rows = starts[sequence + 1], max(1, _MAX_SCORES // (length * out.shape[1]))
+            for first in range(starts[sequence], end, max_rows):
+                rows = slice(first, min(first + max_rows, end))
                 tokens = torch.arange(length, device=self.device)
-                is_recent = batch.positions[rows, None] - tokens < (window or length)
+                in_window = batch.positions[rows, None] - tokens < (window or length)
                 out[rows] = functional.scaled_dot_product_attention(
                     queries[None, rows].transpose(1, 2),
                     keys[None],
                     values[None],
-                    attn_mask=is_recent & (tokens <= batch.last_visible_positions[rows, None]),
+                    attn_mask=in_window & (tokens <= batch.last_visible_positions[rows, None]),
                     enable_gqa=True,
                 )[0].transpose(0, 1)
         return out.flatten(1)

@@ -8,7 +8,14 @@ from typing import Any
 from phasesplit.core.activations import Activation
 from phasesplit.core.errors import StartupError
 from phasesplit.core.fingerprint import Fingerprint
-from phasesplit.model.families import FAMILIES, GLOBAL, LOCAL, Family, Settings, family_of
+from phasesplit.model.families import (
+    FAMILIES,
+    FULL_ATTENTION,
+    SLIDING_ATTENTION,
+    Family,
+    HfConfig,
+    family_of,
+)
 from phasesplit.model.rope import Rope, read_rope
 from phasesplit.model.source import read_json
 from phasesplit.model.vision_config import VisionConfig, read_vision
@@ -84,49 +91,53 @@ class GenerationDefaults:
 
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
-    whole = read_json(path)
-    family = family_of(whole)
+    top_level = read_json(path)
+    family = family_of(top_level)
     try:
-        return _read(path, family, _given(family, whole))
+        return _parse_config(path, family, _with_defaults(family, top_level))
     except KeyError as error:
         raise StartupError(f"{path}: the settings lack {error}.") from None
     except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise StartupError(f"{path} has a setting of the wrong type: {error}.") from None
 
 
-def _given(family: Family, raw: Settings) -> dict[str, Any]:
+def _with_defaults(family: Family, raw: HfConfig) -> dict[str, Any]:
     """A null also takes a default away, as with Mistral's window."""
     return {name: value for name, value in {**family.defaults, **raw}.items() if value is not None}
 
 
-def _read(path: Path, family: Family, whole: Settings) -> ModelConfig:
-    raw = dict(whole)
+def _parse_config(path: Path, family: Family, top_level: HfConfig) -> ModelConfig:
+    raw = dict(top_level)
     if family.text_type:
-        if (kind := whole["text_config"].get("model_type", family.text_type)) != family.text_type:
+        if (
+            kind := top_level["text_config"].get("model_type", family.text_type)
+        ) != family.text_type:
             raise StartupError(
                 f"{family.name} is supported only over a {family.text_type} decoder, not {kind!r}."
             )
         family = FAMILIES[family.text_type]
         shared = ("tie_word_embeddings", "dtype", "torch_dtype", "quantization_config")
-        outer = {name: whole[name] for name in shared if name in whole}
-        raw = _given(family, whole["text_config"] | outer)
+        outer = {name: top_level[name] for name in shared if name in top_level}
+        raw = _with_defaults(family, top_level["text_config"] | outer)
 
-    def size(name: str, default: int | None = None, most: int = 2**31) -> int:
+    def size(name: str, default: int | None = None, maximum: int = 2**31) -> int:
         value = raw.get(name, default)
-        if type(value) is not int or not 1 <= value <= most:
+        if type(value) is not int or not 1 <= value <= maximum:
             raise StartupError(
-                f"{path}: {name} must be a positive integer up to {most}, not {value!r}."
+                f"{path}: {name} must be a positive integer up to {maximum}, not {value!r}."
             )
         return value
 
-    layers, hidden_size = size("num_hidden_layers", most=MAX_LAYERS), size("hidden_size")
-    raw |= family.translate(raw)
+    layers, hidden_size = size("num_hidden_layers", maximum=MAX_LAYERS), size("hidden_size")
+    raw |= family.normalize(raw)
     _check_supported(raw)
     heads, max_positions = size("num_attention_heads"), size("max_position_embeddings", 2048)
     window = size("sliding_window") if raw.get("sliding_window") else 0
-    kinds = raw.get("layer_types", [LOCAL] * layers)
-    if len(kinds) != layers or not set(kinds) <= {LOCAL, GLOBAL}:
-        raise StartupError(f"{path}: layer_types must be {layers} of {LOCAL} and {GLOBAL}.")
+    kinds = raw.get("layer_types", [SLIDING_ATTENTION] * layers)
+    if len(kinds) != layers or not set(kinds) <= {SLIDING_ATTENTION, FULL_ATTENTION}:
+        raise StartupError(
+            f"{path}: layer_types must be {layers} of {SLIDING_ATTENTION} and {FULL_ATTENTION}."
+        )
     config = ModelConfig(
         vocab_size=size("vocab_size"),
         hidden_size=hidden_size,
@@ -138,7 +149,7 @@ def _read(path: Path, family: Family, whole: Settings) -> ModelConfig:
         norm_eps=float(raw.get("rms_norm_eps", 1e-6)),
         rope=read_rope(raw, max_positions),
         local_rope=read_rope(raw["local_rope"], max_positions) if "local_rope" in raw else None,
-        windows=tuple(window if kind == LOCAL else 0 for kind in kinds),
+        windows=tuple(window if kind == SLIDING_ATTENTION else 0 for kind in kinds),
         max_positions=max_positions,
         tied_embeddings=bool(raw.get("tie_word_embeddings")),
         qkv_bias=bool(raw.get("qkv_bias", raw.get("attention_bias"))),
@@ -151,7 +162,7 @@ def _read(path: Path, family: Family, whole: Settings) -> ModelConfig:
         embedding_scale=float(raw.get("embedding_scale", 1)),
         query_gain=float(raw.get("query_gain", 1)),
         overflows_float16=bool(raw.get("overflows_float16")),
-        vision=read_vision(whole),
+        vision=read_vision(top_level),
         stored_dtype=str(raw.get("dtype", raw.get("torch_dtype", "float32"))),
     )
     if config.heads % config.kv_heads or config.head_size % 2:
@@ -182,7 +193,7 @@ def read_generation_defaults(folder: Path) -> GenerationDefaults:
     return GenerationDefaults(frozenset(eos_token_ids), options)
 
 
-def _check_supported(raw: Settings) -> None:
+def _check_supported(raw: HfConfig) -> None:
     if "quantization_config" in raw:
         raise StartupError(
             "Quantized checkpoints are not supported, only bfloat16, float16 and float32. "

@@ -85,7 +85,7 @@ class Decoder(Generic[Array, Matrix, Cache]):
             for rope in set(map(config.rope_of, range(config.layers)))
         }
         layers = [self._layer(index) for index in range(config.layers)]
-        final_norm = kernels.from_torch(self._gains("norm", config.hidden_size))
+        final_norm = kernels.from_torch(self._norm_weight("norm", config.hidden_size))
         self._run_layers = kernels.record(_LayerStack(config, kernels, layers, final_norm))
 
     def logits(self, hidden: Array, rows: Array) -> torch.Tensor:
@@ -122,7 +122,7 @@ class Decoder(Generic[Array, Matrix, Cache]):
             return self._matrix(named, inputs, config.mlp_bias)
 
         def norm(name: str) -> torch.Tensor:
-            return self._gains(f"{prefix}.{name}_layernorm", hidden)
+            return self._norm_weight(f"{prefix}.{name}_layernorm", hidden)
 
         def output_norm(name: str) -> Array | None:
             return from_torch(norm(name)[None]) if config.output_norms else None
@@ -138,7 +138,7 @@ class Decoder(Generic[Array, Matrix, Cache]):
             down=mlp(inner, down_proj=hidden),
             window=config.windows[index],
             rope=self._ropes[config.rope_of(index)],
-            head_norms=from_torch(self._head_gains(prefix)) if config.head_norms else None,
+            head_norms=from_torch(self._qk_norm_weights(prefix)) if config.head_norms else None,
             attention_out_norm=output_norm("post_attention"),
             mlp_out_norm=output_norm("post_feedforward"),
         )
@@ -153,13 +153,15 @@ class Decoder(Generic[Array, Matrix, Cache]):
 
         return self.kernels.pack(merged("weight", inputs), merged("bias") if has_bias else None)
 
-    def _head_gains(self, prefix: str) -> torch.Tensor:
+    def _qk_norm_weights(self, prefix: str) -> torch.Tensor:
         config = self.config
-        query = self._gains(f"{prefix}.self_attn.q_norm", config.head_size) * config.query_gain
-        key = self._gains(f"{prefix}.self_attn.k_norm", config.head_size)
+        query = (
+            self._norm_weight(f"{prefix}.self_attn.q_norm", config.head_size) * config.query_gain
+        )
+        key = self._norm_weight(f"{prefix}.self_attn.k_norm", config.head_size)
         return torch.stack([query] * config.heads + [key] * config.kv_heads)
 
-    def _gains(self, name: str, size: int) -> torch.Tensor:
+    def _norm_weight(self, name: str, size: int) -> torch.Tensor:
         return self._weights.read(f"{name}.weight", size).float() + self.config.norm_offset
 
 
@@ -167,6 +169,6 @@ def rope_table(rope: Rope, size: int, positions: int) -> torch.Tensor:
     """Return [positions, head size]: each pair's cosine, then each pair's sine."""
     # In float32 throughout, because models are trained on angles rounded that way.
     frequencies = 1 / rope.theta ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
-    frequencies *= torch.tensor([rope.slowdown(pair, size) for pair in range(size // 2)])
+    frequencies *= torch.tensor([rope.frequency_scale(pair, size) for pair in range(size // 2)])
     angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies)
     return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(rope.amplitude)

@@ -6,40 +6,46 @@ from typing import Any
 
 from phasesplit.core.errors import StartupError
 
-Settings = Mapping[str, Any]
+HfConfig = Mapping[str, Any]
 
-GLOBAL, LOCAL = "full_attention", "sliding_attention"
+FULL_ATTENTION, SLIDING_ATTENTION = "full_attention", "sliding_attention"
 
 
 @dataclass(frozen=True)
 class Family:
     name: str
     architecture: str
-    defaults: Settings = field(default_factory=dict)
+    defaults: HfConfig = field(default_factory=dict)
     """transformers' values for what a config.json may leave out."""
-    translate: Callable[[Settings], Settings] = lambda raw: {}
+    normalize: Callable[[HfConfig], HfConfig] = lambda raw: {}
     """Puts the family's own settings and habits in the terms that `read_config` knows."""
     text_type: str = ""
     """If it takes images, the family of the decoder under its `text_config`."""
 
 
-def _qwen_windows(raw: Settings) -> Settings:
+def _qwen_windows(raw: HfConfig) -> HfConfig:
     if not raw.get("use_sliding_window"):
         return {"sliding_window": 0}
     layers = range(raw["num_hidden_layers"])
-    kinds = [LOCAL if index >= raw["max_window_layers"] else GLOBAL for index in layers]
+    kinds = [
+        SLIDING_ATTENTION if index >= raw["max_window_layers"] else FULL_ATTENTION
+        for index in layers
+    ]
     return {"layer_types": raw.get("layer_types", kinds)}
 
 
-def _gemma3(raw: Settings) -> Settings:
+def _gemma3(raw: HfConfig) -> HfConfig:
     numbers = range(1, raw["num_hidden_layers"] + 1)
-    kinds = [LOCAL if number % raw["sliding_window_pattern"] else GLOBAL for number in numbers]
+    kinds = [
+        SLIDING_ATTENTION if number % raw["sliding_window_pattern"] else FULL_ATTENTION
+        for number in numbers
+    ]
     ropes = raw.get("rope_parameters", {})
     return {
         "layer_types": raw.get("layer_types", kinds),
-        "rope_parameters": ropes.get(GLOBAL),
+        "rope_parameters": ropes.get(FULL_ATTENTION),
         "local_rope": {
-            "rope_parameters": ropes.get(LOCAL),
+            "rope_parameters": ropes.get(SLIDING_ATTENTION),
             "rope_theta": raw["rope_local_base_freq"],
         },
         "hidden_act": raw["hidden_activation"],
@@ -69,7 +75,7 @@ _GEMMA3 = {
 }
 
 FAMILIES = {
-    "llama": Family("Llama", "LlamaForCausalLM", translate=lambda raw: {"sliding_window": 0}),
+    "llama": Family("Llama", "LlamaForCausalLM", normalize=lambda raw: {"sliding_window": 0}),
     "mistral": Family(
         "Mistral",
         "MistralForCausalLM",
@@ -104,7 +110,7 @@ FAMILIES = {
 }
 
 
-def family_of(raw: Settings) -> Family:
+def family_of(raw: HfConfig) -> Family:
     family = FAMILIES.get(str(raw.get("model_type")))
     if family is None or raw.get("architectures") not in (None, [family.architecture]):
         found = raw.get("architectures") or raw.get("model_type")

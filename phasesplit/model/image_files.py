@@ -31,7 +31,7 @@ def upright_size(file: bytes, name: str) -> tuple[int, int]:
         return image.size
 
 
-def open_picture(file: bytes) -> Image.Image:
+def open_image(file: bytes) -> Image.Image:
     """Return its first frame, upright and in RGB, with white behind what is transparent."""
     with _opened(file, "The image") as image:
         ImageOps.exif_transpose(image, in_place=True)

@@ -11,7 +11,7 @@ from phasesplit.core.errors import StartupError, first_line
 WEIGHTS_FILE = "model.safetensors"
 WEIGHTS_INDEX_FILE = "model.safetensors.index.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_SMALL_FILES = [
+_METADATA_FILES = [
     *TOKENIZER_FILES,
     WEIGHTS_INDEX_FILE,
     "config.json",
@@ -34,14 +34,14 @@ def is_path(model: str) -> bool:
 def locate(model: str) -> Path:
     """Return a folder with the model's config and tokenizer, but perhaps not yet its weights."""
     if not is_path(model):
-        return _download_small_files(model)
+        return _download_metadata(model)
     folder = Path(model).expanduser()
     if not folder.is_dir():
         raise StartupError(f"{model} is not a folder. Give the folder that holds config.json.")
     return folder.resolve()
 
 
-def pinned(model: str) -> str:
+def pin_revision(model: str) -> str:
     """Name a hub model by its commit, so that a node which joins later gets the same one."""
     return model if is_path(model) else f"{model.partition('@')[0]}@{locate(model).name}"
 
@@ -77,7 +77,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _download_small_files(model: str) -> Path:
+def _download_metadata(model: str) -> Path:
     # Imported here so that a worker given a folder never pays for it.
     from huggingface_hub import hf_hub_download, snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
@@ -92,7 +92,7 @@ def _download_small_files(model: str) -> Path:
         # page can name a newer commit than the one whose files it holds.
         commit = Path(hf_hub_download(repo, "config.json", revision=revision or None)).parent.name
         folder = snapshot_download(
-            repo, allow_patterns=_SMALL_FILES, revision=commit, tqdm_class=NoProgressBar
+            repo, allow_patterns=_METADATA_FILES, revision=commit, tqdm_class=NoProgressBar
         )
     return Path(folder)
 

@@ -13,12 +13,12 @@ import torch
 from phasesplit.core.activations import Activation
 from phasesplit.core.errors import PhasesplitError
 from phasesplit.kernels.interface import Kernels
-from phasesplit.model.image_files import open_picture
+from phasesplit.model.image_files import open_image
 from phasesplit.model.siglip import SiglipLayers
 from phasesplit.model.vision_config import VisionConfig
-from phasesplit.model.weights import Weights, bare_name
+from phasesplit.model.weights import Weights, canonical_name
 
-KEPT_BYTES = 64 << 20
+EMBEDDING_CACHE_BYTES = 64 << 20
 """Of recent tiles' embeddings."""
 _WORKING_BYTES = 512 << 20
 _PROJECTORS = {"gemma3": "multi_modal_projector", "idefics3": "connector"}
@@ -36,7 +36,7 @@ class VisionEncoder:
     ) -> None:
         """With `cpu_kernels_dtype`, the layers run on the CPU kernels, with such weights."""
         weights_bytes = config.parameters * (cpu_kernels_dtype or dtype).itemsize
-        self.needed_bytes = weights_bytes + _WORKING_BYTES + KEPT_BYTES
+        self.needed_bytes = weights_bytes + _WORKING_BYTES + EMBEDDING_CACHE_BYTES
         self._kernels: Kernels[Any, Any, Any] | None = None
         if cpu_kernels_dtype:
             from phasesplit.kernels.cpu.backend import CpuKernels  # Only this path needs numba.
@@ -45,13 +45,15 @@ class VisionEncoder:
             self._kernels = CpuKernels(cpu_kernels_dtype)
         self._folder, self._kind, self._weights = folder, config.kind, weights
         self._device, self._dtype = device, dtype
-        weights.skim(("embeddings.", "encoder.", "post_layernorm.", f"{_PROJECTORS[config.kind]}."))
+        weights.add_to_digest(
+            ("embeddings.", "encoder.", "post_layernorm.", f"{_PROJECTORS[config.kind]}.")
+        )
 
-    def cut(self, file: bytes, tiles: int) -> torch.Tensor:
+    def preprocess(self, file: bytes, tiles: int) -> torch.Tensor:
         """Return [tiles, channels, height, width]."""
         options = {"do_pan_and_scan": False} if self._kind == "gemma3" else {}
-        made = self._processor([open_picture(file)], return_tensors="pt", **options)
-        pixels: torch.Tensor = made["pixel_values"].flatten(0, -4)
+        processed = self._processor([open_image(file)], return_tensors="pt", **options)
+        pixels: torch.Tensor = processed["pixel_values"].flatten(0, -4)
         if len(pixels) != tiles:
             raise PhasesplitError(f"It has {len(pixels)} tiles, and the router counted {tiles}.")
         return pixels
@@ -99,5 +101,5 @@ class VisionEncoder:
             getattr(tower, "vision_model", tower).post_layernorm = layers
         modules = torch.nn.ModuleDict({"vision_tower": tower, _PROJECTORS[self._kind]: projector})
         for name, parameter in modules.requires_grad_(False).named_parameters():
-            parameter.copy_(self._weights.read(bare_name(name), *parameter.shape))
+            parameter.copy_(self._weights.read(canonical_name(name), *parameter.shape))
         return modules.to(self._device, self._dtype).eval()

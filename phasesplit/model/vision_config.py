@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from phasesplit.model.families import Settings
+from phasesplit.model.families import HfConfig
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class VisionConfig:
     """Roughly."""
 
 
-def read_vision(raw: Settings) -> VisionConfig | None:
+def read_vision(raw: HfConfig) -> VisionConfig | None:
     if raw["model_type"] not in ("gemma3", "idefics3"):
         return None
     tower = raw["vision_config"]

@@ -11,18 +11,18 @@ from safetensors import SafetensorError, safe_open
 from phasesplit.core.errors import StartupError
 
 # Families, and releases of transformers, nest the same tensors under different modules.
-_WRAPPERS = re.compile(r"^((model|language_model|text_model|vision_tower|vision_model)\.)*")
+_MODULE_PREFIXES = re.compile(r"^((model|language_model|text_model|vision_tower|vision_model)\.)*")
 
 
-def bare_name(name: str) -> str:
-    return _WRAPPERS.sub("", name)
+def canonical_name(name: str) -> str:
+    return _MODULE_PREFIXES.sub("", name)
 
 
 class Weights(Protocol):
     def read(self, name: str, *shape: int) -> torch.Tensor:
         """By its `bare_name`."""
 
-    def skim(self, prefixes: tuple[str, ...]) -> None:
+    def add_to_digest(self, prefixes: tuple[str, ...]) -> None:
         """Count these tensors in the digest, though they may never be loaded."""
 
     def digest(self) -> str:
@@ -32,12 +32,12 @@ class Weights(Protocol):
 class FileWeights:
     def __init__(self, files: list[Path]) -> None:
         self._hash = xxhash.xxh3_64()
-        self._places: dict[str, tuple[Path, str]] = {}
+        self._locations: dict[str, tuple[Path, str]] = {}
         for file in files:
             try:
                 with safe_open(file, "pt") as tensors:
                     names = tensors.keys()
-                    self._places |= {bare_name(name): (file, name) for name in names}
+                    self._locations |= {canonical_name(name): (file, name) for name in names}
             except (SafetensorError, OSError) as error:
                 raise StartupError(
                     f"{file} is truncated or damaged ({error}). "
@@ -45,7 +45,7 @@ class FileWeights:
                 ) from None
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
-        if name not in self._places:
+        if name not in self._locations:
             raise StartupError(f"The weights lack {name}. Check that they match config.json.")
         tensor = self._load(name)
         if tensor.shape != shape:
@@ -55,9 +55,9 @@ class FileWeights:
             )
         return tensor
 
-    def skim(self, prefixes: tuple[str, ...]) -> None:
+    def add_to_digest(self, prefixes: tuple[str, ...]) -> None:
         for prefix in prefixes:
-            if not (names := sorted(name for name in self._places if name.startswith(prefix))):
+            if not (names := sorted(name for name in self._locations if name.startswith(prefix))):
                 raise StartupError(
                     f"The weights lack {prefix}*. Check that they match config.json."
                 )
@@ -68,7 +68,7 @@ class FileWeights:
         return self._hash.hexdigest()
 
     def _load(self, name: str) -> torch.Tensor:
-        file, stored_name = self._places[name]
+        file, stored_name = self._locations[name]
         # Opened anew each time: pages read through a mapping stay resident until it closes.
         with safe_open(file, "pt") as tensors:
             tensor: torch.Tensor = tensors.get_tensor(stored_name)
@@ -91,7 +91,7 @@ class DummyWeights:
         bound = (3 / shape[-1]) ** 0.5
         return tensor.uniform_(-bound, bound, generator=generator)
 
-    def skim(self, prefixes: tuple[str, ...]) -> None:
+    def add_to_digest(self, prefixes: tuple[str, ...]) -> None:
         pass
 
     def digest(self) -> str:

@@ -14,7 +14,7 @@ from phasesplit.kernels.cpu import jit, linear
 from phasesplit.kernels.cpu.attention import MAX_SPLIT_SEGMENTS, SEGMENT_TOKENS
 from phasesplit.kernels.cpu.backend import CpuKernels
 from phasesplit.kernels.cpu.parallel.launch import Grid, encode
-from phasesplit.kernels.cpu.parallel.thread_pool import Team
+from phasesplit.kernels.cpu.parallel.thread_pool import ThreadPool
 from phasesplit.model.config import read_config
 from tests.support.checkpoints import random_prompt, write_checkpoint
 from tests.support.forward import Forward
@@ -146,7 +146,7 @@ def test_rounding_to_bfloat16_is_torchs():
     values = torch.cat([torch.randn(1000, generator=torch.Generator().manual_seed(0)), ties])[None]
     rounded = np.empty(values.shape, np.uint16)
     arguments = (values.numpy(), values.shape[1], rounded, values.shape[1])
-    Team().run(encode(linear.convert_rows, Grid(rounded, 1), arguments), 0)
+    ThreadPool().run(encode(linear.convert_rows, Grid(rounded, 1), arguments), 0)
     assert np.array_equal(rounded, values.bfloat16().view(torch.uint16))
 
 

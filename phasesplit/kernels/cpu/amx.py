@@ -179,11 +179,11 @@ def pack_values(
     It prefetches as many tokens from the blocks that `ahead_table` lists.
     """
     for token in range(0, length + -length % TILE_DEPTH, 2):
-        block, place = token // BLOCK_TOKENS, token % BLOCK_TOKENS
+        block, offset = token // BLOCK_TOKENS, token % BLOCK_TOKENS
         # Slots past the end may hold NaN, which a weight of zero would not cancel.
         real_tokens = min(max(length - token, 0), 2)
-        source = at(values, (table[block] * BLOCK_TOKENS + place) * size if real_tokens else 0)
-        _prefetch_lines(at(ahead, (ahead_table[block] * BLOCK_TOKENS + place) * size), size // 16)
+        source = at(values, (table[block] * BLOCK_TOKENS + offset) * size if real_tokens else 0)
+        _prefetch_lines(at(ahead, (ahead_table[block] * BLOCK_TOKENS + offset) * size), size // 16)
         for strip in range(0, size, COLUMNS):
             target = at(out, strip * max_length + token * COLUMNS)
             for first in range(0, COLUMNS, LANES):

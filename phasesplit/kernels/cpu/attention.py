@@ -21,9 +21,9 @@ from phasesplit.kernels.cpu.primitives import (
     depths_in_word,
     exp,
     exp_run,
-    largest_of,
     pointer_to,
-    total_of,
+    reduce_max,
+    reduce_sum,
     widen_vector,
 )
 from phasesplit.kernels.cpu.tile import (
@@ -51,7 +51,7 @@ _FIRST_TOKEN, _END_TOKEN, _TABLE, _SEGMENT, _SPLIT, _WORK_FIELDS = range(6)
 # The fields of a merge: a token, and the range of its splits.
 _TOKEN, _FIRST_SPLIT, _END_SPLIT, _MERGE_FIELDS = range(4)
 # A partial ends with a vector that holds these.
-_LARGEST, _TOTAL = -2, -1
+_MAX_SCORE, _WEIGHT_SUM = -2, -1
 
 _multiply_keys = as_function(lambda _: PagedKeysProduct)
 _multiply_values = as_function(lambda _: PagedValuesProduct)
@@ -64,9 +64,9 @@ def plan(
 ) -> tuple[Ints, Ints, Ints]:
     """Divide a step's attention. Return its work items, its merges and its tables end to end."""
     sequences, width = block_tables.shape
-    most_items = sequences + len(last_visible_positions) // _TASK_TOKENS + MAX_SPLIT_SEGMENTS
+    max_items = sequences + len(last_visible_positions) // _TASK_TOKENS + MAX_SPLIT_SEGMENTS
     # A task prefetches for the next item, so there is a spare item, and tables are padded.
-    work = np.zeros((most_items + 1, _WORK_FIELDS), np.int32)
+    work = np.zeros((max_items + 1, _WORK_FIELDS), np.int32)
     merges = np.empty((sequences, _MERGE_FIELDS), np.int32)
     tables = np.zeros(block_tables.size + 2 * _SEGMENT_BLOCKS, np.int32)
     items = merged = splits = 0
@@ -131,7 +131,7 @@ def attend(
     if split >= 0:
         merged = at(splits, (split * kv_heads + head) * group * stride)
     for row in range(rows):
-        merged[(row + 1) * stride + _TOTAL] = 0
+        merged[(row + 1) * stride + _WEIGHT_SUM] = 0
 
     # While it reads keys it prefetches their values, and then the keys of the next task.
     next_item = item if head + 1 < kv_heads else at(item, _WORK_FIELDS)
@@ -143,7 +143,10 @@ def attend(
     widens_values = rows >= _WIDENING_ROWS and not use_amx
     max_tile_rows, configured_rows = amx.TILE_ROWS if use_amx else TILE_ROWS, 0
 
-    oldest, end = _oldest(positions[first_token], window), last_visible_positions[end_token - 1] + 1
+    oldest, end = (
+        _window_start(positions[first_token], window),
+        last_visible_positions[end_token - 1] + 1,
+    )
     if split >= 0:
         oldest = max(oldest, item[_SEGMENT] * SEGMENT_TOKENS)
         end = min(end, (item[_SEGMENT] + 1) * SEGMENT_TOKENS)
@@ -177,13 +180,13 @@ def attend(
                 )  # fmt: skip
             for row in range(tile_rows):
                 token = first_token + (first_row + row) // group
-                start = min(max(_oldest(positions[token], window) - origin, 0), length)
+                start = min(max(_window_start(positions[token], window) - origin, 0), length)
                 stop = max(min(last_visible_positions[token] + 1 - origin, length), start)
                 row_scores, ending = (
                     at(scores, row * _SCORES_STRIDE),
                     at(partials, (row + 1) * stride),
                 )
-                _exponentiate(row_scores, start, stop, length, scale, ending)
+                _softmax_weights(row_scores, start, stop, length, scale, ending)
             if use_amx:
                 pairs = pointer_to(np.uint16, wide_values)
                 if not is_packed:
@@ -227,7 +230,7 @@ def merge_splits(
 
 
 @kernel
-def _oldest(position: int, window: int) -> int:
+def _window_start(position: int, window: int) -> int:
     return max(position + 1 - window, 0) if window else 0
 
 
@@ -259,12 +262,12 @@ def _multiply_values_amx(
 
 
 @kernel
-def _exponentiate(
+def _softmax_weights(
     scores: Pointer, start: int, stop: int, length: int, scale: np.float32, partial_end: Pointer
 ) -> None:
     """Turn scores into unnormalised weights. Tokens outside [start, stop) weigh zero."""
     seen, count = at(scores, start), stop - start
-    largest = largest_of(seen, count)
+    largest = reduce_max(seen, count)
     # Whole runs are quicker than a scalar tail, and what they spoil is zeroed or never read.
     for index in range(0, count, EXP_RUN):
         exp_run(at(seen, index), largest, scale)
@@ -272,13 +275,13 @@ def _exponentiate(
         scores[index] = 0
     for index in range(stop, length):
         scores[index] = 0
-    partial_end[_LARGEST], partial_end[_TOTAL] = largest, total_of(seen, count)
+    partial_end[_MAX_SCORE], partial_end[_WEIGHT_SUM] = largest, reduce_sum(seen, count)
 
 
 @kernel
 def _merge(merged: Pointer, partial: Pointer, floats: int, scale: np.float32) -> None:
     """Add a partial to the merge of those before it. A total of zero means that it is empty."""
-    largest, total = floats + _LARGEST, floats + _TOTAL
+    largest, total = floats + _MAX_SCORE, floats + _WEIGHT_SUM
     if partial[total] == 0:
         return
     if merged[total] == 0:
@@ -294,6 +297,6 @@ def _merge(merged: Pointer, partial: Pointer, floats: int, scale: np.float32) ->
 
 @kernel
 def _normalize(merged: Pointer, size: int, out: Pointer) -> None:
-    total = merged[partial_floats(size) + _TOTAL]
+    total = merged[partial_floats(size) + _WEIGHT_SUM]
     for index in range(size):
         out[index] = merged[index] / total

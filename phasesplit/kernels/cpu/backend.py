@@ -15,7 +15,7 @@ from phasesplit.kernels.cpu.packing import PackedMatrix, Packer
 from phasesplit.kernels.cpu.parallel import launch
 from phasesplit.kernels.cpu.parallel.launch import Argument, Array, Grid, Task
 from phasesplit.kernels.cpu.parallel.recording import Recorder, Recording
-from phasesplit.kernels.cpu.parallel.thread_pool import Team
+from phasesplit.kernels.cpu.parallel.thread_pool import ThreadPool
 from phasesplit.kernels.cpu.primitives import aligned_empty
 from phasesplit.kernels.cpu.tile import TILE_COLUMNS
 from phasesplit.kernels.interface import Batch, KvShape, LayerStack
@@ -67,7 +67,7 @@ class CpuKernels:
         self.device = torch.device("cpu")
         self.dtype = dtype
         self.activation_dtype = torch.float32
-        self.team = Team()
+        self.pool = ThreadPool()
         self.recorder: Recorder | None = None
         self._bf16_dot = bf16_dot and dtype == torch.bfloat16
         self._quantized = quantized
@@ -76,7 +76,7 @@ class CpuKernels:
 
     def use_threads(self, threads: int) -> None:
         """Safe from any thread at any time. A step with a prompt changes at its next layer."""
-        self.team.threads = threads
+        self.pool.threads = threads
         # torch only samples here, and its sums must not be divided by a varying thread count.
         if torch.get_num_threads() != 1:
             torch.set_num_threads(1)
@@ -242,7 +242,7 @@ class CpuKernels:
         if self.recorder:
             self.recorder.add(function, grid, arguments)
         else:
-            self.team.run(launch.encode(function, grid, arguments), grid.scratch_floats)
+            self.pool.run(launch.encode(function, grid, arguments), grid.scratch_floats)
 
 
 class _RecordedLayers:
@@ -261,11 +261,11 @@ class _RecordedLayers:
     ) -> Array:
         rows, inputs = len(hidden), _StepInputs.of(batch)
         if cache is not self._cache or rows > len(self._input):
-            most_rows = max(_MIN_RECORDED_ROWS, 1 << (rows - 1).bit_length())
-            self._record((most_rows, hidden.shape[1]), batch, cache)
+            max_rows = max(_MIN_RECORDED_ROWS, 1 << (rows - 1).bit_length())
+            self._record((max_rows, hidden.shape[1]), batch, cache)
         self._input[:rows] = hidden
         has_prompt = batch.longest_query > 1
-        self._recording.replay(self._kernels.team, inputs, on_layer_stored, has_prompt)
+        self._recording.replay(self._kernels.pool, inputs, on_layer_stored, has_prompt)
         return self._output[:rows].copy()
 
     def _record(self, shape: tuple[int, int], batch: Batch[Array], cache: CpuCache) -> None:

@@ -50,9 +50,9 @@ def copy_rows(keys: Words, values: Words, slots: Ints, rows: Words, store: bool)
     value_words = values.shape[3]
     for token, slot in enumerate(slots):
         for head in range(kv_heads):
-            block, place = head * blocks + slot // BLOCK_TOKENS, slot % BLOCK_TOKENS
-            key = at(keys, block * words * LANES + place)
-            value = at(values, (block * BLOCK_TOKENS + place) * value_words)
+            block, offset = head * blocks + slot // BLOCK_TOKENS, slot % BLOCK_TOKENS
+            key = at(keys, block * words * LANES + offset)
+            value = at(values, (block * BLOCK_TOKENS + offset) * value_words)
             row_key = at(rows, (2 * token * kv_heads + head) * words)
             row_value = at(rows, ((2 * token + 1) * kv_heads + head) * words)
             if store:

@@ -117,22 +117,22 @@ def _emit_dot(builder: Any, total: Any, unsigned: Any, signed: Any) -> Any:
 class Int8Product(Product):
     """A turn of the loop is one group, summed exactly in integers and then scaled."""
 
-    def _turns(self) -> Any:
+    def _iterations(self) -> Any:
         return self.builder.udiv(self.steps, I64(WEIGHT_WORDS))
 
     def _step(self, step: Any, panels: list[Any], sums: list[list[Any]]) -> None:
         builder = self.builder
 
         def inputs(row: int, word: Any, element: Any) -> Any:
-            place = self._offset(step, I64(_INPUT_WORDS), word)
-            return load_splat(builder, self._a(row, place), element)
+            offset = self._offset(step, I64(_INPUT_WORDS), word)
+            return load_splat(builder, self._a(row, offset), element)
 
         def columns(word: Any, element: Any) -> list[Any]:
             sources = [
                 self._b(self._offset(step, I64(WEIGHT_WORDS), word), each) for each in panels
             ]
             for source in sources if self._prefetches(sums) else ():
-                prefetch(builder, builder.gep(source, [self.onward]))
+                prefetch(builder, builder.gep(source, [self.lookahead]))
             return [load_vector(builder, source, element) for source in sources]
 
         starts = [inputs(row, I64(_QUADS + 1), I32) for row in range(len(sums))]

@@ -42,24 +42,24 @@ _OPTIONS = {"cache": True, "error_model": "numpy"}
 
 def kernel(function: Function) -> Function:
     """Compile on first use, for calls from Python or from other compiled code."""
-    with _own_cache_folder():
+    with _use_kernel_cache():
         return cast(Function, numba.njit(nogil=True, **_OPTIONS)(function))
 
 
 def compile_for_c(function: Callable[..., None], signature: Any) -> Any:
     """Compile now. The result's `address` is a C function, for as long as the result lives."""
-    with _own_cache_folder():
+    with _use_kernel_cache():
         return numba.cfunc(signature, **_OPTIONS)(function)
 
 
 @contextmanager
-def _own_cache_folder() -> Iterator[None]:
+def _use_kernel_cache() -> Iterator[None]:
     with global_compiler_lock:  # The setting is the whole process's.
-        usual_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(CACHE_FOLDER)
+        previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(CACHE_FOLDER)
         try:
             yield
         finally:
-            numba.config.CACHE_DIR = usual_folder
+            numba.config.CACHE_DIR = previous
 
 
 def intrinsic(definition: Callable[..., Any], prefer_literal: bool = False) -> Callable[..., Any]:

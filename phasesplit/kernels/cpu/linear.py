@@ -19,7 +19,7 @@ from phasesplit.kernels.cpu.tile import (
 TASK_ROWS = 16 * TILE_ROWS
 """The rows that stay in cache while the weights pass by once."""
 SCRATCH_FLOATS = amx.TILE_ROWS * TILE_COLUMNS
-AHEAD = 4096
+_AMX_PREFETCH_DISTANCE_WEIGHTS = 4096
 _multiply_tile = as_function(lambda weight: Int8Product if weight == types.uint8 else Product)
 
 
@@ -79,7 +79,7 @@ def multiply_amx(
     # The row tiles take equal turns to prefetch the next strip, so that memory is never idle.
     tiles = -(-(task.end_row - task.first_row) // amx.TILE_ROWS)
     lines = -(-TILE_COLUMNS // tiles)
-    ahead = at(strip, TILE_COLUMNS * depth if tiles > 1 else AHEAD)
+    ahead = at(strip, TILE_COLUMNS * depth if tiles > 1 else _AMX_PREFETCH_DISTANCE_WEIGHTS)
     for tile in range(tiles):
         first_row = task.first_row + tile * amx.TILE_ROWS
         rows = min(amx.TILE_ROWS, task.end_row - first_row)

@@ -14,8 +14,8 @@ from phasesplit.kernels.cpu.primitives import (
     exp,
     pointer_to,
     put,
-    total_of,
-    total_of_squares,
+    reduce_sum,
+    reduce_sum_squares,
 )
 
 TASK_ROWS = 4
@@ -32,7 +32,7 @@ def add_norm(
         row, total = at(x, token * width), at(residual, token * width)
         for index in range(width):
             total[index] = total[index] + row[index] if add else row[index]
-        scale = np.float32(1 / np.sqrt(total_of_squares(total, width) / width + eps))
+        scale = np.float32(1 / np.sqrt(reduce_sum_squares(total, width) / width + eps))
         for index in range(width):
             row[index] = total[index] * scale * gain[index]
 
@@ -52,10 +52,10 @@ def add_layer_norm(
         row, total = at(x, token * width), at(residual, token * width)
         for index in range(width):
             total[index] = total[index] + row[index] if add else row[index]
-        mean = np.float32(total_of(total, width) / width)
+        mean = np.float32(reduce_sum(total, width) / width)
         for index in range(width):
             row[index] = total[index] - mean
-        scale = np.float32(1 / np.sqrt(total_of_squares(row, width) / width + eps))
+        scale = np.float32(1 / np.sqrt(reduce_sum_squares(row, width) / width + eps))
         for index in range(width):
             row[index] = row[index] * scale * gain[index] + bias[index]
 
@@ -64,9 +64,9 @@ def norm_slices(
     task: Task, x: Floats, width: int, gains: Floats, slices: int, size: int, eps: float
 ) -> None:
     for token in range(task.first_row, task.end_row):
-        for piece in range(slices):
-            row, gain = at(x, token * width + piece * size), at(gains, piece * size)
-            scale = np.float32(1 / np.sqrt(total_of_squares(row, size) / size + eps))
+        for part in range(slices):
+            row, gain = at(x, token * width + part * size), at(gains, part * size)
+            scale = np.float32(1 / np.sqrt(reduce_sum_squares(row, size) / size + eps))
             for index in range(size):
                 row[index] = row[index] * scale * gain[index]
 
@@ -125,12 +125,12 @@ def rotate_and_store(
         for member in range(group):
             query = at(queries, ((head * tokens + token) * group + member) * size)
             _rotate(at(row, (head * group + member) * size), cos, pairs, query)
-        block, place = head * blocks + slots[token] // BLOCK_TOKENS, slots[token] % BLOCK_TOKENS
+        block, offset = head * blocks + slots[token] // BLOCK_TOKENS, slots[token] % BLOCK_TOKENS
         _rotate(at(row, (heads + head) * size), cos, pairs, key)
         words = pointer_to(np.uint32, key)
         for word in range(key_words):
-            all_keys[(block * key_words + word) * LANES + place] = words[word]
+            all_keys[(block * key_words + word) * LANES + offset] = words[word]
         source = at(row, (heads + kv_heads + head) * size)
-        value = at(values, (block * BLOCK_TOKENS + place) * padded(size))
+        value = at(values, (block * BLOCK_TOKENS + offset) * padded(size))
         for index in range(size):
             put(value, index, source[index])

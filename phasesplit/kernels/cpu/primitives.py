@@ -215,7 +215,7 @@ def exp_run(typing: Any, pointer: Any, shift: Any, scale: Any) -> Any:
     return types.void(pointer, types.float32, types.float32), emit
 
 
-def _fold(
+def _reduction(
     start: float, combine: Callable[[Any, Any, Any], Any], square: bool = False
 ) -> Callable[..., Any]:
     """Make a reduction over (pointer, count) whose order depends on the count alone."""
@@ -245,8 +245,8 @@ def _fold(
     return intrinsic(definition)
 
 
-total_of = _fold(0.0, lambda builder, a, b: builder.fadd(a, b))
-total_of_squares = _fold(0.0, lambda builder, a, b: builder.fadd(a, b), square=True)
-largest_of = _fold(
+reduce_sum = _reduction(0.0, lambda builder, a, b: builder.fadd(a, b))
+reduce_sum_squares = _reduction(0.0, lambda builder, a, b: builder.fadd(a, b), square=True)
+reduce_max = _reduction(
     -np.inf, lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b)
 )

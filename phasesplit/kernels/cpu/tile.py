@@ -64,7 +64,7 @@ class Product:
     b: Any
     panels: Any
     steps: Any
-    onward: Any
+    lookahead: Any
     """How many elements on lies the part of B that is needed next."""
 
     @property
@@ -93,17 +93,17 @@ class Product:
                     builder.store(builder.load(total), out, align=1)
 
     def _loop(self, panels: list[Any], sums: list[list[Any]]) -> None:
-        with cgutils.for_range(self.builder, self._turns()) as loop:
+        with cgutils.for_range(self.builder, self._iterations()) as loop:
             self._step(loop.index, panels, sums)
 
-    def _turns(self) -> Any:
+    def _iterations(self) -> Any:
         return self.steps
 
     def _step(self, step: Any, panels: list[Any], sums: list[list[Any]]) -> None:
         builder = self.builder
         sources = [self._b(step, panel) for panel in panels]
         for panel in panels if self._prefetches(sums) else ():
-            prefetch(builder, self._later_b(step, panel))
+            prefetch(builder, self._prefetch_address(step, panel))
         # bfloat16 rows are the request for the instruction that takes two depths at once.
         paired = self.a_type == types.uint16
         for part in range(1 if paired else self.depth_per_step):
@@ -137,8 +137,8 @@ class Product:
         line = self._offset(self.builder.udiv(panel, width), self.steps, step)
         return self._b_vector(self._offset(line, width, self.builder.urem(panel, width)))
 
-    def _later_b(self, step: Any, panel: Any) -> Any:
-        return self.builder.gep(self._b(step, panel), [self.onward])
+    def _prefetch_address(self, step: Any, panel: Any) -> Any:
+        return self.builder.gep(self._b(step, panel), [self.lookahead])
 
     def _b_vector(self, index: Any) -> Any:
         return self.builder.gep(self.b, [self.builder.mul(index, I64(LANES * self.depth_per_step))])
@@ -158,7 +158,7 @@ class PanelProduct(Product):
         return False
 
     def _b(self, step: Any, panel: Any) -> Any:
-        return self._b_vector(self._offset(panel, self.onward, step))
+        return self._b_vector(self._offset(panel, self.lookahead, step))
 
 
 class PagedKeysProduct(Product):
@@ -171,10 +171,10 @@ class PagedKeysProduct(Product):
         return True
 
     def _b(self, step: Any, panel: Any) -> Any:
-        return self._in_block(self.b, self.builder.extract_value(self.onward, 0), step, panel)
+        return self._in_block(self.b, self.builder.extract_value(self.lookahead, 0), step, panel)
 
-    def _later_b(self, step: Any, panel: Any) -> Any:
-        start, table = (self.builder.extract_value(self.onward, index) for index in (1, 2))
+    def _prefetch_address(self, step: Any, panel: Any) -> Any:
+        start, table = (self.builder.extract_value(self.lookahead, index) for index in (1, 2))
         return self._in_block(start, table, step, panel)
 
     def _in_block(self, start: Any, table: Any, step: Any, panel: Any) -> Any:
@@ -191,7 +191,7 @@ class PagedValuesProduct(Product):
 
     def _loop(self, panels: list[Any], sums: list[list[Any]]) -> None:
         builder, tokens = self.builder, I64(BLOCK_TOKENS)
-        table, later_start, later_table = cgutils.unpack_tuple(builder, self.onward)
+        table, later_start, later_table = cgutils.unpack_tuple(builder, self.lookahead)
         block_size = builder.mul(self.panels, I64(BLOCK_TOKENS * LANES))
         with cgutils.for_range_slice(builder, I64(0), self.steps, tokens) as (first, index):
             self._first_step = first
@@ -213,7 +213,7 @@ class PagedValuesProduct(Product):
         vectors = self._offset(self.builder.sub(step, self._first_step), self.panels, panel)
         return self.builder.gep(self._block, [self.builder.mul(vectors, I64(LANES))])
 
-    def _later_b(self, step: Any, panel: Any) -> Any:
+    def _prefetch_address(self, step: Any, panel: Any) -> Any:
         """Each panel prefetches its own run of the block, so that requests are evenly spread."""
         vectors = self._offset(panel, I64(BLOCK_TOKENS), self.builder.sub(step, self._first_step))
         return self.builder.gep(self._later_block, [self.builder.mul(vectors, I64(LANES))])
@@ -236,12 +236,12 @@ def as_function(kind_for: Callable[[Any], type[Product]]) -> Callable[..., None]
         b: Any,
         panels: Any,
         steps: Any,
-        onward: Any,
+        lookahead: Any,
     ) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
             kind_for(b.dtype)(builder, a.dtype, b.dtype, *args).emit()
 
         size = types.int64
-        return types.void(out, size, a, size, size, b, size, size, onward), emit
+        return types.void(out, size, a, size, size, b, size, size, lookahead), emit
 
     return jit.intrinsic(definition)

@@ -16,14 +16,14 @@ from phasesplit.core.blocks import BLOCK_TOKENS
 
 _BLOCK_TOKENS = tl.constexpr(BLOCK_TOKENS)
 # Finite, so that a row which has seen no key yet gives 0 and not NaN.
-_NO_SCORE = tl.constexpr(-1e30)
+_MIN_SCORE = tl.constexpr(-1e30)
 
 
 @triton.jit
-def _absorb(
-    mixed: tl.tensor,
-    total: tl.tensor,
-    largest: tl.tensor,
+def _online_softmax(
+    acc: tl.tensor,
+    exp_sum: tl.tensor,
+    max_score: tl.tensor,
     queries: tl.tensor,
     positions: tl.tensor,
     last_visible_positions: tl.tensor,
@@ -32,7 +32,7 @@ def _absorb(
     start: tl.tensor,
     end: tl.tensor,
     KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     WINDOW: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     MASKED: tl.constexpr,
@@ -46,32 +46,32 @@ def _absorb(
         tokens = first + tl.arange(0, BLOCK_KEYS)
         if MASKED:
             # Slots past the end may hold NaN, which a weight of zero would not cancel.
-            loaded = (tokens < end)[:, None] & (dims < SIZE)
+            loaded = (tokens < end)[:, None] & (dims < HEAD_DIM)
             blocks = tl.load(table + tokens // _BLOCK_TOKENS, tokens < end, 0)
         else:
-            loaded = dims < SIZE
+            loaded = dims < HEAD_DIM
             blocks = tl.load(table + tokens // _BLOCK_TOKENS)
         slots = blocks.to(tl.int64) * _BLOCK_TOKENS + tokens % _BLOCK_TOKENS
-        rows = head_keys + slots[:, None] * (2 * KV_HEADS * SIZE) + dims
+        rows = head_keys + slots[:, None] * (2 * KV_HEADS * HEAD_DIM) + dims
         keys = tl.load(rows, loaded, 0)
         # "ieee" matters only in float32, where the default would round to 10 bits.
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
-        scores *= SIZE**-0.5 * 1.4426950408889634  # In base 2, which the hardware has.
+        scores *= HEAD_DIM**-0.5 * 1.4426950408889634  # In base 2, which the hardware has.
         if MASKED:
             visible = tokens[None, :] <= last_visible_positions[:, None]
             if WINDOW:
                 visible &= positions[:, None] - tokens[None, :] < WINDOW
             scores = tl.where(visible, scores, float("-inf"))
-        new_largest = tl.maximum(largest, tl.max(scores, 1))
-        shrink = tl.exp2(largest - new_largest)
-        weights = tl.exp2(scores - new_largest[:, None])
-        values = tl.load(rows + KV_HEADS * SIZE, loaded, 0)
-        mixed = tl.dot(
-            weights.to(values.dtype), values, mixed * shrink[:, None], input_precision="ieee"
+        new_max = tl.maximum(max_score, tl.max(scores, 1))
+        rescale = tl.exp2(max_score - new_max)
+        weights = tl.exp2(scores - new_max[:, None])
+        values = tl.load(rows + KV_HEADS * HEAD_DIM, loaded, 0)
+        acc = tl.dot(
+            weights.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee"
         )
-        total = total * shrink + tl.sum(weights, 1)
-        largest = new_largest
-    return mixed, total, largest
+        exp_sum = exp_sum * rescale + tl.sum(weights, 1)
+        max_score = new_max
+    return acc, exp_sum, max_score
 
 
 @triton.jit
@@ -99,9 +99,9 @@ def prefill(
     sequences: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     WINDOW: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_SEQUENCES: tl.constexpr,
@@ -123,29 +123,29 @@ def prefill(
         rows = query_start + first_row + tl.arange(0, BLOCK_ROWS)
         last_visible_positions = tl.load(all_last_visible + rows, positions < length, 0)
         rows = rows.to(tl.int64)[:, None]
-        dims = tl.arange(0, BLOCK_SIZE)[None, :]
-        inside = (positions < length)[:, None] & (dims < SIZE)
-        queries = tl.load(qkv + (rows * (HEADS + 2 * KV_HEADS) + head) * SIZE + dims, inside, 0)
-        head_keys = cache + head // (HEADS // KV_HEADS) * SIZE
+        dims = tl.arange(0, BLOCK_DIM)[None, :]
+        mask = (positions < length)[:, None] & (dims < HEAD_DIM)
+        queries = tl.load(qkv + (rows * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM + dims, mask, 0)
+        head_keys = cache + head // (HEADS // KV_HEADS) * HEAD_DIM
         table = block_tables + sequence * table_width
-        mixed = tl.zeros((BLOCK_ROWS, BLOCK_SIZE), tl.float32)
-        total = tl.zeros((BLOCK_ROWS,), tl.float32)
-        largest = tl.full((BLOCK_ROWS,), _NO_SCORE, tl.float32)
+        acc = tl.zeros((BLOCK_ROWS, BLOCK_DIM), tl.float32)
+        exp_sum = tl.zeros((BLOCK_ROWS,), tl.float32)
+        max_score = tl.full((BLOCK_ROWS,), _MIN_SCORE, tl.float32)
         if WINDOW:
             masked_from = tl.maximum(first_position - WINDOW + 1, 0)
         else:
             masked_from = first_position // BLOCK_KEYS * BLOCK_KEYS
-            mixed, total, largest = _absorb(
-                mixed, total, largest, queries, positions, last_visible_positions, head_keys, table,
-                0, masked_from, KV_HEADS, SIZE, WINDOW, BLOCK_KEYS, False,
+            acc, exp_sum, max_score = _online_softmax(
+                acc, exp_sum, max_score, queries, positions, last_visible_positions, head_keys, table,
+                0, masked_from, KV_HEADS, HEAD_DIM, WINDOW, BLOCK_KEYS, False,
             )  # fmt: skip
         end = tl.max(last_visible_positions) + 1
-        mixed, total, largest = _absorb(
-            mixed, total, largest, queries, positions, last_visible_positions, head_keys, table,
-            masked_from, end, KV_HEADS, SIZE, WINDOW, BLOCK_KEYS, True,
+        acc, exp_sum, max_score = _online_softmax(
+            acc, exp_sum, max_score, queries, positions, last_visible_positions, head_keys, table,
+            masked_from, end, KV_HEADS, HEAD_DIM, WINDOW, BLOCK_KEYS, True,
         )  # fmt: skip
-        total = tl.maximum(total, 0.5)  # Changes only the rows past the end, which may be 0.
-        tl.store(out + (rows * HEADS + head) * SIZE + dims, mixed / total[:, None], inside)
+        exp_sum = tl.maximum(exp_sum, 0.5)  # Changes only the rows past the end, which may be 0.
+        tl.store(out + (rows * HEADS + head) * HEAD_DIM + dims, acc / exp_sum[:, None], mask)
 
 
 @triton.jit(do_not_specialize=["table_width", "sequences"])
@@ -154,7 +154,7 @@ def decode(
     cache: tl.tensor,
     out: tl.tensor,
     partials: tl.tensor,
-    log_totals: tl.tensor,
+    log_sums: tl.tensor,
     finished_splits: tl.tensor,
     query_starts: tl.tensor,
     context_lengths: tl.tensor,
@@ -163,9 +163,9 @@ def decode(
     sequences: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     WINDOW: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_GROUP: tl.constexpr,
@@ -198,75 +198,75 @@ def decode(
         start = oldest + split * split_tokens
         members = tl.arange(0, BLOCK_ROWS)
         heads = kv_head * GROUP + members
-        dims = tl.arange(0, BLOCK_SIZE)[None, :]
-        inside = (members < GROUP)[:, None] & (dims < SIZE)
-        own_qkv = qkv + sequence * (HEADS + 2 * KV_HEADS) * SIZE
+        dims = tl.arange(0, BLOCK_DIM)[None, :]
+        mask = (members < GROUP)[:, None] & (dims < HEAD_DIM)
+        own_qkv = qkv + sequence * (HEADS + 2 * KV_HEADS) * HEAD_DIM
         positions = tl.zeros((BLOCK_ROWS,), tl.int32) + length - 1
-        mixed, total, largest = _absorb(
-            tl.zeros((BLOCK_ROWS, BLOCK_SIZE), tl.float32),
+        acc, exp_sum, max_score = _online_softmax(
+            tl.zeros((BLOCK_ROWS, BLOCK_DIM), tl.float32),
             tl.zeros((BLOCK_ROWS,), tl.float32),
-            tl.full((BLOCK_ROWS,), _NO_SCORE, tl.float32),
-            tl.load(own_qkv + heads[:, None] * SIZE + dims, inside, 0),
+            tl.full((BLOCK_ROWS,), _MIN_SCORE, tl.float32),
+            tl.load(own_qkv + heads[:, None] * HEAD_DIM + dims, mask, 0),
             positions,
             positions,
-            cache + kv_head * SIZE,
+            cache + kv_head * HEAD_DIM,
             block_tables + sequence * table_width,
             start,
             tl.minimum(start + split_tokens, length),
-            KV_HEADS, SIZE, WINDOW, BLOCK_KEYS, True,
+            KV_HEADS, HEAD_DIM, WINDOW, BLOCK_KEYS, True,
         )  # fmt: skip
         # The largest weight is 1, so this changes only an empty split, whose score keeps it out.
-        total = tl.maximum(total, 0.5)
-        mixed /= total[:, None]
+        exp_sum = tl.maximum(exp_sum, 0.5)
+        acc /= exp_sum[:, None]
         if splits == 1:
-            tl.store(out + (sequence * HEADS + heads[:, None]) * SIZE + dims, mixed, inside)
+            tl.store(out + (sequence * HEADS + heads[:, None]) * HEAD_DIM + dims, acc, mask)
         else:
             rows = item * HEADS + heads
-            tl.store(partials + rows[:, None] * SIZE + dims, mixed, inside)
-            tl.store(log_totals + rows, largest + tl.log2(total), members < GROUP)
+            tl.store(partials + rows[:, None] * HEAD_DIM + dims, acc, mask)
+            tl.store(log_sums + rows, max_score + tl.log2(exp_sum), members < GROUP)
             tl.debug_barrier()  # Every thread's stores come before the count.
             counter = finished_splits + sequence * KV_HEADS + kv_head
             if tl.atomic_add(counter, 1, sem="acq_rel") == splits - 1:
                 tl.store(counter, 0)
                 first_row = (item - split) * HEADS + kv_head * GROUP
                 _merge_splits(
-                    partials + first_row * SIZE,
-                    log_totals + first_row,
-                    out + (sequence * HEADS + kv_head * GROUP) * SIZE,
-                    splits, HEADS, GROUP, SIZE, BLOCK_GROUP, BLOCK_SIZE,
+                    partials + first_row * HEAD_DIM,
+                    log_sums + first_row,
+                    out + (sequence * HEADS + kv_head * GROUP) * HEAD_DIM,
+                    splits, HEADS, GROUP, HEAD_DIM, BLOCK_GROUP, BLOCK_DIM,
                 )  # fmt: skip
 
 
 @triton.jit
 def _merge_splits(
     partials: tl.tensor,
-    log_totals: tl.tensor,
+    log_sums: tl.tensor,
     out: tl.tensor,
     splits: tl.tensor,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
-    SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     BLOCK_GROUP: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
 ) -> None:
     """Average the splits of one group of heads, each weighted by its part of the softmax's sum."""
-    BLOCK_SPLITS: tl.constexpr = (4096 + BLOCK_GROUP * BLOCK_SIZE - 1) // (BLOCK_GROUP * BLOCK_SIZE)
+    BLOCK_SPLITS: tl.constexpr = (4096 + BLOCK_GROUP * BLOCK_DIM - 1) // (BLOCK_GROUP * BLOCK_DIM)
     members = tl.arange(0, BLOCK_GROUP)[None, :, None]
-    dims = tl.arange(0, BLOCK_SIZE)[None, None, :]
-    mixed = tl.zeros((1, BLOCK_GROUP, BLOCK_SIZE), tl.float32)
-    total = tl.zeros((1, BLOCK_GROUP, 1), tl.float32)
-    largest = tl.full((1, BLOCK_GROUP, 1), _NO_SCORE, tl.float32)
+    dims = tl.arange(0, BLOCK_DIM)[None, None, :]
+    acc = tl.zeros((1, BLOCK_GROUP, BLOCK_DIM), tl.float32)
+    exp_sum = tl.zeros((1, BLOCK_GROUP, 1), tl.float32)
+    max_score = tl.full((1, BLOCK_GROUP, 1), _MIN_SCORE, tl.float32)
     for first in range(0, splits, BLOCK_SPLITS):
         indices = first + tl.arange(0, BLOCK_SPLITS)[:, None, None]
         rows, used = indices * HEADS + members, (indices < splits) & (members < GROUP)
         # Other multiprocessors wrote these, so the loads bypass the L1 cache.
-        logs = tl.load(log_totals + rows, used, _NO_SCORE, cache_modifier=".cg")
+        logs = tl.load(log_sums + rows, used, _MIN_SCORE, cache_modifier=".cg")
         values = tl.load(
-            partials + rows * SIZE + dims, used & (dims < SIZE), 0, cache_modifier=".cg"
+            partials + rows * HEAD_DIM + dims, used & (dims < HEAD_DIM), 0, cache_modifier=".cg"
         )
-        new_largest = tl.maximum(largest, tl.max(logs, 0, keep_dims=True))
-        shrink, weights = tl.exp2(largest - new_largest), tl.exp2(logs - new_largest)
-        mixed = mixed * shrink + tl.sum(values * weights, 0, keep_dims=True)
-        total = total * shrink + tl.sum(weights, 0, keep_dims=True)
-        largest = new_largest
-    tl.store(out + members * SIZE + dims, mixed / total, (members < GROUP) & (dims < SIZE))
+        new_max = tl.maximum(max_score, tl.max(logs, 0, keep_dims=True))
+        rescale, weights = tl.exp2(max_score - new_max), tl.exp2(logs - new_max)
+        acc = acc * rescale + tl.sum(values * weights, 0, keep_dims=True)
+        exp_sum = exp_sum * rescale + tl.sum(weights, 0, keep_dims=True)
+        max_score = new_max
+    tl.store(out + members * HEAD_DIM + dims, acc / exp_sum, (members < GROUP) & (dims < HEAD_DIM))

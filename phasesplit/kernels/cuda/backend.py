@@ -16,7 +16,7 @@ _MAX_SEQUENCES = 256
 _MAX_KV_HEADS = 256
 # Decode attention splits long contexts until it has about this many programs to keep memory busy.
 _DECODE_PROGRAMS_PER_SM = 4
-_SMALLEST_DOT = 16
+_MIN_DOT_SIZE = 16
 
 
 @dataclass(frozen=True)
@@ -88,9 +88,9 @@ class CudaKernels(ReferenceKernels):
         sizes = {
             "HEADS": heads,
             "KV_HEADS": shape.kv_heads,
-            "SIZE": shape.head_size,
+            "HEAD_DIM": shape.head_size,
             "WINDOW": window,
-            "BLOCK_SIZE": _padded(shape.head_size),
+            "BLOCK_DIM": _padded(shape.head_size),
             "BLOCK_SEQUENCES": _MAX_SEQUENCES,
         }
         if batch.decoding_sequences:
@@ -125,7 +125,7 @@ class CudaKernels(ReferenceKernels):
             qkv,
             rows,
             out,
-            out.new_empty(programs, heads, sizes["SIZE"], dtype=torch.float32),
+            out.new_empty(programs, heads, sizes["HEAD_DIM"], dtype=torch.float32),
             out.new_empty(programs, heads, dtype=torch.float32),
             self._finished_splits,
             batch.query_starts,
@@ -138,7 +138,7 @@ class CudaKernels(ReferenceKernels):
 
     def _prefill_tiles(self, shape: KvShape) -> dict[str, int]:
         narrow = _head_bytes(shape) <= 256 and shape.dtype != torch.float32
-        roomy = self._gpu.shared_memory_bytes >= 160 << 10
+        has_large_smem = self._gpu.shared_memory_bytes >= 160 << 10
         rows = 128 if narrow else 64 if _head_bytes(shape) <= 512 else 32
         return {
             "BLOCK_ROWS": rows,
@@ -146,7 +146,7 @@ class CudaKernels(ReferenceKernels):
             # On Hopper, four warps multiply 64 rows together, and another four would repeat that.
             "num_warps": 4 if rows == 64 and self._gpu.capability == 90 else 8,
             # Reading the block table takes up half the stages, so 5 loads two tiles ahead.
-            "num_stages": 5 if roomy else 3,
+            "num_stages": 5 if has_large_smem else 3,
         }
 
 
@@ -175,4 +175,4 @@ def _head_bytes(shape: KvShape) -> int:
 
 
 def _padded(size: int) -> int:
-    return max(int(next_power_of_2(size)), _SMALLEST_DOT)
+    return max(int(next_power_of_2(size)), _MIN_DOT_SIZE)

@@ -17,13 +17,13 @@ def add_norm(
 ) -> None:
     """Add x to the residual, and replace x with the sum's norm. A program takes one token."""
     columns = tl.arange(0, BLOCK)
-    inside = columns < WIDTH
+    in_bounds = columns < WIDTH
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    total = tl.load(x + offsets, inside, 0).to(tl.float32)
-    total += tl.load(residual + offsets, inside, 0).to(tl.float32)
-    tl.store(residual + offsets, total, inside)
+    total = tl.load(x + offsets, in_bounds, 0).to(tl.float32)
+    total += tl.load(residual + offsets, in_bounds, 0).to(tl.float32)
+    tl.store(residual + offsets, total, in_bounds)
     scale = tl.rsqrt(tl.sum(total * total) / WIDTH + eps)
-    tl.store(x + offsets, total * scale * tl.load(weight + columns, inside, 0), inside)
+    tl.store(x + offsets, total * scale * tl.load(weight + columns, in_bounds, 0), in_bounds)
 
 
 @triton.jit
@@ -36,12 +36,12 @@ def norm_slices(
     BLOCK: tl.constexpr,
 ) -> None:
     """A program takes one slice of one token."""
-    inside = tl.arange(0, BLOCK) < SIZE
+    in_bounds = tl.arange(0, BLOCK) < SIZE
     columns = tl.program_id(1) * SIZE + tl.arange(0, BLOCK)
     own = x + tl.program_id(0).to(tl.int64) * WIDTH + columns
-    values = tl.load(own, inside, 0).to(tl.float32)
+    values = tl.load(own, in_bounds, 0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(values * values) / SIZE + eps)
-    tl.store(own, values * scale * tl.load(gains + columns, inside, 0), inside)
+    tl.store(own, values * scale * tl.load(gains + columns, in_bounds, 0), in_bounds)
 
 
 @triton.jit
@@ -55,11 +55,11 @@ def gate(
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    x = tl.load(gate_up + 2 * token * WIDTH + columns, inside, 0).to(tl.float32)
-    up = tl.load(gate_up + (2 * token + 1) * WIDTH + columns, inside, 0).to(tl.float32)
+    in_bounds = columns < WIDTH
+    x = tl.load(gate_up + 2 * token * WIDTH + columns, in_bounds, 0).to(tl.float32)
+    up = tl.load(gate_up + (2 * token + 1) * WIDTH + columns, in_bounds, 0).to(tl.float32)
     tl.store(
-        out + token * WIDTH + columns, x * tl.sigmoid(x * (LINEAR + CUBIC * x * x)) * up, inside
+        out + token * WIDTH + columns, x * tl.sigmoid(x * (LINEAR + CUBIC * x * x)) * up, in_bounds
     )
 
 
@@ -80,19 +80,19 @@ def rotate_and_store(
     token = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
     pairs = tl.arange(0, BLOCK_PAIRS)[None, :]
-    inside = (heads < HEADS + 2 * KV_HEADS) & (pairs < PAIRS)
+    in_bounds = (heads < HEADS + 2 * KV_HEADS) & (pairs < PAIRS)
     angles = rope + tl.load(positions + token).to(tl.int64) * (2 * PAIRS) + pairs
     cos = tl.load(angles, pairs < PAIRS, 0)
     sin = tl.load(angles + PAIRS, pairs < PAIRS, 0)
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * (2 * PAIRS) + pairs
-    low = tl.load(source, inside, 0).to(tl.float32)
-    high = tl.load(source + PAIRS, inside, 0).to(tl.float32)
+    low = tl.load(source, in_bounds, 0).to(tl.float32)
+    high = tl.load(source + PAIRS, in_bounds, 0).to(tl.float32)
     is_value = heads >= HEADS + KV_HEADS
     new_low = tl.where(is_value, low, low * cos - high * sin)
     new_high = tl.where(is_value, high, high * cos + low * sin)
-    tl.store(source, new_low, inside & (heads < HEADS))
-    tl.store(source + PAIRS, new_high, inside & (heads < HEADS))
+    tl.store(source, new_low, in_bounds & (heads < HEADS))
+    tl.store(source + PAIRS, new_high, in_bounds & (heads < HEADS))
     slot = tl.load(slots + token).to(tl.int64)
     target = cache + (slot * (2 * KV_HEADS) + heads - HEADS) * (2 * PAIRS) + pairs
-    tl.store(target, new_low, inside & (heads >= HEADS))
-    tl.store(target + PAIRS, new_high, inside & (heads >= HEADS))
+    tl.store(target, new_low, in_bounds & (heads >= HEADS))
+    tl.store(target + PAIRS, new_high, in_bounds & (heads >= HEADS))

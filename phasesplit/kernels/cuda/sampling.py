@@ -62,12 +62,12 @@ def _penalize_and_mask(
     """A program takes BLOCK tokens of one row."""
     row = tl.program_id(0).to(tl.int64)
     tokens = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = tokens < VOCABULARY
-    values = tl.load(logits + row * VOCABULARY + tokens, inside, 0).to(tl.float32)
+    in_bounds = tokens < VOCABULARY
+    values = tl.load(logits + row * VOCABULARY + tokens, in_bounds, 0).to(tl.float32)
     counts_row = tl.load(indices + 3 * row).to(tl.int64)
     if counts_row >= 0:
         own_counts = token_counts + counts_row * VOCABULARY + tokens
-        counts = tl.load(own_counts, inside, 0)
+        counts = tl.load(own_counts, in_bounds, 0)
         is_last = tokens == tl.load(last_ids + row)
         with_last = tl.where(tl.load(indices + 3 * row + 2) != 0, counts + 2, counts | 1)
         counts = tl.where(is_last, with_last, counts)
@@ -81,7 +81,7 @@ def _penalize_and_mask(
     if mask_row >= 0:
         bits = tl.load(masks + mask_row * mask_bytes + tokens // 8, tokens // 8 < mask_bytes, 0)
         values = tl.where((bits.to(tl.int32) >> (tokens % 8)) & 1 == 1, values, float("-inf"))
-    tl.store(out + row * VOCABULARY + tokens, values, inside)
+    tl.store(out + row * VOCABULARY + tokens, values, in_bounds)
 
 
 @triton.jit

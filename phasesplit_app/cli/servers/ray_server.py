@@ -146,7 +146,7 @@ def _join_cluster(
     # Before joining: nodes that share this machine then unpack the job's folder over it again.
     import phasesplit_app.cluster.deployment  # noqa: F401
 
-    config = replace(config, model=source.pinned(config.model), hub_token=get_token())
+    config = replace(config, model=source.pin_revision(config.model), hub_token=get_token())
     say(f"Joining the Ray cluster at {address} ...")
     with placement.connect_to_ray(address):
         yield placement.ClusterPlacement(config.engine.device), config

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from phasesplit.kernels.cpu.parallel import launch
 from phasesplit.kernels.cpu.parallel.launch import LAUNCH_WORDS, Argument, Array, Grid
-from phasesplit.kernels.cpu.parallel.thread_pool import Team
+from phasesplit.kernels.cpu.parallel.thread_pool import ThreadPool
 from phasesplit.kernels.cpu.primitives import aligned_empty
 
 
@@ -31,7 +31,7 @@ class Recorder:
         """Each layer, with the number of launches after which its KV is stored."""
         self.patches: list[tuple[int, int]] = []
         """(word, value): value 2 * i is the address of input i, and 2 * i + 1 its length."""
-        self.kept: list[object] = []
+        self.keep_alive: list[object] = []
         """The memory that the launches point to."""
         self._input_indexes = {id(array): index for index, array in enumerate(inputs)}
         self._buffers: list[tuple[Array, weakref.ref[Array]]] = []
@@ -57,7 +57,9 @@ class Recorder:
             if id(argument) in indexes:
                 self.patches.append((start + word, 2 * indexes[id(argument)]))
             elif isinstance(argument, np.ndarray):
-                self.kept.append(argument.view())  # A view, or `empty` would see it as in use.
+                self.keep_alive.append(
+                    argument.view()
+                )  # A view, or `empty` would see it as in use.
 
     def mark_layer_stored(self, layer: int) -> None:
         self.layer_ends.append((layer, len(self.launches)))
@@ -69,11 +71,11 @@ class Recording:
         self._scratch_floats = recorder.scratch_floats
         self._layer_ends = recorder.layer_ends
         self._patched_words, self._patch_values = np.array(recorder.patches).T.copy()
-        self._kept = recorder.kept
+        self._keep_alive = recorder.keep_alive
 
     def replay(
         self,
-        team: Team,
+        pool: ThreadPool,
         inputs: Sequence[Array],
         on_layer_stored: Callable[[int], None],
         layer_by_layer: bool,
@@ -83,9 +85,9 @@ class Recording:
         self._launches.put(self._patched_words, values.take(self._patch_values))
         start = 0
         for layer, end in self._layer_ends if layer_by_layer else ():
-            team.run(self._launches[start:end], self._scratch_floats)
+            pool.run(self._launches[start:end], self._scratch_floats)
             on_layer_stored(layer)
             start = end
-        team.run(self._launches[start:], self._scratch_floats)
+        pool.run(self._launches[start:], self._scratch_floats)
         for layer, _ in () if layer_by_layer else self._layer_ends:
             on_layer_stored(layer)

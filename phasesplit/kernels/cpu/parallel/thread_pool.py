@@ -38,7 +38,7 @@ _STOP = -1
 """In a helper's queue, ends its thread."""
 
 
-class Team:
+class ThreadPool:
     def __init__(self) -> None:
         self.threads = 1
         """How many threads `run` uses, the caller included. May be set at any time."""
@@ -60,14 +60,16 @@ class Team:
             if rows < threads or floats < scratch_floats:
                 floats = max(floats, scratch_floats + -scratch_floats % 32)
                 self._scratch = aligned_empty((max(rows, threads), floats), np.float32)
-            _lead(self._state, launches, threads, self._scratch)
+            _run_leader(self._state, launches, threads, self._scratch)
 
     def _start_helper(self) -> None:
         arguments = (self._state, len(self._helpers) + 1)
         # Compiled now, so that a failure reaches the caller and no finalizer has to compile.
-        for function in (_help, _stop):
+        for function in (_run_helper, _stop):
             function.compile(tuple(map(numba.typeof, arguments)))  # type: ignore[union-attr]
-        helper = threading.Thread(None, _help, f"kernels-{arguments[1]}", arguments, daemon=True)
+        helper = threading.Thread(
+            None, _run_helper, f"kernels-{arguments[1]}", arguments, daemon=True
+        )
         helper.start()
         self._helpers.append(helper)
 
@@ -95,7 +97,7 @@ def _stop(state: State, thread: int) -> None:
 
 
 @kernel
-def _lead(array: State, launches: Launches, threads: int, scratch: Floats) -> None:
+def _run_leader(array: State, launches: Launches, threads: int, scratch: Floats) -> None:
     state = at(array, 0)
     state[_SCRATCH], state[_SCRATCH_FLOATS] = address(at(scratch, 0)), scratch.shape[1]
     for index in range(len(launches)):
@@ -111,12 +113,12 @@ def _lead(array: State, launches: Launches, threads: int, scratch: Floats) -> No
             first, end = tasks * thread // active_threads, tasks * (thread + 1) // active_threads
             atomics.exchange(_word(state, thread, _QUEUE), end << 32 | first)
             _wake(state, thread)
-        _work(state, 0, _take(state, 0, False))
+        _run_tasks(state, 0, _take_task(state, 0, False))
         _wait(state, 0, at(state, _UNFINISHED), True, _LEADER_SPIN_NS)
 
 
 @kernel
-def _help(array: State, thread: int) -> None:
+def _run_helper(array: State, thread: int) -> None:
     state = at(array, 0)
     queue = _word(state, thread, _QUEUE)
     while True:
@@ -124,13 +126,13 @@ def _help(array: State, thread: int) -> None:
         if atomics.load(queue) == _STOP:
             return
         # Only an unfinished task of its own keeps the launch from changing under a helper.
-        task = _take(state, thread, False)
+        task = _take_task(state, thread, False)
         if task >= 0:
-            _work(state, thread, task)
+            _run_tasks(state, thread, task)
 
 
 @kernel
-def _work(state: Pointer, thread: int, task: int) -> None:
+def _run_tasks(state: Pointer, thread: int, task: int) -> None:
     """Run `task` (unless negative) and all that can still be taken, and then count them done."""
     launch, threads = pointer_to(np.int64, state[_LAUNCH]), state[_THREADS]
     scratch = at(pointer_to(np.float32, state[_SCRATCH]), thread * state[_SCRATCH_FLOATS])
@@ -139,14 +141,14 @@ def _work(state: Pointer, thread: int, task: int) -> None:
         if task >= 0:
             run_task(launch, task, scratch)
             done += 1
-        task = _take(state, (thread + empty_queues) % threads, empty_queues > 0)
+        task = _take_task(state, (thread + empty_queues) % threads, empty_queues > 0)
         empty_queues += task < 0
     if atomics.fetch_add(at(state, _UNFINISHED), -done) == done:
         _wake(state, 0)
 
 
 @kernel
-def _take(state: Pointer, owner: int, from_back: bool) -> int:
+def _take_task(state: Pointer, owner: int, from_back: bool) -> int:
     """Remove a task from a thread's queue and return it, or -1 if there is none."""
     queue = _word(state, owner, _QUEUE)
     while True:

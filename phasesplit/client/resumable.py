@@ -15,12 +15,12 @@ from phasesplit.core.errors import PhasesplitError, Unavailable
 from phasesplit.rpc.status_codes import ERROR_OF, FINAL_KEY
 from phasesplit.v1.inference_pb2 import GenerateResponse
 
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 2.0
+_MIN_BACKOFF_S, _MAX_BACKOFF_S = 0.1, 2.0
 
 _log = logging.getLogger(__name__)
 
 
-class Exchange:
+class ResumableRequest:
     def __init__(
         self, connection: Connection, stub: Any, prompt: Prompt | Messages, options: Options
     ) -> None:
@@ -30,8 +30,8 @@ class Exchange:
         self._connection = connection
         self._stub = stub
         self._builder = ReplyBuilder()
-        self._starts = 0
-        self._paused_s = 0.0
+        self._num_starts = 0
+        self._total_backoff_s = 0.0
         """Since the last token."""
 
     @property
@@ -40,50 +40,52 @@ class Exchange:
 
     def open_call(self) -> Any:
         self._check_open()
-        if self._starts:
+        if self._num_starts:
             self._request.resume.generated_ids[:] = self._builder.token_ids
         metadata = self._connection.metadata
-        return self._stub.Generate(self._request, timeout=self._left_s(), metadata=metadata)
+        return self._stub.Generate(self._request, timeout=self._remaining_s(), metadata=metadata)
 
     def add(self, response: GenerateResponse) -> Chunk | None:
         if chunk := self._builder.add(response):
-            self._paused_s = 0
+            self._total_backoff_s = 0
         elif response.HasField("started"):
             self._request.resume.started.CopyFrom(response.started)
             self._connection.has_answered = True
-            self._starts += 1
+            self._num_starts += 1
         return chunk
 
     def reply(self) -> Reply:
         reply = self._builder.reply()
-        recoveries = reply.route.recoveries + self._starts - 1
+        recoveries = reply.route.recoveries + self._num_starts - 1
         return replace(reply, route=replace(reply.route, recoveries=recoveries))
 
-    def pause_after(self, error: grpc.RpcError) -> float:
+    def backoff_s(self, error: grpc.RpcError) -> float:
         """Return the seconds to wait before the next call, or raise if there is to be none."""
         self._check_open()
         connection = self._connection
-        if not self._may_pass(error) or self._paused_s >= connection.resume_for_s:
+        if not self._is_retryable(error) or self._total_backoff_s >= connection.resume_for_s:
             raise typed_error(error, connection.address) from None
-        if not self._paused_s:
+        if not self._total_backoff_s:
             _log.info("Lost the server at %s. Trying to resume.", connection.address)
         # At random, so that a router's callers do not all come back at once.
-        pause_s = min(_FIRST_PAUSE_S + self._paused_s, _LONGEST_PAUSE_S) * random.uniform(0.5, 1)
-        self._paused_s += pause_s
-        left_s = self._left_s()
-        return pause_s if left_s is None else min(pause_s, left_s)
+        delay_s = min(_MIN_BACKOFF_S + self._total_backoff_s, _MAX_BACKOFF_S) * random.uniform(
+            0.5, 1
+        )
+        self._total_backoff_s += delay_s
+        remaining_s = self._remaining_s()
+        return delay_s if remaining_s is None else min(delay_s, remaining_s)
 
     def _check_open(self) -> None:
         if self._connection.is_closed:
             raise PhasesplitError("The client is closed.") from None
 
-    def _may_pass(self, error: grpc.RpcError) -> bool:
+    def _is_retryable(self, error: grpc.RpcError) -> bool:
         if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
-            return self._starts > 0
+            return self._num_starts > 0
         # An address that has never answered is more likely wrong than restarting.
         is_outage = ERROR_OF.get(error.code()) is Unavailable and self._connection.has_answered
         trailers: Any = error.trailing_metadata() or ()
         return is_outage and all(key != FINAL_KEY for key, _ in trailers)
 
-    def _left_s(self) -> float | None:
+    def _remaining_s(self) -> float | None:
         return None if self._deadline_s is None else max(0, self._deadline_s - time.monotonic())

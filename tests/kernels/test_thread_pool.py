@@ -11,7 +11,7 @@ import pytest
 
 from phasesplit.kernels.cpu.parallel import atomics
 from phasesplit.kernels.cpu.parallel.launch import Grid, encode
-from phasesplit.kernels.cpu.parallel.thread_pool import Team
+from phasesplit.kernels.cpu.parallel.thread_pool import ThreadPool
 from phasesplit.kernels.cpu.primitives import at
 from tests.support.cluster import eventually
 
@@ -32,15 +32,15 @@ def meet(task, arrived, threads):
             return
 
 
-def run_meeting(team, threads):
-    team.threads, arrived = threads, np.zeros(2, np.int64)
-    team.run(encode(meet, Grid(np.empty(threads), 1), (arrived, threads)), 0)
+def run_meeting(pool, threads):
+    pool.threads, arrived = threads, np.zeros(2, np.int64)
+    pool.run(encode(meet, Grid(np.empty(threads), 1), (arrived, threads)), 0)
     assert arrived.tolist() == [threads, 0]
 
 
-def start_helpers(team, threads):
+def start_helpers(pool, threads):
     before = set(threading.enumerate())
-    run_meeting(team, threads)
+    run_meeting(pool, threads)
     return [each for each in set(threading.enumerate()) - before if "kernels" in each.name]
 
 
@@ -49,14 +49,14 @@ def is_asleep(thread):
     return "State:\tS" in status
 
 
-def check_dependent_launches(team, thread_counts, rows):
+def check_dependent_launches(pool, thread_counts, rows):
     """Each launch reads what other threads wrote in the one before. A repeated task adds twice."""
     a, b = np.arange(rows), np.zeros(rows, np.int64)
     expected_a, expected_b = a.copy(), b.copy()
     pair = [encode(add_reversed, Grid(a, 2), (*each, rows)) for each in ((a, b), (b, a))]
     for threads in thread_counts:
-        team.threads = threads
-        team.run(np.concatenate(pair * 100), 1)
+        pool.threads = threads
+        pool.run(np.concatenate(pair * 100), 1)
         for _ in range(100):
             expected_b += expected_a[::-1] % 1000 + np.arange(rows)
             expected_a += expected_b[::-1] % 1000 + np.arange(rows)
@@ -66,23 +66,23 @@ def check_dependent_launches(team, thread_counts, rows):
 
 @pytest.mark.parametrize("rows", [0, 1, 5, 37, 1000])
 def test_dependent_launches_are_right_while_the_thread_count_changes(rows):
-    check_dependent_launches(Team(), [1, 2, 8, 3, 2, 1, 3, 8] * 5, rows)
+    check_dependent_launches(ThreadPool(), [1, 2, 8, 3, 2, 1, 3, 8] * 5, rows)
 
 
 def test_teams_work_side_by_side_and_one_takes_several_callers():
-    shared = Team()
+    shared = ThreadPool()
     with ThreadPoolExecutor(4) as callers:
-        teams = [shared, shared, Team(), Team()]
-        list(callers.map(lambda team: check_dependent_launches(team, [2, 3, 8] * 5, 37), teams))
+        pools = [shared, shared, ThreadPool(), ThreadPool()]
+        list(callers.map(lambda pool: check_dependent_launches(pool, [2, 3, 8] * 5, 37), pools))
 
 
 def test_helpers_sleep_when_idle_wake_for_work_and_end_with_their_team():
-    team = Team()
-    helpers = start_helpers(team, 3)
+    pool = ThreadPool()
+    helpers = start_helpers(pool, 3)
     assert len(helpers) == 2
     eventually(lambda: all(map(is_asleep, helpers)))
-    assert not start_helpers(team, 3)
-    del team
+    assert not start_helpers(pool, 3)
+    del pool
     gc.collect()
     eventually(lambda: not any(helper.is_alive() for helper in helpers))
 
