@@ -16,7 +16,7 @@ from phasesplit.engine.startup.loading import load_engine
 from phasesplit.kernels.cpu.backend import CpuKernels
 from phasesplit.model.config import read_config
 from phasesplit.model.vocabulary import load_vocabulary
-from tests.model.test_model import BACK_ENDS, assert_same_logits
+from tests.support.back_ends import BACK_ENDS, assert_same_logits
 from tests.support.checkpoints import (
     FAMILIES,
     GEMMA,

@@ -27,7 +27,7 @@ from phasesplit.model.config import read_config
 from phasesplit.model.siglip import SiglipLayers
 from phasesplit.model.vision import VisionEncoder
 from phasesplit.model.weights import FileWeights
-from tests.model.test_model import BACK_ENDS
+from tests.support.back_ends import BACK_ENDS
 from tests.support.checkpoints import edit_json
 from tests.support.cluster import Cluster, eventually
 from tests.support.gpu_like import GpuLikeRuntime

@@ -14,16 +14,11 @@ from phasesplit.core.errors import StartupError
 from phasesplit.engine.settings import EngineSettings, LoadFormat
 from phasesplit.engine.startup.loading import load_engine
 from phasesplit.kernels.cpu.backend import CpuKernels
-from phasesplit.kernels.reference import ReferenceKernels
 from phasesplit.model import source
 from phasesplit.model.config import read_config, read_generation_defaults
-from tests.support.checkpoints import Checkpoint, edit_json, random_prompt, write_checkpoint
-from tests.support.forward import Forward
+from tests.support.back_ends import BACK_ENDS, assert_same_logits
+from tests.support.checkpoints import Checkpoint, edit_json, write_checkpoint
 
-BACK_ENDS = {
-    "cpu": lambda: CpuKernels(torch.float32),
-    "reference": lambda: ReferenceKernels(torch.device("cpu"), torch.float32),
-}
 SHAPES = {
     "grouped": {},
     "tied": {"tie_word_embeddings": True},
@@ -50,12 +45,6 @@ ROPES = [
     {"rope_type": "yarn", "factor": 32.0, "beta_fast": 4, "truncate": False, **TRAINED},
     {"rope_type": "yarn", "factor": 32.0, "mscale": 1.0, "mscale_all_dim": 0.5, **TRAINED},
 ]
-
-
-def assert_same_logits(checkpoint, kernels):
-    prompt = random_prompt(100)
-    actual = Forward(checkpoint, kernels).logits(prompt, chunk_tokens=33)
-    torch.testing.assert_close(actual, checkpoint.logits(prompt), atol=2e-3, rtol=0)
 
 
 @pytest.fixture
