@@ -7,20 +7,8 @@ from typing import Self, Unpack
 import grpc
 
 from phasesplit.client.connection import RESUME_FOR_S, Connection, Tls
-from phasesplit.client.replies import (
-    Chunk,
-    Reply,
-    Status,
-    decode_status,
-    typed_errors,
-)
-from phasesplit.client.requests import (
-    Messages,
-    Options,
-    Prompt,
-    checked_timeout,
-    require_messages,
-)
+from phasesplit.client.replies import Chunk, Reply, Status, decode_status, typed_errors
+from phasesplit.client.requests import Messages, Options, Prompt, checked_timeout, require_messages
 from phasesplit.client.resumable import ResumableRequest
 from phasesplit.rpc.channels import DEFAULT_ADDRESS
 from phasesplit.v1.inference_pb2 import StatusRequest
@@ -102,12 +90,9 @@ class Client:
         return Stream(ResumableRequest(self._connection, self._stub, prompt, options))
 
     def status(self, *, timeout: float | None = 10) -> Status:
+        timeout_s, metadata = checked_timeout(timeout), self._connection.metadata
         with typed_errors(self._connection.address):
-            message = self._stub.Status(
-                StatusRequest(),
-                timeout=checked_timeout(timeout),
-                metadata=self._connection.metadata,
-            )
+            message = self._stub.Status(StatusRequest(), timeout=timeout_s, metadata=metadata)
         self._connection.has_answered = True
         return decode_status(message)
 

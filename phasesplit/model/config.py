@@ -8,14 +8,7 @@ from typing import Any
 from phasesplit.core.activations import Activation
 from phasesplit.core.errors import StartupError
 from phasesplit.core.fingerprint import Fingerprint
-from phasesplit.model.families import (
-    FAMILIES,
-    FULL_ATTENTION,
-    SLIDING_ATTENTION,
-    Family,
-    HfConfig,
-    family_of,
-)
+from phasesplit.model.families import FAMILIES, FULL, SLIDING, Family, HfConfig, family_of
 from phasesplit.model.rope import Rope, read_rope
 from phasesplit.model.source import read_json
 from phasesplit.model.vision_config import VisionConfig, read_vision
@@ -109,9 +102,8 @@ def _with_defaults(family: Family, raw: HfConfig) -> dict[str, Any]:
 def _parse_config(path: Path, family: Family, top_level: HfConfig) -> ModelConfig:
     raw = dict(top_level)
     if family.text_type:
-        if (
-            kind := top_level["text_config"].get("model_type", family.text_type)
-        ) != family.text_type:
+        kind = top_level["text_config"].get("model_type", family.text_type)
+        if kind != family.text_type:
             raise StartupError(
                 f"{family.name} is supported only over a {family.text_type} decoder, not {kind!r}."
             )
@@ -133,11 +125,9 @@ def _parse_config(path: Path, family: Family, top_level: HfConfig) -> ModelConfi
     _check_supported(raw)
     heads, max_positions = size("num_attention_heads"), size("max_position_embeddings", 2048)
     window = size("sliding_window") if raw.get("sliding_window") else 0
-    kinds = raw.get("layer_types", [SLIDING_ATTENTION] * layers)
-    if len(kinds) != layers or not set(kinds) <= {SLIDING_ATTENTION, FULL_ATTENTION}:
-        raise StartupError(
-            f"{path}: layer_types must be {layers} of {SLIDING_ATTENTION} and {FULL_ATTENTION}."
-        )
+    kinds = raw.get("layer_types", [SLIDING] * layers)
+    if len(kinds) != layers or not set(kinds) <= {SLIDING, FULL}:
+        raise StartupError(f"{path}: layer_types must be {layers} of {SLIDING} and {FULL}.")
     config = ModelConfig(
         vocab_size=size("vocab_size"),
         hidden_size=hidden_size,
@@ -149,7 +139,7 @@ def _parse_config(path: Path, family: Family, top_level: HfConfig) -> ModelConfi
         norm_eps=float(raw.get("rms_norm_eps", 1e-6)),
         rope=read_rope(raw, max_positions),
         local_rope=read_rope(raw["local_rope"], max_positions) if "local_rope" in raw else None,
-        windows=tuple(window if kind == SLIDING_ATTENTION else 0 for kind in kinds),
+        windows=tuple(window if kind == SLIDING else 0 for kind in kinds),
         max_positions=max_positions,
         tied_embeddings=bool(raw.get("tie_word_embeddings")),
         qkv_bias=bool(raw.get("qkv_bias", raw.get("attention_bias"))),

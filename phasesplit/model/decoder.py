@@ -155,11 +155,9 @@ class Decoder(Generic[Array, Matrix, Cache]):
 
     def _qk_norm_weights(self, prefix: str) -> torch.Tensor:
         config = self.config
-        query = (
-            self._norm_weight(f"{prefix}.self_attn.q_norm", config.head_size) * config.query_gain
-        )
+        query = self._norm_weight(f"{prefix}.self_attn.q_norm", config.head_size)
         key = self._norm_weight(f"{prefix}.self_attn.k_norm", config.head_size)
-        return torch.stack([query] * config.heads + [key] * config.kv_heads)
+        return torch.stack([query * config.query_gain] * config.heads + [key] * config.kv_heads)
 
     def _norm_weight(self, name: str, size: int) -> torch.Tensor:
         return self._weights.read(f"{name}.weight", size).float() + self.config.norm_offset

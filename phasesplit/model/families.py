@@ -8,7 +8,7 @@ from phasesplit.core.errors import StartupError
 
 HfConfig = Mapping[str, Any]
 
-FULL_ATTENTION, SLIDING_ATTENTION = "full_attention", "sliding_attention"
+FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 @dataclass(frozen=True)
@@ -27,25 +27,19 @@ def _qwen_windows(raw: HfConfig) -> HfConfig:
     if not raw.get("use_sliding_window"):
         return {"sliding_window": 0}
     layers = range(raw["num_hidden_layers"])
-    kinds = [
-        SLIDING_ATTENTION if index >= raw["max_window_layers"] else FULL_ATTENTION
-        for index in layers
-    ]
+    kinds = [SLIDING if index >= raw["max_window_layers"] else FULL for index in layers]
     return {"layer_types": raw.get("layer_types", kinds)}
 
 
 def _gemma3(raw: HfConfig) -> HfConfig:
     numbers = range(1, raw["num_hidden_layers"] + 1)
-    kinds = [
-        SLIDING_ATTENTION if number % raw["sliding_window_pattern"] else FULL_ATTENTION
-        for number in numbers
-    ]
+    kinds = [SLIDING if number % raw["sliding_window_pattern"] else FULL for number in numbers]
     ropes = raw.get("rope_parameters", {})
     return {
         "layer_types": raw.get("layer_types", kinds),
-        "rope_parameters": ropes.get(FULL_ATTENTION),
+        "rope_parameters": ropes.get(FULL),
         "local_rope": {
-            "rope_parameters": ropes.get(SLIDING_ATTENTION),
+            "rope_parameters": ropes.get(SLIDING),
             "rope_theta": raw["rope_local_base_freq"],
         },
         "hidden_act": raw["hidden_activation"],

@@ -45,9 +45,8 @@ class VisionEncoder:
             self._kernels = CpuKernels(cpu_kernels_dtype)
         self._folder, self._kind, self._weights = folder, config.kind, weights
         self._device, self._dtype = device, dtype
-        weights.add_to_digest(
-            ("embeddings.", "encoder.", "post_layernorm.", f"{_PROJECTORS[config.kind]}.")
-        )
+        projector = _PROJECTORS[config.kind]
+        weights.add_to_digest(("embeddings.", "encoder.", "post_layernorm.", f"{projector}."))
 
     def preprocess(self, file: bytes, tiles: int) -> torch.Tensor:
         """Return [tiles, channels, height, width]."""

@@ -62,10 +62,8 @@ def count_entries(path: Path, model_names: Sequence[str]) -> int:
     for entry in read_entries(path, ""):
         count, first = count + 1, first or entry
         if not entry.problem:
-            request, model_matches = (
-                request or entry,
-                model_matches or entry.model in ("", *model_names),
-            )
+            request = request or entry
+            model_matches |= entry.model in ("", *model_names)
     if first is None:
         raise FileError(path, None, "it holds no request.")
     if request is None:

@@ -77,15 +77,13 @@ class Results:
             for entry in entries:
                 start, prefix = file.tell(), _record_prefix(entry)
                 if not prefix.startswith(file.read(len(prefix))):
-                    raise self._mismatch_error(
-                        f"is not the reply to line {entry.line} of this input"
-                    )
+                    raise self._mismatch(f"is not the reply to line {entry.line} of this input")
                 if not (record := file.readline()).endswith(b"\n"):
                     file.truncate(start)  # A kill may have cut it short.
                     return itertools.chain([entry], entries)
                 self._count(record)
             if file.read(1):
-                raise self._mismatch_error("is past the end of this input")
+                raise self._mismatch("is past the end of this input")
         return iter(())
 
     def write(self, record: bytes) -> None:
@@ -101,7 +99,7 @@ class Results:
             ending = record.rpartition(b'"message":"')[2].removesuffix(b'"}}\n')
             self.first_error = self.first_error or ending.decode(errors="replace")
 
-    def _mismatch_error(self, how: str) -> FileError:
+    def _mismatch(self, how: str) -> FileError:
         problem = f"it {how} from this model. The file was left as it is. Choose another --output."
         return FileError(self._path, self.done + 1, problem)
 

@@ -61,10 +61,8 @@ class Sender:
                 await asyncio.gather(*window, return_exceptions=True)
 
     def _is_full(self, window_size: int) -> bool:
-        return (
-            window_size >= _WINDOW_FACTOR * self._concurrency
-            or self._buffered_bytes > _MAX_BUFFERED_BYTES
-        )
+        max_size = _WINDOW_FACTOR * self._concurrency
+        return window_size >= max_size or self._buffered_bytes > _MAX_BUFFERED_BYTES
 
     def _session(self) -> aiohttp.ClientSession:
         headers = dict(bearer(next(iter(self._callers.api_keys), "")))

@@ -41,16 +41,13 @@ def scale(
         shown: set[str] = set()
         # Those that had failed before are about to be replaced.
         failed_before: set[str] | None = None
+        get_status = InferenceStub(channel).Status
         while wait:
-            status = InferenceStub(channel).Status(
-                StatusRequest(), _CALL_TIMEOUT_S, connection.metadata
-            )
+            status = get_status(StatusRequest(), _CALL_TIMEOUT_S, connection.metadata)
             if Counter((worker.pool, worker.state) for worker in status.workers) == wanted:
                 print(summary)
                 return
-            failed = {
-                worker.name for worker in status.workers if worker.state in ("failed", "refused")
-            }
+            failed = {each.name for each in status.workers if each.state in ("failed", "refused")}
             failed_before = failed if failed_before is None else failed_before
             for worker in status.workers:
                 line = f"{worker.name}: {worker.detail or worker.state}"

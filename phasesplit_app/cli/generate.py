@@ -37,14 +37,8 @@ def generate(
     stop: Stop = None,
 ) -> None:
     """Continue a text. To ask an instruction-tuned model a question, use chat."""
-    options = Options(
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        seed=seed,
-        stop=stop,
-    )
+    options = Options(max_tokens=max_tokens, temperature=temperature, seed=seed)
+    options |= Options(top_k=top_k, top_p=top_p, stop=stop)
     with client:
         _print_reply(client, sys.stdin.read() if prompt == "-" else prompt, options)
 

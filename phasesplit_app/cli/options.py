@@ -12,11 +12,12 @@ from router.scheduling.policies import PolicyName
 from router.settings import Ports, RouterSettings
 
 _engine = partial(Option, rich_help_panel="Engine")
+_port = partial(Option, min=0, max=65535)
 _router = partial(Option, rich_help_panel="Router")
 
 Model = Annotated[str, Argument(help="A Hugging Face hub name, or a folder.", show_default=False)]
 Host = Annotated[str, Option(help="The address to listen on.")]
-Port = Annotated[int, Option(min=0, max=65535, help="The gRPC port. 0 picks a free one.")]
+Port = Annotated[int, _port(help="The gRPC port. 0 picks a free one.")]
 DrainTimeout = Annotated[
     float, _router(min=0, max=86_400, help="Seconds that requests may run on after SIGTERM.")
 ]
@@ -39,9 +40,7 @@ def _engine_settings(
     ] = LoadFormat.AUTO,
     max_model_len: Annotated[
         int | None,
-        _engine(
-            min=3, help="The limit on prompt plus reply, in tokens.", show_default="the model's"
-        ),
+        _engine(min=3, help="The most tokens in prompt plus output.", show_default="the model's"),
     ] = None,
     kv_cache_tokens: Annotated[
         int | None,
@@ -84,30 +83,26 @@ def _check_seconds(value: float | None) -> float | None:
     return value
 
 
-def _router_settings(default_port: int, log_by_default: bool, default_itl_s: float = 0) -> Group:
-    slo_option = partial(
-        _router, callback=_check_seconds, metavar="SECONDS", show_default="from warm-up"
-    )
+def _router_settings(default_port: int, logs: bool, default_itl_s: float = 0) -> Group:
+    slo_flag = partial(_router, callback=_check_seconds, metavar="SECONDS")
     shown_itl = f"{default_itl_s:g}" if default_itl_s else "from warm-up"
 
     def build(
         host: Host = RouterSettings.host,
         port: Port = default_port,
         http_port: Annotated[
-            int | None,
-            Option(
-                min=0, max=65535, help="The HTTP port.", show_default="8000, or 0 with --port 0"
-            ),
+            int | None, _port(help="The HTTP port.", show_default="8000, or 0 with --port 0")
         ] = None,
         policy: Annotated[
             PolicyName, _router(help="How workers are chosen.")
         ] = RouterSettings.policy,
         ttft: Annotated[
-            float | None, slo_option(help="The adaptive policy's aim for the first token.")
+            float | None,
+            slo_flag(help="The adaptive policy's TTFT SLO.", show_default="from warm-up"),
         ] = None,
         token_gap: Annotated[
             float | None,
-            slo_option(help="Its aim for the gap between tokens.", show_default=shown_itl),
+            slo_flag(help="The adaptive policy's ITL SLO.", show_default=shown_itl),
         ] = None,
         prefix_cache: Annotated[bool, _router(help="Reuse the KV of earlier requests.")] = True,
         max_queued: Annotated[
@@ -116,9 +111,7 @@ def _router_settings(default_port: int, log_by_default: bool, default_itl_s: flo
         served_model_name: Annotated[
             list[str] | None, _router(help="What callers call the model. May be repeated.")
         ] = None,
-        log_requests: Annotated[
-            bool, _router(help="A line of JSON for each, on stderr.")
-        ] = log_by_default,
+        log_requests: Annotated[bool, _router(help="A line of JSON for each, on stderr.")] = logs,
     ) -> RouterSettings:
         ports = Ports(port, (port and Ports().http) if http_port is None else http_port)
         names = tuple(served_model_name or ())
@@ -133,6 +126,6 @@ def _router_settings(default_port: int, log_by_default: bool, default_itl_s: flo
 
 
 Engine = Annotated[EngineSettings, Group(_engine_settings)]
-Routing = Annotated[RouterSettings, _router_settings(Ports().grpc, log_by_default=True)]
+Routing = Annotated[RouterSettings, _router_settings(Ports().grpc, logs=True)]
 # No one watches the streams of a batch, and larger steps get through it sooner.
-BatchRouting = Annotated[RouterSettings, _router_settings(0, log_by_default=False, default_itl_s=2)]
+BatchRouting = Annotated[RouterSettings, _router_settings(0, logs=False, default_itl_s=2)]

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from phasesplit.engine.settings import EngineSettings
 from router.settings import RouterSettings
 
+STARTUP_TIMEOUT_S = 900
+
 
 @dataclass(frozen=True)
 class ActorConfig:
@@ -15,4 +17,5 @@ class ActorConfig:
     model_name: str
     engine: EngineSettings
     router: RouterSettings
+    startup_timeout_s: float = STARTUP_TIMEOUT_S
     hub_token: str | None = field(default=None, repr=False)

@@ -77,9 +77,8 @@ class WorkerActor(_Actor):
             from phasesplit_app.worker import Worker
 
             config, (host, _) = self._config, await self.node()
-            worker = Worker(
-                load_engine(config.model, config.engine), host, 0, config.router.workers
-            )
+            engine = load_engine(config.model, config.engine)
+            worker = Worker(engine, host, 0, config.router.workers)
             self._run_in_background(worker.run_or_exit())
             self._address = join_address(host, worker.port)
         return self._address
@@ -116,9 +115,8 @@ class RouterActor(_Actor):
         await registry.update(specs)
         requested, self._requested_sizes = self._requested_sizes, None
         self._sizes = requested or sizes
-        return RouterState(
-            {name: link.state for name, link in registry.connections.items()}, requested
-        )
+        states = {name: link.state for name, link in registry.connections.items()}
+        return RouterState(states, requested)
 
     async def first_request(self) -> tuple[str, Reply]:
         await self._started.wait_until_ready()
@@ -149,10 +147,7 @@ class RouterActor(_Actor):
 
 def spawn(actor: type[_Actor], resources: ActorResources, config: ActorConfig) -> Any:
     engine = replace(config.engine, device=resources.device, memory_share=resources.memory_share)
-    needs = {
-        "num_cpus": resources.cpus,
-        "num_gpus": resources.gpus,
-        "resources": dict(resources.custom),
-    }
+    needs = {"num_cpus": resources.cpus, "num_gpus": resources.gpus}
     remote: Any = ray.remote(actor)
-    return remote.options(**needs, max_restarts=-1).remote(replace(config, engine=engine))
+    remote = remote.options(**needs, resources=dict(resources.custom), max_restarts=-1)
+    return remote.remote(replace(config, engine=engine))

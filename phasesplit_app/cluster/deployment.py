@@ -29,21 +29,16 @@ class Deployment:
     """Lives in the `serve` process. Ray ends the actors when that process ends."""
 
     def __init__(
-        self,
-        placement: ActorPlacement,
-        config: ActorConfig,
-        timeout_s: float,
-        log: Callable[[str], None],
+        self, placement: ActorPlacement, config: ActorConfig, log: Callable[[str], None]
     ) -> None:
         self._placement = placement
-        self._timeout_s = timeout_s
         self._log = log
         self._router = spawn(RouterActor, placement.router_resources, config)
         # Workers have no use for callers' keys.
         self._config = replace(config, router=replace(config.router, callers=CallerAccess()))
         self._ports = config.router.ports
         self._sizes: Mapping[Role, int] = {}
-        self._supervisors: dict[str, WorkerSupervisor] = {}
+        self._workers: dict[str, WorkerSupervisor] = {}
         self._numbers = {role: itertools.count() for role in Role}
         self._last_logged: dict[str, str] = {}
         self._serving = False
@@ -58,9 +53,9 @@ class Deployment:
                 self._log_changes()
                 if router.done() and router.result():
                     await translate_errors("the head node", self._sync_router())  # For `status`.
-                for name, supervisor in self._supervisors.items():
-                    if supervisor.spec.failed:
-                        raise StartupError(f"{name} {supervisor.spec.detail}")
+                for name, worker in self._workers.items():
+                    if worker.spec.failed:
+                        raise StartupError(f"{name} {worker.spec.detail}")
         finally:
             router.cancel()
         return router.result()
@@ -74,9 +69,8 @@ class Deployment:
                     "Check the firewall between the nodes, and the workers' certificate."
                 )
             await asyncio.sleep(0.05)
-        first: tuple[str, Reply] = await translate_errors(
-            "the router", self._router.first_request.remote()
-        )
+        call = self._router.first_request.remote()
+        first: tuple[str, Reply] = await translate_errors("the router", call)
         self._serving = True
         return first
 
@@ -88,14 +82,14 @@ class Deployment:
             self._log_changes()
             try:
                 async with asyncio.timeout(_ROUTER_TIMEOUT_S):
-                    state = await self._sync_router()
+                    router_state = await self._sync_router()
             except (RayError, TimeoutError) as error:
                 last_error = first_line(getattr(error, "cause", None) or error)
                 continue  # Ray is restarting it.
             last_sync_s = time.monotonic()
-            if state.requested_sizes is not None:
-                self._resize(state.requested_sizes, state.states)
-            self._remove_drained(state.states)
+            if router_state.requested_sizes is not None:
+                self._resize(router_state.requested_sizes, router_state.states)
+            self._remove_drained(router_state.states)
         raise StartupError(f"The router has been gone for {_ROUTER_TIMEOUT_S:g} s: {last_error}")
 
     async def finish_requests(self, timeout_s: float) -> None:
@@ -105,9 +99,8 @@ class Deployment:
     async def _start_router(self) -> dict[str, str]:
         try:
             ip, node = await translate_errors("the head node", self._router.node.remote())
-            ports: Ports = await translate_errors(
-                node, self._router.ensure_started.remote(self._ports)
-            )
+            call = self._router.ensure_started.remote(self._ports)
+            ports: Ports = await translate_errors(node, call)
         except StartupError as error:
             raise StartupError(f"router {error}") from None
         self._ports = ports
@@ -116,52 +109,46 @@ class Deployment:
         return ports.on(ip if host in ("0.0.0.0", "::") else host)
 
     async def _sync_router(self) -> RouterState:
-        specs = [supervisor.spec for supervisor in self._supervisors.values()]
-        news = (specs, self._sizes if self._serving else None, self._placement.max_workers)
+        specs = [worker.spec for worker in self._workers.values()]
+        args = (specs, self._sizes if self._serving else None, self._placement.max_workers)
         router = self._router
-        while not (state := await restart_if_hung("router", router, router.sync.remote(*news))):
+        while not (state := await restart_if_hung("router", router, router.sync.remote(*args))):
             await router.ensure_started.remote(self._ports)
             self._log("router is up again")
         for spec in specs:
-            self._supervisors[spec.name].record_drain_state(spec.address, state.states[spec.name])
+            self._workers[spec.name].record_drain_state(spec.address, state.states[spec.name])
         return cast(RouterState, state)
 
     def _all_started(self) -> bool:
-        return all(supervisor.spec.address for supervisor in self._supervisors.values())
+        return all(worker.spec.address for worker in self._workers.values())
 
     def _resize(self, sizes: Mapping[Role, int], states: Mapping[str, State]) -> None:
         self._sizes = sizes
         for role, size in sizes.items():
-            pool = [
-                name
-                for name, supervisor in self._supervisors.items()
-                if supervisor.spec.role == role
-            ]
+            pool = [name for name, worker in self._workers.items() if worker.spec.role == role]
             healthy = [name for name in pool if states[name] in ("ready", "starting", "connecting")]
             # Those that serve already are kept first, and of them the oldest.
             kept = sorted(healthy, key=lambda name: states[name] != "ready")[:size]
             for name in pool:
-                self._supervisors[name].set_leaving(name not in kept)
+                self._workers[name].set_leaving(name not in kept)
             for number in itertools.islice(self._numbers[role], size - len(kept)):
                 name = f"{role}-{number}"
-                self._supervisors[name] = WorkerSupervisor(
-                    name, role, self._placement, self._config, self._timeout_s
-                )
+                self._workers[name] = WorkerSupervisor(name, role, self._placement, self._config)
 
     def _remove_drained(self, states: Mapping[str, State]) -> None:
         for name, state in states.items():
-            if self._supervisors[name].spec.leaving and state not in ("ready", "draining"):
-                self._supervisors.pop(name).task.cancel()
+            if self._workers[name].spec.leaving and state not in ("ready", "draining"):
+                self._workers.pop(name).task.cancel()
                 self._last_logged.pop(name, None)
                 self._log(f"{name} has left")
 
     def _log_changes(self) -> None:
-        for name, supervisor in self._supervisors.items():
-            if supervisor.task.done():
-                supervisor.task.result()  # It ends only through a bug, which must not stay hidden.
-            spec = supervisor.spec
-            news = f"{name} is up" if spec.address else f"{name}: {spec.detail}"
-            if (spec.address or spec.detail) and news != self._last_logged.get(name):
-                self._last_logged[name] = news
+        for name, worker in self._workers.items():
+            if worker.task.done():
+                worker.task.result()  # It ends only through a bug, which must not stay hidden.
+            spec = worker.spec
+            line = f"{name} is up" if spec.address else f"{name}: {spec.detail}"
+            if (spec.address or spec.detail) and line != self._last_logged.get(name):
+                self._last_logged[name] = line
                 if self._serving or not spec.failed:
-                    self._log(news)
+                    self._log(line)

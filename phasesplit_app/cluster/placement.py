@@ -8,12 +8,7 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from phasesplit.core.errors import StartupError, first_line
-from phasesplit_app.cluster.resources import (
-    MARKER_AMOUNT,
-    ActorResources,
-    NodeResources,
-    cluster_resources,
-)
+from phasesplit_app.cluster.resources import MARKER_AMOUNT, ActorResources, cluster_resources
 from router.scheduling.cluster_state import Role
 
 POOL_RESOURCES = {Role.PREFILL: "prefill", Role.DECODE: "decode"}
@@ -125,7 +120,7 @@ def _no_op() -> None:
     pass
 
 
-def _nodes() -> list[NodeResources]:
+def _nodes() -> list[dict[str, float]]:
     import ray
 
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from phasesplit.core.errors import StartupError
 
-NodeResources = Mapping[str, float]
+Resources = Mapping[str, float]
 
 MARKER_AMOUNT = 0.001
 """A pool's resource only marks its nodes. GPUs and CPUs decide how many workers fit."""
@@ -18,7 +18,7 @@ class ActorResources:
     gpus: float = 0
     cpus: int = 0
     memory_share: float = 1.0
-    custom: NodeResources = field(default_factory=dict)
+    custom: Resources = field(default_factory=dict)
 
 
 def embedded_resources(workers: int, gpus: int, device: str) -> list[ActorResources]:
@@ -29,24 +29,17 @@ def embedded_resources(workers: int, gpus: int, device: str) -> list[ActorResour
             "Check the NVIDIA driver with `nvidia-smi`, or pass --device cpu."
         )
     if not _wants_gpu(device, gpus > 0):
-        return [
-            ActorResources("cpu" if device == "auto" else device, memory_share=1 / workers)
-        ] * workers
-    workers_per_gpu = math.ceil(workers / gpus)
-    unshared = (
-        workers
-        if workers_per_gpu == 1
-        else (gpus * workers_per_gpu - workers) // (workers_per_gpu - 1)
-    )
+        device = "cpu" if device == "auto" else device
+        return [ActorResources(device, memory_share=1 / workers)] * workers
+    per_gpu = math.ceil(workers / gpus)
+    unshared = workers if per_gpu == 1 else (gpus * per_gpu - workers) // (per_gpu - 1)
     # Ray counts in ten-thousandths, and rounding up would leave the last worker out.
-    shared = ActorResources(
-        "cuda", gpus=10_000 // workers_per_gpu / 10_000, memory_share=1 / workers_per_gpu
-    )
+    shared = ActorResources("cuda", gpus=10_000 // per_gpu / 10_000, memory_share=1 / per_gpu)
     return [shared] * (workers - unshared) + [ActorResources("cuda", gpus=1)] * unshared
 
 
 def cluster_resources(
-    marker: str | None, nodes: Sequence[NodeResources], device: str
+    marker: str | None, nodes: Sequence[Resources], device: str
 ) -> ActorResources:
     """On the nodes that have the pool's label. GPUs are never shared."""
     custom = {marker: MARKER_AMOUNT} if marker else {}

@@ -31,17 +31,11 @@ _log = logging.getLogger(__name__)
 
 class WorkerSupervisor:
     def __init__(
-        self,
-        name: str,
-        role: Role,
-        placement: ActorPlacement,
-        config: ActorConfig,
-        timeout_s: float,
+        self, name: str, role: Role, placement: ActorPlacement, config: ActorConfig
     ) -> None:
         self.spec = WorkerSpec(name, role, address="")
         self._placement = placement
         self._config = config
-        self._timeout_s = timeout_s
         self._resources: ActorResources | None = None
         self.task = asyncio.create_task(self._supervise())
 
@@ -64,9 +58,8 @@ class WorkerSupervisor:
 
     async def _run_one_actor(self) -> None:
         if self._resources is None:
-            self._resources = await self._wait_for_node(
-                self._placement.worker_resources(self.spec.role), 0
-            )
+            request = self._placement.worker_resources(self.spec.role)
+            self._resources = await self._wait_for_node(request, quiet_s=0)
         actor = spawn(WorkerActor, self._resources, self._config)
         try:
             placed = translate_errors("its node", actor.node.remote())
@@ -97,20 +90,19 @@ class WorkerSupervisor:
 
     async def _wait_for_node(self, call: Awaitable[Result], quiet_s: float) -> Result:
         """Wait for something that needs a node, and say what is missing meanwhile."""
-        deadline_s = time.monotonic() + self._timeout_s
+        timeout_s, role = self._config.startup_timeout_s, self.spec.role
+        deadline_s = time.monotonic() + timeout_s
         waiting = asyncio.ensure_future(call)
         try:
             await asyncio.wait([waiting], timeout=quiet_s or _POLL_INTERVAL_S)
             while not waiting.done():
-                pending_reason = await asyncio.to_thread(
-                    self._placement.pending_reason, self.spec.role, self._resources
-                )
+                why = await asyncio.to_thread(self._placement.pending_reason, role, self._resources)
                 if time.monotonic() >= deadline_s:
                     raise StartupError(
-                        f"found no place in {self._timeout_s:g} s: {pending_reason}. "
+                        f"found no place in {timeout_s:g} s: {why}. "
                         "Add such a node, ask for fewer workers, or raise --startup-timeout."
                     )
-                self.spec = replace(self.spec, detail=pending_reason, failed=False)
+                self.spec = replace(self.spec, detail=why, failed=False)
                 await asyncio.wait([waiting], timeout=_POLL_INTERVAL_S)
             return waiting.result()
         finally:

@@ -42,8 +42,10 @@ def own(actor):
     return actor._config.engine.device, os.environ.get("CUDA_VISIBLE_DEVICES") or None
 
 async def main():
-    resources = [await placement.ClusterPlacement("auto").worker_resources(role) for role in ("prefill", "prefill", "decode")]
-    actors = [spawn(WorkerActor, each, ActorConfig("", "", EngineSettings(), None)) for each in resources]
+    cluster = placement.ClusterPlacement("auto")
+    config = ActorConfig("", "", EngineSettings(), None)
+    resources = [await cluster.worker_resources(role) for role in ("prefill", "prefill", "decode")]
+    actors = [spawn(WorkerActor, each, config) for each in resources]
     print(json.dumps([await actor.__ray_call__.remote(own) for actor in actors]))
 
 with placement.connect_to_ray(sys.argv[1]):
@@ -218,20 +220,18 @@ def test_a_pool_that_no_node_can_hold_is_reported_and_then_fails(ray_cluster, ti
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     serve = ("serve", tiny, "--ray-address", ray_cluster.gcs, "--decode", 3, "--device", "cpu")
-    pending_reason = (
-        "no node with the resource 'decode' has 1 CPU free; no autoscaler is adding one"
-    )
+    reason = "no node with the resource 'decode' has 1 CPU free; no autoscaler is adding one"
 
     def status_tells():
         with contextlib.suppress(Unavailable), Client(f"127.0.0.1:{port}") as client:
-            return pending_reason in [worker.detail for worker in client.status().workers]
+            return reason in [worker.detail for worker in client.status().workers]
 
     # Two runs, since on a busy machine a short timeout would end before the router is up.
     with Server(*serve, "--port", port, "--http-port", 0, env=ray_cluster.environment) as server:
         eventually(lambda: time.sleep(0.2) or status_tells(), timeout_s=150)
-        eventually(lambda: re.search(rf"^  decode-\d: {pending_reason}", server.log, re.M))
+        eventually(lambda: re.search(rf"^  decode-\d: {reason}", server.log, re.M))
     result = phasesplit(*serve, "--port", 0, "--startup-timeout", 20, env=ray_cluster.environment)
-    assert_short_error(result, f"found no place in 20 s: {pending_reason}.*--startup-timeout")
+    assert_short_error(result, f"found no place in 20 s: {reason}.*--startup-timeout")
 
 
 def test_the_autoscalers_launches_and_failures_are_told():

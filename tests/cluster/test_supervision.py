@@ -24,9 +24,7 @@ def test_a_stop_that_comes_with_an_answer_of_the_router_is_not_lost(monkeypatch,
     config = ActorConfig("model", "model", EngineSettings(), RouterSettings())
 
     async def stops():
-        supervising = asyncio.create_task(
-            deployment.Deployment(Mock(), config, 1, print).supervise()
-        )
+        supervising = asyncio.create_task(deployment.Deployment(Mock(), config, print).supervise())
         await answered.wait()
         for _ in range(loop_turns):
             await asyncio.sleep(0)

@@ -182,11 +182,9 @@ def attend(
                 token = first_token + (first_row + row) // group
                 start = min(max(_window_start(positions[token], window) - origin, 0), length)
                 stop = max(min(last_visible_positions[token] + 1 - origin, length), start)
-                row_scores, ending = (
-                    at(scores, row * _SCORES_STRIDE),
-                    at(partials, (row + 1) * stride),
-                )
-                _softmax_weights(row_scores, start, stop, length, scale, ending)
+                row_scores = at(scores, row * _SCORES_STRIDE)
+                partial_end = at(partials, (row + 1) * stride)
+                _softmax_weights(row_scores, start, stop, length, scale, partial_end)
             if use_amx:
                 pairs = pointer_to(np.uint16, wide_values)
                 if not is_packed:

@@ -40,18 +40,9 @@ class _StepInputs(NamedTuple):
     @classmethod
     def of(cls, batch: Batch[Array]) -> "_StepInputs":
         # Views, because a recorder tells inputs apart by identity, and two may be one array.
-        positions, last_visible_positions, slots = (
-            batch.positions[:],
-            batch.last_visible_positions[:],
-            batch.slots[:],
-        )
-        tables = np.ascontiguousarray(batch.block_tables)
-        return cls(
-            positions,
-            last_visible_positions,
-            slots,
-            *attention.plan(batch.query_starts, last_visible_positions, tables),
-        )
+        last_visible, tables = batch.last_visible_positions[:], batch.block_tables
+        plan = attention.plan(batch.query_starts, last_visible, np.ascontiguousarray(tables))
+        return cls(batch.positions[:], last_visible, batch.slots[:], *plan)
 
 
 class CpuKernels:

@@ -38,9 +38,8 @@ class Packer:
     def pack(self, weight: torch.Tensor, bias: torch.Tensor | None) -> PackedMatrix:
         outputs, inputs = weight.shape
         depths = int8.GROUP if self._quantized else 4 // self._dtype.itemsize
-        if any(
-            padding := (0, -inputs % max(depths, self._depth_multiple), 0, -outputs % TILE_COLUMNS)
-        ):
+        padding = (0, -inputs % max(depths, self._depth_multiple), 0, -outputs % TILE_COLUMNS)
+        if any(padding):
             weight = functional.pad(weight, padding)
         if self._quantized:
             strips = self._quantize(weight)
@@ -53,13 +52,8 @@ class Packer:
 
     def _quantize(self, weight: torch.Tensor) -> Stored:
         outputs, inputs = weight.shape
-        shape = (
-            outputs // STRIP_COLUMNS,
-            inputs // int8.GROUP * int8.WEIGHT_WORDS,
-            STRIP_COLUMNS,
-            4,
-        )
-        strips = self._allocate(torch.Size(shape))
+        steps = inputs // int8.GROUP * int8.WEIGHT_WORDS
+        strips = self._allocate(torch.Size((outputs // STRIP_COLUMNS, steps, STRIP_COLUMNS, 4)))
         parts = weight.split(_QUANTIZED_STRIPS * STRIP_COLUMNS)
         for target, rows in zip(strips.split(_QUANTIZED_STRIPS), parts, strict=True):
             target.numpy()[:] = int8.as_strips(rows.float().contiguous().numpy())

@@ -136,8 +136,8 @@ def prefill(
         else:
             masked_from = first_position // BLOCK_KEYS * BLOCK_KEYS
             acc, exp_sum, max_score = _online_softmax(
-                acc, exp_sum, max_score, queries, positions, last_visible_positions, head_keys, table,
-                0, masked_from, KV_HEADS, HEAD_DIM, WINDOW, BLOCK_KEYS, False,
+                acc, exp_sum, max_score, queries, positions, last_visible_positions, head_keys,
+                table, 0, masked_from, KV_HEADS, HEAD_DIM, WINDOW, BLOCK_KEYS, False,
             )  # fmt: skip
         end = tl.max(last_visible_positions) + 1
         acc, exp_sum, max_score = _online_softmax(

@@ -177,11 +177,9 @@ def _choose(
     temperature = tl.load(parameters)
     if temperature > 0:
         scale = 1 / temperature
-        top_k, top_p, min_p = (
-            tl.load(parameters + 1),
-            tl.load(parameters + 2),
-            tl.load(parameters + 3),
-        )
+        top_k = tl.load(parameters + 1)
+        top_p = tl.load(parameters + 2)
+        min_p = tl.load(parameters + 3)
         cutoff = tl.zeros_like(best) + _LOWEST_SCORE
         if top_k > 0:
             cutoff = _find_cutoff(logits, best, scale, cutoff, top_k, False, VOCABULARY, BLOCK)

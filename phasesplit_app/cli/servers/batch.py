@@ -11,7 +11,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from typer import Exit, Option
 
 from phasesplit_app.cli import options
-from phasesplit_app.cli.servers.ray_server import RayServerFlags
+from phasesplit_app.cli.servers.ray_server import Addresses, RayServerFlags
 from phasesplit_app.cli.signals import INTERRUPTED, SignalHandler
 from phasesplit_app.cli.terminal import say
 from phasesplit_app.cluster.placement import job_stop_wait_s
@@ -42,17 +42,12 @@ def batch(
     if job_stop_wait_s() is not None and not output.is_absolute():
         say(f"Ray may delete {output.resolve()} with the job. Give an absolute --output.", "yellow")
 
-    async def on_ready(
-        deployment: "Deployment", addresses: dict[str, str], _: SignalHandler
-    ) -> None:
+    async def on_ready(deployment: "Deployment", addresses: Addresses, _: SignalHandler) -> None:
         concurrency = min(routing.max_queued, _CONCURRENCY_PER_WORKER * sum(server.sizes.values()))
         sender = Sender(addresses["http"], server.callers, concurrency)
         say(f"The live page is at {sender.url}/")
-        jobs = (
-            sender.send(entries, results),
-            deployment.supervise(),
-            _show_progress(results, total),
-        )
+        progress = _show_progress(results, total)
+        jobs = (sender.send(entries, results), deployment.supervise(), progress)
         await next(asyncio.as_completed(jobs))
 
     with Results(output) as results:

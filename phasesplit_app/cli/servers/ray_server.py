@@ -19,7 +19,7 @@ from phasesplit_app.cli.groups import Group
 from phasesplit_app.cli.signals import SignalHandler, interrupt_on_stop_signals
 from phasesplit_app.cli.terminal import describe_reply, say, stage
 from phasesplit_app.cluster import placement
-from phasesplit_app.cluster.actor_config import ActorConfig
+from phasesplit_app.cluster.actor_config import STARTUP_TIMEOUT_S, ActorConfig
 from phasesplit_app.cluster.embedded import embedded_ray
 from phasesplit_app.cluster.resources import embedded_resources
 from router.scheduling.cluster_state import Role
@@ -32,7 +32,11 @@ if TYPE_CHECKING:
 _size = partial(Option, min=0, max=placement.MAX_WORKERS)
 _cluster = partial(Option, rich_help_panel="Cluster")
 
-OnReady = Callable[["Deployment", dict[str, str], SignalHandler], Awaitable[None]]
+_RaySession = Iterator[tuple[placement.ActorPlacement, ActorConfig]]
+
+Addresses = dict[str, str]
+"""The router's HOST:PORT for "grpc" and for "http"."""
+OnReady = Callable[["Deployment", Addresses, SignalHandler], Awaitable[None]]
 """Runs beside a server that is ready at these addresses. The server stops when it returns."""
 
 
@@ -51,7 +55,7 @@ class RayServer:
         has_key = bool(self.callers.api_keys)
         access.require_key(routing.host, has_key, API_KEY_VARIABLE, self.allow_no_key)
         routing = replace(routing, callers=self.callers, workers=self.workers)
-        config = ActorConfig(self.model, self.model, self.engine, routing)
+        config = ActorConfig(self.model, self.model, self.engine, routing, self.startup_timeout_s)
         interrupt_on_stop_signals()
         if address := placement.cluster_address(self.ray_address):
             ray_session = _join_cluster(config, address)
@@ -72,9 +76,7 @@ class RayServer:
         from phasesplit_app.cluster.deployment import Deployment  # Ray may be imported only now.
 
         with stage("Loading the model (the first start on a machine also compiles kernels)"):
-            deployment = Deployment(
-                actor_placement, config, self.startup_timeout_s, lambda line: say(f"  {line}")
-            )
+            deployment = Deployment(actor_placement, config, lambda line: say(f"  {line}"))
             addresses = await deployment.start(self.sizes)
         prompt, reply = await deployment.first_request()
         say(f"First request: {prompt}\n  {reply.text.strip() or reply.token_ids}")
@@ -94,7 +96,7 @@ def _server(
     ] = None,
     startup_timeout: Annotated[
         float, _cluster(min=0, help="Seconds that a worker may wait for a node.")
-    ] = 900,
+    ] = STARTUP_TIMEOUT_S,
     callers: access.ApiAccess,
     workers: access.WorkerServerAccess,
     allow_no_key: access.AllowNoKey = False,
@@ -114,9 +116,7 @@ RayServerFlags = Annotated[RayServer, Group(_server)]
 
 
 @contextlib.contextmanager
-def _start_local_ray(
-    config: ActorConfig, workers: int
-) -> Iterator[tuple[placement.ActorPlacement, ActorConfig]]:
+def _start_local_ray(config: ActorConfig, workers: int) -> _RaySession:
     engine = config.engine
     config.router.ports.check_free(config.router.host)
     folder = source.locate(config.model)
@@ -125,11 +125,10 @@ def _start_local_ray(
     say("Starting Ray ...")
     with embedded_ray(actors=min(workers, 16) + 1) as gpus:
         resources = embedded_resources(workers, gpus, engine.device)
-        max_workers = (
-            max(workers, gpus)
-            if resources[0].gpus
-            else engine.check_host_memory(model_config, workers)
-        )
+        if resources[0].gpus:
+            max_workers = max(workers, gpus)
+        else:
+            max_workers = engine.check_host_memory(model_config, workers)
         if engine.load_format != LoadFormat.DUMMY:
             with stage(f"Fetching the weights of {config.model}"):
                 source.fetch_weights(config.model, folder)
@@ -137,9 +136,7 @@ def _start_local_ray(
 
 
 @contextlib.contextmanager
-def _join_cluster(
-    config: ActorConfig, address: str
-) -> Iterator[tuple[placement.ActorPlacement, ActorConfig]]:
+def _join_cluster(config: ActorConfig, address: str) -> _RaySession:
     """Each node finds the model for itself, with this process's Hugging Face token."""
     from huggingface_hub import get_token
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from phasesplit.rpc.channels import DEFAULT_ADDRESS
 from phasesplit.rpc.credentials import API_KEY_VARIABLE, CallerAccess
 from phasesplit_app.cli import options
-from phasesplit_app.cli.servers.ray_server import RayServerFlags
+from phasesplit_app.cli.servers.ray_server import Addresses, RayServerFlags
 from phasesplit_app.cli.signals import SignalHandler
 from phasesplit_app.cli.terminal import announce_ready, say
 from phasesplit_app.cluster.placement import job_stop_wait_s
@@ -35,7 +35,7 @@ def serve(
         )
 
     async def on_ready(
-        deployment: "Deployment", addresses: dict[str, str], signals: SignalHandler
+        deployment: "Deployment", addresses: Addresses, signals: SignalHandler
     ) -> None:
         _print_examples(addresses, server.callers)
         signals.finish_requests = partial(deployment.finish_requests, drain_timeout)
@@ -45,7 +45,7 @@ def serve(
     server.run(routing, on_ready)
 
 
-def _print_examples(addresses: dict[str, str], callers: CallerAccess) -> None:
+def _print_examples(addresses: Addresses, callers: CallerAccess) -> None:
     flags = "" if addresses["grpc"] == DEFAULT_ADDRESS else f" --address {addresses['grpc']}"
     flags += " --tls" if callers.identity else ""
     key = f", with {API_KEY_VARIABLE} set" if callers.api_keys else ""
