@@ -1,4 +1,4 @@
-"""What the decoder and the KV transfer ask of a kernel back end."""
+"""The interface of a kernel back end, as the decoder and KV transfer use it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class KvShape:
 
     @property
     def row_bytes(self) -> int:
-        """The keys and values of one token in one layer."""
+        """The size of one row: the keys and values of one token in one layer."""
         return 2 * self.kv_heads * self.head_size * self.dtype.itemsize
 
     @property
@@ -28,21 +28,24 @@ class KvShape:
 
 
 class KvCache(Protocol):
-    """Paged KV in a back end's own layout. Free slots may hold anything, NaN included.
+    """A paged KV cache, in the back end's own layout. Free slots may hold anything, even NaN.
 
-    Rows enter and leave as the bytes of [layers, tokens, keys then values, KV heads, head size],
-    in a flat uint8 tensor on the cache's device. Slot `s` is in block `s // BLOCK_TOKENS`.
+    A slot holds one token, and slot `s` is in block `s // BLOCK_TOKENS`. `gather` and `scatter` use
+    the same format on every back end: a flat uint8 tensor on the cache's device, with the bytes of
+    [layers, tokens, 2 (keys, values), KV heads, head size].
     """
 
     shape: KvShape
 
-    def gather(self, layers: range, slots: torch.Tensor, rows: torch.Tensor) -> None: ...
+    def gather(self, layers: range, slots: torch.Tensor, rows: torch.Tensor) -> None:
+        """Copy the KV at `slots` out of the cache, into `rows`."""
 
-    def scatter(self, layers: range, slots: torch.Tensor, rows: torch.Tensor) -> None: ...
+    def scatter(self, layers: range, slots: torch.Tensor, rows: torch.Tensor) -> None:
+        """Copy `rows` into the cache, at `slots`."""
 
 
-# The CPU kernels pass NumPy arrays between them: wrapping each in a tensor would cost a
-# noticeable share of a small model's step.
+# Each back end has its own array type. The CPU's is NumPy's, because wrapping every activation in a
+# tensor would take a noticeable share of a small model's step.
 Array = TypeVar("Array")
 Other = TypeVar("Other")
 Matrix = TypeVar("Matrix")
@@ -51,24 +54,33 @@ Cache = TypeVar("Cache", bound=KvCache)
 
 @dataclass(frozen=True)
 class Batch(Generic[Array]):
-    """One step's tokens, sequence after sequence. Every array is int32."""
+    """One step's tokens and attention metadata, with the sequences concatenated.
+
+    Every array is int32.
+    """
 
     token_ids: Array
     positions: Array
     last_visible_positions: Array
-    """The last position that each token sees: its own, or the end of its image."""
+    """The last position that each token attends to.
+
+    This is its own position, or the end of its image tile if attention there is bidirectional.
+    """
     slots: Array
-    """Where each token's KV goes."""
+    """The cache slot for each token's KV (vLLM's `slot_mapping`)."""
     query_starts: Array
-    """Each sequence's first row, and then the number of rows."""
+    """Each sequence's first row, followed by the total number of rows (`query_start_loc`)."""
     context_lengths: Array
-    """Each sequence's tokens in the cache, this step's included."""
+    """Each sequence's length, including this step's tokens (`seq_lens`)."""
     block_tables: Array
+    """[sequences, blocks]: the ids of each sequence's KV blocks."""
     decoding_sequences: int
-    """How many sequences at the front have a single token, or none if they are padding."""
+    """The number of leading sequences that have one token (or none, as CUDA graph padding)."""
     longest_query: int
+    """The most tokens that any one sequence has in this step."""
 
     def map(self, convert: Callable[[Array], Other]) -> "Batch[Other]":
+        """Return a copy with `convert` applied to each array."""
         fields: dict[str, Any] = {
             name: value if isinstance(value, int) else convert(value)
             for name, value in vars(self).items()
@@ -81,11 +93,14 @@ LayerStack = Callable[[Array, Batch[Array], Cache, Callable[[int], None]], Array
 
 
 class Kernels(Protocol[Array, Matrix, Cache]):
-    """Activations are [tokens, width]. A kernel may overwrite the activations that it is given."""
+    """A kernel back end.
+
+    Activations are [tokens, width]. A kernel may overwrite the activations that it is given.
+    """
 
     device: torch.device
     dtype: torch.dtype
-    """Of weights and KV."""
+    """The dtype of the weights and the KV cache."""
     activation_dtype: torch.dtype
 
     def use_threads(self, threads: int) -> None: ...
@@ -100,10 +115,11 @@ class Kernels(Protocol[Array, Matrix, Cache]):
     def new_cache(self, shape: KvShape, blocks: int) -> Cache: ...
 
     def record(self, layers: LayerStack[Array, Cache]) -> LayerStack[Array, Cache]:
-        """Return `layers`, or an equivalent that replays its kernel calls without running it.
+        """Return `layers`, or an equivalent that replays its kernel calls without running Python.
 
-        So `layers` must make the same calls for every batch, and touch activations only through
-        kernels. If every sequence has one token, all layers may be reported as stored at the end.
+        `layers` must therefore make the same calls for every batch, and touch activations only
+        through kernels. In a decode-only step, a replay may delay every `on_layer_stored` call
+        until the end.
         """
 
     def embed(self, token_ids: Array, table: Matrix) -> Array: ...
@@ -115,15 +131,18 @@ class Kernels(Protocol[Array, Matrix, Cache]):
     def add_norm(
         self, x: Array, residual: Array | None, weight: Array, eps: float
     ) -> tuple[Array, Array]:
-        """Return the RMS norm of x + residual, and that sum."""
+        """Return (RMSNorm(x + residual), x + residual)."""
 
     def add_layer_norm(
         self, x: Array, residual: Array | None, weight: Array, bias: Array, eps: float
     ) -> tuple[Array, Array]:
-        """Return the layer norm of x + residual, and that sum."""
+        """Return (LayerNorm(x + residual), x + residual)."""
 
     def norm_slices(self, x: Array, gains: Array, eps: float) -> Array:
-        """RMS-norm the first slices of each row, one for each row of `gains` and as wide."""
+        """RMS-normalize the leading slices of each row, as QK norm does for each head.
+
+        `gains` is [slices, slice width]. The columns after the last slice are left unchanged.
+        """
 
     def activate(self, x: Array, activation: Activation) -> Array: ...
 
@@ -138,4 +157,7 @@ class Kernels(Protocol[Array, Matrix, Cache]):
     def attend(
         self, queries: Array, batch: Batch[Array], cache: Cache, layer: int, window: int = 0
     ) -> Array:
-        """Attention over the cached KV, up to each horizon. A window counts the token itself."""
+        """Paged attention: each token attends to the cached KV up to its last visible position.
+
+        A sliding `window` includes the token itself. 0 means no window.
+        """

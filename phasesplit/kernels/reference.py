@@ -1,4 +1,4 @@
-"""Plain torch on any device and dtype: what every other back end is checked against."""
+"""The reference back end: plain torch, on any device. The others are checked against it."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from phasesplit.core.activations import Activation
 from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
 from phasesplit.kernels.interface import Batch, KvShape, LayerStack
 
-# With a mask, torch may hold every score at once.
+# Given a mask, torch may materialize all the scores, so queries go in slices of this many scores.
 _MAX_SCORES = 1 << 24
 
 

@@ -1,4 +1,4 @@
-"""Reads config.json and generation_config.json into the few facts that serving needs."""
+"""Parses config.json and generation_config.json into the values that serving needs."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -27,6 +27,8 @@ _DEFAULT_TYPES = {
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """The architecture, in a form that is the same for every model family."""
+
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -37,9 +39,9 @@ class ModelConfig:
     norm_eps: float
     rope: Rope
     local_rope: Rope | None
-    """For the layers that have a window."""
+    """The RoPE of sliding-window layers, if it differs from that of the others (Gemma 3)."""
     windows: tuple[int, ...]
-    """How many tokens each layer sees, or 0 for all."""
+    """Each layer's sliding window in tokens, or 0 for full attention."""
     max_positions: int
     tied_embeddings: bool
     qkv_bias: bool
@@ -47,29 +49,35 @@ class ModelConfig:
     mlp_bias: bool
     activation: Activation
     head_norms: bool
-    """Each query and key head is normed before RoPE."""
+    """QK norm: each query and key head is RMS-normalized before RoPE (Qwen 3, Gemma 3)."""
     output_norms: bool
-    """What attention and the MLP add to the residual is normed first."""
+    """The outputs of attention and the MLP are normalized before the residual add (Gemma 3)."""
     norm_offset: float
-    """Added to every norm's stored weights."""
+    """Added to every norm's weights. Gemma stores `weight - 1`."""
     embedding_scale: float
     query_gain: float
-    """Beside the usual 1 / sqrt(head size). It goes into the queries' norm."""
+    """An extra factor on attention scores, on top of 1 / sqrt(head size).
+
+    It is folded into the weights of the query norm, so it needs `head_norms`.
+    """
     overflows_float16: bool
+    """The model's activations exceed the range of float16."""
     vision: VisionConfig | None
     stored_dtype: str
+    """The dtype of the checkpoint's weights."""
 
     def rope_of(self, layer: int) -> Rope:
         return self.local_rope if self.local_rope and self.windows[layer] else self.rope
 
     def fingerprint(self) -> Fingerprint:
+        """The fields on which two workers must agree in order to exchange KV."""
         fields = asdict(self)
         del fields["stored_dtype"]
         return {name: str(value) for name, value in fields.items()}
 
     @property
     def parameters(self) -> int:
-        """The size of the matrices, which is the model's size to within a thousandth."""
+        """The parameter count, without norms and biases, which are under 0.1% of it."""
         attention_rows = 2 * (self.heads + self.kv_heads) * self.head_size
         rows = self.layers * (attention_rows + 3 * self.intermediate_size)
         return self.hidden_size * (rows + self.vocab_size * (1 if self.tied_embeddings else 2))
@@ -79,7 +87,7 @@ class ModelConfig:
 class GenerationDefaults:
     eos_token_ids: frozenset[int]
     options: Mapping[str, Any]
-    """The model's own choice for options that a request leaves out."""
+    """The model's defaults for sampling options that a request leaves unset."""
 
 
 def read_config(folder: Path) -> ModelConfig:
@@ -95,17 +103,18 @@ def read_config(folder: Path) -> ModelConfig:
 
 
 def _with_defaults(family: Family, raw: HfConfig) -> dict[str, Any]:
-    """A null also takes a default away, as with Mistral's window."""
+    """Apply the family's defaults. An explicit null removes one, as for Mistral's window."""
     return {name: value for name, value in {**family.defaults, **raw}.items() if value is not None}
 
 
 def _parse_config(path: Path, family: Family, top_level: HfConfig) -> ModelConfig:
     raw = dict(top_level)
+    # A multimodal model nests its decoder's settings under `text_config`.
     if family.text_type:
         kind = top_level["text_config"].get("model_type", family.text_type)
         if kind != family.text_type:
             raise StartupError(
-                f"{family.name} is supported only over a {family.text_type} decoder, not {kind!r}."
+                f"{family.name} is supported only with a {family.text_type} decoder, not {kind!r}."
             )
         family = FAMILIES[family.text_type]
         shared = ("tie_word_embeddings", "dtype", "torch_dtype", "quantization_config")
@@ -187,7 +196,7 @@ def _check_supported(raw: HfConfig) -> None:
     if "quantization_config" in raw:
         raise StartupError(
             "Quantized checkpoints are not supported, only bfloat16, float16 and float32. "
-            "Use the model's original, which --quantization int8 can halve on a CPU."
+            "Use the unquantized model. On a CPU, --quantization int8 quantizes it at load time."
         )
     if raw.get("hidden_act", "silu") not in list(Activation):
         raise StartupError(

@@ -1,4 +1,4 @@
-"""The forward pass, written once for every kernel back end."""
+"""The decoder-only transformer: one forward pass for every model family and kernel back end."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -29,7 +29,10 @@ class _Layer(Generic[Array, Matrix]):
 
 @dataclass(frozen=True)
 class _LayerStack(Generic[Array, Matrix, Cache]):
-    """All between the embeddings and the output head. It is kernel calls alone, for `record`."""
+    """The transformer layers and the final norm.
+
+    It makes only kernel calls, so that `Kernels.record` can record it once and replay it.
+    """
 
     config: ModelConfig
     kernels: Kernels[Array, Matrix, Cache]
@@ -63,6 +66,11 @@ class _LayerStack(Generic[Array, Matrix, Cache]):
 
 
 class Decoder(Generic[Array, Matrix, Cache]):
+    """Loads a model's weights into a back end's format, and runs the model.
+
+    A step calls `hidden_states` for all its tokens, and then `logits` for the rows that it samples.
+    """
+
     def __init__(
         self,
         config: ModelConfig,
@@ -74,7 +82,7 @@ class Decoder(Generic[Array, Matrix, Cache]):
         self.kernels = kernels
         self.max_positions = max_positions
         self._weights = weights
-        # The largest tensors go first, while there is most room for a passing second copy.
+        # Load the largest tensors first, while there is most memory for packing's temporary copy.
         vocabulary = config.vocab_size
         self._embedding = self._matrix({"embed_tokens": vocabulary}, config.hidden_size)
         self._head = self._embedding
@@ -89,6 +97,7 @@ class Decoder(Generic[Array, Matrix, Cache]):
         self._run_layers = kernels.record(_LayerStack(config, kernels, layers, final_norm))
 
     def logits(self, hidden: Array, rows: Array) -> torch.Tensor:
+        """Apply the output head to the given rows of `hidden`."""
         kernels = self.kernels
         return kernels.to_torch(kernels.linear(kernels.take_rows(hidden, rows), self._head))
 
@@ -99,7 +108,12 @@ class Decoder(Generic[Array, Matrix, Cache]):
         on_layer_stored: Callable[[int], None],
         image_rows: Sequence[tuple[int, torch.Tensor]] = (),
     ) -> Array:
-        """`image_rows` replace embeddings, each from the row that it comes with."""
+        """Run the batch through every layer, writing its KV to the cache.
+
+        `on_layer_stored` is called with each layer's index once its KV is written, so that KV
+        transfer can overlap with later layers. Each item of `image_rows` is (first row, image
+        embeddings), which replace the token embeddings from that row on.
+        """
         kernels, config = self.kernels, self.config
         hidden = kernels.embed(batch.token_ids, self._embedding)
         if config.embedding_scale != 1:
@@ -144,7 +158,10 @@ class Decoder(Generic[Array, Matrix, Cache]):
         )
 
     def _matrix(self, outputs: dict[str, int], inputs: int, has_bias: bool = False) -> Matrix:
-        """Merge the projections that read the same input into one product."""
+        """Load projections that share an input, such as Q, K and V, as one merged matrix.
+
+        `outputs` maps each projection's name to its output size.
+        """
 
         def merged(suffix: str, *columns: int) -> torch.Tensor:
             read = self._weights.read
@@ -154,6 +171,7 @@ class Decoder(Generic[Array, Matrix, Cache]):
         return self.kernels.pack(merged("weight", inputs), merged("bias") if has_bias else None)
 
     def _qk_norm_weights(self, prefix: str) -> torch.Tensor:
+        """Return [query heads + KV heads, head size]: one row of norm weights for each head."""
         config = self.config
         query = self._norm_weight(f"{prefix}.self_attn.q_norm", config.head_size)
         key = self._norm_weight(f"{prefix}.self_attn.k_norm", config.head_size)
@@ -164,7 +182,7 @@ class Decoder(Generic[Array, Matrix, Cache]):
 
 
 def rope_table(rope: Rope, size: int, positions: int) -> torch.Tensor:
-    """Return [positions, head size]: each pair's cosine, then each pair's sine."""
+    """Return [positions, head size]. A row has the cosines of its angles, and then the sines."""
     # In float32 throughout, because models are trained on angles rounded that way.
     frequencies = 1 / rope.theta ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
     frequencies *= torch.tensor([rope.frequency_scale(pair, size) for pair in range(size // 2)])

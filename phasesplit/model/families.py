@@ -1,4 +1,8 @@
-"""The supported architectures, each as what it changes in the one decoder."""
+"""The supported model families, each described by how it differs from the Llama decoder.
+
+To add a family, add an entry to `FAMILIES`, keyed by its `model_type` in config.json. If it needs a
+new feature, also add a field to `ModelConfig` and use it in `decoder.py`.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -16,11 +20,11 @@ class Family:
     name: str
     architecture: str
     defaults: HfConfig = field(default_factory=dict)
-    """transformers' values for what a config.json may leave out."""
+    """transformers' default values for keys that config.json may omit."""
     normalize: Callable[[HfConfig], HfConfig] = lambda raw: {}
-    """Puts the family's own settings and habits in the terms that `read_config` knows."""
+    """Returns overrides that express the family's config in the keys that `read_config` reads."""
     text_type: str = ""
-    """If it takes images, the family of the decoder under its `text_config`."""
+    """For a multimodal model, the `model_type` of the decoder in its `text_config`."""
 
 
 def _qwen_windows(raw: HfConfig) -> HfConfig:
@@ -109,5 +113,5 @@ def family_of(raw: HfConfig) -> Family:
     if family is None or raw.get("architectures") not in (None, [family.architecture]):
         found = raw.get("architectures") or raw.get("model_type")
         listed = ", ".join(f"{each.architecture} ({each.name})" for each in FAMILIES.values())
-        raise StartupError(f"The architecture {found} is not supported. These are: {listed}.")
+        raise StartupError(f"The architecture {found} is not supported. Use one of: {listed}.")
     return family

@@ -1,4 +1,4 @@
-"""Opens a caller's image, the same way on the router and on a worker."""
+"""Decodes an image from a request. The router and the workers share this, so they agree on it."""
 
 import io
 import warnings
@@ -12,30 +12,30 @@ from phasesplit.core.errors import InvalidRequest, first_line
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 MAX_PIXELS = 64_000_000
 MAX_SIDE_PIXELS = 32_768
-"""Resizing takes memory by the longest side, however thin the image is."""
+"""Limited separately, because resizing needs memory in proportion to the longest side."""
 
-# Our own limit is lower, and refuses before anything is decoded.
+# Pillow's warning is redundant: our limit is lower, and is checked before decoding.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 def stored_size(file: bytes, name: str) -> tuple[int, int]:
-    """From the header alone."""
+    """Return (width, height) from the file's header, without decoding. `name` is for errors."""
     with _opened(file, name) as image:
         return image.size
 
 
 def upright_size(file: bytes, name: str) -> tuple[int, int]:
-    """This decodes it, to find any damage."""
+    """Return (width, height) after EXIF rotation. Decodes the image, so corrupt data is caught."""
     with _opened(file, name) as image:
         ImageOps.exif_transpose(image, in_place=True)
         return image.size
 
 
 def open_image(file: bytes) -> Image.Image:
-    """Return its first frame, upright and in RGB, with white behind what is transparent."""
+    """Return the first frame in RGB, after EXIF rotation, with transparency made white."""
     with _opened(file, "The image") as image:
         ImageOps.exif_transpose(image, in_place=True)
-        if image.mode == "I;16":  # Converting would turn all but the darkest greys white.
+        if image.mode == "I;16":  # 16-bit grey. Scale it first, as `convert` would clip it.
             image = image.point(lambda level: level / 256)
         if not image.has_transparency_data:
             return image.convert("RGB")
@@ -58,5 +58,5 @@ def _opened(file: bytes, name: str) -> Iterator[Image.Image]:
         raise InvalidRequest(f"{name} has far too many pixels. {limits}") from None
     except UnidentifiedImageError:
         raise InvalidRequest(f"{name} is damaged, or is none of {', '.join(FORMATS)}.") from None
-    except Exception as error:  # Each of Pillow's decoders has its own.
+    except Exception as error:  # Pillow's decoders raise many different types.
         raise InvalidRequest(f"{name} is damaged: {first_line(error)}") from None

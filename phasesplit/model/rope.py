@@ -1,4 +1,4 @@
-"""Rotary position embeddings: the scaling rules, as one frequency for each pair of dimensions."""
+"""Rotary position embeddings (RoPE): the config, and the rules that scale its frequencies."""
 
 import math
 from collections.abc import Mapping
@@ -12,21 +12,26 @@ ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
 
 @dataclass(frozen=True)
 class Rope:
-    """Every rule slows the long wavelengths by `factor`. They differ in which ones are long."""
+    """The parameters of RoPE and of its scaling for long contexts.
+
+    Every rule divides the low frequencies by `factor`. Linear scaling divides all of them. Llama 3
+    and YaRN leave the high frequencies alone, and blend in between.
+    """
 
     kind: str
     theta: float
     factor: float = 1.0
     trained_positions: int = 0
     slow_turns: float = 0.0
-    """A pair that turns less often than this in the trained context is slowed in full."""
+    """A dimension pair with fewer rotations than this over `trained_positions` is fully scaled."""
     fast_turns: float = 0.0
-    """One that turns more often than this is left alone."""
+    """A pair with more rotations than this is not scaled."""
     amplitude: float = 1.0
+    """YaRN's attention factor, which multiplies the cosines and sines."""
     truncate: bool = True
 
     def frequency_scale(self, pair: int, head_size: int) -> float:
-        """Return what this pair's plain frequency is multiplied by."""
+        """Return the factor on this pair's frequency, from 1 / `factor` to 1."""
         interpolation = 1.0
         if self.kind == "llama3":
             turns = self.trained_positions * self.theta ** (-2 * pair / head_size) / math.tau
@@ -43,14 +48,14 @@ class Rope:
 
 
 def read_rope(config: Mapping[str, Any], max_positions: int) -> Rope:
-    """Read either form: `rope_theta` beside `rope_scaling`, or both inside `rope_parameters`."""
+    """Parse either config format: `rope_theta` with `rope_scaling`, or `rope_parameters`."""
     params = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
     params = {name: value for name, value in params.items() if value is not None}
     kind = params.get("rope_type", params.get("type", "default"))
     theta = float(params.get("rope_theta", config.get("rope_theta", 10_000)))
     trained = int(params.get("original_max_position_embeddings", max_positions))
     if kind in ("default", "dynamic"):
-        # Dynamic scaling begins past max_position_embeddings, where requests are refused.
+        # Dynamic scaling starts only past max_position_embeddings, and no request gets that far.
         return Rope("default", theta)
     if kind == "linear":
         return Rope(kind, theta, float(params["factor"]))

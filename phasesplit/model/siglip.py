@@ -1,7 +1,7 @@
-"""The transformer layers of a SigLIP vision tower, on the same kernels as the decoder.
+"""The transformer layers of a SigLIP vision tower, run on the same kernels as the decoder.
 
-Gemma 3 and SmolVLM both have this tower. On the CPU kernels, every thread works on one tile, and
-the result is the same bits at any thread count.
+Gemma 3 and SmolVLM both use this tower. On the CPU kernels, all threads share the work of one image
+tile, and the result is bit-identical at any thread count.
 """
 
 from collections.abc import Callable
@@ -27,9 +27,10 @@ class _Layer(Generic[Array, Matrix]):
 
 
 class SiglipLayers(torch.nn.Module, Generic[Array, Matrix, Cache]):
-    """Takes one tile's [1, patches, width] embeddings through every layer and the final norm.
+    """Runs one tile's [1, patches, width] embeddings through every layer and the final norm.
 
-    A tile is a sequence whose tokens all see each other. All layers reuse one layer's KV cache.
+    A tile is treated as one sequence with bidirectional attention. Its KV is not needed after each
+    layer, so all layers reuse a one-layer cache.
     """
 
     def __init__(
@@ -41,7 +42,7 @@ class SiglipLayers(torch.nn.Module, Generic[Array, Matrix, Cache]):
     ) -> None:
         """`config` is transformers' config of the tower.
 
-        `count_threads` is called at each layer, so that borrowed cores go back within a tile.
+        `count_threads` is called at each layer, so borrowed cores are returned mid-tile.
         """
         super().__init__()
         self.kernels = kernels

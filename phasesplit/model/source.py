@@ -1,4 +1,4 @@
-"""Finds a model's files: in a folder, or in the Hugging Face cache after one download."""
+"""Locates a model's files: in a local folder, or in the Hugging Face cache, downloading them."""
 
 import json
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ def is_path(model: str) -> bool:
 
 
 def locate(model: str) -> Path:
-    """Return a folder with the model's config and tokenizer, but perhaps not yet its weights."""
+    """Return a folder with the model's config and tokenizer. `fetch_weights` adds the weights."""
     if not is_path(model):
         return _download_metadata(model)
     folder = Path(model).expanduser()
@@ -42,7 +42,7 @@ def locate(model: str) -> Path:
 
 
 def pin_revision(model: str) -> str:
-    """Name a hub model by its commit, so that a node which joins later gets the same one."""
+    """Return `name@commit` for a hub model, so that nodes that join later load the same files."""
     return model if is_path(model) else f"{model.partition('@')[0]}@{locate(model).name}"
 
 
@@ -125,4 +125,4 @@ def _hub_session(model: str) -> Iterator[None]:
             f"({first_line(error)})"
         ) from None
     finally:
-        close_session()  # Or the connection to the hub would stay open for as long as we serve.
+        close_session()  # Otherwise the connection to the hub stays open while the server runs.

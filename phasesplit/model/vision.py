@@ -1,6 +1,6 @@
-"""Turns an image into embeddings, with an encoder that is loaded on first need.
+"""The vision encoder, which turns an image into embeddings. It is loaded on first use.
 
-It is transformers' own, except that the tuned CPU kernels run the tower's layers.
+It uses transformers' modules, except that on a CPU our own kernels run the tower's layers.
 """
 
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from phasesplit.model.vision_config import VisionConfig
 from phasesplit.model.weights import Weights, canonical_name
 
 EMBEDDING_CACHE_BYTES = 64 << 20
-"""Of recent tiles' embeddings."""
+"""The size of a worker's cache of recent tiles' embeddings."""
 _WORKING_BYTES = 512 << 20
 _PROJECTORS = {"gemma3": "multi_modal_projector", "idefics3": "connector"}
 
@@ -34,14 +34,14 @@ class VisionEncoder:
         dtype: torch.dtype,
         cpu_kernels_dtype: torch.dtype | None = None,
     ) -> None:
-        """With `cpu_kernels_dtype`, the layers run on the CPU kernels, with such weights."""
+        """If `cpu_kernels_dtype` is set, the tower runs on the CPU kernels, in that dtype."""
         weights_bytes = config.parameters * (cpu_kernels_dtype or dtype).itemsize
         self.needed_bytes = weights_bytes + _WORKING_BYTES + EMBEDDING_CACHE_BYTES
         self._kernels: Kernels[Any, Any, Any] | None = None
         if cpu_kernels_dtype:
             from phasesplit.kernels.cpu.backend import CpuKernels  # Only this path needs numba.
 
-            # With a thread team of its own, so that no step waits for a tile.
+            # A separate instance has its own thread pool, so that steps never wait for an image.
             self._kernels = CpuKernels(cpu_kernels_dtype)
         self._folder, self._kind, self._weights = folder, config.kind, weights
         self._device, self._dtype = device, dtype
@@ -49,17 +49,17 @@ class VisionEncoder:
         weights.add_to_digest(("embeddings.", "encoder.", "post_layernorm.", f"{projector}."))
 
     def preprocess(self, file: bytes, tiles: int) -> torch.Tensor:
-        """Return [tiles, channels, height, width]."""
+        """Resize and split an image into [tiles, channels, height, width]."""
         options = {"do_pan_and_scan": False} if self._kind == "gemma3" else {}
         processed = self._processor([open_image(file)], return_tensors="pt", **options)
         pixels: torch.Tensor = processed["pixel_values"].flatten(0, -4)
         if len(pixels) != tiles:
-            raise PhasesplitError(f"It has {len(pixels)} tiles, and the router counted {tiles}.")
+            raise PhasesplitError(f"Got {len(pixels)} tiles, but the router expected {tiles}.")
         return pixels
 
     @torch.inference_mode()
     def embed(self, tile: torch.Tensor, count_threads: Callable[[], int]) -> torch.Tensor:
-        """For one caller at a time. The first call loads the encoder."""
+        """Return one tile's embeddings. Not thread-safe. The first call loads the encoder."""
         self._count_threads = count_threads
         tower, projector = self._modules.values()
         patches = tower(pixel_values=tile[None].to(self._device, self._dtype)).last_hidden_state
@@ -86,7 +86,7 @@ class VisionEncoder:
             from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector
 
             projector = Idefics3Connector(config)
-        # Not `dtype=`, which changes torch's default for every thread while it runs.
+        # Cast afterwards. Passing `dtype=` would change torch's default dtype in every thread.
         config.vision_config.dtype = None
         layers = None
         if self._kernels and config.vision_config.hidden_act in list(Activation):
@@ -95,6 +95,7 @@ class VisionEncoder:
             )
             config.vision_config.num_hidden_layers = 0
         tower = AutoModel.from_config(config.vision_config)
+        # With no layers of its own, the tower runs ours in place of its final norm.
         if layers is not None:
             # Some releases of transformers nest the tower one level deeper.
             getattr(tower, "vision_model", tower).post_layernorm = layers

@@ -1,4 +1,4 @@
-"""What serving needs to know of a vision encoder before it is loaded."""
+"""The vision encoder's config, which is needed before the encoder itself is loaded."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,17 +8,18 @@ from phasesplit.model.families import HfConfig
 
 @dataclass(frozen=True)
 class VisionConfig:
-    """An image becomes square tiles, and each tile a run of tokens."""
+    """An image is split into square tiles. Each tile takes `tile_tokens` tokens of the prompt."""
 
     kind: Literal["gemma3", "idefics3"]
     token_id: int
+    """The placeholder token whose embeddings are replaced by the image's."""
     tile_tokens: int
     frame_ids: tuple[int, ...]
-    """The tokens before and after an image, if the config names them."""
+    """The begin-of-image and end-of-image tokens, if the config names them."""
     bidirectional: bool
-    """A tile's tokens also attend to its later ones."""
+    """In the decoder, a tile's tokens attend to the whole tile, and not only causally."""
     parameters: int
-    """Roughly."""
+    """The encoder's approximate parameter count, for reserving memory."""
 
 
 def read_vision(raw: HfConfig) -> VisionConfig | None:

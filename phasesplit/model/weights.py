@@ -1,4 +1,4 @@
-"""Hands out a model's tensors one at a time, so that loading never holds two copies of it."""
+"""Reads a model's tensors one at a time, so that loading never holds two copies of the model."""
 
 import re
 from pathlib import Path
@@ -15,21 +15,24 @@ _MODULE_PREFIXES = re.compile(r"^((model|language_model|text_model|vision_tower|
 
 
 def canonical_name(name: str) -> str:
+    """Strip the outer modules: `model.layers.0.mlp` becomes `layers.0.mlp`."""
     return _MODULE_PREFIXES.sub("", name)
 
 
 class Weights(Protocol):
     def read(self, name: str, *shape: int) -> torch.Tensor:
-        """By its `bare_name`."""
+        """Return the tensor with this `canonical_name`, which must have this shape."""
 
     def add_to_digest(self, prefixes: tuple[str, ...]) -> None:
-        """Count these tensors in the digest, though they may never be loaded."""
+        """Include the tensors with these prefixes in the digest, even if they are never read."""
 
     def digest(self) -> str:
-        """Identify every tensor read so far."""
+        """Return a hash of every tensor read so far. Workers must agree on it."""
 
 
 class FileWeights:
+    """Weights from safetensors files."""
+
     def __init__(self, files: list[Path]) -> None:
         self._hash = xxhash.xxh3_64()
         self._locations: dict[str, tuple[Path, str]] = {}
@@ -69,7 +72,7 @@ class FileWeights:
 
     def _load(self, name: str) -> torch.Tensor:
         file, stored_name = self._locations[name]
-        # Opened anew each time: pages read through a mapping stay resident until it closes.
+        # Reopen the file for each tensor, because mapped pages stay resident until it is closed.
         with safe_open(file, "pt") as tensors:
             tensor: torch.Tensor = tensors.get_tensor(stored_name)
         self._hash.update(tensor.view(torch.uint8).numpy().data)

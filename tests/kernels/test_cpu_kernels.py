@@ -1,4 +1,4 @@
-"""The CPU kernels are accurate, and give the same bits however the work is divided."""
+"""The CPU kernels are accurate, and bit-identical however the work is divided."""
 
 from dataclasses import replace
 
@@ -44,8 +44,8 @@ def kernels(request):
 
 @pytest.fixture(scope="module", params=[80, 128])
 def checkpoint(request, tmp_path_factory):
-    # Groups of three against tiles of 6 or 16 rows, and widths that leave partial tiles.
-    # Attention uses AMX only for heads that are a multiple of 64.
+    # Three query heads per KV head do not align with AMX's 16-row tiles, and these widths leave
+    # partial tiles. Attention uses AMX only if the head size is a multiple of 64.
     shape = {"hidden_size": 96, "num_attention_heads": 6, "intermediate_size": 201}
     shape["head_dim"] = request.param
     folder = tmp_path_factory.mktemp("uneven")
@@ -63,7 +63,7 @@ def test_products_of_small_integers_are_exact(kernels, outputs, inputs):
 
 
 @with_int8
-def test_logits_and_kv_are_the_same_bits_in_any_batch_chunk_or_thread_count(kernels, checkpoint):
+def test_logits_and_kv_are_bit_identical_in_any_batch_chunk_or_threads(kernels, checkpoint):
     forward = Forward(checkpoint, kernels)
     prompts = [random_prompt(length) for length in (131, 1, 16, 17, 47)]
     alone = [forward.run([prompt])[0] for prompt in prompts]
@@ -78,12 +78,12 @@ def test_logits_and_kv_are_the_same_bits_in_any_batch_chunk_or_thread_count(kern
 
 
 @pytest.mark.parametrize("window", [None, 40, 300])
-def test_a_long_context_is_the_same_bits_split_between_threads_or_not(kernels, tmp_path, window):
+def test_a_long_context_is_bit_identical_with_or_without_kv_splits(kernels, tmp_path, window):
     family = {"model_type": "mistral", "sliding_window": window, "head_dim": 64}
     checkpoint = write_checkpoint(tmp_path, dtype=torch.bfloat16, initializer_range=0.1, **family)
     forward = Forward(checkpoint, kernels)
     prompts = [random_prompt(length) for length in (3 * SEGMENT_TOKENS + 5, SEGMENT_TOKENS + 1)]
-    forward.run([prompts[0][:3]])  # The next step outgrows this one's recording.
+    forward.run([prompts[0][:3]])  # The next step is larger, so it must be recorded again.
     prefilled = forward.run(prompts)
     if kernels.dtype == torch.float32:
         expected = checkpoint.logits(prompts[0])
@@ -141,7 +141,7 @@ def test_an_activation_is_accurate_over_the_whole_range(activation):
     np.testing.assert_allclose(actual[-4:], expected[-4:], rtol=1e-6, atol=1e-4)
 
 
-def test_rounding_to_bfloat16_is_torchs():
+def test_rounding_to_bfloat16_matches_torch():
     ties = torch.tensor([0x3F808000, 0x3F818000], dtype=torch.int32).view(torch.float32)
     values = torch.cat([torch.randn(1000, generator=torch.Generator().manual_seed(0)), ties])[None]
     rounded = np.empty(values.shape, np.uint16)
@@ -150,6 +150,6 @@ def test_rounding_to_bfloat16_is_torchs():
     assert np.array_equal(rounded, values.bfloat16().view(torch.uint16))
 
 
-def test_compiled_code_is_kept_on_disk(kernels):
+def test_compiled_code_is_cached_on_disk(kernels):
     kernels.linear(np.ones((1, 2), np.float32), kernels.pack(torch.ones(16, 2), None))
     assert list(jit.CACHE_FOLDER.rglob("linear.multiply*.nbc"))

@@ -22,14 +22,14 @@ def kernels():
 
 
 def rounded(matrix):
-    """Each run of 64 numbers on 255 even steps, of which the last is its largest."""
+    """Quantize and dequantize: symmetric int8, with one scale per group of 64 numbers."""
     groups = functional.pad(matrix, (0, -matrix.shape[1] % 64)).view(len(matrix), -1, 64)
     step = groups.abs().amax(2, keepdim=True).clamp(1e-20) / 127
     return ((groups / step).round().double() * step).flatten(1)[:, : matrix.shape[1]]
 
 
 def uneven(rows, columns, seed):
-    """Many numbers at the ends of their group's range, and none on a tie between two steps."""
+    """Random test data with many values at their group's limits, and no rounding ties."""
     generator = torch.Generator().manual_seed(seed)
     numbers = torch.randint(-200, 200, (rows, columns), generator=generator).clamp(-127, 127)
     numbers[:, ::64] = -127
@@ -39,7 +39,7 @@ def uneven(rows, columns, seed):
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(16, 2), (64, 64), (1100, 192), (37, 131)])
-def test_a_product_is_that_of_the_rounded_matrices(kernels, outputs, inputs):
+def test_a_product_matches_that_of_the_rounded_matrices(kernels, outputs, inputs):
     weight, bias = uneven(outputs, inputs, 0), torch.arange(outputs) / 100
     matrix = kernels.pack(weight, bias)
     for rows in (*range(1, 8), 100):
@@ -54,7 +54,7 @@ def test_embeddings_are_the_rounded_rows(kernels):
     np.testing.assert_allclose(actual, rounded(table)[ids], atol=1e-6)
 
 
-def test_zeros_and_a_huge_activation_cost_the_other_groups_nothing(kernels):
+def test_zeros_and_a_huge_activation_do_not_affect_other_groups(kernels):
     weight, x = uneven(64, 192, 0), uneven(1, 192, 1)
     x[0, :64], x[0, 64], weight[:, 64:128] = 0, 1e6, 0
     expected = rounded(x[:, 128:]) @ rounded(weight[:, 128:]).T
@@ -62,7 +62,7 @@ def test_zeros_and_a_huge_activation_cost_the_other_groups_nothing(kernels):
     np.testing.assert_allclose(actual, expected, atol=2e-5)
 
 
-def test_a_split_server_gives_the_scores_of_the_int8_kernels(tiny):
+def test_a_split_server_returns_the_logprobs_of_the_int8_kernels(tiny):
     prompt = random_prompt(70)
     with Cluster(tiny, **INT8) as cluster:
         reply = cluster.client.generate(prompt, max_tokens=20, seed=1, logprobs=0)
@@ -81,6 +81,6 @@ def test_a_split_server_gives_the_scores_of_the_int8_kernels(tiny):
         ({"device": "cpu", "kernels": KernelChoice.REFERENCE}, "--kernels reference"),
     ],
 )
-def test_it_is_refused_off_the_cpu_kernels(tiny, settings, cause):
+def test_int8_is_refused_without_the_cpu_kernels(tiny, settings, cause):
     with pytest.raises(StartupError, match=f"--quantization int8 runs only on .* has {cause}"):
         load_engine(str(tiny.folder), EngineSettings(**settings, **INT8))

@@ -1,4 +1,4 @@
-"""The thread team runs every task once and in order of launch, sleeps when idle, and ends."""
+"""The thread pool runs each task once, keeps launches in order, sleeps when idle, and exits."""
 
 import gc
 import threading
@@ -22,7 +22,7 @@ def add_reversed(task, source, target, rows):
         target[row] += np.int64(task.scratch[0]) + row
 
 
-def meet(task, arrived, threads):
+def barrier(task, arrived, threads):
     """Waits until `threads` tasks run at once, and counts in `arrived[1]` those that gave up."""
     atomics.fetch_add(at(arrived, 0), 1)
     deadline_ns = atomics.monotonic_ns() + 60 * 10**9
@@ -32,15 +32,15 @@ def meet(task, arrived, threads):
             return
 
 
-def run_meeting(pool, threads):
+def run_barrier(pool, threads):
     pool.threads, arrived = threads, np.zeros(2, np.int64)
-    pool.run(encode(meet, Grid(np.empty(threads), 1), (arrived, threads)), 0)
+    pool.run(encode(barrier, Grid(np.empty(threads), 1), (arrived, threads)), 0)
     assert arrived.tolist() == [threads, 0]
 
 
 def start_helpers(pool, threads):
     before = set(threading.enumerate())
-    run_meeting(pool, threads)
+    run_barrier(pool, threads)
     return [each for each in set(threading.enumerate()) - before if "kernels" in each.name]
 
 
@@ -69,14 +69,14 @@ def test_dependent_launches_are_right_while_the_thread_count_changes(rows):
     check_dependent_launches(ThreadPool(), [1, 2, 8, 3, 2, 1, 3, 8] * 5, rows)
 
 
-def test_teams_work_side_by_side_and_one_takes_several_callers():
+def test_pools_run_concurrently_and_one_pool_accepts_several_callers():
     shared = ThreadPool()
     with ThreadPoolExecutor(4) as callers:
         pools = [shared, shared, ThreadPool(), ThreadPool()]
         list(callers.map(lambda pool: check_dependent_launches(pool, [2, 3, 8] * 5, 37), pools))
 
 
-def test_helpers_sleep_when_idle_wake_for_work_and_end_with_their_team():
+def test_helpers_sleep_when_idle_wake_for_work_and_exit_with_their_pool():
     pool = ThreadPool()
     helpers = start_helpers(pool, 3)
     assert len(helpers) == 2
@@ -87,7 +87,7 @@ def test_helpers_sleep_when_idle_wake_for_work_and_end_with_their_team():
     eventually(lambda: not any(helper.is_alive() for helper in helpers))
 
 
-def test_an_array_with_gaps_is_refused():
+def test_a_non_contiguous_array_is_refused():
     rows = np.zeros(8, np.int64)
     with pytest.raises(ValueError, match="contiguous"):
         encode(add_reversed, Grid(rows, 1), (rows[::2], rows, 4))

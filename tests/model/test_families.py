@@ -1,4 +1,4 @@
-"""Mistral, Qwen and Gemma 3 give transformers' logits and tokens."""
+"""Mistral, Qwen and Gemma 3 match transformers' logits and tokens."""
 
 import json
 import shutil
@@ -94,7 +94,7 @@ def test_a_sentencepiece_reply_streams_with_its_spaces(tmp_path, name):
     assert "the thing" + text == whole
 
 
-def test_gemma_gives_the_same_bits_in_any_batch_and_chunks(gemma):
+def test_gemma_is_bit_identical_in_any_batch_and_chunk_size(gemma):
     forward, prompts = (
         Forward(gemma, CpuKernels(torch.bfloat16)),
         [random_prompt(n) for n in (70, 9)],
@@ -104,7 +104,7 @@ def test_gemma_gives_the_same_bits_in_any_batch_and_chunks(gemma):
     assert torch.equal(forward.run(prompts, chunk_tokens=13)[0][0], whole)
 
 
-def test_gemmas_older_config_spelling_gives_the_same_model(gemma, tmp_path):
+def test_the_older_gemma_config_format_gives_the_same_model(gemma, tmp_path):
     shutil.copytree(gemma.folder, tmp_path, dirs_exist_ok=True)
     assert "layer_types" in json.loads((tmp_path / "config.json").read_text())
     older = {"sliding_window_pattern": 3, "rope_theta": 900.0, "rope_local_base_freq": 50.0}
@@ -192,7 +192,7 @@ def test_bad_template_arguments_are_refused(split, arguments, message):
     ],
     ids=["as in Gemma", "as in Mistral"],
 )
-def test_tool_results_go_back_through_a_strict_template(tiny, tmp_path, rule):
+def test_a_strict_chat_template_accepts_tool_results(tiny, tmp_path, rule):
     shutil.copytree(tiny.folder, tmp_path, dirs_exist_ok=True)
     template = (
         "{% for m in messages if m.role != 'system' %}" + rule + "{{ m.content }}{% endfor %}"

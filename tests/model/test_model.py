@@ -1,4 +1,4 @@
-"""Checkpoints load, and their logits are transformers'."""
+"""Checkpoints load, and their logits match those of transformers."""
 
 import functools
 import shutil
@@ -70,7 +70,7 @@ def test_rope_rules_match_transformers_in_every_config_form(copy, rope, form):
     assert_same_logits(Checkpoint(copy), CpuKernels(torch.float32))
 
 
-def test_the_parameter_count_is_that_of_transformers_matrices(tiny):
+def test_the_parameter_count_matches_transformers(tiny):
     matrices = sum(each.numel() for each in tiny.reference.parameters() if each.ndim == 2)
     assert read_config(tiny.folder).parameters == matrices
 
@@ -155,7 +155,7 @@ def test_dummy_weights_need_only_a_config(tiny, tmp_path):
     assert engine.fingerprint["weights"].startswith("dummy")
 
 
-def test_the_fingerprint_follows_the_tensors_and_not_the_files(tiny, tmp_path, copy):
+def test_the_fingerprint_depends_on_the_tensors_and_not_on_sharding(tiny, tmp_path, copy):
     def digest(model):
         return load_engine(str(model), EngineSettings("cpu")).fingerprint["weights"]
 

@@ -97,7 +97,7 @@ def test_int8_keeps_transformers_likeliest_tokens_and_distribution(real, tokeniz
     assert (exact.argmax(1) == ours.argmax(1)).float().mean() > 0.9
 
 
-def test_real_logits_and_kv_are_the_same_bits_prefilled_or_decoded(real, tokenizer):
+def test_real_logits_and_kv_are_bit_identical_in_prefill_and_decode(real, tokenizer):
     forward = Forward(real, CpuKernels(torch.bfloat16))
     prompt = tokenizer.encode(STORY)
     (prefilled,) = forward.run([prompt])

@@ -41,7 +41,7 @@ _I8, _I16 = ir.IntType(8), ir.IntType(16)
 
 
 def enable() -> bool:
-    """Ask Linux for the tile registers, on behalf of every thread. Return whether it agreed."""
+    """Ask Linux to let this process use the tile registers. Return whether AMX can be used."""
     if not jit.HAS_AMX or sys.platform != "linux":
         return False
     arch_prctl, request_permission, tile_data = 158, 0x1023, 18
@@ -59,7 +59,7 @@ def _instruction(name: str) -> Callable[..., None]:
                 is_pointer = isinstance(kind, types.CPointer)
                 return builder.bitcast(value, cgutils.voidptr_t) if is_pointer else value
 
-            # Elsewhere the callers never get here, but they still have to compile.
+            # Without AMX, emit nothing. The calling kernels must compile, but never reach this.
             if jit.HAS_AMX:
                 operands = map(operand, arguments, cgutils.unpack_tuple(builder, args[0]))
                 call(builder, f"llvm.x86.{name}", ir.VoidType(), *operands)
@@ -77,7 +77,7 @@ _dot = _instruction("tdpbf16ps")
 
 @jit.intrinsic
 def configure(typing: Any, rows: Any) -> Any:
-    """Shape this thread's tiles: 0-3 (sums) and 4-5 (A) get `rows` rows, and 6-7 (B) get 16."""
+    """Set this thread's tile shapes: `rows` rows for tiles 0-3 (sums) and 4-5 (A), 16 for B."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         if not jit.HAS_AMX:
@@ -146,10 +146,13 @@ def multiply_keys(
     ahead: Pointer,
     prefetches: bool,
 ) -> None:
-    """scores = queries x keys, over cache blocks. It may prefetch the same blocks of `ahead`."""
+    """Compute scores = queries x keys, for the first `blocks` cache blocks in `table`.
+
+    If `prefetches` is set, it also prefetches the same blocks of `ahead`, which holds the values.
+    """
     block_elements, row_bytes = BLOCK_TOKENS * size, np.int64(_ROW_BYTES)
     for index in range(0, blocks, 2):
-        # Two blocks at once, so that one's sums need not wait for the other's.
+        # Two blocks at once, to hide the latency of the dot product. An odd last block repeats.
         left = table[index] * block_elements
         right = table[min(index + 1, blocks - 1)] * block_elements
         _prefetch_lines(at(ahead, left), size // 2 if prefetches else 0)
@@ -176,7 +179,7 @@ def pack_values(
 ) -> None:
     """Copy cached values into B's layout, [size / 64, max_length / 2, 64, 2], as whole tiles.
 
-    It prefetches as many tokens from the blocks that `ahead_table` lists.
+    It also prefetches the next task's keys: the blocks of `ahead` that `ahead_table` lists.
     """
     for token in range(0, length + -length % TILE_DEPTH, 2):
         block, offset = token // BLOCK_TOKENS, token % BLOCK_TOKENS

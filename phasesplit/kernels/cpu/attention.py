@@ -1,10 +1,12 @@
-"""Paged attention, in segments of the context as in FlashAttention.
+"""Paged attention, computed over segments of the context, as in FlashAttention.
 
-A segment is a fixed range of positions. For one query head of one token, it yields a *partial*:
-its values summed by unnormalised weight, its largest score, and the sum of its weights. Partials
-are merged in order of position. A prompt's task merges them as it goes. A decoding token's
-segments are separate tasks, which `merge_splits` merges afterwards with the same arithmetic. So
-threads can share one long context, and prefill and decode still give the same bits.
+A segment is a fixed range of 256 positions. For one query head of one token, each segment yields a
+*partial*: the weighted sum of its values (not yet normalized), its maximum score, and the sum of
+its softmax weights. Partials are always merged in order of position.
+
+In prefill, one task walks all the segments and merges as it goes. In decode, each segment is a
+separate task, called a split (as in FlashDecoding), and `merge_splits` merges them with the same
+arithmetic. So threads can share one long context, and prefill and decode stay bit-identical.
 """
 
 import numpy as np
@@ -37,20 +39,22 @@ from phasesplit.kernels.cpu.tile import (
 SEGMENT_TOKENS = 256
 _SEGMENT_BLOCKS = SEGMENT_TOKENS // BLOCK_TOKENS
 MAX_SPLIT_SEGMENTS = 512
-"""In one step. It bounds the memory for partials, and contexts beyond it are not split."""
+"""The most splits in one step, which bounds the memory for partials. Later contexts run whole."""
 _TASK_TOKENS = 48
+"""The most query tokens in one prefill task."""
 _MAX_TILE_ROWS = max(TILE_ROWS, amx.TILE_ROWS)
 _WIDENING_ROWS = 4 * TILE_ROWS
-"""From this many rows, a segment's values are converted to float32 once, not for each tile."""
-# Exponentials are computed in whole runs, so they may write past the end of a row of scores. The
-# padding for that also avoids a power-of-two stride.
+"""With at least this many rows, convert a segment's values to float32 once, not once per tile."""
+# Exponentials are computed EXP_RUN at a time, and may write past the end of a row of scores. This
+# padding allows for that, and also avoids a power-of-two stride.
 _SCORES_STRIDE = SEGMENT_TOKENS + EXP_RUN
 
-# The fields of a work item. Its split is its place among the partials, or -1 if it is not split.
+# The columns of a work item. _SPLIT is its index in the buffer of partials, or -1 if it is not
+# split.
 _FIRST_TOKEN, _END_TOKEN, _TABLE, _SEGMENT, _SPLIT, _WORK_FIELDS = range(6)
-# The fields of a merge: a token, and the range of its splits.
+# The columns of a merge: a decode token, and the range of its splits.
 _TOKEN, _FIRST_SPLIT, _END_SPLIT, _MERGE_FIELDS = range(4)
-# A partial ends with a vector that holds these.
+# A partial's last two floats, as offsets from its end.
 _MAX_SCORE, _WEIGHT_SUM = -2, -1
 
 _multiply_keys = as_function(lambda _: PagedKeysProduct)
@@ -62,7 +66,7 @@ _multiply_panels = as_function(lambda _: PanelProduct)
 def plan(
     query_starts: Ints, last_visible_positions: Ints, block_tables: Ints
 ) -> tuple[Ints, Ints, Ints]:
-    """Divide a step's attention. Return its work items, its merges and its tables end to end."""
+    """Divide a step's attention into tasks. Return (work items, merges, flat block tables)."""
     sequences, width = block_tables.shape
     max_items = sequences + len(last_visible_positions) // _TASK_TOKENS + MAX_SPLIT_SEGMENTS
     # A task prefetches for the next item, so there is a spare item, and tables are padded.
@@ -92,6 +96,7 @@ def plan(
 
 @kernel
 def partial_floats(size: int) -> int:
+    """The length of a partial: a padded head, and one more vector for the maximum and the sum."""
     return padded(size) + LANES
 
 
@@ -133,7 +138,7 @@ def attend(
     for row in range(rows):
         merged[(row + 1) * stride + _WEIGHT_SUM] = 0
 
-    # While it reads keys it prefetches their values, and then the keys of the next task.
+    # Prefetching: the values while reading the keys, and the next task's keys while reading values.
     next_item = item if head + 1 < kv_heads else at(item, _WORK_FIELDS)
     next_keys = at(keys, (head + 1) % kv_heads * blocks * BLOCK_TOKENS * size)
     next_table = at(tables, next_item[_TABLE] + next_item[_SEGMENT] * _SEGMENT_BLOCKS)
@@ -153,7 +158,7 @@ def attend(
     # AMX sums 32 tokens at a time, and a token must fall in the same group in every batch.
     origin = oldest - oldest % (amx.TILE_DEPTH if use_amx else BLOCK_TOKENS)
     while origin < end:
-        # From here on, tokens count from `origin`: the segment's first block that any row sees.
+        # Below, positions are relative to `origin`, the start of this segment's visible part.
         segment_length = min(SEGMENT_TOKENS - origin % SEGMENT_TOKENS, end - origin)
         table = at(tables, item[_TABLE] + origin // BLOCK_TOKENS)
         if widens_values:
@@ -217,7 +222,7 @@ def attend(
 def merge_splits(
     task: Task, merges: Ints, splits: Floats, out: Floats, kv_heads: int, group: int, size: int
 ) -> None:
-    """Finish one split token for one KV head."""
+    """Merge the splits of one decode token for one KV head, and write its output."""
     merge, heads = at(merges, task.first_row * _MERGE_FIELDS), kv_heads * group
     stride, scale = partial_floats(size), np.float32(1 / np.sqrt(size))
     for head in range(task.column * group, (task.column + 1) * group):
@@ -229,6 +234,7 @@ def merge_splits(
 
 @kernel
 def _window_start(position: int, window: int) -> int:
+    """The first position that a token at `position` attends to."""
     return max(position + 1 - window, 0) if window else 0
 
 
@@ -263,10 +269,13 @@ def _multiply_values_amx(
 def _softmax_weights(
     scores: Pointer, start: int, stop: int, length: int, scale: np.float32, partial_end: Pointer
 ) -> None:
-    """Turn scores into unnormalised weights. Tokens outside [start, stop) weigh zero."""
+    """Replace scores with exp((score - max) * scale), and with 0 outside [start, stop).
+
+    The maximum and the sum of the weights go in the last two floats before `partial_end`.
+    """
     seen, count = at(scores, start), stop - start
     largest = reduce_max(seen, count)
-    # Whole runs are quicker than a scalar tail, and what they spoil is zeroed or never read.
+    # Whole runs are faster than a scalar tail. What they overwrite past `stop` is zeroed or unused.
     for index in range(0, count, EXP_RUN):
         exp_run(at(seen, index), largest, scale)
     for index in range(start):
@@ -278,7 +287,7 @@ def _softmax_weights(
 
 @kernel
 def _merge(merged: Pointer, partial: Pointer, floats: int, scale: np.float32) -> None:
-    """Add a partial to the merge of those before it. A total of zero means that it is empty."""
+    """Merge `partial` into `merged`, as in online softmax. A weight sum of 0 marks an empty one."""
     largest, total = floats + _MAX_SCORE, floats + _WEIGHT_SUM
     if partial[total] == 0:
         return

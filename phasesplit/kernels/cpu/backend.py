@@ -1,4 +1,4 @@
-"""The CPU kernels behind the common interface. Activations are float32 whatever the dtype."""
+"""The `Kernels` interface for CPUs. Activations are float32, whatever the weights' dtype."""
 
 from collections.abc import Callable
 from typing import Concatenate, NamedTuple, ParamSpec, cast
@@ -23,12 +23,12 @@ from phasesplit.kernels.interface import Batch, KvShape, LayerStack
 Parameters = ParamSpec("Parameters")
 
 _MIN_RECORDED_ROWS = 512
-"""The default step. Buffers take memory only as far as steps fill them."""
+"""The default token budget of a step. A buffer's untouched pages take no memory."""
 _NO_BIAS = np.empty(0, np.float32)
 
 
 class _StepInputs(NamedTuple):
-    """What the kernels read of a batch."""
+    """The arrays that change from step to step, which a replay patches into its launches."""
 
     positions: Array
     last_visible_positions: Array
@@ -39,14 +39,14 @@ class _StepInputs(NamedTuple):
 
     @classmethod
     def of(cls, batch: Batch[Array]) -> "_StepInputs":
-        # Views, because a recorder tells inputs apart by identity, and two may be one array.
+        # Take fresh views: the recorder identifies inputs by `id`, and two fields may be one array.
         last_visible, tables = batch.last_visible_positions[:], batch.block_tables
         plan = attention.plan(batch.query_starts, last_visible, np.ascontiguousarray(tables))
         return cls(batch.positions[:], last_visible, batch.slots[:], *plan)
 
 
 class CpuKernels:
-    """Each method launches kernels on the thread team, or adds them to the recording under way."""
+    """Each method runs its kernels on the thread pool or, while recording, only records them."""
 
     def __init__(
         self,
@@ -66,9 +66,9 @@ class CpuKernels:
         self._packer = Packer(dtype, quantized, amx.TILE_DEPTH if self.uses_amx else 1)
 
     def use_threads(self, threads: int) -> None:
-        """Safe from any thread at any time. A step with a prompt changes at its next layer."""
+        """Set the thread count. Thread-safe. A running prefill adopts it at its next layer."""
         self.pool.threads = threads
-        # torch only samples here, and its sums must not be divided by a varying thread count.
+        # torch is used only for sampling. With one thread, its sums have a fixed order.
         if torch.get_num_threads() != 1:
             torch.set_num_threads(1)
 
@@ -203,7 +203,7 @@ class CpuKernels:
         return out
 
     def _product_inputs(self, x: Array, matrix: PackedMatrix) -> Array:
-        """Pad rows to the matrix's depth, and round them to the type that its product takes."""
+        """Pad rows to the matrix's depth, and convert them to bfloat16 or int8 if needed."""
         grid, width = Grid(x, pointwise.TASK_ROWS), matrix.padded_inputs
         rounds = self._bf16_dot and not self._quantized
         if rounds or width != matrix.inputs:
@@ -237,7 +237,7 @@ class CpuKernels:
 
 
 class _RecordedLayers:
-    """Replays a layer stack. It records again only for another cache, or a larger step."""
+    """Replays a recorded layer stack. It records again only for a new cache or a larger step."""
 
     def __init__(self, kernels: CpuKernels, layers: LayerStack[Array, CpuCache]) -> None:
         self._kernels, self._layers = kernels, layers

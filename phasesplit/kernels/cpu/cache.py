@@ -1,4 +1,4 @@
-"""The KV pool, laid out so that attention multiplies against it in place."""
+"""The CPU's paged KV cache, in a layout that attention can multiply against without copying."""
 
 import numpy as np
 import torch
@@ -14,12 +14,15 @@ Words = NDArray[np.uint32]
 
 @kernel
 def padded(head_size: int) -> int:
-    """The length of a row of values: whole vectors."""
+    """Round a head size up to whole vectors. This is the length of a row of values."""
     return head_size + -head_size % LANES
 
 
 class CpuCache:
-    """A block of keys is one packed panel, a column to a token. Values are plain rows."""
+    """Keys are stored transposed: a block is one panel, with a column for each token.
+
+    Values are stored as one row for each token.
+    """
 
     def __init__(self, shape: KvShape, blocks: int) -> None:
         self.shape = shape
@@ -45,7 +48,7 @@ class CpuCache:
 
 @kernel
 def copy_rows(keys: Words, values: Words, slots: Ints, rows: Words, store: bool) -> None:
-    """Copy one layer's [tokens, keys then values] into the pool, or out of it."""
+    """Copy one layer's `rows` into the cache if `store` is set, and otherwise out of it."""
     kv_heads, blocks, words, _ = keys.shape
     value_words = values.shape[3]
     for token, slot in enumerate(slots):

@@ -1,7 +1,7 @@
-"""Products in 8 bits. Each run of 64 numbers in a row has its own scale, in weights and inputs.
+"""int8 matrix products (W8A8), with one scale per group of 64 numbers in weights and inputs.
 
-One scale for a whole row of inputs would be lost to the few huge activations that most models
-have. No scale depends on another row, so results are still the same bits in any batch.
+Most models have a few huge activations, which would ruin a single scale for the whole row. No scale
+depends on another row, so results stay batch-invariant.
 """
 
 from typing import Any
@@ -33,11 +33,11 @@ from phasesplit.kernels.cpu.tile import STRIP_COLUMNS, Product
 GROUP = 64
 _QUADS = GROUP // 4
 WEIGHT_WORDS = _QUADS + 1
-"""A group of weights: its numbers, four to a word, and its scale."""
+"""The 32-bit words in a group of weights: 16 words of four numbers each, and the scale."""
 _INPUT_WORDS = _QUADS + 2
-"""A group of inputs has one more word, which takes the weights' offset back out of the sum."""
+"""A group of inputs also stores -_WEIGHT_OFFSET * sum(inputs), to cancel the weights' offset."""
 _WEIGHT_OFFSET = 128
-"""The instruction wants one side unsigned."""
+"""Added to each weight, because VNNI multiplies unsigned bytes by signed ones."""
 
 Bytes = NDArray[np.uint8]
 
@@ -57,7 +57,8 @@ def _quantize(x: Floats, first_group: int, end_group: int, out: Ints) -> None:
     for group in range(first_group, end_group):
         source, words = at(x, group * GROUP), at(out, group * _INPUT_WORDS)
         source_bits, floats = pointer_to(np.int32, source), pointer_to(np.float32, words)
-        # Magnitudes compare as their bits do, and LLVM may reorder a search among integers.
+        # Find the largest magnitude on the bits, which sort the same way. LLVM vectorizes an
+        # integer maximum, but not a float one.
         largest = np.int32(0)
         for index in range(GROUP):
             largest = max(largest, np.int32(source_bits[index] & 0x7FFFFFFF))
@@ -73,7 +74,7 @@ def _quantize(x: Floats, first_group: int, end_group: int, out: Ints) -> None:
 
 
 def as_strips(weight: Floats) -> Bytes:
-    """Return [strips, the words of a row, a strip's outputs, 4]."""
+    """Quantize weights, and return them as [strips, words per row, outputs per strip, 4]."""
     quantized = np.empty((len(weight), quantized_words(weight.shape[1])), np.int32)
     _quantize(weight, 0, weight.size // GROUP, quantized)
     words = quantized.view(np.uint8).reshape(len(weight), -1, _INPUT_WORDS, 4)
@@ -85,6 +86,7 @@ def as_strips(weight: Floats) -> Bytes:
 def unpack_rows(
     task: Task, row_ids: Ints, weights: Bytes, steps: int, out: Floats, inputs: int
 ) -> None:
+    """Dequantize rows of the original matrix, for the embedding lookup."""
     scales = pointer_to(np.float32, weights)
     for index in range(task.first_row, task.end_row):
         strip, lane = divmod(row_ids[index], STRIP_COLUMNS)
@@ -97,7 +99,7 @@ def unpack_rows(
 
 
 def _emit_dot(builder: Any, total: Any, unsigned: Any, signed: Any) -> Any:
-    """Add to each lane the four products of its bytes."""
+    """Emit `vpdpbusd` or its equivalent: add the dot product of four bytes to each lane."""
     if jit.HAS_INT8_DOT:
         return call(builder, "llvm.x86.avx512.vpdpbusd.512", WORDS, total, unsigned, signed)
     # LLVM knows this pattern as a multiply-add of 16-bit pairs.
@@ -115,7 +117,7 @@ def _emit_dot(builder: Any, total: Any, unsigned: Any, signed: Any) -> Any:
 
 
 class Int8Product(Product):
-    """A turn of the loop is one group, summed exactly in integers and then scaled."""
+    """Each loop iteration handles one group: an exact integer sum, which is then scaled."""
 
     def _iterations(self) -> Any:
         return self.builder.udiv(self.steps, I64(WEIGHT_WORDS))

@@ -1,4 +1,4 @@
-"""How the CPU kernels are compiled: for which instructions, and where the result is kept."""
+"""Compiles the CPU kernels with numba: detects the instruction sets, and caches the code."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -31,12 +31,13 @@ HAS_BF16_DOT = "+avx512bf16" in _FEATURES
 HAS_INT8_DOT = "+avx512vnni" in _FEATURES
 HAS_AMX = HAS_BF16_DOT and "+amx-bf16" in _FEATURES
 
-# numba notices a change to a kernel's own file, but not to the files that it draws code from.
+# numba's cache misses changes to the files that a kernel imports from. So the cache folder is named
+# after a hash of this whole package.
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
 CACHE_FOLDER = cache_folder("kernels", xxhash.xxh3_64_hexdigest(_SOURCES))
 
 
-# There is no fast-math: it would let the order of sums vary.
+# No fast-math: it would let LLVM reorder sums, which breaks batch invariance.
 _OPTIONS = {"cache": True, "error_model": "numpy"}
 
 
@@ -47,14 +48,14 @@ def kernel(function: Function) -> Function:
 
 
 def compile_for_c(function: Callable[..., None], signature: Any) -> Any:
-    """Compile now. The result's `address` is a C function, for as long as the result lives."""
+    """Compile to a C function now. Its `address` is valid for as long as the result is alive."""
     with _use_kernel_cache():
         return numba.cfunc(signature, **_OPTIONS)(function)
 
 
 @contextmanager
 def _use_kernel_cache() -> Iterator[None]:
-    with global_compiler_lock:  # The setting is the whole process's.
+    with global_compiler_lock:  # CACHE_DIR is global to the process.
         previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(CACHE_FOLDER)
         try:
             yield
@@ -63,7 +64,7 @@ def _use_kernel_cache() -> Iterator[None]:
 
 
 def intrinsic(definition: Callable[..., Any], prefer_literal: bool = False) -> Callable[..., Any]:
-    """Make a function of LLVM IR callable from kernels."""
+    """Make a function that emits LLVM IR callable from kernels."""
     wrap = numba.extending.intrinsic(prefer_literal=prefer_literal)
     return cast(Callable[..., Any], wrap(definition))
 

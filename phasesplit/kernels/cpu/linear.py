@@ -1,4 +1,4 @@
-"""Matrix products against weights that were packed into strips when they were loaded."""
+"""Matrix products (GEMM) against weights that `packing` laid out in strips at load time."""
 
 from numba import types
 
@@ -17,9 +17,14 @@ from phasesplit.kernels.cpu.tile import (
 )
 
 TASK_ROWS = 16 * TILE_ROWS
-"""The rows that stay in cache while the weights pass by once."""
+"""The input rows in one task. They stay in the processor's cache while the weights stream past."""
 SCRATCH_FLOATS = amx.TILE_ROWS * TILE_COLUMNS
 _AMX_PREFETCH_DISTANCE_WEIGHTS = 4096
+"""How far ahead an AMX product prefetches when its task has a single row tile, as in decode.
+
+Such a task reads its strip only once, so it prefetches within that strip: 4096 weights are 8 KiB,
+or two iterations of `amx.multiply`. The value has not been tuned.
+"""
 _multiply_tile = as_function(lambda weight: Int8Product if weight == types.uint8 else Product)
 
 
@@ -34,11 +39,12 @@ def multiply(
     out: Floats,
     outputs: int,
 ) -> None:
-    """Compute a block of out = x W + bias."""
+    """Compute one task's block of out = x W + bias: up to TASK_ROWS rows by TILE_COLUMNS."""
     first_column = task.column * TILE_COLUMNS
     columns = min(TILE_COLUMNS, outputs - first_column)
     tile_weights = TILE_COLUMNS * steps * depths_in_word(weights)
-    # A tile is stored whole, so one that overhangs the matrix goes through scratch memory.
+    # A tile is always stored whole, so one that overhangs `out` or needs a bias goes through
+    # scratch.
     is_direct = columns == TILE_COLUMNS and not has_bias
     for first_row in range(task.first_row, task.end_row, TILE_ROWS):
         rows = min(TILE_ROWS, task.end_row - first_row)
@@ -71,12 +77,13 @@ def multiply_amx(
     out: Floats,
     outputs: int,
 ) -> None:
-    """As `multiply`, on AMX."""
+    """The same as `multiply`, with AMX instructions."""
     first_column, depth = task.column * TILE_COLUMNS, 2 * steps
     columns = min(TILE_COLUMNS, outputs - first_column)
     strip = at(weights, first_column * depth)
     is_direct = columns == TILE_COLUMNS and not has_bias
-    # The row tiles take equal turns to prefetch the next strip, so that memory is never idle.
+    # With several row tiles, each prefetches an equal part of the next strip, so that memory stays
+    # busy. A strip has TILE_COLUMNS cache lines for every 32 depths.
     tiles = -(-(task.end_row - task.first_row) // amx.TILE_ROWS)
     lines = -(-TILE_COLUMNS // tiles)
     ahead = at(strip, TILE_COLUMNS * depth if tiles > 1 else _AMX_PREFETCH_DISTANCE_WEIGHTS)

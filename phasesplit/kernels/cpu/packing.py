@@ -1,4 +1,4 @@
-"""Puts weights into strips of outputs, so that a product reads them from end to end."""
+"""Packs weights into strips of output columns, so that a product reads memory sequentially."""
 
 import contextlib
 import mmap
@@ -12,14 +12,14 @@ from phasesplit.kernels.cpu.jit import Floats, Stored, as_stored
 from phasesplit.kernels.cpu.tile import STRIP_COLUMNS, TILE_COLUMNS
 
 _REGION_BYTES = 256 << 20
-# A few at a time, so that a large matrix is never copied whole in float32.
+# Quantize this many strips at a time, so that a large matrix is never copied whole to float32.
 _QUANTIZED_STRIPS = 16
 
 
 @dataclass(frozen=True, slots=True)
 class PackedMatrix:
     strips: Stored
-    """[strips, steps, a strip's outputs, the depths in a 32-bit word], padded to whole tiles."""
+    """[strips, steps, outputs per strip, depths per word], padded to whole tiles."""
     outputs: int
     inputs: int
     padded_inputs: int
@@ -27,7 +27,7 @@ class PackedMatrix:
 
 
 class Packer:
-    """Lays matrices end to end in huge pages, since every step reads them all."""
+    """Packs matrices back to back in huge pages, because every step reads all of them."""
 
     def __init__(self, dtype: torch.dtype, quantized: bool, depth_multiple: int = 1) -> None:
         self._depth_multiple = depth_multiple
@@ -65,7 +65,7 @@ class Packer:
             size_bytes = max(_REGION_BYTES, elements * self._dtype.itemsize)
             region = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
             if hasattr(mmap, "MADV_HUGEPAGE"):
-                with contextlib.suppress(OSError):  # Some kernels are built without them.
+                with contextlib.suppress(OSError):  # Linux may be built without huge pages.
                     region.madvise(mmap.MADV_HUGEPAGE)
             self._unused = torch.frombuffer(region, dtype=self._dtype)
         taken, self._unused = self._unused[:elements], self._unused[elements:]

@@ -1,4 +1,4 @@
-"""The kernels that look at one token at a time: norm, activation and RoPE."""
+"""Kernels that treat each token independently: norms, activations and RoPE."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ from phasesplit.kernels.cpu.primitives import (
 
 TASK_ROWS = 4
 ROTATE_TASK_ROWS = 2 * BLOCK_TOKENS
-"""Tokens of one block share the cache lines of its keys, so few blocks should have two writers."""
+"""A block's keys share cache lines, so large tasks keep threads from writing to the same block."""
 GATE_TASK_COLUMNS = 2048
 
 
@@ -47,7 +47,7 @@ def add_layer_norm(
     width: int,
     eps: float,
 ) -> None:
-    """As `add_norm`, but each row is centred first, and gets a bias."""
+    """The same as `add_norm`, with LayerNorm instead of RMSNorm."""
     for token in range(task.first_row, task.end_row):
         row, total = at(x, token * width), at(residual, token * width)
         for index in range(width):
@@ -73,6 +73,7 @@ def norm_slices(
 
 @kernel
 def _activation(x: Any, linear: Any, cubic: Any) -> Any:
+    """x * sigmoid(linear * x + cubic * x ** 3), which covers both SiLU and tanh GELU."""
     return x / (np.float32(1) + exp(-x * (linear + cubic * x * x)))
 
 
@@ -117,7 +118,10 @@ def rotate_and_store(
     group: int,
     size: int,
 ) -> None:
-    """A task's column is a KV head. Queries go out as [KV heads, tokens, group, head size]."""
+    """Apply RoPE and write the KV cache, for the one KV head that is the task's column.
+
+    The queries are written as [KV heads, tokens, query heads per KV head, head size].
+    """
     head, heads, pairs = task.column, kv_heads * group, size // 2
     key, all_keys = pointer_to(keys, task.scratch), pointer_to(np.uint32, keys)
     for token in range(task.first_row, task.end_row):

@@ -21,7 +21,7 @@ _ALIGNMENT_BYTES = 128
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    """Start on a pair of cache lines, so that no vector straddles two and threads share none."""
+    """Allocate on a 128-byte boundary, to avoid split vector loads and false sharing."""
     size_bytes = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.empty(size_bytes + _ALIGNMENT_BYTES, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT_BYTES)
@@ -75,7 +75,7 @@ def load_widened(builder: Any, pointer: Any, stored: Any) -> Any:
 
 
 def load_depth(builder: Any, pointer: Any, stored: Any, depth: int) -> Any:
-    """Load 16 words, and return the first or the second number in each as float32."""
+    """Load 16 words, and return number `depth` (0 or 1) of each as float32."""
     if stored == types.float32:
         return load_vector(builder, pointer, F32)
     pairs = load_vector(builder, pointer, I32)
@@ -89,7 +89,7 @@ def store_vector(builder: Any, vector: Any, pointer: Any) -> None:
 
 @intrinsic
 def at(typing: Any, memory: Any, offset: Any) -> Any:
-    """Point into an array, or past a pointer. Unlike an index, this lets LLVM vectorize a loop."""
+    """Return the pointer `memory + offset`. Unlike array indexing, it lets LLVM vectorize loops."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         is_array = isinstance(memory, types.Array)

@@ -1,7 +1,8 @@
-"""The inner loop of every product: up to six rows of A times panels of B, summed in registers.
+"""The GEMM micro-kernel: up to six rows of A times panels of B, accumulated in registers.
 
-A panel is 16 columns of B. Each output is one chain of multiply-adds in order of depth, whatever
-the tile's shape. That is why a row's result is the same bits in any batch and on any thread.
+Each output is one chain of multiply-adds in order of depth, whatever the tile's shape. That is why
+a row's result is bit-identical in any batch and on any thread. The classes here emit LLVM IR, and
+subclasses change only how B is addressed or multiplied. See the package's docstring for terms.
 """
 
 from collections.abc import Callable
@@ -33,12 +34,15 @@ TILE_COLUMNS = TILE_PANELS * LANES
 # Three quarters of the vector registers hold the tallest tile's sums; the rest hold operands.
 _STRIP_PANELS = TILE_PANELS if jit.HAS_AVX512 else 1
 STRIP_COLUMNS = _STRIP_PANELS * LANES
-"""As wide as the tallest tile, which then reads its weights from end to end."""
+"""A strip is as wide as a tile of TILE_ROWS rows, so that such a tile reads it sequentially."""
 _MEMORY_BOUND_ROWS = 4 if jit.HAS_AVX512 else 1
 
 
 def _panels_at_once(rows: int) -> int:
-    """With AVX2, 3 rows of 2 panels would leave no register for A, and the sums would spill."""
+    """How many panels a tile of `rows` rows spans.
+
+    With AVX2, 3 rows of 2 panels would leave no register for A, and the sums would spill.
+    """
     return TILE_PANELS if jit.HAS_AVX512 else {1: TILE_PANELS, 2: 2}.get(rows, 1)
 
 
@@ -48,7 +52,7 @@ def emit_bf16_dot(builder: Any, total: Any, a_pairs: Any, b_pairs: Any) -> Any:
 
 @dataclass
 class Product:
-    """Emits out = A B. B is [strips, steps, columns] in 32-bit words, of one depth or two.
+    """Emits the code for out = A B, where B is [strips, steps, columns] of 32-bit words.
 
     The fields from `out` on are the call's arguments, as LLVM values.
     """
@@ -65,7 +69,7 @@ class Product:
     panels: Any
     steps: Any
     lookahead: Any
-    """How many elements on lies the part of B that is needed next."""
+    """The offset in elements from B to the data to prefetch. Subclasses give it other meanings."""
 
     @property
     def depth_per_step(self) -> int:
@@ -104,7 +108,7 @@ class Product:
         sources = [self._b(step, panel) for panel in panels]
         for panel in panels if self._prefetches(sums) else ():
             prefetch(builder, self._prefetch_address(step, panel))
-        # bfloat16 rows are the request for the instruction that takes two depths at once.
+        # If A is bfloat16, use the dot-product instruction, which handles two depths at once.
         paired = self.a_type == types.uint16
         for part in range(1 if paired else self.depth_per_step):
             columns = [
@@ -123,7 +127,7 @@ class Product:
                     builder.store(new, total)
 
     def _prefetches(self, sums: list[list[Any]]) -> bool:
-        """With little to compute, the processor's own prefetcher does best."""
+        """Whether to prefetch B. For few rows, the hardware prefetcher alone is faster."""
         return len(sums) > _MEMORY_BOUND_ROWS
 
     def _widened(self, source: Any, part: int) -> Any:
@@ -152,7 +156,7 @@ class Product:
 
 
 class PanelProduct(Product):
-    """B is float32 [panels, `onward` steps, 16], and is in cache already."""
+    """B is float32 [panels, `lookahead` steps, 16]. It was just written, so needs no prefetch."""
 
     def _prefetches(self, sums: list[list[Any]]) -> bool:
         return False
@@ -162,9 +166,9 @@ class PanelProduct(Product):
 
 
 class PagedKeysProduct(Product):
-    """B is in blocks of the KV cache, each one panel of [steps, 16].
+    """B is the keys in the paged KV cache. Each block is one panel of [steps, 16].
 
-    `onward` is its block table, and then the start and the table of the blocks to prefetch.
+    `lookahead` is (B's block table, the base pointer to prefetch from, its block table).
     """
 
     def _prefetches(self, sums: list[list[Any]]) -> bool:
@@ -183,7 +187,10 @@ class PagedKeysProduct(Product):
 
 
 class PagedValuesProduct(Product):
-    """B is in blocks of the KV cache, each 16 steps of plain rows. `onward` is as for keys."""
+    """B is the values in the paged KV cache: a row for each token, and 16 rows in a block.
+
+    `lookahead` is as in `PagedKeysProduct`.
+    """
 
     @property
     def depth_per_step(self) -> int:
@@ -214,7 +221,7 @@ class PagedValuesProduct(Product):
         return self.builder.gep(self._block, [self.builder.mul(vectors, I64(LANES))])
 
     def _prefetch_address(self, step: Any, panel: Any) -> Any:
-        """Each panel prefetches its own run of the block, so that requests are evenly spread."""
+        """Each panel prefetches its own part of the block, which spreads the loads evenly."""
         vectors = self._offset(panel, I64(BLOCK_TOKENS), self.builder.sub(step, self._first_step))
         return self.builder.gep(self._later_block, [self.builder.mul(vectors, I64(LANES))])
 
@@ -224,7 +231,7 @@ def _block_at(builder: Any, table: Any, index: Any) -> Any:
 
 
 def as_function(kind_for: Callable[[Any], type[Product]]) -> Callable[..., None]:
-    """Make a product callable from kernels. Its kind may depend on the type of B's elements."""
+    """Make a product callable from kernels. `kind_for` picks its class from B's element type."""
 
     def definition(
         typing: Any,

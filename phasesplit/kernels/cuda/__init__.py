@@ -1,4 +1,7 @@
-"""Kernels for NVIDIA GPUs: Triton for attention and the fused steps, cuBLAS for products."""
+"""The back end for NVIDIA GPUs: Triton for attention and fused operations, cuBLAS for GEMMs.
+
+`backend` is the entry point. CUDA graphs and streams belong to the engine, and are not here.
+"""
 
 import os
 

@@ -1,10 +1,11 @@
-"""Paged attention in the flash style: a running maximum and sum, and no matrix of scores.
+"""Paged FlashAttention in Triton, with one kernel for prefill and one for decode.
 
-Queries are the first HEADS heads of each row of the merged QKV. The cache is [slots, keys then
-values, KV_HEADS, SIZE]. Offsets into it are 64-bit, because one layer can pass 2 ** 31 elements.
+The queries are the first HEADS heads of each row of the merged QKV. The cache is [slots, 2 (keys,
+values), KV_HEADS, HEAD_DIM]. Offsets into it are 64-bit, because one layer can exceed 2 ** 31
+elements. BLOCK_* parameters are Triton tile sizes, and are unrelated to KV blocks.
 
-Each program works out its own share of the batch from the lengths on the device. So a grid depends
-only on upper bounds, and a CUDA graph can hold it. Programs that are left with no work exit.
+Each program finds its own part of the batch from the sequence lengths on the device. So the grid
+depends only on upper bounds, and can be captured in a CUDA graph. Programs with no work exit.
 """
 
 from __future__ import annotations
@@ -39,7 +40,7 @@ def _online_softmax(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Fold the tokens [start, end) into the running softmax of a tile of queries.
 
-    Without MASKED, the range must be whole tiles that every query sees.
+    Without MASKED, the range must be whole tiles of keys that every query attends to.
     """
     dims = tl.arange(0, queries.shape[1])[None, :]
     for first in range(start, end, BLOCK_KEYS):
@@ -56,7 +57,7 @@ def _online_softmax(
         keys = tl.load(rows, loaded, 0)
         # "ieee" matters only in float32, where the default would round to 10 bits.
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
-        scores *= HEAD_DIM**-0.5 * 1.4426950408889634  # In base 2, which the hardware has.
+        scores *= HEAD_DIM**-0.5 * 1.4426950408889634  # log2(e), because exp2 is faster.
         if MASKED:
             visible = tokens[None, :] <= last_visible_positions[:, None]
             if WINDOW:
@@ -84,7 +85,7 @@ def _find_owner(counts: tl.tensor, item: tl.tensor) -> tuple[tl.tensor, tl.tenso
     return tl.sum(is_before.to(tl.int32)), item - tl.sum(tl.where(is_before, counts, 0))
 
 
-# These vary from step to step, and Triton would compile again for each kind of value.
+# These arguments vary between steps. Specializing on their values would cause recompilation.
 @triton.jit(do_not_specialize=["table_width", "first_sequence", "sequences"])
 def prefill(
     qkv: tl.tensor,
@@ -106,7 +107,7 @@ def prefill(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_SEQUENCES: tl.constexpr,
 ) -> None:
-    """A program takes one head of one tile of one sequence's new tokens."""
+    """Each program computes one head for one tile of one sequence's query tokens."""
     head, indices = tl.program_id(0), tl.arange(0, BLOCK_SEQUENCES)
     starts = query_starts + first_sequence + indices
     counts = tl.load(starts + 1, indices < sequences, 0) - tl.load(starts, indices < sequences, 0)
@@ -144,7 +145,8 @@ def prefill(
             acc, exp_sum, max_score, queries, positions, last_visible_positions, head_keys, table,
             masked_from, end, KV_HEADS, HEAD_DIM, WINDOW, BLOCK_KEYS, True,
         )  # fmt: skip
-        exp_sum = tl.maximum(exp_sum, 0.5)  # Changes only the rows past the end, which may be 0.
+        # Avoid dividing by 0 in padding rows. A real row's sum is at least 1.
+        exp_sum = tl.maximum(exp_sum, 0.5)
         tl.store(out + (rows * HEADS + head) * HEAD_DIM + dims, acc / exp_sum[:, None], mask)
 
 
@@ -172,7 +174,7 @@ def decode(
     BLOCK_SEQUENCES: tl.constexpr,
     MIN_SPLIT_TOKENS: tl.constexpr,
 ) -> None:
-    """A program takes one split of one KV head's context, for all the query heads of its group.
+    """Each program computes one split of one KV head's context, for all its query heads.
 
     The grid has a program for each sequence, and some spare ones. Contexts are split in proportion
     to their lengths, so one long context among short ones gets most of the spare programs. The
@@ -215,7 +217,7 @@ def decode(
             tl.minimum(start + split_tokens, length),
             KV_HEADS, HEAD_DIM, WINDOW, BLOCK_KEYS, True,
         )  # fmt: skip
-        # The largest weight is 1, so this changes only an empty split, whose score keeps it out.
+        # Avoid dividing by 0 in an empty split. Any other split's sum is at least 1.
         exp_sum = tl.maximum(exp_sum, 0.5)
         acc /= exp_sum[:, None]
         if splits == 1:
@@ -224,7 +226,7 @@ def decode(
             rows = item * HEADS + heads
             tl.store(partials + rows[:, None] * HEAD_DIM + dims, acc, mask)
             tl.store(log_sums + rows, max_score + tl.log2(exp_sum), members < GROUP)
-            tl.debug_barrier()  # Every thread's stores come before the count.
+            tl.debug_barrier()  # All stores must finish before the counter is incremented.
             counter = finished_splits + sequence * KV_HEADS + kv_head
             if tl.atomic_add(counter, 1, sem="acq_rel") == splits - 1:
                 tl.store(counter, 0)

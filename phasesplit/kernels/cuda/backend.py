@@ -1,4 +1,4 @@
-"""The Triton kernels behind the common interface. Products and lookups stay torch's own."""
+"""The `Kernels` interface for GPUs. GEMMs and lookups are inherited from the torch back end."""
 
 from dataclasses import dataclass
 
@@ -21,7 +21,7 @@ _MIN_DOT_SIZE = 16
 
 @dataclass(frozen=True)
 class Gpu:
-    """What tile sizes depend on. The defaults are an H100's."""
+    """The GPU properties that tile sizes depend on. The defaults are those of an H100."""
 
     multiprocessors: int = 132
     shared_memory_bytes: int = 227 << 10
@@ -145,7 +145,7 @@ class CudaKernels(ReferenceKernels):
             "BLOCK_KEYS": _block_keys(shape),
             # On Hopper, four warps multiply 64 rows together, and another four would repeat that.
             "num_warps": 4 if rows == 64 and self._gpu.capability == 90 else 8,
-            # Reading the block table takes up half the stages, so 5 loads two tiles ahead.
+            # Block table loads use half of the pipeline stages, so 5 stages load two tiles ahead.
             "num_stages": 5 if has_large_smem else 3,
         }
 
@@ -166,7 +166,7 @@ def _decode_tiles(shape: KvShape, heads: int) -> dict[str, int]:
 
 
 def _block_keys(shape: KvShape) -> int:
-    """As many as make a tile of 16 KiB."""
+    """The keys per tile: as many as fit in 16 KiB, up to 64."""
     return min(64, (16 << 10) // _head_bytes(shape))
 
 

@@ -1,4 +1,4 @@
-"""The kernels that look at one token at a time: norm, activation and RoPE."""
+"""Kernels that treat each token independently: norms, activations and RoPE."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def add_norm(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Add x to the residual, and replace x with the sum's norm. A program takes one token."""
+    """Add x to the residual, and replace x with the sum's RMSNorm. One program per token."""
     columns = tl.arange(0, BLOCK)
     in_bounds = columns < WIDTH
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
@@ -35,7 +35,7 @@ def norm_slices(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program takes one slice of one token."""
+    """RMS-normalize slices of x in place. One program per slice of each token."""
     in_bounds = tl.arange(0, BLOCK) < SIZE
     columns = tl.program_id(1) * SIZE + tl.arange(0, BLOCK)
     own = x + tl.program_id(0).to(tl.int64) * WIDTH + columns
@@ -53,6 +53,7 @@ def gate(
     LINEAR: tl.constexpr,
     CUBIC: tl.constexpr,
 ) -> None:
+    """out = activation(gate) * up, where activation(x) = x * sigmoid(LINEAR x + CUBIC x^3)."""
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     in_bounds = columns < WIDTH
@@ -76,7 +77,10 @@ def rotate_and_store(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
 ) -> None:
-    """Rotate queries in place, and send keys and values to the cache. A few heads a program."""
+    """Apply RoPE to queries in place, and write rotated keys and plain values to the cache.
+
+    Each program handles BLOCK_HEADS heads of one token.
+    """
     token = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
     pairs = tl.arange(0, BLOCK_PAIRS)[None, :]

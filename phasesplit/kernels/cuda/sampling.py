@@ -1,4 +1,4 @@
-"""Penalties, grammar masks and the choice of a token, for a whole batch in two kernels."""
+"""Batched sampling in two kernels: one for penalties and grammar masks, one to pick tokens."""
 
 from __future__ import annotations
 
@@ -36,9 +36,10 @@ def penalize_and_mask(
 
 
 def choose(logits: Tensor, parameters: Tensor) -> Tensor:
-    """Return a token for each row: the one at which the cumulative probability passes a number.
+    """Sample a token for each row, by inverting its cumulative distribution.
 
-    A row of `parameters` is (temperature or 0 for greedy, top-k or 0, top-p, min-p, that number).
+    A row of `parameters` is (temperature or 0 for greedy, top-k or 0, top-p, min-p, a uniform
+    random number).
     """
     rows, vocabulary = logits.shape
     token_ids = logits.new_empty(rows, dtype=torch.int64)
@@ -59,7 +60,7 @@ def _penalize_and_mask(
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program takes BLOCK tokens of one row."""
+    """Each program handles BLOCK tokens of one row."""
     row = tl.program_id(0).to(tl.int64)
     tokens = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     in_bounds = tokens < VOCABULARY
@@ -127,10 +128,10 @@ def _find_cutoff(
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The highest cutoff, from `low` up, that keeps `wanted` tokens or that much mass.
+    """Return the highest score cutoff, at least `low`, that keeps `wanted` tokens (or mass).
 
-    It bisects, which needs no sort. Each bound moves on to the nearest real score, so the search
-    ends after about 10 passes and not 32.
+    Bisection avoids a sort. Each bound snaps to the nearest actual score, so the search takes about
+    10 passes instead of 32.
     """
     high = tl.zeros_like(low)
     while low < high:
@@ -161,7 +162,7 @@ def _choose(
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program takes one row."""
+    """Each program samples one row."""
     row = tl.program_id(0).to(tl.int64)
     logits += row * VOCABULARY
     parameters += row * 5

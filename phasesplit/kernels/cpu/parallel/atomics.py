@@ -1,4 +1,4 @@
-"""What threads need to cooperate without the GIL: atomics, semaphores and a clock.
+"""Atomics, semaphores and a clock for compiled code, so that threads cooperate without the GIL.
 
 Every atomic operation is on an int64, and is sequentially consistent.
 """

@@ -1,7 +1,8 @@
-"""A kernel launch as a row of integers, which native code runs with no Python in between.
+"""Encodes a kernel launch as a row of integers, which native code can run without Python.
 
-As on a GPU, a launch is a grid of independent tasks, and a kernel computes one task. Its first
-parameter is the `Task`. Of the others, an array arrives as a pointer to its first element.
+As on a GPU, a launch is a grid of independent tasks, and one call of a kernel computes one task.
+The kernel's first parameter is the `Task`. An array argument arrives as a pointer to its first
+element.
 """
 
 import functools
@@ -23,6 +24,7 @@ Argument = Array | int | float
 Launches = NDArray[np.int64]
 """[launches, LAUNCH_WORDS]"""
 
+# The most arguments of each kind that a kernel may take. Arrays and booleans count as integers.
 _MAX_FLOATS, _MAX_INTEGERS = 2, 16
 # The words of a launch. Addresses count as integers, and floats are stored as their bits.
 _FUNCTION, ROWS, _TASK_ROWS, _COLUMNS, _FLOATS = range(5)
@@ -31,7 +33,7 @@ LAUNCH_WORDS = _INTEGERS + _MAX_INTEGERS
 
 
 class Grid(NamedTuple):
-    """Has a task for each run of `task_rows` rows of `over`, times each of `columns`."""
+    """The tasks of a launch: the rows of `over`, in groups of `task_rows`, times `columns`."""
 
     over: Array
     task_rows: int
@@ -44,7 +46,7 @@ class Task(NamedTuple):
     end_row: int
     column: int
     scratch: Pointer
-    """The running thread's own float32 memory."""
+    """float32 scratch memory, private to the thread that runs the task."""
 
 
 _SCRATCH = types.CPointer(types.float32)
@@ -90,7 +92,7 @@ def _compile(function: Callable[..., None], kinds: tuple[Any, ...]) -> tuple[Any
 
 
 def signature_for(kinds: Sequence[Any]) -> Any:
-    """A kind is an array's dtype, or the class of a number."""
+    """Return a kernel's numba signature. Each kind is an array's dtype, or a number's class."""
     parameters = (
         types.CPointer(numba.from_dtype(kind))
         if isinstance(kind, np.dtype)

@@ -17,9 +17,9 @@ from phasesplit.kernels.cpu.primitives import aligned_empty
 
 
 class Recorder:
-    """Collects launches in place of running them.
+    """Collects launches instead of running them.
 
-    `inputs` are the arrays that each replay replaces. A grid over any other array is taken to be
+    `inputs` are the arrays that each replay replaces. A grid over any other array is assumed to be
     over activations, which have as many rows as the first input.
     """
 
@@ -28,16 +28,16 @@ class Recorder:
         self.launches: list[Array] = []
         self.scratch_floats = 0
         self.layer_ends: list[tuple[int, int]] = []
-        """Each layer, with the number of launches after which its KV is stored."""
+        """(layer, the number of launches after which that layer's KV is stored)."""
         self.patches: list[tuple[int, int]] = []
-        """(word, value): value 2 * i is the address of input i, and 2 * i + 1 its length."""
+        """(word to patch, source). Source 2 * i is input i's address, and 2 * i + 1 its length."""
         self.keep_alive: list[object] = []
         """The memory that the launches point to."""
         self._input_indexes = {id(array): index for index, array in enumerate(inputs)}
         self._buffers: list[tuple[Array, weakref.ref[Array]]] = []
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-        """Reuse a buffer that the forward pass has dropped, so that layers share their memory."""
+        """Allocate activations, reusing a buffer that is no longer referenced if one fits."""
         for index, (buffer, user) in enumerate(self._buffers):
             if user() is None and (buffer.shape, buffer.dtype) == (shape, dtype):
                 del self._buffers[index]
@@ -59,7 +59,7 @@ class Recorder:
             elif isinstance(argument, np.ndarray):
                 self.keep_alive.append(
                     argument.view()
-                )  # A view, or `empty` would see it as in use.
+                )  # Keep a new view. Holding `argument` itself would stop `empty` from reusing it.
 
     def mark_layer_stored(self, layer: int) -> None:
         self.layer_ends.append((layer, len(self.launches)))
@@ -80,7 +80,11 @@ class Recording:
         on_layer_stored: Callable[[int], None],
         layer_by_layer: bool,
     ) -> None:
-        """Unless `layer_by_layer`, it is one native call, and every layer is reported after it."""
+        """Run the recorded launches on new inputs.
+
+        With `layer_by_layer`, return to Python to report each layer as soon as its KV is stored.
+        Otherwise make one native call, and report every layer after it.
+        """
         values = np.array([(launch.address_of(array), len(array)) for array in inputs])
         self._launches.put(self._patched_words, values.take(self._patch_values))
         start = 0

@@ -1,9 +1,11 @@
-"""A worker's thread team: persistent threads that run kernel launches without the GIL.
+"""A work-stealing pool of persistent threads, which run kernel launches without the GIL.
 
-The thread that calls `run` is the leader, number 0. For each launch it deals every thread a range
-of tasks. A thread takes its own from the front, so that it reads weights from end to end, and then
-steals from the back of the others'. A launch ends when its tasks are done, whoever did them, so a
-helper that is asleep or descheduled delays nobody unless it has already taken a task.
+The thread that calls `run` is the leader (thread 0), and the others are helpers. For each launch,
+the leader gives every thread a contiguous range of tasks. A thread takes its own tasks from the
+front, so that it reads weights sequentially, and then steals from the back of the other queues.
+
+A launch ends when all its tasks are done, whichever threads ran them. So a helper that is asleep or
+descheduled causes no delay, unless it has already taken a task.
 """
 
 import threading
@@ -21,13 +23,15 @@ from phasesplit.kernels.cpu.primitives import address, aligned_empty, at, pointe
 State = NDArray[np.int64]
 
 _MAX_THREADS = 1024
-# How long a thread spins before it sleeps. A helper's wait spans the Python between two steps.
-# A leader that waits long has a descheduled helper, which can have the leader's core.
+# How long a thread spins before it sleeps. A helper spins long enough to cover the Python code
+# between two steps. The leader sleeps sooner: a long wait means that a helper was descheduled, and
+# that helper can then use the leader's core.
 _HELPER_SPIN_NS = 2_000_000
 _LEADER_SPIN_NS = 500_000
 _SPINS_PER_YIELD = 32
 
-# The state is in rows of 128 bytes, since processors fetch cache lines in pairs.
+# Shared state is in rows of 128 bytes, to avoid false sharing: processors fetch cache lines in
+# pairs.
 _ROW_WORDS = 16
 # The first row describes the current launch, and the second counts its unfinished tasks.
 _LAUNCH, _THREADS, _SCRATCH, _SCRATCH_FLOATS = range(4)
@@ -35,7 +39,7 @@ _UNFINISHED = _ROW_WORDS
 # Then each thread has a row. Its queue is a range of tasks, as `end << 32 | first`, or 0 if empty.
 _QUEUE, _ASLEEP, _SEMAPHORE = range(3)
 _STOP = -1
-"""In a helper's queue, ends its thread."""
+"""Placed in a helper's queue to make its thread exit."""
 
 
 class ThreadPool:
@@ -51,7 +55,7 @@ class ThreadPool:
         weakref.finalize(self, _stop_helpers, self._state, self._helpers)
 
     def run(self, launches: Launches, scratch_floats: int) -> None:
-        """Run launches in order. Each sees all that the earlier ones wrote."""
+        """Run launches in order. Each one sees everything that the earlier ones wrote."""
         with self._running:
             threads = min(self.threads, _MAX_THREADS)
             while len(self._helpers) < threads - 1:
@@ -64,7 +68,7 @@ class ThreadPool:
 
     def _start_helper(self) -> None:
         arguments = (self._state, len(self._helpers) + 1)
-        # Compiled now, so that a failure reaches the caller and no finalizer has to compile.
+        # Compile now, so that a failure reaches the caller, and the finalizer never compiles.
         for function in (_run_helper, _stop):
             function.compile(tuple(map(numba.typeof, arguments)))  # type: ignore[union-attr]
         helper = threading.Thread(
@@ -125,7 +129,7 @@ def _run_helper(array: State, thread: int) -> None:
         _wait(state, thread, queue, False, _HELPER_SPIN_NS)
         if atomics.load(queue) == _STOP:
             return
-        # Only an unfinished task of its own keeps the launch from changing under a helper.
+        # Take a task before reading the launch: while it is unfinished, the launch cannot change.
         task = _take_task(state, thread, False)
         if task >= 0:
             _run_tasks(state, thread, task)
@@ -133,7 +137,7 @@ def _run_helper(array: State, thread: int) -> None:
 
 @kernel
 def _run_tasks(state: Pointer, thread: int, task: int) -> None:
-    """Run `task` (unless negative) and all that can still be taken, and then count them done."""
+    """Run `task` (unless negative), then this thread's other tasks, then any that it can steal."""
     launch, threads = pointer_to(np.int64, state[_LAUNCH]), state[_THREADS]
     scratch = at(pointer_to(np.float32, state[_SCRATCH]), thread * state[_SCRATCH_FLOATS])
     done = empty_queues = 0
@@ -164,7 +168,7 @@ def _take_task(state: Pointer, owner: int, from_back: bool) -> int:
 
 @kernel
 def _wait(state: Pointer, thread: int, word: Pointer, for_zero: bool, spin_ns: int) -> None:
-    """Wait until a word is zero, or is not. Whoever makes it so must then call `_wake`."""
+    """Wait until `word` is zero (if `for_zero`) or non-zero. Its writer must call `_wake`."""
     asleep, spins, deadline_ns = _word(state, thread, _ASLEEP), 0, 0
     while (atomics.load(word) == 0) != for_zero:
         atomics.pause()
@@ -172,10 +176,10 @@ def _wait(state: Pointer, thread: int, word: Pointer, for_zero: bool, spin_ns: i
         if spins == _SPINS_PER_YIELD:
             deadline_ns = atomics.monotonic_ns() + spin_ns
         elif spins % _SPINS_PER_YIELD == 0:
-            # Whoever shares this CPU goes first. It may be the very thread that is awaited.
+            # Yield the CPU, because the awaited thread may be queued on this same one.
             atomics.sched_yield()
             if atomics.monotonic_ns() > deadline_ns:
-                # The flag goes up before the last look, so that no wake-up falls between the two.
+                # Set the flag before the final check, so that no wake-up is lost.
                 atomics.exchange(asleep, 1)
                 if (atomics.load(word) == 0) != for_zero:
                     atomics.sem_wait(_word(state, thread, _SEMAPHORE))
