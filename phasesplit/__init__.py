@@ -1,4 +1,8 @@
-"""The client library. The names here are the public Python API; submodules are internal."""
+"""The phasesplit library. The names exported here, the client's, are the public Python API.
+
+Every subpackage is internal. They hold what the services are built from, such as the engine, the
+model and the kernels. Importing the client loads none of those three.
+"""
 
 from phasesplit.client.async_client import AsyncClient, AsyncStream
 from phasesplit.client.replies import Chunk, Reply, Route, Status, Timing, Usage, WorkerStatus

@@ -1,4 +1,4 @@
-"""The request that ends start-up, and shows that both pools work."""
+"""Sends one short request at the end of start-up, to prove that the server works end to end."""
 
 from typing import TYPE_CHECKING
 
@@ -15,7 +15,11 @@ EXAMPLE_PROMPT = "The capital of France is"
 
 
 async def send_first_request(front_end: "GrpcApi") -> tuple[str, Reply]:
-    """Use the richest prompt that the model's tokenizer and length allow. Return it too."""
+    """Return the prompt that was sent, and its reply.
+
+    It tries a chat message, then plain text (for a model with no chat template), then a single
+    token id (for a model with no tokenizer or a very short context).
+    """
     try:
         return _QUESTION, await _generate(front_end, [{"role": "user", "content": _QUESTION}], 12)
     except InvalidRequest:
@@ -26,6 +30,7 @@ async def send_first_request(front_end: "GrpcApi") -> tuple[str, Reply]:
 
 
 async def _generate(front_end: "GrpcApi", prompt: Prompt | Messages, max_tokens: int) -> Reply:
+    """Call the router's API in this process, so that no key or TLS set-up is needed."""
     builder = ReplyBuilder()
 
     async def add(response: GenerateResponse) -> None:

@@ -1,4 +1,4 @@
-"""One log format for every process."""
+"""Logging set-up, shared by the command and by every Ray actor."""
 
 import contextlib
 import logging
@@ -11,7 +11,7 @@ _MAX_QUEUED_LINES = 10_000
 
 
 class _DroppingHandler(QueueHandler):
-    """If nothing reads the log, lines are lost, and no stream waits."""
+    """Drops lines when the queue is full, so that a blocked stderr never stalls a request."""
 
     def enqueue(self, record: logging.LogRecord) -> None:
         with contextlib.suppress(Full):
@@ -19,6 +19,7 @@ class _DroppingHandler(QueueHandler):
 
 
 def configure_logging() -> None:
+    """Log to stderr. The request log is written by a background thread, with no prefix."""
     logging.basicConfig(stream=sys.stderr, format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("phasesplit.client").setLevel(logging.INFO)
     requests = logging.getLogger("phasesplit.requests")
@@ -30,7 +31,7 @@ def configure_logging() -> None:
         requests.propagate = False
     # Ray would merge lines that differ only in their numbers.
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")
-    # Advice about libraries that serving does not use.
+    # Hide transformers' warnings about optional libraries that serving does not use.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    # Ray repeats these several times a second, and `serve` says the same thing once.
+    # Ray repeats "cannot be scheduled" events several times a second. `serve` reports it once.
     os.environ.setdefault("RAY_SCHEDULER_EVENTS", "0")

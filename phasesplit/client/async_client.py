@@ -76,9 +76,10 @@ class AsyncClient:
         tls: Tls = False,
         resume_for: float | None = RESUME_FOR_S,
     ) -> None:
-        """The key defaults to PHASESPLIT_API_KEY. `tls` is True, or a CA certificate's path.
+        """`api_key` defaults to PHASESPLIT_API_KEY. `tls` is True, or a CA certificate's path.
 
-        A request waits up to `resume_for` seconds for a lost router, and then goes on where it was.
+        If the router is lost, a request retries for up to `resume_for` seconds, and continues from
+        its last token.
         """
         self._connection = Connection(address, api_key, tls, resume_for)
 
@@ -95,6 +96,7 @@ class AsyncClient:
         return AsyncStream(ResumableRequest(self._connection, self._stub, prompt, options))
 
     async def status(self, *, timeout: float | None = 10) -> Status:
+        """Return the server's queue length, routing policy and workers."""
         timeout_s, metadata = checked_timeout(timeout), self._connection.metadata
         with typed_errors(self._connection.address):
             message = await self._stub.Status(StatusRequest(), timeout=timeout_s, metadata=metadata)

@@ -1,4 +1,4 @@
-"""Where a client connects, and how the two sides know each other."""
+"""A client's connection settings: the address, the API key and TLS."""
 
 import math
 import os
@@ -16,12 +16,15 @@ RESUME_FOR_S = 60.0
 
 
 class Connection:
+    """Opens channels to one router, and holds the state that a client's requests share."""
+
     def __init__(
         self, address: str, api_key: str | None, tls: Tls, resume_for_s: float | None = 0
     ) -> None:
         self.address = address
         limit_s = checked_timeout(resume_for_s, "resume_for")
         self.resume_for_s = math.inf if limit_s is None else limit_s
+        # `has_answered` means that the server has replied at least once, so the address is right.
         self.has_answered = self.is_closed = False
         self._credentials = None
         try:

@@ -1,4 +1,4 @@
-"""The parts of a message: texts and images."""
+"""Converts the parts of a chat message, text and images, to their protobuf form."""
 
 import base64
 import os

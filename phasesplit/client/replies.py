@@ -1,4 +1,4 @@
-"""What a caller gets back."""
+"""The values that the client returns. inference.proto documents each of their fields."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +18,8 @@ Dataclass = TypeVar("Dataclass")
 
 @dataclass(frozen=True)
 class Usage:
+    """Token counts. `cached_tokens` are the prompt tokens that hit the prefix cache."""
+
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
@@ -25,6 +27,8 @@ class Usage:
 
 @dataclass(frozen=True)
 class Route:
+    """The workers that served a request's last attempt, and why they were chosen."""
+
     prefill_worker: str
     decode_worker: str
     kv_bytes: int
@@ -34,6 +38,8 @@ class Route:
 
 @dataclass(frozen=True)
 class Timing:
+    """The seconds that a request spent in each stage, measured by the router."""
+
     queue_s: float
     prefill_s: float
     transfer_s: float
@@ -42,7 +48,7 @@ class Timing:
 
 @dataclass(frozen=True)
 class Chunk:
-    """What is new in a stream."""
+    """The text and tokens generated since the previous chunk of a stream."""
 
     text: str
     token_ids: list[int]
@@ -51,6 +57,8 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Reply:
+    """A finished request's output."""
+
     text: str
     token_ids: list[int]
     finish_reason: FinishReason
@@ -64,6 +72,8 @@ class Reply:
 
 @dataclass(frozen=True)
 class WorkerStatus:
+    """One worker's state and load."""
+
     name: str
     role: str
     state: str
@@ -82,6 +92,8 @@ class WorkerStatus:
 
 @dataclass(frozen=True)
 class Status:
+    """The server's queue, routing policy and workers. `token_gap_s` is the ITL SLO."""
+
     model: str
     queued: int
     workers: list[WorkerStatus]
@@ -143,6 +155,7 @@ def decode_status(message: inference_pb2.StatusResponse) -> Status:
 
 
 def typed_error(error: grpc.RpcError, address: str) -> PhasesplitError:
+    """Convert a gRPC error to the matching phasesplit exception."""
     kind, detail = ERROR_OF.get(error.code(), PhasesplitError), error.details()
     if kind is Unavailable:
         detail = f"The server at {address} is unavailable: {detail}"
@@ -160,5 +173,6 @@ def typed_errors(address: str) -> Iterator[None]:
 
 
 def _from_proto(cls: type[Dataclass], message: Any) -> Dataclass:
+    """Build a dataclass from the message's fields of the same names."""
     names = [field.name for field in fields(cast(Any, cls))]
     return cls(**{name: getattr(message, name) for name in names})

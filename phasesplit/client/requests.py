@@ -1,4 +1,4 @@
-"""Turns a caller's arguments into a request message."""
+"""Converts the arguments of `generate`, `chat` and `stream` to a GenerateRequest."""
 
 import json
 import math
@@ -41,7 +41,7 @@ class Options(TypedDict, total=False):
     cache_salt: str | None
     chat_template_kwargs: Mapping[str, Any] | None
     timeout: float | None
-    """Seconds for the whole request."""
+    """The deadline for the whole request, in seconds."""
 
 
 def build_request(prompt: Prompt | Messages, options: Options) -> inference_pb2.GenerateRequest:
@@ -71,7 +71,7 @@ def checked_timeout(timeout: float | None, name: str = "timeout") -> float | Non
         return None
     if not isinstance(timeout, int | float) or math.isnan(timeout) or timeout < 0:
         raise InvalidRequest(f"{name} is {timeout!r}. It must be 0 or more seconds, or None.")
-    # gRPC takes a deadline that overflows for one that has passed.
+    # gRPC treats a deadline that overflows as already expired.
     return min(timeout, _MAX_TIMEOUT_S)
 
 
@@ -97,7 +97,7 @@ def _set_prompt(request: inference_pb2.GenerateRequest, prompt: Any) -> None:
             if isinstance(fields["content"], list | tuple):
                 fields["parts"] = list(map(build_part, fields.pop("content")))
             elif not isinstance(fields["content"], str):
-                raise TypeError("a content is text, or a list of texts and images")
+                raise TypeError("a message's content must be text, or a list of texts and images")
             request.conversation.messages.add(**fields)
     else:
         request.tokens.CopyFrom(inference_pb2.TokenIds(ids=items))
@@ -107,7 +107,7 @@ def _set_template_arguments(request: inference_pb2.GenerateRequest, value: Any) 
     if not value:
         return
     if not request.HasField("conversation"):
-        raise InvalidRequest("chat_template_kwargs is for messages, and the prompt has none.")
+        raise InvalidRequest("chat_template_kwargs needs a prompt that is a list of messages.")
     try:
         request.conversation.chat_template_kwargs = json.dumps(value)
     except (TypeError, ValueError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""One request from its first try to its last, apart from whether the client blocks or awaits."""
+"""Retry and resume logic for one request, shared by the blocking and the asyncio client."""
 
 import logging
 import random
@@ -21,6 +21,12 @@ _log = logging.getLogger(__name__)
 
 
 class ResumableRequest:
+    """One request, across all the gRPC calls that it takes to finish.
+
+    If the router is lost, the stream waits for `backoff_s` and calls `open_call` again. The new
+    call carries the tokens received so far, and the reply continues after them.
+    """
+
     def __init__(
         self, connection: Connection, stub: Any, prompt: Prompt | Messages, options: Options
     ) -> None:
@@ -31,14 +37,16 @@ class ResumableRequest:
         self._stub = stub
         self._builder = ReplyBuilder()
         self._num_starts = 0
+        """How many calls the server has accepted, by sending `started`."""
         self._total_backoff_s = 0.0
-        """Since the last token."""
+        """The time spent in backoff since the last token."""
 
     @property
     def is_finished(self) -> bool:
         return self._builder.is_finished
 
     def open_call(self) -> Any:
+        """Start a Generate call, which resumes the reply if an earlier call had begun it."""
         self._check_open()
         if self._num_starts:
             self._request.resume.generated_ids[:] = self._builder.token_ids
@@ -46,6 +54,7 @@ class ResumableRequest:
         return self._stub.Generate(self._request, timeout=self._remaining_s(), metadata=metadata)
 
     def add(self, response: GenerateResponse) -> Chunk | None:
+        """Record a message from the server, and return its chunk if it has one."""
         if chunk := self._builder.add(response):
             self._total_backoff_s = 0
         elif response.HasField("started"):
@@ -60,14 +69,14 @@ class ResumableRequest:
         return replace(reply, route=replace(reply.route, recoveries=recoveries))
 
     def backoff_s(self, error: grpc.RpcError) -> float:
-        """Return the seconds to wait before the next call, or raise if there is to be none."""
+        """Return the seconds to wait before retrying, or raise if the error is final."""
         self._check_open()
         connection = self._connection
         if not self._is_retryable(error) or self._total_backoff_s >= connection.resume_for_s:
             raise typed_error(error, connection.address) from None
         if not self._total_backoff_s:
             _log.info("Lost the server at %s. Trying to resume.", connection.address)
-        # At random, so that a router's callers do not all come back at once.
+        # Exponential backoff, with jitter so that clients do not all reconnect at once.
         delay_s = min(_MIN_BACKOFF_S + self._total_backoff_s, _MAX_BACKOFF_S) * random.uniform(
             0.5, 1
         )
@@ -80,6 +89,7 @@ class ResumableRequest:
             raise PhasesplitError("The client is closed.") from None
 
     def _is_retryable(self, error: grpc.RpcError) -> bool:
+        # A full queue refuses a new request, but a reply that has begun keeps trying.
         if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
             return self._num_starts > 0
         # An address that has never answered is more likely wrong than restarting.

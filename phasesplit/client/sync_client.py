@@ -43,7 +43,7 @@ class Stream:
                 if chunk := self._request.add(next(self._call)):
                     return chunk
             except grpc.RpcError as error:
-                # Another thread may close it during either wait.
+                # Another thread may close the stream during the read or the backoff.
                 if self._closed or self._request.is_finished:
                     break
                 time.sleep(self._request.backoff_s(error))
@@ -69,9 +69,10 @@ class Client:
         tls: Tls = False,
         resume_for: float | None = RESUME_FOR_S,
     ) -> None:
-        """The key defaults to PHASESPLIT_API_KEY. `tls` is True, or a CA certificate's path.
+        """`api_key` defaults to PHASESPLIT_API_KEY. `tls` is True, or a CA certificate's path.
 
-        A request waits up to `resume_for` seconds for a lost router, and then goes on where it was.
+        If the router is lost, a request retries for up to `resume_for` seconds, and continues from
+        its last token.
         """
         self._connection = Connection(address, api_key, tls, resume_for)
         self._channel = self._connection.open()
@@ -90,6 +91,7 @@ class Client:
         return Stream(ResumableRequest(self._connection, self._stub, prompt, options))
 
     def status(self, *, timeout: float | None = 10) -> Status:
+        """Return the server's queue length, routing policy and workers."""
         timeout_s, metadata = checked_timeout(timeout), self._connection.metadata
         with typed_errors(self._connection.address):
             message = self._stub.Status(StatusRequest(), timeout=timeout_s, metadata=metadata)

@@ -1,4 +1,4 @@
-"""Reads OpenAI's batch input, in bounded memory."""
+"""Reads a file in OpenAI's batch input format. Memory use does not grow with the file."""
 
 import reprlib
 import sqlite3
@@ -20,22 +20,24 @@ _URLS = ("/v1/chat/completions", "/v1/completions")
 
 @dataclass(slots=True)
 class Entry:
-    """One line that is not empty."""
+    """One non-empty line of the input."""
 
     line: int
     digest: str
-    """Of the model, the line and its number. It tells this job's output from any other file."""
+    """A hash of the model, the line number and the line. Resuming checks the output against it."""
     custom_id: str | int | None = None
     url: str = ""
     model: str = ""
     body: bytes = b""
     problem: str = ""
+    """Why the line could not be sent. Empty for a valid request."""
 
 
 def read_entries(path: Path, model: str) -> Iterator[Entry]:
+    """Yield an entry for each non-empty line, valid or not."""
     if path.exists() and not path.is_file():
-        raise FileError(path, None, "it must be a plain file, as it is read more than once.")
-    # With no name, SQLite keeps a few pages in memory and the rest in a temporary file.
+        raise FileError(path, None, "the input is read twice, so it must be a regular file.")
+    # This table detects duplicate ids. An unnamed SQLite database spills to a temporary file.
     with closing(sqlite3.connect("", check_same_thread=False)) as seen:
         seen.executescript(
             "PRAGMA cache_size = -256; CREATE TABLE ids (id TEXT PRIMARY KEY, line) WITHOUT ROWID"
@@ -57,7 +59,7 @@ def read_entries(path: Path, model: str) -> Iterator[Entry]:
 
 
 def count_entries(path: Path, model_names: Sequence[str]) -> int:
-    """A file of which no line could be answered is refused."""
+    """Count the entries. Raise FileError if no line is a valid request for this model."""
     count, model_matches, first, request = 0, False, None, None
     for entry in read_entries(path, ""):
         count, first = count + 1, first or entry
@@ -65,17 +67,18 @@ def count_entries(path: Path, model_names: Sequence[str]) -> int:
             request = request or entry
             model_matches |= entry.model in ("", *model_names)
     if first is None:
-        raise FileError(path, None, "it holds no request.")
+        raise FileError(path, None, "the file has no requests.")
     if request is None:
         advice = "No line is a request. Each needs one JSON object with custom_id, url and body."
         raise FileError(path, first.line, f"{first.problem} {advice}")
     if not model_matches:
-        advice = f"To have {model_names[0]} answer, pass that name as --served-model-name."
-        raise FileError(path, request.line, f"it asks for {request.model[:200]!r}. {advice}")
+        advice = f"To answer it with {model_names[0]}, pass that name as --served-model-name."
+        raise FileError(path, request.line, f"the line asks for {request.model[:200]!r}. {advice}")
     return count
 
 
 def _parse_into(entry: Entry, record: dict[str, Any], seen: sqlite3.Connection) -> None:
+    """Fill in the entry from a line's JSON object. Raise ValueError if a field is wrong."""
     fields = {plain_name(name[:100]): value for name, value in record.items()}
 
     def wrong(name: str, wanted: str) -> ValueError:

@@ -1,4 +1,7 @@
-"""OpenAI's batch output, in the order of the input, so that the file alone says how far it got."""
+"""Writes a file in OpenAI's batch output format.
+
+Records are in the order of the input, so the file itself shows where to resume.
+"""
 
 import fcntl
 import itertools
@@ -27,6 +30,7 @@ class Response:
 
 
 def record_of(entry: Entry, response: Response | None) -> bytes:
+    """Return an entry's output line. `response` is None if the entry could not be sent."""
     error = None
     if response is None:
         error = {"code": "invalid_line", "message": f"Line {entry.line}: {entry.problem}"}
@@ -43,20 +47,23 @@ def record_of(entry: Entry, response: Response | None) -> bytes:
 
 
 def _record_prefix(entry: Entry) -> bytes:
+    """The start of an entry's record. It depends only on the input, so resuming can check it."""
     return b'{"format_version":%d,"id":"batch_req_%b",' % (FORMAT_VERSION, entry.digest.encode())
 
 
 class Results:
+    """The output file, locked against other jobs, with counts of the records in it."""
+
     def __init__(self, path: Path) -> None:
         self.done = self.failed = 0
         self.first_error = ""
         self._path = path
         if path.exists() and not path.is_file():
-            raise FileError(path, None, "it must be a plain file, so that the job can resume.")
+            raise FileError(path, None, "the output must be a regular file, to allow resuming.")
         with self._translate_errors():
             self._file = path.open("ab+")
             try:
-                # Unlike flock, this is not passed on to Ray's processes, which can outlive a kill.
+                # lockf, because Ray's processes would inherit an flock, and may outlive this one.
                 fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except (BlockingIOError, PermissionError):
                 self._file.close()
@@ -79,7 +86,7 @@ class Results:
                 if not prefix.startswith(file.read(len(prefix))):
                     raise self._mismatch(f"is not the reply to line {entry.line} of this input")
                 if not (record := file.readline()).endswith(b"\n"):
-                    file.truncate(start)  # A kill may have cut it short.
+                    file.truncate(start)  # Drop a record that a kill left half written.
                     return itertools.chain([entry], entries)
                 self._count(record)
             if file.read(1):
@@ -100,7 +107,7 @@ class Results:
             self.first_error = self.first_error or ending.decode(errors="replace")
 
     def _mismatch(self, how: str) -> FileError:
-        problem = f"it {how} from this model. The file was left as it is. Choose another --output."
+        problem = f"this record {how} and model. The file is unchanged. Choose another --output."
         return FileError(self._path, self.done + 1, problem)
 
     @contextmanager
@@ -108,4 +115,4 @@ class Results:
         try:
             yield
         except OSError as error:
-            raise FileError(self._path, None, f"it cannot be written: {error.strerror}.") from None
+            raise FileError(self._path, None, f"cannot write to it: {error.strerror}.") from None

@@ -1,4 +1,4 @@
-"""Keeps a server busy with a batch, and writes the replies in order."""
+"""Sends a batch's requests concurrently over HTTP, and writes the replies in input order."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,10 @@ _MAX_ATTEMPTS = 3
 _RETRY_AFTER_S = 1.0
 _MAX_BUFFERED_BYTES = 64 << 20
 _WINDOW_FACTOR = 2
-"""How many times the open requests may be under way or done behind one that is slow."""
+"""The reorder window, as a multiple of the concurrency.
+
+Finished replies wait in the window behind a slow request, while later requests keep running.
+"""
 
 
 class Sender:
@@ -68,7 +71,7 @@ class Sender:
         headers = dict(bearer(next(iter(self._callers.api_keys), "")))
         tls: aiohttp.Fingerprint | bool = True
         if identity := self._callers.identity:
-            # It is our own server, at an address that its certificate need not name.
+            # Pin our own server's certificate, which need not name the address that we connect to.
             chain = identity.certificate.decode()
             leaf = chain[chain.index(ssl.PEM_HEADER) : chain.index(ssl.PEM_FOOTER)] + ssl.PEM_FOOTER
             tls = aiohttp.Fingerprint(hashlib.sha256(ssl.PEM_cert_to_DER_cert(leaf)).digest())
@@ -79,7 +82,11 @@ class Sender:
         )
 
     async def _post(self, session: aiohttp.ClientSession, entry: Entry) -> Response | None:
-        """An outage is waited out, so that it never becomes a line's lasting result."""
+        """Send one request, with retries. Return None if the connection kept breaking.
+
+        A full queue (429) or an outage does not count as a failed attempt, because a recorded error
+        is permanent: resuming does not retry it.
+        """
         failures = 0
         while failures < _MAX_ATTEMPTS:
             response = None
@@ -96,7 +103,7 @@ class Sender:
         return response
 
     async def _wait_until_ready(self, session: aiohttp.ClientSession) -> bool:
-        """Wait until the server is ready."""
+        """Wait until the server is ready. Return True if it already was."""
         for waits in range(round(_MAX_OUTAGE_S / _RETRY_AFTER_S)):
             with contextlib.suppress(aiohttp.ClientError):
                 async with session.get("/ready") as reply:
@@ -104,5 +111,5 @@ class Sender:
                         return not waits
             await asyncio.sleep(_RETRY_AFTER_S)
         raise Unavailable(
-            f"{self.url} has not been ready for {_MAX_OUTAGE_S:g} s. The same command resumes."
+            f"{self.url} has been down for {_MAX_OUTAGE_S:g} s. Run the command again to resume."
         )

@@ -1,1 +1,5 @@
-"""The command line. Heavy imports wait until a command needs them."""
+"""The command line: flags, help text and terminal output. The work is done in other packages.
+
+`main` lists the commands. Slow imports (torch, Ray, aiohttp) go inside the command that needs them,
+so that `--help` and the client commands start quickly.
+"""

@@ -1,4 +1,8 @@
-"""The flags for keys and TLS. A secret is never a flag's value, which any process could read."""
+"""The flags for API keys and TLS.
+
+Secrets come from files or environment variables, never from a flag's value, because any process on
+the machine can read a command line.
+"""
 
 from functools import partial
 from pathlib import Path
@@ -26,26 +30,29 @@ from phasesplit_app.cli.groups import Group
 _access = partial(Option, rich_help_panel="Access", show_default=False)
 
 AllowNoKey = Annotated[
-    bool, _access("--allow-no-key", help="Listen beyond loopback although anyone could call.")
+    bool, _access("--allow-no-key", help="Allow a non-loopback --host without a key.")
 ]
-_ApiKeyFile = Annotated[Path | None, _access(help=f"API keys. Or set {API_KEY_VARIABLE}.")]
+_ApiKeyFile = Annotated[
+    Path | None, _access(help=f"A file of API keys. Or set {API_KEY_VARIABLE}.")
+]
 _AdminKeyFile = Annotated[
-    Path | None, _access(help=f"The key for scale and drain. Or set {ADMIN_KEY_VARIABLE}.")
+    Path | None, _access(help=f"A file with the admin key. Or set {ADMIN_KEY_VARIABLE}.")
 ]
 _SecretFile = Annotated[
-    Path | None, _access(help=f"The secret on calls to workers. Or set {CLUSTER_SECRET_VARIABLE}.")
+    Path | None, _access(help=f"A file with the cluster secret. Or set {CLUSTER_SECRET_VARIABLE}.")
 ]
-_WorkerCa = Annotated[Path | None, _access(help="The CA of the workers' certificate, in PEM.")]
+_WorkerCa = Annotated[Path | None, _access(help="The CA that signed the workers' certificate.")]
 _Address = Annotated[str, Option(metavar="HOST:PORT", help="The server's gRPC address.")]
-_Tls = Annotated[bool, _access("--tls", help="Use TLS, with the public authorities.")]
-_TlsCa = Annotated[Path | None, _access(help="Use TLS, with the CA in this PEM file.")]
+_Tls = Annotated[bool, _access("--tls", help="Use TLS, and trust the public CAs.")]
+_TlsCa = Annotated[Path | None, _access(help="Use TLS, and trust the CA in this PEM file.")]
 
 
 def require_key(host: str, has_key: bool, variable: str, allow_no_key: bool) -> None:
+    """Refuse to listen on a non-loopback address without a key, unless --allow-no-key is set."""
     if not (has_key or allow_no_key or is_loopback(host)):
         raise StartupError(
-            f"On {host}, anyone who can reach this machine could call. "
-            f"Set {variable}, or pass --allow-no-key if that is what you want."
+            f"Listening on {host} without a key would let anyone on the network send requests. "
+            f"Set {variable}, or pass --allow-no-key to accept that."
         )
 
 
@@ -53,18 +60,20 @@ def _api_access(
     api_key_file: _ApiKeyFile = None,
     admin_key_file: _AdminKeyFile = None,
     tls_cert: Annotated[Path | None, _access(help="The router's certificate, in PEM.")] = None,
-    tls_key: Annotated[Path | None, _access(help="Its private key.")] = None,
+    tls_key: Annotated[Path | None, _access(help="The private key of --tls-cert.")] = None,
 ) -> CallerAccess:
+    """The keys and the certificate that protect the router's public APIs."""
     api_keys = read_keys(API_KEY_VARIABLE, api_key_file)
     admin_keys = read_keys(ADMIN_KEY_VARIABLE, admin_key_file)
     if set(api_keys) & set(admin_keys):
-        raise StartupError("The admin key is also an API key. Give it one of its own.")
+        raise StartupError("The admin key is also an API key. The admin API needs one of its own.")
     return CallerAccess(api_keys, admin_keys, read_identity(tls_cert, tls_key, "--tls"))
 
 
 def _router_to_worker_access(
     cluster_secret_file: _SecretFile = None, worker_tls_ca: _WorkerCa = None
 ) -> WorkerAccess:
+    """What the router needs in order to connect to workers."""
     authority = read_authority(worker_tls_ca) if worker_tls_ca else None
     return WorkerAccess(read_keys(CLUSTER_SECRET_VARIABLE, cluster_secret_file), None, authority)
 
@@ -74,9 +83,10 @@ def _worker_server_access(
     worker_tls_cert: Annotated[
         Path | None, _access(help=f"The workers' certificate, for the name {WORKER_TLS_NAME}.")
     ] = None,
-    worker_tls_key: Annotated[Path | None, _access(help="Its private key.")] = None,
+    worker_tls_key: Annotated[Path | None, _access(help="That certificate's private key.")] = None,
     worker_tls_ca: _WorkerCa = None,
 ) -> WorkerAccess:
+    """What a worker needs in order to accept connections, and to fetch KV from other workers."""
     identity = read_identity(worker_tls_cert, worker_tls_key, "--worker-tls")
     if worker_tls_ca and not identity:
         raise StartupError("--worker-tls-ca needs --worker-tls-cert and --worker-tls-key.")
@@ -102,7 +112,7 @@ def _status_client(
     tls: _Tls = False,
     tls_ca: _TlsCa = None,
 ) -> Client:
-    """Either kind of key opens status."""
+    """A client for `status`, which accepts either the admin key or an API key."""
     admin_keys = () if api_key_file else read_keys(ADMIN_KEY_VARIABLE, admin_key_file)
     if admin_keys:
         return Client(address, api_key=admin_keys[0], tls=tls_ca or tls)

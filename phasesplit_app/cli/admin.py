@@ -27,7 +27,7 @@ def scale(
     prefill: Size = None,
     decode: Size = None,
     mixed: Size = None,
-    wait: Annotated[bool, Option(help="Return only when the pools have those sizes.")] = True,
+    wait: Annotated[bool, Option(help="Wait until the pools reach their new sizes.")] = True,
     *,
     connection: access.AdminConnection,
 ) -> None:
@@ -39,7 +39,7 @@ def scale(
         summary = ", ".join(f"{size} {role}" for (role, _), size in wanted.items() if size)
         say(f"Scaling to {summary} ...")
         shown: set[str] = set()
-        # Those that had failed before are about to be replaced.
+        # Workers that had failed before this command will be replaced, so they are not errors.
         failed_before: set[str] | None = None
         get_status = InferenceStub(channel).Status
         while wait:
@@ -52,7 +52,7 @@ def scale(
             for worker in status.workers:
                 line = f"{worker.name}: {worker.detail or worker.state}"
                 if worker.name in failed - failed_before:
-                    raise PhasesplitError(f"{line} The server keeps trying until the next scale.")
+                    raise PhasesplitError(f"{line} The server retries until the next `scale`.")
                 if worker.state != "ready" and line not in shown:
                     shown.add(line)
                     say(f"  {line}")
@@ -60,16 +60,16 @@ def scale(
 
 
 def drain(
-    worker: Annotated[str, Argument(help="A name from `phasesplit status`.")],
+    worker: Annotated[str, Argument(help="A worker's name, from `phasesplit status`.")],
     grace: Annotated[
         float | None,
-        Option(help="Seconds before its requests are moved elsewhere.", show_default="30"),
+        Option(help="Seconds until its requests move to other workers.", show_default="30"),
     ] = None,
-    undo: Annotated[bool, Option("--undo", help="Put the worker back to work.")] = False,
+    undo: Annotated[bool, Option("--undo", help="Send requests to the worker again.")] = False,
     *,
     connection: access.AdminConnection,
 ) -> None:
-    """Empty a worker without failing a request, and send it no more."""
+    """Stop sending requests to a worker, and wait until it is idle. No request fails."""
     request = DrainRequest(
         worker=worker.encode(errors="replace").decode(), grace_s=grace, undo=undo
     )

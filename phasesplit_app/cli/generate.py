@@ -16,13 +16,13 @@ from phasesplit_app.cli.terminal import describe_reply, say, write_result
 _DEFAULT_MAX_TOKENS = 256
 
 MaxTokens = Annotated[
-    int | None, Option(help="The longest reply.", show_default=str(_DEFAULT_MAX_TOKENS))
+    int | None, Option(help="The most tokens to generate.", show_default=str(_DEFAULT_MAX_TOKENS))
 ]
 Temperature = Annotated[float | None, Option(help="0 is greedy.", show_default="the model's")]
-TopK = Annotated[int | None, Option(help="Keep this many of the likeliest tokens.")]
-TopP = Annotated[float | None, Option(help="Keep the likeliest tokens up to this probability.")]
+TopK = Annotated[int | None, Option(help="Sample from the k likeliest tokens.")]
+TopP = Annotated[float | None, Option(help="The threshold for nucleus sampling.")]
 Seed = Annotated[int | None, Option(help="Makes the reply repeatable.")]
-Stop = Annotated[list[str] | None, Option(help="End before this text. May be repeated.")]
+Stop = Annotated[list[str] | None, Option(help="A stop string. May be repeated.")]
 
 
 def generate(
@@ -44,18 +44,18 @@ def generate(
 
 
 def chat(
-    message: Annotated[str | None, Argument(help="Ask just this, and exit.")] = None,
+    message: Annotated[str | None, Argument(help="Send only this message, and exit.")] = None,
     *,
     client: access.ApiClient,
     system: Annotated[str | None, Option(help="The system message.")] = None,
     image: Annotated[
-        list[Path] | None, Option(help="Show this with the first message. May be repeated.")
+        list[Path] | None, Option(help="An image for the first message. May be repeated.")
     ] = None,
     max_tokens: MaxTokens = None,
     temperature: Temperature = None,
     seed: Seed = None,
 ) -> None:
-    """Hold a conversation, a line at a time."""
+    """Chat with the model. Each line of input is one message."""
     options = Options(max_tokens=max_tokens, temperature=temperature, seed=seed)
     history: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
     opening_turns = len(history)
@@ -75,7 +75,7 @@ def chat(
             except InvalidRequest as error:
                 if not sys.stdin.isatty():
                     raise
-                say(f"error: {error} That message was left out.", style="red")
+                say(f"error: {error} The message was not added to the history.", style="red")
             else:
                 history = [*messages, {"role": "assistant", "content": reply.text}]
 
@@ -89,7 +89,7 @@ def _input_lines() -> Iterator[str]:
 
 def _print_reply(client: Client, prompt: str | Messages, options: Options) -> Reply:
     if options["max_tokens"] is None:
-        # If the context has less room than the usual length, the server picks what fits.
+        # Try the default first. If it does not fit the context, let the server choose the limit.
         with contextlib.suppress(InvalidRequest):
             return _print_reply(client, prompt, options | Options(max_tokens=_DEFAULT_MAX_TOKENS))
     stream = client.stream(prompt, **options)

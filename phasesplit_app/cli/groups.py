@@ -1,4 +1,4 @@
-"""Lets commands share a set of flags, which reach them as one value."""
+"""Flag groups: several commands share a set of flags, and receive them as a single value."""
 
 import functools
 import inspect
@@ -15,6 +15,11 @@ class Group:
 
 
 def with_groups(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a command so that typer sees each group's flags in place of the group's parameter.
+
+    The wrapper calls each group's `build` with its flags, and passes the result to the command.
+    Groups may be nested.
+    """
     flags: list[inspect.Parameter] = []
     builders: dict[str, Callable[..., Any]] = {}
     for name, parameter in inspect.signature(command).parameters.items():

@@ -1,4 +1,4 @@
-"""The `phasesplit` command."""
+"""The entry point of the `phasesplit` command: registers the subcommands and prints errors."""
 
 import sys
 from importlib import metadata

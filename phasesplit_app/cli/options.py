@@ -1,4 +1,4 @@
-"""The flags of the commands that start servers."""
+"""The engine and router flags, shared by the commands that start a server."""
 
 from functools import partial
 from typing import Annotated
@@ -19,7 +19,7 @@ Model = Annotated[str, Argument(help="A Hugging Face hub name, or a folder.", sh
 Host = Annotated[str, Option(help="The address to listen on.")]
 Port = Annotated[int, _port(help="The gRPC port. 0 picks a free one.")]
 DrainTimeout = Annotated[
-    float, _router(min=0, max=86_400, help="Seconds that requests may run on after SIGTERM.")
+    float, _router(min=0, max=86_400, help="Seconds for requests to finish after SIGTERM.")
 ]
 DRAIN_TIMEOUT_S = 60.0
 
@@ -28,15 +28,15 @@ def _engine_settings(
     device: Annotated[
         str, _engine(help="auto, cpu or cuda. With reference kernels, any torch device.")
     ] = "auto",
-    dtype: Annotated[Dtype, _engine(help="For weights and KV. auto is 16 bits.")] = Dtype.AUTO,
+    dtype: Annotated[Dtype, _engine(help="For weights and KV. auto is 16-bit.")] = Dtype.AUTO,
     quantization: Annotated[
-        Quantization, _engine(help="int8 halves the weights as they load. For CPUs only.")
+        Quantization, _engine(help="int8 quantizes the weights at load time. CPU only.")
     ] = Quantization.NONE,
     kernels: Annotated[
         KernelChoice, _engine(help="reference is plain torch, and slower.")
     ] = KernelChoice.AUTO,
     load_format: Annotated[
-        LoadFormat, _engine(help="dummy makes random weights, and needs only a config.")
+        LoadFormat, _engine(help="dummy uses random weights, and needs only config.json.")
     ] = LoadFormat.AUTO,
     max_model_len: Annotated[
         int | None,
@@ -44,13 +44,13 @@ def _engine_settings(
     ] = None,
     kv_cache_tokens: Annotated[
         int | None,
-        _engine(min=1, help="The size of each worker's KV pool.", show_default="from free memory"),
+        _engine(min=1, help="Each worker's KV cache size.", show_default="from free memory"),
     ] = None,
     step_tokens: Annotated[
         int | None,
         _engine(
             min=1,
-            help="The most tokens in one step. Longer prompts go in chunks.",
+            help="The token budget of one step. Longer prompts use chunked prefill.",
             show_default="512 on a CPU, 2048 on a GPU",
         ),
     ] = None,
@@ -79,11 +79,12 @@ def _engine_settings(
 
 def _check_seconds(value: float | None) -> float | None:
     if value is not None and not 0.001 <= value <= 86_400:  # NaN fails this too.
-        raise BadParameter(f"It is {value}, and must be from 0.001 to 86400 seconds.")
+        raise BadParameter(f"Must be from 0.001 to 86400 seconds, not {value}.")
     return value
 
 
 def _router_settings(default_port: int, logs: bool, default_itl_s: float = 0) -> Group:
+    """Return the router's flag group, with defaults that differ between `serve` and `batch`."""
     slo_flag = partial(_router, callback=_check_seconds, metavar="SECONDS")
     shown_itl = f"{default_itl_s:g}" if default_itl_s else "from warm-up"
 
@@ -94,7 +95,7 @@ def _router_settings(default_port: int, logs: bool, default_itl_s: float = 0) ->
             int | None, _port(help="The HTTP port.", show_default="8000, or 0 with --port 0")
         ] = None,
         policy: Annotated[
-            PolicyName, _router(help="How workers are chosen.")
+            PolicyName, _router(help="The routing policy, which picks each request's workers.")
         ] = RouterSettings.policy,
         ttft: Annotated[
             float | None,
@@ -104,19 +105,19 @@ def _router_settings(default_port: int, logs: bool, default_itl_s: float = 0) ->
             float | None,
             slo_flag(help="The adaptive policy's ITL SLO.", show_default=shown_itl),
         ] = None,
-        prefix_cache: Annotated[bool, _router(help="Reuse the KV of earlier requests.")] = True,
+        prefix_cache: Annotated[bool, _router(help="Enable the prefix cache.")] = True,
         max_queued: Annotated[
-            int, _router(min=1, help="Requests that may wait for room. More are refused.")
+            int, _router(min=1, help="The queue's size. Requests beyond it are refused.")
         ] = RouterSettings.max_queued,
         served_model_name: Annotated[
-            list[str] | None, _router(help="What callers call the model. May be repeated.")
+            list[str] | None, _router(help="The model's name in the API. May be repeated.")
         ] = None,
-        log_requests: Annotated[bool, _router(help="A line of JSON for each, on stderr.")] = logs,
+        log_requests: Annotated[bool, _router(help="Log each request as a JSON line.")] = logs,
     ) -> RouterSettings:
         ports = Ports(port, (port and Ports().http) if http_port is None else http_port)
         names = tuple(served_model_name or ())
         if (ttft or token_gap) and policy is not PolicyName.ADAPTIVE:
-            raise BadParameter(f"--policy {policy} takes no --ttft or --token-gap. adaptive does.")
+            raise BadParameter(f"--ttft and --token-gap need --policy adaptive, not {policy}.")
         slo = Slo(ttft or 0, token_gap or default_itl_s)
         return RouterSettings(
             host, ports, policy, max_queued, names, log_requests, slo, prefix_cache
@@ -127,5 +128,5 @@ def _router_settings(default_port: int, logs: bool, default_itl_s: float = 0) ->
 
 Engine = Annotated[EngineSettings, Group(_engine_settings)]
 Routing = Annotated[RouterSettings, _router_settings(Ports().grpc, logs=True)]
-# No one watches the streams of a batch, and larger steps get through it sooner.
+# Nobody reads a batch job's streams, so a loose ITL SLO allows larger steps and more throughput.
 BatchRouting = Annotated[RouterSettings, _router_settings(0, logs=False, default_itl_s=2)]

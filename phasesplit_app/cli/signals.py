@@ -1,4 +1,7 @@
-"""Ctrl-C and a closed terminal stop a server at once. SIGTERM lets it finish its requests first."""
+"""Signal handling for servers.
+
+SIGINT (Ctrl-C) and SIGHUP stop a server at once. SIGTERM lets running requests finish first.
+"""
 
 import asyncio
 import contextlib
@@ -8,27 +11,30 @@ from collections.abc import Awaitable, Callable
 from phasesplit_app.cli.terminal import say
 
 INTERRUPTED = 130
-"""The exit status of a job that a signal cut short."""
+"""The exit status of a job that was interrupted by a signal."""
 
 
 def _stop_signals() -> list[signal.Signals]:
-    # nohup ignores SIGHUP on purpose.
+    # Under nohup, SIGHUP is ignored, and must stay so.
     hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
     return [signal.SIGINT, signal.SIGTERM, *hang_up]
 
 
 def interrupt_on_stop_signals() -> None:
+    """Make every stop signal raise KeyboardInterrupt. Used until the event loop is running."""
     for number in _stop_signals():
         signal.signal(number, signal.default_int_handler)
 
 
 class SignalHandler:
+    """Runs a server's coroutine, and cancels it when a stop signal arrives."""
+
     def __init__(self) -> None:
         self.finish_requests: Callable[[], Awaitable[None]] | None = None
-        """Set by a server once it has requests worth finishing."""
+        """Awaited on SIGTERM, before cancelling. The server sets it once it is ready."""
 
     def run(self, server: Callable[[], Awaitable[None]]) -> None:
-        """Run a server until a signal cancels it. Further signals cannot cut its clean-up short."""
+        """Run a server until it ends or is cancelled. Later signals cannot interrupt clean-up."""
         numbers = _stop_signals()
 
         async def serve() -> None:
@@ -47,7 +53,7 @@ class SignalHandler:
     def _on_signal(self, number: int) -> None:
         finish, self.finish_requests = self.finish_requests, None
         if finish and number == signal.SIGTERM:
-            say("Finishing the requests under way. Another signal stops at once.")
+            say("Waiting for running requests to finish. Send another signal to stop now.")
             self._finishing = asyncio.ensure_future(finish())
             self._finishing.add_done_callback(self._cancel)
         else:

@@ -15,7 +15,7 @@ def status(
     client: access.StatusClient,
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
-    """Show the queue and every worker's load."""
+    """Show the queue length, the routing policy and each worker's load."""
     with client:
         current = client.status()
     if as_json:
@@ -23,8 +23,7 @@ def status(
         return
     policy = f"{current.policy} policy"
     if current.ttft_s:
-        policy += f" for {current.ttft_s:.3g} s to the first token"
-        policy += f" and {current.token_gap_s:.3g} s between tokens"
+        policy += f" (TTFT SLO {current.ttft_s:.3g} s, ITL SLO {current.token_gap_s:.3g} s)"
     print(printable(f"{current.model}: {current.queued} queued, {policy}"))
     rows = []
     for worker in current.workers:

@@ -1,4 +1,4 @@
-"""What the commands show a person. Results go to stdout, and everything else to stderr."""
+"""Terminal output. Results go to stdout; progress, notes and errors go to stderr."""
 
 import re
 import sys
@@ -20,11 +20,12 @@ _stderr = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_
 
 
 def printable(text: str) -> str:
-    """Keep a model's or a user's text from steering the terminal."""
+    """Remove control characters, so that untrusted text cannot send terminal escape codes."""
     return _CONTROL_CHARACTERS.sub("", text)
 
 
 def say(text: str, style: str | None = None) -> None:
+    """Print a line to stderr."""
     _stderr.print(printable(text), style=style)
 
 
@@ -46,11 +47,13 @@ def show_table(
 
 
 def announce_ready(**addresses: str) -> None:
+    """Print the ready line. Scripts parse it, so its format is public."""
     print("ready", *(f"{name}={address}" for name, address in addresses.items()), flush=True)
 
 
 @contextmanager
 def stage(description: str) -> Iterator[None]:
+    """Announce a slow step, and print how long it took."""
     say(f"{description} ...")
     start_s = time.monotonic()
     yield
@@ -59,7 +62,7 @@ def stage(description: str) -> Iterator[None]:
 
 @contextmanager
 def progress_line() -> Iterator[Callable[[str], None]]:
-    """On a terminal one line that changes, and elsewhere a line now and then."""
+    """Yield a function that shows progress: a live line on a terminal, else one every 15 s."""
     logged_at_s = time.monotonic()
 
     def show(text: str) -> None:
@@ -74,6 +77,7 @@ def progress_line() -> Iterator[Callable[[str], None]]:
 
 
 def describe_reply(reply: Reply) -> str:
+    """Summarize a reply in one line: its workers, its token counts and its timings."""
     route, timing, usage = reply.route, reply.timing, reply.usage
     path = route.prefill_worker
     if route.decode_worker != route.prefill_worker:

@@ -1,6 +1,7 @@
 """The worker and the router as Ray actors.
 
-Their methods are safe to repeat, and `ensure_started` brings one back after Ray restarts it.
+Ray restarts a dead actor with only its constructor's state. `ensure_started` is idempotent, so the
+same call starts the service the first time and after each restart.
 """
 
 import asyncio
@@ -33,9 +34,12 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class RouterState:
+    """What the router reports to the deployment on each `sync`."""
+
     states: Mapping[str, State]
+    """Each worker's state, by name."""
     requested_sizes: Mapping[Role, int] | None
-    """Set once after each `scale`."""
+    """New pool sizes from a `scale` call. They are reported once, and are otherwise None."""
 
 
 class _Actor:
@@ -47,7 +51,7 @@ class _Actor:
             os.environ["HF_TOKEN"] = config.hub_token
 
     async def node(self) -> tuple[str, str]:
-        """Return the address of the actor's node, and how to name that node to a person."""
+        """Return the IP address of the actor's node, and a description of it for messages."""
         ip, node_id = ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id()
         return ip, f"{socket.gethostname()} ({ip}, node {node_id[:8]})"
 
@@ -57,7 +61,8 @@ class _Actor:
                 await service
             except Exception:
                 _log.exception("The service failed")
-                os._exit(1)  # It must not live on as an actor that seems healthy.
+                # Exit so that Ray restarts the actor, instead of leaving it looking healthy.
+                os._exit(1)
 
         self._task = asyncio.create_task(run())
 
@@ -66,11 +71,11 @@ class WorkerActor(_Actor):
     _address = ""
 
     async def address(self) -> str:
-        """Empty after a restart."""
+        """Return the worker's address, or "" if Ray has restarted the actor since it started."""
         return self._address
 
     async def ensure_started(self) -> str:
-        """Return the address at which the other nodes reach the worker."""
+        """Load the model and start serving, unless already done. Return the worker's address."""
         if not self._address:
             # Imported here, so that only workers load torch.
             from phasesplit.engine.startup.loading import load_engine
@@ -90,7 +95,7 @@ class RouterActor(_Actor):
     _requested_sizes: Mapping[Role, int] | None = None
 
     async def ensure_started(self, ports: Ports) -> Ports:
-        """Return the ports on which the router listens."""
+        """Start the router, unless already done. Return the ports on which it listens."""
         if self._router is None:
             from router.server import Router
 
@@ -107,10 +112,13 @@ class RouterActor(_Actor):
         sizes: Mapping[Role, int] | None,
         max_workers: int,
     ) -> RouterState | None:
-        """Tell the router of the workers, and hear what it knows, or None if it is not started."""
+        """Give the router the full list of workers, and return its state.
+
+        Returns None if the router is not running, which means that Ray has restarted the actor.
+        """
         if self._router is None:
             return None
-        self._sizes, self._max_workers = sizes, max_workers  # No sizes during start-up.
+        self._sizes, self._max_workers = sizes, max_workers  # `sizes` is None during start-up.
         registry = self._router.registry
         await registry.update(specs)
         requested, self._requested_sizes = self._requested_sizes, None
@@ -132,20 +140,22 @@ class RouterActor(_Actor):
         return self._router
 
     def _resize(self, changes: Mapping[Role, int]) -> Mapping[Role, int]:
+        """Handle a `scale` call: validate the new sizes, and hold them for the next `sync`."""
         if self._sizes is None:
-            raise Unavailable("It is still starting. Scale it once it is ready.")
+            raise Unavailable("The server is still starting. Scale it once it is ready.")
         sizes = {**(self._requested_sizes or self._sizes), **changes}
         if phase := missing_phase(sizes):
-            raise InvalidRequest(f"That would leave no worker to {phase}.")
+            raise InvalidRequest(f"These sizes would leave no worker to {phase}.")
         if (workers := sum(sizes.values())) > self._max_workers:
             raise InvalidRequest(
-                f"That makes {workers} workers, and there is room for {self._max_workers}."
+                f"These sizes need {workers} workers, but there is room for {self._max_workers}."
             )
         self._requested_sizes = sizes
         return sizes
 
 
 def spawn(actor: type[_Actor], resources: ActorResources, config: ActorConfig) -> Any:
+    """Create an actor that Ray restarts without limit, and return its handle."""
     engine = replace(config.engine, device=resources.device, memory_share=resources.memory_share)
     needs = {"num_cpus": resources.cpus, "num_gpus": resources.gpus}
     remote: Any = ray.remote(actor)

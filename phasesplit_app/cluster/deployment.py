@@ -1,4 +1,4 @@
-"""The actors of one server: starts them, resizes the pools, and keeps the router informed."""
+"""Manages the actors of one server: starts them, resizes the pools and updates the router."""
 
 import asyncio
 import itertools
@@ -26,7 +26,11 @@ _CONNECT_TIMEOUT_S = 30.0
 
 
 class Deployment:
-    """Lives in the `serve` process. Ray ends the actors when that process ends."""
+    """A reconciliation loop, in the `serve` process. Ray kills the actors when that process ends.
+
+    Each tick sends the router the full list of workers, and reads back their states and any new
+    pool sizes. So a restarted router or worker needs no special recovery path.
+    """
 
     def __init__(
         self, placement: ActorPlacement, config: ActorConfig, log: Callable[[str], None]
@@ -34,7 +38,7 @@ class Deployment:
         self._placement = placement
         self._log = log
         self._router = spawn(RouterActor, placement.router_resources, config)
-        # Workers have no use for callers' keys.
+        # This copy goes to the workers, which do not need the API keys.
         self._config = replace(config, router=replace(config.router, callers=CallerAccess()))
         self._ports = config.router.ports
         self._sizes: Mapping[Role, int] = {}
@@ -52,7 +56,8 @@ class Deployment:
                 await asyncio.sleep(_TICK_S)
                 self._log_changes()
                 if router.done() and router.result():
-                    await translate_errors("the head node", self._sync_router())  # For `status`.
+                    # Sync during start-up too, so that `phasesplit status` shows pending workers.
+                    await translate_errors("the head node", self._sync_router())
                 for name, worker in self._workers.items():
                     if worker.spec.failed:
                         raise StartupError(f"{name} {worker.spec.detail}")
@@ -61,6 +66,7 @@ class Deployment:
         return router.result()
 
     async def first_request(self) -> tuple[str, Reply]:
+        """Wait until the router has connected to every worker, and send one test request."""
         deadline_s = time.monotonic() + _CONNECT_TIMEOUT_S
         while "connecting" in (await self._sync_router()).states.values():
             if time.monotonic() > deadline_s:
@@ -75,7 +81,7 @@ class Deployment:
         return first
 
     async def supervise(self) -> None:
-        """Run until cancelled."""
+        """Run the reconciliation loop until cancelled, or until the router is lost for good."""
         last_sync_s, last_error = time.monotonic(), ""
         while time.monotonic() - last_sync_s < _ROUTER_TIMEOUT_S:
             await asyncio.sleep(_TICK_S)
@@ -85,12 +91,12 @@ class Deployment:
                     router_state = await self._sync_router()
             except (RayError, TimeoutError) as error:
                 last_error = first_line(getattr(error, "cause", None) or error)
-                continue  # Ray is restarting it.
+                continue  # Ray is restarting the router.
             last_sync_s = time.monotonic()
             if router_state.requested_sizes is not None:
                 self._resize(router_state.requested_sizes, router_state.states)
             self._remove_drained(router_state.states)
-        raise StartupError(f"The router has been gone for {_ROUTER_TIMEOUT_S:g} s: {last_error}")
+        raise StartupError(f"The router has not answered for {_ROUTER_TIMEOUT_S:g} s: {last_error}")
 
     async def finish_requests(self, timeout_s: float) -> None:
         if self._serving:
@@ -109,6 +115,7 @@ class Deployment:
         return ports.on(ip if host in ("0.0.0.0", "::") else host)
 
     async def _sync_router(self) -> RouterState:
+        """Send the router the list of workers, first starting it again if Ray has restarted it."""
         specs = [worker.spec for worker in self._workers.values()]
         args = (specs, self._sizes if self._serving else None, self._placement.max_workers)
         router = self._router
@@ -123,11 +130,12 @@ class Deployment:
         return all(worker.spec.address for worker in self._workers.values())
 
     def _resize(self, sizes: Mapping[Role, int], states: Mapping[str, State]) -> None:
+        """Bring each pool to its size: mark surplus or unhealthy workers, and start new ones."""
         self._sizes = sizes
         for role, size in sizes.items():
             pool = [name for name, worker in self._workers.items() if worker.spec.role == role]
             healthy = [name for name in pool if states[name] in ("ready", "starting", "connecting")]
-            # Those that serve already are kept first, and of them the oldest.
+            # Prefer to keep ready workers, and among those the oldest.
             kept = sorted(healthy, key=lambda name: states[name] != "ready")[:size]
             for name in pool:
                 self._workers[name].set_leaving(name not in kept)
@@ -136,6 +144,7 @@ class Deployment:
                 self._workers[name] = WorkerSupervisor(name, role, self._placement, self._config)
 
     def _remove_drained(self, states: Mapping[str, State]) -> None:
+        """Stop each worker that is marked as leaving, once it has no requests left."""
         for name, state in states.items():
             if self._workers[name].spec.leaving and state not in ("ready", "draining"):
                 self._workers.pop(name).task.cancel()
@@ -145,7 +154,7 @@ class Deployment:
     def _log_changes(self) -> None:
         for name, worker in self._workers.items():
             if worker.task.done():
-                worker.task.result()  # It ends only through a bug, which must not stay hidden.
+                worker.task.result()  # The task ends only through a bug. Raise its exception.
             spec = worker.spec
             line = f"{name} is up" if spec.address else f"{name}: {spec.detail}"
             if (spec.address or spec.detail) and line != self._last_logged.get(name):

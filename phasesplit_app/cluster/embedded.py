@@ -19,21 +19,22 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def offline_environment() -> dict[str, str]:
-    """The variables under which Ray stays on loopback.
+    """Return the environment variables that keep Ray on loopback.
 
-    Even with usage statistics off, a Ray head asks cloud metadata addresses where it is running,
-    unless its home folder holds a launcher config. So it gets a home of its own.
+    Even with usage statistics off, a Ray head queries cloud metadata addresses to learn where it is
+    running, unless its home folder holds a cluster launcher config. So Ray gets a private home
+    folder with an empty config.
     """
     home = cache_folder("ray-home")
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     return {
         "HOME": str(home),
-        # These three would otherwise move with the home folder.
+        # These three default to paths under HOME, so pin them to the real home folder.
         "XDG_CACHE_HOME": str(cache_home()),
         "HF_HOME": os.environ.get("HF_HOME", str(cache_home() / "huggingface")),
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_USAGE_STATS_ENABLED": "0",
-        # Where a head reports that reporting is off: the discard port.
+        # A head reports even that statistics are off. Send that to the local discard port.
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     }
@@ -41,20 +42,20 @@ def offline_environment() -> dict[str, str]:
 
 @contextlib.contextmanager
 def embedded_ray(actors: int) -> Iterator[int]:
-    """Yield the number of GPUs that it found."""
+    """Run a private Ray for the body of a `with`, and yield the number of GPUs that it found."""
     assert "ray" not in sys.modules, "Ray reads these variables when it is imported"
     os.environ.update(offline_environment())
-    # Ray would give its actors so low a priority that any other busy process starves them.
+    # By default Ray lowers its actors' priority so far that any busy process starves them.
     os.environ.setdefault("RAY_worker_niceness", "0")
     import ray
 
     if sys.platform == "linux":
-        # Ray's orphans then become our children, where they can be found.
+        # Adopt Ray's orphaned processes, so that `_kill_descendants` can find them.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     try:
         ray.init(
             address="local",
-            num_cpus=actors,  # Ray starts this many processes ahead of need.
+            num_cpus=actors,  # Ray pre-starts this many processes.
             include_dashboard=False,
             object_store_memory=_OBJECT_STORE_BYTES,
             logging_level=logging.ERROR,
@@ -69,7 +70,7 @@ def embedded_ray(actors: int) -> Iterator[int]:
 
 def _kill_descendants() -> None:
     """Ray's own shutdown misses processes if it is interrupted while it starts."""
-    for _ in range(3):  # One may have started another just before it was killed.
+    for _ in range(3):  # A process may have started a child just before it was killed.
         descendants = psutil.Process().children(recursive=True)
         for process in descendants:
             with contextlib.suppress(psutil.NoSuchProcess):

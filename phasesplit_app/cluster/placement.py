@@ -1,4 +1,4 @@
-"""Where actors go: on this machine under a private Ray, or on the pools of a cluster."""
+"""Where actors run: on this machine under a private Ray, or on the node pools of a cluster."""
 
 import contextlib
 import logging
@@ -12,23 +12,27 @@ from phasesplit_app.cluster.resources import MARKER_AMOUNT, ActorResources, clus
 from router.scheduling.cluster_state import Role
 
 POOL_RESOURCES = {Role.PREFILL: "prefill", Role.DECODE: "decode"}
-"""What a node advertises to join a pool. Mixed workers go on any node."""
+"""The custom Ray resource that marks a node as part of a pool. Mixed workers run on any node."""
 MAX_WORKERS = 1024
 _HEAD_RESOURCE = "node:__internal_head__"
 
 
 class ActorPlacement(Protocol):
+    """Decides which resources each actor requests from Ray."""
+
     router_resources: ActorResources
     max_workers: int
 
     async def worker_resources(self, role: Role) -> ActorResources:
-        """Wait until the pool has a node, and return a seat for one more worker."""
+        """Wait until the role's pool has a node, and return the resources for one more worker."""
 
     def pending_reason(self, role: Role, resources: ActorResources | None) -> str:
-        """Say why a worker has no place yet."""
+        """Explain why Ray has not scheduled a worker yet."""
 
 
 class LocalPlacement:
+    """One machine. Workers that `scale` adds later get the smallest of the initial shares."""
+
     router_resources = ActorResources("cpu")
 
     def __init__(self, resources: list[ActorResources], max_workers: int) -> None:
@@ -44,6 +48,8 @@ class LocalPlacement:
 
 
 class ClusterPlacement:
+    """A Ray cluster, on which each worker runs on a node of its role's pool."""
+
     # On the head, so that the router's address survives its restart.
     router_resources = ActorResources("cpu", custom={_HEAD_RESOURCE: MARKER_AMOUNT})
     max_workers = MAX_WORKERS
@@ -56,7 +62,8 @@ class ClusterPlacement:
 
         marker = POOL_RESOURCES.get(role)
         if not self._has_node(marker or "CPU"):
-            # Only a node can tell whether the pool has GPUs. This asks the autoscaler for one.
+            # Whether the pool has GPUs is unknown until it has a node. A no-op task that needs the
+            # pool's resource makes the autoscaler add one.
             needs: Any = {"num_cpus": 0, "resources": {marker: MARKER_AMOUNT}} if marker else {}
             demand: Any = ray.remote(_no_op).options(**{"num_cpus": 1} | needs).remote()
             try:
@@ -84,7 +91,7 @@ def connect_to_ray(address: str) -> Iterator[None]:
 
     try:
         if address != "auto":
-            # Ray itself would try for many minutes.
+            # Check the port first: Ray would retry a dead address for many minutes.
             host, _, port = address.rpartition(":")
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         ray.init(address=address, logging_level=logging.ERROR)
@@ -99,7 +106,11 @@ def connect_to_ray(address: str) -> Iterator[None]:
 
 
 def cluster_address(flag: str | None) -> str | None:
-    """A job's environment names its cluster. A URL there is only for submitting jobs from afar."""
+    """Return the cluster to join, from --ray-address or RAY_ADDRESS, or None to run locally.
+
+    Ray sets RAY_ADDRESS inside a job. If it holds a URL, it is meant for `ray job submit`, and is
+    ignored.
+    """
     if flag and "://" in flag:
         raise StartupError(
             f"--ray-address takes auto or HOST:PORT. For {flag}, use `ray job submit`."
@@ -132,7 +143,7 @@ def _autoscaler_status() -> str:
 
     try:
         status = get_cluster_status(ray.get_runtime_context().gcs_address)
-    except Exception:  # Of several kinds. A lost diagnosis must not stop a server.
+    except Exception:  # This is only a diagnostic, so no failure here may stop the server.
         return "the autoscaler's state is unknown"
     return describe_autoscaler(status)
 

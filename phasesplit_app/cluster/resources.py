@@ -1,4 +1,4 @@
-"""What each worker asks Ray for, and which device it then uses."""
+"""The Ray resources that each actor requests, and the device that it then uses."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,10 @@ from phasesplit.core.errors import StartupError
 Resources = Mapping[str, float]
 
 MARKER_AMOUNT = 0.001
-"""A pool's resource only marks its nodes. GPUs and CPUs decide how many workers fit."""
+"""How much of a pool's custom resource a worker requests.
+
+It is tiny because the resource only selects nodes. GPUs and CPUs limit how many workers fit.
+"""
 
 
 @dataclass(frozen=True)
@@ -18,11 +21,17 @@ class ActorResources:
     gpus: float = 0
     cpus: int = 0
     memory_share: float = 1.0
+    """The fraction of the device's memory that the worker may use."""
     custom: Resources = field(default_factory=dict)
+    """Ray custom resources, which select the nodes that the actor may run on."""
 
 
 def embedded_resources(workers: int, gpus: int, device: str) -> list[ActorResources]:
-    """On one machine. If there are too few GPUs, as few workers as possible share one."""
+    """Divide one machine among its workers. Those with the smallest share come first.
+
+    With more workers than GPUs, as few workers as possible share. For example, 3 workers on 2 GPUs
+    get 0.5, 0.5 and 1.
+    """
     if device == "cuda" and not gpus:
         raise StartupError(
             "--device cuda needs a GPU, and Ray sees none. "
@@ -33,7 +42,7 @@ def embedded_resources(workers: int, gpus: int, device: str) -> list[ActorResour
         return [ActorResources(device, memory_share=1 / workers)] * workers
     per_gpu = math.ceil(workers / gpus)
     unshared = workers if per_gpu == 1 else (gpus * per_gpu - workers) // (per_gpu - 1)
-    # Ray counts in ten-thousandths, and rounding up would leave the last worker out.
+    # Ray counts in units of 1/10,000. Round down, or the last worker would not fit.
     shared = ActorResources("cuda", gpus=10_000 // per_gpu / 10_000, memory_share=1 / per_gpu)
     return [shared] * (workers - unshared) + [ActorResources("cuda", gpus=1)] * unshared
 
@@ -41,7 +50,7 @@ def embedded_resources(workers: int, gpus: int, device: str) -> list[ActorResour
 def cluster_resources(
     marker: str | None, nodes: Sequence[Resources], device: str
 ) -> ActorResources:
-    """On the nodes that have the pool's label. GPUs are never shared."""
+    """Return a worker's resources on the nodes that have `marker`. GPUs are never shared."""
     custom = {marker: MARKER_AMOUNT} if marker else {}
     pool = [node for node in nodes if not marker or node.get(marker)]
     if _wants_gpu(device, any(node.get("GPU") for node in pool)):

@@ -1,4 +1,4 @@
-"""Keeps one worker running: places it, starts it, and follows it through Ray's restarts."""
+"""Keeps one worker running: schedules its actor, starts it, and starts it again after a crash."""
 
 import asyncio
 import logging
@@ -23,13 +23,15 @@ Result = TypeVar("Result")
 _POLL_INTERVAL_S = 1.0
 _RETRY_AFTER_S = 15.0
 _HUNG_AFTER_S = 10
-# Ray takes a few seconds to start a process even where there is room.
+# Ray needs a few seconds to start a process even on a free node, so report no shortage before this.
 _PROCESS_START_S = 8.0
 
 _log = logging.getLogger(__name__)
 
 
 class WorkerSupervisor:
+    """Runs a task that supervises one worker, and publishes the worker's condition in `spec`."""
+
     def __init__(
         self, name: str, role: Role, placement: ActorPlacement, config: ActorConfig
     ) -> None:
@@ -43,7 +45,7 @@ class WorkerSupervisor:
         self.spec = replace(self.spec, leaving=leaving)
 
     def record_drain_state(self, address: str, state: State) -> None:
-        """Remember a drain, in case the router restarts."""
+        """Remember whether the worker is drained, so that a restarted router keeps it so."""
         if address == self.spec.address and state in ("ready", "draining", "drained"):
             self.spec = replace(self.spec, drained=state != "ready")
 
@@ -54,9 +56,10 @@ class WorkerSupervisor:
             except StartupError as error:
                 self.spec = replace(self.spec, address="", detail=str(error), failed=True)
             await asyncio.sleep(_RETRY_AFTER_S)
-            _log.warning("Trying %s again. It failed: %s", self.spec.name, self.spec.detail)
+            _log.warning("Retrying %s, which failed: %s", self.spec.name, self.spec.detail)
 
     async def _run_one_actor(self) -> None:
+        """Create an actor and keep it serving. Raises StartupError if it cannot start."""
         if self._resources is None:
             request = self._placement.worker_resources(self.spec.role)
             self._resources = await self._wait_for_node(request, quiet_s=0)
@@ -67,7 +70,7 @@ class WorkerSupervisor:
             self.spec = replace(self.spec, detail=f"loading on {node}", failed=False)
             while True:
                 try:
-                    # Loading may take any time, so only a worker that is up has to be prompt.
+                    # Loading may take any time, so only a started worker is checked for hangs.
                     if self.spec.address:
                         ping = restart_if_hung(self.spec.name, actor, actor.address.remote())
                         if not await translate_errors(node, ping):
@@ -89,7 +92,7 @@ class WorkerSupervisor:
         return await self._wait_for_node(translate_errors("its node", call), _PROCESS_START_S)
 
     async def _wait_for_node(self, call: Awaitable[Result], quiet_s: float) -> Result:
-        """Wait for something that needs a node, and say what is missing meanwhile."""
+        """Await a call that needs a node. After `quiet_s`, publish why it is still pending."""
         timeout_s, role = self._config.startup_timeout_s, self.spec.role
         deadline_s = time.monotonic() + timeout_s
         waiting = asyncio.ensure_future(call)
@@ -110,14 +113,14 @@ class WorkerSupervisor:
 
 
 class ActorDied(StartupError):
-    pass
+    """The actor's process has exited. This is a start-up error only if it was still loading."""
 
 
 async def restart_if_hung(name: str, actor: Any, call: Awaitable[Result]) -> Result:
-    """If the actor does not answer, have Ray restart it, which fails the call."""
+    """Await a call to an actor. If it hangs, have Ray restart the actor, which fails the call."""
     answer = asyncio.ensure_future(call)
     try:
-        # Second by second, or a pause of this process would be blamed on the actor.
+        # Count one-second waits, so that a pause of this process is not mistaken for a hang.
         for _ in range(_HUNG_AFTER_S):
             if (await asyncio.wait([answer], timeout=1))[0]:
                 return answer.result()
@@ -129,7 +132,7 @@ async def restart_if_hung(name: str, actor: Any, call: Awaitable[Result]) -> Res
 
 
 async def translate_errors(node: str, call: Awaitable[Result]) -> Result:
-    """Turn Ray's errors from an actor on `node` into short ones that name it."""
+    """Await a call to an actor, and turn Ray's errors into short ones that name its node."""
     try:
         return await call
     except RayTaskError as error:

@@ -17,14 +17,14 @@ def config():
     return yaml.safe_load((Path(__file__).parents[2] / "cluster.yaml").read_text())
 
 
-def test_it_passes_rays_validation(config):
+def test_cluster_file_passes_ray_validation(config):
     validate_config(prepare_config(config))
     with pytest.raises(ValidationError):
         validate_config(prepare_config(config | {"max_workers": "many"}))
 
 
 @pytest.mark.parametrize("marker", POOL_RESOURCES.values())
-def test_what_a_worker_asks_for_fits_its_own_pools_nodes_and_no_others(config, marker):
+def test_worker_resources_fit_only_the_nodes_of_their_own_pool(config, marker):
     types = {name: each["resources"] for name, each in config["available_node_types"].items()}
     resources = cluster_resources(marker, list(types.values()), "auto")
     asked = {"CPU": resources.cpus, "GPU": resources.gpus, **resources.custom}
@@ -32,7 +32,7 @@ def test_what_a_worker_asks_for_fits_its_own_pools_nodes_and_no_others(config, m
     assert (fitting, resources.gpus) == ([marker], 1)
 
 
-def test_it_installs_this_checkout_and_gives_a_stopping_job_time_to_drain(config):
+def test_cluster_file_installs_this_checkout_and_allows_time_to_drain(config):
     (mount,) = (there for there, here in config["file_mounts"].items() if here == ".")
     assert any(
         line.endswith(f" {mount}") and "pip install" in line for line in config["setup_commands"]

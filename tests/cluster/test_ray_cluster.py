@@ -116,7 +116,7 @@ def steady_load(client, tiny):
 
 
 @pytest.mark.timeout(600)
-def test_a_job_serves_scales_drains_survives_restarts_and_stops_gently(ray_cluster, tiny, tmp_path):
+def test_a_job_serves_scales_drains_recovers_and_stops_gracefully(ray_cluster, tiny, tmp_path):
     (tmp_path / "api").write_text(API_KEY)
     (tmp_path / "admin").write_text(ADMIN_KEY)
     worker_cert, worker_key = write_certificate(tmp_path, "phasesplit-worker")
@@ -124,8 +124,8 @@ def test_a_job_serves_scales_drains_survives_restarts_and_stops_gently(ray_clust
     serve = ("serve", tiny, "--port", 0, "--device", "cpu", "--dtype", "float32", *keys)
     serve += ("--worker-tls-cert", worker_cert, "--worker-tls-key", worker_key)
     serve += ("--policy", "static")  # The default would send a repeated prompt back to its cache.
-    patient = json.dumps({"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": "70"}})
-    submit = ("--submission-id", "it", "--no-wait", "--runtime-env-json", patient)
+    long_stop_wait = json.dumps({"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": "70"}})
+    submit = ("--submission-id", "it", "--no-wait", "--runtime-env-json", long_stop_wait)
     ray_cluster.job(
         "submit", *submit, "--working-dir", ".", "--", "python", "-m", "phasesplit_app", *serve
     )
@@ -210,7 +210,7 @@ def test_a_batch_runs_as_a_job(ray_cluster, tiny, tmp_path):
     assert_answered([json.loads(line) for line in output.read_text().splitlines()], tiny, 20)
 
 
-def test_gpus_follow_the_pools_nodes_and_not_the_head(ray_cluster):
+def test_a_worker_gets_a_gpu_only_if_its_pool_has_gpus(ray_cluster):
     program = [sys.executable, "-c", ASK_FOR_GPUS, ray_cluster.gcs]
     *prefill, decode = json.loads(subprocess.check_output(program, env=ray_cluster.environment))
     assert (sorted(prefill), decode) == ([["cuda", "0"], ["cuda", "1"]], ["cpu", None])
@@ -222,19 +222,19 @@ def test_a_pool_that_no_node_can_hold_is_reported_and_then_fails(ray_cluster, ti
     serve = ("serve", tiny, "--ray-address", ray_cluster.gcs, "--decode", 3, "--device", "cpu")
     reason = "no node with the resource 'decode' has 1 CPU free; no autoscaler is adding one"
 
-    def status_tells():
+    def status_shows_reason():
         with contextlib.suppress(Unavailable), Client(f"127.0.0.1:{port}") as client:
             return reason in [worker.detail for worker in client.status().workers]
 
     # Two runs, since on a busy machine a short timeout would end before the router is up.
     with Server(*serve, "--port", port, "--http-port", 0, env=ray_cluster.environment) as server:
-        eventually(lambda: time.sleep(0.2) or status_tells(), timeout_s=150)
+        eventually(lambda: time.sleep(0.2) or status_shows_reason(), timeout_s=150)
         eventually(lambda: re.search(rf"^  decode-\d: {reason}", server.log, re.M))
     result = phasesplit(*serve, "--port", 0, "--startup-timeout", 20, env=ray_cluster.environment)
     assert_short_error(result, f"found no place in 20 s: {reason}.*--startup-timeout")
 
 
-def test_the_autoscalers_launches_and_failures_are_told():
+def test_autoscaler_launches_and_failures_are_reported():
     from ray.autoscaler.v2.schema import ClusterStatus, LaunchRequest
 
     launch = LaunchRequest("g6e.4xlarge", "decode", 1, LaunchRequest.Status.PENDING, 0, 0, "quota")

@@ -62,7 +62,7 @@ def test_without_gpus_auto_is_the_cpu_and_cuda_is_an_error():
 
 
 @pytest.mark.parametrize("head", [{"CPU": 4}, {"CPU": 4, "GPU": 8}])
-def test_on_a_cluster_the_pools_own_nodes_decide(head):
+def test_on_a_cluster_the_device_depends_on_the_pool_and_not_the_head(head):
     nodes = [head, {"prefill": 1, "GPU": 1}, {"decode": 1, "CPU": 8}]
     resources = [cluster_resources(marker, nodes, "auto") for marker in ("prefill", "decode")]
     assert [(each.device, each.gpus) for each in resources] == [("cuda", 1), ("cpu", 0)]

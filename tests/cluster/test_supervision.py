@@ -1,4 +1,4 @@
-"""Stopping the loop that watches a server's actors. The router is a stand-in, and no Ray runs."""
+"""Cancelling `Deployment.supervise`. The router is a mock, and Ray is not started."""
 
 import asyncio
 from unittest.mock import Mock
@@ -13,7 +13,7 @@ from router.settings import RouterSettings
 
 
 @pytest.mark.parametrize("loop_turns", range(8))
-def test_a_stop_that_comes_with_an_answer_of_the_router_is_not_lost(monkeypatch, loop_turns):
+def test_a_cancel_that_races_with_a_router_sync_is_not_lost(monkeypatch, loop_turns):
     answered = asyncio.Event()
 
     async def sync(*news):

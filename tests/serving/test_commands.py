@@ -20,7 +20,7 @@ GREEDY = {"temperature": 0, "ignore_eos": True}
 LOOPBACK = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
-def test_serve_answers_every_command_on_loopback_and_ctrl_c_leaves_nothing():
+def test_serve_answers_every_command_on_loopback_and_ctrl_c_leaves_no_process():
     with Server("serve", REAL_MODEL, "--port", 0) as server:
         at = ("--address", server.address)
         assert re.search(r"Paris.*\n.*prefill-0 -> .* of KV -> decode-0", server.log)
@@ -76,7 +76,7 @@ def test_embedded_ray_contacts_nothing_outside_and_replaces_a_killed_worker(tiny
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_while_ray_is_starting_leaves_nothing(tiny, number):
+def test_a_signal_while_ray_is_starting_leaves_no_process(tiny, number):
     with Server("serve", tiny, "--port", 0) as server:
         # More than the head's own services: the raylet has begun to start its agents.
         family = eventually(lambda: len(found := server.family()) > 7 and found, timeout_s=120)

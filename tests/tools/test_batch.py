@@ -1,3 +1,5 @@
+"""`phasesplit batch`: reading the input, writing the output, retrying and resuming."""
+
 import asyncio
 import json
 from pathlib import Path
@@ -107,7 +109,7 @@ def test_output_cut_at_any_byte_resumes_with_no_line_lost_or_doubled(split, tiny
 
 
 @pytest.mark.parametrize("change", ["notes", "model", "edited input", "shorter input"])
-def test_an_unrelated_file_is_never_touched(split, files, change):
+def test_an_unrelated_output_file_is_never_changed(split, files, change):
     source, output = files
     answer(split, *files)
     if change == "notes":
@@ -132,7 +134,7 @@ def test_output_of_format_1_still_resumes(tmp_path):
     assert (results.done, results.failed, rest) == (3, 1, [])
 
 
-def test_an_outage_and_a_full_queue_are_waited_out_behind_a_key_and_tls(tiny, files, monkeypatch):
+def test_an_outage_and_a_full_queue_are_retried_with_a_key_and_tls(tiny, files, monkeypatch):
     monkeypatch.setattr(sender, "_RETRY_AFTER_S", 0.05)
     identity = read_identity(*write_certificate(files[0].parent, "elsewhere"), "--tls")
     callers = CallerAccess(("key",), (), identity)

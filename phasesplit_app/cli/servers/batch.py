@@ -28,8 +28,8 @@ _LOG_INTERVAL_S = 15
 def batch(
     *,
     server: RayServerFlags,
-    input: Annotated[Path, Option(help="OpenAI's batch JSONL.", show_default=False)],
-    output: Annotated[Path, Option(help="The replies. A rerun resumes it.", show_default=False)],
+    input: Annotated[Path, Option(help="Requests, in OpenAI's batch JSONL.", show_default=False)],
+    output: Annotated[Path, Option(help="The replies. A rerun resumes here.", show_default=False)],
     routing: options.BatchRouting,
 ) -> None:
     """Answer a file of requests with MODEL, on this machine or as a Ray job."""
@@ -48,7 +48,7 @@ def batch(
         say(f"The live page is at {sender.url}/")
         progress = _show_progress(results, total)
         jobs = (sender.send(entries, results), deployment.supervise(), progress)
-        await next(asyncio.as_completed(jobs))
+        await next(asyncio.as_completed(jobs))  # The last two end only by raising.
 
     with Results(output) as results:
         entries = results.skip_done(read_entries(input, os.path.normpath(server.model)))
@@ -60,7 +60,7 @@ def batch(
     if results.first_error:
         say(f"The first error: {results.first_error}", "yellow")
     if results.done < total:
-        say("The same command resumes.")
+        say("Run the same command again to resume.")
         raise Exit(INTERRUPTED)
 
 
@@ -69,7 +69,7 @@ def _describe(results: "Results", total: int) -> str:
 
 
 async def _show_progress(results: "Results", total: int) -> None:
-    """A bar on a terminal, and in a job's log a line now and then."""
+    """Show a progress bar on a terminal. Otherwise, print a line every `_LOG_INTERVAL_S`."""
     console, logged_at_s = Console(stderr=True), time.monotonic()
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(

@@ -1,4 +1,4 @@
-"""What `serve` and `batch` share: the flags for a whole server, and bringing it up on Ray."""
+"""Shared by `serve` and `batch`: the flags that describe a whole server, and its start on Ray."""
 
 import contextlib
 import secrets
@@ -37,11 +37,13 @@ _RaySession = Iterator[tuple[placement.ActorPlacement, ActorConfig]]
 Addresses = dict[str, str]
 """The router's HOST:PORT for "grpc" and for "http"."""
 OnReady = Callable[["Deployment", Addresses, SignalHandler], Awaitable[None]]
-"""Runs beside a server that is ready at these addresses. The server stops when it returns."""
+"""Called once the server is ready. The server stops when this returns."""
 
 
 @dataclass(frozen=True)
 class RayServer:
+    """A server as its flags describe it. Nothing starts until `run`."""
+
     model: str
     sizes: Mapping[Role, int]
     engine: EngineSettings
@@ -52,6 +54,7 @@ class RayServer:
     allow_no_key: bool
 
     def run(self, routing: RouterSettings, on_ready: OnReady) -> None:
+        """Start or join Ray, start the actors, and run `on_ready` until it ends or is stopped."""
         has_key = bool(self.callers.api_keys)
         access.require_key(routing.host, has_key, API_KEY_VARIABLE, self.allow_no_key)
         routing = replace(routing, callers=self.callers, workers=self.workers)
@@ -73,7 +76,9 @@ class RayServer:
         on_ready: OnReady,
         signals: SignalHandler,
     ) -> None:
-        from phasesplit_app.cluster.deployment import Deployment  # Ray may be imported only now.
+        # Not at the top of the file: Ray must be imported after `embedded_ray` sets its
+        # environment.
+        from phasesplit_app.cluster.deployment import Deployment
 
         with stage("Loading the model (the first start on a machine also compiles kernels)"):
             deployment = Deployment(actor_placement, config, lambda line: say(f"  {line}"))
@@ -86,13 +91,13 @@ class RayServer:
 
 def _server(
     model: options.Model,
-    prefill: Annotated[int, _size(help="Workers that compute prompts.")] = 1,
-    decode: Annotated[int, _size(help="Workers that generate.")] = 1,
-    mixed: Annotated[int, _size(help="Workers that do both.")] = 0,
+    prefill: Annotated[int, _size(help="The number of prefill workers.")] = 1,
+    decode: Annotated[int, _size(help="The number of decode workers.")] = 1,
+    mixed: Annotated[int, _size(help="The number of workers that do both phases.")] = 0,
     *,
     engine: options.Engine,
     ray_address: Annotated[
-        str | None, _cluster(help="auto or HOST:PORT, to join a cluster. A job joins its own.")
+        str | None, _cluster(help="Join a Ray cluster: auto or HOST:PORT. Not needed in a job.")
     ] = None,
     startup_timeout: Annotated[
         float, _cluster(min=0, help="Seconds that a worker may wait for a node.")
@@ -104,8 +109,9 @@ def _server(
     sizes = {Role.PREFILL: prefill, Role.DECODE: decode, Role.MIXED: mixed}
     if phase := missing_phase(sizes):
         raise StartupError(
-            f"--{phase} 0 leaves a phase with no worker. Give it 1, or add --mixed 1."
+            f"--{phase} 0 leaves a phase with no worker. Use --{phase} 1, or add --mixed 1."
         )
+    # Workers always require a cluster secret. If none was given, generate one.
     workers = replace(workers, secrets=workers.secrets or (secrets.token_urlsafe(32),))
     return RayServer(
         model, sizes, engine, ray_address, startup_timeout, callers, workers, allow_no_key
@@ -117,11 +123,12 @@ RayServerFlags = Annotated[RayServer, Group(_server)]
 
 @contextlib.contextmanager
 def _start_local_ray(config: ActorConfig, workers: int) -> _RaySession:
+    """Start a private Ray on this machine, and download the weights once for all workers."""
     engine = config.engine
     config.router.ports.check_free(config.router.host)
     folder = source.locate(config.model)
     model_config = read_config(folder)
-    engine.context_tokens(model_config)
+    engine.context_tokens(model_config)  # Reject a bad --max-model-len before starting Ray.
     say("Starting Ray ...")
     with embedded_ray(actors=min(workers, 16) + 1) as gpus:
         resources = embedded_resources(workers, gpus, engine.device)
@@ -137,10 +144,11 @@ def _start_local_ray(config: ActorConfig, workers: int) -> _RaySession:
 
 @contextlib.contextmanager
 def _join_cluster(config: ActorConfig, address: str) -> _RaySession:
-    """Each node finds the model for itself, with this process's Hugging Face token."""
+    """Join an existing Ray cluster. Each node downloads the model, with this process's token."""
     from huggingface_hub import get_token
 
-    # Before joining: nodes that share this machine then unpack the job's folder over it again.
+    # Import before joining. Afterwards, a Ray node on this machine may unpack the job's working
+    # directory again, and its files briefly disappear.
     import phasesplit_app.cluster.deployment  # noqa: F401
 
     config = replace(config, model=source.pin_revision(config.model), hub_token=get_token())

@@ -58,11 +58,11 @@ def _print_examples(addresses: Addresses, callers: CallerAccess) -> None:
     for example in ("chat", f'generate "{EXAMPLE_PROMPT}"', "status"):
         say(f"  {command} {example}{flags}", style="bold")
     url = f"{'https' if callers.identity else 'http'}://{addresses['http']}"
-    say(f"The live page is at {url}/ and OpenAI's API at {url}/v1")
+    say(f"The live page is at {url}/ and the OpenAI-compatible API is at {url}/v1")
 
 
 def _command_name() -> str:
-    """What runs this program in a fresh terminal, where no virtual environment is active."""
+    """The command that runs this program in a new terminal, with no virtual environment active."""
     if Path(sys.argv[0]).name == "__main__.py":
         return f"{shlex.quote(sys.executable)} -m phasesplit_app"
     return "phasesplit" if shutil.which("phasesplit") == sys.argv[0] else shlex.quote(sys.argv[0])

@@ -22,7 +22,7 @@ WORKER_PORT = 50061
 
 Addresses = Annotated[
     list[str] | None,
-    Option(metavar="HOST:PORT", help="A worker of this pool. Repeat it, or use commas."),
+    Option(metavar="HOST:PORT", help="A worker in this pool. Repeat the flag, or use commas."),
 ]
 
 
@@ -33,12 +33,12 @@ def worker(
     *,
     settings: options.Engine,
     memory_share: Annotated[
-        float, Option(min=0.01, max=1, help="This worker's part of a device that several share.")
+        float, Option(min=0.01, max=1, help="The fraction of device memory for this worker.")
     ] = 1.0,
     workers: access.WorkerServerAccess,
     allow_no_key: access.AllowNoKey = False,
 ) -> None:
-    """Run one worker without Ray. The router gives it its role."""
+    """Run one worker without Ray. The router's flags decide whether it prefills or decodes."""
     access.require_key(host, bool(workers.secrets), CLUSTER_SECRET_VARIABLE, allow_no_key)
     check_port_free(host, port)
     with stage(f"Loading {model}"):
