@@ -4,10 +4,13 @@ import contextlib
 import ctypes
 import logging
 import os
+import secrets
 import signal
 import site
 import sys
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 
 import psutil
 
@@ -45,6 +48,7 @@ def embedded_ray(actors: int) -> Iterator[int]:
     """Run a private Ray for the body of a `with`, and yield the number of GPUs that it found."""
     assert "ray" not in sys.modules, "Ray reads these variables when it is imported"
     os.environ.update(offline_environment())
+    _create_auth_token(Path.home() / ".ray" / "auth_token")
     # By default Ray lowers its actors' priority so far that any busy process starves them.
     os.environ.setdefault("RAY_worker_niceness", "0")
     import ray
@@ -66,6 +70,20 @@ def embedded_ray(actors: int) -> Iterator[int]:
             signal.signal(number, signal.SIG_IGN)
         ray.shutdown(wait_for_processes=True)
         _kill_descendants()
+
+
+def _create_auth_token(path: Path) -> None:
+    """Create Ray's authentication token, unless there is one.
+
+    Ray would create the same file on its first start, and print a line about it.
+    """
+    path.parent.mkdir(mode=0o700, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as file:  # Its mode is 0600.
+        file.write(secrets.token_hex(32).encode())
+        # Linking is atomic, and never replaces a token that another server is using. If the file
+        # system has no hard links, Ray creates the token.
+        with contextlib.suppress(OSError):
+            os.link(file.name, path)
 
 
 def _kill_descendants() -> None:

@@ -1,4 +1,4 @@
-"""Which GPU each worker gets."""
+"""Starting the private Ray, and which GPU each worker gets."""
 
 import json
 import os
@@ -10,6 +10,12 @@ import pytest
 from phasesplit.core.errors import StartupError
 from phasesplit_app.cluster.resources import cluster_resources, embedded_resources
 
+START_RAY = """
+from phasesplit_app.cluster.embedded import embedded_ray
+
+with embedded_ray(actors=1):
+    pass
+"""
 ASK_RAY = """
 import json, os, time
 from phasesplit.engine.settings import EngineSettings
@@ -44,6 +50,15 @@ def test_ray_gives_each_worker_its_own_gpu_and_shares_only_when_it_must():
     assert sorted(two) == [["5", "cuda", 1.0], ["7", "cuda", 1.0]]
     assert first == second
     assert ({first[0], third[0]}, first[2], third[2]) == ({"5", "7"}, 0.5, 1.0)
+
+
+def test_the_first_start_prints_nothing_about_a_token_and_keeps_it_private(tmp_path):
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    command = [sys.executable, "-c", START_RAY]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    assert "token" not in (result.stdout + result.stderr).lower()
+    token = tmp_path / "phasesplit/ray-home/.ray/auth_token"
+    assert (token.stat().st_mode & 0o777, token.stat().st_size) == (0o600, 64)
 
 
 @pytest.mark.parametrize("gpus", range(1, 9))
