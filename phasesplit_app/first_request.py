@@ -1,4 +1,4 @@
-"""The request that ends start-up, and shows that both pools work."""
+"""Sends one short request at the end of start-up, to prove that the server works end to end."""
 
 from typing import TYPE_CHECKING
 
@@ -11,21 +11,26 @@ if TYPE_CHECKING:
     from router.api.grpc_api import GrpcApi
 
 _QUESTION = "What is the capital of France?"
-OPENING = "The capital of France is"
+EXAMPLE_PROMPT = "The capital of France is"
 
 
 async def send_first_request(front_end: "GrpcApi") -> tuple[str, Reply]:
-    """Use the richest prompt that the model's tokenizer and length allow. Return it too."""
+    """Return the prompt that was sent, and its reply.
+
+    It tries a chat message, then plain text (for a model with no chat template), then a single
+    token id (for a model with no tokenizer or a very short context).
+    """
     try:
-        return _QUESTION, await _ask(front_end, [{"role": "user", "content": _QUESTION}], 12)
+        return _QUESTION, await _generate(front_end, [{"role": "user", "content": _QUESTION}], 12)
     except InvalidRequest:
         try:
-            return OPENING, await _ask(front_end, OPENING, 8)
+            return EXAMPLE_PROMPT, await _generate(front_end, EXAMPLE_PROMPT, 8)
         except InvalidRequest:
-            return "[0]", await _ask(front_end, [0], 2)
+            return "[0]", await _generate(front_end, [0], 2)
 
 
-async def _ask(front_end: "GrpcApi", prompt: Prompt | Messages, max_tokens: int) -> Reply:
+async def _generate(front_end: "GrpcApi", prompt: Prompt | Messages, max_tokens: int) -> Reply:
+    """Call the router's API in this process, so that no key or TLS set-up is needed."""
     builder = ReplyBuilder()
 
     async def add(response: GenerateResponse) -> None:

@@ -32,7 +32,7 @@ from phasesplit.engine.host_resources import ThreadBudget
 from phasesplit.engine.settings import Dtype, EngineSettings
 from phasesplit.engine.startup.loading import load_engine
 from phasesplit.kernels.cpu.jit import HAS_BF16_DOT
-from phasesplit.kernels.cpu.launch import Launches, count_tasks
+from phasesplit.kernels.cpu.parallel.launch import Launches, count_tasks
 from phasesplit.model import source
 from phasesplit.model.config import read_config
 
@@ -112,7 +112,7 @@ def serial_fraction(model: str, rounds: int) -> str:
     running them a second time, which corrupts the tokens but not the timings.
     """
     engine, runs = _engine(model, 1), []
-    team = engine.runner.kernels.team
+    team = engine.runner.kernels.pool
     run = team.run
 
     def timed_run(launches: Launches, scratch_floats: int) -> None:

@@ -1,4 +1,4 @@
-"""What a caller gets back."""
+"""The values that the client returns. inference.proto documents each of their fields."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,11 +13,13 @@ from phasesplit.rpc.status_codes import ERROR_OF
 from phasesplit.rpc.worker_messages import decode_logprob
 from phasesplit.v1 import inference_pb2
 
-Record = TypeVar("Record")
+Dataclass = TypeVar("Dataclass")
 
 
 @dataclass(frozen=True)
 class Usage:
+    """Token counts. `cached_tokens` are the prompt tokens that hit the prefix cache."""
+
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
@@ -25,6 +27,8 @@ class Usage:
 
 @dataclass(frozen=True)
 class Route:
+    """The workers that served a request's last attempt, and why they were chosen."""
+
     prefill_worker: str
     decode_worker: str
     kv_bytes: int
@@ -34,6 +38,8 @@ class Route:
 
 @dataclass(frozen=True)
 class Timing:
+    """The seconds that a request spent in each stage, measured by the router."""
+
     queue_s: float
     prefill_s: float
     transfer_s: float
@@ -42,7 +48,7 @@ class Timing:
 
 @dataclass(frozen=True)
 class Chunk:
-    """What is new in a stream."""
+    """The text and tokens generated since the previous chunk of a stream."""
 
     text: str
     token_ids: list[int]
@@ -51,6 +57,8 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Reply:
+    """A finished request's output."""
+
     text: str
     token_ids: list[int]
     finish_reason: FinishReason
@@ -64,6 +72,8 @@ class Reply:
 
 @dataclass(frozen=True)
 class WorkerStatus:
+    """One worker's state and load."""
+
     name: str
     role: str
     state: str
@@ -82,6 +92,8 @@ class WorkerStatus:
 
 @dataclass(frozen=True)
 class Status:
+    """The server's queue, routing policy and workers. `token_gap_s` is the ITL SLO."""
+
     model: str
     queued: int
     workers: list[WorkerStatus]
@@ -131,18 +143,19 @@ class ReplyBuilder:
             logprobs=[entry for chunk in chunks for entry in chunk.logprobs or ()] or None,
             seed=self._started.seed,
             request_id=self._started.request_id,
-            usage=_copy(Usage, finished.usage),
-            route=_copy(Route, finished.route),
-            timing=_copy(Timing, finished.timing),
+            usage=_from_proto(Usage, finished.usage),
+            route=_from_proto(Route, finished.route),
+            timing=_from_proto(Timing, finished.timing),
         )
 
 
 def decode_status(message: inference_pb2.StatusResponse) -> Status:
-    workers = [_copy(WorkerStatus, worker) for worker in message.workers]
-    return replace(_copy(Status, message), workers=workers)
+    workers = [_from_proto(WorkerStatus, worker) for worker in message.workers]
+    return replace(_from_proto(Status, message), workers=workers)
 
 
 def typed_error(error: grpc.RpcError, address: str) -> PhasesplitError:
+    """Convert a gRPC error to the matching phasesplit exception."""
     kind, detail = ERROR_OF.get(error.code(), PhasesplitError), error.details()
     if kind is Unavailable:
         detail = f"The server at {address} is unavailable: {detail}"
@@ -159,6 +172,7 @@ def typed_errors(address: str) -> Iterator[None]:
         raise typed_error(error, address) from None
 
 
-def _copy(record: type[Record], message: Any) -> Record:
-    names = [field.name for field in fields(cast(Any, record))]
-    return record(**{name: getattr(message, name) for name in names})
+def _from_proto(cls: type[Dataclass], message: Any) -> Dataclass:
+    """Build a dataclass from the message's fields of the same names."""
+    names = [field.name for field in fields(cast(Any, cls))]
+    return cls(**{name: getattr(message, name) for name in names})

@@ -7,21 +7,9 @@ from typing import Self, Unpack
 import grpc
 
 from phasesplit.client.connection import RESUME_FOR_S, Connection, Tls
-from phasesplit.client.exchange import Exchange
-from phasesplit.client.replies import (
-    Chunk,
-    Reply,
-    Status,
-    decode_status,
-    typed_errors,
-)
-from phasesplit.client.requests import (
-    Messages,
-    Options,
-    Prompt,
-    checked_timeout,
-    require_messages,
-)
+from phasesplit.client.replies import Chunk, Reply, Status, decode_status, typed_errors
+from phasesplit.client.requests import Messages, Options, Prompt, checked_timeout, require_messages
+from phasesplit.client.resumable import ResumableRequest
 from phasesplit.rpc.channels import DEFAULT_ADDRESS
 from phasesplit.v1.inference_pb2 import StatusRequest
 from phasesplit.v1.inference_pb2_grpc import InferenceStub
@@ -30,15 +18,15 @@ from phasesplit.v1.inference_pb2_grpc import InferenceStub
 class Stream:
     """The chunks of one reply. Leaving a loop over it, or closing it, cancels the request."""
 
-    def __init__(self, exchange: Exchange) -> None:
-        self._exchange = exchange
+    def __init__(self, exchange: ResumableRequest) -> None:
+        self._request = exchange
         self._call = exchange.open_call()
         self._closed = False
 
     @property
     def reply(self) -> Reply:
         """The whole reply, once the stream has been read to its end."""
-        return self._exchange.reply()
+        return self._request.reply()
 
     def close(self) -> None:
         self._closed = True
@@ -52,14 +40,14 @@ class Stream:
     def __next__(self) -> Chunk:
         while not self._closed:
             try:
-                if chunk := self._exchange.add(next(self._call)):
+                if chunk := self._request.add(next(self._call)):
                     return chunk
             except grpc.RpcError as error:
-                # Another thread may close it during either wait.
-                if self._closed or self._exchange.is_finished:
+                # Another thread may close the stream during the read or the backoff.
+                if self._closed or self._request.is_finished:
                     break
-                time.sleep(self._exchange.pause_after(error))
-                self._call = self._exchange.open_call()
+                time.sleep(self._request.backoff_s(error))
+                self._call = self._request.open_call()
         self._call.cancel()
         raise StopIteration
 
@@ -81,9 +69,10 @@ class Client:
         tls: Tls = False,
         resume_for: float | None = RESUME_FOR_S,
     ) -> None:
-        """The key defaults to PHASESPLIT_API_KEY. `tls` is True, or a CA certificate's path.
+        """`api_key` defaults to PHASESPLIT_API_KEY. `tls` is True, or a CA certificate's path.
 
-        A request waits up to `resume_for` seconds for a lost router, and then goes on where it was.
+        If the router is lost, a request retries for up to `resume_for` seconds, and continues from
+        its last token.
         """
         self._connection = Connection(address, api_key, tls, resume_for)
         self._channel = self._connection.open()
@@ -91,23 +80,21 @@ class Client:
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
         """Continue a text or a list of token ids."""
-        return self._whole(prompt, options)
+        return self._collect_reply(prompt, options)
 
     def chat(self, messages: Messages, **options: Unpack[Options]) -> Reply:
         """Answer a conversation, through the model's chat template."""
-        return self._whole(require_messages(messages), options)
+        return self._collect_reply(require_messages(messages), options)
 
     def stream(self, prompt: Prompt | Messages, **options: Unpack[Options]) -> Stream:
         """Send a text, token ids or messages, and read the reply as it is generated."""
-        return Stream(Exchange(self._connection, self._stub, prompt, options))
+        return Stream(ResumableRequest(self._connection, self._stub, prompt, options))
 
     def status(self, *, timeout: float | None = 10) -> Status:
+        """Return the server's queue length, routing policy and workers."""
+        timeout_s, metadata = checked_timeout(timeout), self._connection.metadata
         with typed_errors(self._connection.address):
-            message = self._stub.Status(
-                StatusRequest(),
-                timeout=checked_timeout(timeout),
-                metadata=self._connection.metadata,
-            )
+            message = self._stub.Status(StatusRequest(), timeout=timeout_s, metadata=metadata)
         self._connection.has_answered = True
         return decode_status(message)
 
@@ -121,7 +108,7 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _whole(self, prompt: Prompt | Messages, options: Options) -> Reply:
+    def _collect_reply(self, prompt: Prompt | Messages, options: Options) -> Reply:
         with self.stream(prompt, **options) as stream:
             for _ in stream:
                 pass

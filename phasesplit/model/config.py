@@ -1,4 +1,4 @@
-"""Reads config.json and generation_config.json into the few facts that serving needs."""
+"""Parses config.json and generation_config.json into the values that serving needs."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -8,7 +8,7 @@ from typing import Any
 from phasesplit.core.activations import Activation
 from phasesplit.core.errors import StartupError
 from phasesplit.core.fingerprint import Fingerprint
-from phasesplit.model.families import FAMILIES, GLOBAL, LOCAL, Family, Settings, family_of
+from phasesplit.model.families import FAMILIES, FULL, SLIDING, Family, HfConfig, family_of
 from phasesplit.model.rope import Rope, read_rope
 from phasesplit.model.source import read_json
 from phasesplit.model.vision_config import VisionConfig, read_vision
@@ -27,6 +27,8 @@ _DEFAULT_TYPES = {
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """The architecture, in a form that is the same for every model family."""
+
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -37,9 +39,9 @@ class ModelConfig:
     norm_eps: float
     rope: Rope
     local_rope: Rope | None
-    """For the layers that have a window."""
+    """The RoPE of sliding-window layers, if it differs from that of the others (Gemma 3)."""
     windows: tuple[int, ...]
-    """How many tokens each layer sees, or 0 for all."""
+    """Each layer's sliding window in tokens, or 0 for full attention."""
     max_positions: int
     tied_embeddings: bool
     qkv_bias: bool
@@ -47,29 +49,35 @@ class ModelConfig:
     mlp_bias: bool
     activation: Activation
     head_norms: bool
-    """Each query and key head is normed before RoPE."""
+    """QK norm: each query and key head is RMS-normalized before RoPE (Qwen 3, Gemma 3)."""
     output_norms: bool
-    """What attention and the MLP add to the residual is normed first."""
+    """The outputs of attention and the MLP are normalized before the residual add (Gemma 3)."""
     norm_offset: float
-    """Added to every norm's stored weights."""
+    """Added to every norm's weights. Gemma stores `weight - 1`."""
     embedding_scale: float
     query_gain: float
-    """Beside the usual 1 / sqrt(head size). It goes into the queries' norm."""
+    """An extra factor on attention scores, on top of 1 / sqrt(head size).
+
+    It is folded into the weights of the query norm, so it needs `head_norms`.
+    """
     overflows_float16: bool
+    """The model's activations exceed the range of float16."""
     vision: VisionConfig | None
     stored_dtype: str
+    """The dtype of the checkpoint's weights."""
 
     def rope_of(self, layer: int) -> Rope:
         return self.local_rope if self.local_rope and self.windows[layer] else self.rope
 
     def fingerprint(self) -> Fingerprint:
+        """The fields on which two workers must agree in order to exchange KV."""
         fields = asdict(self)
         del fields["stored_dtype"]
         return {name: str(value) for name, value in fields.items()}
 
     @property
     def parameters(self) -> int:
-        """The size of the matrices, which is the model's size to within a thousandth."""
+        """The parameter count, without norms and biases, which are under 0.1% of it."""
         attention_rows = 2 * (self.heads + self.kv_heads) * self.head_size
         rows = self.layers * (attention_rows + 3 * self.intermediate_size)
         return self.hidden_size * (rows + self.vocab_size * (1 if self.tied_embeddings else 2))
@@ -79,54 +87,56 @@ class ModelConfig:
 class GenerationDefaults:
     eos_token_ids: frozenset[int]
     options: Mapping[str, Any]
-    """The model's own choice for options that a request leaves out."""
+    """The model's defaults for sampling options that a request leaves unset."""
 
 
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
-    whole = read_json(path)
-    family = family_of(whole)
+    top_level = read_json(path)
+    family = family_of(top_level)
     try:
-        return _read(path, family, _given(family, whole))
+        return _parse_config(path, family, _with_defaults(family, top_level))
     except KeyError as error:
         raise StartupError(f"{path}: the settings lack {error}.") from None
     except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise StartupError(f"{path} has a setting of the wrong type: {error}.") from None
 
 
-def _given(family: Family, raw: Settings) -> dict[str, Any]:
-    """A null also takes a default away, as with Mistral's window."""
+def _with_defaults(family: Family, raw: HfConfig) -> dict[str, Any]:
+    """Apply the family's defaults. An explicit null removes one, as for Mistral's window."""
     return {name: value for name, value in {**family.defaults, **raw}.items() if value is not None}
 
 
-def _read(path: Path, family: Family, whole: Settings) -> ModelConfig:
-    raw = dict(whole)
+def _parse_config(path: Path, family: Family, top_level: HfConfig) -> ModelConfig:
+    raw = dict(top_level)
+    # A multimodal model nests its decoder's settings under `text_config`.
     if family.text_type:
-        if (kind := whole["text_config"].get("model_type", family.text_type)) != family.text_type:
+        kind = top_level["text_config"].get("model_type", family.text_type)
+        if kind != family.text_type:
             raise StartupError(
-                f"{family.name} is supported only over a {family.text_type} decoder, not {kind!r}."
+                f"{family.name} is supported only with a {family.text_type} decoder, not {kind!r}."
             )
         family = FAMILIES[family.text_type]
         shared = ("tie_word_embeddings", "dtype", "torch_dtype", "quantization_config")
-        outer = {name: whole[name] for name in shared if name in whole}
-        raw = _given(family, whole["text_config"] | outer)
+        outer = {name: top_level[name] for name in shared if name in top_level}
+        raw = _with_defaults(family, top_level["text_config"] | outer)
 
-    def size(name: str, default: int | None = None, most: int = 2**31) -> int:
+    def size(name: str, default: int | None = None, maximum: int = 2**31) -> int:
         value = raw.get(name, default)
-        if type(value) is not int or not 1 <= value <= most:
+        if type(value) is not int or not 1 <= value <= maximum:
             raise StartupError(
-                f"{path}: {name} must be a positive integer up to {most}, not {value!r}."
+                f"{path}: {name} must be a positive integer up to {maximum}, not {value!r}."
             )
         return value
 
-    layers, hidden_size = size("num_hidden_layers", most=MAX_LAYERS), size("hidden_size")
-    raw |= family.translate(raw)
+    layers, hidden_size = size("num_hidden_layers", maximum=MAX_LAYERS), size("hidden_size")
+    raw |= family.normalize(raw)
     _check_supported(raw)
     heads, max_positions = size("num_attention_heads"), size("max_position_embeddings", 2048)
     window = size("sliding_window") if raw.get("sliding_window") else 0
-    kinds = raw.get("layer_types", [LOCAL] * layers)
-    if len(kinds) != layers or not set(kinds) <= {LOCAL, GLOBAL}:
-        raise StartupError(f"{path}: layer_types must be {layers} of {LOCAL} and {GLOBAL}.")
+    kinds = raw.get("layer_types", [SLIDING] * layers)
+    if len(kinds) != layers or not set(kinds) <= {SLIDING, FULL}:
+        raise StartupError(f"{path}: layer_types must be {layers} of {SLIDING} and {FULL}.")
     config = ModelConfig(
         vocab_size=size("vocab_size"),
         hidden_size=hidden_size,
@@ -138,7 +148,7 @@ def _read(path: Path, family: Family, whole: Settings) -> ModelConfig:
         norm_eps=float(raw.get("rms_norm_eps", 1e-6)),
         rope=read_rope(raw, max_positions),
         local_rope=read_rope(raw["local_rope"], max_positions) if "local_rope" in raw else None,
-        windows=tuple(window if kind == LOCAL else 0 for kind in kinds),
+        windows=tuple(window if kind == SLIDING else 0 for kind in kinds),
         max_positions=max_positions,
         tied_embeddings=bool(raw.get("tie_word_embeddings")),
         qkv_bias=bool(raw.get("qkv_bias", raw.get("attention_bias"))),
@@ -151,7 +161,7 @@ def _read(path: Path, family: Family, whole: Settings) -> ModelConfig:
         embedding_scale=float(raw.get("embedding_scale", 1)),
         query_gain=float(raw.get("query_gain", 1)),
         overflows_float16=bool(raw.get("overflows_float16")),
-        vision=read_vision(whole),
+        vision=read_vision(top_level),
         stored_dtype=str(raw.get("dtype", raw.get("torch_dtype", "float32"))),
     )
     if config.heads % config.kv_heads or config.head_size % 2:
@@ -182,11 +192,11 @@ def read_generation_defaults(folder: Path) -> GenerationDefaults:
     return GenerationDefaults(frozenset(eos_token_ids), options)
 
 
-def _check_supported(raw: Settings) -> None:
+def _check_supported(raw: HfConfig) -> None:
     if "quantization_config" in raw:
         raise StartupError(
             "Quantized checkpoints are not supported, only bfloat16, float16 and float32. "
-            "Use the model's original, which --quantization int8 can halve on a CPU."
+            "Use the unquantized model. On a CPU, --quantization int8 quantizes it at load time."
         )
     if raw.get("hidden_act", "silu") not in list(Activation):
         raise StartupError(

@@ -1,4 +1,4 @@
-"""The forward pass, written once for every kernel back end."""
+"""The decoder-only transformer: one forward pass for every model family and kernel back end."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -29,7 +29,10 @@ class _Layer(Generic[Array, Matrix]):
 
 @dataclass(frozen=True)
 class _LayerStack(Generic[Array, Matrix, Cache]):
-    """All between the embeddings and the output head. It is kernel calls alone, for `record`."""
+    """The transformer layers and the final norm.
+
+    It makes only kernel calls, so that `Kernels.record` can record it once and replay it.
+    """
 
     config: ModelConfig
     kernels: Kernels[Array, Matrix, Cache]
@@ -63,6 +66,11 @@ class _LayerStack(Generic[Array, Matrix, Cache]):
 
 
 class Decoder(Generic[Array, Matrix, Cache]):
+    """Loads a model's weights into a back end's format, and runs the model.
+
+    A step calls `hidden_states` for all its tokens, and then `logits` for the rows that it samples.
+    """
+
     def __init__(
         self,
         config: ModelConfig,
@@ -74,7 +82,7 @@ class Decoder(Generic[Array, Matrix, Cache]):
         self.kernels = kernels
         self.max_positions = max_positions
         self._weights = weights
-        # The largest tensors go first, while there is most room for a passing second copy.
+        # Load the largest tensors first, while there is most memory for packing's temporary copy.
         vocabulary = config.vocab_size
         self._embedding = self._matrix({"embed_tokens": vocabulary}, config.hidden_size)
         self._head = self._embedding
@@ -85,10 +93,11 @@ class Decoder(Generic[Array, Matrix, Cache]):
             for rope in set(map(config.rope_of, range(config.layers)))
         }
         layers = [self._layer(index) for index in range(config.layers)]
-        final_norm = kernels.from_torch(self._gains("norm", config.hidden_size))
+        final_norm = kernels.from_torch(self._norm_weight("norm", config.hidden_size))
         self._run_layers = kernels.record(_LayerStack(config, kernels, layers, final_norm))
 
     def logits(self, hidden: Array, rows: Array) -> torch.Tensor:
+        """Apply the output head to the given rows of `hidden`."""
         kernels = self.kernels
         return kernels.to_torch(kernels.linear(kernels.take_rows(hidden, rows), self._head))
 
@@ -99,7 +108,12 @@ class Decoder(Generic[Array, Matrix, Cache]):
         on_layer_stored: Callable[[int], None],
         image_rows: Sequence[tuple[int, torch.Tensor]] = (),
     ) -> Array:
-        """`image_rows` replace embeddings, each from the row that it comes with."""
+        """Run the batch through every layer, writing its KV to the cache.
+
+        `on_layer_stored` is called with each layer's index once its KV is written, so that KV
+        transfer can overlap with later layers. Each item of `image_rows` is (first row, image
+        embeddings), which replace the token embeddings from that row on.
+        """
         kernels, config = self.kernels, self.config
         hidden = kernels.embed(batch.token_ids, self._embedding)
         if config.embedding_scale != 1:
@@ -122,7 +136,7 @@ class Decoder(Generic[Array, Matrix, Cache]):
             return self._matrix(named, inputs, config.mlp_bias)
 
         def norm(name: str) -> torch.Tensor:
-            return self._gains(f"{prefix}.{name}_layernorm", hidden)
+            return self._norm_weight(f"{prefix}.{name}_layernorm", hidden)
 
         def output_norm(name: str) -> Array | None:
             return from_torch(norm(name)[None]) if config.output_norms else None
@@ -138,13 +152,16 @@ class Decoder(Generic[Array, Matrix, Cache]):
             down=mlp(inner, down_proj=hidden),
             window=config.windows[index],
             rope=self._ropes[config.rope_of(index)],
-            head_norms=from_torch(self._head_gains(prefix)) if config.head_norms else None,
+            head_norms=from_torch(self._qk_norm_weights(prefix)) if config.head_norms else None,
             attention_out_norm=output_norm("post_attention"),
             mlp_out_norm=output_norm("post_feedforward"),
         )
 
     def _matrix(self, outputs: dict[str, int], inputs: int, has_bias: bool = False) -> Matrix:
-        """Merge the projections that read the same input into one product."""
+        """Load projections that share an input, such as Q, K and V, as one merged matrix.
+
+        `outputs` maps each projection's name to its output size.
+        """
 
         def merged(suffix: str, *columns: int) -> torch.Tensor:
             read = self._weights.read
@@ -153,20 +170,21 @@ class Decoder(Generic[Array, Matrix, Cache]):
 
         return self.kernels.pack(merged("weight", inputs), merged("bias") if has_bias else None)
 
-    def _head_gains(self, prefix: str) -> torch.Tensor:
+    def _qk_norm_weights(self, prefix: str) -> torch.Tensor:
+        """Return [query heads + KV heads, head size]: one row of norm weights for each head."""
         config = self.config
-        query = self._gains(f"{prefix}.self_attn.q_norm", config.head_size) * config.query_gain
-        key = self._gains(f"{prefix}.self_attn.k_norm", config.head_size)
-        return torch.stack([query] * config.heads + [key] * config.kv_heads)
+        query = self._norm_weight(f"{prefix}.self_attn.q_norm", config.head_size)
+        key = self._norm_weight(f"{prefix}.self_attn.k_norm", config.head_size)
+        return torch.stack([query * config.query_gain] * config.heads + [key] * config.kv_heads)
 
-    def _gains(self, name: str, size: int) -> torch.Tensor:
+    def _norm_weight(self, name: str, size: int) -> torch.Tensor:
         return self._weights.read(f"{name}.weight", size).float() + self.config.norm_offset
 
 
 def rope_table(rope: Rope, size: int, positions: int) -> torch.Tensor:
-    """Return [positions, head size]: each pair's cosine, then each pair's sine."""
+    """Return [positions, head size]. A row has the cosines of its angles, and then the sines."""
     # In float32 throughout, because models are trained on angles rounded that way.
     frequencies = 1 / rope.theta ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
-    frequencies *= torch.tensor([rope.slowdown(pair, size) for pair in range(size // 2)])
+    frequencies *= torch.tensor([rope.frequency_scale(pair, size) for pair in range(size // 2)])
     angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies)
     return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(rope.amplitude)

@@ -1,4 +1,8 @@
-"""The supported architectures, each as what it changes in the one decoder."""
+"""The supported model families, each described by how it differs from the Llama decoder.
+
+To add a family, add an entry to `FAMILIES`, keyed by its `model_type` in config.json. If it needs a
+new feature, also add a field to `ModelConfig` and use it in `decoder.py`.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -6,40 +10,40 @@ from typing import Any
 
 from phasesplit.core.errors import StartupError
 
-Settings = Mapping[str, Any]
+HfConfig = Mapping[str, Any]
 
-GLOBAL, LOCAL = "full_attention", "sliding_attention"
+FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 @dataclass(frozen=True)
 class Family:
     name: str
     architecture: str
-    defaults: Settings = field(default_factory=dict)
-    """transformers' values for what a config.json may leave out."""
-    translate: Callable[[Settings], Settings] = lambda raw: {}
-    """Puts the family's own settings and habits in the terms that `read_config` knows."""
+    defaults: HfConfig = field(default_factory=dict)
+    """transformers' default values for keys that config.json may omit."""
+    normalize: Callable[[HfConfig], HfConfig] = lambda raw: {}
+    """Returns overrides that express the family's config in the keys that `read_config` reads."""
     text_type: str = ""
-    """If it takes images, the family of the decoder under its `text_config`."""
+    """For a multimodal model, the `model_type` of the decoder in its `text_config`."""
 
 
-def _qwen_windows(raw: Settings) -> Settings:
+def _qwen_windows(raw: HfConfig) -> HfConfig:
     if not raw.get("use_sliding_window"):
         return {"sliding_window": 0}
     layers = range(raw["num_hidden_layers"])
-    kinds = [LOCAL if index >= raw["max_window_layers"] else GLOBAL for index in layers]
+    kinds = [SLIDING if index >= raw["max_window_layers"] else FULL for index in layers]
     return {"layer_types": raw.get("layer_types", kinds)}
 
 
-def _gemma3(raw: Settings) -> Settings:
+def _gemma3(raw: HfConfig) -> HfConfig:
     numbers = range(1, raw["num_hidden_layers"] + 1)
-    kinds = [LOCAL if number % raw["sliding_window_pattern"] else GLOBAL for number in numbers]
+    kinds = [SLIDING if number % raw["sliding_window_pattern"] else FULL for number in numbers]
     ropes = raw.get("rope_parameters", {})
     return {
         "layer_types": raw.get("layer_types", kinds),
-        "rope_parameters": ropes.get(GLOBAL),
+        "rope_parameters": ropes.get(FULL),
         "local_rope": {
-            "rope_parameters": ropes.get(LOCAL),
+            "rope_parameters": ropes.get(SLIDING),
             "rope_theta": raw["rope_local_base_freq"],
         },
         "hidden_act": raw["hidden_activation"],
@@ -69,7 +73,7 @@ _GEMMA3 = {
 }
 
 FAMILIES = {
-    "llama": Family("Llama", "LlamaForCausalLM", translate=lambda raw: {"sliding_window": 0}),
+    "llama": Family("Llama", "LlamaForCausalLM", normalize=lambda raw: {"sliding_window": 0}),
     "mistral": Family(
         "Mistral",
         "MistralForCausalLM",
@@ -104,10 +108,10 @@ FAMILIES = {
 }
 
 
-def family_of(raw: Settings) -> Family:
+def family_of(raw: HfConfig) -> Family:
     family = FAMILIES.get(str(raw.get("model_type")))
     if family is None or raw.get("architectures") not in (None, [family.architecture]):
         found = raw.get("architectures") or raw.get("model_type")
         listed = ", ".join(f"{each.architecture} ({each.name})" for each in FAMILIES.values())
-        raise StartupError(f"The architecture {found} is not supported. These are: {listed}.")
+        raise StartupError(f"The architecture {found} is not supported. Use one of: {listed}.")
     return family

@@ -1,4 +1,7 @@
-"""OpenAI's batch output, in the order of the input, so that the file alone says how far it got."""
+"""Writes a file in OpenAI's batch output format.
+
+Records are in the order of the input, so the file itself shows where to resume.
+"""
 
 import fcntl
 import itertools
@@ -15,7 +18,7 @@ from phasesplit_app.batch.entries import Entry
 from phasesplit_app.files.lines import FileError
 
 FORMAT_VERSION = 1
-_SUCCESS_ENDING = b'"error":null}\n'
+_SUCCESS_SUFFIX = b'"error":null}\n'
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Response:
 
 
 def record_of(entry: Entry, response: Response | None) -> bytes:
+    """Return an entry's output line. `response` is None if the entry could not be sent."""
     error = None
     if response is None:
         error = {"code": "invalid_line", "message": f"Line {entry.line}: {entry.problem}"}
@@ -39,24 +43,27 @@ def record_of(entry: Entry, response: Response | None) -> bytes:
         values = (response.status_code, to_json(response.request_id), response.body)
         reply = b'{"status_code":%d,"request_id":%b,"body":%b}' % values
     rest = (entry.line, to_json(entry.custom_id), reply, to_json(error))
-    return _opening(entry) + b'"line":%d,"custom_id":%b,"response":%b,"error":%b}\n' % rest
+    return _record_prefix(entry) + b'"line":%d,"custom_id":%b,"response":%b,"error":%b}\n' % rest
 
 
-def _opening(entry: Entry) -> bytes:
+def _record_prefix(entry: Entry) -> bytes:
+    """The start of an entry's record. It depends only on the input, so resuming can check it."""
     return b'{"format_version":%d,"id":"batch_req_%b",' % (FORMAT_VERSION, entry.digest.encode())
 
 
 class Results:
+    """The output file, locked against other jobs, with counts of the records in it."""
+
     def __init__(self, path: Path) -> None:
         self.done = self.failed = 0
         self.first_error = ""
         self._path = path
         if path.exists() and not path.is_file():
-            raise FileError(path, None, "it must be a plain file, so that the job can resume.")
-        with self._explained():
+            raise FileError(path, None, "the output must be a regular file, to allow resuming.")
+        with self._translate_errors():
             self._file = path.open("ab+")
             try:
-                # Unlike flock, this is not passed on to Ray's processes, which can outlive a kill.
+                # lockf, because Ray's processes would inherit an flock, and may outlive this one.
                 fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except (BlockingIOError, PermissionError):
                 self._file.close()
@@ -66,46 +73,46 @@ class Results:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with self._explained(), self._file:
+        with self._translate_errors(), self._file:
             os.fsync(self._file.fileno())
 
     def skip_done(self, entries: Iterator[Entry]) -> Iterator[Entry]:
         """Check the file against the input, and return the entries that have no record yet."""
         file = self._file
-        with self._explained():
+        with self._translate_errors():
             file.seek(0)
             for entry in entries:
-                start, opening = file.tell(), _opening(entry)
-                if not opening.startswith(file.read(len(opening))):
-                    raise self._unrelated(f"is not the reply to line {entry.line} of this input")
+                start, prefix = file.tell(), _record_prefix(entry)
+                if not prefix.startswith(file.read(len(prefix))):
+                    raise self._mismatch(f"is not the reply to line {entry.line} of this input")
                 if not (record := file.readline()).endswith(b"\n"):
-                    file.truncate(start)  # A kill may have cut it short.
+                    file.truncate(start)  # Drop a record that a kill left half written.
                     return itertools.chain([entry], entries)
                 self._count(record)
             if file.read(1):
-                raise self._unrelated("is past the end of this input")
+                raise self._mismatch("is past the end of this input")
         return iter(())
 
     def write(self, record: bytes) -> None:
-        with self._explained():
+        with self._translate_errors():
             self._file.write(record)
             self._file.flush()
         self._count(record)
 
     def _count(self, record: bytes) -> None:
         self.done += 1
-        if not record.endswith(_SUCCESS_ENDING):
+        if not record.endswith(_SUCCESS_SUFFIX):
             self.failed += 1
             ending = record.rpartition(b'"message":"')[2].removesuffix(b'"}}\n')
             self.first_error = self.first_error or ending.decode(errors="replace")
 
-    def _unrelated(self, how: str) -> FileError:
-        problem = f"it {how} from this model. The file was left as it is. Choose another --output."
+    def _mismatch(self, how: str) -> FileError:
+        problem = f"this record {how} and model. The file is unchanged. Choose another --output."
         return FileError(self._path, self.done + 1, problem)
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            raise FileError(self._path, None, f"it cannot be written: {error.strerror}.") from None
+            raise FileError(self._path, None, f"cannot write to it: {error.strerror}.") from None

@@ -16,7 +16,7 @@ from phasesplit_app.cli import access
 from phasesplit_app.cli.terminal import say, stage
 
 _CALL_TIMEOUT_S = 10
-_POLL_EVERY_S = 0.5
+_POLL_INTERVAL_S = 0.5
 
 Size = Annotated[
     int | None, Option(min=0, max=2**31, help="The pool's new size.", show_default="unchanged")
@@ -27,55 +27,52 @@ def scale(
     prefill: Size = None,
     decode: Size = None,
     mixed: Size = None,
-    wait: Annotated[bool, Option(help="Return only when the pools have those sizes.")] = True,
+    wait: Annotated[bool, Option(help="Wait until the pools reach their new sizes.")] = True,
     *,
-    operator: access.Operator,
+    connection: access.AdminConnection,
 ) -> None:
     """Resize the pools of a running server. Drained and failed workers are replaced."""
-    with operator.open() as channel, typed_errors(operator.address):
-        asked = PoolSizes(prefill=prefill, decode=decode, mixed=mixed)
-        sizes = AdminStub(channel).Scale(asked, _CALL_TIMEOUT_S, operator.metadata)
+    with connection.open() as channel, typed_errors(connection.address):
+        request = PoolSizes(prefill=prefill, decode=decode, mixed=mixed)
+        sizes = AdminStub(channel).Scale(request, _CALL_TIMEOUT_S, connection.metadata)
         wanted = Counter({(field.name, "ready"): size for field, size in sizes.ListFields()})
         summary = ", ".join(f"{size} {role}" for (role, _), size in wanted.items() if size)
         say(f"Scaling to {summary} ...")
         shown: set[str] = set()
-        # Those that had failed before are about to be replaced.
+        # Workers that had failed before this command will be replaced, so they are not errors.
         failed_before: set[str] | None = None
+        get_status = InferenceStub(channel).Status
         while wait:
-            status = InferenceStub(channel).Status(
-                StatusRequest(), _CALL_TIMEOUT_S, operator.metadata
-            )
+            status = get_status(StatusRequest(), _CALL_TIMEOUT_S, connection.metadata)
             if Counter((worker.pool, worker.state) for worker in status.workers) == wanted:
                 print(summary)
                 return
-            failed = {
-                worker.name for worker in status.workers if worker.state in ("failed", "refused")
-            }
+            failed = {each.name for each in status.workers if each.state in ("failed", "refused")}
             failed_before = failed if failed_before is None else failed_before
             for worker in status.workers:
-                news = f"{worker.name}: {worker.detail or worker.state}"
+                line = f"{worker.name}: {worker.detail or worker.state}"
                 if worker.name in failed - failed_before:
-                    raise PhasesplitError(f"{news} The server keeps trying until the next scale.")
-                if worker.state != "ready" and news not in shown:
-                    shown.add(news)
-                    say(f"  {news}")
-            time.sleep(_POLL_EVERY_S)
+                    raise PhasesplitError(f"{line} The server retries until the next `scale`.")
+                if worker.state != "ready" and line not in shown:
+                    shown.add(line)
+                    say(f"  {line}")
+            time.sleep(_POLL_INTERVAL_S)
 
 
 def drain(
-    worker: Annotated[str, Argument(help="A name from `phasesplit status`.")],
+    worker: Annotated[str, Argument(help="A worker's name, from `phasesplit status`.")],
     grace: Annotated[
         float | None,
-        Option(help="Seconds before its requests are moved elsewhere.", show_default="30"),
+        Option(help="Seconds until its requests move to other workers.", show_default="30"),
     ] = None,
-    undo: Annotated[bool, Option("--undo", help="Put the worker back to work.")] = False,
+    undo: Annotated[bool, Option("--undo", help="Send requests to the worker again.")] = False,
     *,
-    operator: access.Operator,
+    connection: access.AdminConnection,
 ) -> None:
-    """Empty a worker without failing a request, and send it no more."""
+    """Stop sending requests to a worker, and wait until it is idle. No request fails."""
     request = DrainRequest(
         worker=worker.encode(errors="replace").decode(), grace_s=grace, undo=undo
     )
     with stage(f"{'Restoring' if undo else 'Draining'} {worker}"):
-        with operator.open() as channel, typed_errors(operator.address):
-            AdminStub(channel).Drain(request, metadata=operator.metadata)
+        with connection.open() as channel, typed_errors(connection.address):
+            AdminStub(channel).Drain(request, metadata=connection.metadata)

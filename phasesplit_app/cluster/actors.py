@@ -1,6 +1,7 @@
 """The worker and the router as Ray actors.
 
-Their methods are safe to repeat, and `ensure_started` brings one back after Ray restarts it.
+Ray restarts a dead actor with only its constructor's state. `ensure_started` is idempotent, so the
+same call starts the service the first time and after each restart.
 """
 
 import asyncio
@@ -17,8 +18,8 @@ from phasesplit import Reply
 from phasesplit.core.errors import InvalidRequest, Unavailable
 from phasesplit.core.machine import collect_rarely, tune_for_many_streams
 from phasesplit.rpc.channels import join_address
-from phasesplit_app.cluster.launch import Launch
-from phasesplit_app.cluster.seats import Seat
+from phasesplit_app.cluster.actor_config import ActorConfig
+from phasesplit_app.cluster.resources import ActorResources
 from phasesplit_app.first_request import send_first_request
 from phasesplit_app.logs import configure_logging
 from router.scheduling.cluster_state import Role
@@ -32,32 +33,36 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class RouterView:
+class RouterState:
+    """What the router reports to the deployment on each `sync`."""
+
     states: Mapping[str, State]
-    asked_sizes: Mapping[Role, int] | None
-    """Set once after each `scale`."""
+    """Each worker's state, by name."""
+    requested_sizes: Mapping[Role, int] | None
+    """New pool sizes from a `scale` call. They are reported once, and are otherwise None."""
 
 
 class _Actor:
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, config: ActorConfig) -> None:
         configure_logging()
         collect_rarely()
-        self._launch = launch
-        if launch.hub_token:
-            os.environ["HF_TOKEN"] = launch.hub_token
+        self._config = config
+        if config.hub_token:
+            os.environ["HF_TOKEN"] = config.hub_token
 
     async def node(self) -> tuple[str, str]:
-        """Return the address of the actor's node, and how to name that node to a person."""
+        """Return the IP address of the actor's node, and a description of it for messages."""
         ip, node_id = ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id()
         return ip, f"{socket.gethostname()} ({ip}, node {node_id[:8]})"
 
-    def _keep_running(self, service: Coroutine[Any, Any, None]) -> None:
+    def _run_in_background(self, service: Coroutine[Any, Any, None]) -> None:
         async def run() -> None:
             try:
                 await service
             except Exception:
                 _log.exception("The service failed")
-                os._exit(1)  # It must not live on as an actor that seems healthy.
+                # Exit so that Ray restarts the actor, instead of leaving it looking healthy.
+                os._exit(1)
 
         self._task = asyncio.create_task(run())
 
@@ -66,21 +71,20 @@ class WorkerActor(_Actor):
     _address = ""
 
     async def address(self) -> str:
-        """Empty after a restart."""
+        """Return the worker's address, or "" if Ray has restarted the actor since it started."""
         return self._address
 
     async def ensure_started(self) -> str:
-        """Return the address at which the other nodes reach the worker."""
+        """Load the model and start serving, unless already done. Return the worker's address."""
         if not self._address:
             # Imported here, so that only workers load torch.
             from phasesplit.engine.startup.loading import load_engine
             from phasesplit_app.worker import Worker
 
-            launch, (host, _) = self._launch, await self.node()
-            worker = Worker(
-                load_engine(launch.model, launch.engine), host, 0, launch.router.workers
-            )
-            self._keep_running(worker.run_or_exit())
+            config, (host, _) = self._config, await self.node()
+            engine = load_engine(config.model, config.engine)
+            worker = Worker(engine, host, 0, config.router.workers)
+            self._run_in_background(worker.run_or_exit())
             self._address = join_address(host, worker.port)
         return self._address
 
@@ -88,35 +92,39 @@ class WorkerActor(_Actor):
 class RouterActor(_Actor):
     _router: "Router | None" = None
     _sizes: Mapping[Role, int] | None = None
-    _asked_sizes: Mapping[Role, int] | None = None
+    _requested_sizes: Mapping[Role, int] | None = None
 
     async def ensure_started(self, ports: Ports) -> Ports:
-        """Return the ports on which the router listens."""
+        """Start the router, unless already done. Return the ports on which it listens."""
         if self._router is None:
             from router.server import Router
 
-            launch = self._launch
-            settings = replace(launch.router, ports=ports)
-            self._router = Router(launch.model, settings, launch.model_name, self._resize)
+            config = self._config
+            settings = replace(config.router, ports=ports)
+            self._router = Router(config.model, settings, config.model_name, self._resize)
             tune_for_many_streams()
-            self._keep_running(self._router.run())
+            self._run_in_background(self._router.run())
         return self._router.ports
 
-    async def exchange(
+    async def sync(
         self,
         specs: Sequence[WorkerSpec],
         sizes: Mapping[Role, int] | None,
         max_workers: int,
-    ) -> RouterView | None:
-        """Tell the router of the workers, and hear what it knows, or None if it is not started."""
+    ) -> RouterState | None:
+        """Give the router the full list of workers, and return its state.
+
+        Returns None if the router is not running, which means that Ray has restarted the actor.
+        """
         if self._router is None:
             return None
-        self._sizes, self._max_workers = sizes, max_workers  # No sizes during start-up.
+        self._sizes, self._max_workers = sizes, max_workers  # `sizes` is None during start-up.
         registry = self._router.registry
         await registry.update(specs)
-        asked, self._asked_sizes = self._asked_sizes, None
-        self._sizes = asked or sizes
-        return RouterView({name: link.state for name, link in registry.connections.items()}, asked)
+        requested, self._requested_sizes = self._requested_sizes, None
+        self._sizes = requested or sizes
+        states = {name: link.state for name, link in registry.connections.items()}
+        return RouterState(states, requested)
 
     async def first_request(self) -> tuple[str, Reply]:
         await self._started.wait_until_ready()
@@ -132,21 +140,24 @@ class RouterActor(_Actor):
         return self._router
 
     def _resize(self, changes: Mapping[Role, int]) -> Mapping[Role, int]:
+        """Handle a `scale` call: validate the new sizes, and hold them for the next `sync`."""
         if self._sizes is None:
-            raise Unavailable("It is still starting. Scale it once it is ready.")
-        sizes = {**(self._asked_sizes or self._sizes), **changes}
+            raise Unavailable("The server is still starting. Scale it once it is ready.")
+        sizes = {**(self._requested_sizes or self._sizes), **changes}
         if phase := missing_phase(sizes):
-            raise InvalidRequest(f"That would leave no worker to {phase}.")
+            raise InvalidRequest(f"These sizes would leave no worker to {phase}.")
         if (workers := sum(sizes.values())) > self._max_workers:
             raise InvalidRequest(
-                f"That makes {workers} workers, and there is room for {self._max_workers}."
+                f"These sizes need {workers} workers, but there is room for {self._max_workers}."
             )
-        self._asked_sizes = sizes
+        self._requested_sizes = sizes
         return sizes
 
 
-def spawn(actor: type[_Actor], seat: Seat, launch: Launch) -> Any:
-    engine = replace(launch.engine, device=seat.device, memory_share=seat.memory_share)
-    needs = {"num_cpus": seat.cpus, "num_gpus": seat.gpus, "resources": dict(seat.labels)}
+def spawn(actor: type[_Actor], resources: ActorResources, config: ActorConfig) -> Any:
+    """Create an actor that Ray restarts without limit, and return its handle."""
+    engine = replace(config.engine, device=resources.device, memory_share=resources.memory_share)
+    needs = {"num_cpus": resources.cpus, "num_gpus": resources.gpus}
     remote: Any = ray.remote(actor)
-    return remote.options(**needs, max_restarts=-1).remote(replace(launch, engine=engine))
+    remote = remote.options(**needs, resources=dict(resources.custom), max_restarts=-1)
+    return remote.remote(replace(config, engine=engine))

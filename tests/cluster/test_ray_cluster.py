@@ -20,7 +20,7 @@ from phasesplit import Client, Unavailable
 from phasesplit.rpc.channels import CHANNEL_OPTIONS
 from phasesplit.v1.worker_pb2_grpc import WorkerStub
 from phasesplit_app.cluster.embedded import offline_environment
-from phasesplit_app.cluster.sites import describe_autoscaler
+from phasesplit_app.cluster.placement import describe_autoscaler
 from tests.support.batches import assert_answered, request_lines
 from tests.support.certificates import write_certificate
 from tests.support.checkpoints import random_prompt
@@ -34,19 +34,21 @@ API_KEY, ADMIN_KEY = "key-for-callers", "key-for-operators"
 ASK_FOR_GPUS = """
 import asyncio, json, os, sys
 from phasesplit.engine.settings import EngineSettings
-from phasesplit_app.cluster import sites
+from phasesplit_app.cluster import placement
 from phasesplit_app.cluster.actors import WorkerActor, spawn
-from phasesplit_app.cluster.launch import Launch
+from phasesplit_app.cluster.actor_config import ActorConfig
 
 def own(actor):
-    return actor._launch.engine.device, os.environ.get("CUDA_VISIBLE_DEVICES") or None
+    return actor._config.engine.device, os.environ.get("CUDA_VISIBLE_DEVICES") or None
 
 async def main():
-    seats = [await sites.Cluster("auto").seat(role) for role in ("prefill", "prefill", "decode")]
-    actors = [spawn(WorkerActor, seat, Launch("", "", EngineSettings(), None)) for seat in seats]
+    cluster = placement.ClusterPlacement("auto")
+    config = ActorConfig("", "", EngineSettings(), None)
+    resources = [await cluster.worker_resources(role) for role in ("prefill", "prefill", "decode")]
+    actors = [spawn(WorkerActor, each, config) for each in resources]
     print(json.dumps([await actor.__ray_call__.remote(own) for actor in actors]))
 
-with sites.joined_ray(sys.argv[1]):
+with placement.connect_to_ray(sys.argv[1]):
     asyncio.run(main())
 """
 
@@ -114,7 +116,7 @@ def steady_load(client, tiny):
 
 
 @pytest.mark.timeout(600)
-def test_a_job_serves_scales_drains_survives_restarts_and_stops_gently(ray_cluster, tiny, tmp_path):
+def test_a_job_serves_scales_drains_recovers_and_stops_gracefully(ray_cluster, tiny, tmp_path):
     (tmp_path / "api").write_text(API_KEY)
     (tmp_path / "admin").write_text(ADMIN_KEY)
     worker_cert, worker_key = write_certificate(tmp_path, "phasesplit-worker")
@@ -122,8 +124,8 @@ def test_a_job_serves_scales_drains_survives_restarts_and_stops_gently(ray_clust
     serve = ("serve", tiny, "--port", 0, "--device", "cpu", "--dtype", "float32", *keys)
     serve += ("--worker-tls-cert", worker_cert, "--worker-tls-key", worker_key)
     serve += ("--policy", "static")  # The default would send a repeated prompt back to its cache.
-    patient = json.dumps({"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": "70"}})
-    submit = ("--submission-id", "it", "--no-wait", "--runtime-env-json", patient)
+    long_stop_wait = json.dumps({"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": "70"}})
+    submit = ("--submission-id", "it", "--no-wait", "--runtime-env-json", long_stop_wait)
     ray_cluster.job(
         "submit", *submit, "--working-dir", ".", "--", "python", "-m", "phasesplit_app", *serve
     )
@@ -208,7 +210,7 @@ def test_a_batch_runs_as_a_job(ray_cluster, tiny, tmp_path):
     assert_answered([json.loads(line) for line in output.read_text().splitlines()], tiny, 20)
 
 
-def test_gpus_follow_the_pools_nodes_and_not_the_head(ray_cluster):
+def test_a_worker_gets_a_gpu_only_if_its_pool_has_gpus(ray_cluster):
     program = [sys.executable, "-c", ASK_FOR_GPUS, ray_cluster.gcs]
     *prefill, decode = json.loads(subprocess.check_output(program, env=ray_cluster.environment))
     assert (sorted(prefill), decode) == ([["cuda", "0"], ["cuda", "1"]], ["cpu", None])
@@ -218,21 +220,21 @@ def test_a_pool_that_no_node_can_hold_is_reported_and_then_fails(ray_cluster, ti
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     serve = ("serve", tiny, "--ray-address", ray_cluster.gcs, "--decode", 3, "--device", "cpu")
-    shortage = "no node with the resource 'decode' has 1 CPU free; no autoscaler is adding one"
+    reason = "no node with the resource 'decode' has 1 CPU free; no autoscaler is adding one"
 
-    def status_tells():
+    def status_shows_reason():
         with contextlib.suppress(Unavailable), Client(f"127.0.0.1:{port}") as client:
-            return shortage in [worker.detail for worker in client.status().workers]
+            return reason in [worker.detail for worker in client.status().workers]
 
     # Two runs, since on a busy machine a short timeout would end before the router is up.
     with Server(*serve, "--port", port, "--http-port", 0, env=ray_cluster.environment) as server:
-        eventually(lambda: time.sleep(0.2) or status_tells(), timeout_s=150)
-        eventually(lambda: re.search(rf"^  decode-\d: {shortage}", server.log, re.M))
+        eventually(lambda: time.sleep(0.2) or status_shows_reason(), timeout_s=150)
+        eventually(lambda: re.search(rf"^  decode-\d: {reason}", server.log, re.M))
     result = phasesplit(*serve, "--port", 0, "--startup-timeout", 20, env=ray_cluster.environment)
-    assert_short_error(result, f"found no place in 20 s: {shortage}.*--startup-timeout")
+    assert_short_error(result, f"found no place in 20 s: {reason}.*--startup-timeout")
 
 
-def test_the_autoscalers_launches_and_failures_are_told():
+def test_autoscaler_launches_and_failures_are_reported():
     from ray.autoscaler.v2.schema import ClusterStatus, LaunchRequest
 
     launch = LaunchRequest("g6e.4xlarge", "decode", 1, LaunchRequest.Status.PENDING, 0, 0, "quota")

@@ -1,4 +1,4 @@
-"""Checkpoints load, and their logits are transformers'."""
+"""Checkpoints load, and their logits match those of transformers."""
 
 import functools
 import shutil
@@ -14,16 +14,11 @@ from phasesplit.core.errors import StartupError
 from phasesplit.engine.settings import EngineSettings, LoadFormat
 from phasesplit.engine.startup.loading import load_engine
 from phasesplit.kernels.cpu.backend import CpuKernels
-from phasesplit.kernels.reference import ReferenceKernels
 from phasesplit.model import source
 from phasesplit.model.config import read_config, read_generation_defaults
-from tests.support.checkpoints import Checkpoint, edit_json, random_prompt, write_checkpoint
-from tests.support.forward import Forward
+from tests.support.back_ends import BACK_ENDS, assert_same_logits
+from tests.support.checkpoints import Checkpoint, edit_json, write_checkpoint
 
-BACK_ENDS = {
-    "cpu": lambda: CpuKernels(torch.float32),
-    "reference": lambda: ReferenceKernels(torch.device("cpu"), torch.float32),
-}
 SHAPES = {
     "grouped": {},
     "tied": {"tie_word_embeddings": True},
@@ -52,12 +47,6 @@ ROPES = [
 ]
 
 
-def assert_same_logits(checkpoint, kernels):
-    prompt = random_prompt(100)
-    actual = Forward(checkpoint, kernels).logits(prompt, chunk_tokens=33)
-    torch.testing.assert_close(actual, checkpoint.logits(prompt), atol=2e-3, rtol=0)
-
-
 @pytest.fixture
 def copy(tiny, tmp_path):
     return shutil.copytree(tiny.folder, tmp_path / "model")
@@ -81,7 +70,7 @@ def test_rope_rules_match_transformers_in_every_config_form(copy, rope, form):
     assert_same_logits(Checkpoint(copy), CpuKernels(torch.float32))
 
 
-def test_the_parameter_count_is_that_of_transformers_matrices(tiny):
+def test_the_parameter_count_matches_transformers(tiny):
     matrices = sum(each.numel() for each in tiny.reference.parameters() if each.ndim == 2)
     assert read_config(tiny.folder).parameters == matrices
 
@@ -166,7 +155,7 @@ def test_dummy_weights_need_only_a_config(tiny, tmp_path):
     assert engine.fingerprint["weights"].startswith("dummy")
 
 
-def test_the_fingerprint_follows_the_tensors_and_not_the_files(tiny, tmp_path, copy):
+def test_the_fingerprint_depends_on_the_tensors_and_not_on_sharding(tiny, tmp_path, copy):
     def digest(model):
         return load_engine(str(model), EngineSettings("cpu")).fingerprint["weights"]
 

@@ -1,10 +1,12 @@
-"""Paged attention, in segments of the context as in FlashAttention.
+"""Paged attention, computed over segments of the context, as in FlashAttention.
 
-A segment is a fixed range of positions. For one query head of one token, it yields a *partial*:
-its values summed by unnormalised weight, its largest score, and the sum of its weights. Partials
-are merged in order of position. A prompt's task merges them as it goes. A decoding token's
-segments are separate tasks, which `merge_splits` merges afterwards with the same arithmetic. So
-threads can share one long context, and prefill and decode still give the same bits.
+A segment is a fixed range of 256 positions. For one query head of one token, each segment yields a
+*partial*: the weighted sum of its values (not yet normalized), its maximum score, and the sum of
+its softmax weights. Partials are always merged in order of position.
+
+In prefill, one task walks all the segments and merges as it goes. In decode, each segment is a
+separate task, called a split (as in FlashDecoding), and `merge_splits` merges them with the same
+arithmetic. So threads can share one long context, and prefill and decode stay bit-identical.
 """
 
 import numpy as np
@@ -13,7 +15,7 @@ from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.kernels.cpu import amx
 from phasesplit.kernels.cpu.cache import padded
 from phasesplit.kernels.cpu.jit import Floats, Ints, Pointer, Stored, kernel
-from phasesplit.kernels.cpu.launch import Task
+from phasesplit.kernels.cpu.parallel.launch import Task
 from phasesplit.kernels.cpu.primitives import (
     EXP_RUN,
     LANES,
@@ -21,9 +23,9 @@ from phasesplit.kernels.cpu.primitives import (
     depths_in_word,
     exp,
     exp_run,
-    largest_of,
     pointer_to,
-    total_of,
+    reduce_max,
+    reduce_sum,
     widen_vector,
 )
 from phasesplit.kernels.cpu.tile import (
@@ -37,21 +39,23 @@ from phasesplit.kernels.cpu.tile import (
 SEGMENT_TOKENS = 256
 _SEGMENT_BLOCKS = SEGMENT_TOKENS // BLOCK_TOKENS
 MAX_SPLIT_SEGMENTS = 512
-"""In one step. It bounds the memory for partials, and contexts beyond it are not split."""
+"""The most splits in one step, which bounds the memory for partials. Later contexts run whole."""
 _TASK_TOKENS = 48
+"""The most query tokens in one prefill task."""
 _MAX_TILE_ROWS = max(TILE_ROWS, amx.TILE_ROWS)
 _WIDENING_ROWS = 4 * TILE_ROWS
-"""From this many rows, a segment's values are converted to float32 once, not for each tile."""
-# Exponentials are computed in whole runs, so they may write past the end of a row of scores. The
-# padding for that also avoids a power-of-two stride.
+"""With at least this many rows, convert a segment's values to float32 once, not once per tile."""
+# Exponentials are computed EXP_RUN at a time, and may write past the end of a row of scores. This
+# padding allows for that, and also avoids a power-of-two stride.
 _SCORES_STRIDE = SEGMENT_TOKENS + EXP_RUN
 
-# The fields of a work item. Its split is its place among the partials, or -1 if it is not split.
+# The columns of a work item. _SPLIT is its index in the buffer of partials, or -1 if it is not
+# split.
 _FIRST_TOKEN, _END_TOKEN, _TABLE, _SEGMENT, _SPLIT, _WORK_FIELDS = range(6)
-# The fields of a merge: a token, and the range of its splits.
+# The columns of a merge: a decode token, and the range of its splits.
 _TOKEN, _FIRST_SPLIT, _END_SPLIT, _MERGE_FIELDS = range(4)
-# A partial ends with a vector that holds these.
-_LARGEST, _TOTAL = -2, -1
+# A partial's last two floats, as offsets from its end.
+_MAX_SCORE, _WEIGHT_SUM = -2, -1
 
 _multiply_keys = as_function(lambda _: PagedKeysProduct)
 _multiply_values = as_function(lambda _: PagedValuesProduct)
@@ -62,11 +66,11 @@ _multiply_panels = as_function(lambda _: PanelProduct)
 def plan(
     query_starts: Ints, last_visible_positions: Ints, block_tables: Ints
 ) -> tuple[Ints, Ints, Ints]:
-    """Divide a step's attention. Return its work items, its merges and its tables end to end."""
+    """Divide a step's attention into tasks. Return (work items, merges, flat block tables)."""
     sequences, width = block_tables.shape
-    most_items = sequences + len(last_visible_positions) // _TASK_TOKENS + MAX_SPLIT_SEGMENTS
+    max_items = sequences + len(last_visible_positions) // _TASK_TOKENS + MAX_SPLIT_SEGMENTS
     # A task prefetches for the next item, so there is a spare item, and tables are padded.
-    work = np.zeros((most_items + 1, _WORK_FIELDS), np.int32)
+    work = np.zeros((max_items + 1, _WORK_FIELDS), np.int32)
     merges = np.empty((sequences, _MERGE_FIELDS), np.int32)
     tables = np.zeros(block_tables.size + 2 * _SEGMENT_BLOCKS, np.int32)
     items = merged = splits = 0
@@ -92,6 +96,7 @@ def plan(
 
 @kernel
 def partial_floats(size: int) -> int:
+    """The length of a partial: a padded head, and one more vector for the maximum and the sum."""
     return padded(size) + LANES
 
 
@@ -131,9 +136,9 @@ def attend(
     if split >= 0:
         merged = at(splits, (split * kv_heads + head) * group * stride)
     for row in range(rows):
-        merged[(row + 1) * stride + _TOTAL] = 0
+        merged[(row + 1) * stride + _WEIGHT_SUM] = 0
 
-    # While it reads keys it prefetches their values, and then the keys of the next task.
+    # Prefetching: the values while reading the keys, and the next task's keys while reading values.
     next_item = item if head + 1 < kv_heads else at(item, _WORK_FIELDS)
     next_keys = at(keys, (head + 1) % kv_heads * blocks * BLOCK_TOKENS * size)
     next_table = at(tables, next_item[_TABLE] + next_item[_SEGMENT] * _SEGMENT_BLOCKS)
@@ -143,14 +148,17 @@ def attend(
     widens_values = rows >= _WIDENING_ROWS and not use_amx
     max_tile_rows, configured_rows = amx.TILE_ROWS if use_amx else TILE_ROWS, 0
 
-    oldest, end = _oldest(positions[first_token], window), last_visible_positions[end_token - 1] + 1
+    oldest, end = (
+        _window_start(positions[first_token], window),
+        last_visible_positions[end_token - 1] + 1,
+    )
     if split >= 0:
         oldest = max(oldest, item[_SEGMENT] * SEGMENT_TOKENS)
         end = min(end, (item[_SEGMENT] + 1) * SEGMENT_TOKENS)
     # AMX sums 32 tokens at a time, and a token must fall in the same group in every batch.
     origin = oldest - oldest % (amx.TILE_DEPTH if use_amx else BLOCK_TOKENS)
     while origin < end:
-        # From here on, tokens count from `origin`: the segment's first block that any row sees.
+        # Below, positions are relative to `origin`, the start of this segment's visible part.
         segment_length = min(SEGMENT_TOKENS - origin % SEGMENT_TOKENS, end - origin)
         table = at(tables, item[_TABLE] + origin // BLOCK_TOKENS)
         if widens_values:
@@ -177,13 +185,11 @@ def attend(
                 )  # fmt: skip
             for row in range(tile_rows):
                 token = first_token + (first_row + row) // group
-                start = min(max(_oldest(positions[token], window) - origin, 0), length)
+                start = min(max(_window_start(positions[token], window) - origin, 0), length)
                 stop = max(min(last_visible_positions[token] + 1 - origin, length), start)
-                row_scores, ending = (
-                    at(scores, row * _SCORES_STRIDE),
-                    at(partials, (row + 1) * stride),
-                )
-                _exponentiate(row_scores, start, stop, length, scale, ending)
+                row_scores = at(scores, row * _SCORES_STRIDE)
+                partial_end = at(partials, (row + 1) * stride)
+                _softmax_weights(row_scores, start, stop, length, scale, partial_end)
             if use_amx:
                 pairs = pointer_to(np.uint16, wide_values)
                 if not is_packed:
@@ -216,7 +222,7 @@ def attend(
 def merge_splits(
     task: Task, merges: Ints, splits: Floats, out: Floats, kv_heads: int, group: int, size: int
 ) -> None:
-    """Finish one split token for one KV head."""
+    """Merge the splits of one decode token for one KV head, and write its output."""
     merge, heads = at(merges, task.first_row * _MERGE_FIELDS), kv_heads * group
     stride, scale = partial_floats(size), np.float32(1 / np.sqrt(size))
     for head in range(task.column * group, (task.column + 1) * group):
@@ -227,7 +233,8 @@ def merge_splits(
 
 
 @kernel
-def _oldest(position: int, window: int) -> int:
+def _window_start(position: int, window: int) -> int:
+    """The first position that a token at `position` attends to."""
     return max(position + 1 - window, 0) if window else 0
 
 
@@ -259,26 +266,29 @@ def _multiply_values_amx(
 
 
 @kernel
-def _exponentiate(
+def _softmax_weights(
     scores: Pointer, start: int, stop: int, length: int, scale: np.float32, partial_end: Pointer
 ) -> None:
-    """Turn scores into unnormalised weights. Tokens outside [start, stop) weigh zero."""
+    """Replace scores with exp((score - max) * scale), and with 0 outside [start, stop).
+
+    The maximum and the sum of the weights go in the last two floats before `partial_end`.
+    """
     seen, count = at(scores, start), stop - start
-    largest = largest_of(seen, count)
-    # Whole runs are quicker than a scalar tail, and what they spoil is zeroed or never read.
+    largest = reduce_max(seen, count)
+    # Whole runs are faster than a scalar tail. What they overwrite past `stop` is zeroed or unused.
     for index in range(0, count, EXP_RUN):
         exp_run(at(seen, index), largest, scale)
     for index in range(start):
         scores[index] = 0
     for index in range(stop, length):
         scores[index] = 0
-    partial_end[_LARGEST], partial_end[_TOTAL] = largest, total_of(seen, count)
+    partial_end[_MAX_SCORE], partial_end[_WEIGHT_SUM] = largest, reduce_sum(seen, count)
 
 
 @kernel
 def _merge(merged: Pointer, partial: Pointer, floats: int, scale: np.float32) -> None:
-    """Add a partial to the merge of those before it. A total of zero means that it is empty."""
-    largest, total = floats + _LARGEST, floats + _TOTAL
+    """Merge `partial` into `merged`, as in online softmax. A weight sum of 0 marks an empty one."""
+    largest, total = floats + _MAX_SCORE, floats + _WEIGHT_SUM
     if partial[total] == 0:
         return
     if merged[total] == 0:
@@ -294,6 +304,6 @@ def _merge(merged: Pointer, partial: Pointer, floats: int, scale: np.float32) ->
 
 @kernel
 def _normalize(merged: Pointer, size: int, out: Pointer) -> None:
-    total = merged[partial_floats(size) + _TOTAL]
+    total = merged[partial_floats(size) + _WEIGHT_SUM]
     for index in range(size):
         out[index] = merged[index] / total

@@ -1,4 +1,4 @@
-"""The CPU kernels behind the common interface. Activations are float32 whatever the dtype."""
+"""The `Kernels` interface for CPUs. Activations are float32, whatever the weights' dtype."""
 
 from collections.abc import Callable
 from typing import Concatenate, NamedTuple, ParamSpec, cast
@@ -8,26 +8,27 @@ import torch
 from numpy.typing import DTypeLike
 
 from phasesplit.core.activations import Activation
-from phasesplit.kernels.cpu import amx, attention, int8, launch, linear, pointwise
+from phasesplit.kernels.cpu import amx, attention, int8, linear, pointwise
 from phasesplit.kernels.cpu.cache import CpuCache
 from phasesplit.kernels.cpu.jit import HAS_BF16_DOT
-from phasesplit.kernels.cpu.launch import Argument, Array, Grid, Task
 from phasesplit.kernels.cpu.packing import PackedMatrix, Packer
+from phasesplit.kernels.cpu.parallel import launch
+from phasesplit.kernels.cpu.parallel.launch import Argument, Array, Grid, Task
+from phasesplit.kernels.cpu.parallel.recording import Recorder, Recording
+from phasesplit.kernels.cpu.parallel.thread_pool import ThreadPool
 from phasesplit.kernels.cpu.primitives import aligned_empty
-from phasesplit.kernels.cpu.recording import Recorder, Recording
-from phasesplit.kernels.cpu.team import Team
 from phasesplit.kernels.cpu.tile import TILE_COLUMNS
 from phasesplit.kernels.interface import Batch, KvShape, LayerStack
 
 Parameters = ParamSpec("Parameters")
 
 _MIN_RECORDED_ROWS = 512
-"""The default step. Buffers take memory only as far as steps fill them."""
+"""The default token budget of a step. A buffer's untouched pages take no memory."""
 _NO_BIAS = np.empty(0, np.float32)
 
 
 class _StepInputs(NamedTuple):
-    """What the kernels read of a batch."""
+    """The arrays that change from step to step, which a replay patches into its launches."""
 
     positions: Array
     last_visible_positions: Array
@@ -38,23 +39,14 @@ class _StepInputs(NamedTuple):
 
     @classmethod
     def of(cls, batch: Batch[Array]) -> "_StepInputs":
-        # Views, because a recorder tells inputs apart by identity, and two may be one array.
-        positions, last_visible_positions, slots = (
-            batch.positions[:],
-            batch.last_visible_positions[:],
-            batch.slots[:],
-        )
-        tables = np.ascontiguousarray(batch.block_tables)
-        return cls(
-            positions,
-            last_visible_positions,
-            slots,
-            *attention.plan(batch.query_starts, last_visible_positions, tables),
-        )
+        # Take fresh views: the recorder identifies inputs by `id`, and two fields may be one array.
+        last_visible, tables = batch.last_visible_positions[:], batch.block_tables
+        plan = attention.plan(batch.query_starts, last_visible, np.ascontiguousarray(tables))
+        return cls(batch.positions[:], last_visible, batch.slots[:], *plan)
 
 
 class CpuKernels:
-    """Each method launches kernels on the thread team, or adds them to the recording under way."""
+    """Each method runs its kernels on the thread pool or, while recording, only records them."""
 
     def __init__(
         self,
@@ -66,7 +58,7 @@ class CpuKernels:
         self.device = torch.device("cpu")
         self.dtype = dtype
         self.activation_dtype = torch.float32
-        self.team = Team()
+        self.pool = ThreadPool()
         self.recorder: Recorder | None = None
         self._bf16_dot = bf16_dot and dtype == torch.bfloat16
         self._quantized = quantized
@@ -74,9 +66,9 @@ class CpuKernels:
         self._packer = Packer(dtype, quantized, amx.TILE_DEPTH if self.uses_amx else 1)
 
     def use_threads(self, threads: int) -> None:
-        """Safe from any thread at any time. A step with a prompt changes at its next layer."""
-        self.team.threads = threads
-        # torch only samples here, and its sums must not be divided by a varying thread count.
+        """Set the thread count. Thread-safe. A running prefill adopts it at its next layer."""
+        self.pool.threads = threads
+        # torch is used only for sampling. With one thread, its sums have a fixed order.
         if torch.get_num_threads() != 1:
             torch.set_num_threads(1)
 
@@ -211,7 +203,7 @@ class CpuKernels:
         return out
 
     def _product_inputs(self, x: Array, matrix: PackedMatrix) -> Array:
-        """Pad rows to the matrix's depth, and round them to the type that its product takes."""
+        """Pad rows to the matrix's depth, and convert them to bfloat16 or int8 if needed."""
         grid, width = Grid(x, pointwise.TASK_ROWS), matrix.padded_inputs
         rounds = self._bf16_dot and not self._quantized
         if rounds or width != matrix.inputs:
@@ -241,11 +233,11 @@ class CpuKernels:
         if self.recorder:
             self.recorder.add(function, grid, arguments)
         else:
-            self.team.run(launch.encode(function, grid, arguments), grid.scratch_floats)
+            self.pool.run(launch.encode(function, grid, arguments), grid.scratch_floats)
 
 
 class _RecordedLayers:
-    """Replays a layer stack. It records again only for another cache, or a larger step."""
+    """Replays a recorded layer stack. It records again only for a new cache or a larger step."""
 
     def __init__(self, kernels: CpuKernels, layers: LayerStack[Array, CpuCache]) -> None:
         self._kernels, self._layers = kernels, layers
@@ -260,11 +252,11 @@ class _RecordedLayers:
     ) -> Array:
         rows, inputs = len(hidden), _StepInputs.of(batch)
         if cache is not self._cache or rows > len(self._input):
-            most_rows = max(_MIN_RECORDED_ROWS, 1 << (rows - 1).bit_length())
-            self._record((most_rows, hidden.shape[1]), batch, cache)
+            max_rows = max(_MIN_RECORDED_ROWS, 1 << (rows - 1).bit_length())
+            self._record((max_rows, hidden.shape[1]), batch, cache)
         self._input[:rows] = hidden
         has_prompt = batch.longest_query > 1
-        self._recording.replay(self._kernels.team, inputs, on_layer_stored, has_prompt)
+        self._recording.replay(self._kernels.pool, inputs, on_layer_stored, has_prompt)
         return self._output[:rows].copy()
 
     def _record(self, shape: tuple[int, int], batch: Batch[Array], cache: CpuCache) -> None:

@@ -1,4 +1,4 @@
-"""The kernels that look at one token at a time: norm, activation and RoPE."""
+"""Kernels that treat each token independently: norms, activations and RoPE."""
 
 from typing import Any
 
@@ -7,20 +7,20 @@ import numpy as np
 from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.kernels.cpu.cache import padded
 from phasesplit.kernels.cpu.jit import Floats, Ints, Pointer, Stored, kernel
-from phasesplit.kernels.cpu.launch import Task
+from phasesplit.kernels.cpu.parallel.launch import Task
 from phasesplit.kernels.cpu.primitives import (
     LANES,
     at,
     exp,
     pointer_to,
     put,
-    total_of,
-    total_of_squares,
+    reduce_sum,
+    reduce_sum_squares,
 )
 
 TASK_ROWS = 4
 ROTATE_TASK_ROWS = 2 * BLOCK_TOKENS
-"""Tokens of one block share the cache lines of its keys, so few blocks should have two writers."""
+"""A block's keys share cache lines, so large tasks keep threads from writing to the same block."""
 GATE_TASK_COLUMNS = 2048
 
 
@@ -32,7 +32,7 @@ def add_norm(
         row, total = at(x, token * width), at(residual, token * width)
         for index in range(width):
             total[index] = total[index] + row[index] if add else row[index]
-        scale = np.float32(1 / np.sqrt(total_of_squares(total, width) / width + eps))
+        scale = np.float32(1 / np.sqrt(reduce_sum_squares(total, width) / width + eps))
         for index in range(width):
             row[index] = total[index] * scale * gain[index]
 
@@ -47,15 +47,15 @@ def add_layer_norm(
     width: int,
     eps: float,
 ) -> None:
-    """As `add_norm`, but each row is centred first, and gets a bias."""
+    """The same as `add_norm`, with LayerNorm instead of RMSNorm."""
     for token in range(task.first_row, task.end_row):
         row, total = at(x, token * width), at(residual, token * width)
         for index in range(width):
             total[index] = total[index] + row[index] if add else row[index]
-        mean = np.float32(total_of(total, width) / width)
+        mean = np.float32(reduce_sum(total, width) / width)
         for index in range(width):
             row[index] = total[index] - mean
-        scale = np.float32(1 / np.sqrt(total_of_squares(row, width) / width + eps))
+        scale = np.float32(1 / np.sqrt(reduce_sum_squares(row, width) / width + eps))
         for index in range(width):
             row[index] = row[index] * scale * gain[index] + bias[index]
 
@@ -64,15 +64,16 @@ def norm_slices(
     task: Task, x: Floats, width: int, gains: Floats, slices: int, size: int, eps: float
 ) -> None:
     for token in range(task.first_row, task.end_row):
-        for piece in range(slices):
-            row, gain = at(x, token * width + piece * size), at(gains, piece * size)
-            scale = np.float32(1 / np.sqrt(total_of_squares(row, size) / size + eps))
+        for part in range(slices):
+            row, gain = at(x, token * width + part * size), at(gains, part * size)
+            scale = np.float32(1 / np.sqrt(reduce_sum_squares(row, size) / size + eps))
             for index in range(size):
                 row[index] = row[index] * scale * gain[index]
 
 
 @kernel
 def _activation(x: Any, linear: Any, cubic: Any) -> Any:
+    """x * sigmoid(linear * x + cubic * x ** 3), which covers both SiLU and tanh GELU."""
     return x / (np.float32(1) + exp(-x * (linear + cubic * x * x)))
 
 
@@ -117,7 +118,10 @@ def rotate_and_store(
     group: int,
     size: int,
 ) -> None:
-    """A task's column is a KV head. Queries go out as [KV heads, tokens, group, head size]."""
+    """Apply RoPE and write the KV cache, for the one KV head that is the task's column.
+
+    The queries are written as [KV heads, tokens, query heads per KV head, head size].
+    """
     head, heads, pairs = task.column, kv_heads * group, size // 2
     key, all_keys = pointer_to(keys, task.scratch), pointer_to(np.uint32, keys)
     for token in range(task.first_row, task.end_row):
@@ -125,12 +129,12 @@ def rotate_and_store(
         for member in range(group):
             query = at(queries, ((head * tokens + token) * group + member) * size)
             _rotate(at(row, (head * group + member) * size), cos, pairs, query)
-        block, place = head * blocks + slots[token] // BLOCK_TOKENS, slots[token] % BLOCK_TOKENS
+        block, offset = head * blocks + slots[token] // BLOCK_TOKENS, slots[token] % BLOCK_TOKENS
         _rotate(at(row, (heads + head) * size), cos, pairs, key)
         words = pointer_to(np.uint32, key)
         for word in range(key_words):
-            all_keys[(block * key_words + word) * LANES + place] = words[word]
+            all_keys[(block * key_words + word) * LANES + offset] = words[word]
         source = at(row, (heads + kv_heads + head) * size)
-        value = at(values, (block * BLOCK_TOKENS + place) * padded(size))
+        value = at(values, (block * BLOCK_TOKENS + offset) * padded(size))
         for index in range(size):
             put(value, index, source[index])

@@ -21,7 +21,7 @@ _ALIGNMENT_BYTES = 128
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    """Start on a pair of cache lines, so that no vector straddles two and threads share none."""
+    """Allocate on a 128-byte boundary, to avoid split vector loads and false sharing."""
     size_bytes = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.empty(size_bytes + _ALIGNMENT_BYTES, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT_BYTES)
@@ -75,7 +75,7 @@ def load_widened(builder: Any, pointer: Any, stored: Any) -> Any:
 
 
 def load_depth(builder: Any, pointer: Any, stored: Any, depth: int) -> Any:
-    """Load 16 words, and return the first or the second number in each as float32."""
+    """Load 16 words, and return number `depth` (0 or 1) of each as float32."""
     if stored == types.float32:
         return load_vector(builder, pointer, F32)
     pairs = load_vector(builder, pointer, I32)
@@ -89,7 +89,7 @@ def store_vector(builder: Any, vector: Any, pointer: Any) -> None:
 
 @intrinsic
 def at(typing: Any, memory: Any, offset: Any) -> Any:
-    """Point into an array, or past a pointer. Unlike an index, this lets LLVM vectorize a loop."""
+    """Return the pointer `memory + offset`. Unlike array indexing, it lets LLVM vectorize loops."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         is_array = isinstance(memory, types.Array)
@@ -215,7 +215,7 @@ def exp_run(typing: Any, pointer: Any, shift: Any, scale: Any) -> Any:
     return types.void(pointer, types.float32, types.float32), emit
 
 
-def _fold(
+def _reduction(
     start: float, combine: Callable[[Any, Any, Any], Any], square: bool = False
 ) -> Callable[..., Any]:
     """Make a reduction over (pointer, count) whose order depends on the count alone."""
@@ -245,8 +245,8 @@ def _fold(
     return intrinsic(definition)
 
 
-total_of = _fold(0.0, lambda builder, a, b: builder.fadd(a, b))
-total_of_squares = _fold(0.0, lambda builder, a, b: builder.fadd(a, b), square=True)
-largest_of = _fold(
+reduce_sum = _reduction(0.0, lambda builder, a, b: builder.fadd(a, b))
+reduce_sum_squares = _reduction(0.0, lambda builder, a, b: builder.fadd(a, b), square=True)
+reduce_max = _reduction(
     -np.inf, lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b)
 )

@@ -1,7 +1,8 @@
-"""The inner loop of every product: up to six rows of A times panels of B, summed in registers.
+"""The GEMM micro-kernel: up to six rows of A times panels of B, accumulated in registers.
 
-A panel is 16 columns of B. Each output is one chain of multiply-adds in order of depth, whatever
-the tile's shape. That is why a row's result is the same bits in any batch and on any thread.
+Each output is one chain of multiply-adds in order of depth, whatever the tile's shape. That is why
+a row's result is bit-identical in any batch and on any thread. The classes here emit LLVM IR, and
+subclasses change only how B is addressed or multiplied. See the package's docstring for terms.
 """
 
 from collections.abc import Callable
@@ -33,12 +34,15 @@ TILE_COLUMNS = TILE_PANELS * LANES
 # Three quarters of the vector registers hold the tallest tile's sums; the rest hold operands.
 _STRIP_PANELS = TILE_PANELS if jit.HAS_AVX512 else 1
 STRIP_COLUMNS = _STRIP_PANELS * LANES
-"""As wide as the tallest tile, which then reads its weights from end to end."""
+"""A strip is as wide as a tile of TILE_ROWS rows, so that such a tile reads it sequentially."""
 _MEMORY_BOUND_ROWS = 4 if jit.HAS_AVX512 else 1
 
 
 def _panels_at_once(rows: int) -> int:
-    """With AVX2, 3 rows of 2 panels would leave no register for A, and the sums would spill."""
+    """How many panels a tile of `rows` rows spans.
+
+    With AVX2, 3 rows of 2 panels would leave no register for A, and the sums would spill.
+    """
     return TILE_PANELS if jit.HAS_AVX512 else {1: TILE_PANELS, 2: 2}.get(rows, 1)
 
 
@@ -48,7 +52,7 @@ def emit_bf16_dot(builder: Any, total: Any, a_pairs: Any, b_pairs: Any) -> Any:
 
 @dataclass
 class Product:
-    """Emits out = A B. B is [strips, steps, columns] in 32-bit words, of one depth or two.
+    """Emits the code for out = A B, where B is [strips, steps, columns] of 32-bit words.
 
     The fields from `out` on are the call's arguments, as LLVM values.
     """
@@ -64,8 +68,8 @@ class Product:
     b: Any
     panels: Any
     steps: Any
-    onward: Any
-    """How many elements on lies the part of B that is needed next."""
+    lookahead: Any
+    """The offset in elements from B to the data to prefetch. Subclasses give it other meanings."""
 
     @property
     def depth_per_step(self) -> int:
@@ -93,18 +97,18 @@ class Product:
                     builder.store(builder.load(total), out, align=1)
 
     def _loop(self, panels: list[Any], sums: list[list[Any]]) -> None:
-        with cgutils.for_range(self.builder, self._turns()) as loop:
+        with cgutils.for_range(self.builder, self._iterations()) as loop:
             self._step(loop.index, panels, sums)
 
-    def _turns(self) -> Any:
+    def _iterations(self) -> Any:
         return self.steps
 
     def _step(self, step: Any, panels: list[Any], sums: list[list[Any]]) -> None:
         builder = self.builder
         sources = [self._b(step, panel) for panel in panels]
         for panel in panels if self._prefetches(sums) else ():
-            prefetch(builder, self._later_b(step, panel))
-        # bfloat16 rows are the request for the instruction that takes two depths at once.
+            prefetch(builder, self._prefetch_address(step, panel))
+        # If A is bfloat16, use the dot-product instruction, which handles two depths at once.
         paired = self.a_type == types.uint16
         for part in range(1 if paired else self.depth_per_step):
             columns = [
@@ -123,7 +127,7 @@ class Product:
                     builder.store(new, total)
 
     def _prefetches(self, sums: list[list[Any]]) -> bool:
-        """With little to compute, the processor's own prefetcher does best."""
+        """Whether to prefetch B. For few rows, the hardware prefetcher alone is faster."""
         return len(sums) > _MEMORY_BOUND_ROWS
 
     def _widened(self, source: Any, part: int) -> Any:
@@ -137,8 +141,8 @@ class Product:
         line = self._offset(self.builder.udiv(panel, width), self.steps, step)
         return self._b_vector(self._offset(line, width, self.builder.urem(panel, width)))
 
-    def _later_b(self, step: Any, panel: Any) -> Any:
-        return self.builder.gep(self._b(step, panel), [self.onward])
+    def _prefetch_address(self, step: Any, panel: Any) -> Any:
+        return self.builder.gep(self._b(step, panel), [self.lookahead])
 
     def _b_vector(self, index: Any) -> Any:
         return self.builder.gep(self.b, [self.builder.mul(index, I64(LANES * self.depth_per_step))])
@@ -152,29 +156,29 @@ class Product:
 
 
 class PanelProduct(Product):
-    """B is float32 [panels, `onward` steps, 16], and is in cache already."""
+    """B is float32 [panels, `lookahead` steps, 16]. It was just written, so needs no prefetch."""
 
     def _prefetches(self, sums: list[list[Any]]) -> bool:
         return False
 
     def _b(self, step: Any, panel: Any) -> Any:
-        return self._b_vector(self._offset(panel, self.onward, step))
+        return self._b_vector(self._offset(panel, self.lookahead, step))
 
 
 class PagedKeysProduct(Product):
-    """B is in blocks of the KV cache, each one panel of [steps, 16].
+    """B is the keys in the paged KV cache. Each block is one panel of [steps, 16].
 
-    `onward` is its block table, and then the start and the table of the blocks to prefetch.
+    `lookahead` is (B's block table, the base pointer to prefetch from, its block table).
     """
 
     def _prefetches(self, sums: list[list[Any]]) -> bool:
         return True
 
     def _b(self, step: Any, panel: Any) -> Any:
-        return self._in_block(self.b, self.builder.extract_value(self.onward, 0), step, panel)
+        return self._in_block(self.b, self.builder.extract_value(self.lookahead, 0), step, panel)
 
-    def _later_b(self, step: Any, panel: Any) -> Any:
-        start, table = (self.builder.extract_value(self.onward, index) for index in (1, 2))
+    def _prefetch_address(self, step: Any, panel: Any) -> Any:
+        start, table = (self.builder.extract_value(self.lookahead, index) for index in (1, 2))
         return self._in_block(start, table, step, panel)
 
     def _in_block(self, start: Any, table: Any, step: Any, panel: Any) -> Any:
@@ -183,7 +187,10 @@ class PagedKeysProduct(Product):
 
 
 class PagedValuesProduct(Product):
-    """B is in blocks of the KV cache, each 16 steps of plain rows. `onward` is as for keys."""
+    """B is the values in the paged KV cache: a row for each token, and 16 rows in a block.
+
+    `lookahead` is as in `PagedKeysProduct`.
+    """
 
     @property
     def depth_per_step(self) -> int:
@@ -191,7 +198,7 @@ class PagedValuesProduct(Product):
 
     def _loop(self, panels: list[Any], sums: list[list[Any]]) -> None:
         builder, tokens = self.builder, I64(BLOCK_TOKENS)
-        table, later_start, later_table = cgutils.unpack_tuple(builder, self.onward)
+        table, later_start, later_table = cgutils.unpack_tuple(builder, self.lookahead)
         block_size = builder.mul(self.panels, I64(BLOCK_TOKENS * LANES))
         with cgutils.for_range_slice(builder, I64(0), self.steps, tokens) as (first, index):
             self._first_step = first
@@ -213,8 +220,8 @@ class PagedValuesProduct(Product):
         vectors = self._offset(self.builder.sub(step, self._first_step), self.panels, panel)
         return self.builder.gep(self._block, [self.builder.mul(vectors, I64(LANES))])
 
-    def _later_b(self, step: Any, panel: Any) -> Any:
-        """Each panel prefetches its own run of the block, so that requests are evenly spread."""
+    def _prefetch_address(self, step: Any, panel: Any) -> Any:
+        """Each panel prefetches its own part of the block, which spreads the loads evenly."""
         vectors = self._offset(panel, I64(BLOCK_TOKENS), self.builder.sub(step, self._first_step))
         return self.builder.gep(self._later_block, [self.builder.mul(vectors, I64(LANES))])
 
@@ -224,7 +231,7 @@ def _block_at(builder: Any, table: Any, index: Any) -> Any:
 
 
 def as_function(kind_for: Callable[[Any], type[Product]]) -> Callable[..., None]:
-    """Make a product callable from kernels. Its kind may depend on the type of B's elements."""
+    """Make a product callable from kernels. `kind_for` picks its class from B's element type."""
 
     def definition(
         typing: Any,
@@ -236,12 +243,12 @@ def as_function(kind_for: Callable[[Any], type[Product]]) -> Callable[..., None]
         b: Any,
         panels: Any,
         steps: Any,
-        onward: Any,
+        lookahead: Any,
     ) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
             kind_for(b.dtype)(builder, a.dtype, b.dtype, *args).emit()
 
         size = types.int64
-        return types.void(out, size, a, size, size, b, size, size, onward), emit
+        return types.void(out, size, a, size, size, b, size, size, lookahead), emit
 
     return jit.intrinsic(definition)

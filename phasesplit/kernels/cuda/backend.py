@@ -1,4 +1,4 @@
-"""The Triton kernels behind the common interface. Products and lookups stay torch's own."""
+"""The `Kernels` interface for GPUs. GEMMs and lookups are inherited from the torch back end."""
 
 from dataclasses import dataclass
 
@@ -16,12 +16,12 @@ _MAX_SEQUENCES = 256
 _MAX_KV_HEADS = 256
 # Decode attention splits long contexts until it has about this many programs to keep memory busy.
 _DECODE_PROGRAMS_PER_SM = 4
-_SMALLEST_DOT = 16
+_MIN_DOT_SIZE = 16
 
 
 @dataclass(frozen=True)
 class Gpu:
-    """What tile sizes depend on. The defaults are an H100's."""
+    """The GPU properties that tile sizes depend on. The defaults are those of an H100."""
 
     multiprocessors: int = 132
     shared_memory_bytes: int = 227 << 10
@@ -88,9 +88,9 @@ class CudaKernels(ReferenceKernels):
         sizes = {
             "HEADS": heads,
             "KV_HEADS": shape.kv_heads,
-            "SIZE": shape.head_size,
+            "HEAD_DIM": shape.head_size,
             "WINDOW": window,
-            "BLOCK_SIZE": _padded(shape.head_size),
+            "BLOCK_DIM": _padded(shape.head_size),
             "BLOCK_SEQUENCES": _MAX_SEQUENCES,
         }
         if batch.decoding_sequences:
@@ -125,7 +125,7 @@ class CudaKernels(ReferenceKernels):
             qkv,
             rows,
             out,
-            out.new_empty(programs, heads, sizes["SIZE"], dtype=torch.float32),
+            out.new_empty(programs, heads, sizes["HEAD_DIM"], dtype=torch.float32),
             out.new_empty(programs, heads, dtype=torch.float32),
             self._finished_splits,
             batch.query_starts,
@@ -138,15 +138,15 @@ class CudaKernels(ReferenceKernels):
 
     def _prefill_tiles(self, shape: KvShape) -> dict[str, int]:
         narrow = _head_bytes(shape) <= 256 and shape.dtype != torch.float32
-        roomy = self._gpu.shared_memory_bytes >= 160 << 10
+        has_large_smem = self._gpu.shared_memory_bytes >= 160 << 10
         rows = 128 if narrow else 64 if _head_bytes(shape) <= 512 else 32
         return {
             "BLOCK_ROWS": rows,
             "BLOCK_KEYS": _block_keys(shape),
             # On Hopper, four warps multiply 64 rows together, and another four would repeat that.
             "num_warps": 4 if rows == 64 and self._gpu.capability == 90 else 8,
-            # Reading the block table takes up half the stages, so 5 loads two tiles ahead.
-            "num_stages": 5 if roomy else 3,
+            # Block table loads use half of the pipeline stages, so 5 stages load two tiles ahead.
+            "num_stages": 5 if has_large_smem else 3,
         }
 
 
@@ -166,7 +166,7 @@ def _decode_tiles(shape: KvShape, heads: int) -> dict[str, int]:
 
 
 def _block_keys(shape: KvShape) -> int:
-    """As many as make a tile of 16 KiB."""
+    """The keys per tile: as many as fit in 16 KiB, up to 64."""
     return min(64, (16 << 10) // _head_bytes(shape))
 
 
@@ -175,4 +175,4 @@ def _head_bytes(shape: KvShape) -> int:
 
 
 def _padded(size: int) -> int:
-    return max(int(next_power_of_2(size)), _SMALLEST_DOT)
+    return max(int(next_power_of_2(size)), _MIN_DOT_SIZE)

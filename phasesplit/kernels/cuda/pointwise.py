@@ -1,4 +1,4 @@
-"""The kernels that look at one token at a time: norm, activation and RoPE."""
+"""Kernels that treat each token independently: norms, activations and RoPE."""
 
 from __future__ import annotations
 
@@ -15,15 +15,15 @@ def add_norm(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Add x to the residual, and replace x with the sum's norm. A program takes one token."""
+    """Add x to the residual, and replace x with the sum's RMSNorm. One program per token."""
     columns = tl.arange(0, BLOCK)
-    inside = columns < WIDTH
+    in_bounds = columns < WIDTH
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    total = tl.load(x + offsets, inside, 0).to(tl.float32)
-    total += tl.load(residual + offsets, inside, 0).to(tl.float32)
-    tl.store(residual + offsets, total, inside)
+    total = tl.load(x + offsets, in_bounds, 0).to(tl.float32)
+    total += tl.load(residual + offsets, in_bounds, 0).to(tl.float32)
+    tl.store(residual + offsets, total, in_bounds)
     scale = tl.rsqrt(tl.sum(total * total) / WIDTH + eps)
-    tl.store(x + offsets, total * scale * tl.load(weight + columns, inside, 0), inside)
+    tl.store(x + offsets, total * scale * tl.load(weight + columns, in_bounds, 0), in_bounds)
 
 
 @triton.jit
@@ -35,13 +35,13 @@ def norm_slices(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program takes one slice of one token."""
-    inside = tl.arange(0, BLOCK) < SIZE
+    """RMS-normalize slices of x in place. One program per slice of each token."""
+    in_bounds = tl.arange(0, BLOCK) < SIZE
     columns = tl.program_id(1) * SIZE + tl.arange(0, BLOCK)
     own = x + tl.program_id(0).to(tl.int64) * WIDTH + columns
-    values = tl.load(own, inside, 0).to(tl.float32)
+    values = tl.load(own, in_bounds, 0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(values * values) / SIZE + eps)
-    tl.store(own, values * scale * tl.load(gains + columns, inside, 0), inside)
+    tl.store(own, values * scale * tl.load(gains + columns, in_bounds, 0), in_bounds)
 
 
 @triton.jit
@@ -53,13 +53,14 @@ def gate(
     LINEAR: tl.constexpr,
     CUBIC: tl.constexpr,
 ) -> None:
+    """out = activation(gate) * up, where activation(x) = x * sigmoid(LINEAR x + CUBIC x^3)."""
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    x = tl.load(gate_up + 2 * token * WIDTH + columns, inside, 0).to(tl.float32)
-    up = tl.load(gate_up + (2 * token + 1) * WIDTH + columns, inside, 0).to(tl.float32)
+    in_bounds = columns < WIDTH
+    x = tl.load(gate_up + 2 * token * WIDTH + columns, in_bounds, 0).to(tl.float32)
+    up = tl.load(gate_up + (2 * token + 1) * WIDTH + columns, in_bounds, 0).to(tl.float32)
     tl.store(
-        out + token * WIDTH + columns, x * tl.sigmoid(x * (LINEAR + CUBIC * x * x)) * up, inside
+        out + token * WIDTH + columns, x * tl.sigmoid(x * (LINEAR + CUBIC * x * x)) * up, in_bounds
     )
 
 
@@ -76,23 +77,26 @@ def rotate_and_store(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
 ) -> None:
-    """Rotate queries in place, and send keys and values to the cache. A few heads a program."""
+    """Apply RoPE to queries in place, and write rotated keys and plain values to the cache.
+
+    Each program handles BLOCK_HEADS heads of one token.
+    """
     token = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
     pairs = tl.arange(0, BLOCK_PAIRS)[None, :]
-    inside = (heads < HEADS + 2 * KV_HEADS) & (pairs < PAIRS)
+    in_bounds = (heads < HEADS + 2 * KV_HEADS) & (pairs < PAIRS)
     angles = rope + tl.load(positions + token).to(tl.int64) * (2 * PAIRS) + pairs
     cos = tl.load(angles, pairs < PAIRS, 0)
     sin = tl.load(angles + PAIRS, pairs < PAIRS, 0)
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * (2 * PAIRS) + pairs
-    low = tl.load(source, inside, 0).to(tl.float32)
-    high = tl.load(source + PAIRS, inside, 0).to(tl.float32)
+    low = tl.load(source, in_bounds, 0).to(tl.float32)
+    high = tl.load(source + PAIRS, in_bounds, 0).to(tl.float32)
     is_value = heads >= HEADS + KV_HEADS
     new_low = tl.where(is_value, low, low * cos - high * sin)
     new_high = tl.where(is_value, high, high * cos + low * sin)
-    tl.store(source, new_low, inside & (heads < HEADS))
-    tl.store(source + PAIRS, new_high, inside & (heads < HEADS))
+    tl.store(source, new_low, in_bounds & (heads < HEADS))
+    tl.store(source + PAIRS, new_high, in_bounds & (heads < HEADS))
     slot = tl.load(slots + token).to(tl.int64)
     target = cache + (slot * (2 * KV_HEADS) + heads - HEADS) * (2 * PAIRS) + pairs
-    tl.store(target, new_low, inside & (heads >= HEADS))
-    tl.store(target + PAIRS, new_high, inside & (heads >= HEADS))
+    tl.store(target, new_low, in_bounds & (heads >= HEADS))
+    tl.store(target + PAIRS, new_high, in_bounds & (heads >= HEADS))

@@ -1,9 +1,11 @@
-"""A worker's thread team: persistent threads that run kernel launches without the GIL.
+"""A work-stealing pool of persistent threads, which run kernel launches without the GIL.
 
-The thread that calls `run` is the leader, number 0. For each launch it deals every thread a range
-of tasks. A thread takes its own from the front, so that it reads weights from end to end, and then
-steals from the back of the others'. A launch ends when its tasks are done, whoever did them, so a
-helper that is asleep or descheduled delays nobody unless it has already taken a task.
+The thread that calls `run` is the leader (thread 0), and the others are helpers. For each launch,
+the leader gives every thread a contiguous range of tasks. A thread takes its own tasks from the
+front, so that it reads weights sequentially, and then steals from the back of the other queues.
+
+A launch ends when all its tasks are done, whichever threads ran them. So a helper that is asleep or
+descheduled causes no delay, unless it has already taken a task.
 """
 
 import threading
@@ -13,21 +15,23 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from phasesplit.kernels.cpu import atomics
 from phasesplit.kernels.cpu.jit import Floats, Pointer, kernel
-from phasesplit.kernels.cpu.launch import LAUNCH_WORDS, Launches, count_tasks, run_task
+from phasesplit.kernels.cpu.parallel import atomics
+from phasesplit.kernels.cpu.parallel.launch import LAUNCH_WORDS, Launches, count_tasks, run_task
 from phasesplit.kernels.cpu.primitives import address, aligned_empty, at, pointer_to
 
 State = NDArray[np.int64]
 
 _MAX_THREADS = 1024
-# How long a thread spins before it sleeps. A helper's wait spans the Python between two steps.
-# A leader that waits long has a descheduled helper, which can have the leader's core.
+# How long a thread spins before it sleeps. A helper spins long enough to cover the Python code
+# between two steps. The leader sleeps sooner: a long wait means that a helper was descheduled, and
+# that helper can then use the leader's core.
 _HELPER_SPIN_NS = 2_000_000
 _LEADER_SPIN_NS = 500_000
 _SPINS_PER_YIELD = 32
 
-# The state is in rows of 128 bytes, since processors fetch cache lines in pairs.
+# Shared state is in rows of 128 bytes, to avoid false sharing: processors fetch cache lines in
+# pairs.
 _ROW_WORDS = 16
 # The first row describes the current launch, and the second counts its unfinished tasks.
 _LAUNCH, _THREADS, _SCRATCH, _SCRATCH_FLOATS = range(4)
@@ -35,10 +39,10 @@ _UNFINISHED = _ROW_WORDS
 # Then each thread has a row. Its queue is a range of tasks, as `end << 32 | first`, or 0 if empty.
 _QUEUE, _ASLEEP, _SEMAPHORE = range(3)
 _STOP = -1
-"""In a helper's queue, ends its thread."""
+"""Placed in a helper's queue to make its thread exit."""
 
 
-class Team:
+class ThreadPool:
     def __init__(self) -> None:
         self.threads = 1
         """How many threads `run` uses, the caller included. May be set at any time."""
@@ -51,7 +55,7 @@ class Team:
         weakref.finalize(self, _stop_helpers, self._state, self._helpers)
 
     def run(self, launches: Launches, scratch_floats: int) -> None:
-        """Run launches in order. Each sees all that the earlier ones wrote."""
+        """Run launches in order. Each one sees everything that the earlier ones wrote."""
         with self._running:
             threads = min(self.threads, _MAX_THREADS)
             while len(self._helpers) < threads - 1:
@@ -60,14 +64,16 @@ class Team:
             if rows < threads or floats < scratch_floats:
                 floats = max(floats, scratch_floats + -scratch_floats % 32)
                 self._scratch = aligned_empty((max(rows, threads), floats), np.float32)
-            _lead(self._state, launches, threads, self._scratch)
+            _run_leader(self._state, launches, threads, self._scratch)
 
     def _start_helper(self) -> None:
         arguments = (self._state, len(self._helpers) + 1)
-        # Compiled now, so that a failure reaches the caller and no finalizer has to compile.
-        for function in (_help, _stop):
+        # Compile now, so that a failure reaches the caller, and the finalizer never compiles.
+        for function in (_run_helper, _stop):
             function.compile(tuple(map(numba.typeof, arguments)))  # type: ignore[union-attr]
-        helper = threading.Thread(None, _help, f"kernels-{arguments[1]}", arguments, daemon=True)
+        helper = threading.Thread(
+            None, _run_helper, f"kernels-{arguments[1]}", arguments, daemon=True
+        )
         helper.start()
         self._helpers.append(helper)
 
@@ -95,7 +101,7 @@ def _stop(state: State, thread: int) -> None:
 
 
 @kernel
-def _lead(array: State, launches: Launches, threads: int, scratch: Floats) -> None:
+def _run_leader(array: State, launches: Launches, threads: int, scratch: Floats) -> None:
     state = at(array, 0)
     state[_SCRATCH], state[_SCRATCH_FLOATS] = address(at(scratch, 0)), scratch.shape[1]
     for index in range(len(launches)):
@@ -111,27 +117,27 @@ def _lead(array: State, launches: Launches, threads: int, scratch: Floats) -> No
             first, end = tasks * thread // active_threads, tasks * (thread + 1) // active_threads
             atomics.exchange(_word(state, thread, _QUEUE), end << 32 | first)
             _wake(state, thread)
-        _work(state, 0, _take(state, 0, False))
+        _run_tasks(state, 0, _take_task(state, 0, False))
         _wait(state, 0, at(state, _UNFINISHED), True, _LEADER_SPIN_NS)
 
 
 @kernel
-def _help(array: State, thread: int) -> None:
+def _run_helper(array: State, thread: int) -> None:
     state = at(array, 0)
     queue = _word(state, thread, _QUEUE)
     while True:
         _wait(state, thread, queue, False, _HELPER_SPIN_NS)
         if atomics.load(queue) == _STOP:
             return
-        # Only an unfinished task of its own keeps the launch from changing under a helper.
-        task = _take(state, thread, False)
+        # Take a task before reading the launch: while it is unfinished, the launch cannot change.
+        task = _take_task(state, thread, False)
         if task >= 0:
-            _work(state, thread, task)
+            _run_tasks(state, thread, task)
 
 
 @kernel
-def _work(state: Pointer, thread: int, task: int) -> None:
-    """Run `task` (unless negative) and all that can still be taken, and then count them done."""
+def _run_tasks(state: Pointer, thread: int, task: int) -> None:
+    """Run `task` (unless negative), then this thread's other tasks, then any that it can steal."""
     launch, threads = pointer_to(np.int64, state[_LAUNCH]), state[_THREADS]
     scratch = at(pointer_to(np.float32, state[_SCRATCH]), thread * state[_SCRATCH_FLOATS])
     done = empty_queues = 0
@@ -139,14 +145,14 @@ def _work(state: Pointer, thread: int, task: int) -> None:
         if task >= 0:
             run_task(launch, task, scratch)
             done += 1
-        task = _take(state, (thread + empty_queues) % threads, empty_queues > 0)
+        task = _take_task(state, (thread + empty_queues) % threads, empty_queues > 0)
         empty_queues += task < 0
     if atomics.fetch_add(at(state, _UNFINISHED), -done) == done:
         _wake(state, 0)
 
 
 @kernel
-def _take(state: Pointer, owner: int, from_back: bool) -> int:
+def _take_task(state: Pointer, owner: int, from_back: bool) -> int:
     """Remove a task from a thread's queue and return it, or -1 if there is none."""
     queue = _word(state, owner, _QUEUE)
     while True:
@@ -162,7 +168,7 @@ def _take(state: Pointer, owner: int, from_back: bool) -> int:
 
 @kernel
 def _wait(state: Pointer, thread: int, word: Pointer, for_zero: bool, spin_ns: int) -> None:
-    """Wait until a word is zero, or is not. Whoever makes it so must then call `_wake`."""
+    """Wait until `word` is zero (if `for_zero`) or non-zero. Its writer must call `_wake`."""
     asleep, spins, deadline_ns = _word(state, thread, _ASLEEP), 0, 0
     while (atomics.load(word) == 0) != for_zero:
         atomics.pause()
@@ -170,10 +176,10 @@ def _wait(state: Pointer, thread: int, word: Pointer, for_zero: bool, spin_ns: i
         if spins == _SPINS_PER_YIELD:
             deadline_ns = atomics.monotonic_ns() + spin_ns
         elif spins % _SPINS_PER_YIELD == 0:
-            # Whoever shares this CPU goes first. It may be the very thread that is awaited.
+            # Yield the CPU, because the awaited thread may be queued on this same one.
             atomics.sched_yield()
             if atomics.monotonic_ns() > deadline_ns:
-                # The flag goes up before the last look, so that no wake-up falls between the two.
+                # Set the flag before the final check, so that no wake-up is lost.
                 atomics.exchange(asleep, 1)
                 if (atomics.load(word) == 0) != for_zero:
                     atomics.sem_wait(_word(state, thread, _SEMAPHORE))
