@@ -25,7 +25,7 @@ from phasesplit_app.loadtest.workloads.traces import read_trace
 from phasesplit_app.loadtest.workloads.workload import Workload
 from phasesplit_app.simulation.cluster import SimulatedCluster
 from phasesplit_app.simulation.machines import COST_MODEL, LLAMA_70B, pools
-from router.scheduling.cluster_state import Role, Slo, WorkerState
+from router.scheduling.cluster_state import ClusterState, Role, Slo, WorkerState
 from router.scheduling.dispatcher import Dispatcher
 from router.scheduling.policies import POLICIES, PolicyName
 from router.scheduling.request import Request
@@ -144,7 +144,8 @@ def decisions(workers: int = 200, prompt_tokens: int = 2048) -> None:
     scope, system_ids, cost_model = cache_scope_of(b"", ""), list(range(512)), COST_MODEL
     for name, policy in POLICIES.items():
         rng, times_s = random.Random(0), []
-        dispatcher = Dispatcher(policy, lambda *_: None, time.monotonic, 0, slo=_SLO)
+        state = ClusterState(policy.allows_borrowing, _SLO)
+        dispatcher = Dispatcher(state, policy, lambda *_: None, time.monotonic)
         for index in range(workers):
             role = Role.PREFILL if index % 2 else Role.DECODE
             dispatcher.worker_joined(WorkerState(str(index), role, "", 87_500, 256, cost_model))

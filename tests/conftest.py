@@ -2,7 +2,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support.checkpoints import write_checkpoint, write_tokenizer
-from tests.support.cluster import Cluster, eventually
+from tests.support.cluster import Cluster, FixedSplit, eventually
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -16,21 +16,37 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def _shared_cluster(tiny):
+def _shared_server(tiny):
     with Cluster(tiny, step_tokens=32) as cluster:
         yield cluster
 
 
-@pytest.fixture
-def split(_shared_cluster):
-    """One prefill and one decode worker on the tiny model, with chunks of 32 tokens."""
-    yield _shared_cluster
-    for gate in _shared_cluster.gates.values():
+@pytest.fixture(scope="session")
+def _shared_split(tiny):
+    with FixedSplit(tiny, step_tokens=32) as cluster:
+        yield cluster
+
+
+def _until_idle(cluster):
+    yield cluster
+    for gate in cluster.gates.values():
         gate.open()
-    eventually(_shared_cluster.is_idle)
+    eventually(cluster.is_idle)
 
 
 @pytest.fixture
-def openai(split):
-    with split.openai() as client:
+def server(_shared_server):
+    """The default configuration: 1 + 1 workers on the tiny model, with chunks of 32 tokens."""
+    yield from _until_idle(_shared_server)
+
+
+@pytest.fixture
+def split(_shared_split):
+    """The same workers as a `FixedSplit`, for tests that need every request to be split."""
+    yield from _until_idle(_shared_split)
+
+
+@pytest.fixture
+def openai(server):
+    with server.openai() as client:
         yield client

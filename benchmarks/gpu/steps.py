@@ -21,9 +21,9 @@ from phasesplit.engine.engine import Engine
 from phasesplit.engine.settings import Dtype, EngineSettings, LoadFormat
 from phasesplit.engine.startup.loading import load_engine
 from phasesplit.rpc.worker_messages import encode_report
-from phasesplit.v1.inference_pb2 import Options
 from phasesplit_app.worker import GIL_TURN_S
 from router.inputs.grammars import grammar_of
+from router.inputs.options import RequestOptions
 
 _ROUNDS, _WARM_STEPS, _STEPS, _MAX_TOKENS = 3, 4, 24, 96
 _GREEDY = SamplingParams(_MAX_TOKENS, temperature=0)
@@ -33,7 +33,9 @@ _RECORD = {"properties": {"name": {"type": "string"}, "age": {"type": "integer"}
 _SCHEMA = {"type": "array", "minItems": 500, "items": {"type": "object", **_RECORD}}
 # Grammars compile one after another, and the first streams must still be running after the last.
 _JSON = replace(
-    _LLAMA_DEFAULTS, max_tokens=2048, grammar=grammar_of(Options(json_schema=json.dumps(_SCHEMA)))
+    _LLAMA_DEFAULTS,
+    max_tokens=2048,
+    grammar=grammar_of(RequestOptions(json_schema=json.dumps(_SCHEMA))),
 )
 
 
@@ -106,7 +108,7 @@ async def _time(engine: Engine, case: Case) -> float:
         sampling = replace(case.sampling, seed=attempt_id)
         if not case.contexts:
             sampling = replace(sampling, max_tokens=1)
-        sequence = engine.admit(Job(attempt_id, prompt, [], sampling))
+        sequence = engine.apply(Job(attempt_id, prompt, [], sampling))
         assert sequence
         if case.contexts:
             engine.scheduler.receive_kv(sequence, SampledToken(OPEN_BRACKET_ID), 0)

@@ -41,7 +41,7 @@ class PhasesplitEngine:
         """Return the logprob of each prompt token after the first."""
 
         async def score() -> list[float]:
-            assert self._engine.admit(Job(0, prompt, [], SamplingParams(1, prompt_logprobs=0)))
+            assert self._engine.apply(Job(0, prompt, [], SamplingParams(1, prompt_logprobs=0)))
             while True:
                 for event in (await self._engine.next_report(1)).events:
                     if isinstance(event, Token):
@@ -63,7 +63,7 @@ class PhasesplitEngine:
         sampling = SamplingParams(steps + 2 * streams, temperature=0)
         began_s = time.perf_counter()
         for attempt_id, prompt in enumerate(prompts(streams, prompt_tokens).tolist()):
-            assert engine.admit(Job(attempt_id, prompt, [], sampling))
+            assert engine.apply(Job(attempt_id, prompt, [], sampling))
         times_s: list[float] = []
         while len(times_s) <= steps:
             for event in (await engine.next_report(1)).events:

@@ -48,11 +48,11 @@ class DrainRequest(google.protobuf.message.Message):
     GRACE_S_FIELD_NUMBER: builtins.int
     UNDO_FIELD_NUMBER: builtins.int
     worker: builtins.str
-    """A name from Inference.Status."""
+    """The worker's name, from Inference.Status."""
     grace_s: builtins.float
-    """How long its requests may run on before they are moved to other workers. Default: 30."""
+    """How long its running requests may continue before they move to other workers. Default: 30."""
     undo: builtins.bool
-    """Put the worker back to work instead."""
+    """Undo a drain: send requests to the worker again."""
     def __init__(
         self,
         *,

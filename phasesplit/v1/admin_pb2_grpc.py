@@ -58,7 +58,7 @@ class AdminServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Drain(self, request, context):
-        """Sends a worker no more requests, and returns when it is empty.
+        """Stops sending requests to a worker, and returns when it has none left.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -31,7 +31,7 @@ class AdminStub:
         phasesplit.v1.admin_pb2.DrainRequest,
         phasesplit.v1.admin_pb2.DrainResponse,
     ]
-    """Sends a worker no more requests, and returns when it is empty."""
+    """Stops sending requests to a worker, and returns when it has none left."""
 
 class AdminAsyncStub:
     Scale: grpc.aio.UnaryUnaryMultiCallable[
@@ -46,7 +46,7 @@ class AdminAsyncStub:
         phasesplit.v1.admin_pb2.DrainRequest,
         phasesplit.v1.admin_pb2.DrainResponse,
     ]
-    """Sends a worker no more requests, and returns when it is empty."""
+    """Stops sending requests to a worker, and returns when it has none left."""
 
 class AdminServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
@@ -65,6 +65,6 @@ class AdminServicer(metaclass=abc.ABCMeta):
         request: phasesplit.v1.admin_pb2.DrainRequest,
         context: _ServicerContext,
     ) -> typing.Union[phasesplit.v1.admin_pb2.DrainResponse, collections.abc.Awaitable[phasesplit.v1.admin_pb2.DrainResponse]]:
-        """Sends a worker no more requests, and returns when it is empty."""
+        """Stops sending requests to a worker, and returns when it has none left."""
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

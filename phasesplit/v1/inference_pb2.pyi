@@ -22,10 +22,10 @@ class GenerateRequest(google.protobuf.message.Message):
     OPTIONS_FIELD_NUMBER: builtins.int
     RESUME_FIELD_NUMBER: builtins.int
     text: builtins.str
-    """Tokenized with the tokenizer's own special tokens, such as BOS, and continued."""
+    """Text to continue. The tokenizer adds its special tokens, such as BOS."""
     @property
     def tokens(self) -> global___TokenIds:
-        """Used as they are."""
+        """Token ids to continue. Nothing is added to them."""
 
     @property
     def conversation(self) -> global___Conversation:
@@ -54,7 +54,7 @@ global___GenerateRequest = GenerateRequest
 
 @typing.final
 class Resume(google.protobuf.message.Message):
-    """The chunks go on after these tokens, and `finished` counts the whole reply."""
+    """Resumes a broken stream. New chunks follow these tokens, and `finished` covers the whole reply."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -62,7 +62,7 @@ class Resume(google.protobuf.message.Message):
     GENERATED_IDS_FIELD_NUMBER: builtins.int
     @property
     def started(self) -> global___Started:
-        """As it was received."""
+        """The `started` message of the broken stream, unchanged."""
 
     @property
     def generated_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -203,7 +203,7 @@ class Options(google.protobuf.message.Message):
     CHOICE_FIELD_NUMBER: builtins.int
     CACHE_SALT_FIELD_NUMBER: builtins.int
     max_tokens: builtins.int
-    """Default: as many as fit."""
+    """The most tokens to generate. Default: as many as fit in the context."""
     min_tokens: builtins.int
     """Nothing stops the reply before it has this many tokens."""
     temperature: builtins.float
@@ -211,9 +211,9 @@ class Options(google.protobuf.message.Message):
     top_k: builtins.int
     """Keep the k likeliest tokens. 0 or -1 keeps all."""
     top_p: builtins.float
-    """Then keep the fewest likeliest tokens that hold this share of what is left."""
+    """Nucleus sampling, after top_k: keep the fewest tokens whose probabilities sum to this."""
     min_p: builtins.float
-    """Then keep the tokens at least this likely relative to the best."""
+    """After top_p: keep the tokens whose probability is at least this fraction of the highest."""
     seed: builtins.int
     """Default: random, and returned in `started`."""
     ignore_eos: builtins.bool
@@ -226,20 +226,21 @@ class Options(google.protobuf.message.Message):
     logprobs: builtins.int
     """If set, each token comes with its log-probability and this many of the likeliest tokens."""
     json_schema: builtins.str
-    """At most one of the next three. A reply that ends with "stop" then matches it.
+    """Structured output: set at most one of the next three. A reply that finishes with "stop" matches
+    the constraint.
     A JSON Schema, as JSON text. {"type": "object"} allows any object.
     """
     regex: builtins.str
     """A regular expression in the syntax of Rust's regex crate, for the whole reply."""
     cache_salt: builtins.str
-    """Requests share cached KV only if they have the same salt and the same API key."""
+    """Requests share prefix cache entries only if they have the same salt and the same API key."""
     @property
     def stop(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The text ends before the first of these."""
+        """Stop strings. The reply ends at the first one, and does not include it."""
 
     @property
     def stop_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Tokens that end the reply, beside the model's own end-of-sequence tokens."""
+        """Tokens that end the reply, in addition to the model's end-of-sequence tokens."""
 
     @property
     def logit_bias(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
@@ -325,7 +326,7 @@ global___GenerateResponse = GenerateResponse
 
 @typing.final
 class Started(google.protobuf.message.Message):
-    """The request is valid and has a place in the queue."""
+    """Sent once the request has been validated and queued."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -335,11 +336,11 @@ class Started(google.protobuf.message.Message):
     MODEL_DIGEST_FIELD_NUMBER: builtins.int
     seed: builtins.int
     request_id: builtins.str
-    """Names the request in the router's log."""
+    """Identifies the request in the router's log."""
     max_tokens: builtins.int
-    """The limit in force, also if the request gave none."""
+    """The limit that applies: the request's own, or the default."""
     model_digest: builtins.str
-    """Changes with the weights and their settings. A stream is not resumed on another model."""
+    """Identifies the weights and their settings. A stream cannot be resumed if it has changed."""
     def __init__(
         self,
         *,
@@ -354,7 +355,9 @@ global___Started = Started
 
 @typing.final
 class Chunk(google.protobuf.message.Message):
-    """What is new. The text may lag the tokens while a character or a stop string is incomplete."""
+    """The output since the previous chunk. The text may lag behind the tokens while a character or a
+    possible stop string is incomplete.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -366,7 +369,7 @@ class Chunk(google.protobuf.message.Message):
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def logprobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TokenLogprob]:
-        """One for each token, if asked for."""
+        """One for each token, if `logprobs` was set."""
 
     def __init__(
         self,
@@ -445,7 +448,7 @@ class Usage(google.protobuf.message.Message):
     prompt_tokens: builtins.int
     completion_tokens: builtins.int
     cached_tokens: builtins.int
-    """Prompt tokens that an earlier request had computed. Transferred KV never counts."""
+    """Prompt tokens that hit the prefix cache. KV sent from prefill to decode does not count."""
     def __init__(
         self,
         *,
@@ -459,7 +462,7 @@ global___Usage = Usage
 
 @typing.final
 class Route(google.protobuf.message.Message):
-    """Where the last attempt ran."""
+    """The workers that served the request's last attempt."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -471,11 +474,13 @@ class Route(google.protobuf.message.Message):
     prefill_worker: builtins.str
     decode_worker: builtins.str
     kv_bytes: builtins.int
-    """The KV that reached the decode worker. 0 if one worker did everything."""
+    """The bytes of KV transferred to the decode worker. 0 if one worker ran both phases."""
     recoveries: builtins.int
     """How often the request was resubmitted after a preemption or a failure."""
     reason: builtins.str
-    """Why it ran there, such as "split" or "history". docs/scheduling.md lists them; more may come."""
+    """Why these workers were chosen, such as "split" or "history". docs/scheduling.md lists the
+    reasons. Later releases may add more.
+    """
     def __init__(
         self,
         *,
@@ -491,7 +496,9 @@ global___Route = Route
 
 @typing.final
 class Timing(google.protobuf.message.Message):
-    """Stages on the router's clock, summed over attempts. They add up to the request's time there."""
+    """The time in each stage, measured by the router and summed over attempts. The stages add up to the
+    request's total time in the router.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -500,11 +507,13 @@ class Timing(google.protobuf.message.Message):
     TRANSFER_S_FIELD_NUMBER: builtins.int
     DECODE_S_FIELD_NUMBER: builtins.int
     queue_s: builtins.float
-    """Waiting for room."""
+    """Waiting in the router's queue for a worker with capacity."""
     prefill_s: builtins.float
     """From dispatch to the first token."""
     transfer_s: builtins.float
-    """From the first token until the KV is verified: the part that prefill did not hide."""
+    """From the first token until the decode worker has verified the KV. This is the part of the
+    transfer that did not overlap with prefill.
+    """
     decode_s: builtins.float
     def __init__(
         self,
@@ -541,13 +550,15 @@ class StatusResponse(google.protobuf.message.Message):
     TOKEN_GAP_S_FIELD_NUMBER: builtins.int
     model: builtins.str
     queued: builtins.int
-    """Requests waiting in the router for room."""
+    """The number of requests in the router's queue."""
     vocab_size: builtins.int
     """Token ids run from 0 to one less than this."""
     policy: builtins.str
     """"static", "splitwise" or "adaptive"."""
     ttft_s: builtins.float
-    """The objective that the adaptive policy works to. 0 under the others."""
+    """The adaptive policy's SLOs for time to first token (TTFT) and inter-token latency (ITL). Both
+    are 0 under the other policies.
+    """
     token_gap_s: builtins.float
     @property
     def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WorkerStatus]: ...
@@ -592,19 +603,21 @@ class WorkerStatus(google.protobuf.message.Message):
     address: builtins.str
     pid: builtins.int
     running: builtins.int
-    """Requests that hold blocks on it."""
+    """The number of requests that hold KV blocks on this worker."""
     used_blocks: builtins.int
     total_blocks: builtins.int
     detail: builtins.str
-    """For people: what a worker that is not ready is waiting for, or what went wrong."""
+    """Human-readable: what a worker that is not ready is waiting for, or what went wrong."""
     pool: builtins.str
-    """The role that it was started with. Admin.Scale counts by this."""
+    """The role that the worker was started with. Admin.Scale counts workers by this field."""
     borrowed: builtins.bool
-    """It holds work of the other phase, because that phase was behind."""
+    """The worker is running requests of the other phase, because that phase's pool fell behind."""
     cached_blocks: builtins.int
-    """Kept for reuse and held by no request. They do not count as used."""
+    """Prefix cache blocks that no request holds. They are not counted in used_blocks."""
     prompt_tokens: builtins.int
-    """The prompt tokens that it has answered since it joined, and how many of them were cached."""
+    """The prompt tokens that the worker has served since it joined, and how many hit the prefix
+    cache.
+    """
     cached_tokens: builtins.int
     def __init__(
         self,

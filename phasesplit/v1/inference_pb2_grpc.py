@@ -27,9 +27,9 @@ if _version_not_supported:
 
 class InferenceStub(object):
     """Errors: INVALID_ARGUMENT (the request is wrong), RESOURCE_EXHAUSTED (the queue is full),
-    UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED (at once, if the deadline is clearly out
-    of reach) and UNAUTHENTICATED.
-    An error with the trailing metadata `phasesplit-final` is a verdict, and not worth resuming.
+    UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED (sent at once if the deadline clearly
+    cannot be met) and UNAUTHENTICATED.
+    An error with the trailing metadata `phasesplit-final` is final: do not retry or resume it.
     If the server has API keys, calls carry one as `authorization: Bearer KEY`.
     """
 
@@ -53,15 +53,15 @@ class InferenceStub(object):
 
 class InferenceServicer(object):
     """Errors: INVALID_ARGUMENT (the request is wrong), RESOURCE_EXHAUSTED (the queue is full),
-    UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED (at once, if the deadline is clearly out
-    of reach) and UNAUTHENTICATED.
-    An error with the trailing metadata `phasesplit-final` is a verdict, and not worth resuming.
+    UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED (sent at once if the deadline clearly
+    cannot be met) and UNAUTHENTICATED.
+    An error with the trailing metadata `phasesplit-final` is final: do not retry or resume it.
     If the server has API keys, calls carry one as `authorization: Bearer KEY`.
     """
 
     def Generate(self, request, context):
-        """Streams one `started`, then chunks, then one `finished`. A refusal comes before `started`.
-        Cancelling the call stops the work.
+        """Streams one `started`, then chunks, then one `finished`. A refused request fails before
+        `started`. Cancelling the call stops the generation.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -97,9 +97,9 @@ def add_InferenceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Inference(object):
     """Errors: INVALID_ARGUMENT (the request is wrong), RESOURCE_EXHAUSTED (the queue is full),
-    UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED (at once, if the deadline is clearly out
-    of reach) and UNAUTHENTICATED.
-    An error with the trailing metadata `phasesplit-final` is a verdict, and not worth resuming.
+    UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED (sent at once if the deadline clearly
+    cannot be met) and UNAUTHENTICATED.
+    An error with the trailing metadata `phasesplit-final` is final: do not retry or resume it.
     If the server has API keys, calls carry one as `authorization: Bearer KEY`.
     """
 

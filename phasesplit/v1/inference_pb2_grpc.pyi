@@ -19,9 +19,9 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 
 class InferenceStub:
     """Errors: INVALID_ARGUMENT (the request is wrong), RESOURCE_EXHAUSTED (the queue is full),
-    UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED (at once, if the deadline is clearly out
-    of reach) and UNAUTHENTICATED.
-    An error with the trailing metadata `phasesplit-final` is a verdict, and not worth resuming.
+    UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED (sent at once if the deadline clearly
+    cannot be met) and UNAUTHENTICATED.
+    An error with the trailing metadata `phasesplit-final` is final: do not retry or resume it.
     If the server has API keys, calls carry one as `authorization: Bearer KEY`.
     """
 
@@ -30,8 +30,8 @@ class InferenceStub:
         phasesplit.v1.inference_pb2.GenerateRequest,
         phasesplit.v1.inference_pb2.GenerateResponse,
     ]
-    """Streams one `started`, then chunks, then one `finished`. A refusal comes before `started`.
-    Cancelling the call stops the work.
+    """Streams one `started`, then chunks, then one `finished`. A refused request fails before
+    `started`. Cancelling the call stops the generation.
     """
 
     Status: grpc.UnaryUnaryMultiCallable[
@@ -42,9 +42,9 @@ class InferenceStub:
 
 class InferenceAsyncStub:
     """Errors: INVALID_ARGUMENT (the request is wrong), RESOURCE_EXHAUSTED (the queue is full),
-    UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED (at once, if the deadline is clearly out
-    of reach) and UNAUTHENTICATED.
-    An error with the trailing metadata `phasesplit-final` is a verdict, and not worth resuming.
+    UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED (sent at once if the deadline clearly
+    cannot be met) and UNAUTHENTICATED.
+    An error with the trailing metadata `phasesplit-final` is final: do not retry or resume it.
     If the server has API keys, calls carry one as `authorization: Bearer KEY`.
     """
 
@@ -52,8 +52,8 @@ class InferenceAsyncStub:
         phasesplit.v1.inference_pb2.GenerateRequest,
         phasesplit.v1.inference_pb2.GenerateResponse,
     ]
-    """Streams one `started`, then chunks, then one `finished`. A refusal comes before `started`.
-    Cancelling the call stops the work.
+    """Streams one `started`, then chunks, then one `finished`. A refused request fails before
+    `started`. Cancelling the call stops the generation.
     """
 
     Status: grpc.aio.UnaryUnaryMultiCallable[
@@ -64,9 +64,9 @@ class InferenceAsyncStub:
 
 class InferenceServicer(metaclass=abc.ABCMeta):
     """Errors: INVALID_ARGUMENT (the request is wrong), RESOURCE_EXHAUSTED (the queue is full),
-    UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED (at once, if the deadline is clearly out
-    of reach) and UNAUTHENTICATED.
-    An error with the trailing metadata `phasesplit-final` is a verdict, and not worth resuming.
+    UNAVAILABLE (no worker can serve it), DEADLINE_EXCEEDED (sent at once if the deadline clearly
+    cannot be met) and UNAUTHENTICATED.
+    An error with the trailing metadata `phasesplit-final` is final: do not retry or resume it.
     If the server has API keys, calls carry one as `authorization: Bearer KEY`.
     """
 
@@ -76,8 +76,8 @@ class InferenceServicer(metaclass=abc.ABCMeta):
         request: phasesplit.v1.inference_pb2.GenerateRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[phasesplit.v1.inference_pb2.GenerateResponse], collections.abc.AsyncIterator[phasesplit.v1.inference_pb2.GenerateResponse]]:
-        """Streams one `started`, then chunks, then one `finished`. A refusal comes before `started`.
-        Cancelling the call stops the work.
+        """Streams one `started`, then chunks, then one `finished`. A refused request fails before
+        `started`. Cancelling the call stops the generation.
         """
 
     @abc.abstractmethod

@@ -132,7 +132,7 @@ async def _time(engine: Engine, case: _Case) -> Sample:
     for attempt_id in range(max(1, num_decodes)):
         prompt_ids = [0] * (cached if num_decodes else cached + new)
         sampling = SamplingParams(new if num_decodes else 1, temperature=0)
-        sequence = engine.admit(Job(attempt_id, prompt_ids, [], sampling))
+        sequence = engine.apply(Job(attempt_id, prompt_ids, [], sampling))
         assert sequence
         if num_decodes:
             engine.scheduler.receive_kv(sequence, SampledToken(0), 0)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from phasesplit.engine.scheduling.scheduler import MAX_SEQUENCES
+from phasesplit.core.step_io import MAX_SEQUENCES
 from phasesplit_app.loadtest.records import RequestRecord, Run
 from phasesplit_app.loadtest.slo import SPLITWISE_SLOWDOWNS, IdleLatency, SloCheck, SloSpec
 from phasesplit_app.loadtest.workloads.arrivals import Schedule

@@ -11,14 +11,15 @@ from typing import NamedTuple
 
 from phasesplit.core.block_hashes import cache_scope_of, short_block_hashes
 from phasesplit.core.blocks import blocks_for
-from phasesplit.core.events import Cancel, Command, EndReason, Job
+from phasesplit.core.events import Cancel, Command, Release
 from phasesplit.core.sampling import SampledToken, SamplingParams
-from phasesplit.core.step_cost import StepCostModel, StepLimits, StepWork
+from phasesplit.core.step_cost import StepCostModel, StepWork
+from phasesplit.core.step_io import MAX_SEQUENCES, StepOutput
 from phasesplit.engine.scheduling.batching import work_of
-from phasesplit.engine.scheduling.scheduler import MAX_SEQUENCES, Scheduler
+from phasesplit.engine.scheduling.scheduler import Scheduler
 from phasesplit.engine.scheduling.sequence import Sequence
 from phasesplit_app.simulation.clock import Clock
-from router.scheduling.cluster_state import Role, Slo, WorkerState
+from router.scheduling.cluster_state import ClusterState, Role, Slo, WorkerState
 from router.scheduling.dispatcher import Dispatcher
 from router.scheduling.policies import POLICIES, PolicyName
 from router.scheduling.request import Request
@@ -69,9 +70,8 @@ class SimulatedCluster:
     ) -> None:
         """`machines` is keyed by worker name, which begins with the role, as in "prefill-0"."""
         self.clock, self.rng = Clock(), random.Random(seed)
-        self.dispatcher = Dispatcher(
-            POLICIES[policy], self._send, lambda: self.clock.now_s, 0, slo=slo
-        )
+        state = ClusterState(POLICIES[policy].allows_borrowing, slo)
+        self.dispatcher = Dispatcher(state, POLICIES[policy], self._send, lambda: self.clock.now_s)
         self.workers = {name: _Worker(self, name, machine) for name, machine in machines.items()}
         self.timelines: list[Timeline] = []
         self.role_history: list[int] = []
@@ -149,17 +149,12 @@ class _Worker:
         self._sending_until_s = self._receiving_until_s = 0.0
 
     def handle_command(self, command: Command) -> None:
-        scheduler = self.scheduler
-        if isinstance(command, StepLimits):
-            scheduler.limits = command
-        elif isinstance(command, Cancel):
+        if (new := self.scheduler.apply(command)) and new.awaiting_kv:
+            sender = self._cluster.workers[new.job.kv_source]
+            sender._fetches[new.job.attempt_id] = _Fetch(self, new, new.cached_tokens)
+            sender._send_kv(self._clock.now_s, [new.job.attempt_id])
+        elif isinstance(command, Cancel | Release):
             self._fetches.pop(command.attempt_id, None)
-            if sequence := scheduler.sequences.get(command.attempt_id):
-                scheduler.end(sequence, EndReason.CANCELLED)
-        elif isinstance(command, Job) and (new := scheduler.admit(command)) and new.awaiting_kv:
-            sender = self._cluster.workers[command.kv_source]
-            sender._fetches[command.attempt_id] = _Fetch(self, new, new.cached_tokens)
-            sender._send_kv(self._clock.now_s, [command.attempt_id])
         self._wake()
 
     def _send_kv(self, from_s: float, attempt_ids: Iterable[int]) -> None:
@@ -204,7 +199,7 @@ class _Worker:
             cluster.max_decode_batch = max(cluster.max_decode_batch, work.num_decodes)
             took_s = self._machine.step_s(work) * math.exp(cluster.rng.gauss(0, STEP_NOISE))
             yield took_s
-            self.scheduler.commit(step, [_TOKEN for chunk in step if chunk.samples], took_s)
+            self.scheduler.commit(step, StepOutput([_TOKEN for c in step if c.samples]), took_s)
             if self._fetches:
                 self._send_kv(began_s, [chunk.sequence.job.attempt_id for chunk in step])
         self._is_stepping = False

@@ -49,7 +49,7 @@ class Dispatcher:
         policy: Policy,
         send: Callable[[str, Command], None],
         clock_s: Callable[[], float],
-        first_attempt_id: int,
+        first_attempt_id: int = 0,
         max_queued: int = MAX_QUEUED,
     ) -> None:
         """`send` takes a worker's name. It and `clock_s` are the only contact with the outside."""

@@ -23,7 +23,7 @@ from phasesplit.rpc.credentials import (
 from phasesplit.v1 import admin_pb2, inference_pb2, worker_pb2
 from tests.support.certificates import write_certificate
 from tests.support.checkpoints import random_prompt
-from tests.support.cluster import Cluster, eventually, run
+from tests.support.cluster import Cluster, FixedSplit, eventually, run
 from tests.support.processes import COMMAND, Server, assert_short_error, phasesplit
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -59,7 +59,7 @@ def keys_that_open(address, method):
 
 def test_every_rpc_but_health_takes_only_its_own_credential(tiny):
     callers = {"api", "second api"}
-    with Cluster(tiny, callers=CALLERS, workers=WORKERS) as cluster:
+    with FixedSplit(tiny, callers=CALLERS, workers=WORKERS) as cluster:
         routers = methods_of(inference_pb2, admin_pb2, reflection_pb2, health_pb2)
         opened = {m.rpartition("/")[2]: keys_that_open(cluster.address, m) for m in routers}
         assert {opened.pop(m.rpartition("/")[2]) for m in methods_of(health_pb2)} == {"anyone"}
@@ -101,7 +101,7 @@ def test_the_clients_send_their_key_or_the_environments(tiny, monkeypatch):
 
 
 def test_a_worker_with_another_secret_is_refused(tiny):
-    with Cluster(tiny, workers=WORKERS) as cluster:
+    with FixedSplit(tiny, workers=WORKERS) as cluster:
         cluster.add_worker("decode-1", access=WorkerAccess(("another",)))
         with pytest.raises(StartupError, match=r"decode-1.*another cluster secret"):
             run(cluster.router.wait_until_ready())
@@ -117,7 +117,7 @@ def test_tls_admits_only_the_right_certificates(tiny, tmp_path):
     certificate, key = write_certificate(tmp_path, "127.0.0.1", "IP")
     callers = CallerAccess(identity=read_identity(certificate, key, "--tls"))
     workers = worker_access(WORKER_TLS_NAME, tmp_path / "ours")
-    with Cluster(tiny, callers=callers, workers=workers) as cluster:
+    with FixedSplit(tiny, callers=callers, workers=workers) as cluster:
         with Client(cluster.address, tls=certificate) as client:
             assert client.generate([5], max_tokens=4, **GREEDY).token_ids == tiny.greedy([5], 4)
         for tls in (False, True):

@@ -32,9 +32,9 @@ def test_the_clients_have_the_same_methods_and_arguments():
     assert surface(Client) == surface(AsyncClient)
 
 
-def test_the_async_client_gives_the_same_replies(split, tiny):
+def test_the_async_client_gives_the_same_replies(server, tiny):
     async def ask():
-        async with AsyncClient(split.address) as client:
+        async with AsyncClient(server.address) as client:
             with pytest.raises(InvalidRequest, match="chat takes a list"):
                 await client.chat("hello")
             with pytest.raises(InvalidRequest, match="top_p"):
@@ -46,7 +46,7 @@ def test_the_async_client_gives_the_same_replies(split, tiny):
             return chunks, reply, await client.status()
 
     chunks, reply, status = run(ask())
-    whole = split.client.chat(MESSAGES, max_tokens=9, **GREEDY)
+    whole = server.client.chat(MESSAGES, max_tokens=9, **GREEDY)
     assert "".join(chunk.text for chunk in chunks) == whole.text
     assert reply.token_ids == tiny.greedy([7], 9)
     assert [(worker.role, worker.total_blocks) for worker in status.workers] == [

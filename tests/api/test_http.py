@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from phasesplit.rpc.credentials import CallerAccess, read_identity
 from tests.support.certificates import write_certificate
 from tests.support.checkpoints import random_prompt
-from tests.support.cluster import Cluster, eventually, run
+from tests.support.cluster import Cluster, FixedSplit, eventually, run
 
 SMALL = {"prompt": [5, 6], "max_tokens": 4, "ignore_eos": True}
 
@@ -43,21 +43,21 @@ def nested_schema(depth):
     ],
     ids=lambda value: str(value)[:24],
 )
-def test_a_malformed_or_oversized_body_is_refused_in_openais_form(split, body, status, message):
-    got, _, text = split.http("/v1/completions", body)
+def test_a_malformed_or_oversized_body_is_refused_in_openais_form(server, body, status, message):
+    got, _, text = server.http("/v1/completions", body)
 
     assert got == status
     assert re.search(message, json.loads(text)["error"]["message"])
 
 
-def test_a_wrong_path_or_method_says_what_is_right(split):
-    status, _, text = split.http("/chat/completions", {})
+def test_a_wrong_path_or_method_says_what_is_right(server):
+    status, _, text = server.http("/chat/completions", {})
     assert (status, "ends in /v1" in text) == (404, True)
-    assert split.http("/v1/completions")[0] == 405
+    assert server.http("/v1/completions")[0] == 405
 
 
-def test_streams_go_on_while_a_large_prompt_is_being_tokenized(split, tiny, monkeypatch):
-    encoder = split.router.service.validator.encoder
+def test_streams_go_on_while_a_large_prompt_is_being_tokenized(server, tiny, monkeypatch):
+    encoder = server.router.service.validator.encoder
     encode, entered, released = encoder.encode_text, threading.Event(), threading.Event()
 
     def held(*arguments):
@@ -67,10 +67,10 @@ def test_streams_go_on_while_a_large_prompt_is_being_tokenized(split, tiny, monk
 
     monkeypatch.setattr(encoder, "encode_text", held)
     with ThreadPoolExecutor() as pool:
-        large = pool.submit(split.http, "/tokenize", {"prompt": "the " * 250_000})
-        refused = pool.submit(split.http, "/v1/completions", {"prompt": "the " * 250_000})
+        large = pool.submit(server.http, "/tokenize", {"prompt": "the " * 250_000})
+        refused = pool.submit(server.http, "/v1/completions", {"prompt": "the " * 250_000})
         entered.wait()
-        reply = split.client.generate([5], max_tokens=9, temperature=0, ignore_eos=True)
+        reply = server.client.generate([5], max_tokens=9, temperature=0, ignore_eos=True)
         released.set()
     assert reply.token_ids == tiny.greedy([5], 9)
     assert json.loads(large.result()[2])["count"] == 250_002
@@ -125,7 +125,7 @@ def test_a_stopping_server_finishes_its_requests_and_takes_no_more(tiny):
     async def begin_to_stop():
         return asyncio.create_task(cluster.router.finish_requests(60))
 
-    with Cluster(tiny, 0, 0, 1) as cluster, ThreadPoolExecutor() as pool:
+    with FixedSplit(tiny, 0, 0, 1) as cluster, ThreadPoolExecutor() as pool:
         cluster.gates["mixed-0"].close()
         under_way = pool.submit(cluster.http, "/v1/completions", SMALL)
         eventually(lambda: cluster.dispatcher.active)
@@ -139,7 +139,7 @@ def test_a_stopping_server_finishes_its_requests_and_takes_no_more(tiny):
 
 def test_metrics_and_the_log_count_what_happened_and_the_alerts_name_real_metrics(tiny, caplog):
     caplog.set_level(logging.INFO, "phasesplit.requests")
-    with Cluster(tiny) as cluster:
+    with FixedSplit(tiny) as cluster:
         reply = cluster.client.generate(random_prompt(30), max_tokens=5, ignore_eos=True)
         _, headers, _ = cluster.http("/v1/completions", SMALL)
         cluster.http("/v1/completions", {"prompt": "private words", "top_p": 7})

@@ -9,7 +9,7 @@ from phasesplit.core.sampling import SampledToken
 from phasesplit.core.step_io import StepOutput
 from phasesplit.rpc.credentials import CallerAccess
 from tests.support.checkpoints import EOS, random_prompt
-from tests.support.cluster import Cluster, eventually
+from tests.support.cluster import Cluster, FixedSplit, eventually
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on the PATH")
@@ -60,7 +60,7 @@ def test_it_asks_for_the_key_and_shows_a_reply_as_text(tiny, page):
 
 @pytest.mark.parametrize("phase", ["prefill", "decode"])
 def test_it_names_the_phase_that_holds_requests_up(tiny, page, phase):
-    with Cluster(tiny, kv_cache_tokens=320) as cluster:
+    with FixedSplit(tiny, kv_cache_tokens=320) as cluster:
         page.goto(cluster.url)
         expect(page.get_by_role("status")).to_have_text("Idle.")
         cluster.gates[f"{phase}-0"].close()

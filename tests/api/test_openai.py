@@ -9,7 +9,7 @@ from pytest import approx  # noqa: PT013
 from transformers import AutoTokenizer
 
 from tests.support.checkpoints import random_prompt
-from tests.support.cluster import Cluster, eventually
+from tests.support.cluster import FixedSplit, eventually
 
 GREEDY = {"temperature": 0, "extra_body": {"ignore_eos": True}}
 HELLO = [{"role": "user", "content": "hello there"}]
@@ -100,13 +100,13 @@ def test_too_many_logprobs_for_one_body_must_be_streamed(openai, tiny, monkeypat
 
 
 def test_logprobs_go_to_the_one_that_asked_with_an_entry_for_each_token(
-    split, openai, tiny, tokenizer
+    server, openai, tiny, tokenizer
 ):
     prompt_ids = chat_ids(tokenizer, HELLO)
     ids = tiny.greedy(prompt_ids, 8)
     expected = tiny.logits(prompt_ids + ids).log_softmax(1)[len(prompt_ids) - 1 : -1].topk(3).values
 
-    with split.client.stream([5], max_tokens=2000, ignore_eos=True) as beside:
+    with server.client.stream([5], max_tokens=2000, ignore_eos=True) as beside:
         next(beside)
         reply = openai.chat.completions.create(
             model=str(tiny), messages=HELLO, max_tokens=8, logprobs=True, top_logprobs=3, **GREEDY
@@ -147,12 +147,12 @@ def test_vllms_extras_reach_the_sampler(openai, tiny, extra):
     assert reply.choices[0].logprobs.token_logprobs == approx(expected.tolist(), abs=1e-3)
 
 
-def test_models_and_tokens(split, openai, tiny, tokenizer):
+def test_models_and_tokens(server, openai, tiny, tokenizer):
     assert [model.id for model in openai.models.list()] == [str(tiny)]
     assert openai.models.retrieve(str(tiny)).max_model_len == 2048
 
     def post(path, **body):
-        return json.loads(split.http(path, body)[2])
+        return json.loads(server.http(path, body)[2])
 
     assert post("/tokenize", prompt="the é")["tokens"] == tokenizer.encode("the é")
     assert post("/tokenize", messages=HELLO)["tokens"] == chat_ids(tokenizer, HELLO)
@@ -194,7 +194,7 @@ def test_an_image_is_refused_and_an_unknown_model_is_not_found(openai, tiny):
 
 def test_a_full_queue_says_when_to_try_again_and_a_dropped_connection_frees_its_place(tiny):
     options = {"model": str(tiny), "prompt": random_prompt(100), "stream": True}
-    with Cluster(tiny, kv_cache_tokens=160, max_queued=1) as cluster, cluster.openai() as openai:
+    with FixedSplit(tiny, kv_cache_tokens=160, max_queued=1) as cluster, cluster.openai() as openai:
         cluster.gates["prefill-0"].close()
         running, queued = (openai.completions.create(**options) for _ in range(2))
         with pytest.raises(RateLimitError, match="full at 1") as raised:

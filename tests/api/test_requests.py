@@ -63,9 +63,9 @@ BAD_REQUESTS = [
 
 
 @pytest.mark.parametrize(("prompt", "options", "message"), BAD_REQUESTS, ids=lambda _: "")
-def test_a_bad_request_is_refused_before_its_first_chunk(split, prompt, options, message):
+def test_a_bad_request_is_refused_before_its_first_chunk(server, prompt, options, message):
     with pytest.raises(InvalidRequest, match=message):
-        next(split.client.stream(prompt, **options))
+        next(server.client.stream(prompt, **options))
 
 
 def test_bad_requests_leave_a_running_stream_unharmed(split, tiny):
@@ -80,8 +80,8 @@ def test_bad_requests_leave_a_running_stream_unharmed(split, tiny):
     assert [token for chunk in stream for token in chunk.token_ids] == tiny.greedy(prompt, 30)
 
 
-def test_a_first_token_of_eos_ends_the_reply(split):
-    reply = split.client.generate("the", logit_bias={EOS: 100}, max_tokens=9)
+def test_a_first_token_of_eos_ends_the_reply(server):
+    reply = server.client.generate("the", logit_bias={EOS: 100}, max_tokens=9)
     assert (reply.token_ids, reply.text, reply.finish_reason) == ([EOS], "", "stop")
 
 
@@ -91,34 +91,34 @@ def test_one_token_needs_no_decode_worker(split, tiny):
     assert (reply.route.decode_worker, reply.route.kv_bytes) == ("prefill-0", 0)
 
 
-def test_min_tokens_and_ignore_eos_put_off_the_end(split):
+def test_min_tokens_and_ignore_eos_put_off_the_end(server):
     eager = {"logit_bias": {EOS: 100}, "max_tokens": 9}
-    assert split.client.generate("the", min_tokens=4, **eager).token_ids.index(EOS) == 4
-    assert split.client.generate("the", ignore_eos=True, **eager).token_ids == [EOS] * 9
+    assert server.client.generate("the", min_tokens=4, **eager).token_ids.index(EOS) == 4
+    assert server.client.generate("the", ignore_eos=True, **eager).token_ids == [EOS] * 9
 
 
-def test_a_stop_token_ends_the_reply_as_in_transformers(split, tiny):
+def test_a_stop_token_ends_the_reply_as_in_transformers(server, tiny):
     prompt = random_prompt(12)
     stop = tiny.greedy(prompt, 8)[-1]
-    reply = split.client.generate(prompt, stop_token_ids=[stop], **GREEDY)
+    reply = server.client.generate(prompt, stop_token_ids=[stop], **GREEDY)
     assert reply.token_ids == tiny.greedy(prompt, 99, eos_token_id=stop)
     assert reply.finish_reason == "stop"
 
 
-def test_without_max_tokens_the_reply_fills_the_context(split):
-    reply = split.client.generate([5] * 2040, **GREEDY)
+def test_without_max_tokens_the_reply_fills_the_context(server):
+    reply = server.client.generate([5] * 2040, **GREEDY)
     assert (len(reply.token_ids), reply.finish_reason) == (8, "length")
 
 
-def test_text_continues_the_prompt_and_a_chat_reply_stands_alone(split):
+def test_text_continues_the_prompt_and_a_chat_reply_stands_alone(server):
     space_first = {"logit_bias": {TOKENIZER.token_to_id("▁the"): 100}, "max_tokens": 2}
-    assert split.client.generate("and", **space_first).text == " the the"
-    assert split.client.chat([{"role": "user", "content": "hi"}], **space_first).text == "the the"
+    assert server.client.generate("and", **space_first).text == " the the"
+    assert server.client.chat([{"role": "user", "content": "hi"}], **space_first).text == "the the"
 
 
-def test_stop_strings_across_tokens(split):
+def test_stop_strings_across_tokens(server):
     def generate(max_tokens, **options):
-        return split.client.generate("the", max_tokens=max_tokens, **WORDS, **options)
+        return server.client.generate("the", max_tokens=max_tokens, **WORDS, **options)
 
     def text_of(token_ids):
         return TOKENIZER.decode(TOKENIZER.encode("the").ids + token_ids).removeprefix("the")

@@ -36,8 +36,8 @@ def test_a_schema_holds_from_the_first_token_and_across_the_hand_off(split, seed
     jsonschema.validate(json.loads(reply.text), SCHEMA)
 
 
-def test_a_model_that_loops_on_whitespace_still_finishes(split):
-    reply = split.client.chat(
+def test_a_model_that_loops_on_whitespace_still_finishes(server):
+    reply = server.client.chat(
         ASK, json_schema=SCHEMA, logit_bias=WHITESPACE, max_tokens=200, seed=0
     )
 
@@ -46,35 +46,35 @@ def test_a_model_that_loops_on_whitespace_still_finishes(split):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_regex_and_a_choice(split, seed):
+def test_a_regex_and_a_choice(server, seed):
     pattern, choices = r" ?[a-c]{2}-[0-9]{3}é", [" the", "no", 'say "so"\n']
 
-    assert re.fullmatch(pattern, split.client.chat(ASK, regex=pattern, seed=seed).text)
-    assert split.client.generate("a", choice=choices, seed=seed).text in choices
+    assert re.fullmatch(pattern, server.client.chat(ASK, regex=pattern, seed=seed).text)
+    assert server.client.generate("a", choice=choices, seed=seed).text in choices
 
 
-def test_text_that_spells_a_special_token_and_thousands_of_choices(split):
+def test_text_that_spells_a_special_token_and_thousands_of_choices(server):
     text, labels = "a</s>/b", [f"label {number}" for number in range(5000)]
 
-    assert split.client.generate("a", choice=[text]).text == text
-    assert split.client.generate("a", regex=text).text == text
-    assert json.loads(split.client.generate("a", json_schema={"const": text}).text) == text
-    assert split.client.generate("a", choice=labels).text in labels
+    assert server.client.generate("a", choice=[text]).text == text
+    assert server.client.generate("a", regex=text).text == text
+    assert json.loads(server.client.generate("a", json_schema={"const": text}).text) == text
+    assert server.client.generate("a", choice=labels).text in labels
 
 
-def test_greedy_takes_the_likeliest_token_that_is_allowed(split, tiny):
+def test_greedy_takes_the_likeliest_token_that_is_allowed(server, tiny):
     digits = range(3 + ord("0"), 3 + ord("9") + 1)
     allowed = {"prefix_allowed_tokens_fn": lambda *_: list(digits)}
 
-    reply = split.client.generate([5, 9], regex="[0-9]{12}", temperature=0)
+    reply = server.client.generate([5, 9], regex="[0-9]{12}", temperature=0)
 
     assert reply.token_ids == [*tiny.greedy([5, 9], 12, **allowed), 2]
 
 
-def test_with_two_steps_in_flight_the_tokens_are_the_same(split, tiny):
+def test_with_two_steps_in_flight_the_tokens_are_the_same(server, tiny):
     with Cluster(tiny, backend=gpu_like) as overlapped:
         replies = [
-            each.client.chat(ASK, json_schema=SCHEMA, seed=3) for each in (split, overlapped)
+            each.client.chat(ASK, json_schema=SCHEMA, seed=3) for each in (server, overlapped)
         ]
 
     assert replies[0].token_ids == replies[1].token_ids
@@ -115,13 +115,13 @@ def test_openais_formats_and_vllms(openai, tiny):
         ({"regex": "a", "ignore_eos": True}, "no ignore_eos"),
     ],
 )
-def test_a_broken_format_is_refused(split, options, message):
+def test_a_broken_format_is_refused(server, options, message):
     with pytest.raises(InvalidRequest, match=message):
-        next(split.client.stream("a", **options))
+        next(server.client.stream("a", **options))
 
 
 @pytest.mark.parametrize("module", ["router.inputs.grammars", "phasesplit.engine.grammar_masks"])
-def test_other_streams_go_on_while_a_grammar_compiles(split, tiny, monkeypatch, module):
+def test_other_streams_go_on_while_a_grammar_compiles(server, tiny, monkeypatch, module):
     compile_grammar, entered, released = (
         grammar_masks.compile_grammar,
         threading.Event(),
@@ -135,8 +135,8 @@ def test_other_streams_go_on_while_a_grammar_compiles(split, tiny, monkeypatch, 
 
     monkeypatch.setattr(f"{module}.compile_grammar", held)
     with ThreadPoolExecutor() as pool:
-        guided = pool.submit(split.client.generate, "a", choice=[module])
+        guided = pool.submit(server.client.generate, "a", choice=[module])
         entered.wait()
-        plain = split.client.generate([5], max_tokens=9, temperature=0, ignore_eos=True)
+        plain = server.client.generate([5], max_tokens=9, temperature=0, ignore_eos=True)
         released.set()
     assert (plain.token_ids, guided.result().text) == (tiny.greedy([5], 9), module)

@@ -76,12 +76,12 @@ def test_a_call_reads_the_same_split_at_any_position(script):
 
 
 @pytest.fixture
-def say(split, monkeypatch):
+def say(server, monkeypatch):
     """Has the workers' tokens spell a text, a byte at a time."""
 
     def script(text):
         ids = [*(3 + byte for byte in text.encode()), EOS]
-        for worker in split.workers.values():
+        for worker in server.workers.values():
             scheduler = worker.engine.scheduler
 
             def commit(step, _, took_s, scheduler=scheduler):

@@ -20,7 +20,7 @@ from phasesplit.engine.execution.staging import KvStaging
 from phasesplit.kernels.cpu.backend import CpuKernels
 from phasesplit.kernels.interface import KvShape
 from tests.support.checkpoints import random_prompt
-from tests.support.cluster import Cluster, eventually, run
+from tests.support.cluster import FixedSplit, eventually, run
 from tests.support.gpu_like import GpuLikeRuntime, gpu_like
 from tests.support.proxy import KvProxy
 
@@ -39,7 +39,7 @@ def together(cluster, requests):
 
 
 def test_padded_overlapped_steps_give_transformers_tokens(tiny):
-    cluster = Cluster(tiny, backend=gpu_like, step_tokens=48)
+    cluster = FixedSplit(tiny, backend=gpu_like, step_tokens=48)
     runner, seen = cluster.workers["decode-0"].engine.runner, set()
     launch, load = runner.launch, runner.graphs.load
 
@@ -69,9 +69,9 @@ def test_overlap_changes_no_token_under_penalties_stops_and_preemption(tiny, poo
     options = {"max_tokens": 80, "min_tokens": 30, "stop_token_ids": range(10), "logprobs": 2}
     options |= {"frequency_penalty": 1.5, "repetition_penalty": 1.2, "top_p": 0.9}
     requests = [(random_prompt(5 + 7 * seed), {"seed": seed, **options}) for seed in range(9)]
-    plain = together(Cluster(tiny), requests)
+    plain = together(FixedSplit(tiny), requests)
     tight = {"kv_cache_tokens": 192, "step_tokens": 20}
-    overlapped = together(Cluster(tiny, *pools, backend=gpu_like, **tight), requests)
+    overlapped = together(FixedSplit(tiny, *pools, backend=gpu_like, **tight), requests)
     assert [(r.token_ids, r.logprobs) for r in overlapped] == [
         (r.token_ids, r.logprobs) for r in plain
     ]
@@ -130,7 +130,7 @@ def test_a_stream_with_a_grammar_gets_a_token_in_every_step(tiny, split, monkeyp
     monkeypatch.setattr(
         grammar_masks, "_MASK_WAIT_S", 30
     )  # So that a slow machine makes no mask late.
-    with Cluster(tiny, 0, 0, 1, backend=gpu_like) as cluster:
+    with FixedSplit(tiny, 0, 0, 1, backend=gpu_like) as cluster:
         reply, _, steps = steps_by_stream(cluster, seed=1)
     assert steps == list(range(steps[0], steps[0] + 31))
     assert reply.token_ids == split.client.generate([5, 9], regex="[0-9]{30}", seed=1).token_ids
@@ -148,7 +148,7 @@ def test_a_late_mask_costs_only_its_own_stream_and_changes_no_token(tiny, split,
         await update(self, sequence)
 
     monkeypatch.setattr(grammar_masks.GrammarMasks, "_update", update_after_two_more_steps)
-    with Cluster(tiny, 0, 0, 1, backend=gpu_like) as cluster:
+    with FixedSplit(tiny, 0, 0, 1, backend=gpu_like) as cluster:
         scheduler = cluster.workers["mixed-0"].engine.scheduler
         reply, plain_steps, steps = steps_by_stream(cluster, **options)
     assert reply.token_ids == expected.token_ids
@@ -167,7 +167,7 @@ def test_a_large_transfer_is_striped_and_a_bad_stripe_is_fetched_again(tiny):
         return [data]
 
     prompt = random_prompt(200)
-    with Cluster(tiny, backend=gpu_like) as cluster, KvProxy(cluster, drop_one) as proxy:
+    with FixedSplit(tiny, backend=gpu_like) as cluster, KvProxy(cluster, drop_one) as proxy:
         reply = cluster.client.generate(prompt, max_tokens=9, **GREEDY)
     assert (reply.token_ids, reply.route.recoveries) == (tiny.greedy(prompt, 9), 0)
     assert dropped[0] in sent
@@ -201,7 +201,7 @@ def test_a_cancelled_copy_has_stopped_by_the_time_that_its_task_ends():
 
 
 def test_no_kv_is_sent_before_the_device_has_stored_it(tiny):
-    with Cluster(tiny, backend=gpu_like) as cluster:
+    with FixedSplit(tiny, backend=gpu_like) as cluster:
         engine, device_runs = cluster.workers["prefill-0"].engine, threading.Event()
         engine.runner.runtime.compute.hold_until(device_runs)
         progress = engine.on_kv_stored.__self__._progress

@@ -10,7 +10,7 @@ from phasesplit.engine.settings import EngineSettings, KernelChoice, Quantizatio
 from phasesplit.engine.startup.loading import load_engine
 from phasesplit.kernels.cpu.backend import CpuKernels
 from tests.support.checkpoints import random_prompt
-from tests.support.cluster import Cluster
+from tests.support.cluster import FixedSplit
 from tests.support.forward import Forward
 
 INT8 = {"quantization": Quantization.INT8}
@@ -64,7 +64,7 @@ def test_zeros_and_a_huge_activation_do_not_affect_other_groups(kernels):
 
 def test_a_split_server_returns_the_logprobs_of_the_int8_kernels(tiny):
     prompt = random_prompt(70)
-    with Cluster(tiny, **INT8) as cluster:
+    with FixedSplit(tiny, **INT8) as cluster:
         reply = cluster.client.generate(prompt, max_tokens=20, seed=1, logprobs=0)
     assert reply.route.kv_bytes > 0
     tokens, scores = prompt + reply.token_ids, [each.logprob for each in reply.logprobs]

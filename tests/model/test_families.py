@@ -28,7 +28,7 @@ from tests.support.checkpoints import (
     write_checkpoint,
     write_tokenizer,
 )
-from tests.support.cluster import Cluster
+from tests.support.cluster import Cluster, FixedSplit
 from tests.support.forward import Forward
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -52,7 +52,7 @@ def test_logits_match_transformers(family, back_end):
 
 
 def test_replies_match_transformers_through_the_split_and_from_the_cache(family):
-    with Cluster(family, step_tokens=32, prefix_cache=True) as cluster:
+    with FixedSplit(family, step_tokens=32, prefix_cache=True) as cluster:
         for length in (WINDOW - 5, WINDOW, WINDOW + 1, 8 * WINDOW):
             prompt = random_prompt(length)
             expected = family.greedy(prompt, 10)
@@ -148,7 +148,7 @@ def test_grammars_work_with_a_tokenizer_larger_than_the_model_like_gemma_3_1bs(t
         assert cluster.client.generate("a", choice=["yes", "no"]).text in ("yes", "no")
 
 
-def test_template_arguments_reach_the_template(tiny, split, openai):
+def test_template_arguments_reach_the_template(tiny, server, openai):
     messages, arguments = [{"role": "user", "content": "the thing"}], {"enable_thinking": False}
     render = AutoTokenizer.from_pretrained(tiny.folder).apply_chat_template
     plain, changed = (
@@ -157,14 +157,14 @@ def test_template_arguments_reach_the_template(tiny, split, openai):
     )
     assert plain != changed
     body = {"chat_template_kwargs": arguments}
-    reply = split.client.chat(messages, max_tokens=4, **body, **GREEDY)
+    reply = server.client.chat(messages, max_tokens=4, **body, **GREEDY)
     assert reply.token_ids == tiny.greedy(changed, 4)
     usage = openai.chat.completions.create(
         model=str(tiny), messages=messages, max_tokens=1, extra_body=body
     ).usage
     assert usage.prompt_tokens == len(changed)
     assert (
-        json.loads(split.http("/tokenize", body | {"messages": messages})[2])["tokens"] == changed
+        json.loads(server.http("/tokenize", body | {"messages": messages})[2])["tokens"] == changed
     )
 
 
@@ -177,9 +177,9 @@ def test_template_arguments_reach_the_template(tiny, split, openai):
         ({"a": {1}}, "cannot be"),
     ],
 )
-def test_bad_template_arguments_are_refused(split, arguments, message):
+def test_bad_template_arguments_are_refused(server, arguments, message):
     with pytest.raises(InvalidRequest, match=message):
-        split.client.chat([{"role": "user", "content": "a"}], chat_template_kwargs=arguments)
+        server.client.chat([{"role": "user", "content": "a"}], chat_template_kwargs=arguments)
 
 
 @pytest.mark.parametrize(

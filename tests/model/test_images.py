@@ -29,7 +29,7 @@ from phasesplit.model.vision import VisionEncoder
 from phasesplit.model.weights import FileWeights
 from tests.support.back_ends import BACK_ENDS
 from tests.support.checkpoints import edit_json
-from tests.support.cluster import Cluster, eventually
+from tests.support.cluster import Cluster, FixedSplit, eventually
 from tests.support.gpu_like import GpuLikeRuntime
 from tests.support.vision import (
     GEMMA_IMAGE_TOKENS,
@@ -62,7 +62,7 @@ def model(request):
 
 @pytest.fixture(scope="module")
 def served(idefics):
-    with Cluster(idefics, prefix_cache=True) as cluster:
+    with FixedSplit(idefics, prefix_cache=True) as cluster:
         yield cluster
 
 
@@ -128,7 +128,7 @@ def embedded(monkeypatch):
     ids=["cpu", "reference", "graphs"],
 )
 def test_two_images_match_transformers_and_only_kv_crosses(model, settings):
-    with Cluster(model, **settings) as cluster:
+    with FixedSplit(model, **settings) as cluster:
         chat(cluster, model, "a text alone")
         encoders = {name: each.engine._images._encoder for name, each in cluster.workers.items()}
         assert not any("_modules" in vars(each) for each in encoders.values())
@@ -143,7 +143,7 @@ def test_two_images_match_transformers_and_only_kv_crosses(model, settings):
 def test_a_budget_never_splits_a_gemma_image(gemma, step_tokens):
     content = ("one two ", picture(1), picture(2), " three")
     positions = set(image_positions(gemma, *content))
-    with Cluster(gemma, step_tokens=step_tokens) as cluster:
+    with FixedSplit(gemma, step_tokens=step_tokens) as cluster:
         slices = record_slices(cluster.workers["prefill-0"])
         streams = [cluster.client.stream(asking(*content), **OPTIONS) for _ in "12"]
         for stream in streams:
@@ -164,7 +164,7 @@ def test_a_cache_hit_that_would_end_inside_a_gemma_image_stops_before_it(gemma, 
     first, *_, last = image_positions(gemma, opening, picture())
     # What the two prompts share has its last full block inside the image.
     assert 16 <= first < (last + 5) // 16 * 16 <= last
-    with Cluster(gemma, prefix_cache=True) as cluster:
+    with FixedSplit(gemma, prefix_cache=True) as cluster:
         chat(cluster, gemma, opening, picture(), "x is the first of the questions")
         second = chat(cluster, gemma, opening, picture(), "y")
     assert second.usage.cached_tokens == first // 16 * 16
@@ -174,7 +174,7 @@ def test_a_cache_hit_that_would_end_inside_a_gemma_image_stops_before_it(gemma, 
 def test_the_same_image_is_shared_and_another_never(model, embedded):
     opening, question = "a long opening, as before ", "and what is in the picture that you see"
     first = image_positions(model, opening, picture())[0]
-    with Cluster(model, prefix_cache=True, step_tokens=13) as cluster:
+    with FixedSplit(model, prefix_cache=True, step_tokens=13) as cluster:
         cold = chat(cluster, model, opening, picture(1), question)
         tiles = len(embedded[0])
         again = chat(cluster, model, opening, picture(1), question)
@@ -197,7 +197,7 @@ def test_an_image_that_begins_in_the_prompts_last_block_is_in_that_blocks_key():
 
 def test_a_stream_with_an_image_survives_its_decode_worker(model):
     content = (picture(3), "what")
-    with Cluster(model, decode=2) as cluster:
+    with FixedSplit(model, decode=2) as cluster:
         for name in ("decode-0", "decode-1"):
             cluster.gates[name].close()
         stream = cluster.client.stream(asking(*content), **OPTIONS)
@@ -213,7 +213,7 @@ def test_a_stream_with_an_image_survives_its_decode_worker(model):
 def test_a_slow_image_holds_up_no_text_and_a_cancel_stops_it(idefics, embedded):
     tiles, gate = embedded
     gate.clear()
-    with Cluster(idefics) as cluster:
+    with FixedSplit(idefics) as cluster:
         stream = cluster.client.stream(asking(picture(4)), **OPTIONS)
         eventually(lambda: tiles)
         chat(cluster, idefics, "a text alone")

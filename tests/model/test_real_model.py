@@ -10,7 +10,7 @@ from phasesplit.kernels.cpu.backend import CpuKernels
 from phasesplit.kernels.reference import ReferenceKernels
 from phasesplit.model import source
 from tests.support.checkpoints import REAL_MODEL, Checkpoint
-from tests.support.cluster import Cluster
+from tests.support.cluster import FixedSplit
 from tests.support.forward import Forward
 
 STORY = (
@@ -57,7 +57,7 @@ def tokenizer(real):
 
 def test_20_prompts_at_once_give_transformers_tokens_in_float32(real, tokenizer):
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
-    with Cluster(real) as cluster, ThreadPoolExecutor(20) as pool:
+    with FixedSplit(real) as cluster, ThreadPoolExecutor(20) as pool:
         options = {"max_tokens": 20, "temperature": 0}
         futures = [pool.submit(cluster.client.chat, chat, **options) for chat in chats]
         futures += [pool.submit(cluster.client.generate, text, **options) for text in TEXTS]

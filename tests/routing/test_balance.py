@@ -101,4 +101,4 @@ def test_a_long_prompt_neither_blocks_short_ones_nor_starves(machine):
 
 def test_splitwise_roles_do_not_flap_under_steady_overload():
     cluster = run(pools(2, 2, machine=SMALL), arrivals(14, 100, 2500, 150), policy="splitwise")
-    assert cluster.dispatcher.books.role_changes <= 2
+    assert cluster.dispatcher.rebalancer.role_changes <= 2

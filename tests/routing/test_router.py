@@ -13,13 +13,13 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from phasesplit import AsyncClient, Overloaded, Timeout, Unavailable
 from tests.support.checkpoints import random_prompt
-from tests.support.cluster import Cluster, eventually, run
+from tests.support.cluster import FixedSplit, eventually, run
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
 
 def test_uneven_prompts_spread_by_load_and_not_by_count(tiny):
-    with Cluster(tiny, prefill=2, decode=2) as cluster:
+    with FixedSplit(tiny, prefill=2, decode=2) as cluster:
         for gate in cluster.gates.values():
             gate.close()
         streams = []
@@ -68,7 +68,7 @@ def test_after_200_requests_with_random_cancellations_every_count_is_zero(tiny):
                 )
                 await asyncio.sleep(chance.uniform(0, 0.01))
 
-    with Cluster(tiny, prefill=2, decode=2, kv_cache_tokens=512, step_tokens=64) as cluster:
+    with FixedSplit(tiny, prefill=2, decode=2, kv_cache_tokens=512, step_tokens=64) as cluster:
         run(many(cluster.address))
         assert eventually(cluster.is_idle)
     assert set(outcomes) == {
@@ -79,7 +79,7 @@ def test_after_200_requests_with_random_cancellations_every_count_is_zero(tiny):
 
 
 def test_a_full_queue_refuses_and_a_deadline_frees_its_place(tiny):
-    with Cluster(tiny, kv_cache_tokens=160, max_queued=1) as cluster:
+    with FixedSplit(tiny, kv_cache_tokens=160, max_queued=1) as cluster:
         cluster.gates["prefill-0"].close()
         client, prompt = cluster.client, random_prompt(100)
         running = client.stream(prompt, max_tokens=5, **GREEDY)
@@ -99,7 +99,7 @@ def test_a_full_queue_refuses_and_a_deadline_frees_its_place(tiny):
 @pytest.mark.parametrize("name", ["prefill-0", "decode-0"])
 def test_a_stream_outlives_its_worker_which_comes_back_on_another_port(tiny, name):
     prompt = random_prompt(50)
-    with Cluster(tiny) as cluster:
+    with FixedSplit(tiny) as cluster:
         gate = cluster.gates[name]
         gate.close()
         stream = cluster.client.stream(prompt, max_tokens=30, repetition_penalty=1.3, **GREEDY)
@@ -114,7 +114,7 @@ def test_a_stream_outlives_its_worker_which_comes_back_on_another_port(tiny, nam
 
 
 def test_a_new_router_takes_a_worker_over_and_the_old_ones_jobs_are_dropped(tiny):
-    with Cluster(tiny, 0, 0, 1) as old, Cluster(tiny, 0, 0, 0) as new:
+    with FixedSplit(tiny, 0, 0, 1) as old, FixedSplit(tiny, 0, 0, 0) as new:
         worker = old.workers["mixed-0"]
         old.gates["mixed-0"].close()
         with old.client.stream([5], max_tokens=2000, **GREEDY):
@@ -127,7 +127,7 @@ def test_a_new_router_takes_a_worker_over_and_the_old_ones_jobs_are_dropped(tiny
 
 
 def test_health_follows_the_workers_and_reflection_lists_the_api(tiny):
-    with Cluster(tiny, 0, 0, 0) as cluster, grpc.insecure_channel(cluster.address) as channel:
+    with FixedSplit(tiny, 0, 0, 0) as cluster, grpc.insecure_channel(cluster.address) as channel:
 
         def is_serving():
             reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())

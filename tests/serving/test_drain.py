@@ -11,7 +11,7 @@ from phasesplit import Client, Unavailable
 from phasesplit.v1.admin_pb2 import DrainRequest, PoolSizes
 from phasesplit.v1.admin_pb2_grpc import AdminStub
 from tests.support.checkpoints import random_prompt
-from tests.support.cluster import Cluster, eventually, run
+from tests.support.cluster import FixedSplit, eventually, run
 
 GREEDY = {"max_tokens": 30, "temperature": 0, "ignore_eos": True}
 PROMPT = random_prompt(40)
@@ -32,7 +32,7 @@ def held_stream(cluster, name):
 @pytest.mark.parametrize("name", ["prefill-0", "decode-0"])
 @pytest.mark.parametrize("grace_s", [1000, 0])
 def test_a_busy_workers_requests_finish_there_or_move_when_the_grace_ends(tiny, name, grace_s):
-    with Cluster(tiny, prefill=2, decode=2) as cluster, ThreadPoolExecutor() as pool:
+    with FixedSplit(tiny, prefill=2, decode=2) as cluster, ThreadPoolExecutor() as pool:
         stream = held_stream(cluster, name)
         drained = pool.submit(drain, cluster, name, grace_s=grace_s)
         eventually(lambda: cluster.state_of(name).state == "draining")
@@ -49,7 +49,7 @@ def test_a_busy_workers_requests_finish_there_or_move_when_the_grace_ends(tiny, 
 
 
 def test_a_drain_ends_when_it_is_undone_or_the_worker_restarts(tiny):
-    with Cluster(tiny, 0, 0, 2) as cluster:
+    with FixedSplit(tiny, 0, 0, 2) as cluster:
         drain(cluster, "mixed-0")
         drain(cluster, "mixed-0", undo=True)
         assert cluster.client.generate(PROMPT, **GREEDY).route.decode_worker == "mixed-0"
@@ -86,7 +86,7 @@ def test_a_stopping_router_finishes_its_requests_and_takes_no_more(tiny):
         await asyncio.sleep(0.1)
         return task
 
-    with Cluster(tiny) as cluster:
+    with FixedSplit(tiny) as cluster:
         stream = held_stream(cluster, "decode-0")
         stopping = run(begin_to_stop())
         with Client(cluster.address) as late, pytest.raises(Unavailable):
@@ -98,7 +98,7 @@ def test_a_stopping_router_finishes_its_requests_and_takes_no_more(tiny):
 
 
 def test_a_new_router_keeps_a_drain_and_a_leaving_worker_can_be_asked_to_stay(tiny):
-    with Cluster(tiny, decode=2) as cluster:
+    with FixedSplit(tiny, decode=2) as cluster:
         *others, last = cluster.specs.values()
 
         def tell(**flags):

@@ -23,7 +23,7 @@ from phasesplit.rpc.channels import WINDOW_BYTES
 from prefill_worker import sender
 from router.scheduling.dispatcher import UNREACHABLE_FOR_S
 from tests.support.checkpoints import edit_json, random_prompt, write_checkpoint
-from tests.support.cluster import Cluster, eventually, run
+from tests.support.cluster import FixedSplit, eventually, run
 from tests.support.proxy import KvProxy, Pause
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -68,7 +68,7 @@ def test_a_bad_frame_is_detected_and_the_request_still_matches(tiny, monkeypatch
     async def tamper(frame, data, attempt):
         return FAULTS[fault](frame, data, attempt) if next(frames) == nth_frame else [data]
 
-    with Cluster(tiny) as cluster, KvProxy(cluster, tamper):
+    with FixedSplit(tiny) as cluster, KvProxy(cluster, tamper):
         reply = cluster.client.generate(PROMPT, max_tokens=20, **GREEDY)
     assert reply.token_ids == tiny.greedy(PROMPT, 20)
     assert (reply.route.recoveries, next(frames) > 3) == (0, True), "it was not fetched again"
@@ -85,7 +85,7 @@ def test_a_broken_pair_is_routed_around_and_later_tried_again(tiny, caplog, pref
         return reply.route.prefill_worker, reply.route.recoveries
 
     expected, is_mended = tiny.greedy(PROMPT, 20), False
-    with Cluster(tiny, prefill) as cluster, KvProxy(cluster, corrupt):
+    with FixedSplit(tiny, prefill) as cluster, KvProxy(cluster, corrupt):
         for name in list(cluster.dispatcher.cluster.workers)[:-1]:  # Ties go to the first.
             cluster.dispatcher.cluster.workers[name] = cluster.dispatcher.cluster.workers.pop(name)
         assert [route(), route()] == [(way_around, 1), (way_around, 0)]
@@ -102,7 +102,7 @@ def test_a_stalled_transfer_is_abandoned_but_a_slow_prefill_is_not(tiny, monkeyp
     async def stall_once(*arguments):
         return [arguments[1]] if pause.held else await pause(*arguments)
 
-    with Cluster(tiny) as cluster, KvProxy(cluster, stall_once):
+    with FixedSplit(tiny) as cluster, KvProxy(cluster, stall_once):
         assert cluster.client.generate(PROMPT, max_tokens=9, **GREEDY).route.kv_bytes
         assert pause.held
         cluster.gates["prefill-0"].close()
@@ -119,7 +119,7 @@ def test_kv_of_the_first_layer_arrives_while_the_prompt_is_still_being_computed(
         arrived.set()
         return [data]
 
-    with Cluster(tiny) as cluster, KvProxy(cluster, watch):
+    with FixedSplit(tiny) as cluster, KvProxy(cluster, watch):
         runner = cluster.workers["prefill-0"].engine.runner
         launch = runner.launch
 
@@ -142,7 +142,7 @@ def test_a_late_frame_does_not_reach_the_next_owner_of_its_blocks(tiny):
     async def hold_the_first(*arguments):
         return [arguments[1]] if pause.held else await pause(*arguments)
 
-    with Cluster(tiny, kv_cache_tokens=112) as cluster, KvProxy(cluster, hold_the_first):
+    with FixedSplit(tiny, kv_cache_tokens=112) as cluster, KvProxy(cluster, hold_the_first):
         with cluster.client.stream(PROMPT, max_tokens=20, **GREEDY):
             eventually(lambda: pause.held)
         cluster.gates["decode-0"].close()
@@ -173,7 +173,7 @@ def test_fetching_a_released_attempt_or_beyond_its_tokens_is_an_error(split):
 
 def test_an_empty_range_still_ends_with_the_first_token(tiny):
     pause = Pause()
-    with Cluster(tiny) as cluster, KvProxy(cluster, pause):
+    with FixedSplit(tiny) as cluster, KvProxy(cluster, pause):
         with cluster.client.stream(PROMPT, max_tokens=5, **GREEDY) as stream:
             next(stream)  # The first token does not wait for the transfer.
             (attempt_id,) = cluster.dispatcher.active
@@ -190,7 +190,7 @@ def test_a_paused_receiver_holds_up_the_sender_and_nothing_is_freed_early(tmp_pa
     async def pause_the_second_transfer(*arguments):
         return await pause(*arguments) if read_bytes else [arguments[1]]
 
-    with Cluster(wide) as cluster, KvProxy(cluster, pause_the_second_transfer):
+    with FixedSplit(wide) as cluster, KvProxy(cluster, pause_the_second_transfer):
         # Left to itself, gRPC would widen its window during this transfer.
         cluster.client.generate(prompt, max_tokens=2, **GREEDY)
         eventually(cluster.is_idle)
@@ -217,7 +217,7 @@ def test_a_paused_receiver_holds_up_the_sender_and_nothing_is_freed_early(tmp_pa
 @pytest.mark.parametrize("stage", ["queue", "prefill", "transfer", "decode"])
 def test_leaving_at_any_stage_stops_the_work_and_frees_everything(tiny, stage):
     pause = Pause()
-    with Cluster(tiny, kv_cache_tokens=2048, step_tokens=32) as cluster, KvProxy(cluster, pause):
+    with FixedSplit(tiny, kv_cache_tokens=2048, step_tokens=32) as cluster, KvProxy(cluster, pause):
         gate = cluster.gates["decode-0" if stage == "decode" else "prefill-0"]
         if stage != "transfer":
             gate.close()
@@ -247,7 +247,7 @@ def test_a_worker_that_differs_is_refused_with_the_fields_name(tiny, tmp_path, f
     elif field == "rope":
         edit_json(model / "config.json", rope_parameters={"rope_theta": 20_000})
     values = {"dtype": Dtype.FLOAT16, "quantization": Quantization.INT8, "max_model_len": 100}
-    with Cluster(tiny, dtype=Dtype.BFLOAT16) as cluster:
+    with FixedSplit(tiny, dtype=Dtype.BFLOAT16) as cluster:
         cluster.add_worker("decode-1", model, **{field: values[field]} if field in values else {})
         with pytest.raises(
             StartupError, match=f"decode-1.*(router's|other workers): {field} is [^;]*$"
@@ -258,7 +258,7 @@ def test_a_worker_that_differs_is_refused_with_the_fields_name(tiny, tmp_path, f
 
 
 def test_kv_from_a_worker_with_another_fingerprint_is_not_used(tiny, caplog):
-    with Cluster(tiny) as cluster:
+    with FixedSplit(tiny) as cluster:
         sender = cluster.workers["prefill-0"].engine
         sender.fingerprint = {**sender.fingerprint, "dtype": "float16"}
         assert cluster.client.generate(PROMPT, max_tokens=20, **GREEDY).route.kv_bytes == 0
@@ -268,12 +268,12 @@ def test_kv_from_a_worker_with_another_fingerprint_is_not_used(tiny, caplog):
 @pytest.mark.parametrize("pools", [(1, 1, 0), (0, 0, 2), (1, 0, 1), (0, 1, 1), (1, 1, 2)])
 def test_four_six_block_prompts_all_finish_in_pools_of_ten(tiny, pools):
     prompts = [random_prompt(96, seed) for seed in range(4)]
-    with Cluster(tiny, *pools, kv_cache_tokens=160) as cluster, ThreadPoolExecutor(4) as pool:
+    with FixedSplit(tiny, *pools, kv_cache_tokens=160) as cluster, ThreadPoolExecutor(4) as pool:
         replies = pool.map(lambda p: cluster.client.generate(p, max_tokens=64, **GREEDY), prompts)
         assert [reply.token_ids for reply in replies] == [tiny.greedy(p, 64) for p in prompts]
 
 
 def test_a_request_that_can_never_fit_is_refused_with_its_size_and_the_limit(tiny):
-    with Cluster(tiny, kv_cache_tokens=160) as cluster:
+    with FixedSplit(tiny, kv_cache_tokens=160) as cluster:
         with pytest.raises(InvalidRequest, match=r"make 161, but a worker's KV pool holds 160"):
             cluster.client.generate(random_prompt(100), max_tokens=61)

@@ -10,7 +10,7 @@ from phasesplit import Client, InvalidRequest, Timeout
 from phasesplit.rpc.credentials import CallerAccess
 from router.scheduling.policies import PolicyName
 from tests.support.checkpoints import random_prompt
-from tests.support.cluster import Cluster, eventually
+from tests.support.cluster import Cluster, FixedSplit, eventually
 from tests.support.gpu_like import gpu_like
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -67,7 +67,7 @@ def test_tokens_match_transformers_under_every_policy_with_the_cache_on_or_off(
 
     # The pools are too small for everything, so blocks are evicted and requests wait.
     options = {"policy": policy, "prefix_cache": prefix_cache, "backend": backend}
-    with Cluster(tiny, 2, 2, kv_cache_tokens=320, step_tokens=24, **options) as cluster:
+    with FixedSplit(tiny, 2, 2, kv_cache_tokens=320, step_tokens=24, **options) as cluster:
         with ThreadPoolExecutor(10) as pool:
             assert bool(sum(pool.map(talk, conversations * 2))) == prefix_cache
 
@@ -92,7 +92,7 @@ def test_a_new_prompt_is_split_under_the_default_objective_too(tiny):
 @pytest.mark.parametrize(("length", "cached", "moved"), [(64, 48, 0), (65, 64, 1), (79, 64, 15)])
 def test_a_repeated_prompt_moves_only_what_decode_lacks(tiny, length, cached, moved):
     prompt = random_prompt(length)
-    with Cluster(tiny, prefix_cache=True) as cluster:
+    with FixedSplit(tiny, prefix_cache=True) as cluster:
         _, again = ask(cluster, prompt), ask(cluster, prompt)
 
     assert (again.usage.cached_tokens, again.route.kv_bytes) == (cached, moved * TOKEN_BYTES)
@@ -101,7 +101,7 @@ def test_a_repeated_prompt_moves_only_what_decode_lacks(tiny, length, cached, mo
 
 def test_cached_blocks_are_really_used(tiny):
     prompt = random_prompt(70)
-    with Cluster(tiny, 0, 0, 1, prefix_cache=True) as cluster:
+    with FixedSplit(tiny, 0, 0, 1, prefix_cache=True) as cluster:
         ask(cluster, prompt)
         for layer in cluster.workers["mixed-0"].engine.runner.cache.values:
             layer[:] = 0
@@ -164,7 +164,7 @@ def test_a_new_router_learns_what_the_workers_have_cached(tiny):
 @pytest.mark.parametrize("policy", ["splitwise", "adaptive"])
 @pytest.mark.parametrize(("lost", "left"), [("prefill-0", "decode-0"), ("decode-0", "prefill-0")])
 def test_with_a_pool_empty_the_other_serves_alone(tiny, policy, lost, left):
-    with Cluster(tiny, policy=policy) as cluster:
+    with FixedSplit(tiny, policy=policy) as cluster:
         cluster.stop(lost)
         eventually(lambda: cluster.state_of(lost).state != "ready")
         cluster.gates[left].close()
@@ -179,7 +179,7 @@ def test_with_a_pool_empty_the_other_serves_alone(tiny, policy, lost, left):
 
 
 def test_a_hopeless_deadline_is_refused_before_any_work(tiny):
-    with Cluster(tiny, 0, 0, 1) as cluster:
+    with FixedSplit(tiny, 0, 0, 1) as cluster:
         load, engine = (
             cluster.dispatcher.cluster.workers["mixed-0"],
             cluster.workers["mixed-0"].engine,

@@ -12,7 +12,7 @@ from phasesplit.client.requests import build_request
 from phasesplit.rpc import channels
 from phasesplit.v1.inference_pb2_grpc import InferenceStub
 from tests.support.checkpoints import EOS, random_prompt
-from tests.support.cluster import Cluster, eventually, run
+from tests.support.cluster import Cluster, FixedSplit, eventually, run
 from tests.support.processes import Server
 from tests.support.recovery import LETTERS, PENALTIES, PROMPT, assert_same
 
@@ -31,18 +31,18 @@ def resumed(address, options, generated_ids):
 
 
 @pytest.mark.parametrize("kind", ["split characters", "stop string", "grammar"])
-def test_a_reply_resumed_after_any_token_is_the_same(split, kind):
+def test_a_reply_resumed_after_any_token_is_the_same(server, kind):
     options = {"seed": 2, "max_tokens": 25, **PENALTIES}
     if kind == "stop string":
         options["logit_bias"] = LETTERS
-        options["stop"] = split.client.generate(PROMPT, **options).text[20:28]
+        options["stop"] = server.client.generate(PROMPT, **options).text[20:28]
     elif kind == "grammar":
         options["regex"] = "[é€]{4}[0-9]{3}"
-    whole = split.client.generate(PROMPT, **options)
+    whole = server.client.generate(PROMPT, **options)
     ids, texts = whole.token_ids, []
 
     for cut in range(len(ids) + 1):
-        chunks, finished = resumed(split.address, options, ids[:cut])
+        chunks, finished = resumed(server.address, options, ids[:cut])
         assert [token for chunk in chunks for token in chunk.token_ids] == ids[cut:]
         assert finished.finish_reason == whole.finish_reason
         assert finished.usage.completion_tokens == len(ids)
@@ -50,15 +50,15 @@ def test_a_reply_resumed_after_any_token_is_the_same(split, kind):
         # Where a chunk ended, the text before it and the text of a resumption make the whole.
         sent = [(cut + len(chunk.token_ids), chunk.text) for chunk in chunks[:1]]
         for end, text in sent:
-            rest, _ = resumed(split.address, options, ids[:end])
+            rest, _ = resumed(server.address, options, ids[:end])
             assert texts[-1] == text + "".join(chunk.text for chunk in rest)
     assert (texts[0], texts[-1]) == (whole.text, "")
 
 
 @pytest.mark.parametrize("ids", [[-1], [320], [5] * 4, [EOS, 5]])
-def test_generated_ids_are_checked(split, ids):
+def test_generated_ids_are_checked(server, ids):
     with pytest.raises(grpc.RpcError, match=r"(?s)INVALID_ARGUMENT.*generated_ids"):
-        resumed(split.address, {"max_tokens": 3}, ids)
+        resumed(server.address, {"max_tokens": 3}, ids)
 
 
 def test_both_clients_resume_when_the_router_is_killed_and_comes_back(tiny):
@@ -68,7 +68,7 @@ def test_both_clients_resume_when_the_router_is_killed_and_comes_back(tiny):
         async with AsyncClient(address, resume_for=200) as client:
             return await client.generate(PROMPT, **options)
 
-    with Cluster(tiny) as cluster, ThreadPoolExecutor() as pool:
+    with FixedSplit(tiny) as cluster, ThreadPoolExecutor() as pool:
         pools = [f"--{name[:-2]}={each.address}" for name, each in cluster.specs.items()]
         gate = cluster.gates["decode-0"]
         with Server("router", tiny, "--port", 0, *pools) as first:
@@ -93,7 +93,7 @@ def test_both_clients_resume_when_the_router_is_killed_and_comes_back(tiny):
     [(0, None, Unavailable), (1, None, Unavailable), (200, 2, Timeout)],
 )
 def test_a_client_does_not_wait_for_ever(tiny, resume_for, timeout, error):
-    with Cluster(tiny) as cluster, Client(cluster.address, resume_for=resume_for) as client:
+    with FixedSplit(tiny) as cluster, Client(cluster.address, resume_for=resume_for) as client:
         client.generate([5], max_tokens=2)
         cluster.gates["decode-0"].close()
         stream = client.stream([5], max_tokens=9, timeout=timeout, **GREEDY)
@@ -110,7 +110,7 @@ def test_a_resumed_stream_waits_out_a_full_queue_where_a_new_one_is_refused(tiny
         refusals.append(1)
         raise Overloaded("full")
 
-    with Cluster(tiny) as cluster, ThreadPoolExecutor() as pool:
+    with FixedSplit(tiny) as cluster, ThreadPoolExecutor() as pool:
         cluster.gates["decode-0"].close()
         stream = cluster.client.stream([5], max_tokens=9, **GREEDY)
         next(stream)
@@ -128,7 +128,7 @@ def test_a_resumed_stream_waits_out_a_full_queue_where_a_new_one_is_refused(tiny
 
 
 def test_a_stream_keeps_its_length_when_a_smaller_worker_rejoins_first(tiny):
-    with Cluster(tiny, kv_cache_tokens=128) as cluster, ThreadPoolExecutor() as pool:
+    with FixedSplit(tiny, kv_cache_tokens=128) as cluster, ThreadPoolExecutor() as pool:
         cluster.gates["decode-0"].close()
         stream = cluster.client.stream([5], **GREEDY)
         next(stream)
@@ -144,9 +144,9 @@ def test_a_stream_keeps_its_length_when_a_smaller_worker_rejoins_first(tiny):
     assert stream.reply.token_ids == tiny.greedy([5], 127)
 
 
-def test_a_stream_is_not_resumed_on_another_model(split, tiny):
+def test_a_stream_is_not_resumed_on_another_model(server, tiny):
     request = build_request(PROMPT, {"max_tokens": 3})
-    with grpc.insecure_channel(split.address) as channel:
+    with grpc.insecure_channel(server.address) as channel:
         request.resume.started.CopyFrom(next(InferenceStub(channel).Generate(request)).started)
     with (
         Cluster(tiny, 0, 0, 1, max_model_len=100) as other,
@@ -156,15 +156,15 @@ def test_a_stream_is_not_resumed_on_another_model(split, tiny):
         list(InferenceStub(channel).Generate(request))
 
 
-def test_a_long_reply_under_a_costly_grammar_resumes_and_harms_no_other(split):
+def test_a_long_reply_under_a_costly_grammar_resumes_and_harms_no_other(server):
     a_and_b = dict.fromkeys((3 + ord("a"), 3 + ord("b")), 100)
     options = {"regex": "[ab]*a[ab]{600}c", "seed": 1, "logit_bias": a_and_b, "temperature": 20}
-    whole = split.client.generate(PROMPT, max_tokens=822, **options).token_ids
+    whole = server.client.generate(PROMPT, max_tokens=822, **options).token_ids
 
-    chunks, _ = resumed(split.address, options | {"max_tokens": 822}, whole[:817])
+    chunks, _ = resumed(server.address, options | {"max_tokens": 822}, whole[:817])
 
     assert [token for chunk in chunks for token in chunk.token_ids] == whole[817:] != []
-    assert split.client.generate(PROMPT, max_tokens=5, **options).token_ids == whole[:5]
+    assert server.client.generate(PROMPT, max_tokens=5, **options).token_ids == whole[:5]
 
 
 def test_calls_that_race_a_routers_orderly_stop_are_served_by_the_next(tiny):
@@ -190,7 +190,7 @@ def test_a_stream_that_is_silent_for_many_keepalive_periods_stays_up(tiny, monke
     brisk = {"grpc.keepalive_time_ms": 1200, "grpc.keepalive_timeout_ms": 5000}
     options = [(name, brisk.get(name, value)) for name, value in channels.CHANNEL_OPTIONS]
     monkeypatch.setattr("phasesplit.client.connection.CHANNEL_OPTIONS", options)
-    with Cluster(tiny) as cluster, Client(cluster.address, resume_for=0) as client:
+    with FixedSplit(tiny) as cluster, Client(cluster.address, resume_for=0) as client:
         cluster.gates["decode-0"].close()
         stream = client.stream([5], max_tokens=9, **GREEDY)
         next(stream)
@@ -200,13 +200,13 @@ def test_a_stream_that_is_silent_for_many_keepalive_periods_stays_up(tiny, monke
     assert stream.reply.route.recoveries == 0
 
 
-def test_a_caller_who_stops_reading_holds_no_block_and_no_other_stream(split, tiny):
+def test_a_caller_who_stops_reading_holds_no_block_and_no_other_stream(server, tiny):
     body = {"prompt": [5], "max_tokens": 2000, "n": 4, "logprobs": 20, "stream": True}
-    with split.openai() as openai:
+    with server.openai() as openai:
         options = {"model": str(tiny), "extra_body": {"ignore_eos": True}, **body}
         with openai.completions.create(**options) as unread:
             prompt = random_prompt(30)
-            beside = split.client.generate(prompt, max_tokens=9, **GREEDY)
-            eventually(split.is_idle, timeout_s=120)
+            beside = server.client.generate(prompt, max_tokens=9, **GREEDY)
+            eventually(server.is_idle, timeout_s=120)
             tokens = sum(len(chunk.choices[0].logprobs.tokens) for chunk in unread)
     assert (beside.token_ids, tokens) == (tiny.greedy(prompt, 9), 8000)

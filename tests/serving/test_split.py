@@ -8,7 +8,7 @@ import torch
 
 from phasesplit.engine.settings import Dtype, KernelChoice
 from tests.support.checkpoints import random_prompt
-from tests.support.cluster import Cluster, eventually
+from tests.support.cluster import FixedSplit, eventually
 from tests.support.proxy import KvProxy
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -37,7 +37,7 @@ def test_control_wrong_kv_under_a_valid_checksum_changes_the_tokens(tiny, length
         return [replace(frame, payload=bytes(len(frame.payload))).encode(attempt_id)]
 
     prompt = random_prompt(length)
-    with Cluster(tiny) as cluster, KvProxy(cluster, zero):
+    with FixedSplit(tiny) as cluster, KvProxy(cluster, zero):
         reply = cluster.client.generate(prompt, max_tokens=35, **GREEDY)
     assert reply.route.recoveries == 0
     assert reply.token_ids != tiny.greedy(prompt, 35)
@@ -46,7 +46,7 @@ def test_control_wrong_kv_under_a_valid_checksum_changes_the_tokens(tiny, length
 def test_the_reference_kernels_and_the_tuned_ones_can_exchange_kv(tiny):
     prompt = random_prompt(40)
     for reference in ("prefill-0", "decode-0"):
-        with Cluster(tiny, prefill=0, decode=0) as cluster:
+        with FixedSplit(tiny, prefill=0, decode=0) as cluster:
             for name in ("prefill-0", "decode-0"):
                 choice = KernelChoice.REFERENCE if name == reference else KernelChoice.AUTO
                 cluster.add_worker(name, kernels=choice)
@@ -86,12 +86,12 @@ def test_seeded_requests_are_the_same_split_or_not_and_preempted_or_not(tiny):
             return list(pool.map(one, range(8)))
 
     unsplit = {"prefill": 0, "decode": 0, "mixed": 1, "dtype": Dtype.BFLOAT16}
-    calm = generate(Cluster(tiny, **unsplit), at_once=1)
+    calm = generate(FixedSplit(tiny, **unsplit), at_once=1)
     assert not any(reply.route.recoveries or reply.route.kv_bytes for reply in calm)
     assert len({tuple(reply.token_ids) for reply in calm}) == 8
     tight = {"kv_cache_tokens": 192, "step_tokens": 13}
     for shape in ({"dtype": Dtype.BFLOAT16}, unsplit):
-        crowded = generate(Cluster(tiny, **shape, **tight), at_once=8)
+        crowded = generate(FixedSplit(tiny, **shape, **tight), at_once=8)
         assert any(reply.route.recoveries for reply in crowded)
         assert [(r.token_ids, r.text, r.logprobs, r.usage) for r in crowded] == [
             (r.token_ids, r.text, r.logprobs, r.usage) for r in calm

@@ -15,7 +15,7 @@ from phasesplit.engine import watchdog
 from router.scheduling.dispatcher import MAX_CRASHES
 from router.workers import connection
 from tests.support.checkpoints import random_prompt
-from tests.support.cluster import Cluster, eventually, run
+from tests.support.cluster import Cluster, FixedSplit, eventually, run
 from tests.support.faulty_worker import POISON
 from tests.support.processes import Server
 from tests.support.recovery import LETTERS, PENALTIES, PROMPT, assert_same
@@ -67,7 +67,7 @@ def test_the_limits_add_up_to_under_five_seconds():
 def test_a_stream_goes_on_elsewhere(tiny, start_worker, fault, name, position):
     worker = start_worker(f"{fault} {position}")
     is_prefill = name == "prefill-0"
-    with Cluster(tiny, 0, 0, 0) as cluster:
+    with FixedSplit(tiny, 0, 0, 0) as cluster:
         join(cluster, name, port_of(worker))
         cluster.add_worker("decode-1" if is_prefill else "prefill-1")
         cluster.add_worker("prefill-1" if is_prefill else "decode-1")
@@ -94,7 +94,7 @@ def test_decode_dies_inside_something_and_comes_back_on_another_port(tiny, start
         options["stop"] = reference(tiny, **options | {"max_tokens": 12}).text[-10:]
     undisturbed = reference(tiny, **options)
     worker = start_worker(f"SIGKILL {len(undisturbed.token_ids) - 3}")
-    with Cluster(tiny, 1, 0, 0) as cluster, ThreadPoolExecutor() as pool:
+    with FixedSplit(tiny, 1, 0, 0) as cluster, ThreadPoolExecutor() as pool:
         join(cluster, "decode-0", port_of(worker))
         run(cluster.router.wait_until_ready())
         asking = pool.submit(cluster.client.generate, PROMPT, **options)
@@ -107,7 +107,7 @@ def test_decode_dies_inside_something_and_comes_back_on_another_port(tiny, start
 
 
 def test_one_long_layer_is_not_taken_for_a_hang(tiny, start_worker):
-    with Cluster(tiny, 0, 1, 0) as cluster:
+    with FixedSplit(tiny, 0, 1, 0) as cluster:
         join(cluster, "prefill-0", port_of(start_worker("compute 0")))
         run(cluster.router.wait_until_ready())
         reply = cluster.client.generate(PROMPT, **OPTIONS)
@@ -150,7 +150,7 @@ def test_a_worker_that_is_cut_off_is_left_and_taken_back(tiny):
     async def call(function):
         function()
 
-    with Cluster(tiny) as cluster:
+    with FixedSplit(tiny) as cluster:
         worker, gate = cluster.workers["decode-0"], cluster.gates["decode-0"]
         server = run(asyncio.start_server(relay, "127.0.0.1", 0))
         run(call(is_open.set))

@@ -75,15 +75,12 @@ class Cluster:
         backend=None,
         callers=None,
         workers=None,
-        policy="static",
-        prefix_cache=False,
+        policy="adaptive",
+        prefix_cache=True,
         slo=(0, 0),
         **settings,
     ):
-        """`backend()` makes each worker's kernels and runtime.
-
-        Unless told otherwise, every request is split and moves all its KV, whatever came before.
-        """
+        """The defaults are the product's. `backend()` makes each worker's kernels and runtime."""
         self._backend = backend or (lambda: None)
         self.model = str(model)
         self.access, self.specs = workers or WorkerAccess(), {}
@@ -203,3 +200,10 @@ class Cluster:
             self.client.close()
             for name in list(self._tasks):
                 self.stop(name)
+
+
+class FixedSplit(Cluster):
+    """Splits every request and transfers all its KV, whatever the timing or earlier requests."""
+
+    def __init__(self, *arguments, policy="static", prefix_cache=False, **settings):
+        super().__init__(*arguments, policy=policy, prefix_cache=prefix_cache, **settings)

@@ -13,7 +13,7 @@ from phasesplit_app.batch.results import Results
 from phasesplit_app.files.lines import FileError
 from tests.support.batches import assert_answered, request_lines
 from tests.support.certificates import write_certificate
-from tests.support.cluster import Cluster, eventually, run
+from tests.support.cluster import FixedSplit, eventually, run
 from tests.support.processes import Server, assert_short_error, is_alive, phasesplit
 
 SAVED = Path(__file__).parents[1] / "saved"
@@ -58,7 +58,7 @@ def test_the_input_reads_the_same_however_it_was_saved(files, content):
     assert entries == [(r["custom_id"], r["url"], r["body"] | {"stream": False}) for r in records]
 
 
-def test_a_bad_line_gets_an_error_with_its_number_and_the_rest_are_answered(split, files):
+def test_a_bad_line_gets_an_error_with_its_number_and_the_rest_are_answered(server, files):
     chat = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 3, "stream": True}
     good = {"custom_id": "chat", "url": "/v1/chat/completions", "body": chat}
     lines = {
@@ -73,7 +73,7 @@ def test_a_bad_line_gets_an_error_with_its_number_and_the_rest_are_answered(spli
     }
     files[0].write_bytes(b"\n".join(lines))
 
-    records = answer(split, *files)
+    records = answer(server, *files)
 
     for number, (record, problem) in enumerate(zip(records, lines.values(), strict=True), 1):
         if problem:
@@ -93,9 +93,9 @@ def test_a_file_with_no_request_is_refused(files, content):
         count_entries(files[0], ["model"])
 
 
-def test_output_cut_at_any_byte_resumes_with_no_line_lost_or_doubled(split, tiny, files):
+def test_output_cut_at_any_byte_resumes_with_no_line_lost_or_doubled(server, tiny, files):
     source, output = files
-    answer(split, *files)
+    answer(server, *files)
     whole = output.read_bytes()
 
     for size in range(len(whole) + 1):
@@ -105,13 +105,13 @@ def test_output_cut_at_any_byte_resumes_with_no_line_lost_or_doubled(split, tiny
         assert output.read_bytes() == whole[: whole.rfind(b"\n", 0, size) + 1]
         assert rest == list(range(whole[:size].count(b"\n") + 1, 7))
     output.write_bytes(whole[: len(whole) // 2 + 9])
-    assert_answered(answer(split, *files), tiny, 6)
+    assert_answered(answer(server, *files), tiny, 6)
 
 
 @pytest.mark.parametrize("change", ["notes", "model", "edited input", "shorter input"])
-def test_an_unrelated_output_file_is_never_changed(split, files, change):
+def test_an_unrelated_output_file_is_never_changed(server, files, change):
     source, output = files
-    answer(split, *files)
+    answer(server, *files)
     if change == "notes":
         output.write_text("my notes")
     source.write_text(
@@ -120,7 +120,7 @@ def test_an_unrelated_output_file_is_never_changed(split, files, change):
     before = output.read_bytes()
 
     with pytest.raises(FileError, match="Choose another --output"):
-        answer(split, *files, model="other" if change == "model" else "model")
+        answer(server, *files, model="other" if change == "model" else "model")
     assert output.read_bytes() == before
 
 
@@ -146,7 +146,7 @@ def test_an_outage_and_a_full_queue_are_retried_with_a_key_and_tls(tiny, files, 
     async def begin():
         return asyncio.create_task(add_worker_later())
 
-    with Cluster(tiny, 0, 0, 0, max_queued=1, callers=callers) as cluster:
+    with FixedSplit(tiny, 0, 0, 0, max_queued=1, callers=callers) as cluster:
         adding = run(begin())
         assert_answered(answer(cluster, *files, callers=callers), tiny, 6)
         eventually(adding.done)

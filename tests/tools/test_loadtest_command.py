@@ -45,12 +45,12 @@ def test_a_phasesplit_server_reports_stage_timings(tiny, pools):
         assert 0 < sum(record["timing"].values()) < record["ended_s"] - record["planned_s"]
 
 
-def test_requests_too_long_for_our_server_are_counted_or_left_out_on_request(split, tmp_path):
+def test_requests_too_long_for_our_server_are_counted_or_left_out_on_request(server, tmp_path):
     trace = tmp_path / "trace.csv"
     trace.write_text("prompt_tokens,output_tokens\n10,2\n2047,2\n5000,2\n")
     command = (
         "loadtest",
-        f"grpc://{split.address}",
+        f"grpc://{server.address}",
         "--trace",
         trace,
         "--rate",
