@@ -1,6 +1,7 @@
 # A Ray cluster for phasesplit on AWS: a CPU head, and separate prefill and decode pools of GPUs.
-# From the root of this checkout: `ray up cluster.yaml`. docs/cluster.md goes on from there.
-# It passes Ray's schema, but has not been launched on a cloud. Check prices and quotas first.
+# Run `ray up cluster.yaml` from the root of this checkout. docs/cluster.md has the full steps.
+# This file passes Ray's schema check, but has not been launched on a cloud. Check prices and
+# quotas first.
 cluster_name: phasesplit
 max_workers: 12
 idle_timeout_minutes: 5
@@ -15,21 +16,22 @@ auth:
 
 head_node_type: head
 available_node_types:
-  # Runs the router and the job. With no CPU to offer, it never gets a worker.
+  # The head runs the router and the job. It advertises no CPUs, so Ray places no worker on it.
   head:
     resources: {CPU: 0}
     node_config:
       InstanceType: m7i.2xlarge
-      # AWS's Ubuntu image with the NVIDIA driver and a C compiler. Pin it to an id before
-      # `ray up`, as docs/cluster.md shows: Ray's default role for the head may not look it up.
+      # AWS's Ubuntu image with the NVIDIA driver and a C compiler. Replace this with an image id
+      # before `ray up`, as docs/cluster.md shows. The head's default IAM role may lack permission
+      # to look the name up.
       ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
       # Each node keeps its own copy of the weights.
       BlockDeviceMappings: &disk
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 300, VolumeType: gp3}
 
-  # Prefill is bound by compute: one H100 a node. `prefill` marks the pool, and a node takes as
-  # many workers as it has GPUs.
+  # Prefill is compute-bound, so each node has one H100. The `prefill` resource only labels the
+  # pool. A node runs one worker per GPU.
   prefill:
     min_workers: 0
     max_workers: 4
@@ -39,7 +41,7 @@ available_node_types:
       ImageId: *image
       BlockDeviceMappings: *disk
 
-  # Decode is bound by memory: one L40S a node, which gives more room for KV at the price.
+  # Decode is memory-bound, so each node has one L40S, which has more KV memory for its price.
   decode:
     min_workers: 0
     max_workers: 8
@@ -49,14 +51,14 @@ available_node_types:
       ImageId: *image
       BlockDeviceMappings: *disk
 
-# This checkout goes to every node, and is what gets installed.
+# This checkout is copied to every node, and installed there.
 file_mounts:
   ~/phasesplit: .
 rsync_exclude: ["**/.git", "**/.git/**"]
 rsync_filter: [".gitignore"]
 
 setup_commands:
-  # The first boot's own updates hold apt's lock for a while.
+  # Automatic updates at first boot hold apt's lock for a while, so wait for it.
   - sudo apt-get -o DPkg::Lock::Timeout=600 update
   - sudo apt-get -o DPkg::Lock::Timeout=600 install --yes python3-venv python3-dev
   - python3 -m venv ~/venv
@@ -67,9 +69,10 @@ setup_commands:
 head_setup_commands:
   - ~/venv/bin/pip install boto3
 
-# `ray job stop` kills a job after 3 s unless told otherwise, and `serve` drains for up to 60.
-# Ray would otherwise run its actors at a low priority.
-# The dashboard stays on loopback: `ray dashboard cluster.yaml` tunnels to it.
+# RAY_JOB_STOP_WAIT_TIME_S: by default `ray job stop` kills a job after 3 s, but `serve` needs up
+# to 60 s to finish its requests.
+# RAY_worker_niceness: by default Ray runs actors at a low CPU priority.
+# The dashboard listens only on loopback. `ray dashboard cluster.yaml` opens a tunnel to it.
 head_start_ray_commands:
   - ray stop
   - >-

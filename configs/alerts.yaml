@@ -1,4 +1,4 @@
-# Example Prometheus rules. Put your own objective in the first two.
+# Example Prometheus alert rules. Put your own TTFT and ITL targets in the first two.
 groups:
   - name: phasesplit
     rules:
