@@ -40,11 +40,11 @@ class ServerTrials:
 
     def __init__(self, server: Server, flags: str, workload: Workload, folder: Path) -> None:
         self.server, self.flags = server, flags
-        self._workload, self._pattern = workload, Schedule(workload, Arrivals.POISSON)
+        self._workload, self._schedule = workload, Schedule(workload, Arrivals.POISSON)
         self._path = folder / f"{server.name} {flags} ({len(workload.items)}).json"
         self._stack, self._urls = ExitStack(), list[str]()
         began_at = datetime.now(UTC).isoformat(timespec="seconds")
-        described = describe(OfferedLoad(workload, self._pattern, None, None))
+        described = describe(OfferedLoad(workload, self._schedule, None, None))
         fresh = Result(server.name, flags, "", began_at, described, SloSpec(), None, False)
         self._result = read_result(self._path) if self._path.exists() else fresh
 
@@ -112,7 +112,7 @@ class ServerTrials:
         """Run at this rate until `is_lost`. Return whether it completed; only then is it saved."""
         if not self._urls:
             self._urls = self._stack.enter_context(self.server.start(self.flags))
-        asyncio.run(self._send(run := Run(rate, None), self._pattern.times_s(rate), is_lost))
+        asyncio.run(self._send(run := Run(rate, None), self._schedule.times_s(rate), is_lost))
         if not any(record.succeeded for record in run.records):
             sys.exit(f"{self.server.name} failed every request: {run.records[0].detail}")
         print(f"  {self.server.name} ({self.flags}), {_outcome(run)}", flush=True)

@@ -40,7 +40,7 @@ class Layout(NamedTuple):
     @property
     def name(self) -> str:
         if self.mixed:
-            return f"{self.mixed} unsplit, {'chunked' if self.chunked else 'whole'} prompts"
+            return f"{self.mixed} unsplit, {'chunked' if self.chunked else 'unchunked'} prefill"
         suffix = ", instant link" if self.instant_link else ""
         return f"{self.prefill} prefill + {self.decode} decode{suffix}"
 

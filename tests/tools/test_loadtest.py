@@ -215,7 +215,7 @@ def test_a_sweep_says_when_it_cannot_find_the_limit():
     load = evenly(synthetic(5, 10, 2, 0), rate=1)
 
     too_few = measure(MockOpenAi(), load, SloSpec(ttft_s=1), sweep=True)
-    assert re.match(r"Goodput: up to 32 .* but only 13.3 requests/s completed", verdict(too_few))
+    assert re.match(r"Goodput: possibly 32 .* but only 13.3 requests/s completed", verdict(too_few))
     assert not json.loads(as_json(too_few))["goodput_is_settled"]
     del too_few.runs[2:]  # As Ctrl-C would have left it.
     assert "at least 2 " in verdict(too_few)

@@ -76,7 +76,7 @@ def test_one_seed_gives_one_plan_and_another_seed_another():
     )
     assert first["unsplit"]["mixed"] == first["unsplit_unchunked"]["mixed"] == 3
     assert sum(first["node_counts"].values()) == 3
-    assert "Simulated 3 unsplit, chunked prompts" in plans[0].stderr
+    assert "Simulated 3 unsplit, chunked prefill" in plans[0].stderr
 
 
 def test_tensor_parallelism_gets_a_plan_and_a_report_but_no_command(table, tmp_path):

@@ -117,8 +117,8 @@ def comparison_warning(results: Sequence[Result]) -> str:
 def _goodput(result: Result) -> str:
     if not result.goodput:
         return "-" if result.goodput is None else "0"
-    bound = "up to " if result.fell_behind else "" if result.goodput_is_settled else "at least "
-    return f"{bound}{result.goodput:.3g}"
+    bound = "" if result.goodput_is_settled else "at least "
+    return f"{'possibly ' if result.fell_behind else bound}{result.goodput:.3g}"
 
 
 def _goodput_warnings(result: Result) -> list[str]:
