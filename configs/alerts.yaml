@@ -11,7 +11,7 @@ groups:
         expr: histogram_quantile(0.99, rate(phasesplit_token_gap_seconds_bucket[5m])) > 0.1
         for: 5m
         annotations:
-          summary: The gap between tokens at p99 is over 100 ms. Add decode workers.
+          summary: ITL at p99 is over 100 ms. Add decode workers.
       - alert: KvPoolNearlyFull
         expr: phasesplit_worker_used_blocks{role!="prefill"} / phasesplit_worker_total_blocks > 0.9
         for: 10m

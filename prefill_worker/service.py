@@ -1,7 +1,7 @@
 """Answers a decode worker's fetch of the KV of a prefill-only job."""
 
 import asyncio
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary
 
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.scheduling.sequence import Sequence, Step
@@ -13,8 +13,7 @@ from prefill_worker.sender import KvSender
 class PrefillService:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._progress: WeakValueDictionary[Sequence, LayerProgress] = WeakValueDictionary()
-        """An entry lasts for as long as a sender uses it."""
+        self._progress: WeakKeyDictionary[Sequence, LayerProgress] = WeakKeyDictionary()
         engine.on_kv_stored = self._on_kv_stored
 
     async def send_kv(self, attempt_id: int, region: KvRegion, write: WriteFrame) -> None:
@@ -28,10 +27,7 @@ class PrefillService:
             raise RegionOutOfRange(f"the attempt has {shape.layers} layers of {length} tokens")
         if heads != range(shape.kv_heads):
             raise RegionOutOfRange(f"a transfer must cover all {shape.kv_heads} KV heads")
-        new_progress = LayerProgress(shape.layers, sequence.num_computed_tokens)
-        sender = KvSender(
-            engine, sequence, self._progress.setdefault(sequence, new_progress), write
-        )
+        sender = KvSender(engine, sequence, self._progress_of(sequence), write)
         transfer = engine.start_transfer(sequence, sender.send(layers, tokens))
         try:
             await asyncio.wait([transfer])
@@ -43,5 +39,9 @@ class PrefillService:
 
     def _on_kv_stored(self, step: Step, last_layer: int) -> None:
         for chunk in step:
-            if chunk.is_prefill and (progress := self._progress.get(chunk.sequence)):
-                progress.advance(last_layer, chunk.end)
+            if chunk.sequence.job.prefill_only:
+                self._progress_of(chunk.sequence).advance(last_layer, chunk.end)
+
+    def _progress_of(self, sequence: Sequence) -> LayerProgress:
+        new = LayerProgress(self._engine.staging.shape.layers, sequence.num_computed_tokens)
+        return self._progress.setdefault(sequence, new)

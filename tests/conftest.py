@@ -1,8 +1,8 @@
 import pytest
 from hypothesis import settings
 
-from tests.support.checkpoints import write_checkpoint, write_tokenizer
 from tests.support.cluster import Cluster, FixedSplit, eventually
+from tests.support.models.checkpoints import write_checkpoint, write_tokenizer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

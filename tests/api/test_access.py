@@ -22,8 +22,8 @@ from phasesplit.rpc.credentials import (
 )
 from phasesplit.v1 import admin_pb2, inference_pb2, worker_pb2
 from tests.support.certificates import write_certificate
-from tests.support.checkpoints import random_prompt
 from tests.support.cluster import Cluster, FixedSplit, eventually, run
+from tests.support.models.checkpoints import random_prompt
 from tests.support.processes import COMMAND, Server, assert_short_error, phasesplit
 
 GREEDY = {"temperature": 0, "ignore_eos": True}

@@ -16,8 +16,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from phasesplit.rpc.credentials import CallerAccess, read_identity
 from tests.support.certificates import write_certificate
-from tests.support.checkpoints import random_prompt
 from tests.support.cluster import Cluster, FixedSplit, eventually, run
+from tests.support.models.checkpoints import random_prompt
 
 SMALL = {"prompt": [5, 6], "max_tokens": 4, "ignore_eos": True}
 

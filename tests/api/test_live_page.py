@@ -8,8 +8,8 @@ from playwright.sync_api import expect, sync_playwright
 from phasesplit.core.sampling import SampledToken
 from phasesplit.core.step_io import StepOutput
 from phasesplit.rpc.credentials import CallerAccess
-from tests.support.checkpoints import EOS, random_prompt
 from tests.support.cluster import Cluster, FixedSplit, eventually
+from tests.support.models.checkpoints import EOS, random_prompt
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on the PATH")

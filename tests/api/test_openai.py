@@ -8,8 +8,8 @@ from openai import BadRequestError, NotFoundError, RateLimitError
 from pytest import approx  # noqa: PT013
 from transformers import AutoTokenizer
 
-from tests.support.checkpoints import random_prompt
 from tests.support.cluster import FixedSplit, eventually
+from tests.support.models.checkpoints import random_prompt
 
 GREEDY = {"temperature": 0, "extra_body": {"ignore_eos": True}}
 HELLO = [{"role": "user", "content": "hello there"}]
@@ -37,9 +37,12 @@ def test_a_chat_whole_and_streamed(openai, tiny, tokenizer):
     parts = [{"role": "user", "content": [{"type": "text", "text": "hello there"}]}]
     options = {"model": str(tiny), "max_completion_tokens": 12, "logit_bias": LETTERS, **GREEDY}
 
-    whole = openai.chat.completions.create(messages=HELLO, **options)
+    def uncached(salt):
+        return options | {"extra_body": options["extra_body"] | {"cache_salt": salt}}
+
+    whole = openai.chat.completions.create(messages=HELLO, **uncached("a"))
     *chunks, last = openai.chat.completions.create(
-        messages=parts, stream=True, stream_options={"include_usage": True}, **options
+        messages=parts, stream=True, stream_options={"include_usage": True}, **uncached("b")
     )
 
     (choice,) = whole.choices

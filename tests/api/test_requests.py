@@ -6,14 +6,14 @@ import shutil
 import pytest
 
 from phasesplit import InvalidRequest
-from tests.support.checkpoints import (
+from tests.support.cluster import Cluster, eventually
+from tests.support.models.checkpoints import (
     EOS,
     VOCAB_SIZE,
     edit_json,
     random_prompt,
     sentencepiece_tokenizer,
 )
-from tests.support.cluster import Cluster, eventually
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 TOKENIZER = sentencepiece_tokenizer()

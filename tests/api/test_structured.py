@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from phasesplit import InvalidRequest
 from phasesplit.engine import grammar_masks
 from tests.support.cluster import Cluster
-from tests.support.gpu_like import gpu_like
+from tests.support.models.gpu_like import gpu_like
 
 ASK = [{"role": "user", "content": "go on"}]
 SCHEMA = {

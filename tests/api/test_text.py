@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from phasesplit.model.source import locate
 from router.inputs.prompts import Conversation, PromptEncoder
 from router.outputs.detokenizer import Detokenizer, StopStrings
-from tests.support.checkpoints import BOS, REAL_MODEL, sentencepiece_tokenizer
+from tests.support.models.checkpoints import BOS, REAL_MODEL, sentencepiece_tokenizer
 
 KINDS = pytest.mark.parametrize("kind", ["byte-level", "sentencepiece"])
 

@@ -10,8 +10,8 @@ from openai import BadRequestError
 from phasesplit.core.sampling import SampledToken
 from phasesplit.core.step_io import StepOutput
 from router.outputs.tool_calls import ToolCallParser
-from tests.support.checkpoints import EOS
 from tests.support.cluster import Cluster
+from tests.support.models.checkpoints import EOS
 
 ASK = [{"role": "user", "content": "weather?"}]
 PARAMETERS = {

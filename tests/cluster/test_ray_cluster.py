@@ -21,10 +21,10 @@ from phasesplit.rpc.channels import CHANNEL_OPTIONS
 from phasesplit.v1.worker_pb2_grpc import WorkerStub
 from phasesplit_app.cluster.embedded import offline_environment
 from phasesplit_app.cluster.placement import describe_autoscaler
-from tests.support.batches import assert_answered, request_lines
 from tests.support.certificates import write_certificate
-from tests.support.checkpoints import random_prompt
 from tests.support.cluster import eventually
+from tests.support.models.batches import assert_answered, request_lines
+from tests.support.models.checkpoints import random_prompt
 from tests.support.processes import Server, assert_short_error, is_alive, phasesplit
 
 ROOT = Path(__file__).parents[2]

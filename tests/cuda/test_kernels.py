@@ -15,10 +15,10 @@ from phasesplit.kernels.interface import Batch, KvShape
 from phasesplit.kernels.reference import ReferenceKernels
 from phasesplit.model.config import read_config
 from phasesplit.model.vision_config import VisionConfig
-from tests.support.checkpoints import FAMILIES, WINDOW, random_prompt, write_checkpoint
 from tests.support.cluster import Cluster
-from tests.support.forward import Forward
-from tests.support.gpu_like import GpuLikeRuntime
+from tests.support.models.checkpoints import FAMILIES, WINDOW, random_prompt, write_checkpoint
+from tests.support.models.forward import Forward
+from tests.support.models.gpu_like import GpuLikeRuntime
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if HAS_GPU else "cpu")

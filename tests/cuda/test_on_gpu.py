@@ -13,7 +13,7 @@ from phasesplit.engine.scheduling.scheduler import Scheduler
 from phasesplit.engine.scheduling.sequence import inputs_of
 from phasesplit.engine.settings import Dtype, EngineSettings, KernelChoice, LoadFormat
 from phasesplit.engine.startup.loading import load_engine
-from tests.support.checkpoints import random_prompt, write_checkpoint
+from tests.support.models.checkpoints import random_prompt, write_checkpoint
 from tests.support.processes import Server
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

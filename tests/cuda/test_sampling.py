@@ -72,7 +72,7 @@ def test_the_extreme_random_numbers_give_no_filtered_token(uniform, expected):
 
 
 def test_penalties_follow_sequences_that_come_go_and_pause():
-    sampler, chance = CudaSampler(most_sequences=3), random.Random(0)
+    sampler, chance = CudaSampler(max_sequences=3), random.Random(0)
     options = {"repetition_penalty": 1.3, "frequency_penalty": 0.7, "presence_penalty": 0.4}
     sequences = [[chance.randrange(12) for _ in range(4)] for _ in range(5)]
     for step in range(40):

@@ -19,9 +19,9 @@ from phasesplit.engine.execution.sampler import sample
 from phasesplit.engine.execution.staging import KvStaging
 from phasesplit.kernels.cpu.backend import CpuKernels
 from phasesplit.kernels.interface import KvShape
-from tests.support.checkpoints import random_prompt
 from tests.support.cluster import FixedSplit, eventually, run
-from tests.support.gpu_like import GpuLikeRuntime, gpu_like
+from tests.support.models.checkpoints import random_prompt
+from tests.support.models.gpu_like import GpuLikeRuntime, gpu_like
 from tests.support.proxy import KvProxy
 
 GREEDY = {"temperature": 0, "ignore_eos": True}

@@ -10,8 +10,8 @@ from phasesplit.engine import host_resources
 from phasesplit.engine.host_resources import HostResources
 from phasesplit.engine.scheduling.thread_scaling import ThreadScaling
 from phasesplit.engine.startup.kv_sizing import host_pool_bytes
-from tests.support.checkpoints import random_prompt
 from tests.support.cluster import Cluster, eventually
+from tests.support.models.checkpoints import random_prompt
 
 
 @pytest.fixture

@@ -33,7 +33,7 @@ def python(*arguments, **environment):
 
 
 def test_the_kernel_tests_pass_with_the_instructions_emulated(tmp_path):
-    plugin = "tests.support.emulate_avx512"
+    plugin = "tests.support.models.emulate_avx512"
     arguments = [
         "-m",
         "pytest",

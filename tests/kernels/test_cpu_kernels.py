@@ -16,8 +16,8 @@ from phasesplit.kernels.cpu.backend import CpuKernels
 from phasesplit.kernels.cpu.parallel.launch import Grid, encode
 from phasesplit.kernels.cpu.parallel.thread_pool import ThreadPool
 from phasesplit.model.config import read_config
-from tests.support.checkpoints import random_prompt, write_checkpoint
-from tests.support.forward import Forward
+from tests.support.models.checkpoints import random_prompt, write_checkpoint
+from tests.support.models.forward import Forward
 
 VARIANTS = {
     "float32": (torch.float32, False),

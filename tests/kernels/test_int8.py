@@ -9,9 +9,9 @@ from phasesplit.core.errors import StartupError
 from phasesplit.engine.settings import EngineSettings, KernelChoice, Quantization
 from phasesplit.engine.startup.loading import load_engine
 from phasesplit.kernels.cpu.backend import CpuKernels
-from tests.support.checkpoints import random_prompt
 from tests.support.cluster import FixedSplit
-from tests.support.forward import Forward
+from tests.support.models.checkpoints import random_prompt
+from tests.support.models.forward import Forward
 
 INT8 = {"quantization": Quantization.INT8}
 

@@ -16,8 +16,9 @@ from phasesplit.engine.startup.loading import load_engine
 from phasesplit.kernels.cpu.backend import CpuKernels
 from phasesplit.model.config import read_config
 from phasesplit.model.vocabulary import load_vocabulary
-from tests.support.back_ends import BACK_ENDS, assert_same_logits
-from tests.support.checkpoints import (
+from tests.support.cluster import Cluster, FixedSplit
+from tests.support.models.back_ends import BACK_ENDS, assert_same_logits
+from tests.support.models.checkpoints import (
     FAMILIES,
     GEMMA,
     WINDOW,
@@ -28,8 +29,7 @@ from tests.support.checkpoints import (
     write_checkpoint,
     write_tokenizer,
 )
-from tests.support.cluster import Cluster, FixedSplit
-from tests.support.forward import Forward
+from tests.support.models.forward import Forward
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 

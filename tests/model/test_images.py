@@ -27,11 +27,11 @@ from phasesplit.model.config import read_config
 from phasesplit.model.siglip import SiglipLayers
 from phasesplit.model.vision import VisionEncoder
 from phasesplit.model.weights import FileWeights
-from tests.support.back_ends import BACK_ENDS
-from tests.support.checkpoints import edit_json
 from tests.support.cluster import Cluster, FixedSplit, eventually
-from tests.support.gpu_like import GpuLikeRuntime
-from tests.support.vision import (
+from tests.support.models.back_ends import BACK_ENDS
+from tests.support.models.checkpoints import edit_json
+from tests.support.models.gpu_like import GpuLikeRuntime
+from tests.support.models.vision import (
     GEMMA_IMAGE_TOKENS,
     VisionCheckpoint,
     file_of,
@@ -154,7 +154,7 @@ def test_a_budget_never_splits_a_gemma_image(gemma, step_tokens):
 
 
 def test_control_a_causal_gemma_image_does_not_match(gemma, monkeypatch):
-    monkeypatch.setattr("phasesplit.engine.execution.inputs.tiles_in", lambda step: ())
+    monkeypatch.setattr("phasesplit.engine.execution.inputs.image_rows", lambda step: ())
     with Cluster(gemma) as cluster, pytest.raises(AssertionError):
         chat(cluster, gemma, picture(), "what")
 

@@ -16,8 +16,8 @@ from phasesplit.engine.startup.loading import load_engine
 from phasesplit.kernels.cpu.backend import CpuKernels
 from phasesplit.model import source
 from phasesplit.model.config import read_config, read_generation_defaults
-from tests.support.back_ends import BACK_ENDS, assert_same_logits
-from tests.support.checkpoints import Checkpoint, edit_json, write_checkpoint
+from tests.support.models.back_ends import BACK_ENDS, assert_same_logits
+from tests.support.models.checkpoints import Checkpoint, edit_json, write_checkpoint
 
 SHAPES = {
     "grouped": {},

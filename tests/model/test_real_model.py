@@ -9,9 +9,9 @@ from transformers import AutoTokenizer, LlamaForCausalLM
 from phasesplit.kernels.cpu.backend import CpuKernels
 from phasesplit.kernels.reference import ReferenceKernels
 from phasesplit.model import source
-from tests.support.checkpoints import REAL_MODEL, Checkpoint
 from tests.support.cluster import FixedSplit
-from tests.support.forward import Forward
+from tests.support.models.checkpoints import REAL_MODEL, Checkpoint
+from tests.support.models.forward import Forward
 
 STORY = (
     "The lighthouse keeper climbed the stairs at dusk, as she had for thirty years, and found the "

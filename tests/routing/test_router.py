@@ -12,8 +12,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from phasesplit import AsyncClient, Overloaded, Timeout, Unavailable
-from tests.support.checkpoints import random_prompt
 from tests.support.cluster import FixedSplit, eventually, run
+from tests.support.models.checkpoints import random_prompt
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 

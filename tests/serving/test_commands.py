@@ -12,8 +12,8 @@ import pytest
 from openai import OpenAI
 
 from phasesplit import Client
-from tests.support.checkpoints import REAL_MODEL, edit_json, random_prompt
 from tests.support.cluster import eventually
+from tests.support.models.checkpoints import REAL_MODEL, edit_json, random_prompt
 from tests.support.processes import COMMAND, Server, assert_short_error, is_alive, phasesplit
 
 GREEDY = {"temperature": 0, "ignore_eos": True}

@@ -10,8 +10,8 @@ import pytest
 from phasesplit import Client, Unavailable
 from phasesplit.v1.admin_pb2 import DrainRequest, PoolSizes
 from phasesplit.v1.admin_pb2_grpc import AdminStub
-from tests.support.checkpoints import random_prompt
 from tests.support.cluster import FixedSplit, eventually, run
+from tests.support.models.checkpoints import random_prompt
 
 GREEDY = {"max_tokens": 30, "temperature": 0, "ignore_eos": True}
 PROMPT = random_prompt(40)

@@ -22,8 +22,8 @@ from phasesplit.kv_transfer.transport import KvRegion
 from phasesplit.rpc.channels import WINDOW_BYTES
 from prefill_worker import sender
 from router.scheduling.dispatcher import UNREACHABLE_FOR_S
-from tests.support.checkpoints import edit_json, random_prompt, write_checkpoint
 from tests.support.cluster import FixedSplit, eventually, run
+from tests.support.models.checkpoints import edit_json, random_prompt, write_checkpoint
 from tests.support.proxy import KvProxy, Pause
 
 GREEDY = {"temperature": 0, "ignore_eos": True}

@@ -9,9 +9,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from phasesplit import Client, InvalidRequest, Timeout
 from phasesplit.rpc.credentials import CallerAccess
 from router.scheduling.policies import PolicyName
-from tests.support.checkpoints import random_prompt
 from tests.support.cluster import Cluster, FixedSplit, eventually
-from tests.support.gpu_like import gpu_like
+from tests.support.models.checkpoints import random_prompt
+from tests.support.models.gpu_like import gpu_like
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 TOKEN_BYTES = 3 * 2 * 2 * 16 * 4  # Layers, keys and values, heads, head size, float32.

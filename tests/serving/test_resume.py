@@ -11,8 +11,8 @@ from phasesplit import AsyncClient, Client, Overloaded, Timeout, Unavailable
 from phasesplit.client.requests import build_request
 from phasesplit.rpc import channels
 from phasesplit.v1.inference_pb2_grpc import InferenceStub
-from tests.support.checkpoints import EOS, random_prompt
 from tests.support.cluster import Cluster, FixedSplit, eventually, run
+from tests.support.models.checkpoints import EOS, random_prompt
 from tests.support.processes import Server
 from tests.support.recovery import LETTERS, PENALTIES, PROMPT, assert_same
 

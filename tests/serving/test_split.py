@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from phasesplit.engine.settings import Dtype, KernelChoice
-from tests.support.checkpoints import random_prompt
 from tests.support.cluster import FixedSplit, eventually
+from tests.support.models.checkpoints import random_prompt
 from tests.support.proxy import KvProxy
 
 GREEDY = {"temperature": 0, "ignore_eos": True}

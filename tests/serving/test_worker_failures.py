@@ -14,9 +14,9 @@ from phasesplit import Unavailable
 from phasesplit.engine import watchdog
 from router.scheduling.dispatcher import MAX_CRASHES
 from router.workers import connection
-from tests.support.checkpoints import random_prompt
 from tests.support.cluster import Cluster, FixedSplit, eventually, run
 from tests.support.faulty_worker import POISON
+from tests.support.models.checkpoints import random_prompt
 from tests.support.processes import Server
 from tests.support.recovery import LETTERS, PENALTIES, PROMPT, assert_same
 

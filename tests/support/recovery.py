@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tests.support.checkpoints import random_prompt
+from tests.support.models.checkpoints import random_prompt
 
 PROMPT = random_prompt(50)
 LETTERS = dict.fromkeys(range(260, 312), 100)

@@ -11,9 +11,9 @@ from phasesplit_app.batch import sender
 from phasesplit_app.batch.entries import count_entries, read_entries
 from phasesplit_app.batch.results import Results
 from phasesplit_app.files.lines import FileError
-from tests.support.batches import assert_answered, request_lines
 from tests.support.certificates import write_certificate
 from tests.support.cluster import FixedSplit, eventually, run
+from tests.support.models.batches import assert_answered, request_lines
 from tests.support.processes import Server, assert_short_error, is_alive, phasesplit
 
 SAVED = Path(__file__).parents[1] / "saved"

@@ -14,7 +14,7 @@ from phasesplit_app.batch.entries import count_entries, read_entries
 from phasesplit_app.batch.results import record_of
 from phasesplit_app.files.lines import FileError
 from phasesplit_app.loadtest.workloads.traces import read_trace
-from tests.support.batches import request_lines
+from tests.support.models.batches import request_lines
 from tests.tools.trace_samples import AZURE_FORMS, jsonl
 
 MANY = settings(max_examples=600, suppress_health_check=[HealthCheck.function_scoped_fixture])

@@ -16,7 +16,7 @@ from phasesplit import PhasesplitError
 from phasesplit.core.step_cost import StepWork
 from phasesplit_app.cli.main import app
 from phasesplit_app.planner.timing_table import read_table
-from tests.support.checkpoints import edit_json
+from tests.support.models.checkpoints import edit_json
 from tests.support.processes import phasesplit
 
 SAVED = Path(__file__).parents[1] / "saved" / "profile-1.json"

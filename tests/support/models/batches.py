@@ -4,7 +4,7 @@ import json
 
 from pytest import approx  # noqa: PT013
 
-from tests.support.checkpoints import random_prompt
+from tests.support.models.checkpoints import random_prompt
 
 _PROMPTS = [random_prompt(10, seed) for seed in range(7)]
 

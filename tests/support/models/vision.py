@@ -11,7 +11,13 @@ import transformers
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
-from tests.support.checkpoints import GEMMA, TINY, VOCAB_SIZE, sentencepiece_tokenizer, unsettled
+from tests.support.models.checkpoints import (
+    GEMMA,
+    TINY,
+    VOCAB_SIZE,
+    sentencepiece_tokenizer,
+    unsettled,
+)
 
 GEMMA_IMAGE_TOKENS = 36
 _TOWER = {

@@ -4,8 +4,8 @@ import torch
 
 from phasesplit.kernels.cpu.backend import CpuKernels
 from phasesplit.kernels.reference import ReferenceKernels
-from tests.support.checkpoints import random_prompt
-from tests.support.forward import Forward
+from tests.support.models.checkpoints import random_prompt
+from tests.support.models.forward import Forward
 
 BACK_ENDS = {
     "cpu": lambda: CpuKernels(torch.float32),

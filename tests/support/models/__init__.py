@@ -1,0 +1,1 @@
+"""Tiny checkpoints, and ways to run them on each kernel back end."""
