@@ -175,7 +175,7 @@ async def _full_response(call: ApiCall, head: Part, choices: Sequence[Choice]) -
     listed: list[bytes] = []
     for index in range(len(choices)):
         listed.append(to_json({"index": index, **joined.pop(index)}, inf_nan_mode="null"))
-        await asyncio.sleep(0)  # FailFastList long choices must not pause the other streams.
+        await asyncio.sleep(0)  # Many long choices must not pause the other streams.
     rest = to_json({**head, "usage": _usage(call)}).removesuffix(b"}")
     body = b'%b,"choices":[%b]}' % (rest, b",".join(listed))
     return web.Response(body=body, content_type="application/json")
