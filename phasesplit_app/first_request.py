@@ -37,5 +37,5 @@ async def _generate(front_end: "GrpcApi", prompt: Prompt | Messages, max_tokens:
         builder.add(response)
 
     options = Options(max_tokens=max_tokens, min_tokens=2, temperature=0)
-    await front_end.generate(build_request(prompt, options), add)
+    await front_end.generate(bytearray(build_request(prompt, options).SerializeToString()), add)
     return builder.reply()

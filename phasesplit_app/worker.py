@@ -42,7 +42,7 @@ class Worker:
         self._link_tasks: list[asyncio.Task[None]] = []
         keys = KeySet(access.secrets, "The cluster secret is missing or wrong.")
         interceptor = AuthInterceptor(keys if access.secrets else None)
-        self._server, self.port = open_server(host, port, interceptor, access.identity)
+        self._server, self.port = open_server(host, port, [interceptor], access.identity)
         self._transport = GrpcTransport(self._server, access)
         self._transport.serve(PrefillService(engine).send_kv)
         self._decode = DecodeService(engine, self._transport)

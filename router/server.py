@@ -9,10 +9,11 @@ from phasesplit.core.errors import StartupError
 from phasesplit.core.machine import allow_many_files
 from phasesplit.model import source
 from phasesplit.rpc.channels import MAX_REQUEST_BYTES, open_server
-from phasesplit.v1 import admin_pb2_grpc, inference_pb2_grpc
+from phasesplit.v1 import admin_pb2_grpc
 from router.api.admin import AdminApi, Resize
 from router.api.auth import auth_policy, grpc_interceptor
 from router.api.grpc_api import GrpcApi
+from router.api.grpc_reads import BoundedReads
 from router.api.http.server import HttpServer
 from router.api.service import RouterService
 from router.settings import Ports, RouterSettings
@@ -32,7 +33,9 @@ class Router:
         auth, identity = auth_policy(settings.callers, settings.host), settings.callers.identity
         interceptor = grpc_interceptor(auth, lambda: self.service.metrics.count("unauthenticated"))
         host, port = settings.host, settings.ports.grpc
-        server, port = open_server(host, port, interceptor, identity, MAX_REQUEST_BYTES)
+        interceptors = [interceptor, BoundedReads(self.service.uploads, auth)]
+        server, port = open_server(host, port, interceptors, identity, MAX_REQUEST_BYTES)
+        self._preloads_sandbox = settings.preload_sandbox
         self._server = server
         self._http = HttpServer(self.service, settings, auth)
         self.ports = Ports(port, self._http.port)
@@ -40,7 +43,7 @@ class Router:
         self._healthy: bool | None = None
         self.front_end = GrpcApi(self.service, auth)
         admin = AdminApi(self.registry, resize)
-        inference_pb2_grpc.add_InferenceServicer_to_server(self.front_end, server)  # type: ignore[arg-type]
+        self.front_end.add_to(server)
         admin_pb2_grpc.add_AdminServicer_to_server(admin, server)  # type: ignore[arg-type]
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         services = (_INFERENCE, _ADMIN, health.SERVICE_NAME, reflection.SERVICE_NAME)
@@ -49,6 +52,9 @@ class Router:
     async def run(self) -> None:
         """Serve until cancelled."""
         allow_many_files()
+        sandbox = self.service.preprocessor.sandbox
+        if self._preloads_sandbox:
+            sandbox.start()
         await self._update_health()
         await self._server.start()
         try:
@@ -59,6 +65,7 @@ class Router:
                 self.registry.tick()
                 self.service.dispatcher.tick()
         finally:
+            sandbox.close()
             await asyncio.gather(self._server.stop(None), self._http.stop())
             await self.registry.update([])
 

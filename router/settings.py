@@ -33,5 +33,7 @@ class RouterSettings:
     log_requests: bool = True
     slo: Slo = field(default_factory=Slo)
     prefix_cache: bool = True
+    preload_sandbox: bool = True
+    """Start the sandbox with the router. Otherwise the first call that needs it waits for that."""
     callers: CallerAccess = field(default_factory=CallerAccess)
     workers: WorkerAccess = field(default_factory=WorkerAccess)

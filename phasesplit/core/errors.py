@@ -50,6 +50,10 @@ class TooLarge(InvalidRequest):
     """The HTTP body is over a size limit."""
 
 
+class CallerTooSlow(Timeout):
+    """The caller took too long to send its request, or stopped reading its reply."""
+
+
 class ErrorCodes(NamedTuple):
     grpc_status: str
     http_status: int
@@ -68,6 +72,7 @@ ERROR_CODES: dict[type[PhasesplitError], ErrorCodes] = {
     Overloaded: ErrorCodes("RESOURCE_EXHAUSTED", 429, "rate_limit_exceeded", "overloaded"),
     Unavailable: ErrorCodes("UNAVAILABLE", 503, "service_unavailable", "unavailable"),
     Timeout: ErrorCodes("DEADLINE_EXCEEDED", 504, None, "overloaded"),
+    CallerTooSlow: ErrorCodes("DEADLINE_EXCEEDED", 408, "request_timeout", "cancelled"),
     PhasesplitError: ErrorCodes("INTERNAL", 500, None, "internal"),
 }
 

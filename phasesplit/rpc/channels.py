@@ -3,11 +3,11 @@
 import errno
 import ipaddress
 import socket
+from collections.abc import Sequence
 
 import grpc
 
 from phasesplit.core.errors import StartupError
-from phasesplit.rpc.auth import AuthInterceptor
 from phasesplit.rpc.credentials import WORKER_TLS_NAME, Identity, WorkerAccess
 
 DEFAULT_PORT = 50051
@@ -84,7 +84,7 @@ def open_worker_channel(address: str, access: WorkerAccess) -> grpc.aio.Channel:
 def open_server(
     host: str,
     port: int,
-    interceptor: AuthInterceptor,
+    interceptors: Sequence[grpc.aio.ServerInterceptor],
     identity: Identity | None,
     max_message_bytes: int = -1,
 ) -> tuple[grpc.aio.Server, int]:
@@ -99,7 +99,7 @@ def open_server(
         ("grpc.server.max_pending_requests", _MAX_BURST_CALLS),
         ("grpc.server.max_pending_requests_hard_limit", _MAX_BURST_CALLS),
     ]
-    server = grpc.aio.server(options=options, interceptors=[interceptor])
+    server = grpc.aio.server(options=options, interceptors=interceptors)
     address = join_address(host, port)
     try:
         if identity is None:

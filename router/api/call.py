@@ -3,17 +3,22 @@
 import asyncio
 import secrets
 import time
+from collections.abc import Awaitable
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from typing import Any, Self
 
-from phasesplit.core.errors import codes_of
+from phasesplit.core.errors import CallerTooSlow, codes_of
+from router import limits
 from router.outputs.generation import Generation
 from router.outputs.metrics import Metrics
 
 
 class ApiCall:
-    """A context manager. On exit it cancels unfinished work, and records the outcome."""
+    """A context manager. On exit it cancels unfinished work, and records the outcome.
+
+    It also ends the call if a write stays blocked, because the caller has stopped reading.
+    """
 
     def __init__(self, api: str, metrics: Metrics, tenant: bytes, timeout_s: float | None) -> None:
         self.id = secrets.token_hex(12)
@@ -24,9 +29,11 @@ class ApiCall:
         self.prompt_tokens = 0
         """Each prompt counts once, however many choices it has."""
         self._first_choices: list[Generation] = []
-        self._api = api
+        self.api = api
         self._metrics = metrics
         self._running = ExitStack()
+        self._writing_since_s: float | None = None
+        self._timed_out = False
 
     @property
     def output_tokens(self) -> int:
@@ -42,10 +49,28 @@ class ApiCall:
             self._first_choices.append(generation)
         self.generations.append(self._running.enter_context(generation))
 
+    async def write(self, writing: Awaitable[object]) -> None:
+        """Await one write to the caller. A call makes one at a time."""
+        self._writing_since_s = time.monotonic()
+        await writing
+        self._writing_since_s = None
+
+    def _check_writes(self, task: asyncio.Task[Any]) -> None:
+        """One timer for the whole call costs far less than a timeout around each write."""
+        blocked_s = time.monotonic() - (self._writing_since_s or time.monotonic())
+        if (left_s := limits.WRITE_TIMEOUT_S - blocked_s) > 0:
+            self._timer = task.get_loop().call_later(left_s, self._check_writes, task)
+        else:
+            self._timed_out = task.cancel()
+
     def __enter__(self) -> Self:
+        self._task = asyncio.current_task()
+        assert self._task
+        self._check_writes(self._task)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._timer.cancel()
         self._running.close()
         outcome = codes_of(error).outcome if error else "ok"
         if isinstance(error, asyncio.CancelledError | ConnectionError):
@@ -53,7 +78,7 @@ class ApiCall:
         entry: dict[str, Any] = {
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
             "id": self.id,
-            "api": self._api,
+            "api": self.api,
             "outcome": outcome,
             "seconds": round(time.monotonic() - self.began_s, 4),
         }
@@ -65,3 +90,6 @@ class ApiCall:
             entry["cached_tokens"] = self.cached_tokens
             entry |= slowest.describe()
         self._metrics.record(entry)
+        if self._timed_out and self._task and not self._task.uncancel():
+            waited = f"{limits.WRITE_TIMEOUT_S:g} s"
+            raise CallerTooSlow(f"The reply was ended because it was not read for {waited}.")

@@ -2,16 +2,21 @@
 
 import secrets
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
-from phasesplit.core.errors import InvalidRequest, Unavailable
+from phasesplit.core.errors import Unavailable
 from phasesplit.core.events import Command
 from phasesplit.v1.inference_pb2 import StatusResponse
+from router import limits
 from router.api.call import ApiCall
-from router.inputs.options import RequestOptions
-from router.inputs.prompts import Conversation, Prompt
-from router.inputs.validation import Validator
+from router.api.uploads import UploadBudget
+from router.inputs.preprocessor import Preprocessor
+from router.inputs.prompts import Conversation
+from router.inputs.validation import CallContext, Validator, ValidCall
 from router.outputs.detokenizer import Detokenizer
 from router.outputs.generation import Generation
 from router.outputs.metrics import Metrics
@@ -22,11 +27,19 @@ from router.scheduling.request import Request
 from router.settings import RouterSettings
 from router.workers.registry import WorkerRegistry
 
+Result = TypeVar("Result")
+Parser = Callable[[Validator, bytearray, CallContext], Result]
+"""Turns a body into a result. It is a module's function, so that the sandbox can run it."""
+
+_PARSER_MODULES = ("router.api.grpc_api", "router.api.http.parsers")
+
 
 class RouterService:
     def __init__(self, model: str, folder: Path, settings: RouterSettings) -> None:
         self.model_names = settings.model_names or (model,)
-        self.validator = Validator(folder, settings.prefix_cache)
+        self.uploads = UploadBudget()
+        self.preprocessor = Preprocessor(folder, settings.prefix_cache, _PARSER_MODULES)
+        self.validator = self.preprocessor.validator
         self._policy_name, policy = settings.policy, POLICIES[settings.policy]
         cluster = ClusterState(policy.allows_borrowing, settings.slo)
         # Attempt ids start at random, so that a restarted router does not reuse any.
@@ -44,30 +57,51 @@ class RouterService:
     def call(self, api: str, tenant: bytes, timeout_s: float | None = None) -> ApiCall:
         return ApiCall(api, self.metrics, tenant, timeout_s)
 
-    async def start(self, call: ApiCall, prompts: list[Prompt], options: RequestOptions) -> None:
-        """Validate all the prompts, and then queue `options.n` requests for each."""
+    async def parse(self, parser: Parser[Result], data: bytearray, tenant: bytes) -> Result:
+        """Run a parser where the body's size allows. This empties `data`, to free its memory."""
+        registry, capacity_tokens = self.registry, self.dispatcher.peak_capacity_tokens
+        model = (self.model_names, registry.model_digest)
+        context = CallContext(tenant, registry.max_model_len, capacity_tokens, *model)
+        with self.uploads.hold(tenant) as resize:
+            resize(len(data))
+            parse = partial(_call_parser, parser, data, context)
+            result = await self.preprocessor.run(parse, len(data), tenant)
+        data.clear()
+        return result
+
+    async def start(
+        self, call: ApiCall, parser: Parser[tuple[ValidCall, Result]], data: bytearray
+    ) -> Result:
+        """Parse a body, and queue a request for each choice. Return the parser's second result."""
         dispatcher = self.dispatcher
         if not dispatcher.peak_capacity_tokens:
             raise Unavailable("The router is still waiting for its first workers.")
-        is_resumed, context_tokens = options.model_digest is not None, self.registry.max_model_len
-        if is_resumed and options.model_digest != self.registry.model_digest:
-            raise InvalidRequest("The stream cannot be resumed, as it began on another model.")
-        dispatcher.queue.check_room(call.tenant, is_resumed)  # Before the cost of tokenizing.
-        # A resumed request has fitted before, perhaps on a worker that has not rejoined yet.
-        limits = (context_tokens, context_tokens if is_resumed else dispatcher.peak_capacity_tokens)
-        requests = await self.validator.validate(prompts, options, call.tenant, *limits)
+        # Refuse before the cost of parsing. Only a gRPC call may turn out to be a resumed one.
+        dispatcher.queue.check_room(call.tenant, is_resumed=call.api == "grpc")
+        valid, result = await self.parse(parser, data, call.tenant)
+        if grammar := valid.requests[0].sampling.grammar:
+            with self.uploads.hold(call.tenant) as resize:
+                resize(len(grammar) + sum(request.size_bytes for request in valid.requests))
+                await self.preprocessor.check_grammar(grammar, call.tenant)
         # Nothing is awaited from here on, so no other call can fill the queue meanwhile.
-        dispatcher.queue.check_room(call.tenant, is_resumed)
-        for prompt, first in zip(prompts, requests, strict=True):
-            for index in range(options.n):
+        dispatcher.queue.check_room(call.tenant, valid.is_resumed)
+        choices = len(valid.requests) * valid.n
+        max_unread_tokens = max(limits.MIN_UNREAD_TOKENS, limits.MAX_UNREAD_TOKENS // choices)
+        for first in valid.requests:
+            for index in range(valid.n):
                 seed = (first.sampling.seed + index + 2**63) % 2**64 - 2**63  # Wraps as an int64.
-                request = replace(first, sampling=replace(first.sampling, seed=seed))
-                if call.deadline_s is not None and not is_resumed:
+                request = replace(
+                    first, sampling=replace(first.sampling, seed=seed), choices=valid.n
+                )
+                if call.deadline_s is not None and not valid.is_resumed:
                     left_s = call.deadline_s - time.monotonic()
-                    dispatcher.check_deadline(request, left_s, bool(options.stop))
-                text = (self._detokenizer(prompt, request), options.stop)
-                generation = Generation(request, dispatcher, *text, self.metrics, call.began_s)
+                    dispatcher.check_deadline(request, left_s, bool(valid.stop))
+                text = (self._detokenizer(request, valid.is_chat), valid.stop)
+                generation = Generation(
+                    request, dispatcher, *text, max_unread_tokens, self.metrics, call.began_s
+                )
                 call.start(generation, is_first_choice=not index)
+        return result
 
     def status(self) -> StatusResponse:
         status = StatusResponse(model=self.model_names[0], queued=len(self.dispatcher.queue))
@@ -92,7 +126,7 @@ class RouterService:
                 worker.prompt_tokens, worker.cached_tokens = load.prompt_tokens, load.cached_tokens
         return status
 
-    def _detokenizer(self, prompt: Prompt, request: Request) -> Detokenizer | None:
+    def _detokenizer(self, request: Request, is_chat: bool) -> Detokenizer | None:
         # A completion continues its prompt, so it keeps a SentencePiece token's leading space. A
         # chat reply drops that space, unless a grammar has already matched it.
         continues_prompt = request.sampling.grammar or not isinstance(prompt, Conversation)
@@ -102,3 +136,9 @@ class RouterService:
 
     def _send(self, worker_name: str, command: Command) -> None:
         self.registry.connections[worker_name].send(command)
+
+
+def _call_parser(
+    parser: Parser[Result], data: bytearray, context: CallContext, validator: Validator
+) -> Result:
+    return parser(validator, data, context)

@@ -11,9 +11,8 @@ from phasesplit.core.errors import InvalidRequest
 from phasesplit.core.images import Tile
 from phasesplit.model.image_files import stored_size, upright_size
 from phasesplit.model.vision_config import VisionConfig
+from router.limits import MAX_IMAGES, MAX_TOTAL_PIXELS, check_count
 
-MAX_IMAGES = 32
-MAX_TOTAL_PIXELS = 200_000_000
 _IDEFICS3_EDGE = "<fake_token_around_image>"
 
 
@@ -31,8 +30,7 @@ class ImageLayout:
 
     def expand(self, text: str, files: Sequence[bytes]) -> tuple[str, list[int]]:
         """Expand the chat template's image markers. Also return each image's number of tiles."""
-        if len(files) > MAX_IMAGES:
-            raise InvalidRequest(f"There are {len(files)} images. The limit is {MAX_IMAGES}.")
+        check_count("images", len(files), MAX_IMAGES)
         first, *rests = text.split(self._placeholder)
         if len(rests) != len(files) or any(self._token in each for each in (first, *rests)):
             names = " or ".join(dict.fromkeys((self._placeholder, self._token)))

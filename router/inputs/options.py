@@ -38,11 +38,3 @@ class RequestOptions:
     # Only over gRPC, to resume a broken stream.
     generated_ids: Sequence[int] = ()
     model_digest: str | None = None
-
-    @property
-    def size(self) -> int:
-        """Roughly how much work it is to validate, in characters and list items."""
-        lists = (self.stop, self.stop_token_ids, self.logit_bias, self.choice, self.generated_ids)
-        if (items := sum(map(len, lists))) > 1024:
-            return items * 16  # Without reading each one.
-        return items + sum(map(len, (self.json_schema or "", self.regex or "", *self.choice)))

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jinja2
 from tokenizers import Tokenizer
 
 from phasesplit.core.errors import InvalidRequest, StartupError
@@ -18,8 +17,11 @@ from phasesplit.model.source import TOKENIZER_FILES, read_json
 from phasesplit.model.vision_config import VisionConfig
 from router.inputs.images import ImageLayout
 from router.inputs.tools import with_tools_as_text
+from router.limits import MAX_MESSAGES
 
-MAX_MESSAGES = 10_000
+_SLICE_CHARS = 1 << 15
+_TOKENS_PER_CUT = 16
+"""Cutting a text in two adds at most about this many tokens."""
 
 
 @dataclass(frozen=True)
@@ -132,7 +134,9 @@ class PromptEncoder:
                 add_generation_prompt=True,
                 **conversation.template_arguments,
             )
-        except (jinja2.TemplateError, ValueError, TypeError, RecursionError) as error:
+        except MemoryError:
+            raise
+        except Exception as error:  # A template is a program, and its input can break it anyhow.
             raise InvalidRequest(f"The chat template refused: {str(error)[:300]}") from None
         # The template writes its own special tokens.
         if not (files and self._images):
@@ -147,6 +151,23 @@ class PromptEncoder:
                 f"The prompt has {len(text)} characters, "
                 f"which cannot fit the limit of {limit_tokens} tokens."
             )
+        # Tokenizing takes hundreds of bytes for each token, so first count a long text in slices.
+        if len(text.encode()) > max(2 * limit_tokens, _SLICE_CHARS):
+            self._refuse_if_too_long(text, limit_tokens)
+        return self._tokenize(text, add_special_tokens)
+
+    def _refuse_if_too_long(self, text: str, limit_tokens: int) -> None:
+        tokens = 0
+        for start in range(0, len(text), _SLICE_CHARS):
+            piece = text[start : start + _SLICE_CHARS]
+            tokens += len(self._tokenize(piece, add_special_tokens=False)) - _TOKENS_PER_CUT
+            if tokens > limit_tokens:
+                raise InvalidRequest(
+                    f"The prompt has {len(text)} characters, and the first {start + len(piece)} "
+                    f"already exceed the limit of {limit_tokens} tokens."
+                )
+
+    def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         (encoding,) = self.tokenizer.encode_batch_fast(
             [text], add_special_tokens=add_special_tokens
         )

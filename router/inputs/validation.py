@@ -1,27 +1,23 @@
 """Validates a call once, and turns it into requests. The code after this may trust them."""
 
-import asyncio
+import contextlib
 import secrets
 from collections.abc import Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from phasesplit.core.block_hashes import cache_scope_of, short_block_hashes
 from phasesplit.core.errors import InvalidRequest
 from phasesplit.core.sampling import SamplingParams
 from phasesplit.model.config import read_config, read_generation_defaults
-from phasesplit.model.vocabulary import load_vocabulary
-from router.inputs.grammars import GrammarChecker, grammar_of
+from phasesplit.model.vocabulary import compile_grammar, load_vocabulary
+from router import limits
+from router.inputs.grammars import grammar_of
 from router.inputs.options import RequestOptions
 from router.inputs.prompts import Conversation, Encoded, Prompt, load_encoder
 from router.scheduling.request import Request
 
-MAX_STOP_STRINGS = 64
-MAX_STOP_CHARS = 1024
-MAX_STOP_TOKEN_IDS = 1024
-MAX_LOGIT_BIASES = 4096
-MAX_SALT_CHARS = 1024
 _LARGEST = 2**31 - 1
 _RANGES = {
     "max_tokens": (1, _LARGEST),
@@ -37,47 +33,75 @@ _RANGES = {
     "seed": (-(2**63), 2**63 - 1),
 }
 """The numeric fields that `RequestOptions` and `SamplingParams` share, with their limits."""
-# Smaller calls are validated on the event loop, which is quicker than handing them to a thread.
-_INLINE_SIZE = 2048
+
+
+class NeedsSandbox(Exception):
+    """The call has an image, which the router's own process must not decode."""
+
+
+class CallContext(NamedTuple):
+    """What validating a call needs to know about the caller and the cluster."""
+
+    tenant: bytes
+    context_tokens: int
+    capacity_tokens: int
+    """The largest KV pool."""
+    model_names: Sequence[str]
+    model_digest: str
+
+
+class ValidCall(NamedTuple):
+    requests: list[Request]
+    """One for each prompt. The service makes `n` choices of each."""
+    n: int
+    stop: list[str]
+    is_chat: bool
+    is_resumed: bool
 
 
 class Validator:
-    def __init__(self, folder: Path, prefix_cache: bool) -> None:
+    """Has no state that changes, so it works on any thread and in the sandbox."""
+
+    def __init__(self, folder: Path, prefix_cache: bool, is_sandboxed: bool = False) -> None:
         self._prefix_cache = prefix_cache
+        self._is_sandboxed = is_sandboxed
         self.config = read_config(folder)
         self.encoder = load_encoder(folder, self.config.vision)
         self.vocabulary = load_vocabulary(folder)
-        self._grammars = GrammarChecker(self.vocabulary)
         self._defaults = read_generation_defaults(folder)
-        self._image_threads = ThreadPoolExecutor(2, "images")
+        if self.encoder:
+            # Compile the chat template now, or each of the sandbox's children would.
+            with contextlib.suppress(InvalidRequest):
+                self.encode(Conversation([{"role": "user", "content": "."}]), 1024, False)
 
-    async def validate(
-        self,
-        prompts: Sequence[Prompt],
-        options: RequestOptions,
-        tenant: bytes,
-        context_tokens: int,
-        capacity_tokens: int,
-    ) -> list[Request]:
-        """Return one request for each prompt, or raise InvalidRequest.
+    def validate(
+        self, prompts: Sequence[Prompt], options: RequestOptions, context: CallContext
+    ) -> ValidCall:
+        """Raise InvalidRequest unless the whole call is valid, its grammar apart."""
+        is_resumed = options.model_digest is not None
+        if is_resumed and options.model_digest != context.model_digest:
+            raise InvalidRequest("The stream cannot be resumed, as it began on another model.")
+        if is_resumed:  # It has fitted before, perhaps on a worker that has not rejoined yet.
+            context = context._replace(capacity_tokens=context.context_tokens)
+        sampling, requests, tokens = self._sampling(options), [], 0
+        for prompt in prompts:
+            requests.append(self._request(prompt, sampling, options, context))
+            tokens += len(requests[-1].prompt_ids)
+            max_tokens = max(limits.MAX_CALL_PROMPT_TOKENS, context.context_tokens)
+            limits.check_count("or more tokens in all the prompts", tokens, max_tokens)
+        is_chat = isinstance(prompts[0], Conversation)
+        return ValidCall(requests, options.n, list(options.stop), is_chat, is_resumed)
 
-        `context_tokens` is the model's context length, and `capacity_tokens` the largest KV pool.
-        """
-        limits = (context_tokens, capacity_tokens)
-        if options.size + sum(map(_size, prompts)) <= _INLINE_SIZE:
-            requests = self._validate(prompts, options, tenant, *limits)
-        else:
-            requests = await asyncio.get_running_loop().run_in_executor(
-                self.threads_for(prompts[0]), self._validate, prompts, options, tenant, *limits
-            )
-        if grammar := requests[0].sampling.grammar:
-            await self._grammars.check(grammar)
-        return requests
-
-    def threads_for(self, prompt: Prompt) -> ThreadPoolExecutor | None:
-        """The thread pool for a prompt. Images get a small one, to bound their memory."""
-        has_images = isinstance(prompt, Conversation) and prompt.image_files
-        return self._image_threads if has_images else None
+    def check_grammar(self, grammar: str) -> None:
+        """Compile a grammar and compute its first mask. Call this only in the sandbox."""
+        assert self.vocabulary
+        matcher = compile_grammar(self.vocabulary, grammar)
+        matcher.compute_bitmask()
+        if error := matcher.get_error().replace("NoExtensionBias", "nothing can match it"):
+            # The library follows the cause with a listing of the grammar.
+            cause = " ".join(error[:2000].partition("   1 | ")[0].split())[:300]
+            cause = "oneOf cannot be enforced. Use anyOf." if "coerce_one_of" in cause else cause
+            raise InvalidRequest(f"The reply's format cannot be used: {cause}")
 
     def encode(self, prompt: Prompt, limit_tokens: int, add_special_tokens: bool) -> Encoded:
         if not isinstance(prompt, str | Conversation):
@@ -87,58 +111,56 @@ class Validator:
         elif self.encoder is None:
             raise InvalidRequest("This model has no tokenizer. Send the prompt as token ids.")
         elif isinstance(prompt, Conversation):
+            if self.config.vision and prompt.image_files and not self._is_sandboxed:
+                raise NeedsSandbox
             encoded = self.encoder.encode_conversation(prompt, limit_tokens)
         else:
             encoded = Encoded(self.encoder.encode_text(prompt, limit_tokens, add_special_tokens))
         self._check_token_ids("The prompt", encoded.token_ids)
         return encoded
 
-    def _validate(
+    def _request(
         self,
-        prompts: Sequence[Prompt],
+        prompt: Prompt,
+        sampling: SamplingParams,
         options: RequestOptions,
-        tenant: bytes,
-        context_tokens: int,
-        capacity_tokens: int,
-    ) -> list[Request]:
-        sampling, is_limited = self._sampling(options), options.max_tokens is not None
-        limit_tokens = min(context_tokens, capacity_tokens)
+        context: CallContext,
+    ) -> Request:
+        limit_tokens = min(context.context_tokens, context.capacity_tokens)
+        prompt_ids, tiles, files = self.encode(prompt, limit_tokens, options.add_special_tokens)
+        if not prompt_ids or prompt == "":
+            raise InvalidRequest("The prompt is empty.")
+        room_tokens, max_tokens = limit_tokens - len(prompt_ids), sampling.max_tokens
+        if options.max_tokens is None:
+            max_tokens = max(1, min(max(max_tokens, options.min_tokens), room_tokens))
+        if max_tokens > room_tokens:
+            limit = (
+                "the context" if limit_tokens == context.context_tokens else "a worker's KV pool"
+            )
+            reply = "a reply" if options.max_tokens is None else "max_tokens"
+            raise InvalidRequest(
+                f"The prompt's {len(prompt_ids)} tokens plus {reply} of {max_tokens} "
+                f"make {len(prompt_ids) + max_tokens}, but {limit} holds {limit_tokens}."
+            )
+        _check_range("min_tokens", options.min_tokens, 0, max_tokens)
+        _check_range("The number of generated_ids", len(options.generated_ids), 0, max_tokens)
+        self._check_token_ids("generated_ids", generated_ids := list(options.generated_ids))
+        if not sampling.stop_token_ids.isdisjoint(generated_ids[:-1]):
+            raise InvalidRequest("generated_ids goes on after a token that ends the reply.")
         # Prompt logprobs need every position to be computed, so they bypass the prefix cache.
         uses_cache = self._prefix_cache and options.prompt_logprobs is None
-        scope = cache_scope_of(tenant, options.cache_salt) if uses_cache else b""
-        requests = []
-        for prompt in prompts:
-            prompt_ids, tiles, files = self.encode(prompt, limit_tokens, options.add_special_tokens)
-            if not prompt_ids or prompt == "":
-                raise InvalidRequest("The prompt is empty.")
-            room_tokens, max_tokens = limit_tokens - len(prompt_ids), sampling.max_tokens
-            if not is_limited:
-                max_tokens = max(1, min(max(max_tokens, options.min_tokens), room_tokens))
-            if max_tokens > room_tokens:
-                limit = "the context" if limit_tokens == context_tokens else "a worker's KV pool"
-                reply = "max_tokens" if is_limited else "a reply"
-                raise InvalidRequest(
-                    f"The prompt's {len(prompt_ids)} tokens plus {reply} of {max_tokens} "
-                    f"make {len(prompt_ids) + max_tokens}, but {limit} holds {limit_tokens}."
-                )
-            _check_range("min_tokens", options.min_tokens, 0, max_tokens)
-            _check_range("The number of generated_ids", len(options.generated_ids), 0, max_tokens)
-            self._check_token_ids("generated_ids", options.generated_ids)
-            if not sampling.stop_token_ids.isdisjoint(options.generated_ids[:-1]):
-                raise InvalidRequest("generated_ids goes on after a token that ends the reply.")
-            seed = secrets.randbits(53) if options.seed is None else options.seed
-            request = Request(
-                prompt_ids,
-                replace(sampling, max_tokens=max_tokens, seed=seed),
-                tenant=tenant,
-                cache_scope=scope,
-                short_hashes=short_block_hashes(scope, prompt_ids, tiles),
-                tiles=tiles,
-                image_files=files,
-                resumed_ids=options.generated_ids,
-            )
-            requests.append(request)
-        return requests
+        scope = cache_scope_of(context.tenant, options.cache_salt) if uses_cache else b""
+        seed = secrets.randbits(53) if options.seed is None else options.seed
+        return Request(
+            prompt_ids,
+            replace(sampling, max_tokens=max_tokens, seed=seed),
+            tenant=context.tenant,
+            cache_scope=scope,
+            short_hashes=short_block_hashes(scope, prompt_ids, tiles),
+            tiles=tiles,
+            image_files=files,
+            resumed_ids=generated_ids,
+        )
 
     def _sampling(self, options: RequestOptions) -> SamplingParams:
         self._check_collections(options)
@@ -152,6 +174,8 @@ class Validator:
             raise InvalidRequest(
                 "Structured output ends by itself, so it takes no ignore_eos or min_tokens."
             )
+        if grammar and self.vocabulary is None:
+            raise InvalidRequest("Structured output needs a model with tokenizer.json and an EOS.")
         eos_token_ids = () if options.ignore_eos else self._defaults.eos_token_ids
         return SamplingParams(
             **values,
@@ -166,15 +190,15 @@ class Validator:
         )
 
     def _check_collections(self, options: RequestOptions) -> None:
-        _check_range("The number of stop strings", len(options.stop), 0, MAX_STOP_STRINGS)
-        _check_range("The length of cache_salt", len(options.cache_salt), 0, MAX_SALT_CHARS)
+        _check_range("The number of stop strings", len(options.stop), 0, limits.MAX_STOP_STRINGS)
+        _check_range("The length of cache_salt", len(options.cache_salt), 0, limits.MAX_SALT_CHARS)
         for stop in options.stop:
-            _check_range("The length of a stop string", len(stop), 1, MAX_STOP_CHARS)
+            _check_range("The length of a stop string", len(stop), 1, limits.MAX_STOP_CHARS)
         if options.stop and self.encoder is None:
             raise InvalidRequest("This model has no tokenizer. Use stop_token_ids, not stop.")
         stop_ids, biases = options.stop_token_ids, options.logit_bias
-        _check_range("The number of stop_token_ids", len(stop_ids), 0, MAX_STOP_TOKEN_IDS)
-        _check_range("The size of logit_bias", len(biases), 0, MAX_LOGIT_BIASES)
+        _check_range("The number of stop_token_ids", len(stop_ids), 0, limits.MAX_STOP_TOKEN_IDS)
+        _check_range("The size of logit_bias", len(biases), 0, limits.MAX_LOGIT_BIASES)
         self._check_token_ids("stop_token_ids", stop_ids)
         self._check_token_ids("logit_bias", biases)
         for token_id, bias in biases.items():
@@ -192,12 +216,3 @@ class Validator:
 def _check_range(name: str, value: float, lowest: float, highest: float) -> None:
     if not lowest <= value <= highest:  # NaN fails this too.
         raise InvalidRequest(f"{name} is {value}. It must be from {lowest} to {highest}.")
-
-
-def _size(prompt: Prompt) -> int:
-    if not isinstance(prompt, Conversation):
-        return len(prompt)
-    has_calls = any("tool_calls" in message for message in prompt.messages)
-    if has_calls or prompt.tools or prompt.template_arguments or prompt.image_files:
-        return _INLINE_SIZE + 1
-    return sum(len(message["role"]) + len(message["content"]) + 16 for message in prompt.messages)

@@ -1,5 +1,6 @@
 """Incremental detokenizing. Text is held back while a character or a stop string is incomplete."""
 
+import bisect
 from collections.abc import Sequence
 
 from tokenizers import Tokenizer
@@ -7,6 +8,9 @@ from tokenizers.decoders import DecodeStream
 
 _INCOMPLETE = "\ufffd"
 _CONTEXT_TOKENS = 8
+_MAX_HELD_TOKENS = 32
+"""Each token decodes all that are held, so an endless run of invalid bytes would be quadratic."""
+_MAX_CHARACTER_BYTES = 4
 
 
 class Detokenizer:
@@ -31,7 +35,16 @@ class Detokenizer:
             self._stream = DecodeStream([token_id], skip_special_tokens=True)
         if text:
             self._context_ids, self._held_ids = self._held_ids, []
+        elif len(self._held_ids) == _MAX_HELD_TOKENS:
+            return self._release_oldest()
         return text or ""
+
+    def _release_oldest(self) -> str:
+        """Give up on all held tokens but the last few, which may yet become a character."""
+        recent_ids = self._held_ids[1 - _MAX_CHARACTER_BYTES :]
+        text = self._decode(self._held_ids[: 1 - _MAX_CHARACTER_BYTES])
+        self._held_ids, self._stream = [], DecodeStream(self._context_ids, skip_special_tokens=True)
+        return text + "".join(map(self.add, recent_ids))
 
     def flush(self) -> str:
         """Return the text that was held back, without any incomplete last character."""
@@ -44,7 +57,7 @@ class Detokenizer:
 
 class StopStrings:
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+        self._stops = sorted(stops)
         self._held = ""
         self.matched = False
 
@@ -60,10 +73,14 @@ class StopStrings:
             self.matched, self._held = True, ""
             return text[: min(starts)]
         safe = 0
-        while safe < len(text) and not any(stop.startswith(text[safe:]) for stop in self._stops):
+        while safe < len(text) and not self._begins_a_stop(text[safe:]):
             safe += 1
         self._held = text[safe:]
         return text[:safe]
 
     def flush(self) -> str:
         return self._held
+
+    def _begins_a_stop(self, text: str) -> bool:
+        index = bisect.bisect_left(self._stops, text)
+        return index < len(self._stops) and self._stops[index].startswith(text)

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,20 +11,21 @@ from phasesplit.v1 import inference_pb2
 from router.outputs.detokenizer import Detokenizer, StopStrings
 from router.outputs.metrics import STAGES, Metrics
 from router.scheduling.dispatcher import Dispatcher
-from router.scheduling.request import Request
+from router.scheduling.request import Request, RequestState
 
 _MAX_DELTA_TOKENS = 64
 
 
 class OutputDelta(NamedTuple):
     text: str
-    tokens: list[SampledToken]
+    tokens: Sequence[SampledToken]
 
 
 class Generation:
     """A context manager: entering it queues the request, and leaving it cancels what remains.
 
-    Tokens wait in the request until they are read, so a slow caller delays no other.
+    Tokens are detokenized as they arrive, so a stop string ends the request even if no one is
+    reading. If too many wait to be read, the request is paused until the caller has caught up.
     """
 
     def __init__(
@@ -32,6 +34,7 @@ class Generation:
         dispatcher: Dispatcher,
         detokenizer: Detokenizer | None,
         stop_strings: Sequence[str],
+        max_unread_tokens: int,
         metrics: Metrics,
         arrived_s: float,
     ) -> None:
@@ -45,6 +48,10 @@ class Generation:
         self._changed = asyncio.Event()
         self._detokenizer = detokenizer
         self._stops = StopStrings(stop_strings)
+        self._max_unread_tokens = max_unread_tokens
+        self._unread: deque[tuple[str, SampledToken]] = deque()
+        self._decoded_tokens = 0
+        self._decoded_finish_reason: FinishReason | None = None
         self._last_token_s = arrived_s
         self._ttft_s: float | None = None
 
@@ -60,22 +67,27 @@ class Generation:
 
     def __exit__(self, *exception: object) -> None:
         self._dispatcher.cancel(self.request)
+        self._unread.clear()
         if self.finish_reason:
             for state, spent_s in self.request.time_in_state_s.items():
                 self._metrics.stages_s[state].observe(spent_s)
 
     async def deltas(self) -> AsyncIterator[OutputDelta]:
-        request, resumed_tokens = self.request, len(self.request.resumed_ids)
+        request = self.request
         while not self.finish_reason:
-            if self.read_tokens < resumed_tokens:
-                # The caller has these tokens. Replaying them restores the detokenizer's state.
-                self._next_delta(min(resumed_tokens - self.read_tokens, _MAX_DELTA_TOKENS))
+            if self._unread:
+                yield self._next_delta()
+            elif self._decoded_finish_reason:  # The caller had the whole reply before it resumed.
+                self.finish_reason = self._decoded_finish_reason
+            elif self._decoded_tokens < len(request.tokens):
+                # Replay a resumed stream's tokens, in slices, to restore the detokenizer's state.
+                self._decode(_MAX_DELTA_TOKENS)
                 await asyncio.sleep(0)
-            elif self.read_tokens < len(request.tokens):
-                yield self._next_delta(_MAX_DELTA_TOKENS)
             elif request.error:
                 raise request.error
             else:
+                if request.state is RequestState.PAUSED:
+                    self._dispatcher.resume(request)
                 self._changed.clear()
                 await self._changed.wait()
 
@@ -124,28 +136,49 @@ class Generation:
                 metrics.routes[attempt.placement.reason].inc()
         else:
             metrics.itl_s.observe(waited_s)
-
-    def _next_delta(self, max_tokens: int) -> OutputDelta:
-        start, text = self.read_tokens, ""
-        for token in self.request.tokens[start : start + max_tokens]:
-            text += self._read(token)
-            if self.finish_reason:
-                self._dispatcher.finish(self.request)
-                break
-        return OutputDelta(text, self.request.tokens[start : self.read_tokens])
-
-    def _read(self, token: SampledToken) -> str:
         request = self.request
-        self.read_tokens += 1
-        if self.read_tokens == len(request.tokens):
-            self.finish_reason = request.finish_reason
+        if self._decoded_tokens == len(request.tokens) - 1:  # Unless a replay is still going on.
+            self._decode(1)
+        sent_tokens = max(self.read_tokens, len(request.resumed_ids))
+        if len(request.tokens) - sent_tokens >= self._max_unread_tokens:
+            self._dispatcher.pause(request)
+
+    def _next_delta(self) -> OutputDelta:
+        count = min(len(self._unread), _MAX_DELTA_TOKENS)
+        texts, tokens = zip(*(self._unread.popleft() for _ in range(count)), strict=True)
+        self.read_tokens += count
+        if not self._unread:
+            self.finish_reason = self._decoded_finish_reason
+        return OutputDelta("".join(texts), tokens)
+
+    def _decode(self, max_tokens: int) -> None:
+        """Detokenize up to this many of the request's tokens, and stop at the reply's end."""
+        request, start = self.request, self._decoded_tokens
+        for index, token in enumerate(request.tokens[start : start + max_tokens], start):
+            text = self._text_of(token)
+            if index < len(request.resumed_ids):
+                self.read_tokens += 1
+            else:
+                self._unread.append((text, token))
+            if token.logprob or token.prompt_scores:
+                request.tokens[index] = SampledToken(token.token_id)  # The rest is freed once read.
+            if self._decoded_finish_reason:
+                if not request.finish_reason:
+                    self._dispatcher.finish(request)
+                break
+
+    def _text_of(self, token: SampledToken) -> str:
+        request = self.request
+        self._decoded_tokens += 1
+        is_last = self._decoded_tokens == len(request.tokens)
+        reason = self._decoded_finish_reason = request.finish_reason if is_last else None
         if self._detokenizer is None:
             return ""
         # The token that stops a reply is not part of its text.
-        text = "" if self.finish_reason == "stop" else self._detokenizer.add(token.token_id)
-        if self.finish_reason:
+        text = "" if reason == "stop" else self._detokenizer.add(token.token_id)
+        if reason:
             text += self._detokenizer.flush()
-        text = self._stops.add(text, may_stop=self.read_tokens > request.sampling.min_tokens)
+        text = self._stops.add(text, may_stop=self._decoded_tokens > request.sampling.min_tokens)
         if self._stops.matched:
-            self.finish_reason = "stop"
-        return text + self._stops.flush() if self.finish_reason else text
+            self._decoded_finish_reason = "stop"
+        return text + self._stops.flush() if self._decoded_finish_reason else text

@@ -50,6 +50,8 @@ class WorkerState:
     reservations: dict[int, WorkerLoad] = field(default_factory=dict)
     """The load of each job that has been placed here and not yet accepted or refused, by attempt.
     """
+    preempting: set[int] = field(default_factory=set)
+    """The attempts that the router has preempted here, until the worker has freed their blocks."""
     borrowed_for: set[int] = field(default_factory=set)
     """The attempts for which it runs the other pool's phase, because that pool is overloaded."""
     failed_fetch_until_s: dict["WorkerState", float] = field(default_factory=dict)
@@ -101,6 +103,14 @@ class WorkerState:
         free_blocks = self.total_blocks - load.blocks - (load.num_decodes if generates else 0)
         return load.sequences < self.max_sequences and blocks <= free_blocks
 
+    def free_room(self) -> tuple[int, int]:
+        """The sequence slots and the blocks that are left for new decodes."""
+        load = self.load
+        return (
+            self.max_sequences - load.sequences,
+            self.total_blocks - load.blocks - load.num_decodes,
+        )
+
     def cached_blocks_of(self, short_hashes: Sequence[int]) -> int:
         """The length of its cached prefix. Later blocks are evicted first, so bisection works."""
         return bisect.bisect(short_hashes, False, key=lambda each: each not in self.short_hashes)
@@ -121,6 +131,8 @@ class WorkerState:
         for event in report.events:
             if isinstance(event, Accepted | Ended):
                 self.reservations.pop(event.attempt_id, None)
+            if isinstance(event, Ended):
+                self.preempting.discard(event.attempt_id)
         self.refresh()
 
     def record_fetch(self, tokens: int, waited_s: float) -> None:

@@ -7,12 +7,12 @@ A split attempt goes like this:
 3. When the decode worker has the KV, the prefill worker's job is released.
 4. The decode worker reports tokens until the last.
 
-Every failure has the same remedy: the request returns to the head of the queue with its tokens.
+Every failure has the same remedy: the request returns to its tenant's queue, first, with its tokens.
 """
 
 import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from phasesplit.core import events
 from phasesplit.core.blocks import BLOCK_TOKENS
@@ -21,6 +21,7 @@ from phasesplit.core.events import Cancel, Command, EndReason, Images, Job, Rele
 from router.scheduling.cluster_state import ClusterState, Role, WorkerState
 from router.scheduling.deadlines import check_deadline
 from router.scheduling.fair_queue import MAX_QUEUED, FairQueue
+from router.scheduling.fair_share import RunningShares
 from router.scheduling.placement import Placement
 from router.scheduling.policies import Policy, slo_with_defaults
 from router.scheduling.rebalancer import Rebalancer
@@ -55,7 +56,8 @@ class Dispatcher:
         """`send` takes a worker's name. It and `clock_s` are the only contact with the outside."""
         self.cluster = cluster
         self.rebalancer = Rebalancer(cluster, policy, clock_s())
-        self.queue = FairQueue(max_queued)
+        self.running = RunningShares(cluster)
+        self.queue = FairQueue(max_queued, self.running.share)
         self.active: dict[int, Request] = {}
         """The running requests, by the id of their current attempt."""
         self.peak_capacity_tokens = 0
@@ -67,6 +69,7 @@ class Dispatcher:
         self._clock_s = clock_s
         self._attempt_ids = itertools.count(first_attempt_id)
         self._suspect: Request | None = None
+        self._is_handling_report = False
 
     def check_deadline(self, request: Request, left_s: float, has_stop_strings: bool) -> None:
         self._count_uncached(request)
@@ -96,9 +99,21 @@ class Dispatcher:
         self._end(request, Cancel)
         self._dispatch()
 
+    def pause(self, request: Request) -> None:
+        """Take a running request off its workers. Its KV stays in their prefix caches."""
+        if request.is_running:
+            self._deactivate(request, Cancel)
+            request.enter(RequestState.PAUSED, self._clock_s())
+            self._dispatch()
+
+    def resume(self, request: Request) -> None:
+        self._requeue(request)
+        self._dispatch()
+
     def worker_joined(self, new: WorkerState) -> None:
         cluster = self.cluster
         cluster.workers[new.name] = new
+        self.running.update_capacity()
         cluster.slo = slo_with_defaults(cluster)
         limits = self._policy.step_limits(cluster.slo)
         for worker in cluster.workers.values():
@@ -111,6 +126,7 @@ class Dispatcher:
 
     def worker_left(self, name: str) -> None:
         worker = self.cluster.workers.pop(name)
+        self.running.update_capacity()
         for request in self.active.values():
             if request.attempt and worker in request.attempt.assigned_workers:
                 request.attempt.assigned_workers.remove(worker)
@@ -139,9 +155,15 @@ class Dispatcher:
         worker = self.cluster.workers[name]
         blocks_before = worker.load.blocks
         worker.record(report)
-        for event in report.events:
-            if request := self.active.get(event.attempt_id):
-                self._handle(request, worker, event)
+        # A request's callback may end or pause it. That must not place or preempt others while
+        # the report is half handled. The worker's `Ended` will, when it has freed the blocks.
+        self._is_handling_report = True
+        try:
+            for event in report.events:
+                if request := self.active.get(event.attempt_id):
+                    self._handle(request, worker, event)
+        finally:
+            self._is_handling_report = False
         # Most reports only carry tokens and free no room, so the policy is not asked again.
         is_routine = all(type(each) is Token and not each.finish_reason for each in report.events)
         if not is_routine or worker.load.blocks < blocks_before:
@@ -169,6 +191,8 @@ class Dispatcher:
 
     def _dispatch(self) -> None:
         """Place queued requests in order. One without room blocks the rest, so it cannot starve."""
+        if self._is_handling_report:
+            return
         if not (self.queue and (capacity_tokens := self.cluster.capacity_tokens)):
             return
 
@@ -179,10 +203,22 @@ class Dispatcher:
 
         while request := next(filter(is_eligible, self.queue), None):
             if (placement := self._policy.place(self.cluster, request.demand)) is None:
+                waiting = filter(is_eligible, self.queue.of_tenant(request.tenant))
+                self._preempt_for(request.tenant, waiting)
                 break
             self.queue.shares.charge(request.tenant, request.new_tokens)
             self.queue.remove(request)
             self._begin(request, placement)
+
+    def _preempt_for(self, tenant: bytes, waiting: Iterable[Request]) -> None:
+        """Free room for a tenant that has less than its share. It is placed once that is reported."""
+        if any(worker.preempting for worker in self.cluster.workers.values()):
+            return
+        for victim in self.running.choose_victims(tenant, waiting):
+            assert victim.attempt
+            for worker in victim.attempt.assigned_workers:
+                worker.preempting.add(victim.attempt.id)
+            self._recover(victim)
 
     def _waits_for_suspect(self, request: Request) -> bool:
         """Suspects run one at a time, so that only the one that causes crashes is failed."""
@@ -200,6 +236,7 @@ class Dispatcher:
             request.first_cached_tokens = cached[attempt.prefill]
         request.attempt, request.unservable_since_s = attempt, None
         self.active[attempt.id] = request
+        self.running.add(request)
         request.enter(RequestState.PREFILLING, self._clock_s())
         self._send_job(request, attempt, attempt.prefill)
 
@@ -257,6 +294,7 @@ class Dispatcher:
 
     def _add_token(self, request: Request, attempt: Attempt, token: Token) -> None:
         request.tokens.append(token.sampled)
+        self.running.add_token(request)
         request.finish_reason = token.finish_reason
         attempt_tokens = len(request.tokens) - len(attempt.generated_ids)
         if attempt_tokens == 1:
@@ -319,6 +357,7 @@ class Dispatcher:
             self.queue.remove(request)
         elif request.is_running and (attempt := request.attempt):
             del self.active[attempt.id]
+            self.running.remove(request)
             if attempt.decode not in attempt.assigned_workers:
                 # It was never sent its job, so no report will clear the reservation.
                 attempt.decode.cancel_reservation(attempt.id)

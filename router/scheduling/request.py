@@ -14,6 +14,10 @@ _MAX_FAILED_TRANSFERS = 2
 """After this many, the request is no longer split."""
 
 
+_BYTES_PER_TOKEN = 40
+"""A Python int and its place in a list."""
+
+
 class RequestState(Enum):
     """A request goes through these in order, and back to QUEUED if an attempt fails."""
 
@@ -24,6 +28,12 @@ class RequestState(Enum):
     TRANSFERRING = auto()
     """The first token is out, and the decode worker is fetching the rest of the KV."""
     DECODING = auto()
+    PAUSED = auto()
+    """Its caller is not reading. It holds nothing on any worker, and is queued again later."""
+
+
+def _ignore() -> None:
+    """The default `on_change`. Unlike a lambda, it can be pickled."""
 
 
 @dataclass(eq=False)
@@ -32,7 +42,7 @@ class Request:
 
     prompt_ids: list[int]
     sampling: SamplingParams
-    on_change: Callable[[], None] = lambda: None
+    on_change: Callable[[], None] = _ignore
     """Called when there is a new token or an error."""
     tenant: bytes = b""
     cache_scope: bytes = b""
@@ -42,6 +52,9 @@ class Request:
     image_files: Sequence[bytes] = ()
     resumed_ids: Sequence[int] = ()
     """The output that the caller already has, if it is resuming a broken stream."""
+
+    choices: int = 1
+    """How many requests share this prompt and its images."""
 
     # The dispatcher sets the rest.
     state: RequestState = RequestState.INACTIVE
@@ -53,7 +66,7 @@ class Request:
     attempt: "Attempt | None" = None
     """The latest attempt, which may be over."""
     is_resubmitted: bool = False
-    """It was resumed, or an attempt has failed. It then goes before all new requests."""
+    """It was resumed, or an attempt has failed. It then goes before its tenant's new ones."""
     virtual_time: float = 0.0
     priority: float = 0.0
     new_tokens: int = 0
@@ -82,12 +95,24 @@ class Request:
 
     @property
     def is_running(self) -> bool:
-        return self.state not in (RequestState.INACTIVE, RequestState.QUEUED)
+        return self.state not in (RequestState.INACTIVE, RequestState.QUEUED, RequestState.PAUSED)
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt_ids) + len(self.tokens)
+
+    @property
+    def size_bytes(self) -> int:
+        """Its share of the memory that the prompt takes in the router."""
+        tokens = len(self.prompt_ids) + len(self.resumed_ids)
+        return (tokens * _BYTES_PER_TOKEN + sum(map(len, self.image_files))) // self.choices
 
     def enter(self, state: RequestState, now_s: float) -> None:
         if self.state is not RequestState.INACTIVE:
-            earlier_s = self.time_in_state_s.get(self.state, 0.0)
-            self.time_in_state_s[self.state] = earlier_s + now_s - self.state_since_s
+            # Callers are told of four stages, and a pause counts as queueing.
+            left = RequestState.QUEUED if self.state is RequestState.PAUSED else self.state
+            earlier_s = self.time_in_state_s.get(left, 0.0)
+            self.time_in_state_s[left] = earlier_s + now_s - self.state_since_s
         self.state, self.state_since_s = state, now_s
 
 

@@ -90,6 +90,7 @@ class Cluster:
             policy=PolicyName(policy),
             prefix_cache=prefix_cache,
             slo=Slo(*slo),
+            preload_sandbox=False,  # It takes seconds, and most tests never use it.
             callers=callers or CallerAccess(),
             workers=self.access,
         )

@@ -1,5 +1,6 @@
 """A worker's scheduler: admits jobs, plans each step, and allocates and frees KV blocks."""
 
+from collections import Counter
 from dataclasses import replace
 
 from phasesplit.core import events
@@ -179,14 +180,18 @@ class Scheduler:
             sequence.blocks.extend(self.pool.take(1))
 
     def _victim(self) -> Sequence | None:
-        """The sequence to preempt: the youngest, but never the oldest or one in a KV transfer."""
+        """The sequence to preempt: the youngest of the tenant that holds the most blocks.
+
+        It is never the worker's oldest, or one in a KV transfer.
+        """
         sequences = list(self.sequences.values())
         if any(sequence.ended for sequence in sequences):
             return None  # An ended sequence is about to free its blocks.
-        for sequence in reversed(sequences[1:]):
-            if not sequence.awaiting_kv and not sequence.job.prefill_only:
-                return sequence
-        return None
+        blocks: Counter[bytes] = Counter()
+        for sequence in sequences:
+            blocks[sequence.job.tenant] += len(sequence.blocks)
+        movable = (s for s in reversed(sequences[1:]) if not (s.awaiting_kv or s.job.prefill_only))
+        return max(movable, key=lambda sequence: blocks[sequence.job.tenant], default=None)
 
     def _free_if_unused(self, sequence: Sequence) -> None:
         if sequence.ended and not sequence.steps_in_flight and not sequence.transfers:

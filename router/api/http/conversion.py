@@ -9,6 +9,7 @@ from pydantic_core import from_json
 
 from phasesplit.core.errors import InvalidRequest
 from phasesplit.core.images import read_data_url
+from router import limits
 from router.api.http import schemas
 from router.inputs import grammars
 from router.inputs.options import RequestOptions
@@ -22,8 +23,7 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fal
 def from_completion(body: schemas.Completion) -> tuple[list[Prompt], RequestOptions]:
     is_list = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
     prompts = cast(list[Prompt], body.prompt if is_list else [body.prompt])
-    if (choices := len(prompts) * body.n) > schemas.MAX_CHOICES:
-        raise InvalidRequest(f"That makes {choices} choices. The limit is {schemas.MAX_CHOICES}.")
+    limits.check_count("choices", len(prompts) * body.n, limits.MAX_CHOICES)
     if (max_tokens := body.token_limit) is None:
         max_tokens = max(DEFAULT_COMPLETION_TOKENS, body.min_tokens or 0)
     elif body.echo and max_tokens == 0:

@@ -3,7 +3,8 @@
 import asyncio
 import secrets
 import string
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -21,6 +22,23 @@ Part = dict[str, Any]
 _ECHO_GROUP_TOKENS = 128
 
 
+@dataclass(frozen=True)
+class ReplyOptions:
+    """The parts of a request body that shape its response."""
+
+    model: str | None
+    stream: schemas.StreamOptions | None
+    """None if the response is not streamed."""
+    logprobs: bool
+    tool_names: frozenset[str] = frozenset()
+    max_tool_calls: int | None = None
+    echo: bool = False
+    echo_only: bool = False
+    """`max_tokens` is 0."""
+    prompt_texts: Sequence[str | None] = ()
+    """Each prompt of a completion, if it is text and `echo` or `logprobs` needs it."""
+
+
 def error_body(error: PhasesplitError) -> dict[str, Any]:
     _, status, code, _ = codes_of(error)
     kind = "server_error" if status >= 500 else "invalid_request_error"
@@ -32,7 +50,7 @@ class Choice(Protocol):
     def parts(self) -> AsyncIterator[Part]: ...
 
     def join(self, whole: Part | None, part: Part) -> Part:
-        """Add a part to what has come before."""
+        """Add a part to those before it. Logprobs are left out of both."""
 
 
 class TokenText:
@@ -65,14 +83,14 @@ class TokenText:
 
 
 class ChatChoice:
-    def __init__(self, body: schemas.Chat, generation: Generation, token_text: TokenText) -> None:
-        self._body = body
+    def __init__(
+        self, options: ReplyOptions, generation: Generation, token_text: TokenText
+    ) -> None:
+        self._options = options
         self._generation = generation
         self._token_text = token_text
-        self._parser = None
-        if body.tools and body.tool_choice != "none":
-            names = {tool.function.name for tool in body.tools}
-            self._parser = ToolCallParser(names, None if body.parallel_tool_calls else 1)
+        names = options.tool_names
+        self._parser = ToolCallParser(names, options.max_tool_calls) if names else None
 
     async def parts(self) -> AsyncIterator[Part]:
         generation, parser = self._generation, self._parser
@@ -84,7 +102,7 @@ class ChatChoice:
             if reason == "stop" and parser and parser.has_complete_calls:
                 reason = "tool_calls"
             logprobs = None
-            if self._body.logprobs:
+            if self._options.logprobs:
                 entries = [self._entry(token.logprob) for token in tokens if token.logprob]
                 logprobs = {"content": entries, "refusal": None}
             yield {"delta": opening | delta, "logprobs": logprobs, "finish_reason": reason}
@@ -93,9 +111,7 @@ class ChatChoice:
     def join(self, whole: Part | None, part: Part) -> Part:
         if whole is None:
             message = {"role": "assistant", "content": "", "refusal": None}
-            whole = {"message": message, "logprobs": part["logprobs"]}
-        elif part["logprobs"]:
-            whole["logprobs"]["content"] += part["logprobs"]["content"]
+            whole = {"message": message}
         message = whole["message"]
         message["content"] += part["delta"].get("content", "")
         for call in part["delta"].get("tool_calls", ()):
@@ -134,25 +150,25 @@ class ChatChoice:
 class CompletionChoice:
     def __init__(
         self,
-        body: schemas.Completion,
+        options: ReplyOptions,
         generation: Generation,
         token_text: TokenText,
-        prompt: object,
+        prompt: str | None,
     ) -> None:
-        self._body = body
+        self._options = options
         self._generation = generation
         self._token_text = token_text
         self._prompt = prompt
-        self._offset = len(prompt) if isinstance(prompt, str) and not body.echo else 0
+        self._offset = 0 if options.echo else len(prompt or "")
 
     async def parts(self) -> AsyncIterator[Part]:
-        generation, must_echo = self._generation, self._body.echo
+        generation, must_echo = self._generation, self._options.echo
         async for text, tokens in generation.deltas():
             if must_echo:
                 must_echo = False
                 async for part in self._echo(tokens[0].prompt_scores):
                     yield part
-            if self._body.token_limit == 0:
+            if self._options.echo_only:
                 generation.read_tokens = 0
                 yield self._part("", (), "length")
             else:
@@ -164,8 +180,6 @@ class CompletionChoice:
             return part
         whole["text"] += part["text"]
         whole["finish_reason"] = part["finish_reason"]
-        for name, values in (part["logprobs"] or {}).items():
-            whole["logprobs"][name] += values
         return whole
 
     async def _echo(self, scores: bytes) -> AsyncIterator[Part]:
@@ -173,7 +187,7 @@ class CompletionChoice:
         text = self._prompt
         if not isinstance(text, str):
             text = await asyncio.to_thread(self._token_text.decode, prompt_ids)
-        if self._body.logprobs is not None:
+        if self._options.logprobs:
             # Tokens may begin with what the text lacks, such as BOS or SentencePiece's space.
             spelled = await asyncio.to_thread(sum, map(self._token_text.characters_in, prompt_ids))
             self._offset = len(text) - spelled
@@ -188,13 +202,12 @@ class CompletionChoice:
                 top = dict(zip(map(int, rest[top_n:]), rest, strict=False))
                 entries.append((token_id, TokenLogprob(token_id, own, top)))
             yield self._part("", entries, None)
-            await asyncio.sleep(0)  # A long prompt must not pause the other streams.
 
     def _part(
         self, text: str, entries: Iterable[tuple[int, TokenLogprob | None]], reason: str | None
     ) -> Part:
         logprobs: dict[str, list[Any]] | None = None
-        if self._body.logprobs is not None:
+        if self._options.logprobs:
             logprobs = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
             for token_id, entry in entries:
                 spelled, top = self._token_text.text_of(token_id), None

@@ -7,14 +7,10 @@ import reprlib
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, ValidationError
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from phasesplit.core.errors import InvalidRequest, TooLarge
-from router.inputs.prompts import MAX_MESSAGES
-
-MAX_BODY_VALUES = 2_000_000
-MAX_CHOICES = 256
-MAX_TOOLS = 512
+from router import limits
 
 Item = TypeVar("Item")
 Parsed = TypeVar("Parsed", bound="ModelField")
@@ -123,7 +119,7 @@ class ModelField(_NoExtraFields):
 class SamplingFields(_NoExtraFields):
     """The fields that are copied to `RequestOptions` under the same name."""
 
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    n: int = Field(1, ge=1, le=limits.MAX_CHOICES)
     max_tokens: int | None = None
     min_tokens: int | None = None
     temperature: float | None = None
@@ -166,10 +162,10 @@ class Completion(Generate):
 
 
 class Chat(Generate):
-    messages: Many[Message] = Field(max_length=MAX_MESSAGES)
+    messages: Many[Message]
     logprobs: bool = False
     top_logprobs: int | None = None
-    tools: Many[Tool] = Field([], max_length=MAX_TOOLS)
+    tools: Many[Tool] = []
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: Json = {}
@@ -177,8 +173,8 @@ class Chat(Generate):
 
 class Tokenize(ModelField):
     prompt: str | None = None
-    messages: Many[Message] | None = Field(None, max_length=MAX_MESSAGES)
-    tools: Many[Tool] = Field([], max_length=MAX_TOOLS)
+    messages: Many[Message] | None = None
+    tools: Many[Tool] = []
     chat_template_kwargs: Json = {}
     add_special_tokens: bool = True
 
@@ -187,10 +183,10 @@ class Detokenize(ModelField):
     tokens: Many[StrictInt]
 
 
-def parse_body(shape: type[Parsed], data: bytes) -> Parsed:
-    # Parsing holds the GIL, for a time proportional to the number of values.
-    if (marks := sum(map(data.count, (b",", b"[", b"{")))) > MAX_BODY_VALUES:
-        raise TooLarge(f"The body has {marks} commas and brackets. The limit is {MAX_BODY_VALUES}.")
+def parse_body(shape: type[Parsed], data: bytearray) -> Parsed:
+    # Parsing takes time and memory in proportion to the number of values.
+    if (marks := sum(map(data.count, (b",", b"[", b"{")))) > (limit := limits.MAX_BODY_VALUES):
+        raise TooLarge(f"The body has {marks} commas and brackets. The limit is {limit}.")
     try:
         fields = from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
     except ValueError as error:
@@ -205,10 +201,34 @@ def parse_body(shape: type[Parsed], data: bytes) -> Parsed:
         elif value is not None and name not in _IGNORED and value != _FIXED.get(name):
             advice = f"It can only be {_FIXED[name]!r}" if name in _FIXED else "Leave it out"
             raise InvalidRequest(f"{name[:100]}={reprlib.repr(value)} is not supported. {advice}.")
+    _check_counts(given)
     try:
         return shape.model_validate(given)
     except ValidationError as error:
         raise InvalidRequest(_first_problem(error)) from None
+
+
+def _check_counts(fields: Json) -> None:
+    """Check the lengths of the raw lists, before building a model for each of their items."""
+
+    def items(container: object, name: str) -> list[Any] | Json:
+        value = container.get(name) if isinstance(container, dict) else None
+        return value if isinstance(value, list | dict) else []
+
+    for name, limit in (
+        ("messages", limits.MAX_MESSAGES),
+        ("tools", limits.MAX_TOOLS),
+        ("logit_bias", limits.MAX_LOGIT_BIASES),
+        ("stop", limits.MAX_STOP_STRINGS),
+        ("stop_token_ids", limits.MAX_STOP_TOKEN_IDS),
+    ):
+        limits.check_count(f"items in {name}", len(items(fields, name)), limit)
+    messages = items(fields, "messages")
+    parts = sum(len(items(each, name)) for each in messages for name in ("content", "tool_calls"))
+    limits.check_count("parts", parts, limits.MAX_PARTS)
+    characters = len(to_json(items(fields, "chat_template_kwargs")).decode())
+    name = "characters in chat_template_kwargs"
+    limits.check_count(name, characters, limits.MAX_TEMPLATE_ARGUMENT_CHARS)
 
 
 def _first_problem(error: ValidationError) -> str:

@@ -19,8 +19,9 @@ from phasesplit.core import errors
 from phasesplit.core.blocks import blocks_for
 from phasesplit.core.errors import PhasesplitError, Unauthenticated, Unavailable
 from phasesplit.core.events import WorkerLoad
-from phasesplit.rpc.channels import MAX_REQUEST_BYTES, listen
+from phasesplit.rpc.channels import listen
 from phasesplit.rpc.credentials import Identity
+from router import limits
 from router.api.auth import AuthPolicy
 from router.api.http.openai_api import CALL_ID, TENANT, OpenAiApi, json_response
 from router.api.http.responses import error_body
@@ -44,7 +45,7 @@ class HttpServer:
         self._in_flight: set[asyncio.Task[object] | None] = set()
         self._stopping = False
         api = OpenAiApi(service)
-        app = web.Application(middlewares=[self._middleware], client_max_size=MAX_REQUEST_BYTES)
+        app = web.Application(middlewares=[self._middleware])
         app.add_routes(
             [
                 web.post("/v1/chat/completions", api.chat),
@@ -64,7 +65,12 @@ class HttpServer:
         # aiohttp would log a traceback for each malformed request, with the caller's bytes in it.
         quiet = logging.Logger("http", logging.CRITICAL)
         self._runner = web.AppRunner(
-            app, handler_cancellation=True, access_log=None, logger=quiet, shutdown_timeout=0.1
+            app,
+            handler_cancellation=True,
+            access_log=None,
+            logger=quiet,
+            shutdown_timeout=0.1,
+            keepalive_timeout=limits.HEADER_TIMEOUT_S,
         )
 
     async def start(self) -> None:

@@ -1,0 +1,84 @@
+"""Puts the reading of every gRPC request under the upload budget and its deadline.
+
+gRPC reads a unary request before it calls the handler, with no time limit. So each handler is
+served as one with streaming requests, which is the same on the wire, and reads the request itself.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from phasesplit.core.errors import InvalidRequest
+from phasesplit.rpc.channels import MAX_REQUEST_BYTES
+from phasesplit.rpc.status_codes import errors_as_status
+from router import limits
+from router.api.auth import AuthPolicy
+from router.api.uploads import UploadBudget
+
+_SLOW_AFTER_S = 0.1
+_OTHER_METHODS = b"other"
+"""The tenant of all methods but Generate. Health checks have no key."""
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+def tenant_of(auth: AuthPolicy, context: Context) -> bytes:
+    return auth.tenant_of(str(dict(context.invocation_metadata() or ()).get("authorization", "")))
+
+
+class BoundedReads(grpc.aio.ServerInterceptor):
+    """A handler with no deserializer, as Generate, gets a bytearray. Others take small requests."""
+
+    def __init__(self, uploads: UploadBudget, auth: AuthPolicy) -> None:
+        self._uploads = uploads
+        self._auth = auth
+
+    async def intercept_service(
+        self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
+    ) -> Any:
+        handler = await continuation(handler_call_details)
+        if handler is None or handler.request_streaming:
+            return handler
+
+        async def serve(requests: object, context: Context) -> Any:
+            deserialize = handler.request_deserializer
+            async with errors_as_status(context):
+                tenant = _OTHER_METHODS if deserialize else tenant_of(self._auth, context)
+                request = await self._read(context, tenant)
+                if deserialize:
+                    limits.check_count(
+                        "bytes in the request", len(request), limits.MAX_INLINE_BYTES
+                    )
+                    request = parse_message(deserialize, request)
+            return await (handler.unary_stream or handler.unary_unary)(request, context)
+
+        if handler.response_streaming:
+            return grpc.stream_stream_rpc_method_handler(serve, None, handler.response_serializer)
+        return grpc.stream_unary_rpc_method_handler(serve, None, handler.response_serializer)
+
+    async def _read(self, context: Context, tenant: bytes) -> bytearray:
+        reading = asyncio.ensure_future(context.read())
+        try:
+            # Wait twice, so that one stall of the event loop does not make every read look slow.
+            await asyncio.wait([reading], timeout=_SLOW_AFTER_S)
+            if not reading.done():
+                await asyncio.wait([reading], timeout=_SLOW_AFTER_S)
+            if not reading.done():
+                async with self._uploads.reading(tenant) as resize:
+                    resize(MAX_REQUEST_BYTES)  # gRPC does not tell the size until it has it all.
+                    await reading
+        finally:
+            reading.cancel()
+        if not isinstance(data := reading.result(), bytes):
+            raise InvalidRequest("The call has no request message.")
+        return bytearray(data)
+
+
+def parse_message(deserialize: Callable[[bytes], Any], data: bytearray) -> Any:
+    try:
+        return deserialize(bytes(data))
+    except DecodeError:
+        raise InvalidRequest("The request is not a valid protobuf message of its type.") from None

@@ -1,0 +1,60 @@
+"""Bounds the memory and the time that callers can take with bodies that are not yet parsed."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+from phasesplit.core.errors import CallerTooSlow, Overloaded
+from phasesplit.core.machine import format_bytes
+from router import limits
+
+_SMALL_BODY_HEADROOM = 1.25
+"""Small bodies may exceed the budget by this factor, so that large ones never lock them out."""
+
+Resize = Callable[[int], None]
+
+
+class UploadBudget:
+    def __init__(self) -> None:
+        self.total_bytes = 0
+        self._tenant_bytes: Counter[bytes] = Counter()
+
+    @contextmanager
+    def hold(self, tenant: bytes) -> Iterator[Resize]:
+        """Yield a function that sets one body's size, or raises Overloaded if it does not fit."""
+        held_bytes = 0
+
+        def resize(size_bytes: int) -> None:
+            nonlocal held_bytes
+            more_bytes = size_bytes - held_bytes
+            is_small = size_bytes <= limits.MAX_THREAD_BYTES
+            limit_bytes = limits.MAX_UPLOAD_BYTES * (_SMALL_BODY_HEADROOM if is_small else 1)
+            used_bytes = max(
+                self.total_bytes + more_bytes, 2 * (self._tenant_bytes[tenant] + more_bytes)
+            )
+            if more_bytes > 0 and used_bytes > limit_bytes:
+                raise Overloaded(
+                    "Too many large requests are being uploaded at once. The limit is "
+                    f"{format_bytes(limits.MAX_UPLOAD_BYTES / 2)} for one key. Try again later."
+                )
+            self.total_bytes += more_bytes
+            self._tenant_bytes[tenant] += more_bytes
+            held_bytes = size_bytes
+
+        try:
+            yield resize
+        finally:
+            resize(0)
+
+    @asynccontextmanager
+    async def reading(self, tenant: bytes) -> AsyncIterator[Resize]:
+        """As `hold`, with the deadline for a body to arrive."""
+        try:
+            with self.hold(tenant) as resize:
+                async with asyncio.timeout(limits.UPLOAD_TIMEOUT_S):
+                    yield resize
+        except TimeoutError:
+            raise CallerTooSlow(
+                f"The request did not arrive within the limit of {limits.UPLOAD_TIMEOUT_S:g} s."
+            ) from None

@@ -1,0 +1,77 @@
+"""Decides where a call is parsed and tokenized, so that a large call delays no small one."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from hashlib import sha256
+from pathlib import Path
+from typing import TypeVar
+from weakref import WeakValueDictionary
+
+from phasesplit.core.topology import usable_cores
+from router import limits
+from router.inputs.sandbox import Sandbox, TaskLimits
+from router.inputs.validation import NeedsSandbox, Validator
+
+Result = TypeVar("Result")
+
+_CHECKED_GRAMMARS = 4096
+_SLOTS_PER_TENANT = min(max(2, usable_cores() // 2), 8)
+
+
+class FairSlots:
+    """Limits how many tasks run at once. One tenant may use only half of the slots."""
+
+    def __init__(self) -> None:
+        self._all = asyncio.Semaphore(2 * _SLOTS_PER_TENANT)
+        self._by_tenant: WeakValueDictionary[bytes, asyncio.Semaphore] = WeakValueDictionary()
+
+    @asynccontextmanager
+    async def hold(self, tenant: bytes) -> AsyncIterator[None]:
+        own = self._by_tenant.setdefault(tenant, asyncio.Semaphore(_SLOTS_PER_TENANT))
+        async with own, self._all:
+            yield
+
+
+class Preprocessor:
+    """Work that is waiting or is in the sandbox is dropped when its caller leaves."""
+
+    def __init__(self, folder: Path, prefix_cache: bool, parser_modules: Sequence[str]) -> None:
+        self.validator = Validator(folder, prefix_cache)
+        load = partial(Validator, folder, prefix_cache, is_sandboxed=True)
+        self.sandbox = Sandbox(load, parser_modules)
+        self._threads = ThreadPoolExecutor(2 * _SLOTS_PER_TENANT, "tokenize")
+        # Each kind of work has its own slots, so that it never waits behind a slower kind.
+        self._small, self._large, self._grammars = FairSlots(), FairSlots(), FairSlots()
+        self._valid_grammars: set[bytes] = set()
+
+    async def run(
+        self, parse: Callable[[Validator], Result], size_bytes: int, tenant: bytes
+    ) -> Result:
+        """`parse` and its result must be picklable, and it must be safe to call twice."""
+        with suppress(NeedsSandbox):
+            if size_bytes <= limits.MAX_INLINE_BYTES:
+                return parse(self.validator)
+            if size_bytes <= limits.MAX_THREAD_BYTES:
+                async with self._small.hold(tenant):
+                    return await asyncio.wrap_future(self._threads.submit(parse, self.validator))
+        async with self._large.hold(tenant):
+            task_limits = TaskLimits(limits.SANDBOX_CPU_S, limits.SANDBOX_MEMORY_BYTES)
+            return await self.sandbox.run(parse, task_limits, "Reading the request")
+
+    async def check_grammar(self, grammar: str, tenant: bytes) -> None:
+        """Compile a new grammar in the sandbox, so that no worker gets one that would crash it."""
+        # By tenant, so that one caller cannot tell from timing which grammars another has used.
+        digest = sha256(tenant + grammar.encode()).digest()
+        if digest in self._valid_grammars:
+            return
+        async with self._grammars.hold(tenant):
+            if digest not in self._valid_grammars:
+                check = partial(Validator.check_grammar, grammar=grammar)
+                task_limits = TaskLimits(limits.GRAMMAR_CPU_S, limits.GRAMMAR_MEMORY_BYTES)
+                await self.sandbox.run(check, task_limits, "Compiling the structured output")
+        if len(self._valid_grammars) == _CHECKED_GRAMMARS:
+            self._valid_grammars.clear()
+        self._valid_grammars.add(digest)
