@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 
 import grpc
 
-from phasesplit.core.errors import EARLY_REFUSAL, PhasesplitError, Timeout, Unavailable
+from phasesplit.core.errors import OWN_TIMEOUT_PREFIX, PhasesplitError, Timeout, Unavailable
 from phasesplit.core.sampling import FinishReason, TokenLogprob
 from phasesplit.rpc.status_codes import ERROR_OF
 from phasesplit.rpc.worker_messages import decode_logprob
@@ -159,7 +159,7 @@ def typed_error(error: grpc.RpcError, address: str) -> PhasesplitError:
     kind, detail = ERROR_OF.get(error.code(), PhasesplitError), error.details()
     if kind is Unavailable:
         detail = f"The server at {address} is unavailable: {detail}"
-    elif kind is Timeout and not (detail or "").startswith(EARLY_REFUSAL):
+    elif kind is Timeout and not (detail or "").startswith(OWN_TIMEOUT_PREFIX):
         detail = "The request did not finish within its timeout."
     return kind(detail)
 

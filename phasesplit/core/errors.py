@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-EARLY_REFUSAL = "The request was refused"
-"""The start of the router's own `Timeout` message, by which the client tells it from gRPC's."""
+OWN_TIMEOUT_PREFIX = "The request "
+"""The start of the router's own `Timeout` messages, by which the client tells them from gRPC's."""
 
 
 class PhasesplitError(Exception):

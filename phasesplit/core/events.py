@@ -36,7 +36,7 @@ class Job:
     virtual_time: float = 0.0
     """The request's place among its tenant's requests. See `fairness.priority`."""
     is_resubmitted: bool = False
-    """An earlier attempt failed or was preempted, so it goes before its tenant's other prefills."""
+    """The request was resumed or has been tried before, so it goes first within its tenant."""
     tiles: Sequence[Tile] = ()
     """The prompt's image tiles, in order. The files follow in an `Images` command."""
 

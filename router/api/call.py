@@ -92,4 +92,4 @@ class ApiCall:
         self._metrics.record(entry)
         if self._timed_out and self._task and not self._task.uncancel():
             waited = f"{limits.WRITE_TIMEOUT_S:g} s"
-            raise CallerTooSlow(f"The reply was ended because it was not read for {waited}.")
+            raise CallerTooSlow(f"The request was ended, as its reply was unread for {waited}.")

@@ -15,7 +15,6 @@ from router import limits
 from router.api.call import ApiCall
 from router.api.uploads import UploadBudget
 from router.inputs.preprocessor import Preprocessor
-from router.inputs.prompts import Conversation
 from router.inputs.validation import CallContext, Validator, ValidCall
 from router.outputs.detokenizer import Detokenizer
 from router.outputs.generation import Generation
@@ -87,18 +86,25 @@ class RouterService:
         dispatcher.queue.check_room(call.tenant, valid.is_resumed)
         choices = len(valid.requests) * valid.n
         max_unread_tokens = max(limits.MIN_UNREAD_TOKENS, limits.MAX_UNREAD_TOKENS // choices)
-        for first in valid.requests:
+        for validated in valid.requests:
             for index in range(valid.n):
-                seed = (first.sampling.seed + index + 2**63) % 2**64 - 2**63  # Wraps as an int64.
+                seed = (
+                    validated.sampling.seed + index + 2**63
+                ) % 2**64 - 2**63  # Wraps as an int64.
                 request = replace(
-                    first, sampling=replace(first.sampling, seed=seed), choices=valid.n
+                    validated, sampling=replace(validated.sampling, seed=seed), choices=valid.n
                 )
                 if call.deadline_s is not None and not valid.is_resumed:
                     left_s = call.deadline_s - time.monotonic()
                     dispatcher.check_deadline(request, left_s, bool(valid.stop))
-                text = (self._detokenizer(request, valid.is_chat), valid.stop)
                 generation = Generation(
-                    request, dispatcher, *text, max_unread_tokens, self.metrics, call.began_s
+                    request,
+                    dispatcher,
+                    self._detokenizer(request, valid.is_chat),
+                    valid.stop,
+                    max_unread_tokens,
+                    self.metrics,
+                    call.began_s,
                 )
                 call.start(generation, is_first_choice=not index)
         return result
@@ -119,17 +125,20 @@ class RouterService:
                 address=connection.spec.address,
                 pid=connection.hello.pid,
             )
-            if load := connection.worker:
-                worker.role, worker.borrowed = load.role, bool(load.borrowed_for)
-                worker.running, worker.used_blocks = load.load.sequences, load.load.blocks
-                worker.total_blocks, worker.cached_blocks = load.total_blocks, load.cached_blocks
-                worker.prompt_tokens, worker.cached_tokens = load.prompt_tokens, load.cached_tokens
+            if state := connection.worker:
+                worker.role, worker.borrowed = state.role, bool(state.borrowed_for)
+                worker.running, worker.used_blocks = state.load.sequences, state.load.blocks
+                worker.total_blocks, worker.cached_blocks = state.total_blocks, state.cached_blocks
+                worker.prompt_tokens, worker.cached_tokens = (
+                    state.prompt_tokens,
+                    state.cached_tokens,
+                )
         return status
 
     def _detokenizer(self, request: Request, is_chat: bool) -> Detokenizer | None:
         # A completion continues its prompt, so it keeps a SentencePiece token's leading space. A
         # chat reply drops that space, unless a grammar has already matched it.
-        continues_prompt = request.sampling.grammar or not isinstance(prompt, Conversation)
+        continues_prompt = request.sampling.grammar or not is_chat
         preceding_ids = request.prompt_ids if continues_prompt else []
         encoder = self.validator.encoder
         return Detokenizer(encoder.tokenizer, preceding_ids) if encoder else None

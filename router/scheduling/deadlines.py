@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from phasesplit.core.blocks import BLOCK_TOKENS
-from phasesplit.core.errors import EARLY_REFUSAL, Timeout
+from phasesplit.core.errors import Timeout
 from phasesplit.core.step_cost import StepCostModel
 from router.scheduling.cluster_state import ClusterState, WorkerState
 from router.scheduling.request import Request, RequestState
@@ -42,7 +42,7 @@ def check_deadline(
     needed_s = queued_s + min(map(first_token_s, workers)) + min_output_tokens * step_s
     if needed_s > left_s * _DEADLINE_SLACK:
         raise Timeout(
-            f"{EARLY_REFUSAL}, as it would take about {needed_s:.3g} s "
+            f"The request was refused, as it would take about {needed_s:.3g} s "
             f"and its timeout leaves {max(0, left_s):.3g} s."
         )
 

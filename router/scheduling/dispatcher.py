@@ -7,7 +7,7 @@ A split attempt goes like this:
 3. When the decode worker has the KV, the prefill worker's job is released.
 4. The decode worker reports tokens until the last.
 
-Every failure has the same remedy: the request returns to its tenant's queue, first, with its tokens.
+Every failure has the same remedy: the request is queued again with its tokens so far.
 """
 
 import itertools
@@ -211,7 +211,7 @@ class Dispatcher:
             self._begin(request, placement)
 
     def _preempt_for(self, tenant: bytes, waiting: Iterable[Request]) -> None:
-        """Free room for a tenant that has less than its share. It is placed once that is reported."""
+        """Free room for a tenant that has less than its share. A later report places it."""
         if any(worker.preempting for worker in self.cluster.workers.values()):
             return
         for victim in self.running.choose_victims(tenant, waiting):
@@ -289,7 +289,7 @@ class Dispatcher:
                 else:
                     if event.reason == EndReason.TRANSFER_FAILED:
                         request.failed_transfers += 1
-                        self._avoid_failed_link(attempt, event.detail)
+                        self._avoid_failed_pair(attempt, event.detail)
                     self._recover(request)
 
     def _add_token(self, request: Request, attempt: Attempt, token: Token) -> None:
@@ -319,7 +319,7 @@ class Dispatcher:
             worker.prompt_tokens += len(request.prompt_ids)
             worker.cached_tokens += request.cached_tokens
 
-    def _avoid_failed_link(self, attempt: Attempt, cause: str) -> None:
+    def _avoid_failed_pair(self, attempt: Attempt, cause: str) -> None:
         prefill, decode = attempt.prefill, attempt.decode
         if prefill not in decode.failed_fetch_until_s:
             _log.warning("%s cannot fetch KV from %s: %s", decode.name, prefill.name, cause)

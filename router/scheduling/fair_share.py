@@ -47,7 +47,7 @@ class RunningShares:
         return self._share(len(self._requests.get(tenant, ())), self._tokens[tenant])
 
     def choose_victims(self, tenant: bytes, waiting: Iterable[Request]) -> list[Request]:
-        """The running requests to preempt, so that a tenant's waiting ones get room, up to its share.
+        """The requests to preempt so that a tenant's waiting ones get room, up to its share.
 
         Victims are the youngest requests of the tenants with the largest shares. A tenant's oldest
         request is never one, so every tenant makes progress.

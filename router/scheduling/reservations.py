@@ -16,9 +16,10 @@ def reserve(
     prefill, decode, tokens = placement.prefill, placement.decode, demand.num_prefill_tokens
     cached = {w: w.cached_blocks_of(demand.short_hashes) * BLOCK_TOKENS for w in (prefill, decode)}
     start, blocks = min(cached[prefill], tokens - 1), blocks_for(tokens)
-    load = WorkerLoad(blocks, 1, 1, tokens - start, prefill.cost_model.prefill_s(start, tokens))
+    held, prefill_s = WorkerLoad(blocks, sequences=1), prefill.cost_model.prefill_s(start, tokens)
+    load = held._replace(num_prefills=1, prefill_tokens=tokens - start, prefill_s=prefill_s)
     prefill.reserve(attempt_id, load)
-    decode_load = load if decode is prefill else WorkerLoad(blocks, 1)
+    decode_load = load if decode is prefill else held
     decode.reserve(attempt_id, decode_load._replace(num_decodes=1, decode_context_tokens=tokens))
     cluster.new_prefill_s += load.prefill_s
     for worker in {prefill, decode} - {placement.redundant_copy_on}:

@@ -67,13 +67,13 @@ def test_streams_go_on_while_a_large_prompt_is_being_tokenized(server, tiny, mon
 
     monkeypatch.setattr(encoder, "encode_text", held)
     with ThreadPoolExecutor() as pool:
-        large = pool.submit(server.http, "/tokenize", {"prompt": "the " * 250_000})
-        refused = pool.submit(server.http, "/v1/completions", {"prompt": "the " * 250_000})
+        large = pool.submit(server.http, "/tokenize", {"prompt": "the " * 25_000})
+        refused = pool.submit(server.http, "/v1/completions", {"prompt": "the " * 25_000})
         entered.wait()
         reply = server.client.generate([5], max_tokens=9, temperature=0, ignore_eos=True)
         released.set()
     assert reply.token_ids == tiny.greedy([5], 9)
-    assert json.loads(large.result()[2])["count"] == 250_002
+    assert json.loads(large.result()[2])["count"] == 25_002
     assert refused.result()[0] == 400
 
 

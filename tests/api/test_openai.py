@@ -97,7 +97,7 @@ def test_echoed_offsets_point_into_the_text(openai, tiny):
 
 
 def test_too_many_logprobs_for_one_body_must_be_streamed(openai, tiny, monkeypatch):
-    monkeypatch.setattr("router.api.http.openai_api.MAX_WHOLE_LOGPROBS", 100)
+    monkeypatch.setattr("router.limits.MAX_UNSTREAMED_LOGPROBS", 100)
     with pytest.raises(BadRequestError, match="over 100 log-probabilities"):
         openai.completions.create(model=str(tiny), prompt=[5] * 50, echo=True, logprobs=2)
 

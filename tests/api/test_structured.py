@@ -120,8 +120,8 @@ def test_a_broken_format_is_refused(server, options, message):
         next(server.client.stream("a", **options))
 
 
-@pytest.mark.parametrize("module", ["router.inputs.grammars", "phasesplit.engine.grammar_masks"])
-def test_other_streams_go_on_while_a_grammar_compiles(server, tiny, monkeypatch, module):
+def test_other_streams_go_on_while_a_worker_compiles_a_grammar(server, tiny, monkeypatch):
+    module = "phasesplit.engine.grammar_masks"
     compile_grammar, entered, released = (
         grammar_masks.compile_grammar,
         threading.Event(),

@@ -1,14 +1,17 @@
 import inspect
 import sys
 import textwrap
+from collections import Counter
 
 import pytest
 
 from phasesplit.engine.scheduling.scheduler import Scheduler
 from router.scheduling.dispatcher import Dispatcher
+from router.scheduling.fair_queue import FairQueue
 from router.scheduling.placement import Reason
 from router.scheduling.policies import PolicyName
 from tests.simulator.__main__ import run_seeds
+from tests.simulator.greedy import GreedyWorld
 
 BUGS = {
     "an early free": (
@@ -49,26 +52,57 @@ BUGS = {
 }
 
 
+UNFAIRNESS = {
+    "no preemption": (Dispatcher._dispatch, "self._preempt_for(request.tenant, waiting)", "pass"),
+    "resubmitted requests pass every key": (
+        FairQueue.__iter__,
+        "(self._running_share(t), served_tokens[t])",
+        "(not self._by_tenant[t][0].is_resubmitted, self._running_share(t))",
+    ),
+}
+
+
 def test_500_seeds_pass_and_reach_every_kind_of_trouble():
     seen = run_seeds(range(500))
 
     endings = ("finished", "left", "failed", "NO_CAPACITY", "PREEMPTED", "TRANSFER_FAILED")
     assert all(seen[kind] for kind in (*endings, "poisonings", "worker losses", "router losses"))
-    assert all(seen[kind] for kind in (*PolicyName, *Reason, "cache hits", "role changes"))
+    assert all(
+        seen[kind] for kind in (*PolicyName, *Reason, "cache hits", "role changes", "pauses")
+    )
 
 
 def test_a_seed_replays():
     assert run_seeds(range(20)) == run_seeds(range(20))
 
 
+def run_greedy_worlds():
+    return sum((GreedyWorld(seed).run() for seed in range(25)), Counter())
+
+
+def test_a_greedy_key_delays_the_others_by_only_a_few_steps():
+    seen = run_greedy_worlds()
+    assert all(seen[kind] for kind in (*PolicyName, "resubmissions", "PREEMPTED"))
+
+
+@pytest.mark.parametrize("unfairness", UNFAIRNESS)
+def test_a_planted_unfairness_is_caught(monkeypatch, unfairness):
+    plant(monkeypatch, *UNFAIRNESS[unfairness])
+    with pytest.raises(AssertionError, match="another key waited"):
+        run_greedy_worlds()
+
+
 @pytest.mark.parametrize("bug", BUGS)
 def test_a_planted_bug_is_caught(monkeypatch, bug):
-    method, good, bad, complaint = BUGS[bug]
+    *change, complaint = BUGS[bug]
+    plant(monkeypatch, *change)
+    with pytest.raises(AssertionError, match=complaint):
+        run_seeds(range(500))
+
+
+def plant(monkeypatch, method, good, bad):
     module, source = sys.modules[method.__module__], textwrap.dedent(inspect.getsource(method))
     assert source.count(good) == 1
     planted = {}
     exec(source.replace(good, bad), vars(module), planted)
     monkeypatch.setattr(f"{method.__module__}.{method.__qualname__}", planted[method.__name__])
-
-    with pytest.raises(AssertionError, match=complaint):
-        run_seeds(range(500))

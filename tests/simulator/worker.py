@@ -37,7 +37,7 @@ def undisturbed(prompt_ids, sampling):
         for token_id in ids[len(kv) :]:
             kv.append(_kv_of(token_id, kv[-1] if kv else tenant_of(sampling)))
         ids.append(_choose(kv, sampling, position))
-        if ids[-1] == STOP:
+        if ids[-1] in sampling.stop_token_ids:
             break
     return ids[len(prompt_ids) :]
 
@@ -49,8 +49,9 @@ class Worker:
         chance = world.chance
         self.name, self.is_alive, self.link = name, True, None
         self.scheduler = Scheduler(
-            world.blocks[name], chance.choice([5, 16, 64]), chance.choice([2, 4, 16])
+            world.blocks[name], chance.choice(world.STEP_TOKENS), chance.choice(world.MAX_SEQUENCES)
         )
+        self.steps = 0
         self.scheduler.cost_model = StepCostModel(
             *(coefficient_s * chance.uniform(0.5, 2) for coefficient_s in StepCostModel()[:-1])
         )
@@ -104,6 +105,7 @@ class Worker:
         if any(POISON in chunk.sequence.token_ids and chunk.samples for chunk in step):
             self._world.crash(self, by_poison=True)
             return
+        self.steps += 1
         sampled = []
         for chunk in step:
             sequence, cache = chunk.sequence, self._cache

@@ -11,7 +11,7 @@ from phasesplit_app.simulation.clock import Clock
 from router.scheduling.cluster_state import ClusterState, Role, Slo, WorkerState
 from router.scheduling.dispatcher import MAX_CRASHES, SUSPECT_AFTER_CRASHES, Dispatcher
 from router.scheduling.policies import POLICIES
-from router.scheduling.request import Request
+from router.scheduling.request import Request, RequestState
 from tests.simulator.network import Link
 from tests.simulator.worker import POISON, STOP, Worker, tenant_of, undisturbed
 
@@ -28,7 +28,7 @@ class Caller:
         total_tokens = chance.randint(2, min(world.blocks.values()) * BLOCK_TOKENS)
         max_tokens = chance.randint(1, min(total_tokens - 1, 45))
         self.prompt_ids = [chance.randrange(1, 50) for _ in range(total_tokens - max_tokens)]
-        seed = chance.getrandbits(32) + (chance.random() < 0.2) * 2**32
+        seed = chance.getrandbits(32) + chance.choice([0, 0, 0, 1, 2]) * 2**32
         self.sampling = SamplingParams(max_tokens, seed=seed, stop_token_ids=frozenset([STOP]))
         if world.callers and chance.random() < 0.6:  # It repeats or continues another's text.
             earlier = chance.choice(world.callers)
@@ -75,6 +75,20 @@ class Caller:
                 self._world.seen[self.request.attempt.placement.reason] += 1
                 self._world.seen["cache hits"] += self.request.cached_tokens > 0
                 self._end("finished")
+            elif self._world.chance.random() < self._world.PAUSE_CHANCE:
+                self._pause()
+
+    def _pause(self):
+        """As when the caller stops reading for a while."""
+        world, dispatcher, request = self._world, self._world.dispatcher, self.request
+
+        def resume():
+            if dispatcher is world.dispatcher and request.state is RequestState.PAUSED:
+                dispatcher.resume(request)
+
+        world.seen["pauses"] += 1
+        dispatcher.pause(request)
+        world.clock.after(world.chance.expovariate(5), resume)
 
     def _end(self, outcome):
         self.outcome = outcome
@@ -82,12 +96,16 @@ class Caller:
 
 
 class World:
+    BLOCKS, STEP_TOKENS, MAX_SEQUENCES = [2, 3, 5, 8, 20], [5, 16, 64], [2, 4, 16]
+    """Each worker draws one of each."""
+    PAUSE_CHANCE = 0.01
+
     def __init__(self, seed, policy=None):
         chance = self.chance = random.Random(seed)
         self.clock, self.seen = Clock(), Counter()
         sizes = zip(Role, chance.choice(_POOLS), strict=True)
         names = [f"{role}-{index}" for role, size in sizes for index in range(size)]
-        self.blocks = {name: chance.choice([2, 3, 5, 8, 20]) for name in names}
+        self.blocks = {name: chance.choice(self.BLOCKS) for name in names}
         self.workers = {name: Worker(self, name) for name in names}
         self.callers = []
         for _ in range(chance.randint(1, 14)):
@@ -243,9 +261,12 @@ class World:
                 assert self.seen["worker losses"] + shared >= MAX_CRASHES, "a bystander failed"
         assert not self.dispatcher.queue, "a request leaked"
         assert not self.dispatcher.active, "a request leaked"
+        assert not any(self.dispatcher.running.share(bytes([t])) for t in range(3)), (
+            "a count leaked"
+        )
         for name, worker in self.workers.items():
             load, pool = self.dispatcher.cluster.workers[name], worker.scheduler.pool
-            assert not any((*load.load, *load.borrowed_for)), "a count leaked"
+            assert not any((*load.load, *load.borrowed_for, *load.preempting)), "a count leaked"
             assert load.short_hashes == set(map(short_hash, pool._block_by_hash)), (
                 "the router has another cache"
             )

@@ -47,7 +47,8 @@ def plan_step(
         spent_s += cost_model.prefill_s(chunk.start, chunk.end)
         if not chunk.samples:
             break
-        limit_s = min(limit_s, limits.itl_s)  # More chunks would delay this one's first token.
+        # Further chunks delay this sequence's first token, so cap the step at the ITL target.
+        limit_s = min(limit_s, limits.itl_s)
     for chunk in step:
         shares.charge(chunk.sequence.job.tenant, chunk.end - chunk.start)
     return step

@@ -144,14 +144,15 @@ class Scheduler:
         distinct = {each.next_block_hash or each: each for each in prefills}.values()
         spans = [(each.num_computed_tokens, each.num_prefill_tokens) for each in distinct]
         return WorkerLoad(
-            self.pool.used_blocks,
-            len(self.sequences),
-            len(prefills),
-            sum(end - start for start, end in spans),
-            sum(self.cost_model.prefill_s(*span) for span in spans),
-            len(lengths),
-            sum(lengths),
-            len(lengths) - sum(not each.job.prefill_only for each in without_kv),
+            blocks=self.pool.used_blocks,
+            sequences=len(self.sequences),
+            num_prefills=len(prefills),
+            prefill_tokens=sum(end - start for start, end in spans),
+            prefill_s=sum(self.cost_model.prefill_s(*span) for span in spans),
+            num_decodes=len(lengths),
+            decode_context_tokens=sum(lengths),
+            num_running_decodes=len(lengths)
+            - sum(not each.job.prefill_only for each in without_kv),
         )
 
     def _append(self, sequence: Sequence, sampled: SampledToken) -> None:

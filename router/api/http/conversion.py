@@ -56,7 +56,7 @@ def conversation(
     return Conversation(turns, described or None, body.chat_template_kwargs)
 
 
-def _options(body: schemas.Generate, **overrides: Any) -> RequestOptions:
+def _options(body: schemas.GenerateBody, **overrides: Any) -> RequestOptions:
     values = {name: getattr(body, name) for name in schemas.SamplingFields.model_fields}
     values |= {"max_tokens": body.token_limit, **overrides}
     if isinstance(body.stop, str):
@@ -68,7 +68,7 @@ def _options(body: schemas.Generate, **overrides: Any) -> RequestOptions:
     return RequestOptions(**{name: value for name, value in values.items() if value is not None})
 
 
-def _formats(body: schemas.Generate) -> list[tuple[str, Any]]:
+def _formats(body: schemas.GenerateBody) -> list[tuple[str, Any]]:
     """The structured output that the body asks for, as at most one (option name, value)."""
     outputs, response = body.structured_outputs, body.response_format
     formats: list[tuple[str, Any]] = [

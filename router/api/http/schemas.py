@@ -13,7 +13,7 @@ from phasesplit.core.errors import InvalidRequest, TooLarge
 from router import limits
 
 Item = TypeVar("Item")
-Parsed = TypeVar("Parsed", bound="ModelField")
+Parsed = TypeVar("Parsed", bound="BaseBody")
 Many = Annotated[list[Item], Field(fail_fast=True)]
 Json = dict[str, Any]
 
@@ -112,7 +112,7 @@ class StreamOptions(BaseModel):
     continuous_usage_stats: bool | None = None
 
 
-class ModelField(_NoExtraFields):
+class BaseBody(_NoExtraFields):
     model: str | None = None
 
 
@@ -137,7 +137,7 @@ class SamplingFields(_NoExtraFields):
     cache_salt: str | None = None
 
 
-class Generate(ModelField, SamplingFields):
+class GenerateBody(BaseBody, SamplingFields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_completion_tokens: int | None = None
@@ -152,7 +152,7 @@ class Generate(ModelField, SamplingFields):
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
 
-class Completion(Generate):
+class Completion(GenerateBody):
     prompt: Many[StrictInt] | Many[str] | Many[Many[StrictInt]] | str
     echo: bool = False
     logprobs: Annotated[
@@ -161,7 +161,7 @@ class Completion(Generate):
     add_special_tokens: bool = True
 
 
-class Chat(Generate):
+class Chat(GenerateBody):
     messages: Many[Message]
     logprobs: bool = False
     top_logprobs: int | None = None
@@ -171,7 +171,7 @@ class Chat(Generate):
     chat_template_kwargs: Json = {}
 
 
-class Tokenize(ModelField):
+class Tokenize(BaseBody):
     prompt: str | None = None
     messages: Many[Message] | None = None
     tools: Many[Tool] = []
@@ -179,7 +179,7 @@ class Tokenize(ModelField):
     add_special_tokens: bool = True
 
 
-class Detokenize(ModelField):
+class Detokenize(BaseBody):
     tokens: Many[StrictInt]
 
 

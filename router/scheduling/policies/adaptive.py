@@ -48,9 +48,12 @@ class _Decision:
         self._prefill_pool, self._decode_pool = cluster.prefill_pool, cluster.decode_pool
         self._forecast = Forecast(cluster, demand, self._prefill_pool)
         self._holder = self._history_holder()
+        """The decode worker that has the conversation's earlier turns cached, if any."""
         self._own_prefill = self._best_prefill(self._prefill_pool, generates=False)
         """The best worker in the prefill pool."""
         self._prefill, self._dedicated = self._borrow_if_behind(self._own_prefill)
+        """The worker to prefill on, which may be borrowed, and a decode worker kept free of
+        prefills."""
 
     def continue_conversation(self) -> Placement | None:
         """Run a follow-up turn on the decode worker that has the earlier turns cached."""
@@ -161,7 +164,7 @@ class _Decision:
 
     def _meets_slo(self, decode: WorkerState) -> bool:
         forecast, fits = self._forecast, self._demand.fits(decode, generates=True)
-        return fits and forecast.meets_itl(decode) and not forecast.is_link_too_slow(decode)
+        return fits and forecast.meets_itl(decode) and not forecast.is_transfer_too_slow(decode)
 
     def _history_holder(self) -> WorkerState | None:
         """The decode worker that has the conversation's earlier turns cached, and has room."""

@@ -55,7 +55,7 @@ class Forecast:
         is_busy = bool(worker.load.num_prefills or worker.load.num_decodes)
         return is_busy and self.ttft_s(worker) > self._slo.ttft_s * _BEHIND_AT_TTFT_SHARE
 
-    def is_link_too_slow(self, worker: WorkerState) -> bool:
+    def is_transfer_too_slow(self, worker: WorkerState) -> bool:
         """Whether the second token, which waits for the KV and then a step, would miss the ITL
         target."""
         return self.transfer_s(worker) + self.step_s(worker) > self._slo.itl_s
