@@ -5,7 +5,6 @@ import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 
 import grpc
@@ -74,7 +73,7 @@ def test_a_fork_server_that_was_killed_is_started_again(sandbox):
 
 
 def test_tokenizing_stops_soon_after_the_limit(tiny):
-    encoder, lengths = load_encoder(Path(str(tiny)), None), []
+    encoder, lengths = load_encoder(tiny.folder, None), []
     encode = encoder.tokenizer.encode_batch_fast
     encoder.tokenizer = SimpleNamespace(
         encode_batch_fast=lambda texts, **rest: (
@@ -92,7 +91,7 @@ def test_a_long_text_within_the_limit_gets_the_tokenizers_own_ids(server, tiny):
     text = "the cat and é dog " * 20_000
     status, _, reply = server.http("/tokenize", {"prompt": text})
     assert status == 200
-    assert json.loads(reply)["tokens"] == load_encoder(Path(str(tiny)), None).tokenizer.encode(text).ids
+    assert json.loads(reply)["tokens"] == load_encoder(tiny.folder, None).tokenizer.encode(text).ids
 
 
 @pytest.mark.parametrize("route", ["/v1/completions", "/tokenize"])
