@@ -57,6 +57,7 @@ class Sandbox(Generic[State]):
                 start_new_session=True,  # Ctrl-C is for the router. The server exits when it does.
             )
         self._control.send(self._setup)
+        self._control.setblocking(False)  # A frozen server must fail its tasks, not the router.
         return self._control
 
     def close(self) -> None:

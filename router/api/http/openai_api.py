@@ -1,5 +1,6 @@
 """The routes of OpenAI's API, and vLLM's /tokenize and /detokenize."""
 
+import asyncio
 import time
 
 from aiohttp import web
@@ -7,6 +8,7 @@ from pydantic_core import to_json
 
 from phasesplit.core.errors import CallerTooSlow, InvalidRequest, PhasesplitError, TooLarge
 from phasesplit.rpc.channels import MAX_REQUEST_BYTES
+from router import limits
 from router.api.call import ApiCall
 from router.api.http import parsers, writing
 from router.api.http.responses import ChatChoice, Choice, CompletionChoice, ReplyOptions, TokenText
@@ -70,11 +72,10 @@ class OpenAiApi:
         except PhasesplitError as error:
             if not response.prepared:
                 raise
-            # Writing would block again if the caller is not reading.
-            if isinstance(error, CallerTooSlow) and request.transport:
-                request.transport.abort()
+            if isinstance(error, CallerTooSlow):
+                _disconnect(request)
             else:
-                await response.write(writing.error_event(error))
+                await _finish(request, response, writing.error_event(error))
         except ConnectionError:
             pass  # The caller has left.
         return response
@@ -93,15 +94,9 @@ class OpenAiApi:
         body = await self._service.parse(parser, await self._read(request), request[TENANT])
         response = web.StreamResponse(headers={"Content-Type": "application/json"})
         response.content_length = len(body)
-        try:
-            # The response can be large, so it is held under the same budget and deadline.
-            async with self._service.uploads.reading(request[TENANT]) as resize:
-                resize(len(body))
-                await response.prepare(request)
-                await response.write_eof(body)
-        except (CallerTooSlow, ConnectionError):
-            if request.transport:
-                request.transport.abort()
+        with self._service.uploads.hold(request[TENANT]) as resize:
+            resize(len(body))  # The response can be as large as an upload.
+            await _finish(request, response, body)
         return response
 
     async def _read(self, request: web.Request) -> bytearray:
@@ -120,3 +115,19 @@ class OpenAiApi:
                     problem = "The body is cut short, or not encoded as it says."
                     raise InvalidRequest(problem) from None
                 data += chunk
+
+
+async def _finish(request: web.Request, response: web.StreamResponse, data: bytes) -> None:
+    """Write the end of a response, unless the caller has left or does not read it in time."""
+    try:
+        async with asyncio.timeout(limits.WRITE_TIMEOUT_S):
+            await response.prepare(request)
+            await response.write_eof(data)
+    except (TimeoutError, ConnectionError):
+        _disconnect(request)
+
+
+def _disconnect(request: web.Request) -> None:
+    """Drop the connection and its buffers. Closing it would wait for the caller to read them."""
+    if request.transport:
+        request.transport.abort()
