@@ -30,7 +30,8 @@ class Entry:
     model: str = ""
     body: bytes = b""
     problem: str = ""
-    """Why the line could not be sent. Empty for a valid request."""
+    """Why the line has no response. Empty for a valid request that has not failed."""
+    problem_code: str = "invalid_line"
 
 
 def read_entries(path: Path, model: str) -> Iterator[Entry]:

@@ -8,7 +8,7 @@ import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -30,11 +30,12 @@ class Response:
 
 
 def record_of(entry: Entry, response: Response | None) -> bytes:
-    """Return an entry's output line. `response` is None if the entry could not be sent."""
+    """Return an entry's output line. `response` is None if the entry has a `problem`."""
     error = None
     if response is None:
-        error = {"code": "invalid_line", "message": f"Line {entry.line}: {entry.problem}"}
+        error = {"code": entry.problem_code, "message": f"Line {entry.line}: {entry.problem}"}
     elif response.status_code != 200:
+        response = _with_json_error(response)
         cause = from_json(response.body)["error"]
         message = f"Line {entry.line}: {cause['message']}"
         error = {"code": cause["code"] or cause["type"], "message": message}
@@ -44,6 +45,15 @@ def record_of(entry: Entry, response: Response | None) -> bytes:
         reply = b'{"status_code":%d,"request_id":%b,"body":%b}' % values
     rest = (entry.line, to_json(entry.custom_id), reply, to_json(error))
     return _record_prefix(entry) + b'"line":%d,"custom_id":%b,"response":%b,"error":%b}\n' % rest
+
+
+def _with_json_error(response: Response) -> Response:
+    """Wrap an error that the HTTP library wrote as plain text, as the API's own errors are."""
+    if response.body.startswith(b"{"):
+        return response
+    text = " ".join(response.body[:300].decode(errors="replace").split())
+    error = {"message": text, "type": "server_error", "code": None}
+    return replace(response, body=to_json({"error": error}))
 
 
 def _record_prefix(entry: Entry) -> bytes:
