@@ -9,12 +9,12 @@ import logging
 import os
 import secrets
 import sys
+import time
 
 import grpc
 
 from decode_worker.service import DecodeService
 from phasesplit.core.errors import first_line
-from phasesplit.core.events import Images
 from phasesplit.core.machine import tune_for_many_streams
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.watchdog import EngineHung
@@ -22,13 +22,16 @@ from phasesplit.kv_transfer.grpc_transport import GrpcTransport
 from phasesplit.rpc.auth import AuthInterceptor, KeySet
 from phasesplit.rpc.channels import open_server
 from phasesplit.rpc.credentials import WorkerAccess
-from phasesplit.rpc.worker_messages import decode_command, encode_report
+from phasesplit.rpc.link_commands import CommandDecoder
+from phasesplit.rpc.worker_messages import encode_report
 from phasesplit.v1 import worker_pb2, worker_pb2_grpc
 from prefill_worker.service import PrefillService
 
 # By default a thread may keep the GIL for 5 ms, which is a whole step on a GPU.
 GIL_TURN_S = 0.0005
 _HEARTBEAT_S = 0.5
+_YIELD_AFTER_S = 0.002
+"""How long a burst of commands may hold the event loop before steps and reports get a turn."""
 
 _log = logging.getLogger(__name__)
 
@@ -93,8 +96,8 @@ class Worker:
     async def PutImages(
         self, request: worker_pb2.Images, context: object
     ) -> worker_pb2.ImagesReceived:
-        self.engine.apply(Images(request.attempt_id, list(request.files)))
-        return worker_pb2.ImagesReceived()
+        has_all = self.engine.add_images(request.attempt_id, list(request.files))
+        return worker_pb2.ImagesReceived(needs_files=not has_all)
 
     def _close_link(self) -> None:
         for task in self._link_tasks:
@@ -102,10 +105,15 @@ class Worker:
         self.engine.cancel_all()
 
     async def _handle_commands(self, context: LinkContext) -> None:
+        decoder = CommandDecoder()
         while message := await context.read():
-            for command in map(decode_command, message.commands):
+            turn_began_s = time.monotonic()
+            for command in map(decoder.decode, message.commands):
                 if (sequence := self.engine.apply(command)) and sequence.awaiting_kv:
                     self.engine.start_transfer(sequence, self._decode.fetch_kv(sequence))
+                if time.monotonic() - turn_began_s >= _YIELD_AFTER_S:
+                    await asyncio.sleep(0)
+                    turn_began_s = time.monotonic()
 
     async def _report(self, context: LinkContext) -> None:
         while True:

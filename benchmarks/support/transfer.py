@@ -16,7 +16,8 @@ from phasesplit.core.machine import keep_freed_memory
 from phasesplit.core.sampling import SamplingParams
 from phasesplit.kv_transfer.frames import FRAME_BYTES
 from phasesplit.rpc.channels import CHANNEL_OPTIONS
-from phasesplit.rpc.worker_messages import decode_report, encode_commands
+from phasesplit.rpc.link_commands import CommandEncoder
+from phasesplit.rpc.worker_messages import decode_report
 from phasesplit.v1.worker_pb2 import Commands
 from phasesplit.v1.worker_pb2_grpc import WorkerStub
 
@@ -32,11 +33,12 @@ class Link:
         """The position of the last token received, by attempt id."""
         self._outbox: SimpleQueue[Commands] = SimpleQueue()
         self._outbox.put(Commands())
+        self._encoder = CommandEncoder()
         call = WorkerStub(channel).Link(iter(self._outbox.get, None))
         self._events = (event for each in call for event in decode_report(each.report).events)
 
     def send(self, *commands: Command) -> None:
-        self._outbox.put(encode_commands(commands))
+        self._outbox.put(self._encoder.encode(commands))
 
     def wait_for(self, kind: type[Wanted], attempt_id: int = 1) -> Wanted:
         while True:

@@ -26,7 +26,7 @@ class SamplingRow(NamedTuple):
     token_ids: Sequence[int]
     """The sequence's tokens, for penalties. The last is missing if it is still on the device.
 
-    The list is not copied. Tokens are only ever appended, and the sampler reads a fixed length.
+    They are not copied. Tokens are only ever appended, and the sampler reads a fixed length.
     """
     token_mask: bytes = b""
     """One bit for each token that the grammar allows. Empty without a grammar."""

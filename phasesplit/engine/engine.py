@@ -6,6 +6,7 @@ that commands and KV transfers are handled while a step is being computed.
 
 import asyncio
 import contextlib
+import logging
 import threading
 import time
 from collections import deque
@@ -16,7 +17,8 @@ from typing import Any, TypeVar
 from llguidance import LLTokenizer
 
 from phasesplit.core.blocks import BLOCK_TOKENS
-from phasesplit.core.events import Cancel, Command, EndReason, Images, Release, Report
+from phasesplit.core.errors import first_line
+from phasesplit.core.events import Cancel, Command, EndReason, Release, Report
 from phasesplit.core.fingerprint import Fingerprint
 from phasesplit.engine.execution.model_runner import ModelRunner, PendingStep
 from phasesplit.engine.execution.runtime import OnLayersStored
@@ -33,6 +35,8 @@ from phasesplit.engine.watchdog import Watchdog
 from phasesplit.model.vision import VisionEncoder
 
 Result = TypeVar("Result")
+
+_log = logging.getLogger(__name__)
 
 
 class Engine:
@@ -77,15 +81,22 @@ class Engine:
 
     def apply(self, command: Command) -> Sequence | None:
         """Carry out one of the router's commands. Return the new sequence, if it admitted one."""
-        sequence, sequences = self.scheduler.apply(command), self.scheduler.sequences
+        sequence = self.scheduler.apply(command)
         if sequence and sequence.job.sampling.grammar:
             self._grammar_masks.add(sequence)
         elif isinstance(command, Cancel | Release):
             self._cancel_ended_transfers()
-        elif isinstance(command, Images) and self._images and command.attempt_id in sequences:
-            self._images.add(sequences[command.attempt_id], list(command.files))
         self._wake()
         return sequence
+
+    def add_images(self, attempt_id: int, files: list[bytes]) -> bool:
+        """Start encoding a job's images. Return False if `files` is empty and they are needed."""
+        sequence = self.scheduler.sequences.get(attempt_id)
+        if sequence and self._images:
+            return self._images.add(sequence, files)
+        if sequence:
+            self.abort(sequence, EndReason.FAILED, "The worker has no image encoder.")
+        return True
 
     def abort(self, sequence: Sequence, reason: EndReason, detail: str) -> None:
         """End a sequence because of a failure on this worker."""
@@ -126,7 +137,9 @@ class Engine:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self.watchdog.watch(thread_id))
                 group.create_task(self._run_steps())
-        except ExceptionGroup as failures:
+                if self._images:
+                    group.create_task(self._images.watch())
+        except BaseExceptionGroup as failures:
             raise failures.exceptions[0] from None
         finally:
             self._step_thread.shutdown(wait=False)
@@ -237,7 +250,15 @@ class Engine:
                 task.cancel()
 
     def _finish_transfer(self, task: asyncio.Task[None]) -> None:
-        self.scheduler.finish_transfer(self._transfers.pop(task))
+        sequence = self._transfers.pop(task)
+        error = None if task.cancelled() else task.exception()
+        # A send is awaited by its gRPC handler, which passes an error on to the receiver. Nothing
+        # awaits a fetch, so its sequence would wait for ever.
+        if sequence.job.kv_source and (error or (sequence.awaiting_kv and not sequence.ended)):
+            _log.error("Fetching KV failed", exc_info=error)
+            cause = first_line(error) if error else "the fetch was cancelled"
+            self.scheduler.end(sequence, EndReason.TRANSFER_FAILED, cause)
+        self.scheduler.finish_transfer(sequence)
         self._wake()
 
     def _wake(self) -> None:

@@ -1,71 +1,11 @@
-"""Converts the commands and reports of `core/events.py` to protobuf messages, and back."""
+"""Converts a worker's reports and sampled tokens to protobuf messages, and back."""
 
-from collections.abc import Iterable
-from dataclasses import fields
 from typing import cast
 
 from phasesplit.core import events
-from phasesplit.core.images import Tile
-from phasesplit.core.sampling import FinishReason, SampledToken, SamplingParams, TokenLogprob
-from phasesplit.core.step_cost import StepCostModel, StepLimits
+from phasesplit.core.sampling import FinishReason, SampledToken, TokenLogprob
+from phasesplit.core.step_cost import StepCostModel
 from phasesplit.v1 import inference_pb2, worker_pb2
-
-LinkCommand = events.Job | events.Cancel | events.Release | StepLimits
-
-_OPTIONS = {field.name for field in fields(SamplingParams)} - {"grammar", "prompt_logprobs"}
-"""The sampling parameters that travel in the public API's `Options` message."""
-_JOB_FIELDS = {field.name for field in fields(events.Job)} - {"attempt_id", "sampling", "tiles"}
-"""The fields of a job that are the same in its message."""
-
-
-def encode_commands(commands: Iterable[LinkCommand]) -> worker_pb2.Commands:
-    message = worker_pb2.Commands()
-    for command in commands:
-        match command:
-            case StepLimits():
-                message.commands.add(limits=worker_pb2.StepLimits(**command._asdict()))
-            case events.Job():
-                message.commands.add(attempt_id=command.attempt_id, job=_encode_job(command))
-            case events.Release():
-                message.commands.add(attempt_id=command.attempt_id, release=True)
-            case events.Cancel():
-                message.commands.add(attempt_id=command.attempt_id, cancel=True)
-    return message
-
-
-def _encode_job(job: events.Job) -> worker_pb2.Job:
-    return worker_pb2.Job(
-        options=inference_pb2.Options(**{name: getattr(job.sampling, name) for name in _OPTIONS}),
-        grammar=job.sampling.grammar,
-        prompt_logprobs=job.sampling.prompt_logprobs,
-        tiles=map(_encode_tile, job.tiles),
-        **{name: getattr(job, name) for name in _JOB_FIELDS},
-    )
-
-
-def decode_command(message: worker_pb2.Command) -> LinkCommand:
-    if message.HasField("limits"):
-        return StepLimits._make(getattr(message.limits, name) for name in StepLimits._fields)
-    if not message.HasField("job"):
-        return (events.Release if message.release else events.Cancel)(message.attempt_id)
-    job, options = message.job, message.job.options
-    values = {name: getattr(options, name) for name in _OPTIONS}
-    values["logit_bias"] = dict(options.logit_bias)
-    values["stop_token_ids"] = frozenset(options.stop_token_ids)
-    values["logprobs"] = options.logprobs if options.HasField("logprobs") else None
-    values["prompt_logprobs"] = job.prompt_logprobs if job.HasField("prompt_logprobs") else None
-    sampling = SamplingParams(**values, grammar=job.grammar)
-    tiles = [Tile(t.digest, t.number, range(t.start, t.stop), t.bidirectional) for t in job.tiles]
-    plain = {name: getattr(job, name) for name in _JOB_FIELDS}
-    plain |= {"prompt_ids": list(job.prompt_ids), "generated_ids": list(job.generated_ids)}
-    return events.Job(message.attempt_id, sampling=sampling, tiles=tiles, **plain)
-
-
-def _encode_tile(tile: Tile) -> worker_pb2.Tile:
-    digest, number, span, bidirectional = tile
-    return worker_pb2.Tile(
-        digest=digest, number=number, start=span.start, stop=span.stop, bidirectional=bidirectional
-    )
 
 
 def encode_report(report: events.Report) -> worker_pb2.Report:

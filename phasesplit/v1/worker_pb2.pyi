@@ -101,6 +101,38 @@ global___StepLimits = StepLimits
 class Job(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class StoreInSlotEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class LoadFromSlotEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     PROMPT_IDS_FIELD_NUMBER: builtins.int
     GENERATED_IDS_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
@@ -114,6 +146,8 @@ class Job(google.protobuf.message.Message):
     VIRTUAL_TIME_FIELD_NUMBER: builtins.int
     TILES_FIELD_NUMBER: builtins.int
     IS_RESUBMITTED_FIELD_NUMBER: builtins.int
+    STORE_IN_SLOT_FIELD_NUMBER: builtins.int
+    LOAD_FROM_SLOT_FIELD_NUMBER: builtins.int
     prefill_only: builtins.bool
     """Stop after one token, and hold the KV until the job is released."""
     kv_source: builtins.str
@@ -142,6 +176,16 @@ class Job(google.protobuf.message.Message):
 
     @property
     def tiles(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tile]: ...
+    @property
+    def store_in_slot(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """By field name: the slot in which to keep this job's value, for later jobs on this link.
+        See phasesplit/rpc/link_commands.py.
+        """
+
+    @property
+    def load_from_slot(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """By field name: the slot that holds a value which this job leaves out."""
+
     def __init__(
         self,
         *,
@@ -158,9 +202,11 @@ class Job(google.protobuf.message.Message):
         virtual_time: builtins.float = ...,
         tiles: collections.abc.Iterable[global___Tile] | None = ...,
         is_resubmitted: builtins.bool = ...,
+        store_in_slot: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        load_from_slot: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "options", b"options", "prompt_logprobs", b"prompt_logprobs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "cache_scope", b"cache_scope", "generated_ids", b"generated_ids", "grammar", b"grammar", "is_redundant_copy", b"is_redundant_copy", "is_resubmitted", b"is_resubmitted", "kv_source", b"kv_source", "options", b"options", "prefill_only", b"prefill_only", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "tenant", b"tenant", "tiles", b"tiles", "virtual_time", b"virtual_time"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "cache_scope", b"cache_scope", "generated_ids", b"generated_ids", "grammar", b"grammar", "is_redundant_copy", b"is_redundant_copy", "is_resubmitted", b"is_resubmitted", "kv_source", b"kv_source", "load_from_slot", b"load_from_slot", "options", b"options", "prefill_only", b"prefill_only", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "store_in_slot", b"store_in_slot", "tenant", b"tenant", "tiles", b"tiles", "virtual_time", b"virtual_time"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]) -> typing.Literal["prompt_logprobs"] | None: ...
 
 global___Job = Job
@@ -203,7 +249,7 @@ class Images(google.protobuf.message.Message):
     attempt_id: builtins.int
     @property
     def files(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
-        """As the caller sent them."""
+        """As the caller sent them. The router first sends none, to learn whether they are needed."""
 
     def __init__(
         self,
@@ -219,9 +265,15 @@ global___Images = Images
 class ImagesReceived(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    NEEDS_FILES_FIELD_NUMBER: builtins.int
+    needs_files: builtins.bool
+    """The job needs an image for which the worker has no file, embeddings or KV."""
     def __init__(
         self,
+        *,
+        needs_files: builtins.bool = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["needs_files", b"needs_files"]) -> None: ...
 
 global___ImagesReceived = ImagesReceived
 

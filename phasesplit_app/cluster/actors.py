@@ -59,7 +59,9 @@ class _Actor:
         async def run() -> None:
             try:
                 await service
-            except Exception:
+            except asyncio.CancelledError:
+                raise
+            except BaseException:  # A panic in a Rust library is not an Exception.
                 _log.exception("The service failed")
                 # Exit so that Ray restarts the actor, instead of leaving it looking healthy.
                 os._exit(1)

@@ -96,6 +96,12 @@ class Dispatcher:
         self._end(request, Cancel)
         self._dispatch()
 
+    def fail_attempt(self, attempt_id: int, error: PhasesplitError) -> None:
+        """End an attempt's request with an error. Harmless if the attempt is over."""
+        if request := self.active.get(attempt_id):
+            self._fail(request, error)
+            self._dispatch()
+
     def worker_joined(self, new: WorkerState) -> None:
         cluster = self.cluster
         cluster.workers[new.name] = new

@@ -9,11 +9,12 @@ from collections.abc import AsyncIterator, Callable
 
 import grpc
 
-from phasesplit.core.events import Command, Images
+from phasesplit.core.events import Command, Images, Job
 from phasesplit.core.step_cost import StepCostModel
 from phasesplit.rpc.channels import open_worker_channel
 from phasesplit.rpc.credentials import WorkerAccess
-from phasesplit.rpc.worker_messages import LinkCommand, decode_report, encode_commands
+from phasesplit.rpc.link_commands import CommandEncoder, LinkCommand
+from phasesplit.rpc.worker_messages import decode_report
 from phasesplit.v1 import worker_pb2, worker_pb2_grpc
 from router.scheduling.cluster_state import WorkerState
 from router.scheduling.dispatcher import Dispatcher
@@ -22,6 +23,8 @@ from router.workers.spec import State, WorkerSpec
 
 HEARTBEAT_TIMEOUT_S = 4.0
 _CHECK_EVERY_S = _RETRY_AFTER_S = 0.25
+_MESSAGE_TOKENS = 65_536
+"""A message takes no more commands after this many tokens, since encoding blocks the event loop."""
 _REFUSALS = {
     grpc.StatusCode.UNIMPLEMENTED: "it is not a phasesplit worker",
     grpc.StatusCode.UNAUTHENTICATED: "it has another cluster secret",
@@ -48,7 +51,7 @@ class WorkerConnection:
         self.evict_at_s = 0.0 if spec.drained else None
         """While it drains: when its remaining requests are resubmitted elsewhere."""
         self._outbox: asyncio.Queue[LinkCommand] = asyncio.Queue()
-        self._image_uploader = ImageUploader(spec.address, access, dispatcher.active.__contains__)
+        self._image_uploader = ImageUploader(spec.address, access, dispatcher)
         self._dispatcher = dispatcher
         self._access = access
         self._incompatibility = incompatibility
@@ -84,6 +87,11 @@ class WorkerConnection:
         self.evict_at_s = evict_at_s
         if self.worker:
             self._dispatcher.set_draining(self.worker, evict_at_s is not None)
+
+    def raise_if_failed(self) -> None:
+        """Raise the exception that ended the reconnect loop, if any. Only a bug causes one."""
+        if self._task.done() and not self._task.cancelled():
+            self._task.result()
 
     async def close(self) -> None:
         self._task.cancel()
@@ -128,8 +136,8 @@ class WorkerConnection:
         self.worker.draining = self.evict_at_s is not None
         loops = (self._write(call), self._read(messages), self._watch_heartbeat())
         tasks = [asyncio.create_task(loop) for loop in loops]
-        self._dispatcher.worker_joined(self.worker)
         try:
+            self._dispatcher.worker_joined(self.worker)
             await next(asyncio.as_completed(tasks))
         finally:
             for task in tasks:
@@ -153,13 +161,22 @@ class WorkerConnection:
 
     async def _write(self, call: Call) -> None:
         commands: list[LinkCommand] = []  # The first message is empty, and claims the worker.
+        encoder = CommandEncoder()
         try:
             while True:
-                await call.write(encode_commands(commands))
-                commands = [await self._outbox.get()]
-                commands += [self._outbox.get_nowait() for _ in range(self._outbox.qsize())]
+                await call.write(encoder.encode(commands))
+                commands = await self._next_commands()
         except (grpc.RpcError, asyncio.InvalidStateError):
             await asyncio.Future()  # The reader gets the same failure, with its cause.
+
+    async def _next_commands(self) -> list[LinkCommand]:
+        commands: list[LinkCommand] = []
+        tokens = 0
+        while not commands or (tokens < _MESSAGE_TOKENS and not self._outbox.empty()):
+            commands.append(command := await self._outbox.get())
+            if isinstance(command, Job):
+                tokens += len(command.prompt_ids) + len(command.generated_ids)
+        return commands
 
     def _record_error(self, error: str, refused: bool) -> None:
         if error != self._last_error and not self.spec.leaving:

@@ -5,14 +5,17 @@ sampler, and it is the reference for `cuda_sampler.py`.
 """
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from phasesplit.core.sampling import SampledToken, SamplingParams, TokenLogprob
-from phasesplit.core.step_io import SamplingRow
+from phasesplit.core.shared_values import SharedBias
+from phasesplit.core.step_io import MAX_SEQUENCES, SamplingRow
 from phasesplit.engine.execution.runtime import upload
 
 # Below this, dividing by the temperature overflows, and the choice is the greedy one anyway.
@@ -157,19 +160,29 @@ def _penalize(logits: Tensor, rows: Sequence[SamplingRow], last_ids: Tensor) -> 
 
 def add_biases(logits: Tensor, rows: Sequence[SamplingRow]) -> Tensor:
     """Apply `logit_bias`, and bar the stop tokens until `min_tokens`. May work in place."""
-    offsets: dict[int, float] = {}
+    places: list[NDArray[np.int64]] = []
+    offsets: list[ArrayLike] = []
     for index, row in enumerate(rows):
-        first = index * logits.shape[1]
-        for token, bias in row.sampling.logit_bias.items():
-            offsets[first + token] = bias
-        if row.position < row.sampling.min_tokens:
-            offsets.update((first + token, -np.inf) for token in row.sampling.stop_token_ids)
-    if offsets:
-        logits, places = logits.float(), _upload_like(logits, list(offsets), np.int64)
+        first, bias = index * logits.shape[1], row.sampling.logit_bias
+        if bias:
+            token_ids, values = (bias if isinstance(bias, SharedBias) else SharedBias(bias)).arrays
+            places.append(np.add(token_ids, first))
+            offsets.append(values)
+        if row.position < row.sampling.min_tokens and row.sampling.stop_token_ids:
+            places.append(_id_array(frozenset(row.sampling.stop_token_ids)) + first)
+            offsets.append(np.full(len(places[-1]), -np.inf, np.float32))
+    if places:
+        # A stop token with a bias occurs twice. Its sum is -inf in either order.
+        logits, device = logits.float(), logits.device
         logits.view(-1).index_add_(
-            0, places, _upload_like(logits, list(offsets.values()), np.float32)
+            0, upload(np.concatenate(places), device), upload(np.concatenate(offsets), device)
         )
     return logits
+
+
+@lru_cache(MAX_SEQUENCES)
+def _id_array(token_ids: frozenset[int]) -> NDArray[np.int64]:
+    return np.fromiter(token_ids, np.int64)
 
 
 def _mask(logits: Tensor, rows: Sequence[SamplingRow]) -> None:

@@ -11,6 +11,7 @@ from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
 from phasesplit.core.events import Ended, Job
 from phasesplit.core.images import Tile
 from phasesplit.core.sampling import SampledToken, SamplingParams
+from phasesplit.core.shared_values import SharedPrompt
 from phasesplit.core.step_io import ChunkInput, SamplingRow
 
 
@@ -23,8 +24,8 @@ class Sequence:
     """Unique in this process. An attempt's id is unique only within its router."""
     awaiting_kv: bool = field(init=False)
     """Its KV is still being fetched from a prefill worker."""
-    token_ids: list[int] = field(init=False)
-    """The prompt, and then the output so far."""
+    token_ids: MutableSequence[int] = field(init=False)
+    """The prompt, and then the output so far. An `array`, which the garbage collector skips."""
     num_prefill_tokens: int = field(init=False)
     """The tokens that the job came with: the prompt, and any output of earlier attempts."""
     num_scheduled_tokens: int = 0
@@ -52,11 +53,16 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.blocks = array("i", self.blocks)
-        self.token_ids = [*self.job.prompt_ids, *self.job.generated_ids]
+        job, prompt = self.job, self.job.prompt_ids
+        prompt = prompt if isinstance(prompt, SharedPrompt) else SharedPrompt(prompt)
+        self.token_ids = prompt + array("i", job.generated_ids)
         self.num_prefill_tokens = len(self.token_ids)
-        self.awaiting_kv = bool(self.job.kv_source)
-        scope = self.job.cache_scope
-        self.block_hashes = hash_blocks(scope, self.token_ids, self.job.tiles) if scope else []
+        self.awaiting_kv = bool(job.kv_source)
+        self.block_hashes = []
+        if scope := job.cache_scope:
+            hashes = self.block_hashes = prompt.block_hashes(scope, job.tiles)
+            rest = self.token_ids[len(hashes) * BLOCK_TOKENS :]
+            hashes += hash_blocks(hashes[-1] if hashes else scope, rest, job.tiles, len(hashes))
 
     def tiles_between(self, start: int, end: int) -> list[Tile]:
         tiles = self.job.tiles
