@@ -73,7 +73,7 @@ class Worker:
 
     async def Link(self, commands: object, context: LinkContext) -> None:
         await context.write(worker_pb2.WorkerMessage(hello=self._hello()))
-        # Wait for the router to accept the Hello. One that hangs up must not evict the current one.
+        # A router that rejects the Hello hangs up, and must not displace the connected router.
         if not await context.read():
             return
         self._close_link()
@@ -126,6 +126,7 @@ class Worker:
             fingerprint=self.engine.fingerprint,
             incarnation=self._incarnation,
             pid=os.getpid(),
+            has_router=any(not task.done() for task in self._link_tasks),
             total_blocks=self.engine.scheduler.pool.total_blocks,
             max_sequences=self.engine.scheduler.max_sequences,
             max_model_len=self.engine.runner.decoder.max_positions,

@@ -1,6 +1,7 @@
 """A router process: the gRPC and HTTP servers, health checks, and the periodic tick."""
 
 import asyncio
+import logging
 
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
@@ -21,6 +22,10 @@ from router.settings import Ports, RouterSettings
 _INFERENCE, _ADMIN = "phasesplit.v1.Inference", "phasesplit.v1.Admin"
 _TICK_S = 0.25
 _SLOW_WORKER_WAIT_S = 5.0
+_REFUSAL_WAIT_S = 1.0
+_POLL_S = 0.02
+
+_log = logging.getLogger(__name__)
 
 
 class Router:
@@ -76,20 +81,23 @@ class Router:
 
     async def wait_until_ready(self) -> None:
         """Wait for all workers, or for 5 s after there are enough to serve both phases."""
-        waited_s = 0.0
+        cluster, waited_s, refused_s = self.service.dispatcher.cluster, 0.0, 0.0
         while waited_s < _SLOW_WORKER_WAIT_S:
-            connections = self.registry.connections
-            for name, connection in connections.items():
-                if connection.state == "refused":
-                    raise StartupError(
-                        f"Cannot use {name} at {connection.spec.address}: {connection.detail}."
-                    )
-            cluster = self.service.dispatcher.cluster
+            connections = self.registry.connections.values()
+            refused = [each for each in connections if each.state == "refused"]
             if cluster.prefill_pool and cluster.decode_pool:
-                if all(connection.state == "ready" for connection in connections.values()):
+                if all(each.state == "ready" for each in connections):
                     break
-                waited_s += 0.02
-            await asyncio.sleep(0.02)
+                waited_s += _POLL_S
+            elif refused and all(each.state in ("ready", "refused") for each in connections):
+                # A refusal may be undone when the next worker changes the majority.
+                refused_s += _POLL_S
+                if refused_s > _REFUSAL_WAIT_S:
+                    name, address = refused[0].spec.name, refused[0].spec.address
+                    raise StartupError(f"Cannot use {name} at {address}: {refused[0].detail}.")
+            await asyncio.sleep(_POLL_S)
+        if self.service.status().ttft_s:  # Only the adaptive policy has one.
+            _log.info("The SLO is a TTFT of %.3g s and an ITL of %.3g s.", *cluster.slo)
         await self._update_health()
 
     async def _update_health(self) -> None:

@@ -1,7 +1,7 @@
 """The commands that the router sends to a worker, and the events that the worker reports.
 
-These are plain values, so the simulators use them too. `rpc/worker_messages.py` puts them on the
-wire.
+These are plain values, so the simulators use them too. `rpc/link_commands.py` and
+`rpc/worker_messages.py` put them on the wire.
 """
 
 from collections.abc import Sequence

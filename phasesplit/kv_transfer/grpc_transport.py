@@ -1,5 +1,6 @@
 """Moves KV frames over a gRPC stream, as raw bytes. Protobuf would copy each frame twice."""
 
+from collections import Counter
 from collections.abc import AsyncGenerator
 
 import grpc
@@ -25,6 +26,8 @@ class GrpcTransport:
         self._access = access
         self._channels: dict[tuple[str, int], grpc.aio.Channel] = {}
         """By address and first layer, so that each stripe has its own connection."""
+        self._fetches: Counter[tuple[str, int]] = Counter()
+        """How many are under way on each channel."""
 
     def serve(self, source: KvSource) -> None:
         async def answer(data: bytes, context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
@@ -44,11 +47,14 @@ class GrpcTransport:
 
     async def fetch(self, address: str, attempt_id: int, region: KvRegion) -> AsyncGenerator[bytes]:
         if (key := (address, region.layers.start)) not in self._channels:
+            await self._close_broken_channels()
+        if key not in self._channels:
             self._channels[key] = open_worker_channel(address, self._access)
         method: grpc.aio.UnaryStreamMultiCallable[bytes, bytes]
         method = self._channels[key].unary_stream(f"/{KV_SERVICE}/{KV_METHOD}")
         request = encode_request(attempt_id, region)
         call = method(request, metadata=self._access.metadata, wait_for_ready=True)
+        self._fetches[key] += 1
         try:
             while isinstance(data := await call.read(), bytes):
                 yield data
@@ -56,6 +62,15 @@ class GrpcTransport:
             raise TransferError(error.details()) from None
         finally:
             call.cancel()
+            self._fetches -= Counter([key])
+
+    async def _close_broken_channels(self) -> None:
+        """A worker restarts on a new port, so its old channels would otherwise pile up."""
+        for key in list(self._channels):
+            channel = self._channels.get(key)
+            is_unused = channel and key not in self._fetches
+            if channel and is_unused and channel.get_state() != grpc.ChannelConnectivity.READY:
+                await self._channels.pop(key).close()
 
     async def close(self) -> None:
         for channel in self._channels.values():

@@ -96,15 +96,20 @@ class CommandDecoder:
     def _decode_job(self, attempt_id: int, job: worker_pb2.Job) -> events.Job:
         options = job.options
         values: dict[str, Any] = {name: getattr(job, name) for name in _JOB_FIELDS}
-        values |= {name: getattr(options, name) for name in _OPTIONS}
+        values |= {name: _field_or_none(options, name) for name in _OPTIONS}
         values |= {name: read(job) for name, read in _SHAREABLE.items()}
         values |= {name: self._slots[slot] for name, slot in job.load_from_slot.items()}
         self._slots |= {slot: values[name] for name, slot in job.store_in_slot.items()}
         values["generated_ids"] = list(job.generated_ids)
-        values["logprobs"] = options.logprobs if options.HasField("logprobs") else None
-        values["prompt_logprobs"] = job.prompt_logprobs if job.HasField("prompt_logprobs") else None
+        values["prompt_logprobs"] = _field_or_none(job, "prompt_logprobs")
         sampling = SamplingParams(**{name: values.pop(name) for name in _SAMPLING_FIELDS})
         return events.Job(attempt_id, sampling=sampling, **values)
+
+
+def _field_or_none(message: Any, name: str) -> Any:
+    """An `optional` field that is not set was None."""
+    is_optional = message.DESCRIPTOR.fields_by_name[name].has_presence
+    return None if is_optional and not message.HasField(name) else getattr(message, name)
 
 
 def _encode_tile(tile: Tile) -> worker_pb2.Tile:

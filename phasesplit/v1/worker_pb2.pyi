@@ -327,6 +327,7 @@ class Hello(google.protobuf.message.Message):
     INCARNATION_FIELD_NUMBER: builtins.int
     WARM_UP_COST_MODEL_FIELD_NUMBER: builtins.int
     BORROWABLE_CORES_RATIO_FIELD_NUMBER: builtins.int
+    HAS_ROUTER_FIELD_NUMBER: builtins.int
     pid: builtins.int
     total_blocks: builtins.int
     max_sequences: builtins.int
@@ -335,6 +336,8 @@ class Hello(google.protobuf.message.Message):
     """Random, and new with each process. In containers the pid is not."""
     borrowable_cores_ratio: builtins.float
     """The cores that a CPU worker may borrow from idle ones, as a multiple of its own."""
+    has_router: builtins.bool
+    """Whether another router's link is open."""
     @property
     def fingerprint(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Weights, config, dtype, length limit and KV layout, by name."""
@@ -354,8 +357,9 @@ class Hello(google.protobuf.message.Message):
         incarnation: builtins.int = ...,
         warm_up_cost_model: collections.abc.Iterable[builtins.float] | None = ...,
         borrowable_cores_ratio: builtins.float = ...,
+        has_router: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["borrowable_cores_ratio", b"borrowable_cores_ratio", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "max_model_len", b"max_model_len", "max_sequences", b"max_sequences", "pid", b"pid", "total_blocks", b"total_blocks", "warm_up_cost_model", b"warm_up_cost_model"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["borrowable_cores_ratio", b"borrowable_cores_ratio", "fingerprint", b"fingerprint", "has_router", b"has_router", "incarnation", b"incarnation", "max_model_len", b"max_model_len", "max_sequences", b"max_sequences", "pid", b"pid", "total_blocks", b"total_blocks", "warm_up_cost_model", b"warm_up_cost_model"]) -> None: ...
 
 global___Hello = Hello
 

@@ -7,6 +7,7 @@ same call starts the service the first time and after each restart.
 import asyncio
 import logging
 import os
+import secrets
 import socket
 from collections.abc import Coroutine, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -39,7 +40,9 @@ class RouterState:
     states: Mapping[str, State]
     """Each worker's state, by name."""
     requested_sizes: Mapping[Role, int] | None
-    """New pool sizes from a `scale` call. They are reported once, and are otherwise None."""
+    """New pool sizes from a `scale` call, until the deployment has applied them."""
+    request_id: str
+    """Identifies that call. The deployment sends it back, so a lost reply loses no resize."""
 
 
 class _Actor:
@@ -95,6 +98,7 @@ class RouterActor(_Actor):
     _router: "Router | None" = None
     _sizes: Mapping[Role, int] | None = None
     _requested_sizes: Mapping[Role, int] | None = None
+    _request_id = ""
 
     async def ensure_started(self, ports: Ports) -> Ports:
         """Start the router, unless already done. Return the ports on which it listens."""
@@ -113,6 +117,7 @@ class RouterActor(_Actor):
         specs: Sequence[WorkerSpec],
         sizes: Mapping[Role, int] | None,
         max_workers: int,
+        applied_request_id: str,
     ) -> RouterState | None:
         """Give the router the full list of workers, and return its state.
 
@@ -123,10 +128,10 @@ class RouterActor(_Actor):
         self._sizes, self._max_workers = sizes, max_workers  # `sizes` is None during start-up.
         registry = self._router.registry
         await registry.update(specs)
-        requested, self._requested_sizes = self._requested_sizes, None
-        self._sizes = requested or sizes
+        if applied_request_id == self._request_id:
+            self._requested_sizes = None
         states = {name: link.state for name, link in registry.connections.items()}
-        return RouterState(states, requested)
+        return RouterState(states, self._requested_sizes, self._request_id)
 
     async def first_request(self) -> tuple[str, Reply]:
         await self._started.wait_until_ready()
@@ -152,7 +157,7 @@ class RouterActor(_Actor):
             raise InvalidRequest(
                 f"These sizes need {workers} workers, but there is room for {self._max_workers}."
             )
-        self._requested_sizes = sizes
+        self._requested_sizes, self._request_id = sizes, secrets.token_hex(8)
         return sizes
 
 

@@ -46,6 +46,7 @@ class Deployment:
         self._numbers = {role: itertools.count() for role in Role}
         self._last_logged: dict[str, str] = {}
         self._serving = False
+        self._applied_request_id = ""
 
     async def start(self, sizes: Mapping[Role, int]) -> dict[str, str]:
         """Wait until every actor is up, and return the addresses for callers."""
@@ -95,6 +96,7 @@ class Deployment:
             last_sync_s = time.monotonic()
             if router_state.requested_sizes is not None:
                 self._resize(router_state.requested_sizes, router_state.states)
+                self._applied_request_id = router_state.request_id
             self._remove_drained(router_state.states)
         raise StartupError(f"The router has not answered for {_ROUTER_TIMEOUT_S:g} s: {last_error}")
 
@@ -117,7 +119,8 @@ class Deployment:
     async def _sync_router(self) -> RouterState:
         """Send the router the list of workers, first starting it again if Ray has restarted it."""
         specs = [worker.spec for worker in self._workers.values()]
-        args = (specs, self._sizes if self._serving else None, self._placement.max_workers)
+        sizes = self._sizes if self._serving else None
+        args = (specs, sizes, self._placement.max_workers, self._applied_request_id)
         router = self._router
         while not (state := await restart_if_hung("router", router, router.sync.remote(*args))):
             await router.ensure_started.remote(self._ports)

@@ -98,7 +98,7 @@ def _options(request: GenerateRequest) -> RequestOptions:
     values = {field.name: value for field, value in request.options.ListFields()}
     if request.HasField("resume"):
         started = request.resume.started
-        values |= {"seed": started.seed, "max_tokens": started.max_tokens}
+        values |= {"seed": started.seed, "resumed_max_tokens": started.max_tokens}
         values |= {"generated_ids": request.resume.generated_ids}
         values |= {"model_digest": started.model_digest}
     return RequestOptions(**values)

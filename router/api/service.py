@@ -57,7 +57,7 @@ class RouterService:
         return ApiCall(api, self.metrics, tenant, timeout_s)
 
     async def parse(self, parser: Parser[Result], data: bytearray, tenant: bytes) -> Result:
-        """Run a parser where the body's size allows. This empties `data`, to free its memory."""
+        """Run a parser inline, on a thread or in the sandbox. This empties `data`, to free it."""
         registry, capacity_tokens = self.registry, self.dispatcher.peak_capacity_tokens
         model = (self.model_names, registry.model_digest)
         context = CallContext(tenant, registry.max_model_len, capacity_tokens, *model)
@@ -92,7 +92,7 @@ class RouterService:
                     validated.sampling.seed + index + 2**63
                 ) % 2**64 - 2**63  # Wraps as an int64.
                 request = replace(
-                    validated, sampling=replace(validated.sampling, seed=seed), choices=valid.n
+                    validated, sampling=replace(validated.sampling, seed=seed), num_choices=valid.n
                 )
                 if call.deadline_s is not None and not valid.is_resumed:
                     left_s = call.deadline_s - time.monotonic()

@@ -38,3 +38,5 @@ class RequestOptions:
     # Only over gRPC, to resume a broken stream.
     generated_ids: Sequence[int] = ()
     model_digest: str | None = None
+    resumed_max_tokens: int | None = None
+    """The limit that was in force, which the router chose if `max_tokens` is None."""

@@ -32,7 +32,8 @@ _RANGES = {
     "logprobs": (0, 20),
     "seed": (-(2**63), 2**63 - 1),
 }
-"""The numeric fields that `RequestOptions` and `SamplingParams` share, with their limits."""
+"""The numeric options that are copied from `RequestOptions` to `SamplingParams`, and their
+ranges."""
 
 
 class NeedsSandbox(Exception):
@@ -43,7 +44,7 @@ class CallContext(NamedTuple):
     """What validating a call needs to know about the caller and the cluster."""
 
     tenant: bytes
-    context_tokens: int
+    max_model_len: int
     capacity_tokens: int
     """The largest KV pool."""
     model_names: Sequence[str]
@@ -82,12 +83,12 @@ class Validator:
         if is_resumed and options.model_digest != context.model_digest:
             raise InvalidRequest("The stream cannot be resumed, as it began on another model.")
         if is_resumed:  # It has fitted before, perhaps on a worker that has not rejoined yet.
-            context = context._replace(capacity_tokens=context.context_tokens)
+            context = context._replace(capacity_tokens=context.max_model_len)
         sampling, requests, tokens = self._sampling(options), [], 0
         for prompt in prompts:
             requests.append(self._request(prompt, sampling, options, context))
             tokens += len(requests[-1].prompt_ids)
-            max_tokens = max(limits.MAX_CALL_PROMPT_TOKENS, context.context_tokens)
+            max_tokens = max(limits.MAX_CALL_PROMPT_TOKENS, context.max_model_len)
             limits.check_count("or more tokens in all the prompts", tokens, max_tokens)
         is_chat = isinstance(prompts[0], Conversation)
         return ValidCall(requests, options.n, list(options.stop), is_chat, is_resumed)
@@ -126,17 +127,17 @@ class Validator:
         options: RequestOptions,
         context: CallContext,
     ) -> Request:
-        limit_tokens = min(context.context_tokens, context.capacity_tokens)
+        limit_tokens = min(context.max_model_len, context.capacity_tokens)
         prompt_ids, tiles, files = self.encode(prompt, limit_tokens, options.add_special_tokens)
         if not prompt_ids or prompt == "":
             raise InvalidRequest("The prompt is empty.")
         room_tokens, max_tokens = limit_tokens - len(prompt_ids), sampling.max_tokens
-        if options.max_tokens is None:
+        if options.resumed_max_tokens is not None:
+            _check_range("max_tokens", max_tokens := options.resumed_max_tokens, 1, _LARGEST)
+        elif options.max_tokens is None:
             max_tokens = max(1, min(max(max_tokens, options.min_tokens), room_tokens))
         if max_tokens > room_tokens:
-            limit = (
-                "the context" if limit_tokens == context.context_tokens else "a worker's KV pool"
-            )
+            limit = "the context" if limit_tokens == context.max_model_len else "a worker's KV pool"
             reply = "a reply" if options.max_tokens is None else "max_tokens"
             raise InvalidRequest(
                 f"The prompt's {len(prompt_ids)} tokens plus {reply} of {max_tokens} "
@@ -160,6 +161,7 @@ class Validator:
             tiles=tiles,
             image_files=files,
             resumed_ids=generated_ids,
+            is_open_ended=options.max_tokens is None,
         )
 
     def _sampling(self, options: RequestOptions) -> SamplingParams:

@@ -50,8 +50,9 @@ class Generation:
         self._stops = StopStrings(stop_strings)
         self._max_unread_tokens = max_unread_tokens
         self._unread: deque[tuple[str, SampledToken]] = deque()
-        self._decoded_tokens = 0
-        self._decoded_finish_reason: FinishReason | None = None
+        self._seen_tokens = len(request.tokens)
+        self._num_detokenized = 0
+        self._pending_finish_reason: FinishReason | None = None
         self._last_token_s = arrived_s
         self._ttft_s: float | None = None
 
@@ -77,12 +78,16 @@ class Generation:
         while not self.finish_reason:
             if self._unread:
                 yield self._next_delta()
-            elif self._decoded_finish_reason:  # The caller had the whole reply before it resumed.
-                self.finish_reason = self._decoded_finish_reason
-            elif self._decoded_tokens < len(request.tokens):
+            elif self._pending_finish_reason:  # The caller had the whole reply before it resumed.
+                self.finish_reason = self._pending_finish_reason
+            elif self._num_detokenized < len(request.tokens):
                 # Replay a resumed stream's tokens, in slices, to restore the detokenizer's state.
-                self._decode(_MAX_DELTA_TOKENS)
+                self._detokenize(_MAX_DELTA_TOKENS)
                 await asyncio.sleep(0)
+            elif request.finish_reason:  # It was ended after its last token had been read.
+                self.finish_reason = request.finish_reason
+                text = self._detokenizer.flush() if self._detokenizer else ""
+                yield OutputDelta(self._stops.add(text, may_stop=True) + self._stops.flush(), ())
             elif request.error:
                 raise request.error
             else:
@@ -122,8 +127,9 @@ class Generation:
 
     def _on_change(self) -> None:
         self._changed.set()
-        if self.request.error:
+        if self.request.error or len(self.request.tokens) == self._seen_tokens:
             return
+        self._seen_tokens += 1
         metrics, now_s = self._metrics, time.monotonic()
         waited_s, self._last_token_s = now_s - self._last_token_s, now_s
         metrics.output_tokens.inc()
@@ -137,8 +143,8 @@ class Generation:
         else:
             metrics.itl_s.observe(waited_s)
         request = self.request
-        if self._decoded_tokens == len(request.tokens) - 1:  # Unless a replay is still going on.
-            self._decode(1)
+        if self._num_detokenized == len(request.tokens) - 1:  # Unless a replay is still going on.
+            self._detokenize(1)
         sent_tokens = max(self.read_tokens, len(request.resumed_ids))
         if len(request.tokens) - sent_tokens >= self._max_unread_tokens:
             self._dispatcher.pause(request)
@@ -148,12 +154,12 @@ class Generation:
         texts, tokens = zip(*(self._unread.popleft() for _ in range(count)), strict=True)
         self.read_tokens += count
         if not self._unread:
-            self.finish_reason = self._decoded_finish_reason
+            self.finish_reason = self._pending_finish_reason
         return OutputDelta("".join(texts), tokens)
 
-    def _decode(self, max_tokens: int) -> None:
+    def _detokenize(self, max_tokens: int) -> None:
         """Detokenize up to this many of the request's tokens, and stop at the reply's end."""
-        request, start = self.request, self._decoded_tokens
+        request, start = self.request, self._num_detokenized
         for index, token in enumerate(request.tokens[start : start + max_tokens], start):
             text = self._text_of(token)
             if index < len(request.resumed_ids):
@@ -162,23 +168,23 @@ class Generation:
                 self._unread.append((text, token))
             if token.logprob or token.prompt_scores:
                 request.tokens[index] = SampledToken(token.token_id)  # The rest is freed once read.
-            if self._decoded_finish_reason:
+            if self._pending_finish_reason:
                 if not request.finish_reason:
                     self._dispatcher.finish(request)
                 break
 
     def _text_of(self, token: SampledToken) -> str:
         request = self.request
-        self._decoded_tokens += 1
-        is_last = self._decoded_tokens == len(request.tokens)
-        reason = self._decoded_finish_reason = request.finish_reason if is_last else None
+        self._num_detokenized += 1
+        is_last = self._num_detokenized == len(request.tokens)
+        reason = self._pending_finish_reason = request.finish_reason if is_last else None
         if self._detokenizer is None:
             return ""
         # The token that stops a reply is not part of its text.
         text = "" if reason == "stop" else self._detokenizer.add(token.token_id)
         if reason:
             text += self._detokenizer.flush()
-        text = self._stops.add(text, may_stop=self._decoded_tokens > request.sampling.min_tokens)
+        text = self._stops.add(text, may_stop=self._num_detokenized > request.sampling.min_tokens)
         if self._stops.matched:
-            self._decoded_finish_reason = "stop"
-        return text + self._stops.flush() if self._decoded_finish_reason else text
+            self._pending_finish_reason = "stop"
+        return text + self._stops.flush() if self._pending_finish_reason else text

@@ -68,6 +68,8 @@ class WorkerState:
     _fetched_tokens: float = 1.0
 
     def __post_init__(self) -> None:
+        self.pool = self.role
+        """The role that it was started with."""
         self.cost_model = self.warm_up_cost_model
         self.capacity_tokens = self.total_blocks * BLOCK_TOKENS
         self.refresh()
@@ -92,6 +94,11 @@ class WorkerState:
         """Wall time per second of prefill work, given the decodes that share its steps."""
         self.backlog_s = load.prefill_s * self.prefill_slowdown
         """The wall time until its pending prefills are done."""
+
+    @property
+    def best_cost_model(self) -> StepCostModel:
+        """For each coefficient, the lower of its warm-up value and its current one."""
+        return StepCostModel._make(map(min, self.cost_model, self.warm_up_cost_model))
 
     def transfer_s(self, tokens: int) -> float:
         """The predicted wait for a transfer to this worker after the prefill has finished."""

@@ -37,7 +37,9 @@ def check_deadline(
     queued_s = ahead_tokens[None] / sum(1 / cost_models[each].prefill_token_s for each in workers)
     step_s = min(cost_model.step_s for cost_model in cost_models.values())
     sampling = request.sampling
-    may_stop_early = has_stop_strings or sampling.stop_token_ids or sampling.grammar
+    may_stop_early = (
+        request.is_open_ended or has_stop_strings or sampling.stop_token_ids or sampling.grammar
+    )
     min_output_tokens = sampling.min_tokens if may_stop_early else sampling.max_tokens
     needed_s = queued_s + min(map(first_token_s, workers)) + min_output_tokens * step_s
     if needed_s > left_s * _DEADLINE_SLACK:
@@ -49,9 +51,8 @@ def check_deadline(
 
 def _optimistic_cost_model(worker: WorkerState) -> StepCostModel:
     """Its step times at best, with every core that it may borrow."""
-    # Use the warm-up's times too: if all requests were refused, no step would update the model.
-    cost_model = StepCostModel._make(map(min, worker.cost_model, worker.warm_up_cost_model))
-    return cost_model.scaled(1 / (1 + worker.borrowable_cores_ratio))
+    # That includes the warm-up's times: if all requests were refused, no step would be measured.
+    return worker.best_cost_model.scaled(1 / (1 + worker.borrowable_cores_ratio))
 
 
 def _tokens_ahead(request: Request, others: Iterable[Request]) -> Counter[WorkerState | None]:
@@ -67,10 +68,10 @@ def _tokens_ahead(request: Request, others: Iterable[Request]) -> Counter[Worker
         if is_pending and _first_new_block(other) not in counted:
             counted.add(_first_new_block(other))
             worker = other.attempt.prefill if other.attempt and other.is_running else None
-            tokens[worker] += other.new_tokens
+            tokens[worker] += other.uncached_tokens
     return tokens
 
 
 def _first_new_block(request: Request) -> int | Request:
-    index = max(0, len(request.prompt_ids) - request.new_tokens) // BLOCK_TOKENS
+    index = max(0, len(request.prompt_ids) - request.uncached_tokens) // BLOCK_TOKENS
     return request.short_hashes[index] if index < len(request.short_hashes) else request

@@ -7,7 +7,7 @@ A split attempt goes like this:
 3. When the decode worker has the KV, the prefill worker's job is released.
 4. The decode worker reports tokens until the last.
 
-Every failure has the same remedy: the request is queued again with its tokens so far.
+After a preemption, a failed transfer or a lost worker, the request is queued again with its tokens.
 """
 
 import itertools
@@ -18,7 +18,7 @@ from phasesplit.core import events
 from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.errors import InvalidRequest, PhasesplitError, Unavailable
 from phasesplit.core.events import Cancel, Command, EndReason, Images, Job, Release, Token
-from router.scheduling.cluster_state import ClusterState, Role, WorkerState
+from router.scheduling.cluster_state import ClusterState, Role, Slo, WorkerState
 from router.scheduling.deadlines import check_deadline
 from router.scheduling.fair_queue import MAX_QUEUED, FairQueue
 from router.scheduling.fair_share import RunningShares
@@ -35,6 +35,10 @@ SUSPECT_AFTER_CRASHES = 2
 CRASH_RESET_TOKENS = 16
 """A request that generates this many tokens in one attempt did not cause the earlier crashes."""
 UNSERVABLE_TIMEOUT_S = 900.0
+OUTGROWN_TIMEOUT_S = 30.0
+"""How long an open-ended reply that no worker can hold waits for a larger one, before it ends."""
+_SLO_UPDATE_RATIO = 2 / 3
+"""A default SLO is tightened when measured step times call for less than this share of it."""
 UNREACHABLE_FOR_S = 30.0
 """How long a pair of workers is not used together after a failed KV transfer."""
 
@@ -56,13 +60,13 @@ class Dispatcher:
         """`send` takes a worker's name. It and `clock_s` are the only contact with the outside."""
         self.cluster = cluster
         self.rebalancer = Rebalancer(cluster, policy, clock_s())
-        self.running = RunningShares(cluster)
-        self.queue = FairQueue(max_queued, self.running.share)
+        self.running_shares = RunningShares(cluster)
+        self.queue = FairQueue(max_queued, self.running_shares.share)
         self.active: dict[int, Request] = {}
         """The running requests, by the id of their current attempt."""
         self.peak_capacity_tokens = 0
         """The highest `capacity_tokens` so far, so that a worker's restart refuses no request."""
-        self.kv_bytes = self.recoveries = 0
+        self.kv_bytes = self.recoveries = self.attempts = 0
         """Totals since the start."""
         self._policy = policy
         self._send = send
@@ -119,20 +123,14 @@ class Dispatcher:
     def worker_joined(self, new: WorkerState) -> None:
         cluster = self.cluster
         cluster.workers[new.name] = new
-        self.running.update_capacity()
-        cluster.slo = slo_with_defaults(cluster)
-        limits = self._policy.step_limits(cluster.slo)
-        for worker in cluster.workers.values():
-            if worker is new or worker.limits != limits:
-                worker.limits = limits
-                worker.refresh()
-                self._send(worker.name, limits)
+        self.running_shares.update_capacity()
+        self._set_slo(slo_with_defaults(cluster), new)
         self.peak_capacity_tokens = max(self.peak_capacity_tokens, cluster.capacity_tokens)
         self._dispatch()
 
     def worker_left(self, name: str) -> None:
         worker = self.cluster.workers.pop(name)
-        self.running.update_capacity()
+        self.running_shares.update_capacity()
         for request in self.active.values():
             if request.attempt and worker in request.attempt.assigned_workers:
                 request.attempt.assigned_workers.remove(worker)
@@ -162,7 +160,7 @@ class Dispatcher:
         blocks_before = worker.load.blocks
         worker.record(report)
         # A request's callback may end or pause it. That must not place or preempt others while
-        # the report is half handled. The worker's `Ended` will, when it has freed the blocks.
+        # the report is half handled. Dispatch runs later, when the worker reports `Ended`.
         self._is_handling_report = True
         try:
             for event in report.events:
@@ -180,20 +178,46 @@ class Dispatcher:
         now_s, capacity_tokens = self._clock_s(), self.cluster.capacity_tokens
         self.rebalancer.tick(now_s)
         self.cluster.tick(now_s)
+        self._follow_step_times()
         for request in list(self.queue):
-            if request.demand.total_tokens <= capacity_tokens:
+            if request.demand.required_tokens <= capacity_tokens:
                 request.unservable_since_s = None
             elif request.unservable_since_s is None:
                 request.unservable_since_s = now_s
+            elif capacity_tokens and _may_end_early(request):
+                if now_s - request.unservable_since_s >= OUTGROWN_TIMEOUT_S:
+                    self._end(request, Release)
+                    request.finish_reason = "length"
+                    request.on_change()
             elif now_s - request.unservable_since_s >= UNSERVABLE_TIMEOUT_S:
                 reason = f"No worker could serve the request for {UNSERVABLE_TIMEOUT_S:g} s."
                 self._fail(request, Unavailable(reason))
         self._dispatch()
 
+    def _set_slo(self, slo: Slo, new: WorkerState | None = None) -> None:
+        self.cluster.slo, limits = slo, self._policy.step_limits(slo)
+        for worker in self.cluster.workers.values():
+            if worker is new or worker.limits != limits:
+                worker.limits = limits
+                worker.refresh()
+                self._send(worker.name, limits)
+
+    def _follow_step_times(self) -> None:
+        """A warm-up on a busy machine gives too loose a default SLO, which real steps correct."""
+        if self.cluster.workers:
+            slo = slo_with_defaults(self.cluster)
+            if any(
+                new < old * _SLO_UPDATE_RATIO
+                for new, old in zip(slo, self.cluster.slo, strict=True)
+            ):
+                self._set_slo(slo)
+
     def _count_uncached(self, request: Request) -> None:
-        new_tokens = len(request.prompt_ids) - self.cluster.max_cached_tokens(request.short_hashes)
+        uncached_tokens = len(request.prompt_ids) - self.cluster.max_cached_tokens(
+            request.short_hashes
+        )
         # A fully cached prompt still costs a block, or such prompts could overtake without limit.
-        request.new_tokens = max(new_tokens, BLOCK_TOKENS)
+        request.uncached_tokens = max(uncached_tokens, BLOCK_TOKENS)
 
     def _dispatch(self) -> None:
         """Place queued requests in order. One without room blocks the rest, so it cannot starve."""
@@ -204,7 +228,7 @@ class Dispatcher:
 
         def is_eligible(request: Request) -> bool:
             # Skip a request that no worker could hold even when empty. It waits for a larger one.
-            is_too_long = request.demand.total_tokens > capacity_tokens
+            is_too_long = request.demand.required_tokens > capacity_tokens
             return not (is_too_long or self._waits_for_suspect(request))
 
         while request := next(filter(is_eligible, self.queue), None):
@@ -212,7 +236,7 @@ class Dispatcher:
                 waiting = filter(is_eligible, self.queue.of_tenant(request.tenant))
                 self._preempt_for(request.tenant, waiting)
                 break
-            self.queue.shares.charge(request.tenant, request.new_tokens)
+            self.queue.shares.charge(request.tenant, request.uncached_tokens)
             self.queue.remove(request)
             self._begin(request, placement)
 
@@ -220,7 +244,7 @@ class Dispatcher:
         """Free room for a tenant that has less than its share. A later report places it."""
         if any(worker.preempting for worker in self.cluster.workers.values()):
             return
-        for victim in self.running.choose_victims(tenant, waiting):
+        for victim in self.running_shares.choose_victims(tenant, waiting):
             assert victim.attempt
             for worker in victim.attempt.assigned_workers:
                 worker.preempting.add(victim.attempt.id)
@@ -242,7 +266,8 @@ class Dispatcher:
             request.first_cached_tokens = cached[attempt.prefill]
         request.attempt, request.unservable_since_s = attempt, None
         self.active[attempt.id] = request
-        self.running.add(request)
+        self.running_shares.add(request)
+        self.attempts += 1
         request.enter(RequestState.PREFILLING, self._clock_s())
         self._send_job(request, attempt, attempt.prefill)
 
@@ -300,19 +325,27 @@ class Dispatcher:
 
     def _add_token(self, request: Request, attempt: Attempt, token: Token) -> None:
         request.tokens.append(token.sampled)
-        self.running.add_token(request)
+        self.running_shares.add_token(request)
         request.finish_reason = token.finish_reason
+        if not token.finish_reason and self._has_outgrown_every_worker(request, attempt):
+            request.finish_reason = "length"
         attempt_tokens = len(request.tokens) - len(attempt.generated_ids)
         if attempt_tokens == 1:
             self._finish_prefill(request, attempt, token)
         if attempt_tokens == CRASH_RESET_TOKENS:
             request.crashes = 0
-        if token.finish_reason:
+        if request.finish_reason:
             self._end(request, Release)
         elif request.state is RequestState.PREFILLING:
             state = RequestState.TRANSFERRING if attempt.is_split else RequestState.DECODING
             request.enter(state, self._clock_s())
         request.on_change()
+
+    def _has_outgrown_every_worker(self, request: Request, attempt: Attempt) -> bool:
+        """If only its own worker is too small, that worker preempts it, and it moves."""
+        if request.length < attempt.decode.capacity_tokens:
+            return False
+        return _may_end_early(request) and 0 < self.cluster.capacity_tokens <= request.length
 
     def _finish_prefill(self, request: Request, attempt: Attempt, token: Token) -> None:
         worker = attempt.prefill
@@ -363,7 +396,7 @@ class Dispatcher:
             self.queue.remove(request)
         elif request.is_running and (attempt := request.attempt):
             del self.active[attempt.id]
-            self.running.remove(request)
+            self.running_shares.remove(request)
             if attempt.decode not in attempt.assigned_workers:
                 # It was never sent its job, so no report will clear the reservation.
                 attempt.decode.cancel_reservation(attempt.id)
@@ -376,6 +409,10 @@ class Dispatcher:
         if worker in attempt.assigned_workers:
             attempt.assigned_workers.remove(worker)
             self._send(worker.name, command(attempt.id))
+
+
+def _may_end_early(request: Request) -> bool:
+    return request.is_open_ended and len(request.tokens) >= max(1, request.sampling.min_tokens)
 
 
 def _is_suspect(request: Request) -> bool:

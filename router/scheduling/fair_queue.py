@@ -55,12 +55,12 @@ class FairQueue:
 
     def assign_priority(self, request: Request) -> None:
         request.virtual_time = self._virtual_times[request.tenant]
-        request.priority = priority(request.virtual_time, request.new_tokens)
+        request.priority = priority(request.virtual_time, request.uncached_tokens)
 
     def add(self, request: Request, workers: int) -> None:
         self.assign_priority(request)
         # Divided by the workers, since each worker sees only its share of the tenant's prompts.
-        self._virtual_times[request.tenant] += request.new_tokens / max(1, workers)
+        self._virtual_times[request.tenant] += request.uncached_tokens / max(1, workers)
         index = bisect.bisect_right(self.of_tenant(request.tenant), _order(request), key=_order)
         self._insert(request, index)
 

@@ -101,7 +101,7 @@ def _with_room(
     free: dict[WorkerState, tuple[int, int]], request: Request, blocks: int
 ) -> WorkerState | None:
     for worker, (free_slots, free_blocks) in free.items():
-        is_large_enough = request.demand.total_tokens <= worker.capacity_tokens
+        is_large_enough = request.demand.required_tokens <= worker.capacity_tokens
         if is_large_enough and free_slots > 0 and free_blocks >= blocks:
             return worker
     return None

@@ -15,6 +15,8 @@ class Demand(NamedTuple):
     """The prompt, plus any output of earlier attempts."""
     total_tokens: int
     """The length that the request may reach."""
+    required_tokens: int
+    """The length that its decode worker's KV pool must be able to hold."""
     may_split: bool = True
     """False once its KV transfers have failed repeatedly."""
     short_hashes: Sequence[int] = ()
@@ -28,8 +30,8 @@ class Demand(NamedTuple):
         return bool(self.fitting((worker,), generates))
 
     def fitting(self, workers: Iterable[WorkerState], generates: bool) -> list[WorkerState]:
-        """The workers with room for its prefill or, with `generates`, for its whole length."""
-        tokens = self.total_tokens if generates else self.num_prefill_tokens
+        """The workers with room for its prefill or, with `generates`, for its reply too."""
+        tokens = self.required_tokens if generates else self.num_prefill_tokens
         blocks = blocks_for(self.num_prefill_tokens)
         return [w for w in workers if tokens <= w.capacity_tokens and w.has_room(blocks, generates)]
 
@@ -46,7 +48,7 @@ class Reason(StrEnum):
     DECODE_BEHIND = "decode_behind"
     MIXED = "mixed"
     ONE_TOKEN = "one_token"
-    NO_LINK = "no_link"
+    NO_KV_TRANSFER = "no_link"
     POOL_EMPTY = "pool_empty"
 
 
@@ -60,7 +62,7 @@ class Placement(NamedTuple):
     @property
     def borrowed(self) -> list[WorkerState]:
         """The workers that run the other pool's phase because that pool is overloaded or empty."""
-        if self.reason in (Reason.HISTORY, Reason.ONE_TOKEN, Reason.NO_LINK):
+        if self.reason in (Reason.HISTORY, Reason.ONE_TOKEN, Reason.NO_KV_TRANSFER):
             return []
         phases = ((self.prefill, Role.DECODE), (self.decode, Role.PREFILL))
         return [worker for worker, other_role in phases if worker.role is other_role]

@@ -21,8 +21,17 @@ class Rebalancer:
         averages.update(cluster, now_s)
         # A larger cluster waits less between moves: it needs more, and each changes less.
         is_steady = averages.steady_s >= WINDOW_S / max(1, len(cluster.workers) / 2)
-        if is_steady and (worker := self._policy.worker_to_move(cluster, averages)):
+        if worker := self._worker_for_empty_pool() or (
+            is_steady and self._policy.worker_to_move(cluster, averages)
+        ):
             self.switch_role(worker)
+
+    def _worker_for_empty_pool(self) -> WorkerState | None:
+        """A worker that left its pool, if that pool has since lost its last one."""
+        cluster = self._cluster
+        if len(cluster.serving) < 2 or (cluster.prefill_pool and cluster.decode_pool):
+            return None
+        return next((each for each in cluster.serving if each.role is not each.pool), None)
 
     def switch_role(self, worker: WorkerState) -> None:
         worker.role = Role.DECODE if worker.role is Role.PREFILL else Role.PREFILL

@@ -19,7 +19,10 @@ _BYTES_PER_TOKEN = 40
 
 
 class RequestState(Enum):
-    """A request goes through these in order, and back to QUEUED if an attempt fails."""
+    """A request goes from QUEUED to DECODING, through TRANSFERRING only if it is split.
+
+    It returns to QUEUED if an attempt fails, or after a pause.
+    """
 
     INACTIVE = auto()
     """Not submitted yet, or over."""
@@ -43,7 +46,7 @@ class Request:
     prompt_ids: list[int]
     sampling: SamplingParams
     on_change: Callable[[], None] = _ignore
-    """Called when there is a new token or an error."""
+    """Called when there is a new token, an error, or a finish reason."""
     tenant: bytes = b""
     cache_scope: bytes = b""
     short_hashes: Sequence[int] = ()
@@ -53,7 +56,9 @@ class Request:
     resumed_ids: Sequence[int] = ()
     """The output that the caller already has, if it is resuming a broken stream."""
 
-    choices: int = 1
+    is_open_ended: bool = False
+    """The caller gave no `max_tokens`. It is placed by its length so far, and not by its limit."""
+    num_choices: int = 1
     """How many requests share this prompt and its images."""
 
     # The dispatcher sets the rest.
@@ -69,7 +74,7 @@ class Request:
     """It was resumed, or an attempt has failed. It then goes before its tenant's new ones."""
     virtual_time: float = 0.0
     priority: float = 0.0
-    new_tokens: int = 0
+    uncached_tokens: int = 0
     """Prompt tokens that were cached on no worker at arrival."""
     cached_tokens: int = 0
     """Prompt tokens that came from the prefix cache, as reported to the caller."""
@@ -89,9 +94,12 @@ class Request:
 
     @property
     def demand(self) -> Demand:
-        prompt_tokens = len(self.prompt_ids)
-        lengths = (prompt_tokens + len(self.tokens), prompt_tokens + self.sampling.max_tokens)
-        return Demand(*lengths, self.failed_transfers < _MAX_FAILED_TRANSFERS, self.short_hashes)
+        prompt_tokens, sampling = len(self.prompt_ids), self.sampling
+        total_tokens = required_tokens = prompt_tokens + sampling.max_tokens
+        if self.is_open_ended:
+            required_tokens = max(self.length + 1, prompt_tokens + sampling.min_tokens)
+        may_split = self.failed_transfers < _MAX_FAILED_TRANSFERS
+        return Demand(self.length, total_tokens, required_tokens, may_split, self.short_hashes)
 
     @property
     def is_running(self) -> bool:
@@ -105,7 +113,7 @@ class Request:
     def size_bytes(self) -> int:
         """Its share of the memory that the prompt takes in the router."""
         tokens = len(self.prompt_ids) + len(self.resumed_ids)
-        return (tokens * _BYTES_PER_TOKEN + sum(map(len, self.image_files))) // self.choices
+        return (tokens * _BYTES_PER_TOKEN + sum(map(len, self.image_files))) // self.num_choices
 
     def enter(self, state: RequestState, now_s: float) -> None:
         if self.state is not RequestState.INACTIVE:

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Callable
 import grpc
 
 from phasesplit.core.events import Command, Images, Job
+from phasesplit.core.fingerprint import Fingerprint
 from phasesplit.core.step_cost import StepCostModel
 from phasesplit.rpc.channels import open_worker_channel
 from phasesplit.rpc.credentials import WorkerAccess
@@ -55,9 +56,12 @@ class WorkerConnection:
         self._dispatcher = dispatcher
         self._access = access
         self._incompatibility = incompatibility
-        self._refused = False
+        self.fingerprint: Fingerprint = {}
+        """What the worker runs, even if it was refused. Empty until it has answered."""
+        self._refused = self._was_taken_over = False
         self._silent_s = 0.0
         self._last_error = ""
+        self._must_reconnect = asyncio.Event()
         self._task = asyncio.create_task(self._reconnect_loop())
 
     @property
@@ -88,6 +92,12 @@ class WorkerConnection:
         if self.worker:
             self._dispatcher.set_draining(self.worker, evict_at_s is not None)
 
+    def reconnect(self) -> None:
+        """Close the link, so that the worker is checked again."""
+        if self.worker:
+            self._dispatcher.set_draining(self.worker, True)  # It gets no request meanwhile.
+            self._must_reconnect.set()
+
     def raise_if_failed(self) -> None:
         """Raise the exception that ended the reconnect loop, if any. Only a bug causes one."""
         if self._task.done() and not self._task.cancelled():
@@ -110,8 +120,7 @@ class WorkerConnection:
                 except grpc.aio.AioRpcError as error:
                     refusal = _REFUSALS.get(error.code())
                     self._record_error(refusal or error.details() or "", refused=bool(refusal))
-                    if error.code() == grpc.StatusCode.ABORTED:
-                        return  # Reconnecting would evict the other router in turn.
+                    self._was_taken_over |= error.code() == grpc.StatusCode.ABORTED
                 except Exception:
                     _log.exception("The link to %s failed", self.spec.name)
                 finally:
@@ -122,6 +131,9 @@ class WorkerConnection:
         messages = aiter(call)
         if (first := await anext(messages, None)) is None:
             return
+        if self._was_taken_over and first.hello.has_router:
+            return  # Wait for the other router to leave, or the two would take turns for ever.
+        self._was_taken_over, self.fingerprint = False, dict(first.hello.fingerprint)
         if mismatch := self._incompatibility(first.hello):
             self._record_error(mismatch, refused=True)
             return
@@ -135,7 +147,8 @@ class WorkerConnection:
         self.worker.borrowable_cores_ratio = self.hello.borrowable_cores_ratio
         self.worker.draining = self.evict_at_s is not None
         loops = (self._write(call), self._read(messages), self._watch_heartbeat())
-        tasks = [asyncio.create_task(loop) for loop in loops]
+        self._must_reconnect.clear()
+        tasks = [asyncio.create_task(loop) for loop in (*loops, self._must_reconnect.wait())]
         try:
             self._dispatcher.worker_joined(self.worker)
             await next(asyncio.as_completed(tasks))

@@ -22,7 +22,7 @@ class WorkerRegistry:
         self.model_digest = ""
         self._dispatcher = dispatcher
         self._model = model
-        self._first_worker: Fingerprint = {}
+        self._fingerprint: Fingerprint = {}
         self._access = access
 
     async def update(self, specs: Sequence[WorkerSpec]) -> None:
@@ -78,9 +78,16 @@ class WorkerRegistry:
     def _incompatibility(self, hello: worker_pb2.Hello) -> str:
         if mismatch := differences(self._model, hello.fingerprint):
             return f"its model is not the router's: {mismatch}"
-        # The first worker fixes what config.json does not: the weights, dtype and context length.
-        if mismatch := differences(self._first_worker, hello.fingerprint):
+        # The workers fix what config.json does not: the weights, dtype and context length. Until a
+        # request has run, the majority decides, whichever worker happened to connect first.
+        offered = [each.fingerprint for each in self.connections.values()]
+        outvotes = offered.count(dict(hello.fingerprint)) > offered.count(self._fingerprint)
+        if outvotes and not self._dispatcher.attempts:
+            self._fingerprint = {}
+            for connection in self.connections.values():
+                connection.reconnect()
+        if mismatch := differences(self._fingerprint, hello.fingerprint):
             return f"it differs from the other workers: {mismatch}"
-        self._first_worker, self.max_model_len = dict(hello.fingerprint), hello.max_model_len
-        self.model_digest = digest(self._first_worker)
+        self._fingerprint, self.max_model_len = dict(hello.fingerprint), hello.max_model_len
+        self.model_digest = digest(self._fingerprint)
         return ""

@@ -102,14 +102,14 @@ def test_adaptive_avoids_a_link_that_it_has_measured_as_slow():
 
 
 @pytest.mark.parametrize(
-    ("new_tokens", "expected"),
+    ("uncached_tokens", "expected"),
     [(30, ("decode-1", "decode-1", "history")), (3000, ("prefill-0", "decode-1", "split"))],
 )
-def test_a_follow_up_goes_to_its_history_and_is_prefilled_there_if_small(new_tokens, expected):
+def test_a_follow_up_goes_to_its_history_and_is_prefilled_there_if_small(uncached_tokens, expected):
     harness = harness_for("adaptive", *PAIR, "decode-1")
     harness.report("prefill-0", holds=HISTORY[:1500])
     harness.report("decode-1", holds=HISTORY, num_decodes=20)
-    assert placed(harness.submit(HISTORY + [1] * new_tokens)) == expected
+    assert placed(harness.submit(HISTORY + [1] * uncached_tokens)) == expected
 
 
 @pytest.mark.parametrize(("on_prefill", "doubtful"), [(HISTORY, 1), ([], 8)])

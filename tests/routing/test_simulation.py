@@ -68,7 +68,8 @@ def test_500_seeds_pass_and_reach_every_kind_of_trouble():
     endings = ("finished", "left", "failed", "NO_CAPACITY", "PREEMPTED", "TRANSFER_FAILED")
     assert all(seen[kind] for kind in (*endings, "poisonings", "worker losses", "router losses"))
     assert all(
-        seen[kind] for kind in (*PolicyName, *Reason, "cache hits", "role changes", "pauses")
+        seen[kind]
+        for kind in (*PolicyName, *Reason, "cache hits", "role changes", "pauses", "outgrown")
     )
 
 

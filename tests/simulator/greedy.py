@@ -16,7 +16,7 @@ class KeyedCaller(Caller):
         ]
         self.sampling = SamplingParams(max_tokens, seed=world.chance.getrandbits(32) + (key << 32))
         self.token_ids, self.outcome, self.request = [], None, None
-        self.waited_steps = None
+        self.waited_steps, self.is_open_ended = None, False
 
     def send(self):
         self._steps_at_send = {each: each.steps for each in self._world.workers.values()}

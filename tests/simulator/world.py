@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 
 from phasesplit import Unavailable
 from phasesplit.core.block_hashes import cache_scope_of, short_block_hashes, short_hash
@@ -36,6 +37,10 @@ class Caller:
             shared = min(len(text), len(self.prompt_ids))
             self.prompt_ids[:shared] = text[:shared]
         self._uses_cache = chance.random() < 0.9
+        self.is_open_ended = chance.random() < 0.25
+        if self.is_open_ended:  # As the validator does, it allows what fits in the largest pool.
+            room_tokens = max(world.blocks.values()) * BLOCK_TOKENS - len(self.prompt_ids)
+            self.sampling = replace(self.sampling, max_tokens=room_tokens)
         self.token_ids, self.outcome, self.request = [], None, None
 
     def send(self):
@@ -49,6 +54,7 @@ class Caller:
             self.request = Request(
                 self.prompt_ids, self.sampling, self._read, *sharing, resumed_ids=self.token_ids[:]
             )
+            self.request.is_open_ended = self.is_open_ended
             dispatcher.submit(self.request)
             if self.request.finish_reason:
                 self._end("finished")
@@ -70,9 +76,12 @@ class Caller:
             assert isinstance(self.request.error, Unavailable)
             self._end("failed")
         else:
-            self.token_ids.append(self.request.tokens[-1].token_id)
+            # Only an open-ended reply may end without a new token.
+            if not (self.is_open_ended and len(self.token_ids) == len(self.request.tokens)):
+                self.token_ids.append(self.request.tokens[-1].token_id)
             if self.request.finish_reason:
-                self._world.seen[self.request.attempt.placement.reason] += 1
+                if self.request.attempt:
+                    self._world.seen[self.request.attempt.placement.reason] += 1
                 self._world.seen["cache hits"] += self.request.cached_tokens > 0
                 self._end("finished")
             elif self._world.chance.random() < self._world.PAUSE_CHANCE:
@@ -106,6 +115,7 @@ class World:
         sizes = zip(Role, chance.choice(_POOLS), strict=True)
         names = [f"{role}-{index}" for role, size in sizes for index in range(size)]
         self.blocks = {name: chance.choice(self.BLOCKS) for name in names}
+        self._smallest_blocks = min(self.blocks.values())
         self.workers = {name: Worker(self, name) for name in names}
         self.callers = []
         for _ in range(chance.randint(1, 14)):
@@ -158,6 +168,9 @@ class World:
 
     def crash(self, worker, by_poison=False):
         def restart():
+            # Any size that still holds every request with a `max_tokens`.
+            sizes = [each for each in self.BLOCKS if each >= self._smallest_blocks]
+            self.blocks[worker.name] = self.chance.choice(sizes)
             self.workers[worker.name] = Worker(self, worker.name)
             self._connect(worker.name)
 
@@ -255,13 +268,17 @@ class World:
         )
         for caller in self.callers:
             expected = undisturbed(caller.prompt_ids, caller.sampling)
-            wanted = expected if caller.outcome == "finished" else expected[: len(caller.token_ids)]
+            length = len(caller.prompt_ids) + len(caller.token_ids)
+            may_be_cut = caller.is_open_ended and length >= self._smallest_blocks * BLOCK_TOKENS
+            is_whole = caller.outcome == "finished" and not may_be_cut
+            wanted = expected if is_whole else expected[: len(caller.token_ids)]
+            self.seen["outgrown"] += caller.outcome == "finished" and wanted != expected
             assert caller.token_ids == wanted, "a request got the wrong tokens"
             if caller.outcome == "failed" and POISON not in caller.prompt_ids:
                 assert self.seen["worker losses"] + shared >= MAX_CRASHES, "a bystander failed"
         assert not self.dispatcher.queue, "a request leaked"
         assert not self.dispatcher.active, "a request leaked"
-        assert not any(self.dispatcher.running.share(bytes([t])) for t in range(3)), (
+        assert not any(self.dispatcher.running_shares.share(bytes([t])) for t in range(3)), (
             "a count leaked"
         )
         for name, worker in self.workers.items():

@@ -7,6 +7,9 @@ from phasesplit.core.fairness import TenantShares, priority
 from phasesplit.core.step_cost import StepCostModel, StepLimits, StepWork
 from phasesplit.engine.scheduling.sequence import ScheduledChunk, Sequence, Step
 
+_PREFILL_DIVISOR = 8
+"""Decodes leave one part in this many of the token budget for prefills, if any are waiting."""
+
 
 def plan_step(
     sequences: Collection[Sequence],
@@ -22,7 +25,8 @@ def plan_step(
     ]
     prefills = [each for each in ready if each.is_prefilling]
     decodes = [each for each in ready if not each.is_prefilling]
-    step = [_schedule(sequence, 1) for sequence in decodes[:step_tokens]]
+    max_decodes = step_tokens - (max(1, step_tokens // _PREFILL_DIVISOR) if prefills else 0)
+    step = [_schedule(sequence, 1) for sequence in _take_turns(decodes, max_decodes)]
     shares.set_waiting({sequence.job.tenant for sequence in prefills})
     if not prefills:
         return step
@@ -60,6 +64,15 @@ def work_of(step: Step) -> StepWork:
     tokens = sum(chunk.end - chunk.start for chunk in prefills)
     pairs = sum(chunk.end**2 - chunk.start**2 for chunk in prefills) / 2
     return StepWork(1, tokens, pairs, len(decode_lengths), sum(decode_lengths))
+
+
+def _take_turns(decodes: list[Sequence], count: int) -> list[Sequence]:
+    """Choose up to `count` sequences. If they do not all fit, those that have waited longest go."""
+    if len(decodes) > count:
+        decodes.sort(key=lambda sequence: -sequence.skipped_steps)
+        for index, sequence in enumerate(decodes):
+            sequence.skipped_steps = sequence.skipped_steps + 1 if index >= count else 0
+    return decodes[:count]
 
 
 def _fit_to_tiles(sequence: Sequence, tokens: int, is_first: bool) -> int:

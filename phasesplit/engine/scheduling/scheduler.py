@@ -174,6 +174,8 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence) -> None:
         """Allocate one more block for the sequence, preempting others if the pool is full."""
+        if len(sequence.blocks) == self.pool.total_blocks:
+            self.end(sequence, EndReason.PREEMPTED)  # It needs a worker with a larger pool.
         # A victim frees nothing if others share all its blocks.
         while not (self.pool.free_blocks or sequence.ended) and (victim := self._victim()):
             self.end(victim, EndReason.PREEMPTED)

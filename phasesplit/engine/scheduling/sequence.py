@@ -41,6 +41,8 @@ class Sequence:
     """The tokens that running steps will sample."""
     first_sampled: SampledToken | None = None
     steps_in_flight: int = 0
+    skipped_steps: int = 0
+    """The steps that it has missed in a row, because the decodes exceeded the token budget."""
     transfers: int = 0
     """The KV transfers that are reading or writing its blocks."""
     ended: Ended | None = None

@@ -56,7 +56,7 @@ def tokenize(validator: Validator, data: bytearray, context: CallContext) -> byt
     prompt = conversion.conversation(body, body.tools) if body.prompt is None else body.prompt
     ids = validator.encode(prompt, _max_tokens(context), body.add_special_tokens).token_ids
     limits.check_count("tokens", len(ids), _max_tokens(context))
-    return to_json({"count": len(ids), "max_model_len": context.context_tokens, "tokens": ids})
+    return to_json({"count": len(ids), "max_model_len": context.max_model_len, "tokens": ids})
 
 
 def detokenize(validator: Validator, data: bytearray, context: CallContext) -> bytes:
@@ -81,4 +81,4 @@ def _parse(shape: type[schemas.Parsed], data: bytearray, context: CallContext) -
 
 
 def _max_tokens(context: CallContext) -> int:
-    return max(limits.MAX_TOKENIZED_TOKENS, context.context_tokens)
+    return max(limits.MAX_TOKENIZED_TOKENS, context.max_model_len)

@@ -49,7 +49,7 @@ POLICIES = {
 
 def slo_with_defaults(cluster: ClusterState) -> Slo:
     """Fill in the targets that were not configured, so that the slowest worker can meet them."""
-    models = [worker.warm_up_cost_model for worker in cluster.workers.values()]
+    models = [worker.best_cost_model for worker in cluster.workers.values()]
     prefill_s = max(each.step_s + each.prefill_s(0, _TYPICAL_PROMPT_TOKENS) for each in models)
     step_s = max(each.decode_s(1, _TYPICAL_PROMPT_TOKENS) for each in models)
     ttft_s, itl_s = cluster.configured_slo

@@ -73,7 +73,7 @@ class _Decision:
     def split(self) -> Placement | None:
         """The usual case: prefill on the best worker, and decode where the ITL target is met."""
         prefill = self._prefill
-        if prefill and not self._is_cut_off() and (decode := self._decoder_for(prefill)):
+        if prefill and not self._is_cut_off() and (decode := self._decode_worker_for(prefill)):
             return self._placed(prefill, decode)
         return None
 
@@ -81,7 +81,7 @@ class _Decision:
         """No pair of workers has room or can transfer KV, so one worker runs both phases."""
         if self._is_cut_off():
             worker = self._best_prefill(self._decode_pool, generates=True)
-            return Placement(worker, worker, Reason.NO_LINK) if worker else None
+            return Placement(worker, worker, Reason.NO_KV_TRANSFER) if worker else None
         worker = self._best_prefill(self._cluster.serving, generates=True)
         return self._placed(worker, worker) if worker else None
 
@@ -91,7 +91,7 @@ class _Decision:
         """Return the worker to prefill on, and a decode worker that is kept free of prefills."""
         is_behind = prefill is None or self._forecast.is_behind(prefill)
         is_borrowing = is_behind or any(each.borrowed_for for each in self._decode_pool)
-        dedicated = self._dedicated_decoder() if is_borrowing else None
+        dedicated = self._dedicated_decode_worker() if is_borrowing else None
         helpers = [each for each in self._decode_pool if each is not dedicated] if is_behind else []
         if helper := self._best_prefill(helpers, generates=False):
             prefill = min(filter(None, (prefill, helper)), key=self._forecast.cost_s)
@@ -103,7 +103,7 @@ class _Decision:
             return False
         return not any(self._demand.can_transfer(self._prefill, w) for w in self._decode_pool)
 
-    def _decoder_for(self, prefill: WorkerState) -> WorkerState | None:
+    def _decode_worker_for(self, prefill: WorkerState) -> WorkerState | None:
         """The worker to decode on, which may be `prefill` itself."""
         demand, forecast, preferred = self._demand, self._forecast, (self._holder, self._dedicated)
         can_stay = demand.fits(prefill, generates=True)
@@ -114,14 +114,14 @@ class _Decision:
             pool = [each for each in pool if each.role is Role.DECODE]
         return (
             next((each for each in preferred if each is prefill or each in pool), None)
-            or self._timely_decoder(prefill, pool)
-            or self._borrowed_decoder(prefill)
+            or self._timely_decode_worker(prefill, pool)
+            or self._borrowed_decode_worker(prefill)
             or (prefill if can_stay and forecast.meets_itl(prefill) else None)
             # No worker can meet the ITL target, so take the one with the shortest step.
             or self._best([*pool, prefill], forecast.step_s, generates=True)
         )
 
-    def _borrowed_decoder(self, prefill: WorkerState) -> WorkerState | None:
+    def _borrowed_decode_worker(self, prefill: WorkerState) -> WorkerState | None:
         """A prefill worker that already decodes, so that no further one is slowed by decodes."""
         if prefill.load.num_decodes and self._forecast.meets_itl(prefill):
             return None
@@ -139,7 +139,7 @@ class _Decision:
         in_time = [each for each in savers if not forecast.is_behind(each)]
         return self._best(in_time, forecast.cost_s, generates) or best
 
-    def _dedicated_decoder(self) -> WorkerState | None:
+    def _dedicated_decode_worker(self) -> WorkerState | None:
         """The fullest decode worker with room, if packing decodes there is a net gain."""
         decoders = [each for each in self._decode_pool if each.role is Role.DECODE]
         decoders.sort(key=_num_decodes, reverse=True)
@@ -152,7 +152,9 @@ class _Decision:
         freed = len(self._cluster.workers) - 1
         return dedicated if loss * freed > 1 / dedicated.prefill_slowdown else None
 
-    def _timely_decoder(self, prefill: WorkerState, pool: list[WorkerState]) -> WorkerState | None:
+    def _timely_decode_worker(
+        self, prefill: WorkerState, pool: list[WorkerState]
+    ) -> WorkerState | None:
         """The best worker that meets the ITL target and will have finished its own prefills."""
         ttft_s = self._forecast.ttft_s(prefill)
         pool = [each for each in pool if each.backlog_s <= ttft_s]

@@ -37,7 +37,7 @@ def place(cluster: ClusterState, demand: Demand) -> Placement | None:
         order = (Role.DECODE, Role.MIXED, Role.PREFILL)
         if decode := first(order, lambda worker: demand.fits(worker, generates=True)):
             if decode is not prefill and not demand.can_transfer(prefill, decode):
-                return Placement(decode, decode, Reason.NO_LINK)
+                return Placement(decode, decode, Reason.NO_KV_TRANSFER)
             return _placed(cluster, prefill, decode)
     # Every queue is long, so the cluster works as an unsplit one.
     alone = min(demand.fitting(cluster.serving, generates=True), key=_pending_tokens, default=None)

@@ -14,7 +14,7 @@ def place(cluster: ClusterState, demand: Demand) -> Placement | None:
         return None
     pairs = ((p, d) for p in prefillers for d in decoders if demand.can_transfer(p, d))
     if not (demand.may_split and (pair := next(pairs, None))):
-        return Placement(decoders[0], decoders[0], Reason.NO_LINK)
+        return Placement(decoders[0], decoders[0], Reason.NO_KV_TRANSFER)
     prefill, decode = pair
     # A transfer between two mixed workers would not separate the phases.
     if prefill is decode or (decode.role is Role.MIXED and prefill in decoders):
