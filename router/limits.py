@@ -61,6 +61,22 @@ MIN_UNREAD_TOKENS = 64
 WRITE_TIMEOUT_S = 60.0
 """A call is ended when its caller has read nothing for this long."""
 
+# Structured output. docs/structured.md says how each is counted.
+MAX_FORMAT_CHARS = 1 << 20
+MAX_CHOICE_TEXTS = 100_000
+MAX_REGEX_OPERATORS = 4096
+"""Groups and quantifiers, in one regex or one `pattern` of a schema."""
+MAX_SCHEMA_DEPTH = 64
+"""Of the JSON as it is written."""
+MAX_SCHEMA_REF_DEPTH = 1024
+"""Subschemas on a path that follows `$ref`s. llguidance overflows an 8 MB stack at 2,000."""
+MAX_EXPANDED_SCHEMA_CHARS = 2 << 20
+"""A schema's estimated size once `allOf`, and keywords beside a `$ref` or a union, are merged."""
+MAX_SUBSCHEMAS = 50_000
+MAX_SCHEMA_MEMBERS = 5000
+"""Properties of one object, items of one tuple, or branches of one `anyOf`, `oneOf` or `allOf`."""
+MAX_SCHEMA_URI_CHARS = 2048
+
 
 def check_count(name: str, count: int, limit: int) -> None:
     if count > limit:

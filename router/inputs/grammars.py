@@ -1,7 +1,6 @@
-"""Structured output: turns a JSON schema, a regex or a list of choices into a checked grammar."""
+"""Structured output: turns a JSON schema, a regex or a list of choices into a grammar."""
 
 import json
-from collections.abc import Mapping
 from typing import Any
 
 from llguidance import LLMatcher, regex_to_lark
@@ -9,9 +8,9 @@ from pydantic_core import from_json
 
 from phasesplit.core.errors import InvalidRequest
 from router.inputs.options import RequestOptions
+from router.inputs.schema_limits import check_regex, check_schema
+from router.limits import MAX_CHOICE_TEXTS, MAX_FORMAT_CHARS, check_count
 
-MAX_FORMAT_CHARS = 1 << 20
-MAX_SCHEMA_DEPTH = 64
 # JSON whitespace is fixed, because a model that may choose it can generate it without end.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -20,6 +19,7 @@ def grammar_of(options: RequestOptions) -> str:
     schema_text, regex, choices = options.json_schema, options.regex, options.choice
     if (schema_text is not None) + (regex is not None) + bool(choices) > 1:
         raise InvalidRequest("Give only one of a JSON schema, a regex and a choice.")
+    check_count("texts to choose from", len(choices), MAX_CHOICE_TEXTS)
     check_size(len(schema_text or regex or "") + sum(map(len, choices)))
     if schema_text is not None:
         try:
@@ -28,6 +28,7 @@ def grammar_of(options: RequestOptions) -> str:
             raise InvalidRequest(f"The schema is not JSON: {error}.") from None
         return from_rules(f"start: {json_rule(schema)}")
     if regex is not None:
+        check_regex(regex)
         return from_rules(f"start: /{regex_to_lark(regex)}/")
     if choices:
         # One terminal, because a rule may have only 2,000 alternatives.
@@ -45,14 +46,9 @@ def literal(text: str) -> str:
 
 
 def json_rule(schema: Any) -> str:
-    if not isinstance(schema, Mapping):
+    if not isinstance(schema, dict):
         raise InvalidRequest("A schema must be a JSON object.")
-    level: list[Any] = [schema]
-    for _ in range(MAX_SCHEMA_DEPTH):
-        children = (each.values() if isinstance(each, Mapping) else each for each in level)
-        level = [each for values in children for each in values if isinstance(each, dict | list)]
-    if level:
-        raise InvalidRequest(f"The schema is nested deeper than the limit of {MAX_SCHEMA_DEPTH}.")
+    check_schema(schema)
     return f"%json {json.dumps({**schema, 'x-guidance': _LAYOUT})}"
 
 
