@@ -7,7 +7,7 @@ STUBS_OUT ?= .
 USE ?= $(BIN)/python
 NEEDS := $(if $(filter $(BIN)/python,$(USE)),install)
 
-.PHONY: install serve test lint check-cuda bench bench-peers bench-router bench-balance bench-planner bench-policies bench-reliability bench-harness bench-cuda stubs check-stubs
+.PHONY: install serve test fuzz lint check-cuda bench bench-limits bench-peers bench-router bench-balance bench-planner bench-policies bench-reliability bench-harness bench-cuda stubs check-stubs
 
 install: .venv/installed
 
@@ -22,6 +22,9 @@ serve: install
 
 test: install
 	$(BIN)/pytest -n 2 $(ARGS)
+
+fuzz: install
+	$(BIN)/python -m tests.isolation.fuzzer $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -41,7 +44,7 @@ bench: install
 bench-peers bench-router bench-balance bench-planner bench-reliability: bench-%: install
 	$(BIN)/python -m benchmarks.$* --model $(MODEL) $(ARGS)
 
-bench-harness bench-policies: bench-%: install
+bench-harness bench-limits bench-policies: bench-%: install
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 # Stubs refuse a grpcio or protobuf older than their generator, so it is the oldest supported.
