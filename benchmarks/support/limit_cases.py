@@ -100,16 +100,29 @@ def _copies(expanded_chars: int) -> dict[str, Any]:
 Build = Callable[[int], Body]
 
 
-def _option(name: str, make: Callable[[int], Any], http_name: str = "") -> tuple[Build, Build]:
+def _option(name: str, make: Callable[[int], Any]) -> tuple[Build, Build]:
     """The builders, for HTTP and gRPC, of a call with one large option."""
     return (
-        lambda size: _completion(**{http_name or name: make(size)}),
+        lambda size: _completion(**{name: make(size)}),
         lambda size: _generate(**{name: make(size)}),
     )
 
 
-def _schema(make: Callable[[int], Any]) -> tuple[Build, Build]:
-    return _option("json_schema", lambda size: json.dumps(make(size)), "guided_json")
+# The router compiles a grammar only once, so each API gets a different one.
+
+
+def _schema(make: Callable[[int], dict[str, Any]]) -> tuple[Build, Build]:
+    return (
+        lambda size: _completion(guided_json=json.dumps(make(size))),
+        lambda size: _generate(json_schema=json.dumps(make(size) | {"title": "gRPC"})),
+    )
+
+
+def _regex(unit: str) -> tuple[Build, Build]:
+    return (
+        lambda size: _completion(guided_regex=unit * size),
+        lambda size: _generate(regex=unit.upper() * size),
+    )
 
 
 _LIMITS: dict[str, tuple[int, *tuple[Build, ...]]] = {
@@ -183,15 +196,13 @@ _LIMITS: dict[str, tuple[int, *tuple[Build, ...]]] = {
             prompt=[1000] * (size // limits.MAX_CHOICES), n=limits.MAX_CHOICES, echo=True
         ),
     ),
-    "format-chars": (
-        limits.MAX_FORMAT_CHARS,
-        *_option("regex", lambda size: "a" * size, "guided_regex"),
+    "format-chars": (limits.MAX_FORMAT_CHARS, *_regex("a")),
+    "choice-texts": (
+        limits.MAX_CHOICE_TEXTS,
+        lambda size: _completion(guided_choice=_labels(size)),
+        lambda size: _generate(choice=_labels(size)[::-1]),
     ),
-    "choice-texts": (limits.MAX_CHOICE_TEXTS, *_option("choice", _labels, "guided_choice")),
-    "regex-operators": (
-        limits.MAX_REGEX_OPERATORS,
-        *_option("regex", lambda size: "[a-z]+ " * size, "guided_regex"),
-    ),
+    "regex-operators": (limits.MAX_REGEX_OPERATORS, *_regex("[a-z]+ ")),
     "schema-depth": (limits.MAX_SCHEMA_DEPTH, *_schema(_nested)),
     "schema-ref-depth": (limits.MAX_SCHEMA_REF_DEPTH, *_schema(_chain)),
     "schema-members": (

@@ -33,7 +33,10 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             model = MODELS[name](folder)
             report = fuzz(model, arguments.seed, indexes, arguments.seconds / len(names))
-        print(*report.faults, sep="\n")
+        for fault in report.faults:
+            print(fault)
+        for call, duration_s in report.durations_s.most_common(3):
+            print(f"Slowest: {duration_s:.1f} s, {call}")
         counts = ", ".join(f"{count} {kind}" for kind, count in sorted(report.outcomes.items()))
         print(f"{report.outcomes.total()} calls, {len(report.faults)} faults: {counts}", flush=True)
         num_faults += len(report.faults)

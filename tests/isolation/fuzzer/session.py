@@ -26,6 +26,7 @@ _PLAIN_CALL = Call("POST", "/v1/completions", b'{"prompt": "a", "max_tokens": 2}
 class Report:
     outcomes: Counter[str] = field(default_factory=Counter)
     faults: list[str] = field(default_factory=list)
+    durations_s: Counter[str] = field(default_factory=Counter)
 
 
 class Fault(Exception):
@@ -64,6 +65,7 @@ async def _send_all(processes, seed, indexes, duration_s):
     report, deadline_s, router = Report(), time.monotonic() + duration_s, processes["router"]
 
     async def send(name, call, key):
+        began_s = time.monotonic()
         try:
             async with asyncio.timeout(call.leave_after_s or HANG_S):
                 if call.method == "gRPC":
@@ -78,6 +80,7 @@ async def _send_all(processes, seed, indexes, duration_s):
             outcome = "fault"
             report.faults.append(f"{name}: {error!r}: {call}")
         report.outcomes[outcome] += 1
+        report.durations_s[f"{name}: {outcome}"] = time.monotonic() - began_s
 
     async def caller(key):
         for index in indexes:
