@@ -75,6 +75,7 @@ MAX_EXPANDED_SCHEMA_CHARS = 2 << 20
 MAX_SUBSCHEMAS = 50_000
 MAX_SCHEMA_MEMBERS = 5000
 """Properties of one object, items of one tuple, or branches of one `anyOf`, `oneOf` or `allOf`."""
+MAX_PATTERN_PROPERTIES = 128
 MAX_SCHEMA_URI_CHARS = 2048
 
 

@@ -90,6 +90,10 @@ def _nested(depth: int) -> dict[str, Any]:
     return schema
 
 
+def _pattern_properties(count: int) -> dict[str, Any]:
+    return {"patternProperties": {f"^{label}$": True for label in _labels(count)}}
+
+
 def _copies(expanded_chars: int) -> dict[str, Any]:
     """A literal of 10,000 characters, which is copied for each `$ref` with a keyword beside it."""
     copy = {"$ref": "#/$defs/text", "type": "string"}
@@ -209,6 +213,7 @@ _LIMITS: dict[str, tuple[int, *tuple[Build, ...]]] = {
         limits.MAX_SCHEMA_MEMBERS,
         *_schema(lambda size: {"properties": dict.fromkeys(_labels(size), True)}),
     ),
+    "pattern-properties": (limits.MAX_PATTERN_PROPERTIES, *_schema(_pattern_properties)),
     "schema-expansion": (limits.MAX_EXPANDED_SCHEMA_CHARS, *_schema(_copies)),
 }
 """For each limit: the largest legal size, and a builder for each API that has the limit."""

@@ -13,6 +13,7 @@ from phasesplit.core.errors import InvalidRequest
 from router.inputs.schema_refs import References, Schema
 from router.limits import (
     MAX_EXPANDED_SCHEMA_CHARS,
+    MAX_PATTERN_PROPERTIES,
     MAX_REGEX_OPERATORS,
     MAX_SCHEMA_MEMBERS,
     MAX_SCHEMA_REF_DEPTH,
@@ -120,7 +121,8 @@ def _check_members(node: Schema) -> None:
     """Compiling an object or a oneOf takes time quadratic in its members."""
     for keyword in _MEMBER_LISTS:
         if isinstance(members := node.get(keyword), dict | list):
-            check_count(f"entries in one {keyword}", len(members), MAX_SCHEMA_MEMBERS)
+            limit = MAX_PATTERN_PROPERTIES if keyword == "patternProperties" else MAX_SCHEMA_MEMBERS
+            check_count(f"entries in one {keyword}", len(members), limit)
 
 
 def _measure(node: Schema, target: Any, measures: dict[int, _Measure]) -> _Measure:

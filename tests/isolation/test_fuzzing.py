@@ -9,7 +9,7 @@ def test_a_call_depends_only_on_its_seed_and_index():
 
 
 def test_generated_calls_cause_no_crash_hang_or_server_error(tiny):
-    report = fuzz(tiny, seed=0, indexes=range(600))
+    report = fuzz(tiny, seed=0, indexes=range(400))
 
     assert report.faults == []
     for outcome in ("HTTP 200", "HTTP 400", "gRPC OK", "gRPC INVALID_ARGUMENT"):

@@ -118,6 +118,7 @@ def test_a_schema_that_expands_too_far_is_refused(schema):
     ("schema", "message"),
     [
         ({"properties": dict.fromkeys(map(str, range(5001)), True)}, "5001 entries in one prop"),
+        ({"patternProperties": dict.fromkeys(map(str, range(129)), True)}, "The limit is 128"),
         ({"required": list(map(str, range(5001)))}, "5001 entries in one required"),
         ({"oneOf": [NULL] * 5001}, "5001 entries in one oneOf. The limit is 5000"),
         ({"anyOf": [{"anyOf": [{}] * 5000}] * 10}, "more subschemas than the limit of 50000"),

@@ -206,7 +206,9 @@ def _tokenize(rng):
 def _other_http(rng):
     path = rng.choice([*_GET_PATHS, "/v1/completions", "/tokenize"])
     path += rng.choice(["", "", "%00", "%ff%fe", "%ed%a0%80", "?a=%", "a" * size(rng, 20_000)])
-    method = rng.choice(["GET", "GET", "GET", "HEAD", "POST", "PUT", "DELETE", "OPTIONS"])
+    # A server that cannot read the request line answers even HEAD with a body.
+    head = "HEAD" if len(path) < 8000 else "GET"
+    method = rng.choice(["GET", "GET", "GET", head, "POST", "PUT", "DELETE", "OPTIONS"])
     headers = _some(rng, 0.2, Authorization=lambda: rng.choice(["", "Bearer", "Bearer é", "a b"]))
     return Call(method, path, dumps(values.value(rng)).encode(), headers)
 

@@ -78,7 +78,7 @@ async def _send_all(processes, seed, indexes, duration_s):
                 report.faults.append(f"{name}: no answer in {HANG_S} s: {call}")
         except (Fault, aiohttp.ClientError) as error:
             outcome = "fault"
-            report.faults.append(f"{name}: {error!r}: {call}")
+            report.faults.append(f"{name}: {repr(error)[:500]}: {call}")
         report.outcomes[outcome] += 1
         report.durations_s[f"{name}: {outcome}"] = time.monotonic() - began_s
 

@@ -25,7 +25,7 @@ _RAW_NUMBERS = ["1e999", "-1e999", "1e-999", str(2**63), str(2**64), "9" * 400, 
 _TEXTS = [
     *("", " ", "a", "the and", "\0", "\n", "\r\n", "\x7f", "\x1b[2J", "\\", '"', "/", "%", "%s"),
     *("é", "e\u0301", "\u202e", "\ufeff", "\uffff", "\U0010ffff", "😀", "\u0663", "İ", "\u2028"),
-    *("\ud800", "\udc00\ud800", "<s>", "</s>", "<unk>", "<0xFF>", "<image>", "<tool_call>"),
+    *("<s>", "</s>", "<unk>", "<0xFF>", "<image>", "<tool_call>"),
     *("{{ 1 }}", "{% raw %}", "{", "[", "#", "~", "%json {}", "\nstart: a"),
 ]
 _REGEX_ATOMS = [
@@ -52,6 +52,8 @@ def size(rng, largest):
 
 def text(rng):
     short = "".join(rng.choices(_TEXTS, k=rng.randint(1, 3)))
+    if rng.random() < 0.01:  # Rarely, since one lone surrogate makes the whole body invalid.
+        short += rng.choice(["\ud800", "\udc00\ud800"])
     return short * size(rng, 100_000) if rng.random() < 0.05 else short
 
 
