@@ -74,7 +74,9 @@ MAX_EXPANDED_SCHEMA_CHARS = 2 << 20
 """A schema's estimated size once `allOf`, and keywords beside a `$ref` or a union, are merged."""
 MAX_SUBSCHEMAS = 50_000
 MAX_SCHEMA_MEMBERS = 5000
-"""Properties of one object, items of one tuple, or branches of one `anyOf`, `oneOf` or `allOf`."""
+"""Items of one tuple, or branches of one `anyOf`, `oneOf` or `allOf`."""
+MAX_PROPERTIES = 2048
+"""Of one object. 2,000 optional ones compile in about a second, and 5,000 in five."""
 MAX_PATTERN_PROPERTIES = 128
 MAX_SCHEMA_URI_CHARS = 2048
 

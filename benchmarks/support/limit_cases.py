@@ -209,8 +209,12 @@ _LIMITS: dict[str, tuple[int, *tuple[Build, ...]]] = {
     "regex-operators": (limits.MAX_REGEX_OPERATORS, *_regex("[a-z]+ ")),
     "schema-depth": (limits.MAX_SCHEMA_DEPTH, *_schema(_nested)),
     "schema-ref-depth": (limits.MAX_SCHEMA_REF_DEPTH, *_schema(_chain)),
-    "schema-members": (
+    "union-branches": (
         limits.MAX_SCHEMA_MEMBERS,
+        *_schema(lambda size: {"anyOf": [{"const": label} for label in _labels(size)]}),
+    ),
+    "properties": (
+        limits.MAX_PROPERTIES,
         *_schema(lambda size: {"properties": dict.fromkeys(_labels(size), True)}),
     ),
     "pattern-properties": (limits.MAX_PATTERN_PROPERTIES, *_schema(_pattern_properties)),

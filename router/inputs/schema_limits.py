@@ -14,6 +14,7 @@ from router.inputs.schema_refs import References, Schema
 from router.limits import (
     MAX_EXPANDED_SCHEMA_CHARS,
     MAX_PATTERN_PROPERTIES,
+    MAX_PROPERTIES,
     MAX_REGEX_OPERATORS,
     MAX_SCHEMA_MEMBERS,
     MAX_SCHEMA_REF_DEPTH,
@@ -25,7 +26,12 @@ _UNIONS = ("anyOf", "oneOf")
 # Keywords whose subschemas describe the items or the properties of a value.
 _NESTED = ("items", "prefixItems", "additionalItems", "additionalProperties")
 _NESTED_BY_NAME = ("properties", "patternProperties")
-_MEMBER_LISTS = (*_NESTED_BY_NAME, *_UNIONS, "allOf", "required", "prefixItems", "items", "const")
+_MAX_ENTRIES = {
+    "properties": MAX_PROPERTIES,
+    "required": MAX_PROPERTIES,
+    "patternProperties": MAX_PATTERN_PROPERTIES,
+    **dict.fromkeys((*_UNIONS, "allOf", "prefixItems", "items", "const"), MAX_SCHEMA_MEMBERS),
+}
 _CONSTRAINTS = frozenset(
     (
         *_NESTED,
@@ -119,9 +125,8 @@ def check_schema(root: Schema) -> None:
 
 def _check_members(node: Schema) -> None:
     """Compiling an object or a oneOf takes time quadratic in its members."""
-    for keyword in _MEMBER_LISTS:
+    for keyword, limit in _MAX_ENTRIES.items():
         if isinstance(members := node.get(keyword), dict | list):
-            limit = MAX_PATTERN_PROPERTIES if keyword == "patternProperties" else MAX_SCHEMA_MEMBERS
             check_count(f"entries in one {keyword}", len(members), limit)
 
 

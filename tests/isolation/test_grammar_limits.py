@@ -117,9 +117,9 @@ def test_a_schema_that_expands_too_far_is_refused(schema):
 @pytest.mark.parametrize(
     ("schema", "message"),
     [
-        ({"properties": dict.fromkeys(map(str, range(5001)), True)}, "5001 entries in one prop"),
+        ({"properties": dict.fromkeys(map(str, range(2049)), True)}, "2049 entries in one prop"),
         ({"patternProperties": dict.fromkeys(map(str, range(129)), True)}, "The limit is 128"),
-        ({"required": list(map(str, range(5001)))}, "5001 entries in one required"),
+        ({"required": list(map(str, range(2049)))}, "2049 entries in one required"),
         ({"oneOf": [NULL] * 5001}, "5001 entries in one oneOf. The limit is 5000"),
         ({"anyOf": [{"anyOf": [{}] * 5000}] * 10}, "more subschemas than the limit of 50000"),
         ({"items": {"pattern": ".?" * 4097}}, "4097 groups and quantifiers"),

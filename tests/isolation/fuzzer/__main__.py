@@ -33,8 +33,8 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             model = MODELS[name](folder)
             report = fuzz(model, arguments.seed, indexes, arguments.seconds / len(names))
-        for fault in report.faults:
-            print(fault)
+        for line in (*report.tracebacks, *report.faults):
+            print(line)
         for call, duration_s in report.durations_s.most_common(3):
             print(f"Slowest: {duration_s:.1f} s, {call}")
         counts = ", ".join(f"{count} {kind}" for kind, count in sorted(report.outcomes.items()))
