@@ -21,7 +21,8 @@ class _DroppingHandler(QueueHandler):
 def configure_logging() -> None:
     """Log to stderr. The request log is written by a background thread, with no prefix."""
     logging.basicConfig(stream=sys.stderr, format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("phasesplit.client").setLevel(logging.INFO)
+    for name in ("phasesplit.client", "router"):
+        logging.getLogger(name).setLevel(logging.INFO)
     requests = logging.getLogger("phasesplit.requests")
     if not requests.handlers:
         lines: Queue[logging.LogRecord] = Queue(_MAX_QUEUED_LINES)

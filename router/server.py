@@ -81,6 +81,8 @@ class Router:
 
     async def wait_until_ready(self) -> None:
         """Wait for all workers, or for 5 s after there are enough to serve both phases."""
+        if self._preloads_sandbox:
+            await self.service.preprocessor.wait_for_sandbox()
         cluster, waited_s, refused_s = self.service.dispatcher.cluster, 0.0, 0.0
         while waited_s < _SLOW_WORKER_WAIT_S:
             connections = self.registry.connections.values()

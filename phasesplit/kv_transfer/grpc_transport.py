@@ -1,5 +1,6 @@
 """Moves KV frames over a gRPC stream, as raw bytes. Protobuf would copy each frame twice."""
 
+import contextlib
 from collections import Counter
 from collections.abc import AsyncGenerator
 
@@ -35,7 +36,9 @@ class GrpcTransport:
             ranges = (request.layers, request.tokens, request.heads)
             region = KvRegion(*(range(each.start, each.stop, each.step or 1) for each in ranges))
             try:
-                await source(request.attempt_id, region, context.write)
+                # Writing to a receiver that has just cancelled fails. That is no fault.
+                with contextlib.suppress(grpc.aio.InternalError):
+                    await source(request.attempt_id, region, context.write)
             except KvNotHeld as error:
                 await context.abort(grpc.StatusCode.NOT_FOUND, str(error))
             except RegionOutOfRange as error:

@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
 from phasesplit.core.errors import CallerTooSlow, Overloaded
-from phasesplit.core.machine import format_bytes
 from router import limits
 
 _SMALL_BODY_HEADROOM = 1.25
@@ -36,7 +35,7 @@ class UploadBudget:
             if more_bytes > 0 and used_bytes > limit_bytes:
                 raise Overloaded(
                     "Too many large requests are being uploaded at once. The limit is "
-                    f"{format_bytes(limits.MAX_UPLOAD_BYTES / 2)} for one key. Try again later."
+                    f"{limits.MAX_UPLOAD_BYTES // 2 >> 20} MiB for one key. Try again later."
                 )
             self.total_bytes += more_bytes
             self._tenant_bytes[tenant] += more_bytes

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
+from phasesplit.core.errors import PhasesplitError, StartupError
 from phasesplit.core.topology import usable_cores
 from router import limits
 from router.inputs.sandbox import Sandbox, TaskLimits
@@ -17,6 +18,8 @@ from router.inputs.validation import NeedsSandbox, Validator
 
 Result = TypeVar("Result")
 
+_PARSE_LIMITS = TaskLimits(limits.SANDBOX_CPU_S, limits.SANDBOX_MEMORY_BYTES)
+_GRAMMAR_LIMITS = TaskLimits(limits.GRAMMAR_CPU_S, limits.GRAMMAR_MEMORY_BYTES)
 _CHECKED_GRAMMARS = 4096
 _SLOTS_PER_TENANT = min(max(2, usable_cores() // 2), 8)
 
@@ -47,6 +50,13 @@ class Preprocessor:
         self._small, self._large, self._grammars = FairSlots(), FairSlots(), FairSlots()
         self._valid_grammars: set[bytes] = set()
 
+    async def wait_for_sandbox(self) -> None:
+        """Return once the fork server has loaded, so that no call has to wait for that."""
+        try:
+            await self.sandbox.run(bool, _PARSE_LIMITS, "The router's sandbox")
+        except PhasesplitError as error:
+            raise StartupError(str(error)) from None
+
     async def run(
         self, parse: Callable[[Validator], Result], size_bytes: int, tenant: bytes
     ) -> Result:
@@ -58,8 +68,7 @@ class Preprocessor:
                 async with self._small.hold(tenant):
                     return await asyncio.wrap_future(self._threads.submit(parse, self.validator))
         async with self._large.hold(tenant):
-            task_limits = TaskLimits(limits.SANDBOX_CPU_S, limits.SANDBOX_MEMORY_BYTES)
-            return await self.sandbox.run(parse, task_limits, "Reading the request")
+            return await self.sandbox.run(parse, _PARSE_LIMITS, "Reading the request")
 
     async def check_grammar(self, grammar: str, tenant: bytes) -> None:
         """Compile a new grammar in the sandbox, so that no worker gets one that would crash it."""
@@ -70,8 +79,7 @@ class Preprocessor:
         async with self._grammars.hold(tenant):
             if digest not in self._valid_grammars:
                 check = partial(Validator.check_grammar, grammar=grammar)
-                task_limits = TaskLimits(limits.GRAMMAR_CPU_S, limits.GRAMMAR_MEMORY_BYTES)
-                await self.sandbox.run(check, task_limits, "Compiling the structured output")
+                await self.sandbox.run(check, _GRAMMAR_LIMITS, "Compiling the structured output")
         if len(self._valid_grammars) == _CHECKED_GRAMMARS:
             self._valid_grammars.clear()
         self._valid_grammars.add(digest)

@@ -19,7 +19,6 @@ from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from phasesplit.core.errors import InvalidRequest, Unavailable
-from phasesplit.core.machine import format_bytes
 
 State = TypeVar("State")
 Result = TypeVar("Result")
@@ -90,7 +89,7 @@ class Sandbox(Generic[State]):
         except (EOFError, pickle.UnpicklingError):
             raise InvalidRequest(
                 f"{what} went past a limit of {limits.cpu_s} s of CPU time or "
-                f"{format_bytes(limits.memory_bytes)} of memory, or it is nested too deeply."
+                f"{limits.memory_bytes >> 20} MiB of memory, or it is nested too deeply."
             ) from None
         if error:
             raise error

@@ -21,7 +21,7 @@ from router.inputs.sandbox import Sandbox, TaskLimits
 from tests.isolation import sandbox_tasks as tasks
 from tests.support.cluster import eventually, run
 
-LIMITS = TaskLimits(cpu_s=1, memory_bytes=100_000_000)
+LIMITS = TaskLimits(cpu_s=1, memory_bytes=100 << 20)
 PATIENT = LIMITS._replace(cpu_s=20)
 HELLO = [{"role": "user", "content": "hello"}]
 
@@ -48,7 +48,7 @@ def test_a_task_returns_or_raises_as_it_would_in_the_router(sandbox):
 
 @pytest.mark.parametrize("task", [tasks.segfault, tasks.spin, tasks.allocate])
 def test_a_task_past_a_limit_costs_only_itself(sandbox, task):
-    with pytest.raises(InvalidRequest, match=r"It went past a limit of 1 s .* 100\.0 MB"):
+    with pytest.raises(InvalidRequest, match=r"It went past a limit of 1 s .* 100 MiB"):
         run(sandbox.run(task, LIMITS, "It"))
     assert works(sandbox)
 

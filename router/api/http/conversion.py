@@ -142,5 +142,5 @@ def _forced_call(body: schemas.Chat) -> str:
         if schema["type"] != "object":
             raise InvalidRequest(f"The parameters of {function.name} must have the type object.")
         rules.append(f"arguments_{index}: {grammars.json_rule(schema)}")
-    grammars.check_size(sum(map(len, rules)))
+        grammars.check_size(sum(map(len, rules)))
     return grammars.from_rules(f"start: {' | '.join(calls)}", *rules)
