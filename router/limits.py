@@ -30,6 +30,8 @@ MAX_SALT_CHARS = 1024
 # The size of a reply.
 MAX_ECHOED_VALUES = 2_000_000
 """With `echo`: prompt tokens x `n` x (1 + `logprobs`)."""
+MAX_ECHOED_CHARS = 16 << 20
+"""With `echo`: the prompts' characters x `n`."""
 MAX_UNSTREAMED_LOGPROBS = 1_000_000
 
 # Reading a call.

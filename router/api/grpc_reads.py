@@ -18,9 +18,7 @@ from router import limits
 from router.api.auth import AuthPolicy
 from router.api.uploads import UploadBudget
 
-_SLOW_AFTER_S = 0.1
-_OTHER_METHODS = b"other"
-"""The tenant of all methods but Generate. Health checks have no key."""
+_SLOW_AFTER_S = 1.0
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -34,6 +32,8 @@ class BoundedReads(grpc.aio.ServerInterceptor):
 
     def __init__(self, uploads: UploadBudget, auth: AuthPolicy) -> None:
         self._uploads = uploads
+        self._other_uploads = UploadBudget()
+        """For all methods but Generate. Health checks need no key, so they get no one's share."""
         self._auth = auth
 
     async def intercept_service(
@@ -46,9 +46,10 @@ class BoundedReads(grpc.aio.ServerInterceptor):
         async def serve(requests: object, context: Context) -> Any:
             deserialize = handler.request_deserializer
             async with errors_as_status(context):
-                tenant = _OTHER_METHODS if deserialize else tenant_of(self._auth, context)
-                request = await self._read(context, tenant)
-                if deserialize:
+                if deserialize is None:
+                    request = await _read(context, self._uploads, tenant_of(self._auth, context))
+                else:
+                    request = await _read(context, self._other_uploads, b"")
                     limits.check_count(
                         "bytes in the request", len(request), limits.MAX_INLINE_BYTES
                     )
@@ -59,22 +60,23 @@ class BoundedReads(grpc.aio.ServerInterceptor):
             return grpc.stream_stream_rpc_method_handler(serve, None, handler.response_serializer)
         return grpc.stream_unary_rpc_method_handler(serve, None, handler.response_serializer)
 
-    async def _read(self, context: Context, tenant: bytes) -> bytearray:
-        reading = asyncio.ensure_future(context.read())
-        try:
-            # Wait twice, so that one stall of the event loop does not make every read look slow.
-            await asyncio.wait([reading], timeout=_SLOW_AFTER_S)
-            if not reading.done():
-                await asyncio.wait([reading], timeout=_SLOW_AFTER_S)
-            if not reading.done():
-                async with self._uploads.reading(tenant) as resize:
-                    resize(MAX_REQUEST_BYTES)  # gRPC does not tell the size until it has it all.
-                    await reading
-        finally:
-            reading.cancel()
-        if not isinstance(data := reading.result(), bytes):
-            raise InvalidRequest("The call has no request message.")
-        return bytearray(data)
+
+async def _read(context: Context, uploads: UploadBudget, tenant: bytes) -> bytearray:
+    reading = asyncio.ensure_future(context.read())
+    try:
+        # Wait twice, so that one stall of the event loop does not make every read look slow.
+        await asyncio.wait([reading], timeout=_SLOW_AFTER_S / 2)
+        if not reading.done():
+            await asyncio.wait([reading], timeout=_SLOW_AFTER_S / 2)
+        if not reading.done():
+            async with uploads.reading(tenant) as resize:
+                resize(MAX_REQUEST_BYTES)  # gRPC does not tell the size until it has it all.
+                await reading
+    finally:
+        reading.cancel()
+    if not isinstance(data := reading.result(), bytes):
+        raise InvalidRequest("The call has no request message.")
+    return bytearray(data)
 
 
 def parse_message(deserialize: Callable[[bytes], Any], data: bytearray) -> Any:

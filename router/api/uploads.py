@@ -32,10 +32,13 @@ class UploadBudget:
             used_bytes = max(
                 self.total_bytes + more_bytes, 2 * (self._tenant_bytes[tenant] + more_bytes)
             )
-            if more_bytes > 0 and used_bytes > limit_bytes:
+            # A tenant's only body always fits, so that other tenants cannot lock it out.
+            is_only_body = self._tenant_bytes[tenant] == held_bytes
+            if more_bytes > 0 and used_bytes > limit_bytes and not is_only_body:
                 raise Overloaded(
                     "Too many large requests are being uploaded at once. The limit is "
-                    f"{limits.MAX_UPLOAD_BYTES // 2 >> 20} MiB for one key. Try again later."
+                    f"{limits.MAX_UPLOAD_BYTES // 2 >> 20} MiB for one key, and twice that in all. "
+                    "Try again later."
                 )
             self.total_bytes += more_bytes
             self._tenant_bytes[tenant] += more_bytes

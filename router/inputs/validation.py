@@ -88,8 +88,10 @@ class Validator:
         for prompt in prompts:
             requests.append(self._request(prompt, sampling, options, context))
             tokens += len(requests[-1].prompt_ids)
-            max_tokens = max(limits.MAX_CALL_PROMPT_TOKENS, context.max_model_len)
-            limits.check_count("or more tokens in all the prompts", tokens, max_tokens)
+            if tokens > (limit := max(limits.MAX_CALL_PROMPT_TOKENS, context.max_model_len)):
+                raise InvalidRequest(
+                    f"The first {len(requests)} prompts have {tokens} tokens. The limit is {limit}."
+                )
         is_chat = isinstance(prompts[0], Conversation)
         return ValidCall(requests, options.n, list(options.stop), is_chat, is_resumed)
 

@@ -1,6 +1,7 @@
 """Incremental detokenizing. Text is held back while a character or a stop string is incomplete."""
 
 import bisect
+import contextlib
 from collections.abc import Sequence
 
 from tokenizers import Tokenizer
@@ -22,6 +23,8 @@ class Detokenizer:
         runs = (recent[start:end] for end in range(len(recent), 0, -1) for start in range(end))
         self._context_ids = next((ids for ids in runs if _INCOMPLETE not in self._decode(ids)), [])
         self._held_ids: list[int] = []
+        self._released_chars = 0
+        """The characters at the start of the held tokens' text that have already been returned."""
         self._stream = DecodeStream(self._context_ids, skip_special_tokens=True)
 
     def add(self, token_id: int) -> str:
@@ -29,27 +32,35 @@ class Detokenizer:
         try:
             text: str | None = self._stream.step(self._tokenizer, token_id)
         except Exception:
-            # Invalid UTF-8 can change how earlier bytes decode. The library then
-            # raises a bare Exception, and only a fresh stream can go on.
+            # Invalid UTF-8 can change how earlier bytes decode. The library then raises a bare
+            # Exception, and only a fresh stream can go on.
             text = self._decode(self._held_ids)
             self._stream = DecodeStream([token_id], skip_special_tokens=True)
-        if text:
-            self._context_ids, self._held_ids = self._held_ids, []
-        elif len(self._held_ids) == _MAX_HELD_TOKENS:
-            return self._release_oldest()
-        return text or ""
+        if not text:
+            return self._release_oldest() if len(self._held_ids) == _MAX_HELD_TOKENS else ""
+        text, self._released_chars = text[self._released_chars :], 0
+        self._context_ids, self._held_ids = self._held_ids, []
+        return text
 
     def _release_oldest(self) -> str:
-        """Give up on all held tokens but the last few, which may yet become a character."""
-        recent_ids = self._held_ids[1 - _MAX_CHARACTER_BYTES :]
-        text = self._decode(self._held_ids[: 1 - _MAX_CHARACTER_BYTES])
-        self._held_ids, self._stream = [], DecodeStream(self._context_ids, skip_special_tokens=True)
-        return text + "".join(map(self.add, recent_ids))
+        """Return the held text but for an incomplete last character, and hold only a few tokens."""
+        text, recent_ids = self._held_text(), self._held_ids[1 - _MAX_CHARACTER_BYTES :]
+        self._held_ids, self._released_chars = recent_ids, 0
+        self._stream = DecodeStream(self._context_ids, skip_special_tokens=True)
+        with contextlib.suppress(Exception):  # As in `add`, which then starts a fresh stream.
+            self._stream.step(self._tokenizer, recent_ids)
+        recent = self._held_text()
+        incomplete = min(len(each) - len(each.rstrip(_INCOMPLETE)) for each in (text, recent))
+        self._released_chars = len(recent) - incomplete
+        return text[: len(text) - incomplete]
+
+    def _held_text(self) -> str:
+        known_chars = len(self._decode(self._context_ids)) + self._released_chars
+        return self._decode(self._context_ids + self._held_ids)[known_chars:]
 
     def flush(self) -> str:
         """Return the text that was held back, without any incomplete last character."""
-        known = self._decode(self._context_ids)
-        return self._decode(self._context_ids + self._held_ids)[len(known) :].rstrip(_INCOMPLETE)
+        return self._held_text().rstrip(_INCOMPLETE)
 
     def _decode(self, token_ids: list[int]) -> str:
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=True))

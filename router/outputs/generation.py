@@ -11,7 +11,7 @@ from phasesplit.v1 import inference_pb2
 from router.outputs.detokenizer import Detokenizer, StopStrings
 from router.outputs.metrics import STAGES, Metrics
 from router.scheduling.dispatcher import Dispatcher
-from router.scheduling.request import Request, RequestState
+from router.scheduling.request import Request, RequestState, plain_token
 
 _MAX_DELTA_TOKENS = 64
 
@@ -167,7 +167,7 @@ class Generation:
             else:
                 self._unread.append((text, token))
             if token.logprob or token.prompt_scores:
-                request.tokens[index] = SampledToken(token.token_id)  # The rest is freed once read.
+                request.tokens[index] = plain_token(token.token_id)  # The rest is freed once read.
             if self._pending_finish_reason:
                 if not request.finish_reason:
                     self._dispatcher.finish(request)

@@ -22,8 +22,9 @@ from router.scheduling.cluster_state import ClusterState, Role, Slo, WorkerState
 from router.scheduling.deadlines import check_deadline
 from router.scheduling.fair_queue import MAX_QUEUED, FairQueue
 from router.scheduling.fair_share import RunningShares
-from router.scheduling.placement import Placement
+from router.scheduling.placement import Demand, Placement
 from router.scheduling.policies import Policy, slo_with_defaults
+from router.scheduling.preemption import choose_victims
 from router.scheduling.rebalancer import Rebalancer
 from router.scheduling.request import Attempt, Request, RequestState
 from router.scheduling.reservations import reserve
@@ -37,8 +38,8 @@ CRASH_RESET_TOKENS = 16
 UNSERVABLE_TIMEOUT_S = 900.0
 OUTGROWN_TIMEOUT_S = 30.0
 """How long an open-ended reply that no worker can hold waits for a larger one, before it ends."""
-_SLO_UPDATE_RATIO = 2 / 3
-"""A default SLO is tightened when measured step times call for less than this share of it."""
+_SLO_UPDATE_RATIO = 1.5
+"""A default SLO is updated when the step times call for one that differs by this factor."""
 UNREACHABLE_FOR_S = 30.0
 """How long a pair of workers is not used together after a failed KV transfer."""
 
@@ -60,8 +61,8 @@ class Dispatcher:
         """`send` takes a worker's name. It and `clock_s` are the only contact with the outside."""
         self.cluster = cluster
         self.rebalancer = Rebalancer(cluster, policy, clock_s())
-        self.running_shares = RunningShares(cluster)
-        self.queue = FairQueue(max_queued, self.running_shares.share)
+        self.running_shares = RunningShares(cluster, clock_s())
+        self.queue = FairQueue(max_queued, self.running_shares.queue_order)
         self.active: dict[int, Request] = {}
         """The running requests, by the id of their current attempt."""
         self.peak_capacity_tokens = 0
@@ -73,6 +74,8 @@ class Dispatcher:
         self._clock_s = clock_s
         self._attempt_ids = itertools.count(first_attempt_id)
         self._suspect: Request | None = None
+        self._preempting_for: bytes | None = None
+        """The tenant that gets the room which the latest preemptions free."""
         self._is_handling_report = False
 
     def check_deadline(self, request: Request, left_s: float, has_stop_strings: bool) -> None:
@@ -178,6 +181,7 @@ class Dispatcher:
         now_s, capacity_tokens = self._clock_s(), self.cluster.capacity_tokens
         self.rebalancer.tick(now_s)
         self.cluster.tick(now_s)
+        self.running_shares.tick(now_s)
         self._follow_step_times()
         for request in list(self.queue):
             if request.demand.required_tokens <= capacity_tokens:
@@ -206,10 +210,8 @@ class Dispatcher:
         """A warm-up on a busy machine gives too loose a default SLO, which real steps correct."""
         if self.cluster.workers:
             slo = slo_with_defaults(self.cluster)
-            if any(
-                new < old * _SLO_UPDATE_RATIO
-                for new, old in zip(slo, self.cluster.slo, strict=True)
-            ):
+            pairs = zip(slo, self.cluster.slo, strict=True)
+            if any(max(pair) > min(pair) * _SLO_UPDATE_RATIO for pair in pairs):
                 self._set_slo(slo)
 
     def _count_uncached(self, request: Request) -> None:
@@ -220,46 +222,69 @@ class Dispatcher:
         request.uncached_tokens = max(uncached_tokens, BLOCK_TOKENS)
 
     def _dispatch(self) -> None:
-        """Place queued requests in order. One without room blocks the rest, so it cannot starve."""
-        if self._is_handling_report:
+        """Place queued requests in order, until none fits."""
+        if self._is_handling_report or not self.queue:
             return
-        if not (self.queue and (capacity_tokens := self.cluster.capacity_tokens)):
-            return
+        capacity_tokens = self.cluster.capacity_tokens
 
         def is_eligible(request: Request) -> bool:
             # Skip a request that no worker could hold even when empty. It waits for a larger one.
             is_too_long = request.demand.required_tokens > capacity_tokens
             return not (is_too_long or self._waits_for_suspect(request))
 
-        while request := next(filter(is_eligible, self.queue), None):
-            if (placement := self._policy.place(self.cluster, request.demand)) is None:
-                waiting = filter(is_eligible, self.queue.of_tenant(request.tenant))
-                self._preempt_for(request.tenant, waiting)
-                break
-            self.queue.shares.charge(request.tenant, request.uncached_tokens)
-            self.queue.remove(request)
-            self._begin(request, placement)
+        blocked: list[Demand] = []
+        while self._place_next(is_eligible, blocked):
+            pass
+        if not any(worker.preempting for worker in self.cluster.workers.values()):
+            self._preempting_for = None
 
-    def _preempt_for(self, tenant: bytes, waiting: Iterable[Request]) -> None:
-        """Free room for a tenant that has less than its share. A later report places it."""
+    def _place_next(self, is_eligible: Callable[[Request], bool], blocked: list[Demand]) -> bool:
+        """Place one request. One that does not fit holds up its own tenant, but not the others."""
+        tenants = sorted(self.queue.tenants(), key=lambda each: each != self._preempting_for)
+        is_backfill = False
+        for tenant in tenants:
+            if not (request := next(filter(is_eligible, self.queue.of_tenant(tenant)), None)):
+                continue
+            demand = request.demand
+            # With many tenants waiting, do not ask the policy again about what cannot fit.
+            if not any(demand.is_at_least(each) for each in blocked):
+                if placement := self._policy.place(self.cluster, demand):
+                    self.queue.shares.charge(tenant, request.uncached_tokens)
+                    self.queue.remove(request)
+                    self._begin(request, placement, is_backfill)
+                    return True
+                blocked.append(demand)
+                if self._preempt_for(request, filter(is_eligible, self.queue.of_tenant(tenant))):
+                    return False
+            is_backfill = True
+        return False
+
+    def _preempt_for(self, first: Request, waiting: Iterable[Request]) -> bool:
+        """Return whether room is being freed. It is used once the workers have reported that."""
         if any(worker.preempting for worker in self.cluster.workers.values()):
-            return
-        for victim in self.running_shares.choose_victims(tenant, waiting):
+            return True
+        victims = choose_victims(self.cluster, self.running_shares, first, waiting)
+        for victim in victims:
             assert victim.attempt
             for worker in victim.attempt.assigned_workers:
                 worker.preempting.add(victim.attempt.id)
             self._recover(victim)
+        self._preempting_for = first.tenant if victims else None
+        return bool(victims)
 
     def _waits_for_suspect(self, request: Request) -> bool:
         """Suspects run one at a time, so that only the one that causes crashes is failed."""
         other = self._suspect
         return bool(other and other.is_running and _is_suspect(other) and _is_suspect(request))
 
-    def _begin(self, request: Request, placement: Placement) -> None:
+    def _begin(self, request: Request, placement: Placement, is_backfill: bool) -> None:
         if _is_suspect(request):
             self._suspect = request
         generated_ids = [token.token_id for token in request.tokens]
-        attempt, demand = Attempt(next(self._attempt_ids), placement, generated_ids), request.demand
+        attempt = Attempt(
+            next(self._attempt_ids), placement, generated_ids, is_backfill=is_backfill
+        )
+        demand = request.demand
         cached = reserve(self.cluster, attempt.id, demand, placement)
         attempt.fetched_tokens = demand.num_prefill_tokens - cached[attempt.decode]
         if request.attempt is None:

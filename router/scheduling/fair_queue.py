@@ -20,10 +20,10 @@ MAX_QUEUED = 1024
 
 
 class FairQueue:
-    def __init__(self, max_queued: int, running_share: Callable[[bytes], float]) -> None:
+    def __init__(self, max_queued: int, tenant_order: Callable[[Request], float]) -> None:
         self.shares = TenantShares()
         self._max_queued = max_queued
-        self._running_share = running_share
+        self._tenant_order = tenant_order
         self._by_tenant: dict[bytes, list[Request]] = {}
         self._bytes: Counter[bytes] = Counter()
         self._virtual_times: defaultdict[bytes, float] = defaultdict(float)
@@ -32,9 +32,12 @@ class FairQueue:
         return sum(map(len, self._by_tenant.values()))
 
     def __iter__(self) -> Iterator[Request]:
-        served_tokens = self.shares.served_tokens
-        tenants = sorted(self._by_tenant, key=lambda t: (self._running_share(t), served_tokens[t]))
-        return itertools.chain.from_iterable(map(self.of_tenant, tenants))
+        return itertools.chain.from_iterable(map(self.of_tenant, self.tenants()))
+
+    def tenants(self) -> list[bytes]:
+        """Those with requests waiting, in order."""
+        served_tokens, queues = self.shares.served_tokens, self._by_tenant
+        return sorted(queues, key=lambda t: (self._tenant_order(queues[t][0]), served_tokens[t]))
 
     def of_tenant(self, tenant: bytes) -> Sequence[Request]:
         return self._by_tenant.get(tenant, ())

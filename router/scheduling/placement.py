@@ -26,6 +26,12 @@ class Demand(NamedTuple):
     def wants_one_token(self) -> bool:
         return self.total_tokens == self.num_prefill_tokens + 1
 
+    def is_at_least(self, other: "Demand") -> bool:
+        """Whether it needs all the room that `other` does."""
+        is_longer = self.num_prefill_tokens >= other.num_prefill_tokens
+        needs_decode = other.wants_one_token or not self.wants_one_token
+        return is_longer and needs_decode and self.required_tokens >= other.required_tokens
+
     def fits(self, worker: WorkerState, generates: bool) -> bool:
         return bool(self.fitting((worker,), generates))
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cache, cached_property
 
 from phasesplit.core.errors import PhasesplitError
 from phasesplit.core.images import Tile
@@ -35,6 +36,12 @@ class RequestState(Enum):
     """Its caller is not reading. It holds nothing on any worker, and is queued again later."""
 
 
+@cache
+def plain_token(token_id: int) -> SampledToken:
+    """A token without logprobs. All requests share these, since a long reply has many."""
+    return SampledToken(token_id)
+
+
 def _ignore() -> None:
     """The default `on_change`. Unlike a lambda, it can be pickled."""
 
@@ -65,7 +72,6 @@ class Request:
     state: RequestState = RequestState.INACTIVE
     state_since_s: float = 0.0
     time_in_state_s: dict[RequestState, float] = field(init=False, default_factory=dict)
-    tokens: list[SampledToken] = field(init=False)
     finish_reason: FinishReason | None = None
     error: PhasesplitError | None = None
     attempt: "Attempt | None" = None
@@ -88,9 +94,13 @@ class Request:
     """Since when no worker has been large enough for it."""
 
     def __post_init__(self) -> None:
-        self.tokens = [SampledToken(token_id) for token_id in self.resumed_ids]
         if ids := self.resumed_ids:
             self.finish_reason = self.sampling.finish_reason(ids[-1], len(ids) - 1)
+
+    @cached_property
+    def tokens(self) -> list[SampledToken]:
+        """The reply so far. It is built on first use, so that the sandbox never pickles it."""
+        return list(map(plain_token, self.resumed_ids))
 
     @property
     def demand(self) -> Demand:
@@ -134,6 +144,8 @@ class Attempt:
     """The output of earlier attempts."""
     assigned_workers: list[WorkerState] = field(default_factory=list)
     """The workers that have been sent a job and have not ended it."""
+    is_backfill: bool = False
+    """It was placed while another tenant's request, ahead of it in the queue, did not fit."""
     kv_bytes: int = 0
     has_kv: bool = False
     """The decode worker has received all the KV."""

@@ -3,7 +3,7 @@
 import pytest
 
 from phasesplit import Client, Overloaded
-from phasesplit.core.events import Accepted, Cancel, Ended, EndReason, Job
+from phasesplit.core.events import Accepted, Cancel, Ended, EndReason, Job, KvReceived
 from phasesplit.core.sampling import SamplingParams
 from phasesplit.engine.scheduling.scheduler import Scheduler
 from phasesplit.rpc.credentials import CallerAccess
@@ -70,6 +70,64 @@ def test_a_resubmitted_request_goes_first_only_within_its_own_key(reason):
     later, other = harness.submit(tenant=b"a"), harness.submit(tenant=b"b")
     harness.report("mixed-0", Ended(1, reason), used_blocks=100)
     assert list(harness.dispatcher.queue) == [other, victim, later]
+
+
+def test_a_request_that_must_wait_holds_up_only_its_own_key_and_is_not_starved():
+    harness = Harness("mixed-0", blocks=100)
+    long_lived = harness.submit(5, max_tokens=1000, tenant=b"a")
+    harness.report("mixed-0", Accepted(0), used_blocks=1, num_decodes=1)
+    whole_pool = harness.submit(1590, tenant=b"b")
+    small = harness.submit(5, tenant=b"c")
+    assert (whole_pool.is_running, small.is_running) == (False, True)
+
+    harness.dispatcher.finish(long_lived)
+    harness.report("mixed-0", Accepted(1), used_blocks=1, num_decodes=1)
+    report_cancels(harness, "mixed-0")
+    assert (whole_pool.is_running, small.is_running) == (True, False)
+
+
+def test_oversized_requests_cannot_evict_another_key_again_and_again():
+    harness = Harness("mixed-0", blocks=100)
+    small = [harness.submit(64, tenant=b"a") for _ in range(18)]
+
+    def settle():
+        accepted = [Accepted(each) for each in harness.workers["mixed-0"].reservations]
+        harness.report(
+            "mixed-0", *accepted, used_blocks=4 * running(small), num_decodes=running(small)
+        )
+
+    def evicts():
+        settle()
+        oversized = harness.submit(1400, tenant=b"b")
+        evicted = running(small) < 18
+        harness.dispatcher.cancel(oversized)
+        report_cancels(
+            harness, "mixed-0", used_blocks=4 * running(small), num_decodes=running(small)
+        )
+        return evicted
+
+    assert [evicts(), evicts()] == [True, False]
+    harness.now_s += 120
+    harness.dispatcher.tick()
+    assert evicts()
+
+
+def test_decodes_are_not_preempted_when_it_is_the_prefill_worker_that_is_full():
+    harness = Harness("prefill-0", blocks=100)
+    harness.join("decode-0", blocks=1000)
+    decodes = [harness.submit(tenant=b"a") for _ in range(20)]
+    harness.report("prefill-0", *map(Accepted, range(20)))
+    harness.report("decode-0", *map(Accepted, range(20)), *(KvReceived(i, 1) for i in range(20)))
+    prefills = [harness.submit(1000, tenant=tenant) for tenant in (b"b", b"c")]
+    assert (running(decodes), running(prefills)) == (20, 1)
+
+
+def test_a_worker_spares_a_keys_only_sequence_even_if_it_is_the_largest():
+    scheduler = Scheduler(6, 128, 8)
+    for attempt_id, (tenant, tokens) in enumerate([(b"a", 16), (b"a", 16), (b"b", 64)]):
+        scheduler.apply(Job(attempt_id, [5] * tokens, [], SamplingParams(9), tenant=tenant))
+    advance(scheduler), advance(scheduler)
+    assert next(each.attempt_id for each in scheduler.events if isinstance(each, Ended)) == 1
 
 
 def test_a_worker_preempts_the_key_that_holds_the_most_blocks():

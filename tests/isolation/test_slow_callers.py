@@ -8,12 +8,13 @@ import threading
 
 import grpc
 import pytest
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders, models
 
-from phasesplit.core.errors import CallerTooSlow
+from phasesplit.core.errors import CallerTooSlow, Overloaded
 from phasesplit.rpc.credentials import CallerAccess
 from phasesplit.v1.inference_pb2 import GenerateRequest, Options, TokenIds
 from router import limits
+from router.api.uploads import UploadBudget
 from router.outputs.detokenizer import Detokenizer
 from router.scheduling.request import RequestState
 from tests.support.cluster import Cluster, eventually, run
@@ -147,11 +148,30 @@ def test_grpc_calls_that_send_no_request_share_the_budget_and_time_out(server, m
 
     with grpc.insecure_channel(server.address) as channel:
         calls = [channel.stream_stream(method)(never()) for _ in range(10)]
-        eventually(lambda: server.router.service.uploads.total_bytes == 6 * (16 << 20))
+        eventually(lambda: sum(call.done() for call in calls) >= 4)
+        held_bytes = server.router.service.uploads.total_bytes
         assert server.client.generate(PROMPT, max_tokens=1).token_ids
         codes = sorted(call.code().name for call in calls)
         done.set()
+    assert held_bytes == (6 * (16 << 20) if method == GENERATE else 0)
     assert codes == ["DEADLINE_EXCEEDED"] * 6 + ["RESOURCE_EXHAUSTED"] * 4
+
+
+def test_two_keys_that_fill_the_upload_budget_do_not_lock_out_a_third():
+    uploads = UploadBudget()
+    with contextlib.ExitStack() as stack:
+        for tenant in [b"a", b"b"] * 6 + [b"c"]:
+            stack.enter_context(uploads.hold(tenant))(16 << 20)
+        with pytest.raises(Overloaded):
+            stack.enter_context(uploads.hold(b"c"))(16 << 20)
+
+
+def test_a_long_run_of_tokens_that_all_end_inside_a_character_is_decoded_whole():
+    # As byte-level tokens, these are the bytes E1 9E, 80 E1 9E and 80. U+1780 is E1 9E 80.
+    tokenizer = Tokenizer(models.BPE({"áŀ": 0, "Ģáŀ": 1, "Ģ": 2}, []))
+    tokenizer.decoder = decoders.ByteLevel()
+    detokenizer = Detokenizer(tokenizer, [])
+    assert "".join(map(detokenizer.add, [0, *[1] * 99, 2])) == "\u1780" * 100
 
 
 def test_half_sent_headers_are_disconnected(tiny, monkeypatch):

@@ -7,7 +7,6 @@ import pytest
 
 from phasesplit.engine.scheduling.scheduler import Scheduler
 from router.scheduling.dispatcher import Dispatcher
-from router.scheduling.fair_queue import FairQueue
 from router.scheduling.placement import Reason
 from router.scheduling.policies import PolicyName
 from tests.simulator.__main__ import run_seeds
@@ -53,11 +52,15 @@ BUGS = {
 
 
 UNFAIRNESS = {
-    "no preemption": (Dispatcher._dispatch, "self._preempt_for(request.tenant, waiting)", "pass"),
+    "no preemption": (
+        Dispatcher._preempt_for,
+        "choose_victims(self.cluster, self.running_shares, first, waiting)",
+        "[]",
+    ),
     "resubmitted requests pass every key": (
-        FairQueue.__iter__,
-        "(self._running_share(t), served_tokens[t])",
-        "(not self._by_tenant[t][0].is_resubmitted, self._running_share(t))",
+        Dispatcher._place_next,
+        "each != self._preempting_for",
+        "not self.queue.of_tenant(each)[0].is_resubmitted",
     ),
 }
 

@@ -91,7 +91,7 @@ def _fit_to_tiles(sequence: Sequence, tokens: int, is_first: bool) -> int:
 def _prefill_order(sequence: Sequence, shares: TenantShares) -> tuple[float, ...]:
     job = sequence.job
     if job.is_resubmitted:
-        return (shares.served_tokens[job.tenant],)  # It sorts before its tenant's other keys.
+        return (shares.served_tokens[job.tenant],)  # It sorts before the tenant's other prefills.
     tokens = sequence.num_schedulable_tokens
     return shares.served_tokens[job.tenant], priority(job.virtual_time, tokens)
 

@@ -185,7 +185,8 @@ class Scheduler:
     def _victim(self) -> Sequence | None:
         """The sequence to preempt: the youngest of the tenant that holds the most blocks.
 
-        It is never the worker's oldest, or one in a KV transfer.
+        It is never the worker's oldest, or one in a KV transfer. It is a tenant's oldest only as a
+        last resort, because the router would then preempt others to bring that one back.
         """
         sequences = list(self.sequences.values())
         if any(sequence.ended for sequence in sequences):
@@ -194,7 +195,8 @@ class Scheduler:
         for sequence in sequences:
             blocks[sequence.job.tenant] += len(sequence.blocks)
         movable = (s for s in reversed(sequences[1:]) if not (s.awaiting_kv or s.job.prefill_only))
-        return max(movable, key=lambda sequence: blocks[sequence.job.tenant], default=None)
+        oldest = set({each.job.tenant: each for each in reversed(sequences)}.values())
+        return max(movable, key=lambda s: (s not in oldest, blocks[s.job.tenant]), default=None)
 
     def _free_if_unused(self, sequence: Sequence) -> None:
         if sequence.ended and not sequence.steps_in_flight and not sequence.transfers:

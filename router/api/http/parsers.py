@@ -38,6 +38,11 @@ def completion(
         tokens = sum(len(request.prompt_ids) for request in valid.requests) * body.n
         values = tokens * (1 + (body.logprobs or 0))
         limits.check_count("tokens and logprobs to echo", values, limits.MAX_ECHOED_VALUES)
+        decode = TokenText(validator).decode
+        pairs = zip(prompts, valid.requests, strict=True)
+        texts = [p if isinstance(p, str) else decode(request.prompt_ids) for p, request in pairs]
+        prompts, characters = list(texts), sum(map(len, texts)) * body.n
+        limits.check_count("characters to echo", characters, limits.MAX_ECHOED_CHARS)
     needs_texts = body.echo or body.logprobs is not None
     return valid, ReplyOptions(
         body.model,

@@ -36,7 +36,7 @@ class ReplyOptions:
     echo_only: bool = False
     """`max_tokens` is 0."""
     prompt_texts: Sequence[str | None] = ()
-    """Each prompt of a completion, if it is text and `echo` or `logprobs` needs it."""
+    """The text of each prompt of a completion, if `echo` or `logprobs` needs it."""
 
 
 def error_body(error: PhasesplitError) -> dict[str, Any]:
@@ -184,9 +184,7 @@ class CompletionChoice:
 
     async def _echo(self, scores: bytes) -> AsyncIterator[Part]:
         first_id, *later_ids = prompt_ids = self._generation.request.prompt_ids
-        text = self._prompt
-        if not isinstance(text, str):
-            text = await asyncio.to_thread(self._token_text.decode, prompt_ids)
+        text = self._prompt or ""
         if self._options.logprobs:
             # Tokens may begin with what the text lacks, such as BOS or SentencePiece's space.
             spelled = await asyncio.to_thread(sum, map(self._token_text.characters_in, prompt_ids))

@@ -13,7 +13,7 @@ from router.api.call import ApiCall
 from router.api.http.responses import Choice, Part, error_body
 from router.api.http.schemas import StreamOptions
 
-_WRITE_BYTES = 1 << 20
+_WRITE_BYTES = 64 << 10
 
 
 async def stream(
@@ -69,9 +69,10 @@ async def join(
     buffer = bytearray()
     for piece in pieces:
         buffer += piece
-        if len(buffer) >= _WRITE_BYTES:
-            await call.write(response.write(buffer))
-            buffer = bytearray()
+        # In small writes, so that a slow reader does not look like one that has stopped.
+        while len(buffer) >= _WRITE_BYTES:
+            await call.write(response.write(buffer[:_WRITE_BYTES]))
+            del buffer[:_WRITE_BYTES]
     await call.write(response.write_eof(bytes(buffer)))
 
 
