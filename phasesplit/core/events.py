@@ -37,6 +37,8 @@ class Job:
     """The request's place among its tenant's requests. See `fairness.priority`."""
     is_resubmitted: bool = False
     """The request was resumed or has been tried before, so it goes first within its tenant."""
+    donor_id: int | None = None
+    """In a migration: an attempt at the same request on this worker, whose blocks it shares."""
     tiles: Sequence[Tile] = ()
     """The prompt's image tiles, in order. The files follow in an `Images` command."""
 

@@ -95,7 +95,7 @@ class CommandDecoder:
 
     def _decode_job(self, attempt_id: int, job: worker_pb2.Job) -> events.Job:
         options = job.options
-        values: dict[str, Any] = {name: getattr(job, name) for name in _JOB_FIELDS}
+        values = {name: _field_or_none(job, name) for name in _JOB_FIELDS}
         values |= {name: _field_or_none(options, name) for name in _OPTIONS}
         values |= {name: read(job) for name, read in _SHAREABLE.items()}
         values |= {name: self._slots[slot] for name, slot in job.load_from_slot.items()}

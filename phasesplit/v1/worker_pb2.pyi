@@ -146,6 +146,7 @@ class Job(google.protobuf.message.Message):
     VIRTUAL_TIME_FIELD_NUMBER: builtins.int
     TILES_FIELD_NUMBER: builtins.int
     IS_RESUBMITTED_FIELD_NUMBER: builtins.int
+    DONOR_ID_FIELD_NUMBER: builtins.int
     STORE_IN_SLOT_FIELD_NUMBER: builtins.int
     LOAD_FROM_SLOT_FIELD_NUMBER: builtins.int
     prefill_only: builtins.bool
@@ -164,6 +165,8 @@ class Job(google.protobuf.message.Message):
     """As in phasesplit/core/fairness.py. The tenant is a digest, never the key."""
     virtual_time: builtins.float
     is_resubmitted: builtins.bool
+    donor_id: builtins.int
+    """In a migration: an attempt at the same request on this worker, whose blocks it shares."""
     @property
     def prompt_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -202,11 +205,15 @@ class Job(google.protobuf.message.Message):
         virtual_time: builtins.float = ...,
         tiles: collections.abc.Iterable[global___Tile] | None = ...,
         is_resubmitted: builtins.bool = ...,
+        donor_id: builtins.int | None = ...,
         store_in_slot: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         load_from_slot: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "options", b"options", "prompt_logprobs", b"prompt_logprobs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "cache_scope", b"cache_scope", "generated_ids", b"generated_ids", "grammar", b"grammar", "is_redundant_copy", b"is_redundant_copy", "is_resubmitted", b"is_resubmitted", "kv_source", b"kv_source", "load_from_slot", b"load_from_slot", "options", b"options", "prefill_only", b"prefill_only", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "store_in_slot", b"store_in_slot", "tenant", b"tenant", "tiles", b"tiles", "virtual_time", b"virtual_time"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_donor_id", b"_donor_id", "_prompt_logprobs", b"_prompt_logprobs", "donor_id", b"donor_id", "options", b"options", "prompt_logprobs", b"prompt_logprobs"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_donor_id", b"_donor_id", "_prompt_logprobs", b"_prompt_logprobs", "cache_scope", b"cache_scope", "donor_id", b"donor_id", "generated_ids", b"generated_ids", "grammar", b"grammar", "is_redundant_copy", b"is_redundant_copy", "is_resubmitted", b"is_resubmitted", "kv_source", b"kv_source", "load_from_slot", b"load_from_slot", "options", b"options", "prefill_only", b"prefill_only", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "store_in_slot", b"store_in_slot", "tenant", b"tenant", "tiles", b"tiles", "virtual_time", b"virtual_time"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_donor_id", b"_donor_id"]) -> typing.Literal["donor_id"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]) -> typing.Literal["prompt_logprobs"] | None: ...
 
 global___Job = Job

@@ -22,6 +22,7 @@ from router.scheduling.cluster_state import ClusterState, Role, Slo, WorkerState
 from router.scheduling.deadlines import check_deadline
 from router.scheduling.fair_queue import MAX_QUEUED, FairQueue
 from router.scheduling.fair_share import RunningShares
+from router.scheduling.migration import Migrator
 from router.scheduling.placement import Demand, Placement
 from router.scheduling.policies import Policy, slo_with_defaults
 from router.scheduling.preemption import choose_victims
@@ -61,6 +62,7 @@ class Dispatcher:
         """`send` takes a worker's name. It and `clock_s` are the only contact with the outside."""
         self.cluster = cluster
         self.rebalancer = Rebalancer(cluster, policy, clock_s())
+        self.migrator = Migrator(self, clock_s)
         self.running_shares = RunningShares(cluster, clock_s())
         self.queue = FairQueue(max_queued, self.running_shares.queue_order)
         self.active: dict[int, Request] = {}
@@ -132,31 +134,50 @@ class Dispatcher:
         self._dispatch()
 
     def worker_left(self, name: str) -> None:
+        """Resubmit every request that still needed this worker."""
         worker = self.cluster.workers.pop(name)
         self.running_shares.update_capacity()
         for request in self.active.values():
             if request.attempt and worker in request.attempt.assigned_workers:
                 request.attempt.assigned_workers.remove(worker)
-        self.evict(worker, crashed=True)
+        # Youngest first, so that the oldest ends up at the head of the queue.
+        for request in reversed(self.requests_needing(worker)):
+            assert request.attempt
+            is_prefilling = request.state is RequestState.PREFILLING
+            request.crashes += worker is (
+                request.attempt.prefill if is_prefilling else request.attempt.decode
+            )
+            self._recover(request)
+        self._dispatch()
 
     def set_draining(self, worker: WorkerState, draining: bool) -> None:
         worker.draining = draining
         self._dispatch()
 
-    def evict(self, worker: WorkerState, crashed: bool = False) -> None:
-        """Resubmit every request that still needs this worker."""
-        # Youngest first, so that the oldest ends up at the head of the queue.
-        for request in reversed(list(self.active.values())):
-            if (attempt := request.attempt) and attempt.needs(worker):
-                is_prefilling = request.state is RequestState.PREFILLING
-                computing = attempt.prefill if is_prefilling else attempt.decode
-                request.crashes += crashed and worker is computing
-                self._recover(request)
-        self._dispatch()
+    def requests_needing(self, worker: WorkerState) -> list[Request]:
+        return [
+            each for each in self.active.values() if each.attempt and each.attempt.needs(worker)
+        ]
+
+    def resubmit(self, request: Request) -> None:
+        """Give up on a request's attempt. Harmless if it is not running."""
+        if request.is_running:
+            self._recover(request)
+            self._dispatch()
+
+    def move(self, request: Request, placement: Placement) -> Attempt:
+        """Replace a request's attempt with one that takes over its KV."""
+        old = request.attempt
+        assert old
+        # The old job is released last, so that the new one can still take its blocks.
+        old.assigned_workers.remove(old.decode)
+        self._deactivate(request, Release)
+        attempt = self.begin(request, placement, old.id)
+        self._send(old.decode.name, Release(old.id))
+        return attempt
 
     def uses(self, worker: WorkerState) -> bool:
-        is_needed = any(r.attempt and r.attempt.needs(worker) for r in self.active.values())
-        return is_needed or bool(worker.reported.sequences)
+        return bool(worker.reported.sequences or self.requests_needing(worker))
 
     def worker_reported(self, name: str, report: events.Report) -> None:
         worker = self.cluster.workers[name]
@@ -174,6 +195,7 @@ class Dispatcher:
         # Most reports only carry tokens and free no room, so the policy is not asked again.
         is_routine = all(type(each) is Token and not each.finish_reason for each in report.events)
         if not is_routine or worker.load.blocks < blocks_before:
+            self.migrator.advance()
             self._dispatch()
 
     def tick(self) -> None:
@@ -182,6 +204,7 @@ class Dispatcher:
         self.rebalancer.tick(now_s)
         self.cluster.tick(now_s)
         self.running_shares.tick(now_s)
+        self.migrator.advance()
         self._follow_step_times()
         for request in list(self.queue):
             if request.demand.required_tokens <= capacity_tokens:
@@ -251,7 +274,7 @@ class Dispatcher:
                 if placement := self._policy.place(self.cluster, demand):
                     self.queue.shares.charge(tenant, request.uncached_tokens)
                     self.queue.remove(request)
-                    self._begin(request, placement, is_backfill)
+                    self.begin(request, placement).is_backfill = is_backfill
                     return True
                 blocked.append(demand)
                 if self._preempt_for(request, filter(is_eligible, self.queue.of_tenant(tenant))):
@@ -277,13 +300,13 @@ class Dispatcher:
         other = self._suspect
         return bool(other and other.is_running and _is_suspect(other) and _is_suspect(request))
 
-    def _begin(self, request: Request, placement: Placement, is_backfill: bool) -> None:
+    def begin(self, request: Request, placement: Placement, donor_id: int | None = None) -> Attempt:
+        """Start an attempt at a request that is neither queued nor running."""
+        request.is_resubmitted |= donor_id is not None  # So its prefill goes first.
         if _is_suspect(request):
             self._suspect = request
         generated_ids = [token.token_id for token in request.tokens]
-        attempt = Attempt(
-            next(self._attempt_ids), placement, generated_ids, is_backfill=is_backfill
-        )
+        attempt = Attempt(next(self._attempt_ids), placement, generated_ids, donor_id=donor_id)
         demand = request.demand
         cached = reserve(self.cluster, attempt.id, demand, placement)
         attempt.fetched_tokens = demand.num_prefill_tokens - cached[attempt.decode]
@@ -295,6 +318,7 @@ class Dispatcher:
         self.attempts += 1
         request.enter(RequestState.PREFILLING, self._clock_s())
         self._send_job(request, attempt, attempt.prefill)
+        return attempt
 
     def _send_job(self, request: Request, attempt: Attempt, worker: WorkerState) -> None:
         job = Job(
@@ -309,6 +333,7 @@ class Dispatcher:
             tenant=request.tenant,
             virtual_time=request.virtual_time,
             is_resubmitted=request.is_resubmitted,
+            donor_id=attempt.donor_id if worker is attempt.prefill else None,
             tiles=request.tiles,
         )
         attempt.assigned_workers.append(worker)
@@ -391,7 +416,7 @@ class Dispatcher:
 
     def _recover(self, request: Request) -> None:
         request.recoveries += 1
-        self.recoveries += 1
+        self.recoveries += not request.is_pre_copy
         if request.crashes < MAX_CRASHES:
             self._requeue(request)
         else:
@@ -400,8 +425,9 @@ class Dispatcher:
 
     def _requeue(self, request: Request) -> None:
         self._deactivate(request, Cancel)
-        request.enter(RequestState.QUEUED, self._clock_s())
-        self.queue.add_first(request)
+        if not request.is_pre_copy:
+            request.enter(RequestState.QUEUED, self._clock_s())
+            self.queue.add_first(request)
 
     def _fail(self, request: Request, error: PhasesplitError) -> None:
         self._end(request, Cancel)
@@ -409,7 +435,7 @@ class Dispatcher:
         request.on_change()
 
     def _end(self, request: Request, command: EndCommand) -> None:
-        if request.state is not RequestState.INACTIVE:
+        if request.state is not RequestState.INACTIVE and not request.is_pre_copy:
             self.queue.shares.charge(request.tenant, len(request.tokens))
             if request.tokens:
                 self.cluster.record_reply(len(request.tokens))

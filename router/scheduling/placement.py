@@ -56,6 +56,7 @@ class Reason(StrEnum):
     ONE_TOKEN = "one_token"
     NO_KV_TRANSFER = "no_link"
     POOL_EMPTY = "pool_empty"
+    MIGRATED = "migrated"
 
 
 class Placement(NamedTuple):
@@ -68,7 +69,12 @@ class Placement(NamedTuple):
     @property
     def borrowed(self) -> list[WorkerState]:
         """The workers that run the other pool's phase because that pool is overloaded or empty."""
-        if self.reason in (Reason.HISTORY, Reason.ONE_TOKEN, Reason.NO_KV_TRANSFER):
+        if self.reason in (
+            Reason.HISTORY,
+            Reason.ONE_TOKEN,
+            Reason.NO_KV_TRANSFER,
+            Reason.MIGRATED,
+        ):
             return []
         phases = ((self.prefill, Role.DECODE), (self.decode, Role.PREFILL))
         return [worker for worker, other_role in phases if worker.role is other_role]

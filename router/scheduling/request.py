@@ -65,6 +65,8 @@ class Request:
 
     is_open_ended: bool = False
     """The caller gave no `max_tokens`. It is placed by its length so far, and not by its limit."""
+    is_pre_copy: bool = False
+    """The router's own request, which copies KV ahead of a migration. It is never retried."""
     num_choices: int = 1
     """How many requests share this prompt and its images."""
 
@@ -146,6 +148,8 @@ class Attempt:
     """The workers that have been sent a job and have not ended it."""
     is_backfill: bool = False
     """It was placed while another tenant's request, ahead of it in the queue, did not fit."""
+    donor_id: int | None = None
+    """The attempt whose blocks its prefill job inherits, in a migration."""
     kv_bytes: int = 0
     has_kv: bool = False
     """The decode worker has received all the KV."""

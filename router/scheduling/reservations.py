@@ -3,7 +3,7 @@
 from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
 from phasesplit.core.events import WorkerLoad
 from router.scheduling.cluster_state import ClusterState, WorkerState
-from router.scheduling.placement import Demand, Placement
+from router.scheduling.placement import Demand, Placement, Reason
 
 
 def reserve(
@@ -15,7 +15,11 @@ def reserve(
     """
     prefill, decode, tokens = placement.prefill, placement.decode, demand.num_prefill_tokens
     cached = {w: w.cached_blocks_of(demand.short_hashes) * BLOCK_TOKENS for w in (prefill, decode)}
-    start, blocks = min(cached[prefill], tokens - 1), blocks_for(tokens)
+    is_migration = placement.reason is Reason.MIGRATED  # Its source has all the KV.
+    start, blocks = (
+        tokens - 1 if is_migration else min(cached[prefill], tokens - 1),
+        blocks_for(tokens),
+    )
     held, prefill_s = WorkerLoad(blocks, sequences=1), prefill.cost_model.prefill_s(start, tokens)
     load = held._replace(num_prefills=1, prefill_tokens=tokens - start, prefill_s=prefill_s)
     prefill.reserve(attempt_id, load)
@@ -28,7 +32,7 @@ def reserve(
         cluster.new_cached_blocks += new_blocks
     for worker in placement.borrowed:
         worker.borrowed_for.add(attempt_id)
-    if hit_tokens := max(cached.values()):
+    if (hit_tokens := max(cached.values())) and not is_migration:
         cluster.record_prefix_branch(demand.short_hashes[hit_tokens // BLOCK_TOKENS - 1])
     # Count the prompt as cached already, so that an equal prompt follows it and shares its prefill.
     prefill.short_hashes.update(demand.short_hashes)

@@ -49,8 +49,8 @@ class WorkerConnection:
         self.hello = worker_pb2.Hello()
         self.worker: WorkerState | None = None
         """The dispatcher's view of the worker. None while it is not connected."""
-        self.evict_at_s = 0.0 if spec.drained else None
-        """While it drains: when its remaining requests are resubmitted elsewhere."""
+        self.empty_at_s = 0.0 if spec.drained else None
+        """While it drains: when its remaining requests are moved to other workers."""
         self._outbox: asyncio.Queue[LinkCommand] = asyncio.Queue()
         self._image_uploader = ImageUploader(spec.address, access, dispatcher)
         self._dispatcher = dispatcher
@@ -86,11 +86,11 @@ class WorkerConnection:
         else:
             self._outbox.put_nowait(command)
 
-    def drain(self, evict_at_s: float | None) -> None:
+    def drain(self, empty_at_s: float | None) -> None:
         """Start draining or, with None, return the worker to service."""
-        self.evict_at_s = evict_at_s
+        self.empty_at_s = empty_at_s
         if self.worker:
-            self._dispatcher.set_draining(self.worker, evict_at_s is not None)
+            self._dispatcher.set_draining(self.worker, empty_at_s is not None)
 
     def reconnect(self) -> None:
         """Close the link, so that the worker is checked again."""
@@ -138,14 +138,14 @@ class WorkerConnection:
             self._record_error(mismatch, refused=True)
             return
         if self.hello.incarnation not in (0, first.hello.incarnation):
-            self.evict_at_s = None  # A restarted worker is no longer draining.
+            self.empty_at_s = None  # A restarted worker is no longer draining.
         self.hello, self._last_error, self._refused = first.hello, "", False
         self._outbox = asyncio.Queue()
         name, sizes = self.spec.name, (self.hello.total_blocks, self.hello.max_sequences)
         cost_model = StepCostModel(*self.hello.warm_up_cost_model)
         self.worker = WorkerState(name, self.spec.role, self.spec.address, *sizes, cost_model)
         self.worker.borrowable_cores_ratio = self.hello.borrowable_cores_ratio
-        self.worker.draining = self.evict_at_s is not None
+        self.worker.draining = self.empty_at_s is not None
         loops = (self._write(call), self._read(messages), self._watch_heartbeat())
         self._must_reconnect.clear()
         tasks = [asyncio.create_task(loop) for loop in (*loops, self._must_reconnect.wait())]

@@ -60,13 +60,13 @@ class WorkerRegistry:
         return connection
 
     def tick(self) -> None:
-        """Drain the workers that are leaving, and resubmit their requests when the grace ends."""
+        """Drain the workers that are leaving, and move their requests when the grace ends."""
         for name, each in self.connections.items():
             each.raise_if_failed()
             if each.spec.leaving and each.state == "ready" and self._can_spare(each, False):
                 self.drain(name, DRAIN_GRACE_S)
-            if each.worker and each.evict_at_s is not None and time.monotonic() >= each.evict_at_s:
-                self._dispatcher.evict(each.worker)
+            if each.worker and each.empty_at_s is not None and time.monotonic() >= each.empty_at_s:
+                self._dispatcher.migrator.empty(each.worker)
 
     def _can_spare(self, connection: WorkerConnection, may_borrow: bool) -> bool:
         others = [

@@ -244,7 +244,7 @@ class World:
         dispatcher = self.dispatcher
         if dispatcher and (load := dispatcher.cluster.workers.get(self._any_worker().name)):
             dispatcher.set_draining(load, True)
-            dispatcher.evict(load)
+            dispatcher.migrator.empty(load)
             self.clock.after(
                 2, lambda: dispatcher is self.dispatcher and dispatcher.set_draining(load, False)
             )

@@ -55,6 +55,11 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
+    def share(self, blocks: Iterable[int]) -> None:
+        """Take another reference to blocks that are in use."""
+        for block in blocks:
+            self._ref_counts[block] += 1
+
     def cache_block(self, block: int, block_hash: bytes, is_redundant: bool) -> None:
         """Add a full block to the prefix cache, unless another block already has its hash."""
         if block_hash not in self._block_by_hash:

@@ -25,6 +25,18 @@ def match_prefix(pool: BlockPool, sequence: Sequence) -> None:
         sequence.num_scheduled_tokens = sequence.num_computed_tokens = end * BLOCK_TOKENS
 
 
+def inherit_blocks(pool: BlockPool, sequence: Sequence, donor: Sequence) -> None:
+    """Share the full blocks of a sequence with the same tokens, whether or not they are cached."""
+    # The last token must be computed to get logits.
+    end = min(donor.num_computed_tokens, sequence.num_prefill_tokens - 1) // BLOCK_TOKENS
+    while tile := sequence.tile_cut_at(end * BLOCK_TOKENS):
+        end = tile.span.start // BLOCK_TOKENS
+    sequence.blocks = donor.blocks[:end]
+    pool.share(sequence.blocks)
+    sequence.num_hashed_blocks = min(end, donor.num_hashed_blocks)
+    sequence.num_scheduled_tokens = sequence.num_computed_tokens = end * BLOCK_TOKENS
+
+
 def cache_full_blocks(pool: BlockPool, sequence: Sequence) -> None:
     """Add the sequence's newly completed blocks to the cache."""
     job, block_hashes = sequence.job, sequence.block_hashes

@@ -56,7 +56,10 @@ class Scheduler:
     def admit(self, job: Job) -> Sequence | None:
         """Allocate blocks for the job's whole prompt, or refuse it. A worker has no queue."""
         sequence = Sequence(job)
-        prefix_cache.match_prefix(self.pool, sequence)
+        if donor := self.sequences.get(job.donor_id) if job.donor_id is not None else None:
+            prefix_cache.inherit_blocks(self.pool, sequence, donor)
+        else:
+            prefix_cache.match_prefix(self.pool, sequence)
         needed_blocks = blocks_for(sequence.num_prefill_tokens) - len(sequence.blocks)
         if needed_blocks > self.pool.free_blocks or len(self.sequences) >= self.max_sequences:
             self._free(sequence, Ended(job.attempt_id, EndReason.NO_CAPACITY))

@@ -1,0 +1,130 @@
+"""Live migration: moves decoding requests off a worker with their KV, instead of recomputing it.
+
+A move is an ordinary split attempt whose prefill worker is the request's old decode worker. Its job
+inherits the old attempt's full blocks, so it computes only the last partial one.
+
+As in a virtual machine's live migration, most of the data is copied first, while the stream goes
+on. That pre-copy is a request of its own for two more tokens, which leaves the KV in the target's
+prefix cache. The move itself then fetches only the newest blocks.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from phasesplit.core.sampling import SamplingParams
+from router.scheduling.cluster_state import WorkerState
+from router.scheduling.placement import Placement, Reason
+from router.scheduling.request import Attempt, Request, RequestState
+
+if TYPE_CHECKING:
+    from router.scheduling.dispatcher import Dispatcher
+
+_MAX_MOVES = 4
+"""From one worker at a time. More would share its connections, and each would pause longer."""
+
+
+_STEP_TIMEOUT_S = 2.0
+"""A move needs one step from its source. After this long, all its requests are resubmitted."""
+
+
+@dataclass
+class _Move:
+    attempt: Attempt
+    """The request's attempt on the source or, once it has been moved, its new one."""
+    target: WorkerState
+    pre_copy: Request | None
+
+
+class Migrator:
+    def __init__(self, dispatcher: "Dispatcher", clock_s: Callable[[], float]) -> None:
+        self._dispatcher = dispatcher
+        self._clock_s = clock_s
+        self._moves: dict[WorkerState, dict[Request, _Move]] = {}
+        """By source: the workers that are being emptied."""
+
+    def empty(self, worker: WorkerState) -> None:
+        """Start moving all requests off a draining worker."""
+        self._moves.setdefault(worker, {})
+        self.advance()
+
+    def advance(self) -> None:
+        """Take each move as far as it can go now. Call this whenever the workers have reported."""
+        for source, moves in list(self._moves.items()):
+            if not (source.draining and self._is_connected(source)):
+                for move in self._moves.pop(source).values():
+                    self._cancel_pre_copy(move)
+                continue
+            if any(self._is_stuck(move.pre_copy, request) for request, move in moves.items()):
+                for request in reversed(self._dispatcher.requests_needing(source)):
+                    self._dispatcher.resubmit(request)
+            for request, move in list(moves.items()):
+                if not self._continue(request, move, source):
+                    self._cancel_pre_copy(moves.pop(request))
+            self._start_moves(source, moves)
+
+    def _is_stuck(self, *requests: Request | None) -> bool:
+        waiting = (each for each in requests if each and each.state is RequestState.PREFILLING)
+        return any(self._clock_s() - each.state_since_s > _STEP_TIMEOUT_S for each in waiting)
+
+    def _start_moves(self, source: WorkerState, moves: dict[Request, _Move]) -> None:
+        """Whatever cannot be moved with its KV is resubmitted."""
+        for request in self._dispatcher.requests_needing(source):
+            attempt = request.attempt
+            if request in moves or request.is_pre_copy or not (attempt and request.is_running):
+                continue
+            is_decoding = request.state is RequestState.DECODING
+            if is_decoding and (len(moves) == _MAX_MOVES or request.demand.wants_one_token):
+                continue
+            if is_decoding and (target := self._target_for(request, source)):
+                moves[request] = _Move(attempt, target, self._pre_copy(request, attempt, target))
+            else:
+                self._dispatcher.resubmit(request)
+
+    def _continue(self, request: Request, move: _Move, source: WorkerState) -> bool:
+        """Return whether the move is still under way."""
+        attempt, target = move.attempt, move.target
+        if request.attempt is not attempt or not request.is_running or not attempt.needs(source):
+            return False
+        if attempt.decode is target or (move.pre_copy and move.pre_copy.is_running):
+            return True
+        demand = request.demand
+        if demand.wants_one_token or not self._can_take(target, request, source):
+            return False
+        move.attempt = self._dispatcher.move(request, Placement(source, target, Reason.MIGRATED))
+        return True
+
+    def _target_for(self, request: Request, source: WorkerState) -> WorkerState | None:
+        pool = self._dispatcher.cluster.decode_pool
+        fitting = (worker for worker in pool if self._can_take(worker, request, source))
+        return min(fitting, key=lambda worker: worker.all_decodes_s, default=None)
+
+    def _can_take(self, target: WorkerState, request: Request, source: WorkerState) -> bool:
+        demand, is_serving = request.demand, self._is_connected(target) and not target.draining
+        return is_serving and demand.fits(target, True) and demand.can_transfer(source, target)
+
+    def _pre_copy(self, request: Request, attempt: Attempt, target: WorkerState) -> Request | None:
+        if not request.cache_scope:
+            return None
+        # With only one more token, the request would end before its KV had been fetched.
+        sampling = SamplingParams(max_tokens=len(request.tokens) + 2)
+        copy = Request(
+            request.prompt_ids,
+            sampling,
+            tenant=request.tenant,
+            cache_scope=request.cache_scope,
+            short_hashes=request.short_hashes,
+            tiles=request.tiles,
+            image_files=request.image_files,
+            resumed_ids=[token.token_id for token in request.tokens],
+            is_pre_copy=True,
+        )
+        self._dispatcher.begin(copy, Placement(attempt.decode, target, Reason.MIGRATED), attempt.id)
+        return copy
+
+    def _cancel_pre_copy(self, move: _Move) -> None:
+        if move.pre_copy and move.pre_copy.is_running:
+            self._dispatcher.cancel(move.pre_copy)
+
+    def _is_connected(self, worker: WorkerState) -> bool:
+        return self._dispatcher.cluster.workers.get(worker.name) is worker
