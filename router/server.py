@@ -88,7 +88,7 @@ class Router:
             connections = self.registry.connections.values()
             refused = [each for each in connections if each.state == "refused"]
             if cluster.prefill_pool and cluster.decode_pool:
-                if all(each.state == "ready" for each in connections):
+                if all(each.state in ("ready", "refused") for each in connections):
                     break
                 waited_s += _POLL_S
             elif refused and all(each.state in ("ready", "refused") for each in connections):

@@ -377,8 +377,6 @@ class Dispatcher:
         request.tokens.append(token.sampled)
         self.running_shares.add_token(request)
         request.finish_reason = token.finish_reason
-        if not token.finish_reason and self._has_outgrown_every_worker(request, attempt):
-            request.finish_reason = "length"
         attempt_tokens = len(request.tokens) - len(attempt.generated_ids)
         if attempt_tokens == 1:
             self._finish_prefill(request, attempt, token)
@@ -390,12 +388,6 @@ class Dispatcher:
             state = RequestState.TRANSFERRING if attempt.is_split else RequestState.DECODING
             request.enter(state, self._clock_s())
         request.on_change()
-
-    def _has_outgrown_every_worker(self, request: Request, attempt: Attempt) -> bool:
-        """If only its own worker is too small, that worker preempts it, and it moves."""
-        if request.length < attempt.decode.capacity_tokens:
-            return False
-        return _may_end_early(request) and 0 < self.cluster.capacity_tokens <= request.length
 
     def _finish_prefill(self, request: Request, attempt: Attempt, token: Token) -> None:
         worker = attempt.prefill

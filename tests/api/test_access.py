@@ -101,7 +101,7 @@ def test_the_clients_send_their_key_or_the_environments(tiny, monkeypatch):
 
 
 def test_a_worker_with_another_secret_is_refused(tiny):
-    with FixedSplit(tiny, workers=WORKERS) as cluster:
+    with FixedSplit(tiny, decode=0, workers=WORKERS) as cluster:
         cluster.add_worker("decode-1", access=WorkerAccess(("another",)))
         with pytest.raises(StartupError, match=r"decode-1.*another cluster secret"):
             run(cluster.router.wait_until_ready())

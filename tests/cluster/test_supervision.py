@@ -18,7 +18,7 @@ def test_a_cancel_that_races_with_a_router_sync_is_not_lost(monkeypatch, loop_tu
 
     async def sync(*news):
         answered.set()
-        return RouterState(states={}, requested_sizes=None)
+        return RouterState(states={}, requested_sizes=None, request_id="")
 
     monkeypatch.setattr(deployment, "spawn", lambda *_: Mock(sync=Mock(remote=sync)))
     config = ActorConfig("model", "model", EngineSettings(), RouterSettings())

@@ -82,7 +82,8 @@ def test_an_open_ended_reply_ends_with_length_if_its_worker_comes_back_smaller(
         cluster.add_worker("mixed-0", kv_cache_tokens=64)
         list(stream)
     assert stream.reply.finish_reason == "length"
-    assert stream.reply.token_ids == tiny.greedy(prompt, max(64 - 20, tokens_before + 1))
+    # The last token needs no room for its own KV.
+    assert stream.reply.token_ids == tiny.greedy(prompt, max(64 - 20, tokens_before) + 1)
 
 
 def test_a_request_with_max_tokens_is_never_cut_short():

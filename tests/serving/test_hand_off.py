@@ -247,13 +247,17 @@ def test_a_worker_that_differs_is_refused_with_the_fields_name(tiny, tmp_path, f
     elif field == "rope":
         edit_json(model / "config.json", rope_parameters={"rope_theta": 20_000})
     values = {"dtype": Dtype.FLOAT16, "quantization": Quantization.INT8, "max_model_len": 100}
-    with FixedSplit(tiny, dtype=Dtype.BFLOAT16) as cluster:
+    with FixedSplit(tiny, prefill=1, decode=0, dtype=Dtype.BFLOAT16) as cluster:
+        eventually(lambda: cluster.state_of("prefill-0").state == "ready")
         cluster.add_worker("decode-1", model, **{field: values[field]} if field in values else {})
         with pytest.raises(
             StartupError, match=f"decode-1.*(router's|other workers): {field} is [^;]*$"
         ):
             run(cluster.router.wait_until_ready())
         assert cluster.state_of("decode-1").state == "refused"
+        cluster.add_worker("decode-0")
+        eventually(lambda: cluster.state_of("decode-0").state == "ready")
+        run(cluster.router.wait_until_ready())  # Both phases are served without the refused one.
         assert cluster.client.generate([5], max_tokens=3).route.decode_worker == "decode-0"
 
 

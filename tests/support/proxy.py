@@ -6,7 +6,6 @@ import grpc
 
 from phasesplit.kv_transfer.frames import Kind, decode_frame
 from phasesplit.kv_transfer.grpc_transport import KV_METHOD, KV_SERVICE
-from phasesplit.rpc.auth import AuthInterceptor
 from phasesplit.rpc.channels import open_server, open_worker_channel
 from phasesplit.rpc.credentials import WorkerAccess
 from phasesplit.v1.worker_pb2 import FetchKvRequest
@@ -25,7 +24,7 @@ class KvProxy:
 
     async def _start(self, worker_port):
         self._channel = open_worker_channel(f"127.0.0.1:{worker_port}", WorkerAccess())
-        self._server, port = open_server("127.0.0.1", 0, AuthInterceptor(None), None)
+        self._server, port = open_server("127.0.0.1", 0, [], None)
         handlers = grpc.method_handlers_generic_handler
         self._server.add_generic_rpc_handlers(
             [

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.support.cluster import Cluster, eventually, run
+from tests.support.cluster import FixedSplit, eventually, run
 from tests.support.mock_openai import MockOpenAi
 from tests.support.processes import COMMAND, assert_short_error, phasesplit
 
@@ -33,7 +33,7 @@ def closed_port():
 
 @pytest.mark.parametrize("pools", [(1, 1, 0), (0, 0, 1)], ids=["split", "unsplit"])
 def test_a_phasesplit_server_reports_stage_timings(tiny, pools):
-    with Cluster(tiny, *pools) as cluster:
+    with FixedSplit(tiny, *pools) as cluster:
         done = phasesplit("loadtest", f"grpc://{cluster.address}", *SMALL, "--json", "-")
 
     assert done.returncode == 0, done.stderr
