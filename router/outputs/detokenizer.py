@@ -74,6 +74,8 @@ class StopStrings:
 
     def add(self, new_text: str, may_stop: bool) -> str:
         """Return the text that is now sure to come before any stop string."""
+        if not self._stops:
+            return new_text
         text = self._held + new_text
         starts = [
             start

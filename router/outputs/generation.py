@@ -150,12 +150,16 @@ class Generation:
             self._dispatcher.pause(request)
 
     def _next_delta(self) -> OutputDelta:
-        count = min(len(self._unread), _MAX_DELTA_TOKENS)
-        texts, tokens = zip(*(self._unread.popleft() for _ in range(count)), strict=True)
-        self.read_tokens += count
+        text = ""
+        tokens: list[SampledToken] = []
+        while self._unread and len(tokens) < _MAX_DELTA_TOKENS:
+            token_text, token = self._unread.popleft()
+            text += token_text
+            tokens.append(token)
+        self.read_tokens += len(tokens)
         if not self._unread:
             self.finish_reason = self._pending_finish_reason
-        return OutputDelta("".join(texts), tokens)
+        return OutputDelta(text, tokens)
 
     def _detokenize(self, max_tokens: int) -> None:
         """Detokenize up to this many of the request's tokens, and stop at the reply's end."""

@@ -159,10 +159,11 @@ class Dispatcher:
             each for each in self.active.values() if each.attempt and each.attempt.needs(worker)
         ]
 
-    def resubmit(self, request: Request) -> None:
-        """Give up on a request's attempt. Harmless if it is not running."""
-        if request.is_running:
+    def resubmit(self, requests: list[Request]) -> None:
+        """Give up on the attempts of running requests, and queue them in this order."""
+        for request in reversed(requests):
             self._recover(request)
+        if requests:
             self._dispatch()
 
     def move(self, request: Request, placement: Placement) -> Attempt:
@@ -286,7 +287,8 @@ class Dispatcher:
         """Return whether room is being freed. It is used once the workers have reported that."""
         if any(worker.preempting for worker in self.cluster.workers.values()):
             return True
-        victims = choose_victims(self.cluster, self.running_shares, first, waiting)
+        is_retry = first.tenant == self._preempting_for
+        victims = choose_victims(self.cluster, self.running_shares, first, waiting, is_retry)
         for victim in victims:
             assert victim.attempt
             for worker in victim.attempt.assigned_workers:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from phasesplit.core.events import WorkerLoad
 from phasesplit.core.sampling import SamplingParams
 from router.scheduling.cluster_state import WorkerState
 from router.scheduling.placement import Placement, Reason
@@ -25,7 +26,7 @@ _MAX_MOVES = 4
 
 
 _STEP_TIMEOUT_S = 2.0
-"""A move needs one step from its source. After this long, all its requests are resubmitted."""
+"""A source that finishes no step for this long has all its requests resubmitted instead."""
 
 
 @dataclass
@@ -42,6 +43,8 @@ class Migrator:
         self._clock_s = clock_s
         self._moves: dict[WorkerState, dict[Request, _Move]] = {}
         """By source: the workers that are being emptied."""
+        self._last_change: dict[WorkerState, tuple[WorkerLoad, float]] = {}
+        """Each source's reported load, which every step changes, and when it last changed."""
 
     def empty(self, worker: WorkerState) -> None:
         """Start moving all requests off a draining worker."""
@@ -52,23 +55,27 @@ class Migrator:
         """Take each move as far as it can go now. Call this whenever the workers have reported."""
         for source, moves in list(self._moves.items()):
             if not (source.draining and self._is_connected(source)):
+                self._last_change.pop(source, None)
                 for move in self._moves.pop(source).values():
                     self._cancel_pre_copy(move)
                 continue
-            if any(self._is_stuck(move.pre_copy, request) for request, move in moves.items()):
-                for request in reversed(self._dispatcher.requests_needing(source)):
-                    self._dispatcher.resubmit(request)
+            if self._is_stuck(source):
+                self._dispatcher.resubmit(self._dispatcher.requests_needing(source))
             for request, move in list(moves.items()):
                 if not self._continue(request, move, source):
                     self._cancel_pre_copy(moves.pop(request))
             self._start_moves(source, moves)
 
-    def _is_stuck(self, *requests: Request | None) -> bool:
-        waiting = (each for each in requests if each and each.state is RequestState.PREFILLING)
-        return any(self._clock_s() - each.state_since_s > _STEP_TIMEOUT_S for each in waiting)
+    def _is_stuck(self, source: WorkerState) -> bool:
+        load, since_s = self._last_change.get(source, (None, 0.0))
+        if load == source.reported:
+            return self._clock_s() - since_s > _STEP_TIMEOUT_S
+        self._last_change[source] = source.reported, self._clock_s()
+        return False
 
     def _start_moves(self, source: WorkerState, moves: dict[Request, _Move]) -> None:
         """Whatever cannot be moved with its KV is resubmitted."""
+        unmovable = []
         for request in self._dispatcher.requests_needing(source):
             attempt = request.attempt
             if request in moves or request.is_pre_copy or not (attempt and request.is_running):
@@ -78,8 +85,10 @@ class Migrator:
                 continue
             if is_decoding and (target := self._target_for(request, source)):
                 moves[request] = _Move(attempt, target, self._pre_copy(request, attempt, target))
+                self._continue(request, moves[request], source)  # With no pre-copy, it moves now.
             else:
-                self._dispatcher.resubmit(request)
+                unmovable.append(request)
+        self._dispatcher.resubmit(unmovable)
 
     def _continue(self, request: Request, move: _Move, source: WorkerState) -> bool:
         """Return whether the move is still under way."""
@@ -95,7 +104,8 @@ class Migrator:
         return True
 
     def _target_for(self, request: Request, source: WorkerState) -> WorkerState | None:
-        pool = self._dispatcher.cluster.decode_pool
+        cluster = self._dispatcher.cluster
+        pool = cluster.decode_pool or (cluster.serving if cluster.allows_borrowing else [])
         fitting = (worker for worker in pool if self._can_take(worker, request, source))
         return min(fitting, key=lambda worker: worker.all_decodes_s, default=None)
 

@@ -15,12 +15,16 @@ _OVERSIZED_RATIO = 2.0
 
 
 def choose_victims(
-    cluster: ClusterState, shares: RunningShares, first: Request, waiting: Iterable[Request]
+    cluster: ClusterState,
+    shares: RunningShares,
+    first: Request,
+    waiting: Iterable[Request],
+    is_retry: bool,
 ) -> list[Request]:
     """Return victims that make room for a tenant's waiting requests, of which `first` is the first.
 
     Victims are the youngest requests of the tenants with the largest shares. Nothing is preempted
-    unless that makes enough room.
+    unless that makes enough room. `is_retry` means that the last victims were for this tenant too.
     """
     tenant = first.tenant
     if shares.requests.keys() <= {tenant}:
@@ -29,8 +33,13 @@ def choose_victims(
         return victims
     # A request that is larger than a fair share would otherwise wait for ever. Its tenant is
     # charged at once, so that it cannot do this again and again.
-    if tenant not in shares.requests and (victims := _Plan(cluster, shares, first).oversized()):
-        shares.recent[tenant] = shares.recent.get(tenant, 0) + shares.share_of(1, first.length)
+    if tenant not in shares.requests:
+        recent = shares.recent.get(tenant, 0)
+        victims = _Plan(cluster, shares, first).oversized(
+            0 if is_retry else recent * _OVERSIZED_RATIO
+        )
+        if victims and not is_retry:
+            shares.recent[tenant] = recent + shares.share_of(1, first.length)
     return victims
 
 
@@ -40,13 +49,15 @@ class _Plan:
     def __init__(self, cluster: ClusterState, shares: RunningShares, first: Request) -> None:
         self._shares, self._first = shares, first
         decoders = cluster.serving if cluster.allows_borrowing else cluster.decode_pool
-        self._frees_decode = not first.demand.fitting(decoders, generates=True)
+        needs_decode = cluster.allows_borrowing or not first.demand.wants_one_token
+        self._frees_decode = needs_decode and not first.demand.fitting(decoders, generates=True)
         """Otherwise a decode worker has room, and it is the prefill workers that are full."""
         workers = decoders if self._frees_decode else cluster.prefill_pool
         self._room = {worker: worker.free_room() for worker in workers}
         self._slots = Counter({tenant: len(each) for tenant, each in shares.requests.items()})
         self._tokens = shares.tokens.copy()
         self._victims: list[Request] = []
+        self._chosen_workers: set[WorkerState] = set()
 
     def within_share(self, waiting: Iterable[Request]) -> list[Request]:
         """A tenant's oldest request is never a victim here, so every tenant makes progress."""
@@ -59,13 +70,18 @@ class _Plan:
             if not self._make_room(request, candidates, own_share * _MIN_SHARE_RATIO):
                 break
             useful = len(self._victims)
-        return self._victims[:useful]
+        return self._useful(self._victims[:useful])
 
-    def oversized(self) -> list[Request]:
-        min_share = self._shares.recent.get(self._first.tenant, 0) * _OVERSIZED_RATIO
+    def oversized(self, min_share: float) -> list[Request]:
+        """Victims for the first request alone, from tenants that now hold at least `min_share`."""
         candidates = self._candidates(with_backfill=True)
         rich = {t: each for t, each in candidates.items() if self._shares.share(t) >= min_share}
-        return self._victims if self._make_room(self._first, rich, min_share=0) else []
+        return (
+            self._useful(self._victims) if self._make_room(self._first, rich, min_share=0) else []
+        )
+
+    def _useful(self, victims: list[Request]) -> list[Request]:
+        return [victim for victim in victims if self._host(victim) in self._chosen_workers]
 
     def _candidates(self, with_backfill: bool) -> dict[bytes, list[Request]]:
         """By tenant, oldest first. A tenant's oldest is one only if it overtook a request."""
@@ -104,6 +120,7 @@ class _Plan:
             host = self._host(victim)
             assert host
             self._change_room(host, 1, blocks_for(victim.length) + spare_blocks)
+        self._chosen_workers.add(worker)
         self._change_room(worker, -1, -blocks - spare_blocks)
         return True
 

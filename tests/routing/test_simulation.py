@@ -54,7 +54,7 @@ BUGS = {
 UNFAIRNESS = {
     "no preemption": (
         Dispatcher._preempt_for,
-        "choose_victims(self.cluster, self.running_shares, first, waiting)",
+        "choose_victims(self.cluster, self.running_shares, first, waiting, is_retry)",
         "[]",
     ),
     "resubmitted requests pass every key": (

@@ -200,6 +200,7 @@ class CompletionChoice:
                 top = dict(zip(map(int, rest[top_n:]), rest, strict=False))
                 entries.append((token_id, TokenLogprob(token_id, own, top)))
             yield self._part("", entries, None)
+            await asyncio.sleep(0)  # A long prompt must not pause the other streams.
 
     def _part(
         self, text: str, entries: Iterable[tuple[int, TokenLogprob | None]], reason: str | None

@@ -109,6 +109,10 @@ async def _each_part(
     choices: Sequence[Choice], take: Callable[[int, Part], Awaitable[None]]
 ) -> None:
     """Pass each part of each choice to `take`, one at a time, as it becomes ready."""
+    if len(choices) == 1:
+        async for part in choices[0].parts():
+            await take(0, part)
+        return
     lock = asyncio.Lock()
 
     async def follow(index: int) -> None:
