@@ -129,6 +129,7 @@ class Worker:
             has_router=any(not task.done() for task in self._link_tasks),
             total_blocks=self.engine.scheduler.pool.total_blocks,
             max_sequences=self.engine.scheduler.max_sequences,
+            step_tokens=self.engine.scheduler.step_tokens,
             max_model_len=self.engine.runner.decoder.max_positions,
             warm_up_cost_model=self.engine.warm_up_cost_model,
             borrowable_cores_ratio=threads.maximum() / threads.guaranteed() - 1,

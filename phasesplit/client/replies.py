@@ -101,6 +101,10 @@ class Status:
     policy: str
     ttft_s: float
     token_gap_s: float
+    pending_prompt_tokens: int = 0
+    predicted_wait_s: float = 0.0
+    split_share: float = 0.0
+    split_summary: str = ""
 
 
 class ReplyBuilder:

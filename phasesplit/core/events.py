@@ -4,8 +4,8 @@ These are plain values, so the simulators use them too. `rpc/link_commands.py` a
 `rpc/worker_messages.py` put them on the wire.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -33,10 +33,6 @@ class Job:
     is_redundant_copy: bool = False
     """The other worker caches this KV too, so this worker may evict it early."""
     tenant: bytes = b""
-    virtual_time: float = 0.0
-    """The request's place among its tenant's requests. See `fairness.priority`."""
-    is_resubmitted: bool = False
-    """The request was resumed or has been tried before, so it goes first within its tenant."""
     donor_id: int | None = None
     """In a migration: an attempt at the same request on this worker, whose blocks it shares."""
     tiles: Sequence[Tile] = ()
@@ -125,7 +121,7 @@ class WorkerLoad(NamedTuple):
     num_prefills: int = 0
     """Sequences whose prefill has not finished."""
     prefill_tokens: int = 0
-    """The tokens that those prefills still have to compute."""
+    """The backlog: their tokens that could be computed now, but are in no step yet."""
     prefill_s: float = 0.0
     """The predicted time to compute them."""
     num_decodes: int = 0
@@ -144,6 +140,10 @@ class Report:
     cost_model: StepCostModel
     cached_blocks: int = 0
     """Blocks in the prefix cache that no sequence is using."""
-    added_hashes: Sequence[int] = ()
-    """The short hashes of the blocks that have entered the prefix cache."""
+    # The short hashes of the prefix cache's blocks whose state has changed, by their new state.
+    idle_hashes: Sequence[int] = ()
+    used_hashes: Sequence[int] = ()
+    """A sequence holds these blocks, so another can share them without taking a free one."""
     removed_hashes: Sequence[int] = ()
+    backlog_tokens: Mapping[int, int] = field(default_factory=dict)
+    """Each job's part of `load.prefill_tokens`, by attempt id."""

@@ -13,8 +13,10 @@ def encode_report(report: events.Report) -> worker_pb2.Report:
         load=worker_pb2.WorkerLoad(**report.load._asdict()),
         cost_model=report.cost_model,
         cached_blocks=report.cached_blocks,
-        added_hashes=report.added_hashes,
+        idle_hashes=report.idle_hashes,
+        used_hashes=report.used_hashes,
         removed_hashes=report.removed_hashes,
+        backlog_tokens=report.backlog_tokens,
     )
     for event in report.events:
         encoded = message.events.add(attempt_id=event.attempt_id)
@@ -40,8 +42,10 @@ def decode_report(message: worker_pb2.Report) -> events.Report:
         events.WorkerLoad._make([getattr(load, name) for name in events.WorkerLoad._fields]),
         StepCostModel(*message.cost_model),
         message.cached_blocks,
-        message.added_hashes,
+        message.idle_hashes,
+        message.used_hashes,
         message.removed_hashes,
+        message.backlog_tokens,
     )
 
 

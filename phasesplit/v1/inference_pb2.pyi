@@ -548,6 +548,10 @@ class StatusResponse(google.protobuf.message.Message):
     POLICY_FIELD_NUMBER: builtins.int
     TTFT_S_FIELD_NUMBER: builtins.int
     TOKEN_GAP_S_FIELD_NUMBER: builtins.int
+    PENDING_PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    PREDICTED_WAIT_S_FIELD_NUMBER: builtins.int
+    SPLIT_SHARE_FIELD_NUMBER: builtins.int
+    SPLIT_SUMMARY_FIELD_NUMBER: builtins.int
     model: builtins.str
     queued: builtins.int
     """The number of requests in the router's queue."""
@@ -560,6 +564,16 @@ class StatusResponse(google.protobuf.message.Message):
     are 0 under the other policies.
     """
     token_gap_s: builtins.float
+    pending_prompt_tokens: builtins.int
+    """The prompt tokens that wait to be computed, in the queue and on the workers."""
+    predicted_wait_s: builtins.float
+    """The predicted time for the prefill pool to compute them."""
+    split_share: builtins.float
+    """The share of the last 10 s or so of prompt tokens that a prefill worker computed for a decode
+    worker, from 0 to 1.
+    """
+    split_summary: builtins.str
+    """Human-readable: that share, and why the rest was not split. Empty with no recent request."""
     @property
     def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WorkerStatus]: ...
     def __init__(
@@ -572,8 +586,12 @@ class StatusResponse(google.protobuf.message.Message):
         policy: builtins.str = ...,
         ttft_s: builtins.float = ...,
         token_gap_s: builtins.float = ...,
+        pending_prompt_tokens: builtins.int = ...,
+        predicted_wait_s: builtins.float = ...,
+        split_share: builtins.float = ...,
+        split_summary: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["model", b"model", "policy", b"policy", "queued", b"queued", "token_gap_s", b"token_gap_s", "ttft_s", b"ttft_s", "vocab_size", b"vocab_size", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "pending_prompt_tokens", b"pending_prompt_tokens", "policy", b"policy", "predicted_wait_s", b"predicted_wait_s", "queued", b"queued", "split_share", b"split_share", "split_summary", b"split_summary", "token_gap_s", b"token_gap_s", "ttft_s", b"ttft_s", "vocab_size", b"vocab_size", "workers", b"workers"]) -> None: ...
 
 global___StatusResponse = StatusResponse
 

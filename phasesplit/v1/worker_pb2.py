@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from phasesplit.v1 import inference_pb2 as phasesplit_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aphasesplit/v1/worker.proto\x12\rphasesplit.v1\x1a\x1dphasesplit/v1/inference.proto\"4\n\x08\x43ommands\x12(\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x16.phasesplit.v1.Command\"\x9a\x01\n\x07\x43ommand\x12\x12\n\nattempt_id\x18\x01 \x01(\x04\x12!\n\x03job\x18\x02 \x01(\x0b\x32\x12.phasesplit.v1.JobH\x00\x12+\n\x06limits\x18\x03 \x01(\x0b\x32\x19.phasesplit.v1.StepLimitsH\x00\x12\x10\n\x06\x63\x61ncel\x18\x04 \x01(\x08H\x00\x12\x11\n\x07release\x18\x05 \x01(\x08H\x00\x42\x06\n\x04kind\"K\n\nStepLimits\x12\r\n\x05itl_s\x18\x01 \x01(\x01\x12\x16\n\x0eprefill_step_s\x18\x02 \x01(\x01\x12\x16\n\x0eprefill_tokens\x18\x03 \x01(\x05\"\xde\x04\n\x03Job\x12\x12\n\nprompt_ids\x18\x01 \x03(\x05\x12\x15\n\rgenerated_ids\x18\x02 \x03(\x05\x12\'\n\x07options\x18\x03 \x01(\x0b\x32\x16.phasesplit.v1.Options\x12\x14\n\x0cprefill_only\x18\x04 \x01(\x08\x12\x11\n\tkv_source\x18\x05 \x01(\t\x12\x0f\n\x07grammar\x18\x06 \x01(\t\x12\x1c\n\x0fprompt_logprobs\x18\x07 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x08 \x01(\x0c\x12\x19\n\x11is_redundant_copy\x18\t \x01(\x08\x12\x0e\n\x06tenant\x18\n \x01(\x0c\x12\x14\n\x0cvirtual_time\x18\x0b \x01(\x01\x12\"\n\x05tiles\x18\x0c \x03(\x0b\x32\x13.phasesplit.v1.Tile\x12\x16\n\x0eis_resubmitted\x18\r \x01(\x08\x12\x15\n\x08\x64onor_id\x18\x10 \x01(\x04H\x01\x88\x01\x01\x12:\n\rstore_in_slot\x18\x0e \x03(\x0b\x32#.phasesplit.v1.Job.StoreInSlotEntry\x12<\n\x0eload_from_slot\x18\x0f \x03(\x0b\x32$.phasesplit.v1.Job.LoadFromSlotEntry\x1a\x32\n\x10StoreInSlotEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a\x33\n\x11LoadFromSlotEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x42\x12\n\x10_prompt_logprobsB\x0b\n\t_donor_id\"Z\n\x04Tile\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x0e\n\x06number\x18\x02 \x01(\x05\x12\r\n\x05start\x18\x03 \x01(\x05\x12\x0c\n\x04stop\x18\x04 \x01(\x05\x12\x15\n\rbidirectional\x18\x05 \x01(\x08\"+\n\x06Images\x12\x12\n\nattempt_id\x18\x01 \x01(\x04\x12\r\n\x05\x66iles\x18\x02 \x03(\x0c\"%\n\x0eImagesReceived\x12\x13\n\x0bneeds_files\x18\x01 \x01(\x08\"g\n\rWorkerMessage\x12%\n\x05hello\x18\x01 \x01(\x0b\x32\x14.phasesplit.v1.HelloH\x00\x12\'\n\x06report\x18\x02 \x01(\x0b\x32\x15.phasesplit.v1.ReportH\x00\x42\x06\n\x04kind\"\xad\x02\n\x05Hello\x12:\n\x0b\x66ingerprint\x18\x01 \x03(\x0b\x32%.phasesplit.v1.Hello.FingerprintEntry\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12\x14\n\x0ctotal_blocks\x18\x03 \x01(\x05\x12\x15\n\rmax_sequences\x18\x04 \x01(\x05\x12\x15\n\rmax_model_len\x18\x05 \x01(\x05\x12\x13\n\x0bincarnation\x18\x06 \x01(\x04\x12\x1a\n\x12warm_up_cost_model\x18\x07 \x03(\x01\x12\x1e\n\x16\x62orrowable_cores_ratio\x18\x08 \x01(\x01\x12\x12\n\nhas_router\x18\t \x01(\x08\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xb0\x01\n\x06Report\x12$\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x14.phasesplit.v1.Event\x12\'\n\x04load\x18\x02 \x01(\x0b\x32\x19.phasesplit.v1.WorkerLoad\x12\x12\n\ncost_model\x18\x03 \x03(\x01\x12\x15\n\rcached_blocks\x18\x04 \x01(\x05\x12\x14\n\x0c\x61\x64\x64\x65\x64_hashes\x18\x05 \x03(\x06\x12\x16\n\x0eremoved_hashes\x18\x06 \x03(\x06\"\xc1\x01\n\nWorkerLoad\x12\x0e\n\x06\x62locks\x18\x01 \x01(\x05\x12\x11\n\tsequences\x18\x02 \x01(\x05\x12\x14\n\x0cnum_prefills\x18\x03 \x01(\x05\x12\x16\n\x0eprefill_tokens\x18\x04 \x01(\x03\x12\x11\n\tprefill_s\x18\x05 \x01(\x01\x12\x13\n\x0bnum_decodes\x18\x06 \x01(\x05\x12\x1d\n\x15\x64\x65\x63ode_context_tokens\x18\x07 \x01(\x03\x12\x1b\n\x13num_running_decodes\x18\x08 \x01(\x05\"\xa2\x01\n\x05\x45vent\x12\x12\n\nattempt_id\x18\x01 \x01(\x04\x12\x12\n\x08\x61\x63\x63\x65pted\x18\x02 \x01(\x08H\x00\x12%\n\x05token\x18\x03 \x01(\x0b\x32\x14.phasesplit.v1.TokenH\x00\x12\x1b\n\x11kv_received_bytes\x18\x04 \x01(\x03H\x00\x12%\n\x05\x65nded\x18\x05 \x01(\x0b\x32\x14.phasesplit.v1.EndedH\x00\x42\x06\n\x04kind\"^\n\x05Token\x12\x10\n\x08position\x18\x01 \x01(\x05\x12,\n\x07sampled\x18\x02 \x01(\x0b\x32\x1b.phasesplit.v1.SampledToken\x12\x15\n\rfinish_reason\x18\x03 \x01(\t\"|\n\x0cSampledToken\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12,\n\x07logprob\x18\x02 \x01(\x0b\x32\x1b.phasesplit.v1.TokenLogprob\x12\x15\n\rprompt_scores\x18\x03 \x01(\x0c\x12\x15\n\rcached_tokens\x18\x04 \x01(\x05\"\xc1\x01\n\x05\x45nded\x12+\n\x06reason\x18\x01 \x01(\x0e\x32\x1b.phasesplit.v1.Ended.Reason\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\"{\n\x06Reason\x12\x0c\n\x08\x46INISHED\x10\x00\x12\r\n\tCANCELLED\x10\x01\x12\x0f\n\x0bNO_CAPACITY\x10\x02\x12\r\n\tPREEMPTED\x10\x03\x12\x13\n\x0fTRANSFER_FAILED\x10\x04\x12\x13\n\x0fINVALID_GRAMMAR\x10\x05\x12\n\n\x06\x46\x41ILED\x10\x06\"\x95\x01\n\x0e\x46\x65tchKvRequest\x12\x12\n\nattempt_id\x18\x01 \x01(\x04\x12$\n\x06layers\x18\x02 \x01(\x0b\x32\x14.phasesplit.v1.Range\x12$\n\x06tokens\x18\x03 \x01(\x0b\x32\x14.phasesplit.v1.Range\x12#\n\x05heads\x18\x04 \x01(\x0b\x32\x14.phasesplit.v1.Range\"2\n\x05Range\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0c\n\x04stop\x18\x02 \x01(\r\x12\x0c\n\x04step\x18\x03 \x01(\r\"}\n\x08KvHeader\x12=\n\x0b\x66ingerprint\x18\x01 \x03(\x0b\x32(.phasesplit.v1.KvHeader.FingerprintEntry\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\x8e\x01\n\x06Worker\x12\x41\n\x04Link\x12\x17.phasesplit.v1.Commands\x1a\x1c.phasesplit.v1.WorkerMessage(\x01\x30\x01\x12\x41\n\tPutImages\x12\x15.phasesplit.v1.Images\x1a\x1d.phasesplit.v1.ImagesReceivedb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aphasesplit/v1/worker.proto\x12\rphasesplit.v1\x1a\x1dphasesplit/v1/inference.proto\"4\n\x08\x43ommands\x12(\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x16.phasesplit.v1.Command\"\x9a\x01\n\x07\x43ommand\x12\x12\n\nattempt_id\x18\x01 \x01(\x04\x12!\n\x03job\x18\x02 \x01(\x0b\x32\x12.phasesplit.v1.JobH\x00\x12+\n\x06limits\x18\x03 \x01(\x0b\x32\x19.phasesplit.v1.StepLimitsH\x00\x12\x10\n\x06\x63\x61ncel\x18\x04 \x01(\x08H\x00\x12\x11\n\x07release\x18\x05 \x01(\x08H\x00\x42\x06\n\x04kind\"K\n\nStepLimits\x12\r\n\x05itl_s\x18\x01 \x01(\x01\x12\x16\n\x0eprefill_step_s\x18\x02 \x01(\x01\x12\x16\n\x0eprefill_tokens\x18\x03 \x01(\x05\"\xbc\x04\n\x03Job\x12\x12\n\nprompt_ids\x18\x01 \x03(\x05\x12\x15\n\rgenerated_ids\x18\x02 \x03(\x05\x12\'\n\x07options\x18\x03 \x01(\x0b\x32\x16.phasesplit.v1.Options\x12\x14\n\x0cprefill_only\x18\x04 \x01(\x08\x12\x11\n\tkv_source\x18\x05 \x01(\t\x12\x0f\n\x07grammar\x18\x06 \x01(\t\x12\x1c\n\x0fprompt_logprobs\x18\x07 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x08 \x01(\x0c\x12\x19\n\x11is_redundant_copy\x18\t \x01(\x08\x12\x0e\n\x06tenant\x18\n \x01(\x0c\x12\"\n\x05tiles\x18\x0c \x03(\x0b\x32\x13.phasesplit.v1.Tile\x12\x15\n\x08\x64onor_id\x18\x10 \x01(\x04H\x01\x88\x01\x01\x12:\n\rstore_in_slot\x18\x0e \x03(\x0b\x32#.phasesplit.v1.Job.StoreInSlotEntry\x12<\n\x0eload_from_slot\x18\x0f \x03(\x0b\x32$.phasesplit.v1.Job.LoadFromSlotEntry\x1a\x32\n\x10StoreInSlotEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a\x33\n\x11LoadFromSlotEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x42\x12\n\x10_prompt_logprobsB\x0b\n\t_donor_idJ\x04\x08\x0b\x10\x0cJ\x04\x08\r\x10\x0e\"Z\n\x04Tile\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x0e\n\x06number\x18\x02 \x01(\x05\x12\r\n\x05start\x18\x03 \x01(\x05\x12\x0c\n\x04stop\x18\x04 \x01(\x05\x12\x15\n\rbidirectional\x18\x05 \x01(\x08\"+\n\x06Images\x12\x12\n\nattempt_id\x18\x01 \x01(\x04\x12\r\n\x05\x66iles\x18\x02 \x03(\x0c\"%\n\x0eImagesReceived\x12\x13\n\x0bneeds_files\x18\x01 \x01(\x08\"g\n\rWorkerMessage\x12%\n\x05hello\x18\x01 \x01(\x0b\x32\x14.phasesplit.v1.HelloH\x00\x12\'\n\x06report\x18\x02 \x01(\x0b\x32\x15.phasesplit.v1.ReportH\x00\x42\x06\n\x04kind\"\xc2\x02\n\x05Hello\x12:\n\x0b\x66ingerprint\x18\x01 \x03(\x0b\x32%.phasesplit.v1.Hello.FingerprintEntry\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12\x14\n\x0ctotal_blocks\x18\x03 \x01(\x05\x12\x15\n\rmax_sequences\x18\x04 \x01(\x05\x12\x15\n\rmax_model_len\x18\x05 \x01(\x05\x12\x13\n\x0bincarnation\x18\x06 \x01(\x04\x12\x1a\n\x12warm_up_cost_model\x18\x07 \x03(\x01\x12\x1e\n\x16\x62orrowable_cores_ratio\x18\x08 \x01(\x01\x12\x12\n\nhas_router\x18\t \x01(\x08\x12\x13\n\x0bstep_tokens\x18\n \x01(\x05\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xbc\x02\n\x06Report\x12$\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x14.phasesplit.v1.Event\x12\'\n\x04load\x18\x02 \x01(\x0b\x32\x19.phasesplit.v1.WorkerLoad\x12\x12\n\ncost_model\x18\x03 \x03(\x01\x12\x15\n\rcached_blocks\x18\x04 \x01(\x05\x12\x13\n\x0bidle_hashes\x18\x05 \x03(\x06\x12\x13\n\x0bused_hashes\x18\x07 \x03(\x06\x12\x16\n\x0eremoved_hashes\x18\x06 \x03(\x06\x12@\n\x0e\x62\x61\x63klog_tokens\x18\x08 \x03(\x0b\x32(.phasesplit.v1.Report.BacklogTokensEntry\x1a\x34\n\x12\x42\x61\x63klogTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\"\xc1\x01\n\nWorkerLoad\x12\x0e\n\x06\x62locks\x18\x01 \x01(\x05\x12\x11\n\tsequences\x18\x02 \x01(\x05\x12\x14\n\x0cnum_prefills\x18\x03 \x01(\x05\x12\x16\n\x0eprefill_tokens\x18\x04 \x01(\x03\x12\x11\n\tprefill_s\x18\x05 \x01(\x01\x12\x13\n\x0bnum_decodes\x18\x06 \x01(\x05\x12\x1d\n\x15\x64\x65\x63ode_context_tokens\x18\x07 \x01(\x03\x12\x1b\n\x13num_running_decodes\x18\x08 \x01(\x05\"\xa2\x01\n\x05\x45vent\x12\x12\n\nattempt_id\x18\x01 \x01(\x04\x12\x12\n\x08\x61\x63\x63\x65pted\x18\x02 \x01(\x08H\x00\x12%\n\x05token\x18\x03 \x01(\x0b\x32\x14.phasesplit.v1.TokenH\x00\x12\x1b\n\x11kv_received_bytes\x18\x04 \x01(\x03H\x00\x12%\n\x05\x65nded\x18\x05 \x01(\x0b\x32\x14.phasesplit.v1.EndedH\x00\x42\x06\n\x04kind\"^\n\x05Token\x12\x10\n\x08position\x18\x01 \x01(\x05\x12,\n\x07sampled\x18\x02 \x01(\x0b\x32\x1b.phasesplit.v1.SampledToken\x12\x15\n\rfinish_reason\x18\x03 \x01(\t\"|\n\x0cSampledToken\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12,\n\x07logprob\x18\x02 \x01(\x0b\x32\x1b.phasesplit.v1.TokenLogprob\x12\x15\n\rprompt_scores\x18\x03 \x01(\x0c\x12\x15\n\rcached_tokens\x18\x04 \x01(\x05\"\xc1\x01\n\x05\x45nded\x12+\n\x06reason\x18\x01 \x01(\x0e\x32\x1b.phasesplit.v1.Ended.Reason\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\"{\n\x06Reason\x12\x0c\n\x08\x46INISHED\x10\x00\x12\r\n\tCANCELLED\x10\x01\x12\x0f\n\x0bNO_CAPACITY\x10\x02\x12\r\n\tPREEMPTED\x10\x03\x12\x13\n\x0fTRANSFER_FAILED\x10\x04\x12\x13\n\x0fINVALID_GRAMMAR\x10\x05\x12\n\n\x06\x46\x41ILED\x10\x06\"\x95\x01\n\x0e\x46\x65tchKvRequest\x12\x12\n\nattempt_id\x18\x01 \x01(\x04\x12$\n\x06layers\x18\x02 \x01(\x0b\x32\x14.phasesplit.v1.Range\x12$\n\x06tokens\x18\x03 \x01(\x0b\x32\x14.phasesplit.v1.Range\x12#\n\x05heads\x18\x04 \x01(\x0b\x32\x14.phasesplit.v1.Range\"2\n\x05Range\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0c\n\x04stop\x18\x02 \x01(\r\x12\x0c\n\x04step\x18\x03 \x01(\r\"}\n\x08KvHeader\x12=\n\x0b\x66ingerprint\x18\x01 \x03(\x0b\x32(.phasesplit.v1.KvHeader.FingerprintEntry\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\x8e\x01\n\x06Worker\x12\x41\n\x04Link\x12\x17.phasesplit.v1.Commands\x1a\x1c.phasesplit.v1.WorkerMessage(\x01\x30\x01\x12\x41\n\tPutImages\x12\x15.phasesplit.v1.Images\x1a\x1d.phasesplit.v1.ImagesReceivedb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,6 +38,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_JOB_LOADFROMSLOTENTRY']._serialized_options = b'8\001'
   _globals['_HELLO_FINGERPRINTENTRY']._loaded_options = None
   _globals['_HELLO_FINGERPRINTENTRY']._serialized_options = b'8\001'
+  _globals['_REPORT_BACKLOGTOKENSENTRY']._loaded_options = None
+  _globals['_REPORT_BACKLOGTOKENSENTRY']._serialized_options = b'8\001'
   _globals['_KVHEADER_FINGERPRINTENTRY']._loaded_options = None
   _globals['_KVHEADER_FINGERPRINTENTRY']._serialized_options = b'8\001'
   _globals['_COMMANDS']._serialized_start=76
@@ -47,45 +49,47 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STEPLIMITS']._serialized_start=287
   _globals['_STEPLIMITS']._serialized_end=362
   _globals['_JOB']._serialized_start=365
-  _globals['_JOB']._serialized_end=971
-  _globals['_JOB_STOREINSLOTENTRY']._serialized_start=835
-  _globals['_JOB_STOREINSLOTENTRY']._serialized_end=885
-  _globals['_JOB_LOADFROMSLOTENTRY']._serialized_start=887
-  _globals['_JOB_LOADFROMSLOTENTRY']._serialized_end=938
-  _globals['_TILE']._serialized_start=973
-  _globals['_TILE']._serialized_end=1063
-  _globals['_IMAGES']._serialized_start=1065
-  _globals['_IMAGES']._serialized_end=1108
-  _globals['_IMAGESRECEIVED']._serialized_start=1110
-  _globals['_IMAGESRECEIVED']._serialized_end=1147
-  _globals['_WORKERMESSAGE']._serialized_start=1149
-  _globals['_WORKERMESSAGE']._serialized_end=1252
-  _globals['_HELLO']._serialized_start=1255
-  _globals['_HELLO']._serialized_end=1556
-  _globals['_HELLO_FINGERPRINTENTRY']._serialized_start=1506
-  _globals['_HELLO_FINGERPRINTENTRY']._serialized_end=1556
-  _globals['_REPORT']._serialized_start=1559
-  _globals['_REPORT']._serialized_end=1735
-  _globals['_WORKERLOAD']._serialized_start=1738
-  _globals['_WORKERLOAD']._serialized_end=1931
-  _globals['_EVENT']._serialized_start=1934
-  _globals['_EVENT']._serialized_end=2096
-  _globals['_TOKEN']._serialized_start=2098
-  _globals['_TOKEN']._serialized_end=2192
-  _globals['_SAMPLEDTOKEN']._serialized_start=2194
-  _globals['_SAMPLEDTOKEN']._serialized_end=2318
-  _globals['_ENDED']._serialized_start=2321
-  _globals['_ENDED']._serialized_end=2514
-  _globals['_ENDED_REASON']._serialized_start=2391
-  _globals['_ENDED_REASON']._serialized_end=2514
-  _globals['_FETCHKVREQUEST']._serialized_start=2517
-  _globals['_FETCHKVREQUEST']._serialized_end=2666
-  _globals['_RANGE']._serialized_start=2668
-  _globals['_RANGE']._serialized_end=2718
-  _globals['_KVHEADER']._serialized_start=2720
-  _globals['_KVHEADER']._serialized_end=2845
-  _globals['_KVHEADER_FINGERPRINTENTRY']._serialized_start=1506
-  _globals['_KVHEADER_FINGERPRINTENTRY']._serialized_end=1556
-  _globals['_WORKER']._serialized_start=2848
-  _globals['_WORKER']._serialized_end=2990
+  _globals['_JOB']._serialized_end=937
+  _globals['_JOB_STOREINSLOTENTRY']._serialized_start=789
+  _globals['_JOB_STOREINSLOTENTRY']._serialized_end=839
+  _globals['_JOB_LOADFROMSLOTENTRY']._serialized_start=841
+  _globals['_JOB_LOADFROMSLOTENTRY']._serialized_end=892
+  _globals['_TILE']._serialized_start=939
+  _globals['_TILE']._serialized_end=1029
+  _globals['_IMAGES']._serialized_start=1031
+  _globals['_IMAGES']._serialized_end=1074
+  _globals['_IMAGESRECEIVED']._serialized_start=1076
+  _globals['_IMAGESRECEIVED']._serialized_end=1113
+  _globals['_WORKERMESSAGE']._serialized_start=1115
+  _globals['_WORKERMESSAGE']._serialized_end=1218
+  _globals['_HELLO']._serialized_start=1221
+  _globals['_HELLO']._serialized_end=1543
+  _globals['_HELLO_FINGERPRINTENTRY']._serialized_start=1493
+  _globals['_HELLO_FINGERPRINTENTRY']._serialized_end=1543
+  _globals['_REPORT']._serialized_start=1546
+  _globals['_REPORT']._serialized_end=1862
+  _globals['_REPORT_BACKLOGTOKENSENTRY']._serialized_start=1810
+  _globals['_REPORT_BACKLOGTOKENSENTRY']._serialized_end=1862
+  _globals['_WORKERLOAD']._serialized_start=1865
+  _globals['_WORKERLOAD']._serialized_end=2058
+  _globals['_EVENT']._serialized_start=2061
+  _globals['_EVENT']._serialized_end=2223
+  _globals['_TOKEN']._serialized_start=2225
+  _globals['_TOKEN']._serialized_end=2319
+  _globals['_SAMPLEDTOKEN']._serialized_start=2321
+  _globals['_SAMPLEDTOKEN']._serialized_end=2445
+  _globals['_ENDED']._serialized_start=2448
+  _globals['_ENDED']._serialized_end=2641
+  _globals['_ENDED_REASON']._serialized_start=2518
+  _globals['_ENDED_REASON']._serialized_end=2641
+  _globals['_FETCHKVREQUEST']._serialized_start=2644
+  _globals['_FETCHKVREQUEST']._serialized_end=2793
+  _globals['_RANGE']._serialized_start=2795
+  _globals['_RANGE']._serialized_end=2845
+  _globals['_KVHEADER']._serialized_start=2847
+  _globals['_KVHEADER']._serialized_end=2972
+  _globals['_KVHEADER_FINGERPRINTENTRY']._serialized_start=1493
+  _globals['_KVHEADER_FINGERPRINTENTRY']._serialized_end=1543
+  _globals['_WORKER']._serialized_start=2975
+  _globals['_WORKER']._serialized_end=3117
 # @@protoc_insertion_point(module_scope)

@@ -143,9 +143,7 @@ class Job(google.protobuf.message.Message):
     CACHE_SCOPE_FIELD_NUMBER: builtins.int
     IS_REDUNDANT_COPY_FIELD_NUMBER: builtins.int
     TENANT_FIELD_NUMBER: builtins.int
-    VIRTUAL_TIME_FIELD_NUMBER: builtins.int
     TILES_FIELD_NUMBER: builtins.int
-    IS_RESUBMITTED_FIELD_NUMBER: builtins.int
     DONOR_ID_FIELD_NUMBER: builtins.int
     STORE_IN_SLOT_FIELD_NUMBER: builtins.int
     LOAD_FROM_SLOT_FIELD_NUMBER: builtins.int
@@ -162,9 +160,7 @@ class Job(google.protobuf.message.Message):
     is_redundant_copy: builtins.bool
     """The other worker caches this KV too, so this worker may evict it early."""
     tenant: builtins.bytes
-    """As in phasesplit/core/fairness.py. The tenant is a digest, never the key."""
-    virtual_time: builtins.float
-    is_resubmitted: builtins.bool
+    """A digest of the API key, never the key."""
     donor_id: builtins.int
     """In a migration: an attempt at the same request on this worker, whose blocks it shares."""
     @property
@@ -202,15 +198,13 @@ class Job(google.protobuf.message.Message):
         cache_scope: builtins.bytes = ...,
         is_redundant_copy: builtins.bool = ...,
         tenant: builtins.bytes = ...,
-        virtual_time: builtins.float = ...,
         tiles: collections.abc.Iterable[global___Tile] | None = ...,
-        is_resubmitted: builtins.bool = ...,
         donor_id: builtins.int | None = ...,
         store_in_slot: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         load_from_slot: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_donor_id", b"_donor_id", "_prompt_logprobs", b"_prompt_logprobs", "donor_id", b"donor_id", "options", b"options", "prompt_logprobs", b"prompt_logprobs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_donor_id", b"_donor_id", "_prompt_logprobs", b"_prompt_logprobs", "cache_scope", b"cache_scope", "donor_id", b"donor_id", "generated_ids", b"generated_ids", "grammar", b"grammar", "is_redundant_copy", b"is_redundant_copy", "is_resubmitted", b"is_resubmitted", "kv_source", b"kv_source", "load_from_slot", b"load_from_slot", "options", b"options", "prefill_only", b"prefill_only", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "store_in_slot", b"store_in_slot", "tenant", b"tenant", "tiles", b"tiles", "virtual_time", b"virtual_time"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_donor_id", b"_donor_id", "_prompt_logprobs", b"_prompt_logprobs", "cache_scope", b"cache_scope", "donor_id", b"donor_id", "generated_ids", b"generated_ids", "grammar", b"grammar", "is_redundant_copy", b"is_redundant_copy", "kv_source", b"kv_source", "load_from_slot", b"load_from_slot", "options", b"options", "prefill_only", b"prefill_only", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "store_in_slot", b"store_in_slot", "tenant", b"tenant", "tiles", b"tiles"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_donor_id", b"_donor_id"]) -> typing.Literal["donor_id"] | None: ...
     @typing.overload
@@ -335,6 +329,7 @@ class Hello(google.protobuf.message.Message):
     WARM_UP_COST_MODEL_FIELD_NUMBER: builtins.int
     BORROWABLE_CORES_RATIO_FIELD_NUMBER: builtins.int
     HAS_ROUTER_FIELD_NUMBER: builtins.int
+    STEP_TOKENS_FIELD_NUMBER: builtins.int
     pid: builtins.int
     total_blocks: builtins.int
     max_sequences: builtins.int
@@ -345,6 +340,8 @@ class Hello(google.protobuf.message.Message):
     """The cores that a CPU worker may borrow from idle ones, as a multiple of its own."""
     has_router: builtins.bool
     """Whether another router's link is open."""
+    step_tokens: builtins.int
+    """The most tokens in one step."""
     @property
     def fingerprint(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Weights, config, dtype, length limit and KV layout, by name."""
@@ -365,8 +362,9 @@ class Hello(google.protobuf.message.Message):
         warm_up_cost_model: collections.abc.Iterable[builtins.float] | None = ...,
         borrowable_cores_ratio: builtins.float = ...,
         has_router: builtins.bool = ...,
+        step_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["borrowable_cores_ratio", b"borrowable_cores_ratio", "fingerprint", b"fingerprint", "has_router", b"has_router", "incarnation", b"incarnation", "max_model_len", b"max_model_len", "max_sequences", b"max_sequences", "pid", b"pid", "total_blocks", b"total_blocks", "warm_up_cost_model", b"warm_up_cost_model"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["borrowable_cores_ratio", b"borrowable_cores_ratio", "fingerprint", b"fingerprint", "has_router", b"has_router", "incarnation", b"incarnation", "max_model_len", b"max_model_len", "max_sequences", b"max_sequences", "pid", b"pid", "step_tokens", b"step_tokens", "total_blocks", b"total_blocks", "warm_up_cost_model", b"warm_up_cost_model"]) -> None: ...
 
 global___Hello = Hello
 
@@ -378,12 +376,30 @@ class Report(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class BacklogTokensEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     EVENTS_FIELD_NUMBER: builtins.int
     LOAD_FIELD_NUMBER: builtins.int
     COST_MODEL_FIELD_NUMBER: builtins.int
     CACHED_BLOCKS_FIELD_NUMBER: builtins.int
-    ADDED_HASHES_FIELD_NUMBER: builtins.int
+    IDLE_HASHES_FIELD_NUMBER: builtins.int
+    USED_HASHES_FIELD_NUMBER: builtins.int
     REMOVED_HASHES_FIELD_NUMBER: builtins.int
+    BACKLOG_TOKENS_FIELD_NUMBER: builtins.int
     cached_blocks: builtins.int
     @property
     def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Event]: ...
@@ -394,11 +410,17 @@ class Report(google.protobuf.message.Message):
         """As in Hello, corrected by every step since."""
 
     @property
-    def added_hashes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """The blocks that entered and left the cache. A new link gets all that are in it."""
+    def idle_hashes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The cache's blocks whose state has changed, by their new state. A new link gets all of them."""
 
     @property
+    def used_hashes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
     def removed_hashes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def backlog_tokens(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]:
+        """Each job's part of load.prefill_tokens, by attempt id."""
+
     def __init__(
         self,
         *,
@@ -406,11 +428,13 @@ class Report(google.protobuf.message.Message):
         load: global___WorkerLoad | None = ...,
         cost_model: collections.abc.Iterable[builtins.float] | None = ...,
         cached_blocks: builtins.int = ...,
-        added_hashes: collections.abc.Iterable[builtins.int] | None = ...,
+        idle_hashes: collections.abc.Iterable[builtins.int] | None = ...,
+        used_hashes: collections.abc.Iterable[builtins.int] | None = ...,
         removed_hashes: collections.abc.Iterable[builtins.int] | None = ...,
+        backlog_tokens: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["load", b"load"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["added_hashes", b"added_hashes", "cached_blocks", b"cached_blocks", "cost_model", b"cost_model", "events", b"events", "load", b"load", "removed_hashes", b"removed_hashes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backlog_tokens", b"backlog_tokens", "cached_blocks", b"cached_blocks", "cost_model", b"cost_model", "events", b"events", "idle_hashes", b"idle_hashes", "load", b"load", "removed_hashes", b"removed_hashes", "used_hashes", b"used_hashes"]) -> None: ...
 
 global___Report = Report
 

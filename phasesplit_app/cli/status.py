@@ -15,7 +15,7 @@ def status(
     client: access.StatusClient,
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
-    """Show the queue length, the routing policy and each worker's load."""
+    """Show the queue length, the routing policy, how far it splits, and each worker's load."""
     with client:
         current = client.status()
     if as_json:
@@ -25,6 +25,11 @@ def status(
     if current.ttft_s:
         policy += f" (TTFT SLO {current.ttft_s:.3g} s, ITL SLO {current.token_gap_s:.3g} s)"
     print(printable(f"{current.model}: {current.queued} queued, {policy}"))
+    if current.pending_prompt_tokens:
+        tokens, wait_s = current.pending_prompt_tokens, current.predicted_wait_s
+        print(f"{tokens:,} prompt tokens are pending, or about {wait_s:.1f} s of prefill.")
+    if current.split_summary:
+        print(printable(current.split_summary))
     rows = []
     for worker in current.workers:
         role = f"{worker.role} (borrowed)" if worker.borrowed else worker.role

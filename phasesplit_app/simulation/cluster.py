@@ -82,9 +82,12 @@ class SimulatedCluster:
         self._is_ticking = False
         self._scope = cache_scope_of(b"", "") if prefix_cache else b""
         for name, worker in self.workers.items():
-            sizes = (worker.scheduler.pool.total_blocks, MAX_SEQUENCES, worker.scheduler.cost_model)
+            scheduler = worker.scheduler
+            sizes = (scheduler.pool.total_blocks, MAX_SEQUENCES, scheduler.cost_model)
             role = Role(name.partition("-")[0])
-            self.dispatcher.worker_joined(WorkerState(name, role, name, *sizes))
+            self.dispatcher.worker_joined(
+                WorkerState(name, role, name, *sizes, scheduler.step_tokens)
+            )
 
     def run(self, arrivals: Iterable[Arrival]) -> list[Timeline]:
         """Simulate until all requests end. `arrivals` is sorted by time, and is read lazily."""

@@ -21,6 +21,7 @@ from router.outputs.generation import Generation
 from router.outputs.metrics import Metrics
 from router.scheduling.cluster_state import ClusterState
 from router.scheduling.dispatcher import Dispatcher
+from router.scheduling.placement import Reason
 from router.scheduling.policies import POLICIES, PolicyName
 from router.scheduling.request import Request
 from router.settings import RouterSettings
@@ -87,6 +88,7 @@ class RouterService:
         choices = len(valid.requests) * valid.n
         max_unread_tokens = max(limits.MIN_UNREAD_TOKENS, limits.MAX_UNREAD_TOKENS // choices)
         for validated in valid.requests:
+            first_choice = None
             for index in range(valid.n):
                 seed = (
                     validated.sampling.seed + index + 2**63
@@ -94,6 +96,7 @@ class RouterService:
                 request = replace(
                     validated, sampling=replace(validated.sampling, seed=seed), num_choices=valid.n
                 )
+                request.first_choice, first_choice = first_choice, first_choice or request
                 if call.deadline_s is not None and not valid.is_resumed:
                     left_s = call.deadline_s - time.monotonic()
                     dispatcher.check_deadline(request, left_s, bool(valid.stop))
@@ -113,8 +116,12 @@ class RouterService:
         status = StatusResponse(model=self.model_names[0], queued=len(self.dispatcher.queue))
         status.vocab_size = self.validator.config.vocab_size
         status.policy = self._policy_name
+        cluster, routes = self.dispatcher.cluster, self.dispatcher.recent_routes
+        status.pending_prompt_tokens = cluster.pending_prompt_tokens
+        status.predicted_wait_s = cluster.predicted_wait_s
+        status.split_share, status.split_summary = routes.share(Reason.SPLIT), routes.summary()
         if self._policy_name is PolicyName.ADAPTIVE:
-            status.ttft_s, status.token_gap_s = self.dispatcher.cluster.slo
+            status.ttft_s, status.token_gap_s = cluster.slo
         for name, connection in self.registry.connections.items():
             worker = status.workers.add(
                 name=name,

@@ -83,7 +83,21 @@ class Metrics(Collector):
             ("role_changes", "Workers that changed pool.", dispatcher.rebalancer.role_changes),
         ):
             yield CounterMetricFamily(f"phasesplit_{name}", help_, total)
-        yield GaugeMetricFamily("phasesplit_queued_requests", "Waiting for room.", status.queued)
+        for name, help_, level in (
+            ("queued_requests", "Requests that wait for a worker.", status.queued),
+            (
+                "pending_prompt_tokens",
+                "Tokens that wait for prefill.",
+                status.pending_prompt_tokens,
+            ),
+            ("predicted_wait_seconds", "The time to prefill them all.", status.predicted_wait_s),
+            (
+                "split_ratio",
+                "The share of recent prompt tokens that was split.",
+                status.split_share,
+            ),
+        ):
+            yield GaugeMetricFamily(f"phasesplit_{name}", help_, level)
         for name, help_ in (
             ("ready", "1 if it takes requests."),
             ("running", "Requests that hold blocks on it."),

@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -17,6 +17,9 @@ _SMOOTHING = 0.1
 _MAX_EXTRAPOLATION = 4
 """The most that a measured transfer wait is scaled up. Small transfers measure mostly latency."""
 _MAX_TRACKED_BRANCHES = 65_536
+_MIN_BACKLOG_S = 0.02
+"""A worker may have this much prefill waiting even if its steps are shorter, so that it does not
+run out while the router is answering its report."""
 
 
 class Role(StrEnum):
@@ -32,6 +35,18 @@ class Slo(NamedTuple):
     itl_s: float = 0.0
 
 
+@dataclass
+class PendingPrefill:
+    """A prompt in a worker's backlog."""
+
+    tenant: bytes
+    tokens: int
+    """The uncached tokens that it had when it was placed."""
+    left_tokens: int
+    overtaking_tokens: Counter[bytes] = field(default_factory=Counter)
+    """By tenant: the tokens of the shorter prompts that have been placed ahead of it."""
+
+
 @dataclass(eq=False)
 class WorkerState:
     """A worker's last report, plus what the router has sent its way since."""
@@ -42,6 +57,7 @@ class WorkerState:
     total_blocks: int
     max_sequences: int
     warm_up_cost_model: StepCostModel = field(default_factory=StepCostModel)
+    step_tokens: int = 2048
     limits: StepLimits = field(default_factory=StepLimits)
     borrowable_cores_ratio: float = 0.0
     """The CPU cores that it may borrow from idle workers, as a multiple of its own."""
@@ -50,6 +66,8 @@ class WorkerState:
     reservations: dict[int, WorkerLoad] = field(default_factory=dict)
     """The load of each job that has been placed here and not yet accepted or refused, by attempt.
     """
+    prefills: dict[int, PendingPrefill] = field(default_factory=dict)
+    """The prompts that it has not finished, by attempt."""
     preempting: set[int] = field(default_factory=set)
     """The attempts that the router has preempted here, until the worker has freed their blocks."""
     borrowed_for: set[int] = field(default_factory=set)
@@ -59,6 +77,8 @@ class WorkerState:
     short_hashes: set[int] = field(default_factory=set)
     """The short hashes of the blocks in its prefix cache, and of the prompts that it is prefilling.
     """
+    used_hashes: set[int] = field(default_factory=set)
+    """The short hashes of the cached blocks that its sequences hold."""
     cached_blocks: int = 0
     cache_turnover: float = 0.0
     """Recent cache writes divided by the pool's size."""
@@ -90,10 +110,12 @@ class WorkerState:
         """The time of a step with only its running decodes."""
         limit_s = limits.itl_s if load.num_decodes else limits.prefill_step_s
         prefill_budget_s = cost_model.prefill_budget_s(limit_s, self.decode_s)
-        self.prefill_slowdown = 1 + self.decode_s / prefill_budget_s
+        chunk_tokens = min(self.step_tokens, limits.prefill_tokens)
+        chunk_s = min(prefill_budget_s, chunk_tokens * cost_model.prefill_token_s)
+        self.prefill_slowdown = 1 + self.decode_s / chunk_s
         """Wall time per second of prefill work, given the decodes that share its steps."""
-        self.backlog_s = load.prefill_s * self.prefill_slowdown
-        """The wall time until its pending prefills are done."""
+        self.max_backlog_tokens = max(chunk_s, _MIN_BACKLOG_S) / cost_model.prefill_token_s
+        """The prompt tokens that keep it busy for one more step."""
 
     @property
     def best_cost_model(self) -> StepCostModel:
@@ -122,6 +144,11 @@ class WorkerState:
         """The length of its cached prefix. Later blocks are evicted first, so bisection works."""
         return bisect.bisect(short_hashes, False, key=lambda each: each not in self.short_hashes)
 
+    def shared_blocks_of(self, short_hashes: Sequence[int], max_blocks: int) -> int:
+        """The blocks of a prompt that its sequences already hold, which take no further room."""
+        blocks = min(self.cached_blocks_of(short_hashes), max_blocks)
+        return len(self.used_hashes.intersection(short_hashes[:blocks]))
+
     def reserve(self, attempt_id: int, load: WorkerLoad) -> None:
         self.reservations[attempt_id] = load
         self.refresh()
@@ -134,17 +161,31 @@ class WorkerState:
         self.reported, self.cost_model = report.load, report.cost_model
         self.cached_blocks = report.cached_blocks
         self.short_hashes.difference_update(report.removed_hashes)
-        self.short_hashes.update(report.added_hashes)
+        self.short_hashes.update(report.idle_hashes, report.used_hashes)
+        self.used_hashes.difference_update(report.removed_hashes, report.idle_hashes)
+        self.used_hashes.update(report.used_hashes)
         for event in report.events:
             if isinstance(event, Accepted | Ended):
                 self.reservations.pop(event.attempt_id, None)
             if isinstance(event, Ended):
                 self.preempting.discard(event.attempt_id)
+        for attempt_id, prefill in self.prefills.items():
+            if attempt_id not in self.reservations:
+                prefill.left_tokens = report.backlog_tokens.get(attempt_id, 0)
         self.refresh()
 
     def record_fetch(self, tokens: int, waited_s: float) -> None:
         self._fetch_wait_s += (waited_s - self._fetch_wait_s) * _SMOOTHING
         self._fetched_tokens += (max(1, tokens) - self._fetched_tokens) * _SMOOTHING
+
+
+class QueueLoad(NamedTuple):
+    """What waits in the router's queue."""
+
+    requests: int = 0
+    tokens: int = 0
+    """Their prompt tokens that were cached on no worker at arrival."""
+    tenants: int = 0
 
 
 class ClusterState:
@@ -155,6 +196,7 @@ class ClusterState:
         self.configured_slo = configured_slo
         self.slo = Slo()
         """The configured SLO, with its defaults filled in once there are workers."""
+        self.queued = QueueLoad()
         self.reply_tokens = 128.0
         """The mean length of recent replies."""
         self.prefix_branch_counts: OrderedDict[int, int] = OrderedDict()
@@ -196,6 +238,24 @@ class ClusterState:
         """
         pools = [self.serving] if self.allows_borrowing else [self.prefill_pool, self.decode_pool]
         return min(max([worker.capacity_tokens for worker in pool], default=0) for pool in pools)
+
+    @property
+    def pending_prompt_tokens(self) -> int:
+        """The prompt tokens that wait to be computed, in the queue and on the workers."""
+        return self.queued.tokens + sum(each.load.prefill_tokens for each in self.workers.values())
+
+    @property
+    def predicted_wait_s(self) -> float:
+        """The time that the prefill pool needs for its backlog and the whole queue."""
+        if not (pool := self.prefill_pool or self.serving):
+            return 0.0
+        requests, tokens, _ = self.queued
+        mean_tokens = max(1, tokens // max(1, requests))
+        prompts_per_s = sum(
+            1 / (each.cost_model.prefill_s(0, mean_tokens) * each.prefill_slowdown) for each in pool
+        )
+        backlog_s = sum(each.load.prefill_s * each.prefill_slowdown for each in pool) / len(pool)
+        return backlog_s + requests / prompts_per_s
 
     def cached_tokens(self, short_hashes: Sequence[int]) -> dict[WorkerState, int]:
         """The length of a prompt's cached prefix on each worker that has one."""

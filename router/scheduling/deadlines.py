@@ -7,6 +7,7 @@ from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.errors import Timeout
 from phasesplit.core.step_cost import StepCostModel
 from router.scheduling.cluster_state import ClusterState, WorkerState
+from router.scheduling.fair_queue import order
 from router.scheduling.request import Request, RequestState
 
 _DEADLINE_SLACK = 1.5
@@ -60,7 +61,7 @@ def _tokens_ahead(request: Request, others: Iterable[Request]) -> Counter[Worker
     tokens: Counter[WorkerState | None] = Counter()
     counted = {_first_new_block(request)}
     for other in others:
-        goes_first = other.is_resubmitted or other.priority <= request.priority
+        goes_first = order(other) <= order(request)
         if other.tenant != request.tenant or not goes_first or other.unservable_since_s is not None:
             continue
         is_pending = other.state in (RequestState.QUEUED, RequestState.PREFILLING)

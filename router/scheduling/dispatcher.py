@@ -2,7 +2,7 @@
 
 A split attempt goes like this:
 
-1. The policy picks two workers, and the prefill worker is sent a job.
+1. When a worker is ready for it, the policy picks two, and the prefill worker is sent a job.
 2. When it accepts, the decode worker is sent a job, and starts fetching the KV.
 3. When the decode worker has the KV, the prefill worker's job is released.
 4. The decode worker reports tokens until the last.
@@ -12,12 +12,15 @@ After a preemption, a failed transfer or a lost worker, the request is queued ag
 
 import itertools
 import logging
+import math
 from collections.abc import Callable, Iterable
 
 from phasesplit.core import events
 from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.errors import InvalidRequest, PhasesplitError, Unavailable
 from phasesplit.core.events import Cancel, Command, EndReason, Images, Job, Release, Token
+from router.scheduling import choices
+from router.scheduling.backlog import is_ready_for
 from router.scheduling.cluster_state import ClusterState, Role, Slo, WorkerState
 from router.scheduling.deadlines import check_deadline
 from router.scheduling.fair_queue import MAX_QUEUED, FairQueue
@@ -27,6 +30,7 @@ from router.scheduling.placement import Demand, Placement
 from router.scheduling.policies import Policy, slo_with_defaults
 from router.scheduling.preemption import choose_victims
 from router.scheduling.rebalancer import Rebalancer
+from router.scheduling.recent_routes import RecentRoutes
 from router.scheduling.request import Attempt, Request, RequestState
 from router.scheduling.reservations import reserve
 
@@ -62,9 +66,10 @@ class Dispatcher:
         """`send` takes a worker's name. It and `clock_s` are the only contact with the outside."""
         self.cluster = cluster
         self.rebalancer = Rebalancer(cluster, policy, clock_s())
-        self.migrator = Migrator(self, clock_s)
+        self.migrator = Migrator(self, policy, clock_s)
         self.running_shares = RunningShares(cluster, clock_s())
-        self.queue = FairQueue(max_queued, self.running_shares.queue_order)
+        self.recent_routes = RecentRoutes(clock_s())
+        self.queue = FairQueue(cluster, max_queued, self.running_shares.queue_order)
         self.active: dict[int, Request] = {}
         """The running requests, by the id of their current attempt."""
         self.peak_capacity_tokens = 0
@@ -95,7 +100,7 @@ class Dispatcher:
         if request.tokens:
             self.queue.add_first(request)
         else:
-            self.queue.add(request, len(self.cluster.workers))
+            self.queue.add(request)
         self._dispatch()
 
     def finish(self, request: Request) -> None:
@@ -182,7 +187,7 @@ class Dispatcher:
 
     def worker_reported(self, name: str, report: events.Report) -> None:
         worker = self.cluster.workers[name]
-        blocks_before = worker.load.blocks
+        before = worker.load
         worker.record(report)
         # A request's callback may end or pause it. That must not place or preempt others while
         # the report is half handled. Dispatch runs later, when the worker reports `Ended`.
@@ -195,8 +200,10 @@ class Dispatcher:
             self._is_handling_report = False
         # Most reports only carry tokens and free no room, so the policy is not asked again.
         is_routine = all(type(each) is Token and not each.finish_reason for each in report.events)
-        if not is_routine or worker.load.blocks < blocks_before:
+        if not is_routine or worker.load.blocks < before.blocks:
             self.migrator.advance()
+            self._dispatch()
+        elif before.num_prefills:  # Its backlog has shrunk, or it has new blocks to share.
             self._dispatch()
 
     def tick(self) -> None:
@@ -205,7 +212,9 @@ class Dispatcher:
         self.rebalancer.tick(now_s)
         self.cluster.tick(now_s)
         self.running_shares.tick(now_s)
+        self.recent_routes.tick(now_s)
         self.migrator.advance()
+        self.migrator.rebalance()
         self._follow_step_times()
         for request in list(self.queue):
             if request.demand.required_tokens <= capacity_tokens:
@@ -239,9 +248,10 @@ class Dispatcher:
                 self._set_slo(slo)
 
     def _count_uncached(self, request: Request) -> None:
-        uncached_tokens = len(request.prompt_ids) - self.cluster.max_cached_tokens(
-            request.short_hashes
-        )
+        uncached_tokens = 0
+        if not choices.follows_first_choice(request):
+            cached_tokens = self.cluster.max_cached_tokens(request.short_hashes)
+            uncached_tokens = len(request.prompt_ids) - cached_tokens
         # A fully cached prompt still costs a block, or such prompts could overtake without limit.
         request.uncached_tokens = max(uncached_tokens, BLOCK_TOKENS)
 
@@ -252,6 +262,8 @@ class Dispatcher:
         capacity_tokens = self.cluster.capacity_tokens
 
         def is_eligible(request: Request) -> bool:
+            if choices.waits_for_first_choice(request):
+                return False
             # Skip a request that no worker could hold even when empty. It waits for a larger one.
             is_too_long = request.demand.required_tokens > capacity_tokens
             return not (is_too_long or self._waits_for_suspect(request))
@@ -272,21 +284,32 @@ class Dispatcher:
             demand = request.demand
             # With many tenants waiting, do not ask the policy again about what cannot fit.
             if not any(demand.is_at_least(each) for each in blocked):
-                if placement := self._policy.place(self.cluster, demand):
-                    self.queue.shares.charge(tenant, request.uncached_tokens)
+                if placement := self._placement_for(request, demand):
                     self.queue.remove(request)
                     self.begin(request, placement).is_backfill = is_backfill
                     return True
                 blocked.append(demand)
-                if self._preempt_for(request, filter(is_eligible, self.queue.of_tenant(tenant))):
-                    return False
-            is_backfill = True
+                waiting = filter(is_eligible, self.queue.of_tenant(tenant))
+                # With room, it only waits for a worker's backlog, which preemption does not cut.
+                if not demand.has_room_in(self.cluster):
+                    if self._preempt_for(request, waiting):
+                        return False
+                    is_backfill = True
         return False
+
+    def _placement_for(self, request: Request, demand: Demand) -> Placement | None:
+        if placement := choices.beside_first_choice(self.cluster, request, demand):
+            return placement if is_ready_for(self.cluster, placement.prefill, demand) else None
+        return self._policy.place(self.cluster, demand)
 
     def _preempt_for(self, first: Request, waiting: Iterable[Request]) -> bool:
         """Return whether room is being freed. It is used once the workers have reported that."""
         if any(worker.preempting for worker in self.cluster.workers.values()):
             return True
+        # Room that is freed before a worker is ready for the prompt would go back to its victims.
+        workers = self.cluster.prefill_pool or self.cluster.serving
+        if not any(is_ready_for(self.cluster, worker, first.demand) for worker in workers):
+            return False
         is_retry = first.tenant == self._preempting_for
         victims = choose_victims(self.cluster, self.running_shares, first, waiting, is_retry)
         for victim in victims:
@@ -304,7 +327,6 @@ class Dispatcher:
 
     def begin(self, request: Request, placement: Placement, donor_id: int | None = None) -> Attempt:
         """Start an attempt at a request that is neither queued nor running."""
-        request.is_resubmitted |= donor_id is not None  # So its prefill goes first.
         if _is_suspect(request):
             self._suspect = request
         generated_ids = [token.token_id for token in request.tokens]
@@ -317,6 +339,9 @@ class Dispatcher:
         request.attempt, request.unservable_since_s = attempt, None
         self.active[attempt.id] = request
         self.running_shares.add(request)
+        work_s = attempt.prefill.reservations[attempt.id].prefill_s
+        self.running_shares.add_prefill(request.tenant, work_s)
+        self.recent_routes.add(placement.reason, len(request.prompt_ids))
         self.attempts += 1
         request.enter(RequestState.PREFILLING, self._clock_s())
         self._send_job(request, attempt, attempt.prefill)
@@ -333,8 +358,6 @@ class Dispatcher:
             cache_scope=request.cache_scope,
             is_redundant_copy=worker is attempt.placement.redundant_copy_on,
             tenant=request.tenant,
-            virtual_time=request.virtual_time,
-            is_resubmitted=request.is_resubmitted,
             donor_id=attempt.donor_id if worker is attempt.prefill else None,
             tiles=request.tiles,
         )
@@ -347,7 +370,10 @@ class Dispatcher:
         match event:
             # Both workers report the first token. Whichever comes second is dropped here.
             case Token() if event.position == len(request.tokens):
-                self._add_token(request, attempt, event)
+                if not _waits_for_decode_worker(attempt, worker, event):
+                    self._add_token(request, attempt, event)
+                elif request.state is RequestState.PREFILLING:
+                    request.enter(RequestState.TRANSFERRING, self._clock_s())
             case events.Accepted() if worker is attempt.prefill:
                 if request.image_files:
                     self._send(worker.name, Images(attempt.id, request.image_files))
@@ -393,6 +419,7 @@ class Dispatcher:
 
     def _finish_prefill(self, request: Request, attempt: Attempt, token: Token) -> None:
         worker = attempt.prefill
+        worker.prefills.pop(attempt.id, None)
         if worker.role is Role.DECODE:
             worker.borrowed_for.discard(attempt.id)
         if token.position == 0:
@@ -429,10 +456,12 @@ class Dispatcher:
         request.on_change()
 
     def _end(self, request: Request, command: EndCommand) -> None:
-        if request.state is not RequestState.INACTIVE and not request.is_pre_copy:
-            self.queue.shares.charge(request.tenant, len(request.tokens))
-            if request.tokens:
-                self.cluster.record_reply(len(request.tokens))
+        if (
+            request.state is not RequestState.INACTIVE
+            and request.tokens
+            and not request.is_pre_copy
+        ):
+            self.cluster.record_reply(len(request.tokens))
         self._deactivate(request, command)
 
     def _deactivate(self, request: Request, command: EndCommand) -> None:
@@ -442,6 +471,7 @@ class Dispatcher:
         elif request.is_running and (attempt := request.attempt):
             del self.active[attempt.id]
             self.running_shares.remove(request)
+            attempt.prefill.prefills.pop(attempt.id, None)
             if attempt.decode not in attempt.assigned_workers:
                 # It was never sent its job, so no report will clear the reservation.
                 attempt.decode.cancel_reservation(attempt.id)
@@ -454,6 +484,20 @@ class Dispatcher:
         if worker in attempt.assigned_workers:
             attempt.assigned_workers.remove(worker)
             self._send(worker.name, command(attempt.id))
+
+
+def _waits_for_decode_worker(attempt: Attempt, worker: WorkerState, token: Token) -> bool:
+    """Whether to drop the prefill worker's copy of the first token, and use the decode worker's.
+
+    The second token waits for the decode worker's current step, and then for one more. If that
+    would exceed the ITL target, the stream begins a step later instead, which counts in its TTFT.
+    """
+    decode = attempt.decode
+    if worker is decode or token.position or token.finish_reason:
+        return False
+    step_s = decode.decode_s * decode.cost_model.tail_factor
+    is_limited = decode.limits.itl_s < math.inf
+    return is_limited and (decode.load.num_prefills > 0 or 2 * step_s > decode.limits.itl_s)
 
 
 def _may_end_early(request: Request) -> bool:

@@ -1,8 +1,7 @@
-"""The requests that wait for room on a worker, in a fair order.
+"""The requests that wait for a worker, in a fair order. A tenant is an API key.
 
-The tenant whose running requests hold the smallest share of the cluster goes first. On a tie, and
-within a tenant, the order is that of `core.fairness`. A resubmitted request goes first in its own
-tenant's queue, and overtakes no other tenant.
+The tenant with the smallest share of the cluster goes first. Within a tenant, resubmitted requests
+go first, and then short prompts overtake long ones, up to a bound.
 """
 
 import bisect
@@ -10,34 +9,44 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
+from phasesplit.core.blocks import blocks_for
 from phasesplit.core.errors import Overloaded
-from phasesplit.core.fairness import TenantShares, priority
 from phasesplit.core.machine import format_bytes
 from router.limits import MAX_QUEUED_BYTES
+from router.scheduling.backlog import MAX_OVERTAKE_RATIO
+from router.scheduling.cluster_state import ClusterState, QueueLoad, WorkerState
 from router.scheduling.request import Request
 
 MAX_QUEUED = 1024
 
 
 class FairQueue:
-    def __init__(self, max_queued: int, tenant_order: Callable[[Request], float]) -> None:
-        self.shares = TenantShares()
+    def __init__(
+        self,
+        cluster: ClusterState,
+        max_queued: int,
+        tenant_order: Callable[[Request], tuple[float, ...]],
+    ) -> None:
+        """It keeps `cluster.queued` up to date. `tenant_order` takes a tenant's first request."""
+        self._cluster = cluster
         self._max_queued = max_queued
         self._tenant_order = tenant_order
         self._by_tenant: dict[bytes, list[Request]] = {}
         self._bytes: Counter[bytes] = Counter()
+        self._blocks = 0
+        """The KV blocks that the waiting prompts would take."""
         self._virtual_times: defaultdict[bytes, float] = defaultdict(float)
+        """By tenant: the prompt tokens that it has submitted, divided by the number of workers."""
 
     def __len__(self) -> int:
-        return sum(map(len, self._by_tenant.values()))
+        return self._cluster.queued.requests
 
     def __iter__(self) -> Iterator[Request]:
         return itertools.chain.from_iterable(map(self.of_tenant, self.tenants()))
 
     def tenants(self) -> list[bytes]:
         """Those with requests waiting, in order."""
-        served_tokens, queues = self.shares.served_tokens, self._by_tenant
-        return sorted(queues, key=lambda t: (self._tenant_order(queues[t][0]), served_tokens[t]))
+        return sorted(self._by_tenant, key=lambda t: self._tenant_order(self._by_tenant[t][0]))
 
     def of_tenant(self, tenant: bytes) -> Sequence[Request]:
         return self._by_tenant.get(tenant, ())
@@ -48,23 +57,23 @@ class FairQueue:
         A tenant with less than an equal share of the queue is never refused. Resumed streams may
         fill it to twice its size.
         """
-        tenants = len({tenant, *self._by_tenant})
+        tenants, excess = len({tenant, *self._by_tenant}), max(0, len(self) - self._with_room())
         for total, own, limit, shown in (
-            (len(self), len(self.of_tenant(tenant)), self._max_queued, "{} requests".format),
+            (excess, len(self.of_tenant(tenant)), self._max_queued, "{} requests".format),
             (self._bytes.total(), self._bytes[tenant], MAX_QUEUED_BYTES, format_bytes),
         ):
             if total >= limit * (2 if is_resumed else 1) and own >= limit / tenants:
                 raise Overloaded(f"The queue is full at {shown(limit)}. Try again later.")
 
     def assign_priority(self, request: Request) -> None:
-        request.virtual_time = self._virtual_times[request.tenant]
-        request.priority = priority(request.virtual_time, request.uncached_tokens)
+        virtual_time = self._virtual_times[request.tenant]
+        request.priority = virtual_time + MAX_OVERTAKE_RATIO * request.uncached_tokens
 
-    def add(self, request: Request, workers: int) -> None:
+    def add(self, request: Request) -> None:
         self.assign_priority(request)
-        # Divided by the workers, since each worker sees only its share of the tenant's prompts.
-        self._virtual_times[request.tenant] += request.uncached_tokens / max(1, workers)
-        index = bisect.bisect_right(self.of_tenant(request.tenant), _order(request), key=_order)
+        workers = max(1, len(self._cluster.workers))
+        self._virtual_times[request.tenant] += request.uncached_tokens / workers
+        index = bisect.bisect_right(self.of_tenant(request.tenant), order(request), key=order)
         self._insert(request, index)
 
     def add_first(self, request: Request) -> None:
@@ -76,13 +85,37 @@ class FairQueue:
         self._bytes[request.tenant] -= request.size_bytes
         if not self._by_tenant[request.tenant]:
             del self._by_tenant[request.tenant], self._bytes[request.tenant]
-            self.shares.set_waiting(self._by_tenant)
+        self._count(request, -1)
 
     def _insert(self, request: Request, index: int) -> None:
         self._by_tenant.setdefault(request.tenant, []).insert(index, request)
         self._bytes[request.tenant] += request.size_bytes
-        self.shares.set_waiting(self._by_tenant)
+        self._count(request, 1)
+
+    def _count(self, request: Request, sign: int) -> None:
+        requests, tokens, _ = self._cluster.queued
+        tokens += sign * request.uncached_tokens
+        self._cluster.queued = QueueLoad(requests + sign, tokens, len(self._by_tenant))
+        self._blocks += sign * blocks_for(request.length)
+
+    def _with_room(self) -> int:
+        """About how many waiting requests the workers have room for.
+
+        These only wait for their turn to be prefilled, so they do not count against the limit.
+        """
+        if not self._blocks or len(self) < self._max_queued:
+            return 0
+        cluster, mean_blocks = self._cluster, self._blocks / len(self)
+
+        def room_in(pool: list[WorkerState]) -> int:
+            rooms = (worker.free_room() for worker in pool)
+            return sum(max(0, min(slots, int(blocks / mean_blocks))) for slots, blocks in rooms)
+
+        if cluster.allows_borrowing:
+            return room_in(cluster.serving)
+        return min(room_in(cluster.prefill_pool), room_in(cluster.decode_pool))
 
 
-def _order(request: Request) -> tuple[bool, float]:
-    return not request.is_resubmitted, request.priority
+def order(request: Request) -> tuple[bool, int, float]:
+    """A request's sort key within its tenant. Lower goes first."""
+    return not request.is_resubmitted, request.caller_priority, request.priority

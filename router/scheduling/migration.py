@@ -16,6 +16,7 @@ from phasesplit.core.events import WorkerLoad
 from phasesplit.core.sampling import SamplingParams
 from router.scheduling.cluster_state import WorkerState
 from router.scheduling.placement import Placement, Reason
+from router.scheduling.policies import Policy
 from router.scheduling.request import Attempt, Request, RequestState
 
 if TYPE_CHECKING:
@@ -23,8 +24,8 @@ if TYPE_CHECKING:
 
 _MAX_MOVES = 4
 """From one worker at a time. More would share its connections, and each would pause longer."""
-
-
+_MIN_LEFT_TOKENS = 16
+"""A stream with fewer tokens left ends before a move for balance would pay."""
 _STEP_TIMEOUT_S = 2.0
 """A source that finishes no step for this long has all its requests resubmitted instead."""
 
@@ -38,33 +39,53 @@ class _Move:
 
 
 class Migrator:
-    def __init__(self, dispatcher: "Dispatcher", clock_s: Callable[[], float]) -> None:
+    def __init__(
+        self, dispatcher: "Dispatcher", policy: Policy, clock_s: Callable[[], float]
+    ) -> None:
         self._dispatcher = dispatcher
+        self._policy = policy
         self._clock_s = clock_s
         self._moves: dict[WorkerState, dict[Request, _Move]] = {}
-        """By source: the workers that are being emptied."""
+        """The moves under way, by source."""
+        self._emptying: set[WorkerState] = set()
         self._last_change: dict[WorkerState, tuple[WorkerLoad, float]] = {}
         """Each source's reported load, which every step changes, and when it last changed."""
 
     def empty(self, worker: WorkerState) -> None:
         """Start moving all requests off a draining worker."""
+        self._emptying.add(worker)
         self._moves.setdefault(worker, {})
         self.advance()
+
+    def rebalance(self) -> None:
+        """Start the moves that the policy asks for. A stream that cannot move stays as it is."""
+        cluster, policy = self._dispatcher.cluster, self._policy
+        for source in filter(policy.should_shed_streams, cluster.serving):
+            moves = self._moves.setdefault(source, {})
+            for request in self._dispatcher.requests_needing(source):
+                if len(moves) == _MAX_MOVES:
+                    break
+                if request not in moves and _is_worth_moving(request):
+                    if not (target := policy.better_decode_worker(cluster, request.demand, source)):
+                        break
+                    self._start_move(request, source, target)
 
     def advance(self) -> None:
         """Take each move as far as it can go now. Call this whenever the workers have reported."""
         for source, moves in list(self._moves.items()):
-            if not (source.draining and self._is_connected(source)):
+            is_connected = self._is_connected(source)
+            if not (is_connected and source.draining):
+                self._emptying.discard(source)
                 self._last_change.pop(source, None)
-                for move in self._moves.pop(source).values():
-                    self._cancel_pre_copy(move)
-                continue
-            if self._is_stuck(source):
+            if source in self._emptying and self._is_stuck(source):
                 self._dispatcher.resubmit(self._dispatcher.requests_needing(source))
             for request, move in list(moves.items()):
-                if not self._continue(request, move, source):
+                if not (is_connected and self._continue(request, move, source)):
                     self._cancel_pre_copy(moves.pop(request))
-            self._start_moves(source, moves)
+            if source in self._emptying:
+                self._start_moves(source, moves)
+            elif not moves:
+                del self._moves[source]
 
     def _is_stuck(self, source: WorkerState) -> bool:
         load, since_s = self._last_change.get(source, (None, 0.0))
@@ -84,11 +105,17 @@ class Migrator:
             if is_decoding and (len(moves) == _MAX_MOVES or request.demand.wants_one_token):
                 continue
             if is_decoding and (target := self._target_for(request, source)):
-                moves[request] = _Move(attempt, target, self._pre_copy(request, attempt, target))
-                self._continue(request, moves[request], source)  # With no pre-copy, it moves now.
+                self._start_move(request, source, target)
             else:
                 unmovable.append(request)
         self._dispatcher.resubmit(unmovable)
+
+    def _start_move(self, request: Request, source: WorkerState, target: WorkerState) -> None:
+        attempt = request.attempt
+        assert attempt
+        move = _Move(attempt, target, self._pre_copy(request, attempt, target))
+        self._moves[source][request] = move
+        self._continue(request, move, source)  # With no pre-copy, it moves now.
 
     def _continue(self, request: Request, move: _Move, source: WorkerState) -> bool:
         """Return whether the move is still under way."""
@@ -138,3 +165,10 @@ class Migrator:
 
     def _is_connected(self, worker: WorkerState) -> bool:
         return self._dispatcher.cluster.workers.get(worker.name) is worker
+
+
+def _is_worth_moving(request: Request) -> bool:
+    """Choices stay, because they share their prompt's KV with each other."""
+    is_decoding = request.state is RequestState.DECODING and not request.is_pre_copy
+    left_tokens = request.sampling.max_tokens - len(request.tokens)
+    return is_decoding and request.num_choices == 1 and left_tokens >= _MIN_LEFT_TOKENS

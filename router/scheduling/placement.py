@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
-from phasesplit.core.blocks import blocks_for
+from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
 from router.scheduling.cluster_state import ClusterState, Role, WorkerState
 
 
@@ -21,6 +21,9 @@ class Demand(NamedTuple):
     """False once its KV transfers have failed repeatedly."""
     short_hashes: Sequence[int] = ()
     """The short hashes of the prompt's full blocks. Empty without the prefix cache."""
+    uncached_tokens: int = 0
+    """The prompt tokens that were cached on no worker at arrival."""
+    tenant: bytes = b""
 
     @property
     def wants_one_token(self) -> bool:
@@ -29,6 +32,7 @@ class Demand(NamedTuple):
     def is_at_least(self, other: "Demand") -> bool:
         """Whether it needs all the room that `other` does."""
         is_longer = self.num_prefill_tokens >= other.num_prefill_tokens
+        is_longer &= self.uncached_tokens >= other.uncached_tokens
         needs_decode = other.wants_one_token or not self.wants_one_token
         return is_longer and needs_decode and self.required_tokens >= other.required_tokens
 
@@ -39,7 +43,33 @@ class Demand(NamedTuple):
         """The workers with room for its prefill or, with `generates`, for its reply too."""
         tokens = self.required_tokens if generates else self.num_prefill_tokens
         blocks = blocks_for(self.num_prefill_tokens)
-        return [w for w in workers if tokens <= w.capacity_tokens and w.has_room(blocks, generates)]
+        return [
+            worker
+            for worker in workers
+            if tokens <= worker.capacity_tokens
+            # The first test is the quicker one, and usually decides.
+            if worker.has_room(blocks, generates)
+            or worker.has_room(self.new_blocks_on(worker), generates)
+        ]
+
+    def new_blocks_on(self, worker: WorkerState) -> int:
+        """The free blocks that it takes on a worker. Those of running sequences are shared."""
+        # The last token is always computed, so its block is never shared.
+        reusable_blocks = (self.num_prefill_tokens - 1) // BLOCK_TOKENS
+        shared_blocks = worker.shared_blocks_of(self.short_hashes, reusable_blocks)
+        return blocks_for(self.num_prefill_tokens) - shared_blocks
+
+    def tokens_to_compute_on(self, worker: WorkerState) -> int:
+        cached_tokens = worker.cached_blocks_of(self.short_hashes) * BLOCK_TOKENS
+        return max(1, self.num_prefill_tokens - cached_tokens)
+
+    def has_room_in(self, cluster: ClusterState) -> bool:
+        """Whether there are free blocks and slots for both of its phases."""
+        generates = not self.wants_one_token
+        if cluster.allows_borrowing:
+            return bool(self.fitting(cluster.serving, generates))
+        can_decode = not generates or self.fitting(cluster.decode_pool, generates=True)
+        return bool(can_decode and self.fitting(cluster.prefill_pool, generates=False))
 
     def can_transfer(self, prefill: WorkerState, decode: WorkerState) -> bool:
         return self.may_split and prefill not in decode.failed_fetch_until_s

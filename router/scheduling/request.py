@@ -69,6 +69,10 @@ class Request:
     """The router's own request, which copies KV ahead of a migration. It is never retried."""
     num_choices: int = 1
     """How many requests share this prompt and its images."""
+    first_choice: "Request | None" = None
+    """For the later choices of a prompt: the first one, whose KV they share."""
+    caller_priority: int = 0
+    """As in vLLM, lower goes first. It only orders the requests of one tenant."""
 
     # The dispatcher sets the rest.
     state: RequestState = RequestState.INACTIVE
@@ -80,7 +84,6 @@ class Request:
     """The latest attempt, which may be over."""
     is_resubmitted: bool = False
     """It was resumed, or an attempt has failed. It then goes before its tenant's new ones."""
-    virtual_time: float = 0.0
     priority: float = 0.0
     uncached_tokens: int = 0
     """Prompt tokens that were cached on no worker at arrival."""
@@ -111,7 +114,8 @@ class Request:
         if self.is_open_ended:
             required_tokens = max(self.length + 1, prompt_tokens + sampling.min_tokens)
         may_split = self.failed_transfers < _MAX_FAILED_TRANSFERS
-        return Demand(self.length, total_tokens, required_tokens, may_split, self.short_hashes)
+        sharing = (self.short_hashes, self.uncached_tokens, self.tenant)
+        return Demand(self.length, total_tokens, required_tokens, may_split, *sharing)
 
     @property
     def is_running(self) -> bool:

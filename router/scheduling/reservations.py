@@ -2,6 +2,7 @@
 
 from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
 from phasesplit.core.events import WorkerLoad
+from router.scheduling.backlog import add_prefill
 from router.scheduling.cluster_state import ClusterState, WorkerState
 from router.scheduling.placement import Demand, Placement, Reason
 
@@ -16,15 +17,18 @@ def reserve(
     prefill, decode, tokens = placement.prefill, placement.decode, demand.num_prefill_tokens
     cached = {w: w.cached_blocks_of(demand.short_hashes) * BLOCK_TOKENS for w in (prefill, decode)}
     is_migration = placement.reason is Reason.MIGRATED  # Its source has all the KV.
-    start, blocks = (
-        tokens - 1 if is_migration else min(cached[prefill], tokens - 1),
-        blocks_for(tokens),
+    start = tokens - 1 if is_migration else min(cached[prefill], tokens - 1)
+    load = WorkerLoad(
+        demand.new_blocks_on(prefill),
+        sequences=1,
+        num_prefills=1,
+        prefill_tokens=tokens - start,
+        prefill_s=prefill.cost_model.prefill_s(start, tokens),
     )
-    held, prefill_s = WorkerLoad(blocks, sequences=1), prefill.cost_model.prefill_s(start, tokens)
-    load = held._replace(num_prefills=1, prefill_tokens=tokens - start, prefill_s=prefill_s)
     prefill.reserve(attempt_id, load)
-    decode_load = load if decode is prefill else held
-    decode.reserve(attempt_id, decode_load._replace(num_decodes=1, decode_context_tokens=tokens))
+    add_prefill(prefill, attempt_id, demand.tenant, tokens - start)
+    held = load if decode is prefill else WorkerLoad(demand.new_blocks_on(decode), sequences=1)
+    decode.reserve(attempt_id, held._replace(num_decodes=1, decode_context_tokens=tokens))
     cluster.new_prefill_s += load.prefill_s
     for worker in {prefill, decode} - {placement.redundant_copy_on}:
         new_blocks = blocks_for(tokens - cached[worker])

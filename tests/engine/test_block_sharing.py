@@ -123,6 +123,8 @@ def test_every_block_holds_its_readers_tokens_and_is_counted_once(random, steps_
                 assert all(written[own[at]] == ids[: at + 1] for at in range(0, chunk.end, 5))
             commit(scheduler, oldest)
         report = scheduler.report()
-        short_hashes = short_hashes.difference(report.removed_hashes).union(report.added_hashes)
+        short_hashes = short_hashes.difference(report.removed_hashes).union(
+            report.idle_hashes, report.used_hashes
+        )
         assert short_hashes == set(map(short_hash, pool._block_by_hash))
     assert sorted(pool.take(10)) == list(range(10))

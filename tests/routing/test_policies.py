@@ -36,13 +36,18 @@ def test_splitwise_joins_the_shortest_queue_on_both_sides_and_caps_prompt_batche
 def test_splitwise_borrows_past_the_threshold_and_gives_back_when_that_work_drains():
     harness = harness_for("splitwise", *PAIR, "decode-1")
     harness.report("prefill-0", waiting=8000)
-    assert placed(harness.submit(192)) == ("prefill-0", "decode-0", "split")
-    borrowing = [harness.submit(100) for _ in range(2)]
-    assert {placed(each) for each in borrowing} == {("decode-1", "decode-1", "prefill_behind")}
-    for request in borrowing:
-        assert harness.workers["decode-1"].borrowed_for
-        harness.report("decode-1", Accepted(request.attempt.id), token(request.attempt.id, 0, 9))
-    assert not harness.workers["decode-1"].borrowed_for
+    waiting = [harness.submit(tokens) for tokens in (92, 100)]
+    assert not harness.dispatcher.active
+    waiting.append(harness.submit(100))  # That makes 8,292 tokens, so one prompt overflows.
+    borrowing, *others = waiting
+    assert placed(borrowing) == ("decode-0", "decode-0", "prefill_behind")
+    waiting.append(harness.submit(100))
+    assert harness.workers["decode-0"].borrowed_for
+    harness.report("prefill-0")
+    assert placed(waiting[-1]) == ("prefill-0", "decode-1", "split")
+    for request in (borrowing, *(each for each in others if route(each)[0] == "decode-0")):
+        harness.report("decode-0", Accepted(request.attempt.id), token(request.attempt.id, 0, 9))
+    assert not harness.workers["decode-0"].borrowed_for
 
 
 def test_splitwise_borrows_a_prefill_worker_when_decode_memory_is_full():
@@ -95,7 +100,9 @@ def test_adaptive_avoids_a_link_that_it_has_measured_as_slow():
         harness.report("decode-0", Accepted(attempt_id), KvReceived(attempt_id, 1), after_s=1)
         harness.dispatcher.cancel(request)
     harness.report("decode-0", num_decodes=1)
-    assert placed(harness.submit(100)) == ("prefill-0", "prefill-0", "decode_behind")
+    staying = harness.submit(100)
+    assert placed(staying) == ("prefill-0", "prefill-0", "decode_behind")
+    harness.report("prefill-0", Accepted(staying.attempt.id))
     harness.join("decode-1")
     harness.report("decode-1", num_decodes=30)
     assert route(harness.submit(100)) == ("prefill-0", "decode-1")
@@ -137,7 +144,7 @@ def test_a_follow_up_finds_its_worker_after_a_reply_that_filled_no_block():
 
 def test_the_decode_worker_keeps_a_conversation_whose_replies_are_long():
     harness = harness_for("adaptive", *PAIR)
-    requests = [harness.submit([index] * 100, max_tokens=100) for index in range(4)]
+    requests = [harness.submit([index] * 50, max_tokens=100) for index in range(4)]
     assert {request.attempt.placement.redundant_copy_on.name for request in requests} == {
         "prefill-0"
     }

@@ -7,7 +7,7 @@ import pytest
 
 from phasesplit.engine.scheduling.scheduler import Scheduler
 from router.scheduling.dispatcher import Dispatcher
-from router.scheduling.placement import Reason
+from router.scheduling.placement import Demand, Reason
 from router.scheduling.policies import PolicyName
 from tests.simulator.__main__ import run_seeds
 from tests.simulator.greedy import GreedyWorld
@@ -42,6 +42,12 @@ BUGS = {
         "cache_scope=b'one for all'",
         "wrong tokens|the router has another cache",
     ),
+    "shared blocks that count twice": (
+        Demand.new_blocks_on,
+        " - shared_blocks",
+        "",
+        "a worker could have admitted",
+    ),
     "a repeated token": (
         Dispatcher._handle,
         "event.position == len(request.tokens)",
@@ -72,7 +78,16 @@ def test_500_seeds_pass_and_reach_every_kind_of_trouble():
     assert all(seen[kind] for kind in (*endings, "poisonings", "worker losses", "router losses"))
     assert all(
         seen[kind]
-        for kind in (*PolicyName, *Reason, "cache hits", "role changes", "pauses", "outgrown")
+        for kind in (
+            *PolicyName,
+            *Reason,
+            "cache hits",
+            "role changes",
+            "pauses",
+            "outgrown",
+            "later choices",
+            "admission checks",
+        )
     )
 
 

@@ -50,7 +50,7 @@ def start_on_the_first_worker(cluster, prompts, **options):
     other.draining, scheduler.commit = True, commit_and_hold
     gate.close()
     streams = [cluster.client.stream(prompt, **options) for prompt in prompts]
-    eventually(lambda: len(scheduler.sequences) == len(prompts))
+    eventually(lambda: len(dispatcher.active) + len(dispatcher.queue) == len(prompts))
     gate.open()
     eventually(lambda: scheduler.commit == commit and gate.waiting, 120)
     eventually(lambda: all(r.state is RequestState.DECODING for r in dispatcher.active.values()))

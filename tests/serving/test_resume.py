@@ -1,6 +1,7 @@
 """Callers that lose the router, or stop reading."""
 
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -66,8 +67,12 @@ def test_both_clients_resume_when_the_router_is_killed_and_comes_back(tiny):
 
     async def ask_async(address):
         async with AsyncClient(address, resume_for=200) as client:
-            return await client.generate(PROMPT, **options)
+            stream = client.stream(PROMPT, **options)
+            async for _ in stream:
+                has_begun.set()
+            return stream.reply
 
+    has_begun = threading.Event()
     with FixedSplit(tiny) as cluster, ThreadPoolExecutor() as pool:
         pools = [f"--{name[:-2]}={each.address}" for name, each in cluster.specs.items()]
         gate = cluster.gates["decode-0"]
@@ -77,7 +82,7 @@ def test_both_clients_resume_when_the_router_is_killed_and_comes_back(tiny):
             stream = client.stream(PROMPT, **options)
             next(stream)
             waiting = pool.submit(run, ask_async(first.address))
-            eventually(lambda: client.status().workers[1].running == 2)
+            eventually(has_begun.is_set)
             first.process.send_signal(signal.SIGKILL)
         gate.open()
         begun_in_the_outage = pool.submit(client.generate, PROMPT, **options)

@@ -9,6 +9,10 @@ class Link:
         self._clock, self._delay_s = clock, delay_s
         self._last_arrival_s = {"up": 0, "down": 0}
 
+    @property
+    def is_quiet(self):
+        return not self.is_cut and max(self._last_arrival_s.values()) <= self._clock.now_s
+
     def send(self, direction, receive, message):
         arrival_s = max(self._last_arrival_s[direction], self._clock.now_s + self._delay_s())
         self._last_arrival_s[direction] = arrival_s

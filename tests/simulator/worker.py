@@ -59,7 +59,12 @@ class Worker:
         self._cache = [-1] * (world.blocks[name] * BLOCK_TOKENS)
         self._steps_in_flight = chance.choice([1, 2])
         self._is_stepping = self._is_reporting = False
-        self._last_choice = {}
+        self._last_choice, self._reported_blocks = {}, 0
+
+    @property
+    def is_stale(self):
+        """Whether its state differs from its last report."""
+        return self.scheduler.has_report or self._reported_blocks != self.scheduler.pool.used_blocks
 
     def relink(self, link):
         self.link = link
@@ -83,6 +88,7 @@ class Worker:
         def report():
             self._is_reporting = False
             if self.link and self.is_alive:
+                self._reported_blocks = self.scheduler.pool.used_blocks
                 self._world.report(self, self.link, self.scheduler.report())
 
         if (self.scheduler.has_report or is_heartbeat) and not self._is_reporting:

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from copy import copy
 from dataclasses import replace
 
 from phasesplit import Unavailable
@@ -13,6 +14,7 @@ from router.scheduling.cluster_state import ClusterState, Role, Slo, WorkerState
 from router.scheduling.dispatcher import MAX_CRASHES, SUSPECT_AFTER_CRASHES, Dispatcher
 from router.scheduling.policies import POLICIES
 from router.scheduling.request import Request, RequestState
+from tests.simulator.admission import check_admission
 from tests.simulator.network import Link
 from tests.simulator.worker import POISON, STOP, Worker, tenant_of, undisturbed
 
@@ -23,6 +25,8 @@ _ALL_DONE_BY_S = 800
 
 class Caller:
     """Keeps the tokens that it has read, and resumes from them, as the client library does."""
+
+    first_choice = dispatcher = None
 
     def __init__(self, world):
         chance, self._world = world.chance, world
@@ -43,6 +47,14 @@ class Caller:
             self.sampling = replace(self.sampling, max_tokens=room_tokens)
         self.token_ids, self.outcome, self.request = [], None, None
 
+    def another_choice(self):
+        other = copy(self)
+        other.sampling = replace(
+            self.sampling, seed=self.sampling.seed ^ self._world.chance.getrandbits(32)
+        )
+        other.token_ids, other.first_choice = [], self
+        return other
+
     def send(self):
         if self.outcome is None and (dispatcher := self._world.dispatcher) is None:
             self.request = None
@@ -55,6 +67,10 @@ class Caller:
                 self.prompt_ids, self.sampling, self._read, *sharing, resumed_ids=self.token_ids[:]
             )
             self.request.is_open_ended = self.is_open_ended
+            if (first := self.first_choice) and first.dispatcher is dispatcher:
+                self.request.first_choice = first.request
+                self._world.seen["later choices"] += 1
+            self.dispatcher = dispatcher
             dispatcher.submit(self.request)
             if self.request.finish_reason:
                 self._end("finished")
@@ -119,7 +135,9 @@ class World:
         self.workers = {name: Worker(self, name) for name in names}
         self.callers = []
         for _ in range(chance.randint(1, 14)):
-            self.callers.append(Caller(self))
+            self.callers.append(caller := Caller(self))
+            if chance.random() < 0.1:
+                self.callers += [caller.another_choice() for _ in range(chance.randint(1, 3))]
         self.dispatcher = None
         self._links, self._broken_pairs = {}, set()
         drawn_policy = chance.choice(list(POLICIES))
@@ -134,8 +152,11 @@ class World:
         clock.run_process(self._tick())
         if chance.random() < 0.15:
             self.callers[0].prompt_ids[0] = POISON
+        sent_s = 0
         for caller in self.callers:
-            clock.after(sent_s := chance.uniform(0, chance.choice([0.1, 5])), caller.send)
+            if not caller.first_choice:
+                sent_s = chance.uniform(0, chance.choice([0.1, 5]))
+            clock.after(sent_s, caller.send)
             if chance.random() < 0.15:
                 clock.after(sent_s + chance.expovariate(2), caller.leave)
         faults = [
@@ -163,6 +184,7 @@ class World:
         def receive(report):
             self.seen.update(e.reason.name for e in report.events if hasattr(e, "reason"))
             self.dispatcher.worker_reported(worker.name, report)
+            self.clock.after(0, self._check_admission)
 
         link.send("up", receive, report)
 
@@ -185,7 +207,8 @@ class World:
             self._links[name] = link = Link(self.clock, self.delay_s)
             link.send("down", worker.relink, link)
             sizes = (self.blocks[name], worker.scheduler.max_sequences, worker.scheduler.cost_model)
-            self.dispatcher.worker_joined(WorkerState(name, Role(name[:-2]), name, *sizes))
+            state = WorkerState(name, Role(name[:-2]), name, *sizes, worker.scheduler.step_tokens)
+            self.dispatcher.worker_joined(state)
 
     def _lose(self, name, noticed_after_s):
         def notice():
@@ -260,6 +283,18 @@ class World:
         if load and load.role is not Role.MIXED:
             self.seen["role changes"] += 1
             self.dispatcher.rebalancer.switch_role(load)
+
+    def _check_admission(self):
+        """While no message is under way, the router knows all that the workers do."""
+        workers = [self.workers[name] for name in self._links]
+        is_quiet = all(link.is_quiet for link in self._links.values())
+        if (
+            is_quiet
+            and self.dispatcher
+            and self.dispatcher.queue
+            and not any(w.is_stale for w in workers)
+        ):
+            self.seen["admission checks"] += check_admission(self.dispatcher, self.workers)
 
     def _check(self):
         # The poison may take this many of a bystander's tries before the two are kept apart.

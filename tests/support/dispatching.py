@@ -33,7 +33,7 @@ class Harness:
     def join(self, name, cost_model=COST_MODEL, blocks=None):
         role = Role(name.partition("-")[0])
         self.dispatcher.worker_joined(
-            WorkerState(name, role, f"{name}:1", blocks or self._blocks, 256, cost_model)
+            WorkerState(name, role, f"{name}:1", blocks or self._blocks, 256, cost_model, 4096)
         )
 
     def request(self, prompt=10, max_tokens=5, tenant=b""):
@@ -63,7 +63,7 @@ class Harness:
         )
         short_hashes = short_block_hashes(cache_scope_of(b"", ""), holds)
         self.dispatcher.worker_reported(
-            name, Report(events, load, cost_model, added_hashes=short_hashes)
+            name, Report(events, load, cost_model, idle_hashes=short_hashes)
         )
 
 

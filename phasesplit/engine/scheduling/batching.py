@@ -3,12 +3,13 @@
 import math
 from collections.abc import Collection
 
-from phasesplit.core.fairness import TenantShares, priority
 from phasesplit.core.step_cost import StepCostModel, StepLimits, StepWork
 from phasesplit.engine.scheduling.sequence import ScheduledChunk, Sequence, Step
 
 _PREFILL_DIVISOR = 8
 """Decodes leave one part in this many of the token budget for prefills, if any are waiting."""
+_EFFICIENT_STEP_RATIO = 10
+"""A step this many times as long as its fixed cost would gain little from being longer."""
 
 
 def plan_step(
@@ -16,7 +17,6 @@ def plan_step(
     step_tokens: int,
     limits: StepLimits,
     cost_model: StepCostModel,
-    shares: TenantShares,
 ) -> Step:
     ready = [
         each
@@ -27,7 +27,6 @@ def plan_step(
     decodes = [each for each in ready if not each.is_prefilling]
     max_decodes = step_tokens - (max(1, step_tokens // _PREFILL_DIVISOR) if prefills else 0)
     step = [_schedule(sequence, 1) for sequence in _take_turns(decodes, max_decodes)]
-    shares.set_waiting({sequence.job.tenant for sequence in prefills})
     if not prefills:
         return step
     left_tokens = min(step_tokens - len(step), limits.prefill_tokens)
@@ -35,7 +34,8 @@ def plan_step(
     has_streams = any(each.is_streaming for each in sequences)
     limit_s, spent_s = limits.itl_s if has_streams else limits.prefill_step_s, 0.0
     in_progress = {s.next_block_hash for s in sequences if not (s.ended or s.is_at_block_boundary)}
-    for sequence in sorted(prefills, key=lambda each: _prefill_order(each, shares)):
+    # Shortest first. The router keeps that fair, by choosing when to send each job.
+    for sequence in sorted(prefills, key=lambda each: each.num_schedulable_tokens):
         if sequence.can_match_prefix and sequence.next_block_hash in in_progress:
             continue  # Another sequence is computing the same block, so wait for a cache hit.
         tokens = min(sequence.num_schedulable_tokens, left_tokens)
@@ -51,10 +51,8 @@ def plan_step(
         spent_s += cost_model.prefill_s(chunk.start, chunk.end)
         if not chunk.samples:
             break
-        # Further chunks delay this sequence's first token, so cap the step at the ITL target.
-        limit_s = min(limit_s, limits.itl_s)
-    for chunk in step:
-        shares.charge(chunk.sequence.job.tenant, chunk.end - chunk.start)
+        # Further chunks delay this sequence's first token, so add them only while that is cheap.
+        limit_s = min(limit_s, max(limits.itl_s, cost_model.step_s * _EFFICIENT_STEP_RATIO))
     return step
 
 
@@ -86,14 +84,6 @@ def _fit_to_tiles(sequence: Sequence, tokens: int, is_first: bool) -> int:
         overruns = is_first and tile_cut.span.start == start
         return len(tile_cut.span) if overruns else tile_cut.span.start - start
     return tokens
-
-
-def _prefill_order(sequence: Sequence, shares: TenantShares) -> tuple[float, ...]:
-    job = sequence.job
-    if job.is_resubmitted:
-        return (shares.served_tokens[job.tenant],)  # It sorts before the tenant's other prefills.
-    tokens = sequence.num_schedulable_tokens
-    return shares.served_tokens[job.tenant], priority(job.virtual_time, tokens)
 
 
 def _schedule(sequence: Sequence, tokens: int) -> ScheduledChunk:

@@ -2,11 +2,20 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from enum import Enum, auto
 from itertools import islice
 
 _REDUNDANT_SHARE = 1 / 32
 """Blocks that another worker also caches are evicted first once they exceed this share of the pool.
 """
+
+
+class CacheState(Enum):
+    """Whether the prefix cache has a block for a hash, and whether a sequence holds that block."""
+
+    IDLE = auto()
+    USED = auto()
+    ABSENT = auto()
 
 
 class BlockPool:
@@ -50,6 +59,7 @@ class BlockPool:
                 break
             if not self._ref_counts[block]:
                 del self._lru_list(block)[block]
+                self._unreported.add(block_hash)
             self._redundant.discard(block)  # It has had a hit here, so it is worth keeping.
             self._ref_counts[block] += 1
             blocks.append(block)
@@ -76,6 +86,7 @@ class BlockPool:
                 continue
             if block in self._hash_by_block:
                 self._lru_list(block)[block] = None
+                self._unreported.add(self._hash_by_block[block])
             else:
                 self._empty.append(block)
 
@@ -83,11 +94,16 @@ class BlockPool:
         """Include these hashes in the next `changes`. By default, include all cached ones."""
         self._unreported.update(self._block_by_hash if block_hashes is None else block_hashes)
 
-    def changes(self, limit: int) -> dict[bytes, bool]:
-        """For up to `limit` hashes that were added or evicted since the last call: is it cached?"""
-        changes = {each: each in self._block_by_hash for each in islice(self._unreported, limit)}
+    def changes(self, limit: int) -> dict[bytes, CacheState]:
+        """Return the state of up to `limit` hashes for which it has changed since the last call."""
+        changes = {each: self._state_of(each) for each in islice(self._unreported, limit)}
         self._unreported = self._unreported.difference(changes)
         return changes
+
+    def _state_of(self, block_hash: bytes) -> CacheState:
+        if (block := self._block_by_hash.get(block_hash)) is None:
+            return CacheState.ABSENT
+        return CacheState.USED if self._ref_counts[block] else CacheState.IDLE
 
     def _lru_list(self, block: int) -> OrderedDict[int, None]:
         return self._evictable_redundant if block in self._redundant else self._evictable

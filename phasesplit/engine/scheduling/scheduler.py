@@ -1,19 +1,18 @@
 """A worker's scheduler: admits jobs, plans each step, and allocates and frees KV blocks."""
 
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import replace
 
 from phasesplit.core import events
 from phasesplit.core.block_hashes import short_hash
 from phasesplit.core.blocks import blocks_for
 from phasesplit.core.events import Cancel, Command, Ended, EndReason, Job, Release, WorkerLoad
-from phasesplit.core.fairness import TenantShares
 from phasesplit.core.sampling import SampledToken
 from phasesplit.core.step_cost import StepCostModel, StepLimits
 from phasesplit.core.step_io import StepOutput
 from phasesplit.engine.scheduling import prefix_cache
 from phasesplit.engine.scheduling.batching import plan_step, work_of
-from phasesplit.engine.scheduling.block_pool import BlockPool
+from phasesplit.engine.scheduling.block_pool import BlockPool, CacheState
 from phasesplit.engine.scheduling.sequence import ScheduledChunk, Sequence, Step
 
 _MAX_REPORTED_HASHES = 16_384
@@ -34,12 +33,14 @@ class Scheduler:
         self.events: list[events.Event] = []
         self.limits = StepLimits()
         self.cost_model = StepCostModel()
-        self._shares = TenantShares()
-        self._has_stepped = False
+        self._planned_steps = self._committed_steps = 0
+        self._first_tokens: deque[tuple[int, Sequence, events.Token]] = deque()
+        """First tokens that came with their KV, each with the step after which it is reported."""
+        self._has_progress = False
 
     @property
     def has_report(self) -> bool:
-        return bool(self.events) or self._has_stepped
+        return bool(self.events) or self._has_progress
 
     def apply(self, command: Command) -> Sequence | None:
         """Carry out one of the router's commands. Return the new sequence, if it admitted one."""
@@ -75,7 +76,13 @@ class Scheduler:
         sequence.num_scheduled_tokens = sequence.num_computed_tokens = sequence.num_prefill_tokens
         prefix_cache.cache_full_blocks(self.pool, sequence)
         self.events.append(events.KvReceived(sequence.job.attempt_id, kv_bytes))
-        self._append(sequence, first)
+        token = self._append(sequence, first)
+        # Report it once the sequence's own first step begins, so that the next token follows it
+        # after one step. The router uses this copy if the wait would exceed the ITL target.
+        if token.finish_reason or self._committed_steps == self._planned_steps:
+            self._emit(sequence, token)
+        else:
+            self._first_tokens.append((self._planned_steps, sequence, token))
 
     def end(self, sequence: Sequence, reason: EndReason, detail: str = "") -> None:
         if not sequence.ended:
@@ -96,8 +103,10 @@ class Scheduler:
                 prefix_cache.match_prefix(self.pool, sequence)
             elif sequence.lacks_block and sequence.num_schedulable_tokens:
                 self._grow(sequence)
-        sequences = self.sequences.values()
-        return plan_step(sequences, self.step_tokens, self.limits, self.cost_model, self._shares)
+        step = plan_step(self.sequences.values(), self.step_tokens, self.limits, self.cost_model)
+        self._planned_steps += bool(step)
+        self._has_progress |= bool(step) and step[-1].is_prefill  # The backlog has shrunk.
+        return step
 
     def roll_back_unsampled(self, chunk: ScheduledChunk) -> ScheduledChunk:
         """Undo a decode chunk whose grammar mask is late, so that a later step computes it again.
@@ -111,7 +120,12 @@ class Scheduler:
 
     def commit(self, step: Step, output: StepOutput, took_s: float | None) -> None:
         """Record a finished step. `took_s` updates the step cost model, unless it is None."""
-        self._has_stepped = True
+        self._has_progress = True
+        self._committed_steps += 1
+        while self._first_tokens and self._first_tokens[0][0] == self._committed_steps:
+            _, sequence, first = self._first_tokens.popleft()
+            if not sequence.ended:
+                self._emit(sequence, first)
         if took_s is not None:
             self.cost_model = self.cost_model.updated(work_of(step), took_s)
         for index, scores in output.prompt_scores.items():
@@ -119,7 +133,7 @@ class Scheduler:
         for chunk, token in zip((c for c in step if c.samples), output.tokens, strict=True):
             chunk.sequence.num_inflight_tokens -= 1
             if not chunk.sequence.ended:
-                self._append(chunk.sequence, token)
+                self._emit(chunk.sequence, self._append(chunk.sequence, token))
         for sequence, start, end, *_ in step:
             for tile in sequence.tiles_between(start, end):
                 if tile.span.stop <= end:
@@ -131,25 +145,31 @@ class Scheduler:
 
     def report(self) -> events.Report:
         """Return the events since the last report, and the worker's state now."""
-        new, self.events, self._has_stepped = self.events, [], False
-        changes = self.pool.changes(_MAX_REPORTED_HASHES)
-        added = [short_hash(block_hash) for block_hash, is_cached in changes.items() if is_cached]
-        removed = [short_hash(each) for each, is_cached in changes.items() if not is_cached]
-        cached_blocks = self.pool.cached_blocks
-        return events.Report(new, self._load(), self.cost_model, cached_blocks, added, removed)
-
-    def _load(self) -> WorkerLoad:
+        new, self.events, self._has_progress = self.events, [], False
+        hashes: dict[CacheState, list[int]] = {state: [] for state in CacheState}
+        for block_hash, state in self.pool.changes(_MAX_REPORTED_HASHES).items():
+            hashes[state].append(short_hash(block_hash))
         live = [sequence for sequence in self.sequences.values() if not sequence.ended]
+        backlog = _backlog(live)
+        return events.Report(
+            new,
+            self._load(live, backlog),
+            self.cost_model,
+            self.pool.cached_blocks,
+            hashes[CacheState.IDLE],
+            hashes[CacheState.USED],
+            hashes[CacheState.ABSENT],
+            {each.job.attempt_id: each.num_schedulable_tokens for each in backlog},
+        )
+
+    def _load(self, live: list[Sequence], backlog: list[Sequence]) -> WorkerLoad:
         lengths = [len(each.token_ids) for each in live if not each.job.prefill_only]
         without_kv = [each for each in live if each.num_computed_tokens < each.num_prefill_tokens]
-        prefills = [each for each in without_kv if not each.awaiting_kv]
-        # Prefills with the same next block count once, since the prefix cache will share the work.
-        distinct = {each.next_block_hash or each: each for each in prefills}.values()
-        spans = [(each.num_computed_tokens, each.num_prefill_tokens) for each in distinct]
+        spans = [(each.num_scheduled_tokens, each.num_prefill_tokens) for each in backlog]
         return WorkerLoad(
             blocks=self.pool.used_blocks,
             sequences=len(self.sequences),
-            num_prefills=len(prefills),
+            num_prefills=sum(not each.awaiting_kv for each in without_kv),
             prefill_tokens=sum(end - start for start, end in spans),
             prefill_s=sum(self.cost_model.prefill_s(*span) for span in spans),
             num_decodes=len(lengths),
@@ -158,7 +178,7 @@ class Scheduler:
             - sum(not each.job.prefill_only for each in without_kv),
         )
 
-    def _append(self, sequence: Sequence, sampled: SampledToken) -> None:
+    def _append(self, sequence: Sequence, sampled: SampledToken) -> events.Token:
         job = sequence.job
         position = len(sequence.token_ids) - len(job.prompt_ids)
         sequence.token_ids.append(sampled.token_id)
@@ -169,10 +189,13 @@ class Scheduler:
             sampled = replace(sampled, cached_tokens=sequence.cached_tokens)
         sequence.first_sampled = sequence.first_sampled or sampled
         finish_reason = job.sampling.finish_reason(sampled.token_id, position)
-        self.events.append(events.Token(job.attempt_id, position, sampled, finish_reason))
+        return events.Token(job.attempt_id, position, sampled, finish_reason)
+
+    def _emit(self, sequence: Sequence, token: events.Token) -> None:
+        self.events.append(token)
         # A prefill-only job lasts until the router releases it, because a decode worker may
         # already be fetching its KV.
-        if finish_reason and not job.prefill_only:
+        if token.finish_reason and not sequence.job.prefill_only:
             self.end(sequence, EndReason.FINISHED)
 
     def _grow(self, sequence: Sequence) -> None:
@@ -211,3 +234,10 @@ class Scheduler:
         # The router assumed that the whole prompt would be cached here. Correct it for the rest.
         self.pool.report_again(sequence.block_hashes[sequence.num_hashed_blocks :])
         self.events.append(ended)
+
+
+def _backlog(live: list[Sequence]) -> list[Sequence]:
+    """The prefills that could run now. One that waits for an image or a mask holds up no other."""
+    ready = (each for each in live if each.is_prefilling and each.num_schedulable_tokens)
+    # Prefills with the same next block count once, since the prefix cache will share the work.
+    return list({s.next_block_hash or s: s for s in ready if not s.waits_for_image}.values())

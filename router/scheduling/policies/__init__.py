@@ -24,6 +24,7 @@ class PolicyName(StrEnum):
 
 
 WorkerToMove = Callable[[ClusterState, roles.DemandAverages], WorkerState | None]
+BetterWorker = Callable[[ClusterState, Demand, WorkerState], WorkerState | None]
 
 
 class Policy(NamedTuple):
@@ -34,6 +35,9 @@ class Policy(NamedTuple):
     step_limits: Callable[[Slo], StepLimits] = lambda slo: StepLimits()
     worker_to_move: WorkerToMove = lambda cluster, averages: None
     """Choose a worker that should change pool, if any."""
+    should_shed_streams: Callable[[WorkerState], bool] = lambda worker: False
+    better_decode_worker: BetterWorker = lambda cluster, demand, current: None
+    """Choose where to migrate a stream of a worker that should shed some, if anywhere."""
 
 
 POLICIES = {
@@ -42,7 +46,12 @@ POLICIES = {
         splitwise.place, True, splitwise.step_limits, roles.rebalance_by_borrowing
     ),
     PolicyName.ADAPTIVE: Policy(
-        adaptive.place, True, adaptive.step_limits, roles.rebalance_by_demand
+        adaptive.place,
+        True,
+        adaptive.step_limits,
+        roles.rebalance_by_demand,
+        adaptive.should_shed_streams,
+        adaptive.better_decode_worker,
     ),
 }
 

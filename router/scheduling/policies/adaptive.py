@@ -1,28 +1,30 @@
-"""The default policy: split each request while that meets the SLO, and borrow workers when not.
+"""The default policy: split fully while the SLO is safe, and less as far as the TTFT needs it.
 
-`place` tries a short list of rules, and the first that gives a placement wins.
+Any worker can prefill, but one that has streams must keep its steps within the ITL target, and so
+prefills in small chunks. That costs it the same however few streams it has. So:
 
-A worker with even one decoding sequence must keep its steps within the ITL target, and so prefills
-more slowly. So while the prefill pool is behind, decodes are packed onto few workers, which leaves
-the others free to prefill.
+- A prompt goes to the prefill pool. While the TTFT target is at risk, decode workers take prompts
+  too, in the time that their streams leave free in each step.
+- A stream goes to the decode pool, and to a prefill worker only if it would miss the ITL target
+  there. While the TTFT target is at risk, streams are packed onto as few workers as possible.
+
+Under light load this is a full split, and with every worker doing both it is no split at all.
 """
 
-from collections.abc import Callable, Sequence
-
-from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.step_cost import StepLimits
+from router.scheduling.backlog import is_ready_for
 from router.scheduling.cluster_state import ClusterState, Role, Slo, WorkerState
 from router.scheduling.placement import Demand, Placement, Reason, reason_for
+from router.scheduling.policies import cache_affinity
+from router.scheduling.policies.cache_affinity import fastest
 from router.scheduling.policies.forecast import Forecast
 
 _PREFILL_STEP_TTFT_SHARE = 1 / 8
 """A prefill-only step takes at most this share of the TTFT target: new prompts wait for it."""
-_TIE_RATIO = 1.2
-"""Predicted times within this ratio of the best count as equal."""
-_SMALL_REPLY_SHARE = 1 / 8
-"""A reply under this share of its prompt is cheap to prefill again on the next turn."""
-_SYSTEM_PROMPT_BRANCHES = 8
-"""A prefix that this many prompts have branched from counts as a system prompt."""
+_AT_RISK_TTFT_SHARE = 1 / 4
+"""The TTFT target is at risk above this share. The margin is for the prompts still to come."""
+_PACKED_ITL_SHARE = 0.9
+"""Streams are packed up to this share of the ITL target. The margin is for their growth."""
 
 
 def step_limits(slo: Slo) -> StepLimits:
@@ -31,195 +33,117 @@ def step_limits(slo: Slo) -> StepLimits:
 
 
 def place(cluster: ClusterState, demand: Demand) -> Placement | None:
-    decision = _Decision(cluster, demand)
-    return (
-        decision.continue_conversation()
-        or decision.prefill_single_token()
-        or decision.split()
-        or decision.run_on_one_worker()
-    )
+    return _Decision(cluster, demand).placement()
+
+
+def better_decode_worker(
+    cluster: ClusterState, demand: Demand, current: WorkerState
+) -> WorkerState | None:
+    """Where to move a running stream that slows a prefill worker, or misses the ITL target."""
+    forecast = Forecast(cluster, demand)
+    pool = [each for each in cluster.decode_pool if each is not current]
+    pool = [each for each in pool if demand.can_transfer(current, each)]
+    pool = [each for each in pool if forecast.itl_share(each) <= _PACKED_ITL_SHARE]
+    return min(demand.fitting(pool, generates=True), key=forecast.step_s, default=None)
+
+
+def should_shed_streams(worker: WorkerState) -> bool:
+    is_too_slow = worker.decode_s * worker.cost_model.tail_factor > worker.limits.itl_s
+    return bool(worker.load.num_running_decodes) and (worker.role is Role.PREFILL or is_too_slow)
 
 
 class _Decision:
-    """One request's placement. The public methods are the rules."""
-
     def __init__(self, cluster: ClusterState, demand: Demand) -> None:
         self._cluster, self._demand = cluster, demand
-        self._prefill_pool, self._decode_pool = cluster.prefill_pool, cluster.decode_pool
-        self._forecast = Forecast(cluster, demand, self._prefill_pool)
-        self._holder = self._history_holder()
-        """The decode worker that has the conversation's earlier turns cached, if any."""
-        self._own_prefill = self._best_prefill(self._prefill_pool, generates=False)
-        """The best worker in the prefill pool."""
-        self._prefill, self._dedicated = self._borrow_if_behind(self._own_prefill)
-        """The worker to prefill on, which may be borrowed, and a decode worker kept free of
-        prefills."""
+        self._forecast = forecast = Forecast(cluster, demand)
+        self._holder = cache_affinity.history_holder(cluster, demand, forecast)
+        self._prefill_pool = demand.fitting(cluster.prefill_pool, generates=False)
+        own_ttft_s = min(map(forecast.ttft_s, self._prefill_pool), default=float("inf"))
+        self._pool_ttft_s = max(own_ttft_s, cluster.predicted_wait_s)
+        """The predicted TTFT if only the prefill pool took prompts, and this one went last."""
+        # An idle cluster always splits, which also keeps the transfer time measured.
+        self._is_idle = not any(worker.load.sequences for worker in cluster.workers.values())
+        is_late = self._pool_ttft_s > cluster.slo.ttft_s * _AT_RISK_TTFT_SHARE
+        self._is_ttft_at_risk = is_late and not (self._is_idle and self._prefill_pool)
 
-    def continue_conversation(self) -> Placement | None:
-        """Run a follow-up turn on the decode worker that has the earlier turns cached."""
-        holder, other = self._holder, self._own_prefill
-        if holder and (other is None or self._continues_history(holder, instead_of=other)):
+    def placement(self) -> Placement | None:
+        cluster, demand, holder = self._cluster, self._demand, self._holder
+        if holder and cache_affinity.is_short_follow_up(cluster, holder, self._forecast):
             return Placement(holder, holder, Reason.HISTORY)
-        return None
-
-    def prefill_single_token(self) -> Placement | None:
-        """A request for one token needs no decode worker."""
-        if not ((prefill := self._prefill) and self._demand.wants_one_token):
+        if not (prefill := self._prefill_worker()):
             return None
-        if prefill.role is Role.DECODE:
-            return self._placed(prefill, prefill)
-        return Placement(prefill, prefill, Reason.ONE_TOKEN)
+        if demand.wants_one_token:
+            is_borrowed = prefill.role is Role.DECODE
+            reason = reason_for(cluster, prefill, prefill) if is_borrowed else Reason.ONE_TOKEN
+            return Placement(prefill, prefill, reason)
+        if self._is_cut_off(prefill):
+            workers = demand.fitting(cluster.decode_pool, generates=True) or cluster.serving
+            return self._on_one_worker(workers, Reason.NO_KV_TRANSFER)
+        if not (decode := self._decode_worker(prefill)):
+            return self._on_one_worker(cluster.serving)
+        redundant = cache_affinity.redundant_copy(prefill, decode, demand, self._forecast)
+        return Placement(prefill, decode, reason_for(cluster, prefill, decode), redundant)
 
-    def split(self) -> Placement | None:
-        """The usual case: prefill on the best worker, and decode where the ITL target is met."""
-        prefill = self._prefill
-        if prefill and not self._is_cut_off() and (decode := self._decode_worker_for(prefill)):
-            return self._placed(prefill, decode)
-        return None
+    def _prefill_worker(self) -> WorkerState | None:
+        """The worker that gives the soonest first token, or None if the prompt should wait."""
+        forecast, workers = self._forecast, self._prefill_pool
+        if self._is_ttft_at_risk:
+            helpers = [each for each in self._cluster.decode_pool if each.role is Role.DECODE]
+            helpers = self._demand.fitting(helpers, generates=False)
+            workers = workers + [w for w in helpers if forecast.ttft_s(w) <= self._pool_ttft_s]
+        if not (best := fastest(self._ready(workers), forecast.ttft_s, self._demand)):
+            return None
+        # A worker whose cache or speed saves half of the work is worth a wait, unless that puts
+        # the TTFT target at risk.
+        work_s, risk_s = forecast.work_s(best), self._cluster.slo.ttft_s * _AT_RISK_TTFT_SHARE
+        limit_s = max(forecast.ttft_s(best) + work_s, risk_s)
+        savers = [each for each in workers if forecast.work_s(each) <= work_s / 2]
+        in_time = [each for each in savers if forecast.ttft_s(each) <= limit_s]
+        return fastest(in_time, forecast.ttft_s, self._demand) or best
 
-    def run_on_one_worker(self) -> Placement | None:
-        """No pair of workers has room or can transfer KV, so one worker runs both phases."""
-        if self._is_cut_off():
-            worker = self._best_prefill(self._decode_pool, generates=True)
-            return Placement(worker, worker, Reason.NO_KV_TRANSFER) if worker else None
-        worker = self._best_prefill(self._cluster.serving, generates=True)
-        return self._placed(worker, worker) if worker else None
-
-    def _borrow_if_behind(
-        self, prefill: WorkerState | None
-    ) -> tuple[WorkerState | None, WorkerState | None]:
-        """Return the worker to prefill on, and a decode worker that is kept free of prefills."""
-        is_behind = prefill is None or self._forecast.is_behind(prefill)
-        is_borrowing = is_behind or any(each.borrowed_for for each in self._decode_pool)
-        dedicated = self._dedicated_decode_worker() if is_borrowing else None
-        helpers = [each for each in self._decode_pool if each is not dedicated] if is_behind else []
-        if helper := self._best_prefill(helpers, generates=False):
-            prefill = min(filter(None, (prefill, helper)), key=self._forecast.cost_s)
-        return prefill, dedicated
-
-    def _is_cut_off(self) -> bool:
-        """Whether transfers from the chosen prefill worker have failed to every decode worker."""
-        if not (self._prefill and self._prefill.role is Role.PREFILL and self._decode_pool):
-            return False
-        return not any(self._demand.can_transfer(self._prefill, w) for w in self._decode_pool)
-
-    def _decode_worker_for(self, prefill: WorkerState) -> WorkerState | None:
+    def _decode_worker(self, prefill: WorkerState) -> WorkerState | None:
         """The worker to decode on, which may be `prefill` itself."""
-        demand, forecast, preferred = self._demand, self._forecast, (self._holder, self._dedicated)
-        can_stay = demand.fits(prefill, generates=True)
-        pool = [each for each in self._decode_pool if each is not prefill]
-        pool = [each for each in pool if demand.can_transfer(prefill, each)]
-        if prefill.role is Role.MIXED and can_stay:
-            # A transfer between two mixed workers would not separate the phases.
-            pool = [each for each in pool if each.role is Role.DECODE]
+        demand, forecast = self._demand, self._forecast
+        workers = [w for w in self._cluster.serving if w is prefill or self._takes_kv(prefill, w)]
+        workers = demand.fitting(workers, generates=True)
+        timely = [each for each in workers if self._meets_itl(prefill, each)]
+        if self._holder in timely:
+            return self._holder
+        decoders = [each for each in timely if each.role is Role.DECODE]
+        packed = [each for each in decoders if forecast.itl_share(each) <= _PACKED_ITL_SHARE]
+        if packed and self._is_ttft_at_risk:
+            return max(packed, key=forecast.step_s)
+        decoders = decoders or [each for each in timely if each.role is Role.MIXED]
         return (
-            next((each for each in preferred if each is prefill or each in pool), None)
-            or self._timely_decode_worker(prefill, pool)
-            or self._borrowed_decode_worker(prefill)
-            or (prefill if can_stay and forecast.meets_itl(prefill) else None)
+            fastest(decoders, forecast.reply_s, demand)
+            # Prefer a prefill worker that has streams already, so that no further one is slowed.
+            or max(timely, key=lambda w: (w.load.num_decodes, w is prefill), default=None)
             # No worker can meet the ITL target, so take the one with the shortest step.
-            or self._best([*pool, prefill], forecast.step_s, generates=True)
+            or fastest(workers, forecast.step_s, demand)
         )
 
-    def _borrowed_decode_worker(self, prefill: WorkerState) -> WorkerState | None:
-        """A prefill worker that already decodes, so that no further one is slowed by decodes."""
-        if prefill.load.num_decodes and self._forecast.meets_itl(prefill):
+    def _on_one_worker(
+        self, workers: list[WorkerState], reason: Reason | None = None
+    ) -> Placement | None:
+        workers = self._ready(self._demand.fitting(workers, generates=True))
+        if not (worker := fastest(workers, self._forecast.ttft_s, self._demand)):
             return None
-        others = [each for each in self._prefill_pool if each.borrowed_for and each is not prefill]
-        others = [each for each in others if self._demand.can_transfer(prefill, each)]
-        return next(filter(self._meets_slo, sorted(others, key=_num_decodes, reverse=True)), None)
+        return Placement(worker, worker, reason or reason_for(self._cluster, worker, worker))
 
-    def _best_prefill(self, pool: Sequence[WorkerState], generates: bool) -> WorkerState | None:
-        forecast, cached = self._forecast, self._forecast.cached
-        if (best := self._best(pool, forecast.cost_s, generates)) is None:
-            return None
-        # Prefer a worker whose cache saves half of the remaining work, unless it is behind.
-        enough_tokens = (cached.get(best, 0) + self._demand.num_prefill_tokens) / 2
-        savers = [each for each in pool if cached.get(each, 0) >= enough_tokens]
-        in_time = [each for each in savers if not forecast.is_behind(each)]
-        return self._best(in_time, forecast.cost_s, generates) or best
+    def _ready(self, workers: list[WorkerState]) -> list[WorkerState]:
+        return [each for each in workers if is_ready_for(self._cluster, each, self._demand)]
 
-    def _dedicated_decode_worker(self) -> WorkerState | None:
-        """The fullest decode worker with room, if packing decodes there is a net gain."""
-        decoders = [each for each in self._decode_pool if each.role is Role.DECODE]
-        decoders.sort(key=_num_decodes, reverse=True)
-        dedicated = next(filter(self._meets_slo, decoders), None)
-        if not (self._prefill_pool and dedicated):
-            return None
-        # The share of its time that a worker loses to shorter steps once it has any decode.
-        model, limits = dedicated.cost_model, dedicated.limits
-        loss = model.step_s * model.tail_factor * (1 / limits.itl_s - 1 / limits.prefill_step_s)
-        freed = len(self._cluster.workers) - 1
-        return dedicated if loss * freed > 1 / dedicated.prefill_slowdown else None
+    def _meets_itl(self, prefill: WorkerState, decode: WorkerState) -> bool:
+        is_late = decode is not prefill and self._forecast.is_transfer_too_slow(decode)
+        return self._is_idle or (self._forecast.itl_share(decode) <= 1 and not is_late)
 
-    def _timely_decode_worker(
-        self, prefill: WorkerState, pool: list[WorkerState]
-    ) -> WorkerState | None:
-        """The best worker that meets the ITL target and will have finished its own prefills."""
-        ttft_s = self._forecast.ttft_s(prefill)
-        pool = [each for each in pool if each.backlog_s <= ttft_s]
-        best = self._best(pool, self._forecast.reply_s, generates=True)
-        # An idle pair always splits, which also keeps the transfer time measured.
-        if best and (self._meets_slo(best) or not (best.load.sequences or prefill.load.sequences)):
-            return best
-        return next(filter(self._meets_slo, pool), None)
+    def _takes_kv(self, prefill: WorkerState, decode: WorkerState) -> bool:
+        # A transfer between two mixed workers would not separate the phases.
+        are_alike = prefill.role is Role.MIXED and decode.role is Role.MIXED
+        return not are_alike and self._demand.can_transfer(prefill, decode)
 
-    def _meets_slo(self, decode: WorkerState) -> bool:
-        forecast, fits = self._forecast, self._demand.fits(decode, generates=True)
-        return fits and forecast.meets_itl(decode) and not forecast.is_transfer_too_slow(decode)
-
-    def _history_holder(self) -> WorkerState | None:
-        """The decode worker that has the conversation's earlier turns cached, and has room."""
-        forecast, short_hashes = self._forecast, self._demand.short_hashes
-        if not (tokens := max(forecast.cached.values(), default=0)):
-            return None
-        # A prefix that many prompts branch from counts as a system prompt, so it does not pin
-        # them to one decode worker.
-        blocks = tokens // BLOCK_TOKENS
-        branch_count = self._cluster.prefix_branch_counts.get(short_hashes[blocks - 1], 0)
-        if branch_count and tokens <= self._max_cached_in_prefill_pool():
-            return None
-        if branch_count >= _SYSTEM_PROMPT_BRANCHES and blocks < len(short_hashes):
-            return None  # Let the prefill pool cache it too.
-        holders = [each for each in self._decode_pool if forecast.cached.get(each) == tokens]
-        return self._best(list(filter(forecast.meets_itl, holders)), forecast.cost_s, True)
-
-    def _continues_history(self, holder: WorkerState, instead_of: WorkerState) -> bool:
-        saves_work = self._forecast.cached[holder] > self._max_cached_in_prefill_pool(but=holder)
-        return saves_work and self._forecast.is_new_part_small(holder, instead_of)
-
-    def _max_cached_in_prefill_pool(self, but: WorkerState | None = None) -> int:
-        others = (each for each in self._prefill_pool if each is not but)
-        return max((self._forecast.cached.get(each, 0) for each in others), default=0)
-
-    def _best(
-        self, pool: Sequence[WorkerState], cost_s: Callable[[WorkerState], float], generates: bool
-    ) -> WorkerState | None:
-        """The cheapest worker with room. Near-ties go to the one with the least cache turnover."""
-        costs_s = dict(zip(pool, map(cost_s, pool), strict=True))
-        while costs_s:
-            limit_s = min(costs_s.values()) * _TIE_RATIO
-            close = [worker for worker, time_s in costs_s.items() if time_s <= limit_s]
-            close.sort(key=_turnover if self._demand.short_hashes else costs_s.__getitem__)
-            for worker in close:
-                if self._demand.fits(worker, generates):
-                    return worker
-            costs_s = {each: costs_s[each] for each in self._demand.fitting(costs_s, generates)}
-        return None
-
-    def _placed(self, prefill: WorkerState, decode: WorkerState) -> Placement:
-        cached = self._forecast.cached
-        # Mark one copy of the KV as redundant. Keeping both would halve the cluster's cache.
-        redundant = min(prefill, decode, key=lambda w: (cached.get(w, 0), -w.cache_turnover))
-        if self._forecast.reply_tokens > self._demand.num_prefill_tokens * _SMALL_REPLY_SHARE:
-            redundant = prefill  # Only the decode worker will have the reply.
-        reason = reason_for(self._cluster, prefill, decode)
-        return Placement(prefill, decode, reason, None if prefill is decode else redundant)
-
-
-def _num_decodes(worker: WorkerState) -> int:
-    return worker.load.num_decodes
-
-
-def _turnover(worker: WorkerState) -> float:
-    return worker.cache_turnover
+    def _is_cut_off(self, prefill: WorkerState) -> bool:
+        """Whether transfers from this prefill worker have failed to every decode worker."""
+        decoders = self._cluster.decode_pool
+        has_link = any(self._demand.can_transfer(prefill, each) for each in decoders)
+        return prefill.role is Role.PREFILL and bool(decoders) and not has_link

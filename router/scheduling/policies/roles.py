@@ -6,7 +6,9 @@ from collections.abc import Iterable
 from router.scheduling.cluster_state import ClusterState, Role, WorkerState
 
 WINDOW_S = 10.0
-"""The time over which demand is averaged."""
+"""The time over which borrowing is averaged."""
+_DEMAND_WINDOW_S = 4.0
+"""The time over which each phase's demand is averaged."""
 
 _STAYS_BORROWED_SHARE = 0.8
 """A worker that is borrowed for this share of the time changes pool."""
@@ -30,10 +32,10 @@ class DemandAverages:
     def update(self, cluster: ClusterState, now_s: float) -> None:
         if (passed_s := now_s - self._updated_s) <= 0:
             return
-        weight, workers = 1 - math.exp(-passed_s / WINDOW_S), cluster.serving
+        workers = cluster.serving
 
-        def smoothed(mean: float, latest: float) -> float:
-            return mean + (latest - mean) * weight
+        def smoothed(mean: float, latest: float, window_s: float = WINDOW_S) -> float:
+            return latest + (mean - latest) * math.exp(-passed_s / window_s)
 
         if self.borrowed_share.keys() != set(workers):
             self.steady_s = -passed_s
@@ -46,7 +48,9 @@ class DemandAverages:
             Role.DECODE: sum(map(_decode_utilization, workers)),
         }
         for role, needed in latest.items():
-            self.needed_workers[role] = smoothed(self.needed_workers[role], needed)
+            self.needed_workers[role] = smoothed(
+                self.needed_workers[role], needed, _DEMAND_WINDOW_S
+            )
         self._updated_s = now_s
         self.steady_s += passed_s
 

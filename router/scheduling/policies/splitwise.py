@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from phasesplit.core.step_cost import StepLimits
+from router.scheduling.backlog import is_ready_for
 from router.scheduling.cluster_state import ClusterState, Role, Slo, WorkerState
 from router.scheduling.placement import Demand, Placement, Reason, reason_for
 
@@ -23,12 +24,22 @@ def place(cluster: ClusterState, demand: Demand) -> Placement | None:
     def first(roles: tuple[Role, ...], suits: Callable[[WorkerState], bool]) -> WorkerState | None:
         return next((worker for role in roles for worker in pools[role] if suits(worker)), None)
 
+    # The router's queue stands for the paper's queues on the prefill workers, in equal parts.
+    queued_tokens = cluster.queued.tokens - demand.uncached_tokens
+    queued_tokens //= max(1, len(cluster.prefill_pool))
+
     def has_short_queue(worker: WorkerState) -> bool:
-        waiting = worker.load.prefill_tokens
+        waiting = worker.load.prefill_tokens + (0 if worker.role is Role.DECODE else queued_tokens)
         is_short = not waiting or waiting + demand.num_prefill_tokens <= LONG_QUEUE_TOKENS
         return is_short and demand.fits(worker, generates=False)
 
-    if prefill := first((Role.PREFILL, Role.MIXED, Role.DECODE), has_short_queue):
+    def is_ready(worker: WorkerState) -> bool:
+        return is_ready_for(cluster, worker, demand) and demand.fits(worker, generates=False)
+
+    # Only the overflow of the prefill pool goes to other workers.
+    is_overflow = not first((Role.PREFILL,), has_short_queue)
+    roles = (Role.PREFILL, Role.MIXED, Role.DECODE) if is_overflow else (Role.PREFILL,)
+    if prefill := first(roles, is_ready):
         if demand.wants_one_token:
             return Placement(prefill, prefill, Reason.ONE_TOKEN)
         # A request that is prefilled outside the prefill pool also decodes there.
@@ -39,8 +50,11 @@ def place(cluster: ClusterState, demand: Demand) -> Placement | None:
             if decode is not prefill and not demand.can_transfer(prefill, decode):
                 return Placement(decode, decode, Reason.NO_KV_TRANSFER)
             return _placed(cluster, prefill, decode)
-    # Every queue is long, so the cluster works as an unsplit one.
-    alone = min(demand.fitting(cluster.serving, generates=True), key=_pending_tokens, default=None)
+    elif not is_overflow:
+        return None
+    # No pair has room, so one worker runs both phases.
+    ready = filter(is_ready, demand.fitting(cluster.serving, generates=True))
+    alone = min(ready, key=_pending_tokens, default=None)
     return _placed(cluster, alone, alone) if alone else None
 
 

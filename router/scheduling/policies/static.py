@@ -1,11 +1,13 @@
 """Fixed pools: prefill where the fewest prompt tokens wait, decode where the least KV is in use."""
 
+from router.scheduling.backlog import is_ready_for
 from router.scheduling.cluster_state import ClusterState, Role, WorkerState
 from router.scheduling.placement import Demand, Placement, Reason
 
 
 def place(cluster: ClusterState, demand: Demand) -> Placement | None:
-    prefillers = demand.fitting(cluster.prefill_pool, generates=False)
+    ready = (worker for worker in cluster.prefill_pool if is_ready_for(cluster, worker, demand))
+    prefillers = demand.fitting(ready, generates=False)
     prefillers.sort(key=lambda worker: (worker.load.prefill_tokens, _kv_in_use(worker)))
     if prefillers and demand.wants_one_token:
         return Placement(prefillers[0], prefillers[0], Reason.ONE_TOKEN)
@@ -14,7 +16,8 @@ def place(cluster: ClusterState, demand: Demand) -> Placement | None:
         return None
     pairs = ((p, d) for p in prefillers for d in decoders if demand.can_transfer(p, d))
     if not (demand.may_split and (pair := next(pairs, None))):
-        return Placement(decoders[0], decoders[0], Reason.NO_KV_TRANSFER)
+        alone = next((each for each in decoders if is_ready_for(cluster, each, demand)), None)
+        return Placement(alone, alone, Reason.NO_KV_TRANSFER) if alone else None
     prefill, decode = pair
     # A transfer between two mixed workers would not separate the phases.
     if prefill is decode or (decode.role is Role.MIXED and prefill in decoders):
