@@ -7,7 +7,7 @@ STUBS_OUT ?= .
 USE ?= $(BIN)/python
 NEEDS := $(if $(filter $(BIN)/python,$(USE)),install)
 
-.PHONY: install serve test fuzz lint check-cuda bench bench-limits bench-peers bench-router bench-balance bench-planner bench-policies bench-reliability bench-harness bench-cuda stubs check-stubs
+.PHONY: install serve test fuzz lint check-cuda bench bench-limits bench-peers bench-router bench-balance bench-splitting bench-planner bench-policies bench-reliability bench-harness bench-cuda stubs check-stubs
 
 install: .venv/installed
 
@@ -41,7 +41,7 @@ bench-cuda: $(NEEDS)
 bench: install
 	$(BIN)/python -m benchmarks.cpu --model $(MODEL) $(ARGS)
 
-bench-peers bench-router bench-balance bench-planner bench-reliability: bench-%: install
+bench-peers bench-router bench-balance bench-splitting bench-planner bench-reliability: bench-%: install
 	$(BIN)/python -m benchmarks.$* --model $(MODEL) $(ARGS)
 
 bench-harness bench-limits bench-policies: bench-%: install

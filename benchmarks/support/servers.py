@@ -37,6 +37,11 @@ class Server:
         return " ".join(options[0] for options in self.choices)
 
 
+def worker_threads() -> int:
+    """The cores that each of the default two workers has for its own."""
+    return max(1, len(allowed_cpus()) // 2)
+
+
 def ours(model: str, slo: SloSpec, log: Path) -> list[Server]:
     start = partial(_phasesplit, model, log)
     adaptive = f"--ttft {slo.ttft_s:g} --token-gap {slo.token_gap_s:g}"

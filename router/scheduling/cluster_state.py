@@ -108,7 +108,7 @@ class WorkerState:
         running_share = load.num_running_decodes / max(1, load.num_decodes)
         self.decode_s = cost_model.step_s + self.all_decodes_s * running_share
         """The time of a step with only its running decodes."""
-        limit_s = limits.itl_s if load.num_decodes else limits.prefill_step_s
+        limit_s = limits.itl_s if load.num_running_decodes else limits.prefill_step_s
         prefill_budget_s = cost_model.prefill_budget_s(limit_s, self.decode_s)
         chunk_tokens = min(self.step_tokens, limits.prefill_tokens)
         chunk_s = min(prefill_budget_s, chunk_tokens * cost_model.prefill_token_s)

@@ -108,8 +108,13 @@ class Sequence:
 
     @property
     def is_streaming(self) -> bool:
-        """Whether its caller may have the first token, and so is waiting here for the next."""
-        has_begun = self.awaiting_kv or self.length > self.num_prefill_tokens
+        """Whether its caller has had a token, and is waiting here for the next.
+
+        A new request that awaits its KV is not streaming yet: if this worker has prompts to
+        compute, the router holds the first token back until the KV is here.
+        """
+        is_moving_here = self.awaiting_kv and bool(self.job.generated_ids)
+        has_begun = is_moving_here or self.length > self.num_prefill_tokens
         return has_begun and not (self.job.prefill_only or self.ended)
 
     @property
