@@ -7,7 +7,7 @@ STUBS_OUT ?= .
 USE ?= $(BIN)/python
 NEEDS := $(if $(filter $(BIN)/python,$(USE)),install)
 
-.PHONY: install serve test fuzz lint check-cuda bench bench-limits bench-peers bench-router bench-balance bench-planner bench-policies bench-reliability bench-harness bench-cuda stubs check-stubs
+.PHONY: install serve test fuzz lint check-cuda check-agents bench bench-limits bench-peers bench-router bench-balance bench-planner bench-policies bench-reliability bench-harness bench-cuda stubs check-stubs
 
 install: .venv/installed
 
@@ -34,6 +34,15 @@ lint: install
 
 check-cuda: $(NEEDS)
 	$(USE) -m pytest tests/cuda $(ARGS)
+
+# The frameworks have their own environment, so that they never constrain the server's versions.
+.venv-agents/installed: tests/agents/requirements.txt
+	$(PYTHON) -m venv .venv-agents
+	.venv-agents/bin/python -m pip install --quiet --requirement $<
+	touch $@
+
+check-agents: $(NEEDS) .venv-agents/installed
+	$(USE) -m pytest tests/agents $(ARGS)
 
 bench-cuda: $(NEEDS)
 	$(USE) -m benchmarks.gpu $(ARGS)

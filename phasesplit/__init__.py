@@ -5,7 +5,16 @@ model and the kernels. Importing the client loads none of those three.
 """
 
 from phasesplit.client.async_client import AsyncClient, AsyncStream
-from phasesplit.client.replies import Chunk, Reply, Route, Status, Timing, Usage, WorkerStatus
+from phasesplit.client.replies import (
+    Chunk,
+    Reply,
+    Route,
+    Status,
+    Timing,
+    ToolCall,
+    Usage,
+    WorkerStatus,
+)
 from phasesplit.client.requests import Options
 from phasesplit.client.sync_client import Client, Stream
 from phasesplit.core.errors import (
@@ -34,6 +43,7 @@ __all__ = [
     "Timeout",
     "Timing",
     "TokenLogprob",
+    "ToolCall",
     "Unauthenticated",
     "Unavailable",
     "Usage",

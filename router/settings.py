@@ -9,6 +9,9 @@ from router.scheduling.cluster_state import Slo
 from router.scheduling.fair_queue import MAX_QUEUED
 from router.scheduling.policies import PolicyName
 
+MAX_CHAT_TEMPLATE_BYTES = 128 << 10
+"""It must fit in one message to the sandbox. Published templates are under 20 KiB."""
+
 
 class Ports(NamedTuple):
     grpc: int = DEFAULT_PORT
@@ -33,6 +36,8 @@ class RouterSettings:
     log_requests: bool = True
     slo: Slo = field(default_factory=Slo)
     prefix_cache: bool = True
+    chat_template: str = ""
+    """The source of a template to use instead of the model's."""
     preload_sandbox: bool = True
     """Start the sandbox with the router. Otherwise the first call that needs it waits for that."""
     callers: CallerAccess = field(default_factory=CallerAccess)

@@ -1,9 +1,10 @@
 """The values that the client returns. inference.proto documents each of their fields."""
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, replace
-from typing import Any, TypeVar, cast
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal, TypeVar, cast
 
 import grpc
 
@@ -23,6 +24,7 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    reasoning_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -47,12 +49,27 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    """A call of a function. `arguments` is JSON text.
+
+    In a chunk it has only the new part of the arguments, and only the first has `id` and `name`.
+    """
+
+    index: int
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True)
 class Chunk:
     """The text and tokens generated since the previous chunk of a stream."""
 
     text: str
     token_ids: list[int]
     logprobs: list[TokenLogprob] | None
+    reasoning_content: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -61,13 +78,27 @@ class Reply:
 
     text: str
     token_ids: list[int]
-    finish_reason: FinishReason
+    finish_reason: FinishReason | Literal["tool_calls"]
     logprobs: list[TokenLogprob] | None
     seed: int
     usage: Usage
     route: Route
     timing: Timing
     request_id: str
+    reasoning_content: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as an assistant's message in OpenAI's form, to append to the conversation."""
+        calls = [
+            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+            for c in self.tool_calls
+        ]
+        optional = {"reasoning_content": self.reasoning_content, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {
+            k: v for k, v in optional.items() if v
+        }
 
 
 @dataclass(frozen=True)
@@ -124,7 +155,11 @@ class ReplyBuilder:
             case "chunk":
                 message = response.chunk
                 logprobs = list(map(decode_logprob, message.token_ids, message.logprobs))
-                self._chunks.append(Chunk(message.text, list(message.token_ids), logprobs or None))
+                calls = [_from_proto(ToolCall, each) for each in message.tool_calls]
+                token_ids, reasoning = list(message.token_ids), message.reasoning_content
+                self._chunks.append(
+                    Chunk(message.text, token_ids, logprobs or None, reasoning, calls)
+                )
                 return self._chunks[-1]
             case "started":
                 self._started = response.started
@@ -146,7 +181,14 @@ class ReplyBuilder:
             usage=_from_proto(Usage, finished.usage),
             route=_from_proto(Route, finished.route),
             timing=_from_proto(Timing, finished.timing),
+            reasoning_content="".join(chunk.reasoning_content for chunk in chunks),
+            tool_calls=self._tool_calls(),
         )
+
+    def _tool_calls(self) -> list[ToolCall]:
+        pieces = (piece for chunk in self._chunks for piece in chunk.tool_calls)
+        calls = (list(run) for _, run in itertools.groupby(pieces, lambda piece: piece.index))
+        return [replace(run[0], arguments="".join(p.arguments for p in run)) for run in calls]
 
 
 def decode_status(message: inference_pb2.StatusResponse) -> Status:
@@ -174,5 +216,5 @@ def typed_errors(address: str) -> Iterator[None]:
 
 def _from_proto(cls: type[Dataclass], message: Any) -> Dataclass:
     """Build a dataclass from the message's fields of the same names."""
-    names = [field.name for field in fields(cast(Any, cls))]
+    names = [each.name for each in fields(cast(Any, cls))]
     return cls(**{name: getattr(message, name) for name in names})

@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
-from phasesplit.client.content import build_part
+from phasesplit.client.conversation import CHAT_OPTIONS, build_message, set_chat_option
 from phasesplit.core.errors import InvalidRequest
 from phasesplit.rpc.channels import MAX_REQUEST_BYTES
 from phasesplit.v1 import inference_pb2
@@ -39,7 +39,17 @@ class Options(TypedDict, total=False):
     regex: str | None
     choice: Sequence[str] | None
     cache_salt: str | None
+    skip_special_tokens: bool | None
+    include_stop_str_in_output: bool | None
+    truncate_prompt_tokens: int | None
+    priority: int | None
     chat_template_kwargs: Mapping[str, Any] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    reasoning_effort: str | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
     timeout: float | None
     """The deadline for the whole request, in seconds."""
 
@@ -51,14 +61,14 @@ def build_request(prompt: Prompt | Messages, options: Options) -> inference_pb2.
     except (TypeError, ValueError) as error:
         raise InvalidRequest(
             "The prompt must be text, a list of token ids, or a list of messages that each have "
-            f"just a role and a content. It is {reprlib.repr(prompt)}: {error}"
+            f"a role and a content. It is {reprlib.repr(prompt)}: {error}"
         ) from None
     for name, value in options.items():
         if name not in Options.__annotations__:
             known = ", ".join(Options.__annotations__)
             raise InvalidRequest(f"There is no option {name!r}. The options are {known}.")
-        if name == "chat_template_kwargs":
-            _set_template_arguments(request, value)
+        if name in CHAT_OPTIONS:
+            set_chat_option(request, name, value)
         elif name != "timeout":
             set_option(request.options, name, value)
     if (size := request.ByteSize()) > MAX_REQUEST_BYTES:
@@ -90,29 +100,9 @@ def _set_prompt(request: inference_pb2.GenerateRequest, prompt: Any) -> None:
     elif isinstance(prompt, bytes | Mapping):
         raise TypeError(f"{type(prompt).__name__} is none of these")
     elif (items := list(prompt)) and isinstance(items[0], Mapping):
-        for message in items:
-            if not isinstance(message, Mapping) or message.get("content") is None:
-                raise TypeError("a message has no content")
-            fields = dict(message)
-            if isinstance(fields["content"], list | tuple):
-                fields["parts"] = list(map(build_part, fields.pop("content")))
-            elif not isinstance(fields["content"], str):
-                raise TypeError("a message's content must be text, or a list of texts and images")
-            request.conversation.messages.add(**fields)
+        request.conversation.messages.extend(map(build_message, items))
     else:
         request.tokens.CopyFrom(inference_pb2.TokenIds(ids=items))
-
-
-def _set_template_arguments(request: inference_pb2.GenerateRequest, value: Any) -> None:
-    if not value:
-        return
-    if not request.HasField("conversation"):
-        raise InvalidRequest("chat_template_kwargs needs a prompt that is a list of messages.")
-    try:
-        request.conversation.chat_template_kwargs = json.dumps(value)
-    except (TypeError, ValueError, RecursionError) as error:
-        problem = f"chat_template_kwargs cannot be {reprlib.repr(value)}: {error}"
-        raise InvalidRequest(problem) from None
 
 
 def set_option(options: inference_pb2.Options, name: str, value: Any) -> None:

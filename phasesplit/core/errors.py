@@ -34,6 +34,10 @@ class StartupError(PhasesplitError):
     """A process cannot start. The message tells the operator what to do."""
 
 
+class ContextLengthExceeded(InvalidRequest):
+    """The prompt, with the reply that it asks for, is too long."""
+
+
 class NotFound(InvalidRequest):
     """There is no such HTTP route."""
 
@@ -64,6 +68,9 @@ class ErrorCodes(NamedTuple):
 
 ERROR_CODES: dict[type[PhasesplitError], ErrorCodes] = {
     InvalidRequest: ErrorCodes("INVALID_ARGUMENT", 400, None, "invalid"),
+    ContextLengthExceeded: ErrorCodes(
+        "INVALID_ARGUMENT", 400, "context_length_exceeded", "invalid"
+    ),
     Unauthenticated: ErrorCodes("UNAUTHENTICATED", 401, "invalid_api_key", "unauthenticated"),
     NotFound: ErrorCodes("INVALID_ARGUMENT", 404, "unknown_url", "invalid"),
     UnknownModel: ErrorCodes("INVALID_ARGUMENT", 404, "model_not_found", "invalid"),

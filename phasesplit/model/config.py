@@ -1,6 +1,8 @@
 """Parses config.json and generation_config.json into the values that serving needs."""
 
+import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -137,6 +139,7 @@ def _parse_config(path: Path, family: Family, top_level: HfConfig) -> ModelConfi
     kinds = raw.get("layer_types", [SLIDING] * layers)
     if len(kinds) != layers or not set(kinds) <= {SLIDING, FULL}:
         raise StartupError(f"{path}: layer_types must be {layers} of {SLIDING} and {FULL}.")
+    rope = read_rope(raw, max_positions)
     config = ModelConfig(
         vocab_size=size("vocab_size"),
         hidden_size=hidden_size,
@@ -146,10 +149,10 @@ def _parse_config(path: Path, family: Family, top_level: HfConfig) -> ModelConfi
         kv_heads=size("num_key_value_heads", heads),
         head_size=size("head_dim", hidden_size // heads),
         norm_eps=float(raw.get("rms_norm_eps", 1e-6)),
-        rope=read_rope(raw, max_positions),
+        rope=rope,
         local_rope=read_rope(raw["local_rope"], max_positions) if "local_rope" in raw else None,
         windows=tuple(window if kind == SLIDING else 0 for kind in kinds),
-        max_positions=max_positions,
+        max_positions=max(max_positions, rope.extended_positions),
         tied_embeddings=bool(raw.get("tie_word_embeddings")),
         qkv_bias=bool(raw.get("qkv_bias", raw.get("attention_bias"))),
         attention_out_bias=bool(raw.get("attention_bias")),
@@ -175,7 +178,7 @@ def _parse_config(path: Path, family: Family, top_level: HfConfig) -> ModelConfi
 def read_generation_defaults(folder: Path) -> GenerationDefaults:
     path = folder / "generation_config.json"
     raw = read_json(path) if path.exists() else {}
-    eos_token_ids: set[int] = set()
+    eos_token_ids = _tokenizer_eos(folder)
     try:
         for source in (raw, read_json(folder / "config.json")):
             eos = source.get("eos_token_id")
@@ -190,6 +193,26 @@ def read_generation_defaults(folder: Path) -> GenerationDefaults:
     if raw.get("do_sample") is False:
         options["temperature"] = 0.0
     return GenerationDefaults(frozenset(eos_token_ids), options)
+
+
+def _tokenizer_eos(folder: Path) -> set[int]:
+    """The id of the tokenizer's EOS, if any. A fine-tune often changes it and not the configs."""
+    paths = (folder / name for name in ("special_tokens_map.json", "tokenizer_config.json"))
+    settings = {
+        key: value for path in paths if path.exists() for key, value in read_json(path).items()
+    }
+    # A tokenizer that is broken is reported when the router loads it.
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        eos = settings["eos_token"]
+        content = eos["content"] if isinstance(eos, dict) else eos
+        if (path := folder / "tokenizer.json").exists():
+            # Parse only this list, since the vocabulary can be tens of megabytes.
+            listed = path.read_text("utf-8").partition('"added_tokens"')[2].lstrip(": \t\r\n")
+            added = {each["id"]: each for each in json.JSONDecoder().raw_decode(listed)[0]}
+        else:
+            added = settings["added_tokens_decoder"]
+        return {int(token_id) for token_id, each in added.items() if each["content"] == content}
+    return set()
 
 
 def _check_supported(raw: HfConfig) -> None:

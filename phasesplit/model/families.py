@@ -25,6 +25,8 @@ class Family:
     """Returns overrides that express the family's config in the keys that `read_config` reads."""
     text_type: str = ""
     """For a multimodal model, the `model_type` of the decoder in its `text_config`."""
+    alias: str = ""
+    """Another architecture name, which transformers leaves in place when it saves a config."""
 
 
 def _qwen_windows(raw: HfConfig) -> HfConfig:
@@ -56,6 +58,7 @@ def _gemma3(raw: HfConfig) -> HfConfig:
     }
 
 
+_MISTRAL = {"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096}
 _QWEN = {"max_position_embeddings": 32_768, "sliding_window": 4096, "max_window_layers": 28}
 _GEMMA3 = {
     "vocab_size": 262_208,
@@ -74,11 +77,8 @@ _GEMMA3 = {
 
 FAMILIES = {
     "llama": Family("Llama", "LlamaForCausalLM", normalize=lambda raw: {"sliding_window": 0}),
-    "mistral": Family(
-        "Mistral",
-        "MistralForCausalLM",
-        {"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096},
-    ),
+    "mistral": Family("Mistral", "MistralForCausalLM", _MISTRAL),
+    "ministral": Family("Ministral", "MinistralForCausalLM", _MISTRAL, alias="MistralForCausalLM"),
     "qwen2": Family(
         "Qwen 2.5",
         "Qwen2ForCausalLM",
@@ -109,9 +109,12 @@ FAMILIES = {
 
 
 def family_of(raw: HfConfig) -> Family:
-    family = FAMILIES.get(str(raw.get("model_type")))
-    if family is None or raw.get("architectures") not in (None, [family.architecture]):
-        found = raw.get("architectures") or raw.get("model_type")
-        listed = ", ".join(f"{each.architecture} ({each.name})" for each in FAMILIES.values())
+    kind, named = raw.get("model_type"), raw.get("architectures")
+    family = FAMILIES.get(str(kind))
+    if family is None or named not in (None, [family.architecture], [family.alias]):
+        found = f"{named} with the model_type {kind!r}" if named else f"of the model_type {kind!r}"
+        listed = ", ".join(
+            f"{each.architecture} ({key}: {each.name})" for key, each in FAMILIES.items()
+        )
         raise StartupError(f"The architecture {found} is not supported. Use one of: {listed}.")
     return family

@@ -30,6 +30,11 @@ class Rope:
     """YaRN's attention factor, which multiplies the cosines and sines."""
     truncate: bool = True
 
+    @property
+    def extended_positions(self) -> int:
+        """The context that YaRN gives, or 0. Model cards add it and leave the config's length."""
+        return int(self.trained_positions * self.factor) if self.kind == "yarn" else 0
+
     def frequency_scale(self, pair: int, head_size: int) -> float:
         """Return the factor on this pair's frequency, from 1 / `factor` to 1."""
         interpolation = 1.0

@@ -10,7 +10,7 @@ from phasesplit.core.errors import StartupError, first_line
 
 WEIGHTS_FILE = "model.safetensors"
 WEIGHTS_INDEX_FILE = "model.safetensors.index.json"
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 _METADATA_FILES = [
     *TOKENIZER_FILES,
     WEIGHTS_INDEX_FILE,

@@ -15,7 +15,7 @@ from phasesplit_app.files.lines import FileError, numbered_lines
 from phasesplit_app.files.tables import json_object, plain_name
 
 MAX_CUSTOM_ID_CHARS = 1024
-_URLS = ("/v1/chat/completions", "/v1/completions")
+_URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 
 
 @dataclass(slots=True)

@@ -77,7 +77,7 @@ def chat(
                     raise
                 say(f"error: {error} The message was not added to the history.", style="red")
             else:
-                history = [*messages, {"role": "assistant", "content": reply.text}]
+                history = [*messages, reply.message]
 
 
 def _input_lines() -> Iterator[str]:
@@ -93,7 +93,14 @@ def _print_reply(client: Client, prompt: str | Messages, options: Options) -> Re
         with contextlib.suppress(InvalidRequest):
             return _print_reply(client, prompt, options | Options(max_tokens=_DEFAULT_MAX_TOKENS))
     stream = client.stream(prompt, **options)
+    is_reasoning = False
     for chunk in stream:
+        if chunk.reasoning_content:
+            say(chunk.reasoning_content, style="dim", end="")
+            is_reasoning = True
+        if is_reasoning and chunk.text:
+            say("\n")
+            is_reasoning = False
         write_result(chunk.text)
     write_result("\n")
     say(describe_reply(stream.reply), style="dim")

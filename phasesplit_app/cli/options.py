@@ -1,6 +1,7 @@
 """The engine and router flags, shared by the commands that start a server."""
 
 from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, BadParameter, Option
@@ -9,7 +10,7 @@ from phasesplit.engine.settings import Dtype, EngineSettings, KernelChoice, Load
 from phasesplit_app.cli.groups import Group
 from router.scheduling.cluster_state import Slo
 from router.scheduling.policies import PolicyName
-from router.settings import Ports, RouterSettings
+from router.settings import MAX_CHAT_TEMPLATE_BYTES, Ports, RouterSettings
 
 _engine = partial(Option, rich_help_panel="Engine")
 _port = partial(Option, min=0, max=65535)
@@ -83,6 +84,24 @@ def _check_seconds(value: float | None) -> float | None:
     return value
 
 
+def _read_chat_template(path: Path) -> str:
+    """The file is read here, because the router may run on another node."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_CHAT_TEMPLATE_BYTES + 1)
+        if len(data) > MAX_CHAT_TEMPLATE_BYTES:
+            problem = f"is larger than the limit of {MAX_CHAT_TEMPLATE_BYTES} bytes"
+        elif (text := data.decode("utf-8-sig")).strip():
+            return text
+        else:
+            problem = "is empty"
+    except OSError as error:
+        problem = f"cannot be read: {error.strerror}"
+    except UnicodeDecodeError:
+        problem = "is not UTF-8 text"
+    raise BadParameter(f"{path} {problem}.", param_hint="--chat-template")
+
+
 def _router_settings(default_port: int, logs: bool, default_itl_s: float = 0) -> Group:
     """Return the router's flag group, with defaults that differ between `serve` and `batch`."""
     slo_flag = partial(_router, callback=_check_seconds, metavar="SECONDS")
@@ -112,6 +131,10 @@ def _router_settings(default_port: int, logs: bool, default_itl_s: float = 0) ->
         served_model_name: Annotated[
             list[str] | None, _router(help="The model's name in the API. May be repeated.")
         ] = None,
+        chat_template: Annotated[
+            Path | None,
+            _router(metavar="FILE", help="A Jinja chat template.", show_default="the model's"),
+        ] = None,
         log_requests: Annotated[bool, _router(help="Log each request as a JSON line.")] = logs,
     ) -> RouterSettings:
         ports = Ports(port, (port and Ports().http) if http_port is None else http_port)
@@ -119,8 +142,9 @@ def _router_settings(default_port: int, logs: bool, default_itl_s: float = 0) ->
         if (ttft or token_gap) and policy is not PolicyName.ADAPTIVE:
             raise BadParameter(f"--ttft and --token-gap need --policy adaptive, not {policy}.")
         slo = Slo(ttft or 0, token_gap or default_itl_s)
+        template = _read_chat_template(chat_template) if chat_template else ""
         return RouterSettings(
-            host, ports, policy, max_queued, names, log_requests, slo, prefix_cache
+            host, ports, policy, max_queued, names, log_requests, slo, prefix_cache, template
         )
 
     return Group(build)

@@ -24,9 +24,9 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub("", text)
 
 
-def say(text: str, style: str | None = None) -> None:
+def say(text: str, style: str | None = None, end: str = "\n") -> None:
     """Print a line to stderr."""
-    _stderr.print(printable(text), style=style)
+    _stderr.print(printable(text), style=style, end=end)
 
 
 def write_result(text: str) -> None:

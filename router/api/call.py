@@ -40,8 +40,16 @@ class ApiCall:
         return sum(generation.read_tokens for generation in self.generations)
 
     @property
+    def reasoning_tokens(self) -> int:
+        return sum(generation.reasoning_tokens for generation in self.generations)
+
+    @property
     def cached_tokens(self) -> int:
         return sum(generation.request.cached_tokens for generation in self._first_choices)
+
+    @property
+    def is_writing(self) -> bool:
+        return self._writing_since_s is not None
 
     def start(self, generation: Generation, is_first_choice: bool) -> None:
         if is_first_choice:

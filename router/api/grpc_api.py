@@ -1,8 +1,9 @@
 """The public gRPC API."""
 
 import contextlib
-from collections.abc import Awaitable, Callable
-from typing import Any
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, cast
 
 import grpc
 from pydantic_core import from_json
@@ -16,9 +17,11 @@ from router import limits
 from router.api.auth import AuthPolicy
 from router.api.grpc_reads import Context, parse_message, tenant_of
 from router.api.service import RouterService
+from router.inputs.chat import conversation as chat
 from router.inputs.options import RequestOptions
-from router.inputs.prompts import Conversation, Prompt, check_message_count, content_of
+from router.inputs.prompts import Prompt
 from router.inputs.validation import CallContext, Validator, ValidCall
+from router.outputs.parsing.reply_parser import ReplyPart
 
 SERVICE_NAME = "phasesplit.v1.Inference"
 
@@ -62,10 +65,13 @@ class GrpcApi:
                 model_digest=self._service.registry.model_digest,
             )
             await call.write(send(GenerateResponse(started=started)))
-            async for text, tokens in generation.deltas():
+            async for text, tokens, parts in generation.deltas():
                 response = GenerateResponse()
                 chunk = response.chunk
-                chunk.text = text
+                if parts is None:
+                    chunk.text = text
+                else:
+                    _add_parts(chunk, parts)
                 for token in tokens:
                     chunk.token_ids.append(token.token_id)
                     if token.logprob:
@@ -89,6 +95,18 @@ class GrpcApi:
         return self._service.status()
 
 
+def _add_parts(chunk: inference_pb2.Chunk, parts: Sequence[ReplyPart]) -> None:
+    for part in parts:
+        if part.kind == "content":
+            chunk.text += part.text
+        elif part.kind == "reasoning":
+            chunk.reasoning_content += part.text
+        else:
+            chunk.tool_calls.add(
+                index=part.call_index, id=part.call_id, name=part.name, arguments=part.text
+            )
+
+
 def _parse(validator: Validator, data: bytearray, context: CallContext) -> tuple[ValidCall, None]:
     request = parse_message(GenerateRequest.FromString, data)
     return validator.validate([_prompt(request)], _options(request), context), None
@@ -106,24 +124,60 @@ def _options(request: GenerateRequest) -> RequestOptions:
 
 def _prompt(request: GenerateRequest) -> Prompt:
     if request.HasField("conversation"):
-        check_message_count(len(messages := request.conversation.messages))
-        limits.check_count("parts", sum(len(each.parts) for each in messages), limits.MAX_PARTS)
-        arguments = _template_arguments(request.conversation.chat_template_kwargs)
-        return Conversation(list(map(_turn, messages)), None, arguments)
+        return _conversation(request.conversation)
     return request.tokens.ids if request.HasField("tokens") else request.text
 
 
-def _turn(message: inference_pb2.ChatMessage) -> dict[str, Any]:
+def _conversation(given: inference_pb2.Conversation) -> chat.Conversation:
+    chat.check_message_count(len(messages := given.messages))
+    parts = sum(len(each.parts) + len(each.tool_calls) for each in messages)
+    limits.check_count("parts", parts, limits.MAX_PARTS)
+    limits.check_count("tools", len(given.tools), limits.MAX_TOOLS)
+    limits.check_count("allowed tools", len(given.allowed_tools), limits.MAX_TOOLS)
+    name, arguments = "characters in chat_template_kwargs", given.chat_template_kwargs
+    limits.check_count(name, len(arguments), limits.MAX_TEMPLATE_ARGUMENT_CHARS)
+    if (choice := given.tool_choice or "auto") not in ("none", "auto", "required"):
+        raise InvalidRequest(f"tool_choice is {choice[:100]!r}. It must be none, auto or required.")
+    adds_prompt = given.add_generation_prompt if given.HasField("add_generation_prompt") else None
+    return chat.Conversation(
+        list(map(_message, messages)),
+        list(map(_tool, given.tools)),
+        _json_object("chat_template_kwargs", arguments),
+        cast(Any, choice),
+        list(given.allowed_tools) or None,
+        given.parallel_tool_calls or not given.HasField("parallel_tool_calls"),
+        given.reasoning_effort or None,
+        adds_prompt,
+        given.continue_final_message,
+    )
+
+
+def _message(message: inference_pb2.ChatMessage) -> chat.Message:
     if message.content and message.parts:
         raise InvalidRequest("A message has either content or parts.")
     parts = [part.image if part.HasField("image") else part.text for part in message.parts]
-    return {"role": message.role, "content": message.content or content_of(message.role, parts)}
+    return chat.message_of(
+        message.role,
+        message.content or parts,
+        reasoning=message.reasoning_content,
+        tool_calls=[
+            chat.call_of(each.id, each.name, each.arguments) for each in message.tool_calls
+        ],
+        tool_call_id=message.tool_call_id,
+    )
 
 
-def _template_arguments(text: str) -> dict[str, Any]:
-    name = "characters in chat_template_kwargs"
-    limits.check_count(name, len(text), limits.MAX_TEMPLATE_ARGUMENT_CHARS)
+def _tool(tool: inference_pb2.Tool) -> chat.Tool:
+    if not re.fullmatch(chat.TOOL_NAME_PATTERN, tool.name):
+        raise InvalidRequest(
+            f"A tool's name is {tool.name[:200]!r}. It must match {chat.TOOL_NAME_PATTERN}."
+        )
+    parameters = _json_object(f"The schema of {tool.name}", tool.parameters)
+    return chat.Tool(tool.name, tool.description or None, parameters or None, tool.strict)
+
+
+def _json_object(name: str, text: str) -> dict[str, Any]:
     with contextlib.suppress(ValueError):
-        if isinstance(arguments := from_json(text or "{}"), dict):
-            return arguments
-    raise InvalidRequest(f"chat_template_kwargs is {text[:100]!r}. It must be a JSON object.")
+        if isinstance(value := from_json(text or "{}", allow_inf_nan=False), dict):
+            return value
+    raise InvalidRequest(f"{name} is {text[:100]!r}. It must be a JSON object.")

@@ -15,10 +15,11 @@ from router import limits
 from router.api.call import ApiCall
 from router.api.uploads import UploadBudget
 from router.inputs.preprocessor import Preprocessor
-from router.inputs.validation import CallContext, Validator, ValidCall
-from router.outputs.detokenizer import Detokenizer
+from router.inputs.validation import CallContext, TextOptions, Validator, ValidCall
+from router.outputs.detokenizer import Detokenizer, StopStrings
 from router.outputs.generation import Generation
 from router.outputs.metrics import Metrics
+from router.outputs.parsing.reply_parser import ReplyParser
 from router.scheduling.cluster_state import ClusterState
 from router.scheduling.dispatcher import Dispatcher
 from router.scheduling.policies import POLICIES, PolicyName
@@ -37,8 +38,12 @@ class RouterService:
     def __init__(self, model: str, folder: Path, settings: RouterSettings) -> None:
         self.model_names = settings.model_names or (model,)
         self.uploads = UploadBudget()
-        self.preprocessor = Preprocessor(folder, settings.prefix_cache, _PARSER_MODULES)
+        self.preprocessor = Preprocessor(
+            folder, settings.prefix_cache, settings.chat_template, _PARSER_MODULES
+        )
         self.validator = self.preprocessor.validator
+        encoder = self.validator.encoder
+        self._special_ids = frozenset(encoder.special_tokens if encoder else ())
         self._policy_name, policy = settings.policy, POLICIES[settings.policy]
         cluster = ClusterState(policy.allows_borrowing, settings.slo)
         # Attempt ids start at random, so that a restarted router does not reuse any.
@@ -78,13 +83,14 @@ class RouterService:
         # Refuse before the cost of parsing. Only a gRPC call may turn out to be a resumed one.
         dispatcher.queue.check_room(call.tenant, is_resumed=call.api == "grpc")
         valid, result = await self.parse(parser, data, call.tenant)
-        if grammar := valid.requests[0].sampling.grammar:
+        if grammar := valid.grammar:
             with self.uploads.hold(call.tenant) as resize:
-                resize(len(grammar) + sum(request.size_bytes for request in valid.requests))
+                size_bytes = len(grammar.text) + sum(map(len, grammar.schemas.values()))
+                resize(size_bytes + sum(request.size_bytes for request in valid.requests))
                 await self.preprocessor.check_grammar(grammar, call.tenant)
         # Nothing is awaited from here on, so no other call can fill the queue meanwhile.
         dispatcher.queue.check_room(call.tenant, valid.is_resumed)
-        choices = len(valid.requests) * valid.n
+        choices, text = len(valid.requests) * valid.n, valid.text
         max_unread_tokens = max(limits.MIN_UNREAD_TOKENS, limits.MAX_UNREAD_TOKENS // choices)
         for validated in valid.requests:
             for index in range(valid.n):
@@ -96,12 +102,13 @@ class RouterService:
                 )
                 if call.deadline_s is not None and not valid.is_resumed:
                     left_s = call.deadline_s - time.monotonic()
-                    dispatcher.check_deadline(request, left_s, bool(valid.stop))
+                    dispatcher.check_deadline(request, left_s, bool(text.stop))
                 generation = Generation(
                     request,
                     dispatcher,
-                    self._detokenizer(request, valid.is_chat),
-                    valid.stop,
+                    self._detokenizer(request, text),
+                    StopStrings(text.stop, text.include_stop, text.stop_only_texts),
+                    ReplyParser(text.reply) if text.reply else None,
                     max_unread_tokens,
                     self.metrics,
                     call.began_s,
@@ -135,13 +142,14 @@ class RouterService:
                 )
         return status
 
-    def _detokenizer(self, request: Request, is_chat: bool) -> Detokenizer | None:
-        # A completion continues its prompt, so it keeps a SentencePiece token's leading space. A
-        # chat reply drops that space, unless a grammar has already matched it.
-        continues_prompt = request.sampling.grammar or not is_chat
-        preceding_ids = request.prompt_ids if continues_prompt else []
-        encoder = self.validator.encoder
-        return Detokenizer(encoder.tokenizer, preceding_ids) if encoder else None
+    def _detokenizer(self, request: Request, text: TextOptions) -> Detokenizer | None:
+        if not (encoder := self.validator.encoder):
+            return None
+        hidden_ids = frozenset() if text.shown_ids is None else self._special_ids
+        if text.shown_ids:
+            hidden_ids -= text.shown_ids
+        preceding_ids = request.prompt_ids if text.continues_prompt else []
+        return Detokenizer(encoder.tokenizer, preceding_ids, hidden_ids)
 
     def _send(self, worker_name: str, command: Command) -> None:
         self.registry.connections[worker_name].send(command)

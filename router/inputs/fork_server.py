@@ -26,7 +26,7 @@ _STACK_BYTES = 8 << 20
 
 def main() -> None:
     control = socket.socket(fileno=0)
-    load, modules = pickle.loads(control.recv(1 << 16))
+    load, modules = pickle.loads(control.recv(1 << 18))  # It may hold a chat template.
     for module in modules:
         importlib.import_module(module)
     state = load()

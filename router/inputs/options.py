@@ -27,13 +27,17 @@ class RequestOptions:
     regex: str | None = None
     choice: Sequence[str] = ()
     cache_salt: str = ""
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    truncate_prompt_tokens: int | None = None
+    priority: int = 0
 
     # Only over HTTP.
     n: int = 1
     prompt_logprobs: int | None = None
     add_special_tokens: bool = True
-    tool_grammar: str = ""
-    """The grammar of a forced tool call."""
+    is_schema_strict: bool = True
+    """False drops the keywords of `json_schema` that cannot be enforced, instead of refusing."""
 
     # Only over gRPC, to resume a broken stream.
     generated_ids: Sequence[int] = ()

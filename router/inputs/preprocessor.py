@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 from phasesplit.core.errors import PhasesplitError, StartupError
 from phasesplit.core.topology import usable_cores
 from router import limits
+from router.inputs.grammars import Grammar
 from router.inputs.sandbox import Sandbox, TaskLimits
 from router.inputs.validation import NeedsSandbox, Validator
 
@@ -41,9 +42,11 @@ class FairSlots:
 class Preprocessor:
     """Work that is waiting or is in the sandbox is dropped when its caller leaves."""
 
-    def __init__(self, folder: Path, prefix_cache: bool, parser_modules: Sequence[str]) -> None:
-        self.validator = Validator(folder, prefix_cache)
-        load = partial(Validator, folder, prefix_cache, is_sandboxed=True)
+    def __init__(
+        self, folder: Path, prefix_cache: bool, chat_template: str, parser_modules: Sequence[str]
+    ) -> None:
+        self.validator = Validator(folder, prefix_cache, chat_template)
+        load = partial(Validator, folder, prefix_cache, chat_template, is_sandboxed=True)
         self.sandbox = Sandbox(load, parser_modules)
         self._threads = ThreadPoolExecutor(2 * _SLOTS_PER_TENANT, "tokenize")
         # Each kind of work has its own slots, so that it never waits behind a slower kind.
@@ -70,10 +73,10 @@ class Preprocessor:
         async with self._large.hold(tenant):
             return await self.sandbox.run(parse, _PARSE_LIMITS, "Reading the request")
 
-    async def check_grammar(self, grammar: str, tenant: bytes) -> None:
+    async def check_grammar(self, grammar: Grammar, tenant: bytes) -> None:
         """Compile a new grammar in the sandbox, so that no worker gets one that would crash it."""
         # By tenant, so that one caller cannot tell from timing which grammars another has used.
-        digest = sha256(tenant + grammar.encode()).digest()
+        digest = sha256(tenant + grammar.text.encode()).digest()
         if digest in self._valid_grammars:
             return
         async with self._grammars.hold(tenant):

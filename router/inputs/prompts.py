@@ -1,61 +1,37 @@
 """Turns text and conversations into token ids."""
 
-import inspect
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
-from phasesplit.core.errors import InvalidRequest, StartupError
+from phasesplit.core.errors import ContextLengthExceeded, InvalidRequest, StartupError
 from phasesplit.core.images import Tile
 from phasesplit.model.source import TOKENIZER_FILES, read_json
 from phasesplit.model.vision_config import VisionConfig
+from router.inputs.chat.conversation import Conversation
+from router.inputs.chat.template import ChatTemplate
 from router.inputs.images import ImageLayout
-from router.inputs.tools import with_tools_as_text
-from router.limits import MAX_MESSAGES
+from router.reply_formats import ReplyStart
 
 _SLICE_CHARS = 1 << 15
 _TOKENS_PER_CUT = 16
 """Cutting a text in two adds at most about this many tokens."""
 
 
-@dataclass(frozen=True)
-class Conversation:
-    messages: list[dict[str, Any]]
-    """Each `content` is a string or, with images, a list of strings and image files."""
-    tools: list[dict[str, Any]] | None = None
-    template_arguments: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def image_files(self) -> list[bytes]:
-        contents = (each["content"] for each in self.messages if isinstance(each["content"], list))
-        return [part for content in contents for part in content if isinstance(part, bytes)]
-
-
 class Encoded(NamedTuple):
     token_ids: list[int]
     tiles: Sequence[Tile] = ()
     image_files: Sequence[bytes] = ()
+    reply_start: ReplyStart = ReplyStart.IN_CONTENT
 
 
 Prompt = str | Sequence[int] | Conversation
-
-
-def content_of(role: str, parts: list[str | bytes]) -> str | list[str | bytes]:
-    texts = [part for part in parts if isinstance(part, str)]
-    if len(texts) < len(parts) and role != "user":
-        raise InvalidRequest(f"Only a user's message may have images, and not {role[:100]!r}.")
-    return parts if len(texts) < len(parts) else "\n".join(texts)
-
-
-def check_message_count(count: int) -> None:
-    if not 1 <= count <= MAX_MESSAGES:
-        raise InvalidRequest(f"There are {count} messages. Send 1 to {MAX_MESSAGES}.")
 
 
 @contextmanager
@@ -79,26 +55,32 @@ def _torch_hidden() -> Iterator[None]:
 class PromptEncoder:
     """Safe to call from several threads, and tokenizing releases the GIL."""
 
-    def __init__(self, folder: Path, vision: VisionConfig | None) -> None:
+    def __init__(self, folder: Path, vision: VisionConfig | None, chat_template: str = "") -> None:
+        """`chat_template` is the source of a template to use instead of the model's."""
         try:
             with _torch_hidden():
                 from transformers import AutoTokenizer  # Slow, and not every model has one.
 
-                self._templates = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-                self.tokenizer: Tokenizer = self._templates.backend_tokenizer
+                # With mistral-common installed, transformers would prefer that to tokenizer.json,
+                # and it has neither a chat template nor a streaming decoder.
+                loaded = AutoTokenizer.from_pretrained(
+                    folder, trust_remote_code=False, mistral_format=False
+                )
+                self.tokenizer: Tokenizer = loaded.backend_tokenizer
                 self._images = vision and ImageLayout(folder, vision, self.tokenizer)
             if vision and (path := folder / "chat_template.json").exists():
-                self._templates.chat_template = read_json(path)["chat_template"]
+                loaded.chat_template = read_json(path)["chat_template"]
         except Exception as error:  # transformers and tokenizers raise many kinds, even this one.
-            cause = " ".join(str(error).split())[:300]
+            cause = _missing_converter(folder) or " ".join(str(error).split())[:300]
             what = "tokenizer or the image processor" if vision else "tokenizer"
             raise StartupError(f"Cannot load the {what} in {folder}: {cause}") from None
-        # Callers may not set these template variables: transformers would take them as its own
-        # arguments, and one of them replaces the template.
-        self._reserved = {
-            "messages",
-            *inspect.signature(self._templates.apply_chat_template).parameters,
-        }
+        loaded.chat_template = chat_template or loaded.chat_template
+        self.template = ChatTemplate(loaded, bool(vision)) if loaded.chat_template else None
+        if chat_template and self.template:
+            self.template.check_syntax()
+        self._bos_token_id = loaded.bos_token_id
+        added = self.tokenizer.get_added_tokens_decoder()
+        self.special_tokens = {id_: each.content for id_, each in added.items() if each.special}
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
         self._longest_token_chars = max(map(len, self.tokenizer.get_vocab()))
@@ -108,46 +90,28 @@ class PromptEncoder:
     ) -> list[int]:
         token_ids = self._encode(text, limit_tokens, add_special_tokens)
         # A caller who rendered the template has written BOS already.
-        doubled = token_ids[:2] == [self._templates.bos_token_id] * 2
+        doubled = token_ids[:2] == [self._bos_token_id] * 2
         return token_ids[1:] if doubled and add_special_tokens else token_ids
 
     def encode_conversation(self, conversation: Conversation, limit_tokens: int) -> Encoded:
         if (files := conversation.image_files) and not self._images:
             raise InvalidRequest("This model takes no images, only text.")
-        if reserved := sorted(self._reserved & conversation.template_arguments.keys()):
-            raise InvalidRequest(f"chat_template_kwargs cannot set {reserved[0]}.")
-        if not self._templates.chat_template:
-            raise InvalidRequest("This model has no chat template. Send text, not messages.")
-        turns, tools = conversation.messages, conversation.tools
-        check_message_count(len(turns))
-        if not all(turn["role"] for turn in turns):
-            raise InvalidRequest('Every message needs a role, such as "user".')
-        if "tools" not in str(self._templates.chat_template):
-            turns, tools = with_tools_as_text(turns, tools), None
-        if self._images:  # Some of these models' templates know content only as parts.
-            turns = [turn | {"content": _as_parts(turn["content"])} for turn in turns]
-        try:
-            text = self._templates.apply_chat_template(
-                turns,
-                tools,
-                tokenize=False,
-                add_generation_prompt=True,
-                **conversation.template_arguments,
+        if not self.template:
+            raise InvalidRequest(
+                "This model has no chat template. Send text, or start it with --chat-template."
             )
-        except MemoryError:
-            raise
-        except Exception as error:  # A template is a program, and its input can break it anyhow.
-            raise InvalidRequest(f"The chat template refused: {str(error)[:300]}") from None
+        text, start = self.template.render(conversation)
         # The template writes its own special tokens.
         if not (files and self._images):
-            return Encoded(self._encode(text, limit_tokens, add_special_tokens=False))
+            token_ids = self._encode(text, limit_tokens, add_special_tokens=False)
+            return Encoded(token_ids, reply_start=start)
         text, counts = self._images.expand(text, files)
         token_ids = self._encode(text, limit_tokens, add_special_tokens=False)
-        return Encoded(token_ids, self._images.tiles(token_ids, files, counts), files)
+        return Encoded(token_ids, self._images.tiles(token_ids, files, counts), files, start)
 
     def _encode(self, text: str, limit_tokens: int, add_special_tokens: bool) -> list[int]:
         if len(text) > limit_tokens * self._longest_token_chars:
-            raise InvalidRequest(
+            raise ContextLengthExceeded(
                 f"The prompt has {len(text)} characters, "
                 f"which cannot fit the limit of {limit_tokens} tokens."
             )
@@ -162,7 +126,7 @@ class PromptEncoder:
             piece = text[start : start + _SLICE_CHARS]
             tokens += len(self._tokenize(piece, add_special_tokens=False)) - _TOKENS_PER_CUT
             if tokens > limit_tokens:
-                raise InvalidRequest(
+                raise ContextLengthExceeded(
                     f"The prompt has {len(text)} characters, and the first {start + len(piece)} "
                     f"already exceed the limit of {limit_tokens} tokens."
                 )
@@ -174,15 +138,26 @@ class PromptEncoder:
         return list(encoding.ids)
 
 
-def _as_parts(content: str | list[str | bytes]) -> list[dict[str, str]]:
-    return [
-        {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
-        for part in ([content] if isinstance(content, str) else content)
-    ]
-
-
-def load_encoder(folder: Path, vision: VisionConfig | None) -> PromptEncoder | None:
+def load_encoder(
+    folder: Path, vision: VisionConfig | None, chat_template: str = ""
+) -> PromptEncoder | None:
     """Without a tokenizer, a model is served on token ids alone."""
     if any((folder / name).exists() for name in TOKENIZER_FILES):
-        return PromptEncoder(folder, vision)
+        return PromptEncoder(folder, vision, chat_template)
+    if chat_template:
+        raise StartupError(f"--chat-template needs a tokenizer, and {folder} has none.")
     return None
+
+
+def _missing_converter(folder: Path) -> str:
+    """Why a folder without tokenizer.json failed to load. transformers' message does not say."""
+    if (folder / "tokenizer.json").exists():
+        return ""
+    if (folder / "tokenizer.model").exists() and not find_spec("sentencepiece"):
+        return (
+            "it has tokenizer.model but no tokenizer.json, and converting it needs sentencepiece. "
+            "Run `pip install sentencepiece`."
+        )
+    if (folder / "tekken.json").exists():
+        return "it has tekken.json but no tokenizer.json. Use a copy in transformers' format."
+    return ""

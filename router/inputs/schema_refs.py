@@ -8,6 +8,8 @@ from router.limits import MAX_SCHEMA_DEPTH, MAX_SCHEMA_URI_CHARS
 
 Schema = dict[str, Any]
 
+DEFINITIONS = ("$defs", "definitions")
+
 # The base of a schema without an `$id`. `urljoin` needs a scheme that it knows.
 _ROOT_URI = "file:///"
 
@@ -62,6 +64,20 @@ class References:
         if isinstance(node.get("$ref"), str):
             self._base_uris[id(node)] = base_uri
         return base_uri
+
+
+def definition_of(node: Schema, root: Schema) -> Any:
+    """The target of a `$ref` of the usual form, `#/$defs/Name`. None for any other."""
+    match str(node.get("$ref")).split("/"):
+        case ["#", section, name] if section in DEFINITIONS and isinstance(root.get(section), dict):
+            return root[section].get(name)
+    return None
+
+
+def standalone(node: Schema, root: Schema) -> Schema:
+    """A subschema with what it needs of its root: the options, and any definitions it may use."""
+    names = ("x-guidance", *(DEFINITIONS if "'$ref'" in repr(node) else ()))
+    return node | {name: root[name] for name in names if name in root}
 
 
 def _resolve(base_uri: str, reference: str) -> tuple[str, str]:

@@ -2,7 +2,7 @@
 
 import bisect
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
@@ -15,19 +15,27 @@ _MAX_CHARACTER_BYTES = 4
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, preceding_ids: Sequence[int]) -> None:
-        """`preceding_ids` give context, so that a SentencePiece token keeps its leading space."""
+    def __init__(
+        self, tokenizer: Tokenizer, preceding_ids: Sequence[int], hidden_ids: Container[int] = ()
+    ) -> None:
+        """`preceding_ids` give context, so that a SentencePiece token keeps its leading space.
+
+        `hidden_ids` are the special tokens that have no text in this reply.
+        """
         self._tokenizer = tokenizer
+        self._hidden_ids = hidden_ids
         # The longest recent run of whole characters. Either end may fall inside one.
-        recent = list(preceding_ids[-_CONTEXT_TOKENS:])
+        recent = [each for each in preceding_ids[-_CONTEXT_TOKENS:] if each not in hidden_ids]
         runs = (recent[start:end] for end in range(len(recent), 0, -1) for start in range(end))
         self._context_ids = next((ids for ids in runs if _INCOMPLETE not in self._decode(ids)), [])
         self._held_ids: list[int] = []
         self._released_chars = 0
         """The characters at the start of the held tokens' text that have already been returned."""
-        self._stream = DecodeStream(self._context_ids, skip_special_tokens=True)
+        self._stream = DecodeStream(self._context_ids, skip_special_tokens=False)
 
     def add(self, token_id: int) -> str:
+        if token_id in self._hidden_ids:
+            return ""
         self._held_ids.append(token_id)
         try:
             text: str | None = self._stream.step(self._tokenizer, token_id)
@@ -35,7 +43,7 @@ class Detokenizer:
             # Invalid UTF-8 can change how earlier bytes decode. The library then raises a bare
             # Exception, and only a fresh stream can go on.
             text = self._decode(self._held_ids)
-            self._stream = DecodeStream([token_id], skip_special_tokens=True)
+            self._stream = DecodeStream([token_id], skip_special_tokens=False)
         if not text:
             return self._release_oldest() if len(self._held_ids) == _MAX_HELD_TOKENS else ""
         text, self._released_chars = text[self._released_chars :], 0
@@ -46,7 +54,7 @@ class Detokenizer:
         """Return the held text but for an incomplete last character, and hold only a few tokens."""
         text, recent_ids = self._held_text(), self._held_ids[1 - _MAX_CHARACTER_BYTES :]
         self._held_ids, self._released_chars = recent_ids, 0
-        self._stream = DecodeStream(self._context_ids, skip_special_tokens=True)
+        self._stream = DecodeStream(self._context_ids, skip_special_tokens=False)
         with contextlib.suppress(Exception):  # As in `add`, which then starts a fresh stream.
             self._stream.step(self._tokenizer, recent_ids)
         recent = self._held_text()
@@ -63,12 +71,17 @@ class Detokenizer:
         return self._held_text().rstrip(_INCOMPLETE)
 
     def _decode(self, token_ids: list[int]) -> str:
-        return str(self._tokenizer.decode(token_ids, skip_special_tokens=True))
+        return str(self._tokenizer.decode(token_ids, skip_special_tokens=False))
 
 
 class StopStrings:
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(
+        self, stops: Sequence[str], includes_stop: bool = False, removed: Sequence[str] = ()
+    ) -> None:
+        """`removed` are the texts of special tokens, which may match but are never returned."""
+        self.includes_stop = includes_stop
         self._stops = sorted(stops)
+        self._removed = removed
         self._held = ""
         self.matched = False
 
@@ -77,22 +90,28 @@ class StopStrings:
         if not self._stops:
             return new_text
         text = self._held + new_text
-        starts = [
-            start
+        spans = [
+            (start, start + len(stop))
             for stop in self._stops
             if (start := text.find(stop, max(0, len(self._held) - len(stop) + 1))) >= 0
         ]
-        if starts and may_stop:
+        if spans and may_stop:
             self.matched, self._held = True, ""
-            return text[: min(starts)]
+            start, end = min(spans)
+            return self._visible(text[: end if self.includes_stop else start])
         safe = 0
         while safe < len(text) and not self._begins_a_stop(text[safe:]):
             safe += 1
         self._held = text[safe:]
-        return text[:safe]
+        return self._visible(text[:safe])
 
     def flush(self) -> str:
-        return self._held
+        return self._visible(self._held)
+
+    def _visible(self, text: str) -> str:
+        for each in self._removed:
+            text = text.replace(each, "")
+        return text
 
     def _begins_a_stop(self, text: str) -> bool:
         index = bisect.bisect_left(self._stops, text)

@@ -10,6 +10,7 @@ from phasesplit.core.sampling import FinishReason, SampledToken
 from phasesplit.v1 import inference_pb2
 from router.outputs.detokenizer import Detokenizer, StopStrings
 from router.outputs.metrics import STAGES, Metrics
+from router.outputs.parsing.reply_parser import ReplyParser, ReplyPart, append_part
 from router.scheduling.dispatcher import Dispatcher
 from router.scheduling.request import Request, RequestState, plain_token
 
@@ -19,6 +20,8 @@ _MAX_DELTA_TOKENS = 64
 class OutputDelta(NamedTuple):
     text: str
     tokens: Sequence[SampledToken]
+    parts: Sequence[ReplyPart] | None
+    """The text as reasoning, content and calls. None if the reply has no parser: it is content."""
 
 
 class Generation:
@@ -33,7 +36,8 @@ class Generation:
         request: Request,
         dispatcher: Dispatcher,
         detokenizer: Detokenizer | None,
-        stop_strings: Sequence[str],
+        stop_strings: StopStrings,
+        parser: ReplyParser | None,
         max_unread_tokens: int,
         metrics: Metrics,
         arrived_s: float,
@@ -41,13 +45,15 @@ class Generation:
         self.request = request
         request.on_change = self._on_change
         self.read_tokens = 0
+        self.reasoning_tokens = 0
         self.finish_reason: FinishReason | None = None
         """Set when the last delta is read."""
         self._dispatcher = dispatcher
         self._metrics = metrics
         self._changed = asyncio.Event()
         self._detokenizer = detokenizer
-        self._stops = StopStrings(stop_strings)
+        self._stops = stop_strings
+        self._parser = parser
         self._max_unread_tokens = max_unread_tokens
         self._unread: deque[tuple[str, SampledToken]] = deque()
         self._seen_tokens = len(request.tokens)
@@ -55,6 +61,14 @@ class Generation:
         self._pending_finish_reason: FinishReason | None = None
         self._last_token_s = arrived_s
         self._ttft_s: float | None = None
+
+    @property
+    def api_finish_reason(self) -> str | None:
+        """As `finish_reason`, but "tool_calls" if the reply made any."""
+        has_calls = (
+            self.finish_reason == "stop" and self._parser and self._parser.has_complete_calls
+        )
+        return "tool_calls" if has_calls else self.finish_reason
 
     @property
     def stage_times_s(self) -> dict[str, float]:
@@ -87,7 +101,8 @@ class Generation:
             elif request.finish_reason:  # It was ended after its last token had been read.
                 self.finish_reason = request.finish_reason
                 text = self._detokenizer.flush() if self._detokenizer else ""
-                yield OutputDelta(self._stops.add(text, may_stop=True) + self._stops.flush(), ())
+                text = self._stops.add(text, may_stop=True) + self._stops.flush()
+                yield OutputDelta(text, (), self._parser.add(text, True) if self._parser else None)
             elif request.error:
                 raise request.error
             else:
@@ -99,11 +114,12 @@ class Generation:
     def summary(self) -> inference_pb2.Finished:
         request = self.request
         return inference_pb2.Finished(
-            finish_reason=self.finish_reason or "",
+            finish_reason=self.api_finish_reason or "",
             usage=inference_pb2.Usage(
                 prompt_tokens=len(request.prompt_ids),
                 completion_tokens=self.read_tokens,
                 cached_tokens=request.cached_tokens,
+                reasoning_tokens=self.reasoning_tokens,
             ),
             route=inference_pb2.Route(**self._route()),
             timing=inference_pb2.Timing(**self.stage_times_s),
@@ -152,14 +168,27 @@ class Generation:
     def _next_delta(self) -> OutputDelta:
         text = ""
         tokens: list[SampledToken] = []
+        parts: list[ReplyPart] | None = [] if self._parser else None
         while self._unread and len(tokens) < _MAX_DELTA_TOKENS:
             token_text, token = self._unread.popleft()
             text += token_text
             tokens.append(token)
+            if parts is not None:
+                for part in self._parse(token_text):
+                    append_part(parts, part)
         self.read_tokens += len(tokens)
         if not self._unread:
             self.finish_reason = self._pending_finish_reason
-        return OutputDelta(text, tokens)
+        return OutputDelta(text, tokens, parts)
+
+    def _parse(self, token_text: str) -> list[ReplyPart]:
+        """Parse the token that is being read. Tokens are parsed singly, to count the reasoning."""
+        parser = self._parser
+        assert parser
+        was_reasoning = parser.is_reasoning
+        parts = parser.add(token_text, bool(self._pending_finish_reason) and not self._unread)
+        self.reasoning_tokens += was_reasoning or parser.is_reasoning
+        return parts
 
     def _detokenize(self, max_tokens: int) -> None:
         """Detokenize up to this many of the request's tokens, and stop at the reply's end."""
@@ -168,6 +197,8 @@ class Generation:
             text = self._text_of(token)
             if index < len(request.resumed_ids):
                 self.read_tokens += 1
+                if self._parser:
+                    self._parse(text)
             else:
                 self._unread.append((text, token))
             if token.logprob or token.prompt_scores:
@@ -184,8 +215,9 @@ class Generation:
         reason = self._pending_finish_reason = request.finish_reason if is_last else None
         if self._detokenizer is None:
             return ""
-        # The token that stops a reply is not part of its text.
-        text = "" if reason == "stop" else self._detokenizer.add(token.token_id)
+        # By default, the token that stops a reply is not part of its text.
+        is_dropped = reason == "stop" and not self._stops.includes_stop
+        text = "" if is_dropped else self._detokenizer.add(token.token_id)
         if reason:
             text += self._detokenizer.flush()
         text = self._stops.add(text, may_stop=self._num_detokenized > request.sampling.min_tokens)

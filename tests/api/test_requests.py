@@ -50,7 +50,7 @@ BAD_REQUESTS = [
     ([5], {"repetition_penalty": 0}, "repetition_penalty is 0"),
     ([5], {"logprobs": 21}, "logprobs is 21.*20"),
     ([5], {"seed": 2**64}, "seed cannot be"),
-    ([5], {"stop": ""}, "length of a stop string is 0"),
+    ([5], {"stop": "x" * 1025}, "length of a stop string is 1025"),
     ([5], {"stop": ["x"] * 65}, "65.*64"),
     ([5], {"temprature": 1}, "no option 'temprature'"),
     *(

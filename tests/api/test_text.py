@@ -10,7 +10,8 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from phasesplit.model.source import locate
-from router.inputs.prompts import Conversation, PromptEncoder
+from router.inputs.chat.conversation import Conversation
+from router.inputs.prompts import PromptEncoder
 from router.outputs.detokenizer import Detokenizer, StopStrings
 from tests.support.models.checkpoints import BOS, REAL_MODEL, sentencepiece_tokenizer
 
@@ -25,7 +26,7 @@ def tokenizer_of(kind):
 
 
 def streamed(tokenizer, token_ids, preceding_ids=()):
-    detokenizer = Detokenizer(tokenizer, preceding_ids)
+    detokenizer = Detokenizer(tokenizer, preceding_ids, tokenizer.get_added_tokens_decoder())
     return "".join(map(detokenizer.add, token_ids)) + detokenizer.flush()
 
 
@@ -99,7 +100,8 @@ def test_a_prompt_has_one_bos_whoever_wrote_it(tiny):
 def test_a_chat_is_encoded_without_importing_torch():
     code = """if True:
         import pathlib, sys
-        from router.inputs.prompts import Conversation, PromptEncoder
+        from router.inputs.chat.conversation import Conversation
+        from router.inputs.prompts import PromptEncoder
         encoder = PromptEncoder(pathlib.Path(sys.argv[1]), None)
         chat = Conversation([{"role": "user", "content": "Hi"}])
         print(encoder.encode_conversation(chat, 99).token_ids)

@@ -1,17 +1,20 @@
-"""Forced calls come from the model. Free ones are scripted, as no small model makes them."""
+"""Tool calls on a template that has no tools. Forced ones come from a random model."""
 
+import enum
 import json
 import shutil
+from pathlib import Path
+from typing import Annotated, Literal
 
 import jsonschema
 import pytest
 from openai import BadRequestError
+from pydantic import UUID4, BaseModel, Field, WithJsonSchema, create_model
 
-from phasesplit.core.sampling import SampledToken
-from phasesplit.core.step_io import StepOutput
-from router.outputs.tool_calls import ToolCallParser
+from router.reply_formats import HERMES, ReplySpec, ReplyStart
+from tests.support.chat_formats import parse, splits
 from tests.support.cluster import Cluster
-from tests.support.models.checkpoints import EOS
+from tests.support.models.scripted import write_scripted
 
 ASK = [{"role": "user", "content": "weather?"}]
 PARAMETERS = {
@@ -62,35 +65,19 @@ SCRIPTS = {
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_a_call_reads_the_same_split_at_any_position(script):
     text, content, calls = SCRIPTS[script]
-    for pieces in [*([text[:cut], text[cut:]] for cut in range(len(text))), list(text)]:
-        parser = ToolCallParser({"weather", "time"})
-        found = [each for piece in pieces for each in parser.add(piece, False)] + parser.add(
-            "", True
-        )
-
-        def joined(index, found=found):
-            return "".join(each.text for each in found if each.index == index)
-
-        assert joined(None) == content
-        assert [(each.name, json.loads(joined(each.index))) for each in found if each.name] == calls
+    spec = ReplySpec(HERMES, ReplyStart.AFTER_REASONING, {"weather": {}, "time": {}})
+    for pieces in splits(text):
+        assert parse(spec, pieces) == ("", content, calls)
 
 
-@pytest.fixture
-def say(server, monkeypatch):
-    """Has the workers' tokens spell a text, a byte at a time."""
-
-    def script(text):
-        ids = [*(3 + byte for byte in text.encode()), EOS]
-        for worker in server.workers.values():
-            scheduler = worker.engine.scheduler
-
-            def commit(step, _, took_s, scheduler=scheduler):
-                tokens = [SampledToken(ids[piece.next_position]) for piece in step if piece.samples]
-                type(scheduler).commit(scheduler, step, StepOutput(tokens), took_s)
-
-            monkeypatch.setattr(scheduler, "commit", commit)
-
-    return script
+@pytest.fixture(scope="module")
+def scripted(tmp_path_factory):
+    """A model that answers a script's name with that script."""
+    cues = {f"<|{name}|>": text for name, (text, _, _) in SCRIPTS.items()}
+    template = "{% for m in messages %}<|{{ m.content }}|>{% endfor %}"
+    folder = write_scripted(tmp_path_factory.mktemp("scripted"), template, cues)
+    with Cluster(folder) as cluster, cluster.openai() as client:
+        yield client
 
 
 def whole_and_streamed(openai, **options):
@@ -105,22 +92,22 @@ def calls_in(choice):
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_auto_through_openais_client(openai, tiny, say, script):
-    text, content, calls = SCRIPTS[script]
-    say(text)
+def test_auto_through_openais_client(scripted, script):
+    _, content, calls = SCRIPTS[script]
+    messages = [{"role": "user", "content": script}]
 
-    for choice in whole_and_streamed(openai, model=str(tiny), messages=ASK, tools=TOOLS):
+    for choice in whole_and_streamed(scripted, model="", messages=messages, tools=TOOLS):
         assert (choice.message.content or "", calls_in(choice)) == (content, calls)
         assert choice.finish_reason == ("tool_calls" if calls else "stop")
 
 
-def test_none_leaves_a_call_as_text_and_parallel_calls_can_be_turned_off(openai, tiny, say):
-    say(text := SCRIPTS["text and two calls"][0])
-    options = {"model": str(tiny), "messages": ASK, "tools": TOOLS}
+def test_none_leaves_a_call_as_text_and_parallel_calls_can_be_turned_off(scripted):
+    messages = [{"role": "user", "content": (script := "text and two calls")}]
+    options = {"model": "", "messages": messages, "tools": TOOLS}
 
-    for choice in whole_and_streamed(openai, tool_choice="none", **options):
-        assert (choice.message.content, calls_in(choice)) == (text, [])
-    for choice in whole_and_streamed(openai, parallel_tool_calls=False, **options):
+    for choice in whole_and_streamed(scripted, tool_choice="none", **options):
+        assert (choice.message.content, calls_in(choice)) == (SCRIPTS[script][0], [])
+    for choice in whole_and_streamed(scripted, parallel_tool_calls=False, **options):
         assert calls_in(choice) == BOTH[:1]
 
 
@@ -144,11 +131,93 @@ def test_forcing_a_function_that_is_not_offered_is_refused(openai, tiny):
         openai.chat.completions.create(model=str(tiny), messages=ASK, tool_choice="required")
 
 
-def test_a_format_that_would_rule_out_every_call_is_refused(openai, tiny):
-    with pytest.raises(BadRequestError, match="tool_choice can only be"):
-        openai.chat.completions.create(
-            model=str(tiny), messages=ASK, tools=TOOLS, response_format={"type": "json_object"}
-        )
+def ask(openai, tiny, seed=0, **options):
+    return openai.chat.completions.create(model=str(tiny), messages=ASK, seed=seed, **options)
+
+
+def tool_of(parameters, **more):
+    return {"type": "function", "function": {"name": "f", "parameters": parameters, **more}}
+
+
+def test_with_tools_and_a_format_the_reply_is_one_or_the_other(openai, tiny):
+    schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+    schema["additionalProperties"] = False
+    format = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+    options = {"tools": TOOLS[:1], "response_format": format, "parallel_tool_calls": False}
+
+    called = ask(openai, tiny, logit_bias={3 + ord("<"): 100}, **options).choices[0]
+    answered = ask(openai, tiny, logit_bias={3 + ord("<"): -100}, **options).choices[0]
+
+    jsonschema.validate(calls_in(called)[0][1], PARAMETERS)
+    jsonschema.validate(json.loads(answered.message.content), schema)
+    assert (called.finish_reason, answered.finish_reason) == ("tool_calls", "stop")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_forced_tool_with_no_properties_gets_no_arguments(openai, tiny, seed):
+    tools = [tool_of({"type": "object", "properties": {}})]
+    # Left free, this bias would open a key.
+    reply = ask(openai, tiny, seed, tools=tools, tool_choice="required", logit_bias={37: 100})
+
+    assert calls_in(reply.choices[0]) == [("f", {})]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_allowed_tools_narrows_a_forced_call(openai, tiny, seed):
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}}
+
+    reply = ask(openai, tiny, seed, tools=TOOLS, tool_choice=choice)
+
+    assert calls_in(reply.choices[0]) == [("time", {})]
+    assert (
+        reply.usage.prompt_tokens
+        == ask(openai, tiny, tools=TOOLS, max_tokens=1).usage.prompt_tokens
+    )
+
+
+class Colour(enum.Enum):
+    RED = "red"
+
+
+class Cat(BaseModel):
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(BaseModel):
+    kind: Literal["dog"] = "dog"
+
+
+UNENFORCEABLE = {
+    "set": set[str],
+    "keyed by an enum": dict[Colour, int],
+    "path": Path,
+    "uuid4": UUID4,
+    "tagged union": Annotated[Cat | Dog, Field(discriminator="kind")],
+    "lookahead": Annotated[str, WithJsonSchema({"type": "string", "pattern": "^(?!x).*$"})],
+}
+
+
+@pytest.mark.parametrize("kind", UNENFORCEABLE)
+def test_a_keyword_that_cannot_be_enforced_is_relaxed_unless_strict(openai, tiny, kind):
+    inner = create_model("Inner", fine=int, odd=UNENFORCEABLE[kind], again=("Inner | None", None))
+    schema = create_model("Outer", ok=bool, inner=inner).model_json_schema()
+
+    def as_tool(strict):
+        tools = [TOOLS[0], tool_of(schema, strict=strict)]
+        choice = "auto" if strict else {"type": "function", "function": {"name": "f"}}
+        return ask(openai, tiny, tools=tools, tool_choice=choice, max_tokens=60).choices[0].message
+
+    def as_format(strict):
+        format = {"name": "answer", "schema": schema, "strict": strict}
+        options = {"response_format": {"type": "json_schema", "json_schema": format}}
+        return ask(openai, tiny, max_tokens=20, **options).choices[0].message
+
+    assert as_tool(False).tool_calls[0].function.arguments.startswith('{"ok": ')
+    assert as_format(False).content.startswith('{"ok": ')
+    with pytest.raises(BadRequestError, match=r"parameters of f, at the field inner\.odd,"):
+        as_tool(True)
+    with pytest.raises(BadRequestError, match=r"format, at the field inner\.odd,"):
+        as_format(True)
 
 
 @pytest.mark.parametrize("has_tool_template", [False, True])

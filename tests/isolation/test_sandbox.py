@@ -16,6 +16,7 @@ from phasesplit.v1.inference_pb2 import ChatMessage, ContentPart, GenerateReques
 from phasesplit.v1.inference_pb2_grpc import InferenceStub
 from router import limits
 from router.api.http import schemas
+from router.inputs.grammars import Grammar
 from router.inputs.prompts import load_encoder
 from router.inputs.sandbox import Sandbox, TaskLimits
 from tests.isolation import sandbox_tasks as tasks
@@ -149,7 +150,7 @@ def test_a_grammar_that_crashes_the_compiler_is_refused(server):
     with pytest.raises(InvalidRequest, match="nested too deeply"):
         run(
             server.router.service.preprocessor.check_grammar(
-                f"start: %json {json.dumps(schema)}", b""
+                Grammar(f"start: %json {json.dumps(schema)}", {}), b""
             )
         )
     assert server.client.generate([5], regex="[0-9]").text.isdigit()

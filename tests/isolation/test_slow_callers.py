@@ -184,7 +184,7 @@ def test_half_sent_headers_are_disconnected(tiny, monkeypatch):
 @pytest.mark.parametrize("token_id", [3 + 0xFF, 1], ids=["an invalid byte", "a special token"])
 def test_the_detokenizer_holds_back_a_bounded_number_of_tokens(tiny, token_id):
     tokenizer = Tokenizer.from_file(f"{tiny}/tokenizer.json")
-    detokenizer, text, held = Detokenizer(tokenizer, []), "", 0
+    detokenizer, text, held = Detokenizer(tokenizer, [], hidden_ids={1}), "", 0
     ids = [token_id] * 200 + tokenizer.encode("hello", add_special_tokens=False).ids
     for each in ids:
         text += detokenizer.add(each)

@@ -78,6 +78,7 @@ class Cluster:
         policy="adaptive",
         prefix_cache=True,
         slo=(0, 0),
+        chat_template="",
         **settings,
     ):
         """The defaults are the product's. `backend()` makes each worker's kernels and runtime."""
@@ -90,6 +91,7 @@ class Cluster:
             policy=PolicyName(policy),
             prefix_cache=prefix_cache,
             slo=Slo(*slo),
+            chat_template=chat_template,
             preload_sandbox=False,  # It takes seconds, and most tests never use it.
             callers=callers or CallerAccess(),
             workers=self.access,

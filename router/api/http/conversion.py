@@ -1,23 +1,19 @@
 """Converts OpenAI's request bodies to prompts and `RequestOptions`."""
 
-import contextlib
 import json
 from collections.abc import Sequence
 from typing import Any, cast
-
-from pydantic_core import from_json
 
 from phasesplit.core.errors import InvalidRequest
 from phasesplit.core.images import read_data_url
 from router import limits
 from router.api.http import schemas
-from router.inputs import grammars
+from router.inputs.chat.conversation import Conversation, Message, Tool, call_of, message_of
 from router.inputs.options import RequestOptions
-from router.inputs.prompts import Conversation, Prompt, content_of
+from router.inputs.prompts import Prompt
 
 DEFAULT_COMPLETION_TOKENS = 16
 _ANY_OBJECT = {"type": "object"}
-_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
 def from_completion(body: schemas.Completion) -> tuple[list[Prompt], RequestOptions]:
@@ -40,38 +36,66 @@ def from_completion(body: schemas.Completion) -> tuple[list[Prompt], RequestOpti
 def from_chat(body: schemas.Chat) -> tuple[list[Prompt], RequestOptions]:
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("top_logprobs needs logprobs to be true.")
-    tools = [] if body.tool_choice == "none" else body.tools
-    if tools and _formats(body):
-        raise InvalidRequest('With a format for the reply, tool_choice can only be "none".')
+    choice, allowed = body.tool_choice, None
+    if isinstance(choice, schemas.Tool):
+        allowed, choice = [choice.function.name], "required"
+    elif isinstance(choice, schemas.AllowedToolChoice):
+        listed = choice.allowed_tools
+        choice, allowed = listed.mode, [each.function.name for each in listed.tools]
+    conversation = chat_conversation(
+        body,
+        tool_choice=choice,
+        allowed_tools=allowed,
+        parallel_tool_calls=body.parallel_tool_calls,
+    )
     logprobs = (body.top_logprobs or 0) if body.logprobs else None
-    options = _options(body, logprobs=logprobs, tool_grammar=_forced_call(body))
-    return [conversation(body, tools)], options
+    return [conversation], _options(body, logprobs=logprobs)
 
 
-def conversation(
-    body: schemas.Chat | schemas.Tokenize, tools: Sequence[schemas.Tool]
+def chat_conversation(body: schemas.Chat | schemas.Tokenize, **more: Any) -> Conversation:
+    messages, functions = list(map(_message, body.messages or ())), [t.function for t in body.tools]
+    return conversation_of(
+        body, messages, functions, reasoning_effort=body.reasoning_effort, **more
+    )
+
+
+def conversation_of(
+    body: schemas.TemplateFields,
+    messages: list[Message],
+    functions: Sequence[schemas.Function],
+    **more: Any,
 ) -> Conversation:
-    described = [tool.model_dump(exclude_none=True) for tool in tools]
-    turns = list(map(_turn, body.messages or ()))
-    return Conversation(turns, described or None, body.chat_template_kwargs)
+    return Conversation(
+        messages,
+        [Tool(f.name, f.description, f.parameters, bool(f.strict)) for f in functions],
+        body.chat_template_kwargs,
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+        **more,
+    )
 
 
-def _options(body: schemas.GenerateBody, **overrides: Any) -> RequestOptions:
-    values = {name: getattr(body, name) for name in schemas.SamplingFields.model_fields}
-    values |= {"max_tokens": body.token_limit, **overrides}
+def options_of(body: schemas.SamplingFields, overrides: dict[str, Any]) -> RequestOptions:
+    values = {name: getattr(body, name) for name in schemas.SamplingFields.model_fields} | overrides
     if isinstance(body.stop, str):
-        values["stop"] = [body.stop] if body.stop else []
-    for name, value in _formats(body):
-        if name == "choice" and not value:
-            raise InvalidRequest("choice cannot be []: it takes a list of one or more texts.")
-        values[name] = json.dumps(value) if isinstance(value, dict) else value
+        values["stop"] = [body.stop]
     return RequestOptions(**{name: value for name, value in values.items() if value is not None})
 
 
-def _formats(body: schemas.GenerateBody) -> list[tuple[str, Any]]:
-    """The structured output that the body asks for, as at most one (option name, value)."""
+def schema_options(schema: schemas.Json | None, strict: bool | None) -> dict[str, Any]:
+    """The options for one of OpenAI's formats. Without a schema, it is any JSON object."""
+    text = json.dumps(_ANY_OBJECT if schema is None else schema)
+    return {"json_schema": text, "is_schema_strict": bool(strict)}
+
+
+def _options(body: schemas.GenerateBody, **overrides: Any) -> RequestOptions:
+    return options_of(body, {"max_tokens": body.token_limit, **overrides, **_format(body)})
+
+
+def _format(body: schemas.GenerateBody) -> dict[str, Any]:
+    """The options for the structured output that the body asks for, if any."""
     outputs, response = body.structured_outputs, body.response_format
-    formats: list[tuple[str, Any]] = [
+    given: list[tuple[str, Any]] = [
         ("json_schema", body.guided_json),
         ("json_schema", outputs.json_schema),
         ("json_schema", _ANY_OBJECT if outputs.json_object else None),
@@ -80,67 +104,43 @@ def _formats(body: schemas.GenerateBody) -> list[tuple[str, Any]]:
         ("choice", body.guided_choice),
         ("choice", outputs.choice),
     ]
+    formats = [
+        {name: json.dumps(value) if isinstance(value, dict) else value}
+        for name, value in given
+        if value is not None
+    ]
     if response and response.type == "json_schema":
         if not response.json_schema:
             raise InvalidRequest("response_format.json_schema is missing.")
-        formats.append(("json_schema", response.json_schema.body))
+        formats.append(schema_options(response.json_schema.body, response.json_schema.strict))
     elif response and response.type == "json_object":
-        formats.append(("json_schema", _ANY_OBJECT))
-    if len(formats := [each for each in formats if each[1] is not None]) > 1:
+        formats.append(schema_options(None, None))
+    if len(formats) > 1:
         raise InvalidRequest("Give only one format for the reply.")
-    return formats
+    if formats == [{"choice": []}]:
+        raise InvalidRequest("choice cannot be []: it takes a list of one or more texts.")
+    return formats[0] if formats else {}
 
 
-def _turn(message: schemas.Message) -> dict[str, Any]:
+def _message(message: schemas.Message) -> Message:
     content = message.content
-    if message.function_call:
-        raise InvalidRequest("function_call is not supported. Use tool_calls.")
-    if message.tool_calls and message.role != "assistant":
-        raise InvalidRequest("Only an assistant's message may have tool_calls.")
-    if content is None and message.role != "assistant":
-        raise InvalidRequest("Only an assistant's message may have no content.")
-    turn = message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
-    turn["role"] = "system" if message.role == "developer" else message.role
-    if isinstance(content, list):
-        turn["content"] = content_of(message.role, list(map(_part, content)))
-    else:
-        turn["content"] = content or ""
-    if message.tool_calls:
-        turn["tool_calls"] = [
-            {"id": call.id or "", "type": "function", "function": _called(call.function)}
-            for call in message.tool_calls
-        ]
-    return turn
+    if content is None and message.role not in ("assistant", "tool", "function"):
+        raise InvalidRequest("Only an assistant's message or a tool's result may have no content.")
+    calls = [(call.id, call.function) for call in message.tool_calls or ()]
+    calls += [(None, message.function_call)] if message.function_call else []
+    return message_of(
+        message.role,
+        list(map(_part, content))
+        if isinstance(content, list)
+        else content or message.refusal or "",
+        reasoning=message.reasoning_content or message.reasoning,
+        tool_calls=[call_of(call_id, each.name, each.arguments) for call_id, each in calls],
+        tool_call_id=message.tool_call_id,
+        name=message.name,
+    )
 
 
-def _part(part: schemas.TextPart | schemas.ImagePart) -> str | bytes:
-    return part.text if part.type == "text" else read_data_url(part.image_url.url)
-
-
-def _called(function: schemas.CalledFunction) -> dict[str, Any]:
-    """Chat templates take the arguments as an object. Arguments that are not JSON stay text."""
-    arguments = function.arguments or {}
-    with contextlib.suppress(ValueError):
-        arguments = from_json(arguments) if isinstance(arguments, str) else arguments
-    return {"name": function.name, "arguments": arguments}
-
-
-def _forced_call(body: schemas.Chat) -> str:
-    """A grammar that forces one tool call. It is bare JSON, so it works for every model."""
-    choice, functions = body.tool_choice, [tool.function for tool in body.tools]
-    if choice in ("none", "auto"):
-        return ""
-    if isinstance(choice, schemas.Tool):
-        functions = [each for each in functions if each.name == choice.function.name]
-    if not functions:
-        raise InvalidRequest("tool_choice asks for a function that is not in tools.")
-    calls, rules = [], []
-    for index, function in enumerate(functions):
-        opening = grammars.literal(f'{{"name": "{function.name}", "arguments": ')
-        calls.append(f'{opening} arguments_{index} "}}"')
-        schema = _ANY_OBJECT | (function.parameters or _NO_ARGUMENTS)
-        if schema["type"] != "object":
-            raise InvalidRequest(f"The parameters of {function.name} must have the type object.")
-        rules.append(f"arguments_{index}: {grammars.json_rule(schema)}")
-        grammars.check_size(sum(map(len, rules)))
-    return grammars.from_rules(f"start: {' | '.join(calls)}", *rules)
+def _part(part: schemas.ContentPart) -> str | bytes:
+    if isinstance(part, schemas.ImagePart):
+        return read_data_url(part.image_url.url)
+    return part.text if isinstance(part, schemas.TextPart) else part.refusal

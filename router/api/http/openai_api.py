@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 
 from aiohttp import web
 from pydantic_core import to_json
@@ -11,7 +13,8 @@ from phasesplit.rpc.channels import MAX_REQUEST_BYTES
 from router import limits
 from router.api.call import ApiCall
 from router.api.http import parsers, writing
-from router.api.http.responses import ChatChoice, Choice, CompletionChoice, ReplyOptions, TokenText
+from router.api.http.choices import ChatChoice, Choice, CompletionChoice, ReplyOptions, TokenText
+from router.api.http.responses_api.events import ResponseEvents
 from router.api.service import Parser, RouterService
 
 CALL_ID = web.RequestKey("call_id", str)
@@ -35,6 +38,20 @@ class OpenAiApi:
     async def complete(self, request: web.Request) -> web.StreamResponse:
         return await self._generate(request, is_chat=False)
 
+    async def respond(self, request: web.Request) -> web.StreamResponse:
+        service, response = self._service, web.StreamResponse()
+        # An error event is written only once the stream is open, and then `events` exists.
+        async with self._call("responses", request, response, lambda e: events.failure(e)) as call:
+            options = await service.start(call, parsers.response, await self._read(request))
+            events = ResponseEvents(
+                call, options.model or service.model_names[0], options.echoed_fields
+            )
+            with service.uploads.hold(call.tenant) as resize:
+                resize(len(options.echoed_fields))  # They can be as large as an upload.
+                write = writing.stream_response if options.stream else writing.join_response
+                await write(request, response, call, events)
+        return response
+
     async def tokenize(self, request: web.Request) -> web.StreamResponse:
         return await self._convert(request, parsers.tokenize)
 
@@ -52,33 +69,45 @@ class OpenAiApi:
 
     async def _generate(self, request: web.Request, is_chat: bool) -> web.StreamResponse:
         service, response = self._service, web.StreamResponse()
+        api, parser = ("chat", parsers.chat) if is_chat else ("completions", parsers.completion)
+        async with self._call(api, request, response, writing.error_event) as call:
+            options = await service.start(call, parser, await self._read(request))
+            chat_kind = "chat.completion.chunk" if options.stream else "chat.completion"
+            head = {
+                "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{call.id}",
+                "object": chat_kind if is_chat else "text_completion",
+                "created": int(time.time()),
+                "model": options.model or service.model_names[0],
+            }
+            choices = self._choices(call, options, is_chat)
+            if options.stream:
+                await writing.stream(request, response, call, head, choices, options.stream)
+            else:
+                await writing.join(request, response, call, head, choices)
+        return response
+
+    @asynccontextmanager
+    async def _call(
+        self,
+        api: str,
+        request: web.Request,
+        response: web.StreamResponse,
+        error_event: Callable[[PhasesplitError], bytes],
+    ) -> AsyncIterator[ApiCall]:
+        """Open a call. An error after the response has begun is written as its last event."""
         try:
-            with service.call("chat" if is_chat else "completions", request[TENANT]) as call:
+            with self._service.call(api, request[TENANT]) as call:
                 request[CALL_ID] = call.id
-                parser = parsers.chat if is_chat else parsers.completion
-                options = await service.start(call, parser, await self._read(request))
-                chat_kind = "chat.completion.chunk" if options.stream else "chat.completion"
-                head = {
-                    "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{call.id}",
-                    "object": chat_kind if is_chat else "text_completion",
-                    "created": int(time.time()),
-                    "model": options.model or service.model_names[0],
-                }
-                choices = self._choices(call, options, is_chat)
-                if options.stream:
-                    await writing.stream(request, response, call, head, choices, options.stream)
-                else:
-                    await writing.join(request, response, call, head, choices)
+                yield call
         except PhasesplitError as error:
             if not response.prepared:
                 raise
             if isinstance(error, CallerTooSlow):
                 _disconnect(request)
             else:
-                await _finish(request, response, writing.error_event(error))
+                await _finish(request, response, error_event(error))
         except ConnectionError:
             pass  # The caller has left.
-        return response
 
     def _choices(self, call: ApiCall, options: ReplyOptions, is_chat: bool) -> list[Choice]:
         if is_chat:

@@ -4,28 +4,43 @@ A large body is parsed in the sandbox, so a result is picklable and leaves the b
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from pydantic_core import to_json
 
 from phasesplit.core.errors import InvalidRequest, UnknownModel
 from router import limits
 from router.api.http import conversion, schemas
-from router.api.http.responses import ReplyOptions, TokenText
+from router.api.http.choices import ReplyOptions, TokenText
+from router.api.http.responses_api import conversion as responses_conversion
+from router.api.http.responses_api import schemas as responses_schemas
 from router.inputs.validation import CallContext, Validator, ValidCall
+
+
+class ResponseOptions(NamedTuple):
+    """The parts of a Responses request that shape its response."""
+
+    model: str | None
+    stream: bool
+    echoed_fields: bytes
 
 
 def chat(
     validator: Validator, data: bytearray, context: CallContext
 ) -> tuple[ValidCall, ReplyOptions]:
     body = _parse(schemas.Chat, data, context)
-    tools = [] if body.tool_choice == "none" else body.tools
-    return validator.validate(*conversion.from_chat(body), context), ReplyOptions(
-        body.model,
-        body.stream_options if body.stream else None,
-        body.logprobs,
-        tool_names=frozenset(tool.function.name for tool in tools),
-        max_tool_calls=None if body.parallel_tool_calls else 1,
-    )
+    valid = validator.validate(*conversion.from_chat(body), context)
+    stream = body.stream_options if body.stream else None
+    return valid, ReplyOptions(body.model, stream, body.logprobs)
+
+
+def response(
+    validator: Validator, data: bytearray, context: CallContext
+) -> tuple[ValidCall, ResponseOptions]:
+    body = _parse(responses_schemas.Body, data, context)
+    conversation, options = responses_conversion.from_body(body)
+    valid = validator.validate([conversation], options, context)
+    return valid, ResponseOptions(body.model, body.stream, responses_conversion.echoed_fields(body))
 
 
 def completion(
@@ -58,7 +73,7 @@ def tokenize(validator: Validator, data: bytearray, context: CallContext) -> byt
     body = _parse(schemas.Tokenize, data, context)
     if (body.prompt is None) == (body.messages is None):
         raise InvalidRequest("Give either prompt or messages.")
-    prompt = conversion.conversation(body, body.tools) if body.prompt is None else body.prompt
+    prompt = conversion.chat_conversation(body) if body.prompt is None else body.prompt
     ids = validator.encode(prompt, _max_tokens(context), body.add_special_tokens).token_ids
     limits.check_count("tokens", len(ids), _max_tokens(context))
     return to_json({"count": len(ids), "max_model_len": context.max_model_len, "tokens": ids})

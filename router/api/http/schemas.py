@@ -11,16 +11,17 @@ from pydantic_core import from_json, to_json
 
 from phasesplit.core.errors import InvalidRequest, TooLarge
 from router import limits
+from router.inputs.chat.conversation import TOOL_NAME_PATTERN
 
 Item = TypeVar("Item")
 Parsed = TypeVar("Parsed", bound="BaseBody")
 Many = Annotated[list[Item], Field(fail_fast=True)]
 Json = dict[str, Any]
 
-# Accepted with any value, as they change no reply.
+# Accepted with any value, as they are hints or change no reply.
 _IGNORED = frozenset(
     "user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention "  # noqa: SIM905
-    "prediction request_id cache_prompt".split()
+    "prompt_cache_options prediction request_id cache_prompt verbosity".split()
 )
 # Accepted only with the value that describes this server's behaviour.
 _FIXED = {
@@ -30,12 +31,12 @@ _FIXED = {
     "modalities": ["text"],
     "use_beam_search": False,
     "length_penalty": 1,
-    "skip_special_tokens": True,
     "spaces_between_special_tokens": True,
-    "include_stop_str_in_output": False,
     "add_generation_prompt": True,
     "continue_final_message": False,
-    "priority": 0,
+    "background": False,
+    "truncation": "disabled",
+    "top_logprobs": 0,
 }
 
 
@@ -48,6 +49,11 @@ class TextPart(BaseModel):
     text: str
 
 
+class RefusalPart(BaseModel):
+    type: Literal["refusal"]
+    refusal: str
+
+
 class ImageUrl(BaseModel):
     """`detail` is only a hint, and is ignored."""
 
@@ -57,6 +63,9 @@ class ImageUrl(BaseModel):
 class ImagePart(BaseModel):
     type: Literal["image_url"]
     image_url: ImageUrl
+
+
+ContentPart = Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type")]
 
 
 class CalledFunction(BaseModel):
@@ -73,17 +82,22 @@ class Message(BaseModel):
     """Clients send back whole replies, so fields that no template reads are let through."""
 
     role: str
-    content: Many[Annotated[TextPart | ImagePart, Field(discriminator="type")]] | str | None = None
+    content: Many[ContentPart] | str | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    """vLLM's newer name for `reasoning_content`."""
     name: str | None = None
     tool_calls: Many[ToolCall] | None = None
     tool_call_id: str | None = None
-    function_call: Json | None = None
+    function_call: CalledFunction | None = None
 
 
 class Function(BaseModel):
-    name: str = Field(pattern=r"^[\w.:/-]{1,128}$")
+    name: str = Field(pattern=TOOL_NAME_PATTERN)
     description: str | None = None
     parameters: Json | None = None
+    strict: bool | None = None
 
 
 class Tool(BaseModel):
@@ -91,8 +105,19 @@ class Tool(BaseModel):
     function: Function
 
 
+class AllowedTools(BaseModel):
+    mode: Literal["auto", "required"]
+    tools: Many[Tool]
+
+
+class AllowedToolChoice(BaseModel):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
 class SchemaFormat(BaseModel):
     body: Json = Field(alias="schema")
+    strict: bool | None = None
 
 
 class ResponseFormat(_NoExtraFields):
@@ -116,6 +141,12 @@ class BaseBody(_NoExtraFields):
     model: str | None = None
 
 
+class TemplateFields(BaseBody):
+    chat_template_kwargs: Json = {}
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+
 class SamplingFields(_NoExtraFields):
     """The fields that are copied to `RequestOptions` under the same name."""
 
@@ -135,6 +166,10 @@ class SamplingFields(_NoExtraFields):
     repetition_penalty: float | None = None
     logit_bias: Annotated[dict[int, float], Field(fail_fast=True)] | None = None
     cache_salt: str | None = None
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    priority: int | None = None
 
 
 class GenerateBody(BaseBody, SamplingFields):
@@ -161,21 +196,24 @@ class Completion(GenerateBody):
     add_special_tokens: bool = True
 
 
-class Chat(GenerateBody):
+class Chat(GenerateBody, TemplateFields):
     messages: Many[Message]
     logprobs: bool = False
     top_logprobs: int | None = None
     tools: Many[Tool] = []
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tool_choice: (
+        Literal["none", "auto", "required"]
+        | Annotated[Tool | AllowedToolChoice, Field(discriminator="type")]
+    ) = "auto"
     parallel_tool_calls: bool = True
-    chat_template_kwargs: Json = {}
+    reasoning_effort: str | None = None
 
 
-class Tokenize(BaseBody):
+class Tokenize(TemplateFields):
     prompt: str | None = None
     messages: Many[Message] | None = None
     tools: Many[Tool] = []
-    chat_template_kwargs: Json = {}
+    reasoning_effort: str | None = None
     add_special_tokens: bool = True
 
 
@@ -217,14 +255,19 @@ def _check_counts(fields: Json) -> None:
 
     for name, limit in (
         ("messages", limits.MAX_MESSAGES),
+        ("input", limits.MAX_MESSAGES),
         ("tools", limits.MAX_TOOLS),
         ("logit_bias", limits.MAX_LOGIT_BIASES),
         ("stop", limits.MAX_STOP_STRINGS),
         ("stop_token_ids", limits.MAX_STOP_TOKEN_IDS),
     ):
         limits.check_count(f"items in {name}", len(items(fields, name)), limit)
-    messages = items(fields, "messages")
-    parts = sum(len(items(each, name)) for each in messages for name in ("content", "tool_calls"))
+    choice = items(fields, "tool_choice")
+    allowed = items(items(choice, "allowed_tools") or choice, "tools")
+    limits.check_count("allowed tools", len(allowed), limits.MAX_TOOLS)
+    messages = [*items(fields, "messages"), *items(fields, "input")]
+    lists = ("content", "tool_calls", "output", "summary")
+    parts = sum(len(items(each, name)) for each in messages for name in lists)
     limits.check_count("parts", parts, limits.MAX_PARTS)
     characters = len(to_json(items(fields, "chat_template_kwargs")).decode())
     name = "characters in chat_template_kwargs"
@@ -235,7 +278,7 @@ def _first_problem(error: ValidationError) -> str:
     # Of a union's branches, the one that got furthest says the most.
     problem = max(error.errors(include_url=False), key=lambda each: len(each["loc"]))
     steps = (str(step)[:100] for step in problem["loc"])
-    where = ".".join(step for step in steps if "[" not in step and step not in ("str", "Tool"))
+    where = ".".join(step for step in steps if "[" not in step and step != "str")
     if problem["type"] == "missing":
         return f"{where} is missing."
     return f"{where} is {reprlib.repr(problem['input'])}. {problem['msg']}."

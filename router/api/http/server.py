@@ -23,8 +23,8 @@ from phasesplit.rpc.channels import listen
 from phasesplit.rpc.credentials import Identity
 from router import limits
 from router.api.auth import AuthPolicy
+from router.api.http.choices import error_body
 from router.api.http.openai_api import CALL_ID, TENANT, OpenAiApi, json_response
-from router.api.http.responses import error_body
 from router.api.service import RouterService
 from router.settings import RouterSettings
 
@@ -50,6 +50,7 @@ class HttpServer:
             [
                 web.post("/v1/chat/completions", api.chat),
                 web.post("/v1/completions", api.complete),
+                web.post("/v1/responses", api.respond),
                 web.get("/v1/models", api.models),
                 web.get("/v1/models/{name:.+}", api.models),
                 web.post("/tokenize", api.tokenize),
@@ -103,9 +104,7 @@ class HttpServer:
                 task.add_done_callback(self._in_flight.discard)
             return await handler(request)
         except web.HTTPNotFound:
-            error: PhasesplitError = errors.NotFound(
-                f"There is no {request.path[:200]}. The base URL for OpenAI's clients ends in /v1."
-            )
+            error: PhasesplitError = errors.NotFound(_no_route(request.path[:200]))
         except web.HTTPMethodNotAllowed as refusal:
             error = errors.WrongMethod(f"Use {' or '.join(sorted(refusal.allowed_methods))}.")
         except PhasesplitError as raised:
@@ -154,6 +153,17 @@ class HttpServer:
             worker |= {"pending_prompts": load.num_prefills, "pending_tokens": load.prefill_tokens}
             worker["is_full"] = bool(known and not known.has_room(next_blocks, generates=True))
         return json_response({"now_s": time.monotonic(), **status, **service.metrics.snapshot()})
+
+
+def _no_route(path: str) -> str:
+    if not path.startswith("/v1/") or path.startswith("/v1/v1/"):
+        return f"There is no {path}. The base URL for OpenAI's clients ends in /v1."
+    if path.startswith("/v1/responses/"):
+        return f"{path} is not supported. This server only creates responses, and stores none."
+    return (
+        f"{path} is not supported. Of OpenAI's API, this server has /v1/chat/completions, "
+        "/v1/completions, /v1/responses and /v1/models."
+    )
 
 
 async def _page(request: web.Request) -> web.Response:

@@ -1,7 +1,8 @@
-"""Writes a call's choices as one HTTP response: as server-sent events, or as one JSON body."""
+"""Writes a call's reply as one HTTP response: as server-sent events, or as one JSON body."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from aiohttp import web
@@ -10,7 +11,8 @@ from pydantic_core import to_json
 from phasesplit.core.errors import InvalidRequest, PhasesplitError
 from router import limits
 from router.api.call import ApiCall
-from router.api.http.responses import Choice, Part, error_body
+from router.api.http.choices import Choice, Part, error_body
+from router.api.http.responses_api.events import ResponseEvents
 from router.api.http.schemas import StreamOptions
 
 _WRITE_BYTES = 64 << 10
@@ -24,15 +26,17 @@ async def stream(
     choices: Sequence[Choice],
     options: StreamOptions,
 ) -> None:
-    async def send(index: int, part: Part) -> None:
-        event = {**head, "choices": [{"index": index, **part}]}
-        if options.include_usage:
-            event["usage"] = _usage(call) if options.continuous_usage_stats else None
-        await call.write(response.write(_event(event)))
+    # The fields that every event repeats are encoded once.
+    opening = b'data: %b,"choices":[' % _json(head)[:-1]
+    ending = b'],"usage":null}\n\n' if options.include_usage else b"]}\n\n"
+    sends_usage = options.include_usage and options.continuous_usage_stats
 
-    response.content_type = "text/event-stream"
-    await response.prepare(request)
-    await _each_part(choices, send)
+    async def send(index: int, part: Part) -> None:
+        end = b'],"usage":%b}\n\n' % _json(_usage(call)) if sends_usage else ending
+        await call.write(response.write(opening + _json({"index": index, **part}) + end))
+
+    async with _event_stream(request, response, call):
+        await _each_part(choices, send)
     usage = _event({**head, "choices": [], "usage": _usage(call)}) if options.include_usage else b""
     await call.write(response.write_eof(usage + b"data: [DONE]\n\n"))
 
@@ -64,8 +68,69 @@ async def join(
         opening = _json({"index": index, **joined.pop(index)})[:-1]
         pieces += [b"," * bool(index), opening, b',"logprobs":', *logprobs[index].pieces(), b"}"]
     pieces.append(b"]}")
+    await _write_json(request, response, call, pieces)
+
+
+async def stream_response(
+    request: web.Request, response: web.StreamResponse, call: ApiCall, events: ResponseEvents
+) -> None:
+    (generation,) = call.generations
+    async with _event_stream(request, response, call):
+        await _write(response, call, events.begin())
+        async for delta in generation.deltas():
+            await _write(response, call, events.add(delta))
+    await _write(response, call, events.finish(generation.finish_reason == "length"))
+    await call.write(response.write_eof())
+
+
+async def join_response(
+    request: web.Request, response: web.StreamResponse, call: ApiCall, events: ResponseEvents
+) -> None:
+    (generation,) = call.generations
+    async for delta in generation.deltas():
+        list(events.add(delta))
+    list(events.finish(generation.finish_reason == "length"))
+    await _write_json(request, response, call, [events.body()])
+
+
+def error_event(error: PhasesplitError) -> bytes:
+    return _event(error_body(error))
+
+
+@asynccontextmanager
+async def _event_stream(
+    request: web.Request, response: web.StreamResponse, call: ApiCall
+) -> AsyncIterator[None]:
+    """Open a stream of events. While no token comes, comments keep proxies from closing it."""
+
+    async def keep_alive() -> None:
+        with suppress(ConnectionError):
+            while True:
+                sent_tokens = call.output_tokens
+                await asyncio.sleep(limits.KEEP_ALIVE_S)
+                # A large event is written in pieces, and a comment must not come between them.
+                if call.output_tokens == sent_tokens and not call.is_writing:
+                    await response.write(b": keep-alive\n\n")
+
+    response.content_type = "text/event-stream"
+    await response.prepare(request)
+    task = asyncio.create_task(keep_alive())
+    try:
+        yield
+    finally:
+        task.cancel()
+
+
+async def _write_json(
+    request: web.Request, response: web.StreamResponse, call: ApiCall, pieces: list[bytes]
+) -> None:
     response.content_type, response.content_length = "application/json", sum(map(len, pieces))
     await response.prepare(request)
+    await _write(response, call, pieces)
+    await call.write(response.write_eof())
+
+
+async def _write(response: web.StreamResponse, call: ApiCall, pieces: Iterable[bytes]) -> None:
     buffer = bytearray()
     for piece in pieces:
         buffer += piece
@@ -73,11 +138,8 @@ async def join(
         while len(buffer) >= _WRITE_BYTES:
             await call.write(response.write(buffer[:_WRITE_BYTES]))
             del buffer[:_WRITE_BYTES]
-    await call.write(response.write_eof(bytes(buffer)))
-
-
-def error_event(error: PhasesplitError) -> bytes:
-    return _event(error_body(error))
+    if buffer:
+        await call.write(response.write(buffer))
 
 
 class _EncodedLogprobs:
@@ -136,6 +198,7 @@ def _usage(call: ApiCall) -> dict[str, Any]:
         "completion_tokens": call.output_tokens,
         "total_tokens": call.prompt_tokens + call.output_tokens,
         "prompt_tokens_details": {"cached_tokens": call.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": call.reasoning_tokens},
     }
 
 

@@ -108,8 +108,11 @@ def unsettled(model):
     return model
 
 
-def sentencepiece_tokenizer():
-    """In the style of Llama 2: a marker for spaces, a leading space, BOS, and byte fallback."""
+def sentencepiece_tokenizer(more_pieces=()):
+    """In the style of Llama 2: a marker for spaces, a leading space, BOS, and byte fallback.
+
+    `more_pieces` have no merges, so a model can write them but no prompt contains them.
+    """
     words = [
         "▁",
         *"abcdefghijklmnopqrstuvwxyz",
@@ -119,7 +122,7 @@ def sentencepiece_tokenizer():
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *words]
     assert len(pieces) == VOCAB_SIZE
     merges = [(word[:-1], word[-1]) for word in words if len(word) > 1]
-    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    vocabulary = {piece: index for index, piece in enumerate([*pieces, *more_pieces])}
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
     tokenizer.add_special_tokens(pieces[:3])
     tokenizer.normalizer = normalizers.Sequence(

@@ -1,8 +1,6 @@
-"""Builds OpenAI's responses. A choice is a series of parts, which are streamed or joined."""
+"""Builds the choices of a completion or a chat. Each is a series of parts, streamed or joined."""
 
 import asyncio
-import secrets
-import string
 from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -14,7 +12,7 @@ from phasesplit.core.sampling import TokenLogprob
 from router.api.http import schemas
 from router.inputs.validation import Validator
 from router.outputs.generation import Generation
-from router.outputs.tool_calls import ToolCallParser
+from router.outputs.parsing.reply_parser import ReplyPart
 
 Part = dict[str, Any]
 """One entry of a streamed chunk's `choices`, without its index."""
@@ -30,8 +28,6 @@ class ReplyOptions:
     stream: schemas.StreamOptions | None
     """None if the response is not streamed."""
     logprobs: bool
-    tool_names: frozenset[str] = frozenset()
-    max_tool_calls: int | None = None
     echo: bool = False
     echo_only: bool = False
     """`max_tokens` is 0."""
@@ -89,18 +85,14 @@ class ChatChoice:
         self._options = options
         self._generation = generation
         self._token_text = token_text
-        names = options.tool_names
-        self._parser = ToolCallParser(names, options.max_tool_calls) if names else None
 
     async def parts(self) -> AsyncIterator[Part]:
-        generation, parser = self._generation, self._parser
+        generation = self._generation
         # The role is sent with the first token. Some benchmarks time any first chunk as TTFT.
         opening: Part = {"role": "assistant", "content": ""}
-        async for text, tokens in generation.deltas():
-            reason: str | None = generation.finish_reason
-            delta = self._parse(parser, text, bool(reason)) if parser else {"content": text}
-            if reason == "stop" and parser and parser.has_complete_calls:
-                reason = "tool_calls"
+        async for text, tokens, parsed in generation.deltas():
+            reason = generation.finish_reason and generation.api_finish_reason
+            delta = {"content": text} if parsed is None else _delta(parsed)
             logprobs = None
             if self._options.logprobs:
                 entries = [self._entry(token.logprob) for token in tokens if token.logprob]
@@ -114,6 +106,8 @@ class ChatChoice:
             whole = {"message": message}
         message = whole["message"]
         message["content"] += part["delta"].get("content", "")
+        if reasoning := part["delta"].get("reasoning_content"):
+            message["reasoning_content"] = message.get("reasoning_content", "") + reasoning
         for call in part["delta"].get("tool_calls", ()):
             calls = message.setdefault("tool_calls", [])
             if call.pop("index") == len(calls):
@@ -124,19 +118,6 @@ class ChatChoice:
         if part["finish_reason"] and "tool_calls" in message:
             message["content"] = message["content"] or None
         return whole
-
-    def _parse(self, parser: ToolCallParser, text: str, is_last: bool) -> Part:
-        delta: Part = {}
-        for found in parser.add(text, is_last):
-            if found.index is None:
-                delta["content"] = delta.get("content", "") + found.text
-                continue
-            call: Part = {"index": found.index, "function": {"arguments": found.text}}
-            if found.name:
-                call |= {"id": _call_id(), "type": "function"}
-                call["function"]["name"] = found.name
-            delta.setdefault("tool_calls", []).append(call)
-        return delta
 
     def _entry(self, entry: TokenLogprob) -> Part:
         def described(token_id: int, logprob: float) -> Part:
@@ -163,7 +144,7 @@ class CompletionChoice:
 
     async def parts(self) -> AsyncIterator[Part]:
         generation, must_echo = self._generation, self._options.echo
-        async for text, tokens in generation.deltas():
+        async for text, tokens, _ in generation.deltas():
             if must_echo:
                 must_echo = False
                 async for part in self._echo(tokens[0].prompt_scores):
@@ -221,6 +202,16 @@ class CompletionChoice:
         return {"text": text, "logprobs": logprobs, "finish_reason": reason}
 
 
-def _call_id() -> str:
-    """Mistral's chat template takes back only ids of nine letters and digits."""
-    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+def _delta(parts: Sequence[ReplyPart]) -> Part:
+    delta: Part = {}
+    for part in parts:
+        if part.kind != "arguments":
+            field = "content" if part.kind == "content" else "reasoning_content"
+            delta[field] = delta.get(field, "") + part.text
+            continue
+        call: Part = {"index": part.call_index, "function": {"arguments": part.text}}
+        if part.name:
+            call |= {"id": part.call_id, "type": "function"}
+            call["function"]["name"] = part.name
+        delta.setdefault("tool_calls", []).append(call)
+    return delta

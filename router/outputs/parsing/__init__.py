@@ -1,0 +1,1 @@
+"""Splits a streaming reply into reasoning, content and tool calls."""
