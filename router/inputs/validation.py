@@ -290,9 +290,9 @@ class Validator:
 
 
 def _too_long(context: CallContext, detail: str) -> ContextLengthExceeded:
-    """LiteLLM recognizes this error by its first words, and LangChain by its code."""
-    limit = f"This model's maximum context length is {context.limit_tokens} tokens."
-    return ContextLengthExceeded(f"{limit} {detail}")
+    """LiteLLM and LangChain recognize this error by these very words."""
+    limit = f"This model's maximum context length is {context.limit_tokens} tokens"
+    return ContextLengthExceeded(f"{limit}, so the prompt is too long. {detail}")
 
 
 def _check_range(name: str, value: float, lowest: float, highest: float) -> None:

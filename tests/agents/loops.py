@@ -36,7 +36,8 @@ def name_of_error(call):
 def openai_agents():
     from agents import Agent, Runner, function_tool
 
-    agent = Agent("Weather", model=model, tools=[function_tool(get_weather)], output_type=Forecast)
+    tools = [function_tool(get_weather)]
+    agent = Agent("Weather", model=f"openai/{model}", tools=tools, output_type=Forecast)
 
     async def both():
         whole, streamed = await Runner.run(agent, QUESTION), Runner.run_streamed(agent, QUESTION)

@@ -7,6 +7,7 @@ from urllib.request import Request, urlopen
 import pytest
 from openai import BadRequestError
 from transformers import AutoTokenizer
+from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
 from phasesplit.core.errors import StartupError
 from router import limits
@@ -14,7 +15,7 @@ from router.inputs.prompts import load_encoder
 from tests.support.cluster import Cluster
 from tests.support.models.checkpoints import EOS, edit_json, random_prompt
 from tests.support.models.scripted import write_scripted
-from tests.support.processes import assert_short_error, phasesplit
+from tests.support.processes import phasesplit
 
 ASK = [{"role": "user", "content": "hello"}]
 
@@ -65,7 +66,8 @@ def test_a_grammar_may_end_with_the_tokenizers_eos(rambler):
 
 @pytest.mark.parametrize("prompt", [[5] * 2048, [5] * 9000, "a b " * 2000, "x" * 100_000])
 def test_a_prompt_over_the_context_has_openais_code_and_words(openai, tiny, prompt):
-    with pytest.raises(BadRequestError, match="maximum context length is 2048 tokens") as raised:
+    words = "This model's maximum context length is 2048 tokens.*prompt is too long"
+    with pytest.raises(BadRequestError, match=words) as raised:
         openai.completions.create(model=str(tiny), prompt=prompt)
 
     assert raised.value.code == "context_length_exceeded"
@@ -138,7 +140,8 @@ def test_a_bad_chat_template_is_reported_at_start_up(tiny, tmp_path):
     flags = ("--prefill", "127.0.0.1:1", "--decode", "127.0.0.1:2", "--port", "0")
     missing = phasesplit("router", str(tiny), *flags, "--chat-template", tmp_path / "none.jinja")
 
-    assert_short_error(missing, "cannot be read")
+    assert (missing.returncode, "Traceback" in missing.stderr) == (2, False)
+    assert "--chat-template" in missing.stderr
     with pytest.raises(StartupError, match="not valid Jinja, at line 2"):
         load_encoder(tiny.folder, None, "fine\n{% if %}")
 
@@ -158,10 +161,7 @@ def test_tokenizer_json_is_used_beside_tekken_even_with_mistral_common(tiny, tmp
     edit_json(folder / "config.json", model_type="mistral", architectures=["MistralForCausalLM"])
     (folder / "tekken.json").write_text("{}")
     # This is how transformers behaves when mistral-common is installed.
-    auto = "transformers.models.auto.tokenization_auto"
-    monkeypatch.setitem(
-        __import__(auto, fromlist=["_"]).TOKENIZER_MAPPING_NAMES, "mistral", "MistralCommonBackend"
-    )
+    monkeypatch.setitem(TOKENIZER_MAPPING_NAMES, "mistral", "MistralCommonBackend")
     monkeypatch.setattr(
         "transformers.integrations.mistral.tokenizer.is_mistral_common_available", lambda: True
     )

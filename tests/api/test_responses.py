@@ -167,7 +167,7 @@ def test_an_error_in_mid_stream_is_a_failed_response(agent, monkeypatch):
         ({"input": []}, "0 messages"),
         ({"input": [{}] * (limits.MAX_MESSAGES + 1)}, "10001 items in input"),
         ({"text": {"format": {"type": "json_schema"}}}, "schema is missing"),
-        ({"input": "word " * 5000}, "context_length_exceeded"),
+        ({"input": "word " * 5000}, "maximum context length is 4096"),
     ],
 )
 def test_what_it_cannot_do_is_refused_by_name(agent, options, message):

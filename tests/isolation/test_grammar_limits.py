@@ -52,7 +52,8 @@ def test_the_longest_legal_chain_compiles_and_a_longer_one_is_refused(server, le
 def test_a_chain_of_a_thousand_objects_is_refused_by_both_apis_and_as_a_tool(server):
     schema = chain(1000, LINKS["properties"][1])
     tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
-    chat = {"messages": [{"role": "user", "content": "a"}]}
+    # The tool's description would not fit in the context, and be refused for that first.
+    chat = {"messages": [{"role": "user", "content": "a"}], "truncate_prompt_tokens": 9}
 
     with pytest.raises(InvalidRequest, match="2002 levels deep"):
         server.client.generate("a", json_schema=schema)

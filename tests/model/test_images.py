@@ -326,6 +326,30 @@ def test_a_bad_image_is_refused_before_the_stream_opens(idefics, served, message
         served.client.chat(messages)
 
 
+def test_the_responses_api_takes_images_from_a_user_and_from_a_tool(served):
+    part = url_part(file_of(picture()))
+    image = {"type": "input_image", "image_url": part["image_url"]["url"], "detail": "auto"}
+    call = {"type": "function_call", "call_id": "1", "name": "look", "arguments": "{}"}
+
+    def respond(*items):
+        return openai.responses.create(input=list(items), max_output_tokens=6, temperature=0)
+
+    def tokens_with_result(output):
+        result = {"type": "function_call_output", "call_id": "1", "output": output}
+        return respond(*asking(), call, result).usage.input_tokens
+
+    with served.openai() as openai:
+        chat = openai.chat.completions.create(
+            model="", messages=asking(part), max_tokens=6, temperature=0
+        )
+        response = respond(*asking(image))
+        image_tokens = response.usage.input_tokens - respond(*asking()).usage.input_tokens
+        assert tokens_with_result([image]) - tokens_with_result("") >= image_tokens > 1
+
+    assert response.output_text == chat.choices[0].message.content
+    assert response.usage.input_tokens == chat.usage.prompt_tokens
+
+
 def test_the_server_reads_no_path_and_the_client_names_a_missing_one(served, tmp_path):
     (path := tmp_path / "picture.png").write_bytes(file_of(picture()))
     body = {"messages": asking({"type": "image", "image": str(path)})}

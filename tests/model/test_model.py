@@ -16,8 +16,9 @@ from phasesplit.engine.startup.loading import load_engine
 from phasesplit.kernels.cpu.backend import CpuKernels
 from phasesplit.model import source
 from phasesplit.model.config import read_config, read_generation_defaults
+from tests.support.cluster import Cluster
 from tests.support.models.back_ends import BACK_ENDS, assert_same_logits
-from tests.support.models.checkpoints import Checkpoint, edit_json, write_checkpoint
+from tests.support.models.checkpoints import Checkpoint, edit_json, random_prompt, write_checkpoint
 
 SHAPES = {
     "grouped": {},
@@ -68,6 +69,29 @@ def test_rope_rules_match_transformers_in_every_config_form(copy, rope, form):
         old = {key if name == "rope_type" else name: value for name, value in rope.items()}
         edit_json(copy / "config.json", rope_parameters=..., rope_scaling=old, rope_theta=500.0)
     assert_same_logits(Checkpoint(copy), CpuKernels(torch.float32))
+
+
+def test_yarn_added_as_qwens_model_card_says_extends_the_context(tmp_path):
+    model = write_checkpoint(tmp_path, model_type="qwen2", max_position_embeddings=32)
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+    edit_json(tmp_path / "config.json", rope_parameters=..., rope_scaling=yarn)
+    prompt = random_prompt(120)
+
+    with Cluster(model, 0, 0, 1) as cluster:
+        reply = cluster.client.generate(prompt, temperature=0, ignore_eos=True)
+
+    assert reply.token_ids == model.greedy(prompt, 4 * 32 - 120)
+
+
+@pytest.mark.parametrize("architecture", ["MistralForCausalLM", "MinistralForCausalLM"])
+def test_a_ministral_that_transformers_has_saved_again_loads(tmp_path, architecture):
+    kinds = ["full_attention", "sliding_attention", "sliding_attention"]
+    write_checkpoint(
+        tmp_path, model_type="ministral", head_dim=16, sliding_window=24, layer_types=kinds
+    )
+    edit_json(tmp_path / "config.json", architectures=[architecture])
+
+    assert_same_logits(Checkpoint(tmp_path), CpuKernels(torch.float32))
 
 
 def test_the_parameter_count_matches_transformers(tiny):

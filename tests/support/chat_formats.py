@@ -173,7 +173,8 @@ SAMPLES = {
     ),
     "mistral_nemo": Sample(f"[TOOL_CALLS][{', '.join(_OBJECTS)}]", special=("[TOOL_CALLS]",)),
     "ministral3": Sample(
-        f"[THINK]Two calls.[/THINK]Looking.[TOOL_CALLS]weather[ARGS]{_JSON}[TOOL_CALLS]time[ARGS]{{}}",
+        f"[THINK]Two calls.[/THINK]Looking.[TOOL_CALLS]weather[ARGS]{_JSON}"
+        "[TOOL_CALLS]time[ARGS]{}",
         "Two calls.",
         "Looking.",
         special=("[THINK]", "[/THINK]", "[TOOL_CALLS]", "[ARGS]"),

@@ -23,6 +23,7 @@ from router.reply_formats import (
 
 _ANYTHING = "/(?s:.*)/"
 _JSON_LEXEME = re.compile(r'"[^"]*"|[,:] |.')
+_MAX_COPIED_CHARS = 1 << 17
 _PLAIN_KEY = re.compile(r"[\w.-]+")
 
 
@@ -220,5 +221,8 @@ def _keyed_parameters(schema: Schema) -> dict[str, Any] | None:
     is_plain = parameters is not None and all(
         _PLAIN_KEY.fullmatch(key) and isinstance(value, dict) for key, value in parameters.items()
     )
-    has_other_refs = re.search(r'"\$ref": "(?!#/\$defs/|#/definitions/)', json.dumps(schema))
-    return parameters if is_plain and not has_other_refs else None
+    text = json.dumps(schema)
+    has_other_refs = re.search(r'"\$ref": "(?!#/\$defs/|#/definitions/)', text)
+    # Each parameter with a `$ref` gets its own copy of the definitions.
+    is_small = text.count('"$ref"') * len(text) <= _MAX_COPIED_CHARS
+    return parameters if is_plain and is_small and not has_other_refs else None

@@ -30,8 +30,9 @@ class ChatTemplate:
         # arguments, and one of them replaces the template.
         self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
         # Probing also compiles the template, which each of the sandbox's children would otherwise.
-        self._without_tools = probe(self._apply, with_tools=False)
-        self._with_tools = probe(self._apply, with_tools=True)
+        self._with_tools = self._without_tools = probe(self._apply, with_tools=True)
+        if self._with_tools.tools:
+            self._without_tools = probe(self._apply, with_tools=False)
 
     def check_syntax(self) -> None:
         try:
@@ -58,7 +59,7 @@ class ChatTemplate:
         return Rendered(text, start)
 
     def _text(self, conversation: Conversation) -> str:
-        messages, tools, can = conversation.messages, conversation.shown_tools, self._without_tools
+        messages, tools = conversation.messages, conversation.shown_tools
         variables = self._variables(conversation)
         if tools and self._with_tools.tools:
             normalized = normalize(messages, self._with_tools, self.format)
@@ -69,8 +70,7 @@ class ChatTemplate:
                     return self._apply(normalized, each, **variables)
         if tools:
             messages = with_system_text(messages, describe_tools(tools, self.format.calls))
-            can = can if self._with_tools.tools else self._with_tools
-        return self._apply(normalize(messages, can, self.format), [], **variables)
+        return self._apply(normalize(messages, self._without_tools, self.format), [], **variables)
 
     def _variables(self, conversation: Conversation) -> dict[str, Any]:
         continues, adds = conversation.continue_final_message, conversation.add_generation_prompt

@@ -9,7 +9,8 @@ from router.inputs.schema_refs import DEFINITIONS, Schema, definition_of
 _ANNOTATIONS = frozenset(
     ("title", "description", "default", "examples", "$schema", "x-guidance", *DEFINITIONS)
 )
-_MAX_BRANCHES = 64
+_MAX_BRANCHES, _MAX_CHOICES = 64, 256
+"""Many parameters may refer to one large definition, so the work for each is bounded."""
 
 
 class StringValues(NamedTuple):
@@ -48,7 +49,12 @@ def string_values(schema: Any, root: Schema) -> StringValues | None:
             keywords <= {"type", "enum", "const"} or keywords in ({"$ref"}, {"anyOf"})
         )
         if "const" in branch or isinstance(branch.get("enum"), list):
-            choices += [branch["const"]] if "const" in branch else branch["enum"]
+            choices += (
+                [branch["const"]] if "const" in branch else branch["enum"][: _MAX_CHOICES + 1]
+            )
+            if len(choices) > _MAX_CHOICES:
+                is_open = is_constrained = True
+                break
         elif kind in ("string", "null", ["string"], ["string", "null"], ["null", "string"]):
             is_open |= kind != "null"
             choices += [None] * ("null" in kind)

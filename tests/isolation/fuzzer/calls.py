@@ -43,6 +43,7 @@ class Call:
 def generate_call(seed, index):
     rng = random.Random(f"{seed} {index}")
     kinds = {_chat: 6, _completion: 4, _tokenize: 1, _other_http: 1, _generate: 7, _other_grpc: 1}
+    kinds[_response] = 3
     (kind,) = rng.choices(list(kinds), list(kinds.values()))
     call = kind(rng)
     if rng.random() < 0.1:
@@ -101,6 +102,9 @@ def _sampling(rng):
         logit_bias=lambda: dict.fromkeys(_token_ids(rng), rng.choice(values.FLOATS)),
         ignore_eos=lambda: True,
         cache_salt=lambda: text(rng),
+        skip_special_tokens=lambda: False,
+        include_stop_str_in_output=lambda: True,
+        truncate_prompt_tokens=lambda: rng.choice([-1, 3, rng.choice(values.INTEGERS)]),
     )
 
 
@@ -159,10 +163,15 @@ def _conversation(rng):
             {"name": f"f{index}", "description": text(rng), "parameters": values.schema(rng)}
             for index in range(rng.randint(1, 2))
         )
-        return [{"type": "function", "function": function} for function in functions]
+        strict = {"strict": rng.random() < 0.5}
+        return [{"type": "function", "function": function | strict} for function in functions]
 
     return {"messages": [_message(rng) for _ in range(size(rng, 3))]} | _some(
-        rng, 0.2, tools=tools, chat_template_kwargs=lambda: _template_arguments(rng)
+        rng,
+        0.2,
+        tools=tools,
+        chat_template_kwargs=lambda: _template_arguments(rng),
+        continue_final_message=lambda: True,
     )
 
 
@@ -188,6 +197,32 @@ def _chat(rng):
     if rng.random() < 0.2:
         body |= {"logprobs": True, "top_logprobs": rng.choice([0, 3, 20, 21])}
     return _post(rng, "/v1/chat/completions", body)
+
+
+def _response(rng):
+    def item():
+        call = {"type": "function_call", "name": text(rng), "arguments": dumps(values.value(rng))}
+        parts = [{"type": "input_text", "text": text(rng)}]
+        return {"call_id": rng.choice("ab")} | rng.choice(
+            [
+                call,
+                {"type": "function_call_output", "output": rng.choice([text(rng), parts])},
+                {"type": "reasoning", "summary": parts},
+                {"role": rng.choice(["user", "user", "assistant", "developer"]), "content": parts},
+            ]
+        )
+
+    body = _sampling(rng) | {"input": [item() for _ in range(size(rng, 4))]}
+    extras = _some(
+        rng,
+        0.3,
+        stream=lambda: True,
+        instructions=lambda: text(rng),
+        reasoning=lambda: {"effort": rng.choice(["none", "high", text(rng)])},
+        tools=lambda: [{"type": "function", "name": "f", "parameters": values.schema(rng)}],
+        text=lambda: {"format": {"type": "json_schema", "schema": values.schema(rng)}},
+    )
+    return _post(rng, "/v1/responses", body | extras)
 
 
 def _completion(rng):
@@ -237,6 +272,9 @@ def _generate(rng):
             count, content = size(rng, rng.choice([3, 3, 30_000])), words()[:100]
             for _ in range(count):
                 request.conversation.messages.add(role="user", content=content)
+            if rng.random() < 0.3:
+                schema, strict = dumps(values.schema(rng)), rng.random() < 0.5
+                request.conversation.tools.add(name="f", parameters=schema, strict=strict)
             if rng.random() < 0.3:
                 request.conversation.chat_template_kwargs = dumps(_template_arguments(rng))
         case _:

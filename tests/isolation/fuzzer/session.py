@@ -113,7 +113,7 @@ async def _send_http(session, base_url, call, key):
         content = await response.read()
     # A stream has already sent its 200, so it reports a failure in an event.
     is_stream = response.content_type == "text/event-stream"
-    if response.status >= 500 or (is_stream and b'"type":"server_error"' in content[-1000:]):
+    if response.status >= 500 or (is_stream and b':"server_error"' in content[-1000:]):
         raise Fault(response.status, content[-300:])
     return f"HTTP {response.status}"
 
