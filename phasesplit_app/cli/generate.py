@@ -102,6 +102,8 @@ def _print_reply(client: Client, prompt: str | Messages, options: Options) -> Re
             say("\n")
             is_reasoning = False
         write_result(chunk.text)
+    if is_reasoning:
+        say("")
     write_result("\n")
     say(describe_reply(stream.reply), style="dim")
     return stream.reply

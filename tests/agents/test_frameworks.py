@@ -1,6 +1,7 @@
 """`make check-agents`: real agent frameworks, with only the base URL changed."""
 
 import json
+import logging
 import os
 import subprocess
 from pathlib import Path
@@ -27,7 +28,8 @@ def cluster(tmp_path_factory):
 
 
 @pytest.mark.parametrize("framework", ["openai_agents", "pydantic_ai", "langchain", "litellm"])
-def test_a_tool_loop_ends_with_a_typed_result_whole_and_streamed(cluster, framework):
+def test_a_tool_loop_ends_with_a_typed_result_whole_and_streamed(cluster, framework, caplog):
+    caplog.set_level(logging.INFO, "phasesplit.requests")
     variables = {"OPENAI_BASE_URL": f"{cluster.url}/v1", "OPENAI_API_KEY": "none"} | NO_TELEMETRY
     command = [PYTHON, Path(__file__).with_name("loops.py"), framework, cluster.model]
 
@@ -38,5 +40,9 @@ def test_a_tool_loop_ends_with_a_typed_result_whole_and_streamed(cluster, framew
     assert done.returncode == 0, done.stderr[-3000:]
     outcome = json.loads(done.stdout.splitlines()[-1])
     assert (outcome["results"], outcome["asked"]) == ([FORECAST] * 2, ["Oslo"] * 2)
+    logged = (json.loads(each.message) for each in caplog.records if each.name.endswith("requests"))
+    assert {line["api"] for line in logged} == {
+        "chat" if framework in OVERFLOW_ERRORS else "responses"
+    }
     if framework in OVERFLOW_ERRORS:
         assert OVERFLOW_ERRORS[framework] in outcome["overflow"]

@@ -32,6 +32,10 @@ class Reader:
         self._text, self._position = self._text[self._position :] + text, 0
         self._is_complete = is_last
 
+    def rest(self) -> str:
+        """Consume and return all that has arrived."""
+        return self._consume(len(self._text))
+
     def peek(self, *options: str) -> Reading[str | None]:
         """Return the longest option that comes next, without consuming it."""
         while True:

@@ -47,6 +47,7 @@ class ReplyParser:
         self._in_call = False
         self._space = ""
         """Trailing whitespace. It is held back, and dropped if a call or a closer follows."""
+        self._only_content_is_left = False
         self._parsing = self._read_reply()
 
     @property
@@ -54,6 +55,8 @@ class ReplyParser:
         return self._num_calls > 0 and not self._in_call
 
     def add(self, text: str, is_last: bool) -> list[ReplyPart]:
+        if self._only_content_is_left:
+            return [ReplyPart("content", text)] if text else []
         self._reader.add(text, is_last)
         next(self._parsing, None)
         parts, self._parts = self._parts, []
@@ -82,10 +85,12 @@ class ReplyParser:
                     at_start = False
                     if (yield from self._is_at_bare_call()):
                         yield from self._read_calls("")
-            if not marker:
-                later = () if spec.has_answer_format else markers
-                if not (marker := (yield from reader.until(later, self._emit_content))):
-                    break
+            if not marker and (spec.has_answer_format or not markers):
+                self._only_content_is_left = True
+                self._space += reader.rest()
+                break
+            if not (marker := marker or (yield from reader.until(markers, self._emit_content))):
+                break
             if reasoning and marker == reasoning.opener:
                 self._space = ""
                 yield from self._read_reasoning()
@@ -94,7 +99,7 @@ class ReplyParser:
                 yield from self._read_calls(marker)
             elif skipped[marker]:
                 yield from reader.until((skipped[marker],), discard)
-        if self._space and (spec.has_answer_format or not self._num_calls):
+        if self._space and not self._num_calls:
             self._emit("content", self._space)
 
     def _call_openers(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
