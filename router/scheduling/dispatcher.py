@@ -87,7 +87,7 @@ class Dispatcher:
 
     def check_deadline(self, request: Request, left_s: float, has_stop_strings: bool) -> None:
         self._count_uncached(request)
-        self.queue.assign_priority(request)
+        self.queue.assign_finish_time(request)
         others = itertools.chain(self.queue, self.active.values())
         check_deadline(self.cluster, request, others, left_s, has_stop_strings)
 

@@ -65,12 +65,12 @@ class FairQueue:
             if total >= limit * (2 if is_resumed else 1) and own >= limit / tenants:
                 raise Overloaded(f"The queue is full at {shown(limit)}. Try again later.")
 
-    def assign_priority(self, request: Request) -> None:
+    def assign_finish_time(self, request: Request) -> None:
         virtual_time = self._virtual_times[request.tenant]
-        request.priority = virtual_time + MAX_OVERTAKE_RATIO * request.uncached_tokens
+        request.virtual_finish_time = virtual_time + MAX_OVERTAKE_RATIO * request.uncached_tokens
 
     def add(self, request: Request) -> None:
-        self.assign_priority(request)
+        self.assign_finish_time(request)
         workers = max(1, len(self._cluster.workers))
         self._virtual_times[request.tenant] += request.uncached_tokens / workers
         index = bisect.bisect_right(self.of_tenant(request.tenant), order(request), key=order)
@@ -118,4 +118,4 @@ class FairQueue:
 
 def order(request: Request) -> tuple[bool, int, float]:
     """A request's sort key within its tenant. Lower goes first."""
-    return not request.is_resubmitted, request.caller_priority, request.priority
+    return not request.is_resubmitted, request.priority, request.virtual_finish_time

@@ -71,7 +71,7 @@ class Request:
     """How many requests share this prompt and its images."""
     first_choice: "Request | None" = None
     """For the later choices of a prompt: the first one, whose KV they share."""
-    caller_priority: int = 0
+    priority: int = 0
     """As in vLLM, lower goes first. It only orders the requests of one tenant."""
 
     # The dispatcher sets the rest.
@@ -84,7 +84,8 @@ class Request:
     """The latest attempt, which may be over."""
     is_resubmitted: bool = False
     """It was resumed, or an attempt has failed. It then goes before its tenant's new ones."""
-    priority: float = 0.0
+    virtual_finish_time: float = 0.0
+    """Its place among its tenant's requests of the same priority, as in weighted fair queueing."""
     uncached_tokens: int = 0
     """Prompt tokens that were cached on no worker at arrival."""
     cached_tokens: int = 0

@@ -158,7 +158,7 @@ def test_a_long_prompt_shares_its_worker_equally_with_another_keys_short_ones():
 def test_a_lower_priority_value_goes_first_within_a_key():
     harness = Harness()
     requests = [harness.request(tokens) for tokens in (10, 5000, 20)]
-    for request, request.caller_priority in zip(requests, (0, -1, 0), strict=True):
+    for request, request.priority in zip(requests, (0, -1, 0), strict=True):
         harness.dispatcher.submit(request)
     assert [len(each.prompt_ids) for each in harness.dispatcher.queue] == [5000, 10, 20]
 
