@@ -69,31 +69,34 @@ def _goodput(meets: Callable[[float], bool], guess: float, only_above: bool = Fa
     return guess * step ** (first_miss - 1) if first_miss > lowest else 0
 
 
-def _compare(slo: Slo, phase_requests: int, seed: int) -> str:
+def _compare(slo: Slo, phase_requests: int, with_splitwise: bool, seed: int) -> str:
     workload, best, best_prefill = shifting_workload(phase_requests, seed), 0.0, 0
 
     def search(policy: PolicyName, prefill: int, decode: int, guess: float, above: bool) -> float:
         setup = (policy, (prefill, decode, _WORKERS - prefill - decode))
         return _goodput(partial(_meets, workload, setup, slo), guess, above)
 
-    for prefill in (5, 6, 4, 7, 3, 2, 1):
-        rate = search(PolicyName.STATIC, prefill, _WORKERS - prefill, best or 23, bool(best))
+    # Each search starts near its usual result, since a run takes half a minute.
+    for prefill in (5, 6, 4):
+        rate = search(PolicyName.STATIC, prefill, _WORKERS - prefill, best or 24, bool(best))
         best, best_prefill = max((best, best_prefill), (rate, prefill))
     rates = {
-        "splitwise": search(
-            PolicyName.SPLITWISE, best_prefill, _WORKERS - best_prefill, best, False
-        ),
-        "unsplit": search(PolicyName.ADAPTIVE, 0, 0, best * 1.2, False),
-        "adaptive": search(PolicyName.ADAPTIVE, _WORKERS // 2, _WORKERS // 2, best * 1.2, False),
+        "unsplit": search(PolicyName.ADAPTIVE, 0, 0, 26.5, False),
+        "adaptive": search(PolicyName.ADAPTIVE, _WORKERS // 2, _WORKERS // 2, 30.7, False),
     }
+    if with_splitwise:
+        sizes = (best_prefill, _WORKERS - best_prefill)
+        rates["splitwise"] = search(PolicyName.SPLITWISE, *sizes, 20, False)
     others = ", ".join(f"{name} {rate:.1f} ({rate / best:.2f} x)" for name, rate in rates.items())
     return f"seed {seed}: fixed {best_prefill} + {_WORKERS - best_prefill} {best:.1f}, {others}"
 
 
-def goodput(seeds: int, phase_requests: int, slo: Slo) -> None:
+def goodput(seeds: int, phase_requests: int, slo: Slo, with_splitwise: bool) -> None:
     print(f"Simulated goodput in requests/s on {_WORKERS} workers, for {slo}")
     with ProcessPoolExecutor() as processes:
-        for line in processes.map(partial(_compare, slo, phase_requests), range(seeds)):
+        for line in processes.map(
+            partial(_compare, slo, phase_requests, with_splitwise), range(seeds)
+        ):
             print(f"  {line}", flush=True)
 
 
@@ -185,6 +188,7 @@ def main() -> None:
     parser.add_argument("--trace", type=Path, help="Mooncake's conversation_trace.jsonl, for hits")
     parser.add_argument("--seeds", type=int, default=4)
     parser.add_argument("--phase-requests", type=int, default=3000)
+    parser.add_argument("--splitwise", action="store_true", help="also find that policy's goodput")
     parser.add_argument("--ttft", type=float, default=_SLO.ttft_s)
     parser.add_argument("--token-gap", type=float, default=_SLO.itl_s)
     arguments = parser.parse_args()
@@ -199,6 +203,7 @@ def main() -> None:
             arguments.seeds,
             arguments.phase_requests,
             Slo(arguments.ttft, arguments.token_gap),
+            arguments.splitwise,
         )
 
 

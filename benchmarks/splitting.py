@@ -22,7 +22,7 @@ _SCALES = (1 / 8, 1 / 4)
 _TTFT_SLOWDOWN = 3
 """The TTFT target is this multiple of one worker's time for the prompt at p90, as in Splitwise."""
 _IDLE_PROMPT_TOKENS = 512
-_FIRST_RATE, _FIRST_VLLM_RATE = 1.5, RATES[16]
+_FIRST_RATE, _FIRST_VLLM_RATE = 3.0, RATES[21]
 _NAMES = ("default", "fixed split", "unsplit", "vLLM")
 
 

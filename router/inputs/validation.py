@@ -217,7 +217,7 @@ class Validator:
             image_files=files,
             resumed_ids=generated_ids,
             is_open_ended=options.max_tokens is None,
-            priority=options.priority or 0,
+            priority=options.priority,
         )
 
     def _sampling(self, options: RequestOptions, is_chat: bool) -> SamplingParams:
