@@ -9,6 +9,8 @@ from router.scheduling.placement import Demand, Placement, Reason
 from router.scheduling.request import Request, RequestState
 
 _WITHOUT_KV = (RequestState.QUEUED, RequestState.PREFILLING, RequestState.TRANSFERRING)
+_CHEAP_COPY_TOKENS = 256
+"""The choices of a prompt this short spread out rather than miss the ITL target together."""
 
 
 def follows_first_choice(request: Request) -> bool:
@@ -20,7 +22,7 @@ def waits_for_first_choice(request: Request) -> bool:
     return bool(first and first.state in _WITHOUT_KV and follows_first_choice(request))
 
 
-def beside_first_choice(
+def first_choice_placement(
     cluster: ClusterState, request: Request, demand: Demand
 ) -> Placement | None:
     """The first choice's placement, if its workers still serve and have room."""
@@ -31,5 +33,8 @@ def beside_first_choice(
     is_serving = all(cluster.workers.get(w.name) is w and not w.draining for w in (prefill, decode))
     fits = demand.fits(prefill, generates=False) and demand.fits(decode, not demand.wants_one_token)
     can_transfer = prefill is decode or demand.can_transfer(prefill, decode)
+    step_s = (decode.cost_model.step_s + decode.all_decodes_s) * decode.cost_model.tail_factor
+    if step_s > decode.limits.itl_s and demand.num_prefill_tokens <= _CHEAP_COPY_TOKENS:
+        return None
     is_usable = is_serving and fits and can_transfer and reason is not Reason.MIGRATED
     return placement if is_usable else None

@@ -40,9 +40,10 @@ class PendingPrefill:
     """A prompt in a worker's backlog."""
 
     tenant: bytes
+    has_images: bool
     tokens: int
     """The uncached tokens that it had when it was placed."""
-    left_tokens: int
+    remaining_tokens: int
     overtaking_tokens: Counter[bytes] = field(default_factory=Counter)
     """By tenant: the tokens of the shorter prompts that have been placed ahead of it."""
 
@@ -171,7 +172,9 @@ class WorkerState:
                 self.preempting.discard(event.attempt_id)
         for attempt_id, prefill in self.prefills.items():
             if attempt_id not in self.reservations:
-                prefill.left_tokens = report.backlog_tokens.get(attempt_id, 0)
+                prefill.remaining_tokens = report.backlog_tokens.get(attempt_id, 0)
+                # Prompts that share a prefix are reported as one, perhaps under the later one.
+                prefill.tokens = max(prefill.tokens, prefill.remaining_tokens)
         self.refresh()
 
     def record_fetch(self, tokens: int, waited_s: float) -> None:

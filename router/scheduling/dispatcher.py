@@ -84,10 +84,12 @@ class Dispatcher:
         self._preempting_for: bytes | None = None
         """The tenant that gets the room which the latest preemptions free."""
         self._is_handling_report = False
+        self._waiting_for_backlog: list[Demand] = []
+        """Each tenant's next request, if no prefill worker was ready for any of them."""
 
     def check_deadline(self, request: Request, left_s: float, has_stop_strings: bool) -> None:
         self._count_uncached(request)
-        self.queue.assign_finish_time(request)
+        self.queue.assign_virtual_finish_time(request)
         others = itertools.chain(self.queue, self.active.values())
         check_deadline(self.cluster, request, others, left_s, has_stop_strings)
 
@@ -187,7 +189,7 @@ class Dispatcher:
 
     def worker_reported(self, name: str, report: events.Report) -> None:
         worker = self.cluster.workers[name]
-        before = worker.load
+        before, had_backlog = worker.load, bool(worker.load.num_prefills or worker.prefills)
         worker.record(report)
         # A request's callback may end or pause it. That must not place or preempt others while
         # the report is half handled. Dispatch runs later, when the worker reports `Ended`.
@@ -195,15 +197,21 @@ class Dispatcher:
         try:
             for event in report.events:
                 if request := self.active.get(event.attempt_id):
+                    state = request.state
                     self._handle(request, worker, event)
+                    if request.state is not state and request.num_choices > 1:
+                        self._waiting_for_backlog = []  # The other choices may now go.
         finally:
             self._is_handling_report = False
         # Most reports only carry tokens and free no room, so the policy is not asked again.
         is_routine = all(type(each) is Token and not each.finish_reason for each in report.events)
-        if not is_routine or worker.load.blocks < before.blocks:
+        if has_changed := not is_routine or worker.load.blocks < before.blocks:
             self.migrator.advance()
-            self._dispatch()
-        elif before.num_prefills:  # Its backlog has shrunk, or it has new blocks to share.
+        # A prefill step shrinks the backlog, and makes new blocks that others can share.
+        if waiting := self._waiting_for_backlog:
+            if had_backlog and any(is_ready_for(self.cluster, worker, d) for d in waiting):
+                self._dispatch()
+        elif has_changed or had_backlog:
             self._dispatch()
 
     def tick(self) -> None:
@@ -257,6 +265,7 @@ class Dispatcher:
 
     def _dispatch(self) -> None:
         """Place queued requests in order, until none fits."""
+        self._waiting_for_backlog = []
         if self._is_handling_report or not self.queue:
             return
         capacity_tokens = self.cluster.capacity_tokens
@@ -277,38 +286,41 @@ class Dispatcher:
     def _place_next(self, is_eligible: Callable[[Request], bool], blocked: list[Demand]) -> bool:
         """Place one request. One that does not fit holds up its own tenant, but not the others."""
         tenants = sorted(self.queue.tenants(), key=lambda each: each != self._preempting_for)
-        is_backfill = False
+        is_backfill, refused = False, []
         for tenant in tenants:
             if not (request := next(filter(is_eligible, self.queue.of_tenant(tenant)), None)):
                 continue
-            demand = request.demand
+            refused.append(demand := request.demand)
+            if placement := choices.first_choice_placement(self.cluster, request, demand):
+                if not is_ready_for(self.cluster, placement.prefill, demand):
+                    continue
             # With many tenants waiting, do not ask the policy again about what cannot fit.
-            if not any(demand.is_at_least(each) for each in blocked):
-                if placement := self._placement_for(request, demand):
-                    self.queue.remove(request)
-                    self.begin(request, placement).is_backfill = is_backfill
-                    return True
-                blocked.append(demand)
-                waiting = filter(is_eligible, self.queue.of_tenant(tenant))
-                # With room, it only waits for a worker's backlog, which preemption does not cut.
-                if not demand.has_room_in(self.cluster):
-                    if self._preempt_for(request, waiting):
-                        return False
-                    is_backfill = True
+            elif any(demand.is_at_least(each) for each in blocked):
+                continue
+            if placement := placement or self._policy.place(self.cluster, demand):
+                self.queue.remove(request)
+                self.begin(request, placement).is_backfill = is_backfill
+                return True
+            blocked.append(demand)
+            # With room, it only waits for a worker's backlog, which preemption does not cut.
+            if not demand.has_room_in(self.cluster):
+                if self._preempt_for(request, filter(is_eligible, self.queue.of_tenant(tenant))):
+                    return False
+                is_backfill = True
+        if not any(map(self._has_ready_prefill_worker, refused)):
+            self._waiting_for_backlog = refused
         return False
 
-    def _placement_for(self, request: Request, demand: Demand) -> Placement | None:
-        if placement := choices.beside_first_choice(self.cluster, request, demand):
-            return placement if is_ready_for(self.cluster, placement.prefill, demand) else None
-        return self._policy.place(self.cluster, demand)
+    def _has_ready_prefill_worker(self, demand: Demand) -> bool:
+        workers = self.cluster.prefill_pool or self.cluster.serving
+        return any(is_ready_for(self.cluster, worker, demand) for worker in workers)
 
     def _preempt_for(self, first: Request, waiting: Iterable[Request]) -> bool:
         """Return whether room is being freed. It is used once the workers have reported that."""
         if any(worker.preempting for worker in self.cluster.workers.values()):
             return True
         # Room that is freed before a worker is ready for the prompt would go back to its victims.
-        workers = self.cluster.prefill_pool or self.cluster.serving
-        if not any(is_ready_for(self.cluster, worker, first.demand) for worker in workers):
+        if not self._has_ready_prefill_worker(first.demand):
             return False
         is_retry = first.tenant == self._preempting_for
         victims = choose_victims(self.cluster, self.running_shares, first, waiting, is_retry)
@@ -340,7 +352,7 @@ class Dispatcher:
         self.active[attempt.id] = request
         self.running_shares.add(request)
         work_s = attempt.prefill.reservations[attempt.id].prefill_s
-        self.running_shares.add_prefill(request.tenant, work_s)
+        self.running_shares.charge_prefill(request.tenant, work_s)
         self.recent_routes.add(placement.reason, len(request.prompt_ids))
         self.attempts += 1
         request.enter(RequestState.PREFILLING, self._clock_s())
@@ -449,6 +461,7 @@ class Dispatcher:
         if not request.is_pre_copy:
             request.enter(RequestState.QUEUED, self._clock_s())
             self.queue.add_first(request)
+            self._waiting_for_backlog = []
 
     def _fail(self, request: Request, error: PhasesplitError) -> None:
         self._end(request, Cancel)

@@ -57,7 +57,10 @@ class FairQueue:
         A tenant with less than an equal share of the queue is never refused. Resumed streams may
         fill it to twice its size.
         """
-        tenants, excess = len({tenant, *self._by_tenant}), max(0, len(self) - self._with_room())
+        tenants, excess = (
+            len({tenant, *self._by_tenant}),
+            max(0, len(self) - self._num_admissible()),
+        )
         for total, own, limit, shown in (
             (excess, len(self.of_tenant(tenant)), self._max_queued, "{} requests".format),
             (self._bytes.total(), self._bytes[tenant], MAX_QUEUED_BYTES, format_bytes),
@@ -65,12 +68,12 @@ class FairQueue:
             if total >= limit * (2 if is_resumed else 1) and own >= limit / tenants:
                 raise Overloaded(f"The queue is full at {shown(limit)}. Try again later.")
 
-    def assign_finish_time(self, request: Request) -> None:
+    def assign_virtual_finish_time(self, request: Request) -> None:
         virtual_time = self._virtual_times[request.tenant]
         request.virtual_finish_time = virtual_time + MAX_OVERTAKE_RATIO * request.uncached_tokens
 
     def add(self, request: Request) -> None:
-        self.assign_finish_time(request)
+        self.assign_virtual_finish_time(request)
         workers = max(1, len(self._cluster.workers))
         self._virtual_times[request.tenant] += request.uncached_tokens / workers
         index = bisect.bisect_right(self.of_tenant(request.tenant), order(request), key=order)
@@ -98,7 +101,7 @@ class FairQueue:
         self._cluster.queued = QueueLoad(requests + sign, tokens, len(self._by_tenant))
         self._blocks += sign * blocks_for(request.length)
 
-    def _with_room(self) -> int:
+    def _num_admissible(self) -> int:
         """About how many waiting requests the workers have room for.
 
         These only wait for their turn to be prefilled, so they do not count against the limit.

@@ -48,7 +48,7 @@ class RunningShares:
         self.requests.setdefault(request.tenant, {})[request] = None
         self.tokens[request.tenant] += request.length
 
-    def add_prefill(self, tenant: bytes, work_s: float) -> None:
+    def charge_prefill(self, tenant: bytes, work_s: float) -> None:
         self._prefill_s[tenant] += work_s
 
     def add_token(self, request: Request) -> None:

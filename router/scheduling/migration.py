@@ -60,12 +60,18 @@ class Migrator:
     def rebalance(self) -> None:
         """Start the moves that the policy asks for. A stream that cannot move stays as it is."""
         cluster, policy = self._dispatcher.cluster, self._policy
-        for source in filter(policy.should_shed_streams, cluster.serving):
+        streams: dict[WorkerState, list[Request]] = {
+            source: [] for source in cluster.serving if policy.should_shed_streams(source)
+        }
+        for request in self._dispatcher.active.values() if streams else ():
+            if request.attempt and request.attempt.decode in streams:
+                streams[request.attempt.decode].append(request)
+        for source, requests in streams.items():
             moves = self._moves.setdefault(source, {})
-            for request in self._dispatcher.requests_needing(source):
-                if len(moves) == _MAX_MOVES:
+            for request in filter(_is_worth_moving, requests):
+                if len(moves) == _MAX_MOVES or not _has_room_to_send(source):
                     break
-                if request not in moves and _is_worth_moving(request):
+                if request not in moves:
                     if not (target := policy.better_decode_worker(cluster, request.demand, source)):
                         break
                     self._start_move(request, source, target)
@@ -102,7 +108,9 @@ class Migrator:
             if request in moves or request.is_pre_copy or not (attempt and request.is_running):
                 continue
             is_decoding = request.state is RequestState.DECODING
-            if is_decoding and (len(moves) == _MAX_MOVES or request.demand.wants_one_token):
+            # A first token that is still held back may carry the prompt's logprobs.
+            is_brief = not request.tokens or request.demand.wants_one_token
+            if is_decoding and (len(moves) == _MAX_MOVES or is_brief):
                 continue
             if is_decoding and (target := self._target_for(request, source)):
                 self._start_move(request, source, target)
@@ -126,6 +134,8 @@ class Migrator:
             return True
         demand = request.demand
         if demand.wants_one_token or not self._can_take(target, request, source):
+            return False
+        if not (source.draining or _has_room_to_send(source)):
             return False
         move.attempt = self._dispatcher.move(request, Placement(source, target, Reason.MIGRATED))
         return True
@@ -171,4 +181,10 @@ def _is_worth_moving(request: Request) -> bool:
     """Choices stay, because they share their prompt's KV with each other."""
     is_decoding = request.state is RequestState.DECODING and not request.is_pre_copy
     left_tokens = request.sampling.max_tokens - len(request.tokens)
-    return is_decoding and request.num_choices == 1 and left_tokens >= _MIN_LEFT_TOKENS
+    has_begun = is_decoding and bool(request.tokens)
+    return has_begun and request.num_choices == 1 and left_tokens >= _MIN_LEFT_TOKENS
+
+
+def _has_room_to_send(source: WorkerState) -> bool:
+    """A move takes a second sequence slot on its source, and a block for the newest tokens."""
+    return source.has_room(blocks=2, generates=False)

@@ -24,6 +24,8 @@ class Demand(NamedTuple):
     uncached_tokens: int = 0
     """The prompt tokens that were cached on no worker at arrival."""
     tenant: bytes = b""
+    images_end: int = 0
+    """The position at which its last image ends."""
 
     @property
     def wants_one_token(self) -> bool:
@@ -33,6 +35,7 @@ class Demand(NamedTuple):
         """Whether it needs all the room that `other` does."""
         is_longer = self.num_prefill_tokens >= other.num_prefill_tokens
         is_longer &= self.uncached_tokens >= other.uncached_tokens
+        is_longer &= self.images_end >= other.images_end
         needs_decode = other.wants_one_token or not self.wants_one_token
         return is_longer and needs_decode and self.required_tokens >= other.required_tokens
 
@@ -62,6 +65,9 @@ class Demand(NamedTuple):
     def tokens_to_compute_on(self, worker: WorkerState) -> int:
         cached_tokens = worker.cached_blocks_of(self.short_hashes) * BLOCK_TOKENS
         return max(1, self.num_prefill_tokens - cached_tokens)
+
+    def has_uncached_images(self, uncached_tokens: int) -> bool:
+        return self.images_end > self.num_prefill_tokens - uncached_tokens
 
     def has_room_in(self, cluster: ClusterState) -> bool:
         """Whether there are free blocks and slots for both of its phases."""

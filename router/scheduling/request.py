@@ -30,7 +30,7 @@ class RequestState(Enum):
     QUEUED = auto()
     PREFILLING = auto()
     TRANSFERRING = auto()
-    """The first token is out, and the decode worker is fetching the rest of the KV."""
+    """The prefill is done, and the decode worker is fetching the rest of the KV."""
     DECODING = auto()
     PAUSED = auto()
     """Its caller is not reading. It holds nothing on any worker, and is queued again later."""
@@ -115,8 +115,16 @@ class Request:
         if self.is_open_ended:
             required_tokens = max(self.length + 1, prompt_tokens + sampling.min_tokens)
         may_split = self.failed_transfers < _MAX_FAILED_TRANSFERS
-        sharing = (self.short_hashes, self.uncached_tokens, self.tenant)
-        return Demand(self.length, total_tokens, required_tokens, may_split, *sharing)
+        return Demand(
+            self.length,
+            total_tokens,
+            required_tokens,
+            may_split,
+            self.short_hashes,
+            self.uncached_tokens,
+            self.tenant,
+            self.tiles[-1].span.stop if self.tiles else 0,
+        )
 
     @property
     def is_running(self) -> bool:

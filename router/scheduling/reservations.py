@@ -2,7 +2,7 @@
 
 from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
 from phasesplit.core.events import WorkerLoad
-from router.scheduling.backlog import add_prefill
+from router.scheduling.backlog import add_to_backlog
 from router.scheduling.cluster_state import ClusterState, WorkerState
 from router.scheduling.placement import Demand, Placement, Reason
 
@@ -26,7 +26,7 @@ def reserve(
         prefill_s=prefill.cost_model.prefill_s(start, tokens),
     )
     prefill.reserve(attempt_id, load)
-    add_prefill(prefill, attempt_id, demand.tenant, tokens - start)
+    add_to_backlog(prefill, attempt_id, demand, tokens - start)
     held = load if decode is prefill else WorkerLoad(demand.new_blocks_on(decode), sequences=1)
     decode.reserve(attempt_id, held._replace(num_decodes=1, decode_context_tokens=tokens))
     cluster.new_prefill_s += load.prefill_s

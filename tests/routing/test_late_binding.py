@@ -1,19 +1,23 @@
 """Requests wait in the router until a worker is ready, and shared KV is counted and moved once."""
 
 import json
+import operator
 
 import numpy as np
 import pytest
 
 from phasesplit.core.blocks import blocks_for
 from phasesplit.core.errors import Overloaded
+from phasesplit.core.events import Accepted, KvReceived
+from phasesplit.core.images import Tile
+from phasesplit.core.step_cost import StepCostModel
 from phasesplit_app.simulation.cluster import SimulatedCluster
 from phasesplit_app.simulation.machines import COST_MODEL, LLAMA_70B, pools
 from router.scheduling.cluster_state import Slo
 from router.scheduling.policies import PolicyName
 from router.scheduling.request import RequestState
 from tests.support.cluster import Cluster, eventually
-from tests.support.dispatching import Harness
+from tests.support.dispatching import Harness, route, token
 from tests.support.models.checkpoints import random_prompt
 
 SLO = Slo(ttft_s=2, itl_s=0.1)
@@ -188,6 +192,88 @@ def test_streams_migrate_to_a_better_worker(cause, prefix_cache):
         cluster.clock.after(5, dispatcher.rebalancer.switch_role, source)
     timelines = cluster.run((0, distinct(index, 100), 300, b"") for index in range(streams))
     moved = [each for each in timelines if each.request.attempt.decode is target]
-    assert len(moved) == streams if cause == "a role change" else 0 < len(moved) < streams / 2
+    assert len(moved) in ([streams] if cause == "a role change" else range(1, streams // 2))
     assert dispatcher.recoveries == 0
     assert max(np.diff(each.token_times_s).max() for each in moved) < 2.5 * SLO.itl_s
+
+
+def keep_in_flight(cluster, count, until_s, next_prompt):
+    """A closed loop for key "a": each of `count` callers sends again when its reply is over."""
+
+    def caller(index):
+        prompt = []
+        while cluster.clock.now_s < until_s:
+            prompt = next_prompt(index, prompt)
+            request = cluster._submit(prompt, 2, b"a").request
+            while not request.finish_reason:
+                yield 0.01
+
+    for index in range(count):
+        cluster.clock.run_process(caller(index))
+
+
+def test_another_keys_endless_short_prompts_do_not_starve_the_end_of_a_long_one():
+    model = StepCostModel(0.015, 0.0015, 0, 0.001, 0)
+    cpu = LLAMA_70B._replace(
+        step_s=lambda work: sum(map(operator.mul, model, work)), cost_model=model, kv_tokens=50_000
+    )
+    cluster = SimulatedCluster({"mixed-0": cpu}, "adaptive", Slo(), prefix_cache=False)
+    keep_in_flight(cluster, 32, 40, lambda index, earlier: distinct(0, 120))
+    (long,) = cluster.run([(1, distinct(0, 2000), 2, b"b")])
+    assert long.ttft_s < 4 * model.prefill_s(0, 2000)
+
+
+def test_another_keys_conversations_do_not_starve_a_new_prompt():
+    cluster = SimulatedCluster(pools(0, 0, 2), "adaptive", SLO)
+    keep_in_flight(cluster, 100, 16, lambda index, earlier: earlier + distinct(index, 208))
+    (new,) = cluster.run([(8, distinct(999, 1000), 2, b"b")])
+    assert new.ttft_s < SLO.ttft_s
+
+
+def test_a_short_prompt_overtakes_two_questions_about_one_long_document():
+    document = distinct(0, 60_000)
+    questions = [(0, document + distinct(index, 40), 2, b"a") for index in (1, 2)]
+    cluster = SimulatedCluster(pools(1, 1), "static", SLO)
+    *_, short = cluster.run([*questions, (0.5, distinct(3, 100), 2, b"b")])
+    assert short.ttft_s < 1
+
+
+def test_image_prompts_wait_in_the_router_for_the_encoder_and_text_passes_them():
+    harness = Harness("prefill-0", "decode-0")
+    for _ in range(5):
+        request = harness.request(40)
+        request.tiles = [Tile(b"digest", 0, range(4, 20), False)]
+        harness.dispatcher.submit(request)
+        harness.report("prefill-0", *map(Accepted, harness.workers["prefill-0"].reservations))
+    assert len(harness.dispatcher.queue) == 3
+    assert harness.submit(40, tenant=b"b").is_running
+
+
+def test_a_drain_waits_for_a_held_first_token_which_may_have_the_prompts_logprobs():
+    harness = Harness("prefill-0", "decode-0", policy="adaptive")
+    request = harness.submit(100, max_tokens=50)
+    harness.join("decode-1")
+    harness.report("prefill-0", Accepted(0))
+    harness.report("decode-0", Accepted(0), waiting=10)
+    harness.report("prefill-0", token(0, 0, 9))
+    harness.report("decode-0", KvReceived(0, 1))
+    harness.dispatcher.set_draining(harness.workers["decode-0"], True)
+    harness.dispatcher.migrator.empty(harness.workers["decode-0"])
+    assert (request.tokens, request.attempt.id) == ([], 0)
+    harness.report("decode-0", token(0, 0, 9))
+    harness.dispatcher.tick()
+    assert route(request) == ("decode-0", "decode-1")
+
+
+def test_the_choices_of_a_short_prompt_spread_out_to_meet_the_itl_target():
+    harness = Harness("prefill-0", "decode-0", "decode-1", policy="adaptive")
+    first = harness.submit(distinct(0, 40))
+    harness.report("prefill-0", Accepted(0), token(0, 0, 9))
+    routes = []
+    for num_decodes in (50, 95):
+        harness.report("decode-0", Accepted(0), KvReceived(0, 1), num_decodes=num_decodes)
+        choice = harness.request(distinct(0, 40))
+        choice.first_choice = first
+        harness.dispatcher.submit(choice)
+        routes.append(route(choice)[1])
+    assert routes == ["decode-0", "decode-1"]

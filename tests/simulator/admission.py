@@ -42,10 +42,12 @@ def _could_admit(scheduler, request, generates):
     pool, sequences = scheduler.pool, scheduler.sequences.values()
     reusable_ids = request.prompt_ids[: request.length - 1]
     blocks = blocks_for(request.length)
+    # A block of a reply that has just filled up is not counted: the router sees to it on its tick.
+    held = {b for each in sequences for b in each.blocks[: each.num_prefill_tokens // BLOCK_TOKENS]}
     for block_hash in hash_blocks(request.cache_scope, reusable_ids) if request.cache_scope else ():
         if block_hash not in pool._block_by_hash:
             break
-        blocks -= pool._ref_counts[pool._block_by_hash[block_hash]] > 0
+        blocks -= pool._block_by_hash[block_hash] in held
     if generates:  # The router keeps a block free for each decode to grow into.
         blocks += sum(not each.job.prefill_only for each in sequences)
         if request.demand.required_tokens > pool.total_blocks * BLOCK_TOKENS:

@@ -27,6 +27,7 @@ class Caller:
     """Keeps the tokens that it has read, and resumes from them, as the client library does."""
 
     first_choice = dispatcher = None
+    choices = 1
 
     def __init__(self, world):
         chance, self._world = world.chance, world
@@ -48,6 +49,7 @@ class Caller:
         self.token_ids, self.outcome, self.request = [], None, None
 
     def another_choice(self):
+        self.choices = 2
         other = copy(self)
         other.sampling = replace(
             self.sampling, seed=self.sampling.seed ^ self._world.chance.getrandbits(32)
@@ -66,7 +68,7 @@ class Caller:
             self.request = Request(
                 self.prompt_ids, self.sampling, self._read, *sharing, resumed_ids=self.token_ids[:]
             )
-            self.request.is_open_ended = self.is_open_ended
+            self.request.is_open_ended, self.request.num_choices = self.is_open_ended, self.choices
             if (first := self.first_choice) and first.dispatcher is dispatcher:
                 self.request.first_choice = first.request
                 self._world.seen["later choices"] += 1

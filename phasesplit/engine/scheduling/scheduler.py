@@ -78,7 +78,8 @@ class Scheduler:
         self.events.append(events.KvReceived(sequence.job.attempt_id, kv_bytes))
         token = self._append(sequence, first)
         # Report it once the sequence's own first step begins, so that the next token follows it
-        # after one step. The router uses this copy if the wait would exceed the ITL target.
+        # after one step. The router uses this copy if the prefill worker's would come too far
+        # ahead of the second token for the ITL target.
         if token.finish_reason or self._committed_steps == self._planned_steps:
             self._emit(sequence, token)
         else:

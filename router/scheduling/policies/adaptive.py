@@ -12,7 +12,7 @@ Under light load this is a full split, and with every worker doing both it is no
 """
 
 from phasesplit.core.step_cost import StepLimits
-from router.scheduling.backlog import is_ready_for
+from router.scheduling.backlog import is_ready_for, may_wait_on
 from router.scheduling.cluster_state import ClusterState, Role, Slo, WorkerState
 from router.scheduling.placement import Demand, Placement, Reason, reason_for
 from router.scheduling.policies import cache_affinity
@@ -23,7 +23,7 @@ _PREFILL_STEP_TTFT_SHARE = 1 / 8
 """A prefill-only step takes at most this share of the TTFT target: new prompts wait for it."""
 _AT_RISK_TTFT_SHARE = 1 / 4
 """The TTFT target is at risk above this share. The margin is for the prompts still to come."""
-_PACKED_ITL_SHARE = 0.9
+_PACKED_ITL_RATIO = 0.9
 """Streams are packed up to this share of the ITL target. The margin is for their growth."""
 
 
@@ -43,7 +43,7 @@ def better_decode_worker(
     forecast = Forecast(cluster, demand)
     pool = [each for each in cluster.decode_pool if each is not current]
     pool = [each for each in pool if demand.can_transfer(current, each)]
-    pool = [each for each in pool if forecast.itl_share(each) <= _PACKED_ITL_SHARE]
+    pool = [each for each in pool if forecast.itl_ratio(each) <= _PACKED_ITL_RATIO]
     return min(demand.fitting(pool, generates=True), key=forecast.step_s, default=None)
 
 
@@ -68,7 +68,8 @@ class _Decision:
 
     def placement(self) -> Placement | None:
         cluster, demand, holder = self._cluster, self._demand, self._holder
-        if holder and cache_affinity.is_short_follow_up(cluster, holder, self._forecast):
+        is_follow_up = holder and cache_affinity.is_short_follow_up(cluster, holder, self._forecast)
+        if holder and is_follow_up and may_wait_on(cluster, holder, demand):
             return Placement(holder, holder, Reason.HISTORY)
         if not (prefill := self._prefill_worker()):
             return None
@@ -76,7 +77,7 @@ class _Decision:
             is_borrowed = prefill.role is Role.DECODE
             reason = reason_for(cluster, prefill, prefill) if is_borrowed else Reason.ONE_TOKEN
             return Placement(prefill, prefill, reason)
-        if self._is_cut_off(prefill):
+        if self._has_no_kv_link(prefill):
             workers = demand.fitting(cluster.decode_pool, generates=True) or cluster.serving
             return self._on_one_worker(workers, Reason.NO_KV_TRANSFER)
         if not (decode := self._decode_worker(prefill)):
@@ -97,8 +98,9 @@ class _Decision:
         # the TTFT target at risk.
         work_s, risk_s = forecast.work_s(best), self._cluster.slo.ttft_s * _AT_RISK_TTFT_SHARE
         limit_s = max(forecast.ttft_s(best) + work_s, risk_s)
-        savers = [each for each in workers if forecast.work_s(each) <= work_s / 2]
-        in_time = [each for each in savers if forecast.ttft_s(each) <= limit_s]
+        much_faster = [each for each in workers if forecast.work_s(each) <= work_s / 2]
+        in_time = [each for each in much_faster if forecast.ttft_s(each) <= limit_s]
+        in_time = [each for each in in_time if may_wait_on(self._cluster, each, self._demand)]
         return fastest(in_time, forecast.ttft_s, self._demand) or best
 
     def _decode_worker(self, prefill: WorkerState) -> WorkerState | None:
@@ -106,18 +108,18 @@ class _Decision:
         demand, forecast = self._demand, self._forecast
         workers = [w for w in self._cluster.serving if w is prefill or self._takes_kv(prefill, w)]
         workers = demand.fitting(workers, generates=True)
-        timely = [each for each in workers if self._meets_itl(prefill, each)]
-        if self._holder in timely:
+        within_itl = [each for each in workers if self._meets_itl(prefill, each)]
+        if self._holder in within_itl:
             return self._holder
-        decoders = [each for each in timely if each.role is Role.DECODE]
-        packed = [each for each in decoders if forecast.itl_share(each) <= _PACKED_ITL_SHARE]
+        decoders = [each for each in within_itl if each.role is Role.DECODE]
+        packed = [each for each in decoders if forecast.itl_ratio(each) <= _PACKED_ITL_RATIO]
         if packed and self._is_ttft_at_risk:
             return max(packed, key=forecast.step_s)
-        decoders = decoders or [each for each in timely if each.role is Role.MIXED]
+        decoders = decoders or [each for each in within_itl if each.role is Role.MIXED]
         return (
             fastest(decoders, forecast.reply_s, demand)
             # Prefer a prefill worker that has streams already, so that no further one is slowed.
-            or max(timely, key=lambda w: (w.load.num_decodes, w is prefill), default=None)
+            or max(within_itl, key=lambda w: (w.load.num_decodes, w is prefill), default=None)
             # No worker can meet the ITL target, so take the one with the shortest step.
             or fastest(workers, forecast.step_s, demand)
         )
@@ -135,14 +137,14 @@ class _Decision:
 
     def _meets_itl(self, prefill: WorkerState, decode: WorkerState) -> bool:
         is_late = decode is not prefill and self._forecast.is_transfer_too_slow(decode)
-        return self._is_idle or (self._forecast.itl_share(decode) <= 1 and not is_late)
+        return self._is_idle or (self._forecast.itl_ratio(decode) <= 1 and not is_late)
 
     def _takes_kv(self, prefill: WorkerState, decode: WorkerState) -> bool:
         # A transfer between two mixed workers would not separate the phases.
         are_alike = prefill.role is Role.MIXED and decode.role is Role.MIXED
         return not are_alike and self._demand.can_transfer(prefill, decode)
 
-    def _is_cut_off(self, prefill: WorkerState) -> bool:
+    def _has_no_kv_link(self, prefill: WorkerState) -> bool:
         """Whether transfers from this prefill worker have failed to every decode worker."""
         decoders = self._cluster.decode_pool
         has_link = any(self._demand.can_transfer(prefill, each) for each in decoders)

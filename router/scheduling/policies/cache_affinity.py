@@ -42,7 +42,7 @@ def history_holder(cluster: ClusterState, demand: Demand, forecast: Forecast) ->
     holders = [
         each
         for each in cluster.decode_pool
-        if forecast.cached.get(each) == tokens and forecast.itl_share(each) <= 1
+        if forecast.cached.get(each) == tokens and forecast.itl_ratio(each) <= 1
     ]
     return fastest(demand.fitting(holders, generates=True), forecast.ttft_s, demand)
 

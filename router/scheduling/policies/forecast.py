@@ -39,7 +39,7 @@ class Forecast:
     def reply_s(self, worker: WorkerState) -> float:
         return self.transfer_s(worker) + self.reply_tokens * self.step_s(worker)
 
-    def itl_share(self, worker: WorkerState) -> float:
+    def itl_ratio(self, worker: WorkerState) -> float:
         """Its ITL on the worker, as a share of the target. Above 1 is a miss."""
         return self.step_s(worker) * worker.cost_model.tail_factor / self._cluster.slo.itl_s
 

@@ -48,7 +48,9 @@ def place(cluster: ClusterState, demand: Demand) -> Placement | None:
         order = (Role.DECODE, Role.MIXED, Role.PREFILL)
         if decode := first(order, lambda worker: demand.fits(worker, generates=True)):
             if decode is not prefill and not demand.can_transfer(prefill, decode):
-                return Placement(decode, decode, Reason.NO_KV_TRANSFER)
+                return (
+                    Placement(decode, decode, Reason.NO_KV_TRANSFER) if is_ready(decode) else None
+                )
             return _placed(cluster, prefill, decode)
     elif not is_overflow:
         return None
