@@ -63,7 +63,7 @@ MIN_UNREAD_TOKENS = 64
 WRITE_TIMEOUT_S = 60.0
 """A call is ended when its caller has read nothing for this long."""
 KEEP_ALIVE_S = 10.0
-"""An HTTP stream gets a comment after each such period with no token."""
+"""An HTTP stream gets a comment after each such period with no event."""
 
 # Structured output. docs/structured.md says how each is counted.
 MAX_FORMAT_CHARS = 1 << 20

@@ -28,6 +28,7 @@ class ApiCall:
         self.generations: list[Generation] = []
         self.prompt_tokens = 0
         """Each prompt counts once, however many choices it has."""
+        self.last_write_s = self.began_s
         self._first_choices: list[Generation] = []
         self.api = api
         self._metrics = metrics
@@ -59,7 +60,7 @@ class ApiCall:
 
     async def write(self, writing: Awaitable[object]) -> None:
         """Await one write to the caller. A call makes one at a time."""
-        self._writing_since_s = time.monotonic()
+        self._writing_since_s = self.last_write_s = time.monotonic()
         await writing
         self._writing_since_s = None
 

@@ -1,5 +1,6 @@
 """The Responses API, through OpenAI's client and against its types."""
 
+import asyncio
 import json
 import re
 
@@ -10,7 +11,7 @@ from pydantic import BaseModel, TypeAdapter
 
 from phasesplit import Unavailable
 from router import limits
-from router.outputs.generation import Generation
+from router.outputs.generation import Generation, OutputDelta
 from tests.support.agent_model import FIRST_THOUGHT, FORECAST, SECOND_THOUGHT, write_agent_model
 from tests.support.cluster import Cluster
 
@@ -140,6 +141,25 @@ def test_it_gets_the_prompt_and_the_usage_of_the_same_chat(agent):
     assert usage.input_tokens_details.cached_tokens >= usage.input_tokens - 16
     reasoning_tokens = usage.output_tokens_details.reasoning_tokens
     assert 0 < reasoning_tokens == chat.completion_tokens_details.reasoning_tokens
+
+
+def test_a_stream_gets_comments_while_the_parser_holds_its_tokens_back(agent, monkeypatch):
+    deltas = Generation.deltas
+
+    async def holding_back(generation):
+        for _ in range(300):  # As during a long JSON value in an XML call.
+            generation.read_tokens += 1
+            yield OutputDelta("1", (), [])
+            await asyncio.sleep(0.001)
+        monkeypatch.setattr(limits, "KEEP_ALIVE_S", 60)
+        async for delta in deltas(generation):
+            yield delta
+
+    monkeypatch.setattr(limits, "KEEP_ALIVE_S", 0.05)
+    monkeypatch.setattr(Generation, "deltas", holding_back)
+    text = agent.http("/v1/responses", {"input": "Weather?", "stream": True})[2]
+
+    assert text.count(": keep-alive\n\n") >= 2
 
 
 def test_an_error_in_mid_stream_is_a_failed_response(agent, monkeypatch):

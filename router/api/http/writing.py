@@ -101,15 +101,15 @@ def error_event(error: PhasesplitError) -> bytes:
 async def _event_stream(
     request: web.Request, response: web.StreamResponse, call: ApiCall
 ) -> AsyncIterator[None]:
-    """Open a stream of events. While no token comes, comments keep proxies from closing it."""
+    """Open a stream of events. While it is idle, comments keep proxies from closing it."""
 
     async def keep_alive() -> None:
         with suppress(ConnectionError):
             while True:
-                sent_tokens = call.output_tokens
+                last_write_s = call.last_write_s
                 await asyncio.sleep(limits.KEEP_ALIVE_S)
                 # A large event is written in pieces, and a comment must not come between them.
-                if call.output_tokens == sent_tokens and not call.is_writing:
+                if call.last_write_s == last_write_s and not call.is_writing:
                     await response.write(b": keep-alive\n\n")
 
     response.content_type = "text/event-stream"
