@@ -8,9 +8,16 @@ from router.inputs.schema_refs import DEFINITIONS, Schema, definition_of, standa
 
 _BY_NAME = ("properties", "patternProperties", *DEFINITIONS)
 _BY_POSITION = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
-# Lookaround, atomic groups, backreferences, word boundaries, and Python's \Z and {,n}. Any other
-# escape is matched too, to skip the character after the backslash.
-_NOT_IN_RUST_REGEX = re.compile(r"(\(\?(?:<?[=!]|>|P=)|\\[1-9kbBZ]|\{,)|\\.", re.DOTALL)
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_MAX_BOUND = 10**18
+_MAX_STEP_DIGITS = 2**32 - 1
+# An escape, a counted repetition, the start of a special group, or a bracket.
+_REGEX_TOKEN = re.compile(
+    r"\\(?:[pP]\{[\w=]*\}|u[dD][89a-fA-F]|.)|\{\d+(?:,\d*)?\}|\(\?(?:<?[=!]|>|P=)|\[\^?\]?|[\]{]",
+    re.DOTALL,
+)
+# Backreferences, word boundaries, surrogates, and escapes that only JavaScript or Python has.
+_UNSUPPORTED_ESCAPE = re.compile(r"\\(?:[0-9kbBZce<>]|u..)")
 _MAX_TRIALS = 300
 
 
@@ -23,8 +30,11 @@ def relaxed(schema: Any) -> Any:
     copy = dict(schema)
     if not _is_supported(copy.get("pattern", "")):
         del copy["pattern"]
-    if isinstance(step := copy.get("multipleOf"), float) and step != round(step, 6):
+    if isinstance(step := copy.get("multipleOf"), int | float) and not _is_short(step):
         del copy["multipleOf"]
+    for keyword in _BOUNDS:  # Schema generators often give the whole range of an int64 or a double.
+        if isinstance(bound := copy.get(keyword), int | float) and abs(bound) > _MAX_BOUND:
+            del copy[keyword]
     patterns = copy.get("patternProperties")
     # Several patterns must be provably disjoint.
     if isinstance(patterns, dict) and (len(patterns) > 1 or not all(map(_is_supported, patterns))):
@@ -70,5 +80,27 @@ def _children(node: Schema) -> Iterator[tuple[str, Schema]]:
     return ((name, each) for name, each in named if isinstance(each, dict))
 
 
+def _is_short(step: float) -> bool:
+    """Whether a `multipleOf` has few enough digits. llguidance finds them by scaling it by ten."""
+    digits = abs(step)
+    while digits <= _MAX_STEP_DIGITS and digits % 1:
+        digits *= 10
+    return digits <= _MAX_STEP_DIGITS and step == round(step, 6)
+
+
 def _is_supported(pattern: object) -> bool:
-    return not isinstance(pattern, str) or not any(_NOT_IN_RUST_REGEX.findall(pattern))
+    """Whether a pattern is free of the common syntax that Rust's regex crate refuses."""
+    in_class = False
+    for token in _REGEX_TOKEN.findall(pattern) if isinstance(pattern, str) else ():
+        if token[0] == "\\":
+            if _UNSUPPORTED_ESCAPE.match(token):
+                return False
+        elif token[0] == "[":
+            if in_class or token[-1] == "]":  # Rust reads `[a[]` and `[^]` as unclosed.
+                return False
+            in_class = True
+        elif token == "]":
+            in_class = False
+        elif not in_class and (token == "{" or token[0] == "("):
+            return False
+    return True

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 import jsonschema
 import pytest
 from openai import BadRequestError
-from pydantic import UUID4, BaseModel, Field, WithJsonSchema, create_model
+from pydantic import UUID4, BaseModel, Field, TypeAdapter, WithJsonSchema, create_model
 
 from router.reply_formats import HERMES, ReplySpec, ReplyStart
 from tests.support.chat_formats import parse, splits
@@ -194,6 +194,12 @@ UNENFORCEABLE = {
     "uuid4": UUID4,
     "tagged union": Annotated[Cat | Dog, Field(discriminator="kind")],
     "lookahead": Annotated[str, WithJsonSchema({"type": "string", "pattern": "^(?!x).*$"})],
+    "int64": Annotated[int, Field(ge=-(2**63), le=2**63 - 1)],
+    "float32": Annotated[float, Field(ge=-3.4e38, le=3.4e38)],
+    "large step": Annotated[int, Field(multiple_of=2**33)],
+    "bracket in a class": Annotated[str, WithJsonSchema({"pattern": r"^[^[\]]+$"})],
+    "literal brace": Annotated[str, WithJsonSchema({"pattern": "^{[a-z]+}$"})],
+    "surrogates": Annotated[str, WithJsonSchema({"pattern": r"^[^\ud800-\udfff]$"})],
 }
 
 
@@ -218,6 +224,16 @@ def test_a_keyword_that_cannot_be_enforced_is_relaxed_unless_strict(openai, tiny
         as_tool(True)
     with pytest.raises(BadRequestError, match=r"format, at the field inner\.odd,"):
         as_format(True)
+
+
+@pytest.mark.parametrize("pattern", [r"^[{(?=]{2}\{\[$", r"^\p{Lu}{1,3}$", r"^(?:\u00e9|\\b)$"])
+def test_a_pattern_that_can_be_enforced_is_kept_without_strict(openai, tiny, pattern):
+    format = {"name": "answer", "schema": {"type": "string", "pattern": pattern}}
+
+    reply = ask(openai, tiny, response_format={"type": "json_schema", "json_schema": format})
+
+    expected = TypeAdapter(Annotated[str, Field(pattern=pattern)])
+    expected.validate_json(reply.choices[0].message.content)
 
 
 @pytest.mark.parametrize("has_tool_template", [False, True])
