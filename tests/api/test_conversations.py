@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerFast
 
 from phasesplit.core.errors import InvalidRequest
 from router.api.http import conversion, schemas
+from router.inputs.chat.conversation import Conversation, message_of
 from router.inputs.chat.template import ChatTemplate
 from tests.support.chat_formats import OWN, PUBLISHED, TOOLS, template_of
 from tests.support.models.checkpoints import sentencepiece_tokenizer
@@ -142,6 +143,27 @@ def test_the_end_of_the_prompt_can_be_chosen(name, options):
     expected = loaded(name)[0].apply_chat_template(messages, tokenize=False, **options)
 
     assert render(name, messages, **options) == expected != render(name, messages)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "published gemma3", "published ministral3"])
+def test_continuing_an_empty_message_begins_a_reply(name):
+    messages = [*ASK, {"role": "assistant", "content": ""}]
+
+    expected = loaded(name)[0].apply_chat_template(ASK, tokenize=False, add_generation_prompt=True)
+
+    assert render(name, messages, continue_final_message=True) == expected
+
+
+def test_merged_messages_keep_their_texts_apart_beside_an_image():
+    tokenizer = loaded("published gemma3")[0]
+    messages = [message_of("user", "one"), message_of("user", ["two", b"image", "a", "b"])]
+    parts = [{"type": "text", "text": "one\n\ntwo"}, {"type": "image"}]
+    merged = [{"role": "user", "content": parts + [{"type": "text", "text": t} for t in "ab"]}]
+
+    prompt = ChatTemplate(tokenizer, needs_parts=True).render(Conversation(messages)).text
+
+    expected = tokenizer.apply_chat_template(merged, tokenize=False, add_generation_prompt=True)
+    assert prompt == expected
 
 
 @pytest.mark.parametrize(

@@ -178,7 +178,15 @@ def _merge(messages: list[Message], separator: str = "\n\n") -> Message:
     contents = [each["content"] for each in messages if each["content"]]
     if all(isinstance(each, str) for each in contents):
         return messages[-1] | {"content": separator.join(contents)}
-    return messages[-1] | {"content": [part for each in contents for part in _parts(each)]}
+    parts: list[str | bytes] = []
+    for first, *rest in map(_parts, contents):
+        # Where two messages' texts meet they become one part, as templates add no separator.
+        if parts and isinstance(parts[-1], str) and isinstance(first, str):
+            parts[-1] += separator + first
+        else:
+            parts.append(first)
+        parts += rest
+    return messages[-1] | {"content": parts}
 
 
 def _parts(content: Content) -> list[str | bytes]:

@@ -47,6 +47,16 @@ class ChatTemplate:
         conversation.check()
         if reserved := sorted(self._reserved & conversation.template_arguments.keys()):
             raise InvalidRequest(f"chat_template_kwargs cannot set {reserved[0]}.")
+        *earlier, final = conversation.messages
+        is_blank = bool(earlier) and final == message_of("assistant", "")
+        if conversation.continue_final_message and is_blank and not self._without_tools.any_order:
+            # An empty message would be given filler text, and the model would continue that.
+            conversation = replace(
+                conversation,
+                messages=earlier,
+                add_generation_prompt=True,
+                continue_final_message=False,
+            )
         text = self._text(conversation)
         start, reasoning = self._reply_start(text, conversation), self.format.reasoning
         if (
