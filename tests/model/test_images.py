@@ -387,17 +387,26 @@ def test_a_checkpoint_without_its_encoder_is_refused_at_start_up(gemma, tmp_path
         load_engine(str(tmp_path), EngineSettings("cpu"))
 
 
-def test_the_choices_of_a_request_keep_one_copy_and_encode_it_once(idefics, served, embedded):
-    (tiles, gate), encoding = embedded, served.workers["prefill-0"].engine._images
-    gate.clear()
+def test_the_choices_of_a_request_encode_its_image_once(idefics, served, embedded):
     body = {"messages": asking(url_part(file_of(picture(14)))), "n": 5, "max_tokens": 2}
-    with ThreadPoolExecutor() as threads:
-        reply = threads.submit(served.http, "/v1/chat/completions", body)
-        eventually(lambda: len(encoding._tasks) == 5)
-        copies = len(encoding._waiting)
-        gate.set()
+    assert served.http("/v1/chat/completions", body)[0] == 200
+    assert len(embedded[0]) == idefics.inputs(picture(14))["pixel_values"].shape[1]
+
+
+def test_choices_that_run_together_keep_one_copy_of_their_image(idefics, embedded):
+    _, gate = embedded
+    body = {"messages": asking(url_part(file_of(picture(14)))), "n": 5, "max_tokens": 2}
+    # With the prefix cache, the later choices would wait in the router for the first one's KV.
+    with FixedSplit(idefics, prefix_cache=False) as cluster, ThreadPoolExecutor() as threads:
+        encoding = cluster.workers["prefill-0"].engine._images
+        gate.clear()
+        try:
+            reply = threads.submit(cluster.http, "/v1/chat/completions", body)
+            eventually(lambda: len(encoding._tasks) == 5)
+            copies = len(encoding._waiting)
+        finally:
+            gate.set()
     assert (reply.result()[0], copies) == (200, 1)
-    assert len(tiles) == idefics.inputs(picture(14))["pixel_values"].shape[1]
 
 
 def test_smolvlm_describes_a_photograph_as_transformers_does(tmp_path):
