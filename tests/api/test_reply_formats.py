@@ -97,6 +97,12 @@ VARIATIONS = [
         ("", "", [("weather", {"zip": None, "metric": True, "new": "a b"})]),
     ),
     (
+        "qwen3_6",
+        '</think><tool_call>\n<function=weather>\n<parameter=days>["</parameter>"]</parameter>\n'
+        "<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>",
+        ("", "", [("weather", {"days": ["</parameter>"], "city": "Oslo"})]),
+    ),
+    (
         "mistral_nemo",
         '[TOOL_CALLS] [{"name": "time", "arguments": {}, "id": "abcdefghi"}]\nDone.',
         ("", "\nDone.", CALLS[1:]),
@@ -154,6 +160,18 @@ def test_strict_tools_allow_the_models_own_format_and_no_wrong_argument(validato
     assert accepts(validator, valid, sample.reply)
     assert parse(valid.text.reply, [sample.reply]) == sample.parsed
     assert not accepts(validator, valid, sample.reply.replace("[1, 2]", "[1, 3]"))
+
+
+@pytest.mark.parametrize("name", OWN + PUBLISHED)
+def test_parallel_calls_are_all_read_when_the_answer_has_a_format(validator_of, name):
+    validator, sample = validator_of(name), sample_of(name)
+    valid = validated(validator, FREE, ANSWER)
+    # With a format, no text may come before the calls.
+    reply = sample.reply.replace("Let me look.\n", "").replace("Looking.", "")
+
+    assert accepts(validator, valid, reply)
+    for pieces in splits(reply):
+        assert parse(valid.text.reply, pieces) == (sample.reasoning, "", CALLS[: sample.num_calls])
 
 
 def test_llama_may_answer_in_text_or_json_but_a_bare_call_is_constrained(validator_of):
@@ -224,7 +242,9 @@ def test_whatever_a_grammar_allows_parses_to_valid_calls_or_a_valid_answer(
             jsonschema.validate(arguments, WEATHER_SCHEMA if called == "weather" else RICH_SCHEMA)
         if kind == "forced":
             assert (content, len(calls)) == ("", 1), reply
-        elif kind == "format" and not calls:
+        elif kind == "format" and calls:
+            assert not content, reply
+        elif kind == "format":
             jsonschema.validate(json.loads(content), ANSWER)
     assert num_calls
 

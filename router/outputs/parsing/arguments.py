@@ -16,6 +16,8 @@ _BRACKETS = {"{": 1, "[": 1, "}": -1, "]": -1}
 _SCALAR = re.compile(r"[\w.+-]*")
 _PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
 _XML_VALUE_ENDS = (f"\n{XML_VALUE_END}", XML_VALUE_END)
+# A JSON string may contain the tag, but never a raw newline.
+_XML_JSON_ENDS = (f"\n{XML_VALUE_END}", f"{XML_VALUE_END}\n")
 
 
 def read_json(reader: Reader, emit: Emit) -> Reading[bool]:
@@ -75,9 +77,8 @@ def read_xml(reader: Reader, strings: Mapping[str, bool], emit: Emit) -> Reading
                 return False
         else:
             pieces.clear()
-            # Only at a line's start, since a string inside a JSON value may contain the tag.
             is_json = yield from reader.peek("{", "[", '"')
-            ends = _XML_VALUE_ENDS[:1] if is_json else _XML_VALUE_ENDS
+            ends = _XML_JSON_ENDS if is_json else _XML_VALUE_ENDS
             if not (yield from reader.until(ends, pieces.append)):
                 return False
             emit(_guess_json("".join(pieces)))

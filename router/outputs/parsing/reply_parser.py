@@ -85,7 +85,8 @@ class ReplyParser:
                     at_start = False
                     if (yield from self._is_at_bare_call()):
                         yield from self._read_calls("")
-            if not marker and (spec.has_answer_format or not markers):
+            is_answer = spec.has_answer_format and not self._num_calls
+            if not marker and (is_answer or not markers):
                 self._only_content_is_left = True
                 self._space += reader.rest()
                 break
