@@ -244,8 +244,8 @@ class Validator:
     def _check_grammar_options(self, options: RequestOptions) -> None:
         if options.ignore_eos or options.min_tokens:
             raise InvalidRequest(
-                "Structured output, and strict or forced tool calls, end by themselves, "
-                "so they take no ignore_eos or min_tokens."
+                "ignore_eos and min_tokens cannot be used with structured output, "
+                "or with strict, forced or allowed tools."
             )
         if self.vocabulary is None:
             raise InvalidRequest(
@@ -291,7 +291,7 @@ class Validator:
 
 
 def _too_long(context: CallContext, detail: str) -> ContextLengthExceeded:
-    """LiteLLM and LangChain recognize this error by these very words."""
+    """LiteLLM and LangChain recognize this error by its wording, so do not change that."""
     limit = f"This model's maximum context length is {context.limit_tokens} tokens"
     return ContextLengthExceeded(f"{limit}, so the prompt is too long. {detail}")
 

@@ -112,7 +112,7 @@ def test_openais_formats_and_vllms(openai, tiny):
         ({"regex": "("}, "cannot be used"),
         ({"choice": []}, "one or more"),
         ({"regex": "a", "choice": ["a"]}, "only one"),
-        ({"regex": "a", "ignore_eos": True}, "no ignore_eos"),
+        ({"regex": "a", "ignore_eos": True}, "ignore_eos and min_tokens cannot"),
     ],
 )
 def test_a_broken_format_is_refused(server, options, message):

@@ -1,4 +1,4 @@
-"""Finds out which conversations a chat template can show, by rendering small ones at start-up.
+"""Finds out which conversations a chat template supports, by rendering small ones at start-up.
 
 A template may refuse a conversation, or silently drop part of it. Its source does not tell which,
 so each probe checks that its texts are all in the prompt, in order.
@@ -18,7 +18,7 @@ _TOOL = Tool("probe_tool", "A probe.", {"type": "object", "properties": {"a": {"
 
 
 class Capabilities(NamedTuple):
-    """What a template shows with no text lost. The defaults are for one that shows everything."""
+    """What a template renders with no text lost. By default, that is everything."""
 
     system: bool = True
     system_without_final_user: bool = True

@@ -1,7 +1,7 @@
-"""Rewrites a conversation into one that the chat template can show, with no text lost.
+"""Rewrites a conversation into one that the chat template can render, with no text lost.
 
-Each step applies only if the template lacks a capability, so a conversation that it already shows
-gets the same prompt as from transformers.
+Each step applies only if the template lacks a capability, so a conversation that it already
+renders gets the same prompt as from transformers.
 """
 
 import itertools

@@ -1,4 +1,4 @@
-"""Writes tools, calls and results as plain text, for templates that cannot show them."""
+"""Writes tools, calls and results as plain text, for templates that cannot render them."""
 
 import json
 

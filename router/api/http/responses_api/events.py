@@ -41,7 +41,7 @@ class ResponseEvents:
             "usage": None,
         }
         self._first_part: ReplyPart | None = None
-        """That of the item in progress."""
+        """The first part of the item in progress."""
         self._texts: list[str] = []
         self._num_events = 0
 

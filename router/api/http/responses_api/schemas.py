@@ -128,6 +128,6 @@ class Body(TemplateFields, SamplingFields):
     include: Many[str] = []
     previous_response_id: Any = None
     conversation: Any = None
-    # These change nothing. `max_tool_calls` counts only hosted tools.
+    # Accepted and ignored. `max_tool_calls` counts only hosted tools.
     stream_options: Json = {}
     max_tool_calls: int | None = None
