@@ -86,7 +86,7 @@ def main() -> None:
     parser.add_argument("--model", required=True)
     parser.add_argument("--requests", type=int, default=60)
     parser.add_argument(
-        "--idle-steps", type=float, nargs="+", default=(2.5, 6, 15), help="the ITL targets"
+        "--idle-steps", type=float, nargs="+", default=(2.5, 6, 12), help="the ITL targets"
     )
     parser.add_argument("--workloads", type=Preset, nargs="+", default=list(reversed(Preset)))
     parser.add_argument("--vllm-chunks", type=int, nargs="*", default=(128, 64, 32, 16))

@@ -518,4 +518,6 @@ def _may_end_early(request: Request) -> bool:
 
 
 def _is_suspect(request: Request) -> bool:
-    return request.crashes >= SUSPECT_AFTER_CRASHES
+    """The choices of a prompt are suspected together, so that they do not each crash workers."""
+    first = request.first_choice or request
+    return max(request.crashes, first.crashes) >= SUSPECT_AFTER_CRASHES

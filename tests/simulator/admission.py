@@ -17,7 +17,7 @@ def check_admission(dispatcher, workers):
     )
     first = request.first_choice
     follows = first and first.state not in (RequestState.DECODING, RequestState.INACTIVE)
-    has_failed = request.crashes or request.failed_transfers
+    has_failed = request.crashes or (first and first.crashes) or request.failed_transfers
     is_disturbed = any(
         s.failed_fetch_until_s or s.preempting for s in dispatcher.cluster.workers.values()
     )

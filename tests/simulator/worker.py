@@ -124,7 +124,7 @@ class Worker:
                     else sequence.token_ids[position]
                 )
                 cache[slots[position]] = _kv_of(
-                    token_id, cache[slots[position - 1]] if position else tenant_of(chunk.sampling)
+                    token_id, cache[slots[position - 1]] if position else sequence.job.tenant[0]
                 )
             if chunk.samples:
                 choice = _choose(
