@@ -85,12 +85,12 @@ class ServerTrials:
         return rate
 
     def _search(self, slo: SloSpec, guess: float) -> float:
-        """Return the goodput, or 0. Runs that were saved earlier count too."""
+        """Return the goodput, or 0. Saved runs count, and the stride stays small: runs are slow."""
         first = min(range(len(RATES)), key=lambda index: abs(RATES[index] - guess))
         while True:
             met_at = {rate: slo.met_by(self.median_at(rate, slo)) for rate in self._rates()}
             missed_at = {RATES.index(rate): not met for rate, met in met_at.items()}
-            if (index := next_probe(missed_at, range(len(RATES)), first)) is None:
+            if (index := next_probe(missed_at, range(len(RATES)), first, growth=1)) is None:
                 return goodput_bounds(met_at)[0]
             self.runs_at(RATES[index])
 
