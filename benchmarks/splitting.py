@@ -23,6 +23,7 @@ _TTFT_SLOWDOWN = 3
 """The TTFT target is this multiple of one worker's time for the prompt at p90, as in Splitwise."""
 _IDLE_PROMPT_TOKENS = 512
 _FIRST_RATE, _FIRST_VLLM_RATE = 3.0, RATES[21]
+_FIXED_SPLIT_GUESS = 0.7
 _NAMES = ("default", "fixed split", "unsplit", "vLLM")
 
 
@@ -58,7 +59,7 @@ def own_goodputs(
     # The fixed split is not told the SLO, so its runs count for every target.
     fixed = servers.ours(model, slos[0], folder / "servers.log")[-1]
     with ServerTrials(fixed, fixed.first_flags, workload, folder).session() as trials:
-        guess = goodputs["default"][0] or _FIRST_RATE
+        guess = _FIXED_SPLIT_GUESS * (goodputs["default"][0] or _FIRST_RATE)
         goodputs["fixed split"] = [trials.goodput(slo, guess) for slo in slos]
     return goodputs
 

@@ -48,7 +48,8 @@ def ours(model: str, slo: SloSpec, log: Path) -> list[Server]:
     return [
         Server("phasesplit", start, [[adaptive]]),
         Server("phasesplit, unsplit", start, [[f"--prefill 0 --decode 0 --mixed 2 {adaptive}"]]),
-        Server("phasesplit, fixed split", start, [["--policy static"]]),
+        # Its steps have no time limit, so a short prompt would wait for two full ones.
+        Server("phasesplit, fixed split", start, [["--policy static --step-tokens 96"]]),
     ]
 
 
