@@ -24,7 +24,6 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
-    reasoning_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -87,6 +86,8 @@ class Reply:
     request_id: str
     reasoning_content: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    reasoning_tokens: int = 0
+    """The part of `usage.completion_tokens` that was reasoning."""
 
     @property
     def message(self) -> dict[str, Any]:
@@ -187,6 +188,7 @@ class ReplyBuilder:
             timing=_from_proto(Timing, finished.timing),
             reasoning_content="".join(chunk.reasoning_content for chunk in chunks),
             tool_calls=self._tool_calls(),
+            reasoning_tokens=finished.usage.reasoning_tokens,
         )
 
     def _tool_calls(self) -> list[ToolCall]:

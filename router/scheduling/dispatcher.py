@@ -209,7 +209,8 @@ class Dispatcher:
             self.migrator.advance()
         # A prefill step shrinks the backlog, and makes new blocks that others can share.
         if waiting := self._waiting_for_backlog:
-            if had_backlog and any(is_ready_for(self.cluster, worker, d) for d in waiting):
+            may_prefill = had_backlog or worker.role is not Role.DECODE
+            if may_prefill and any(is_ready_for(self.cluster, worker, d) for d in waiting):
                 self._dispatch()
         elif has_changed or had_backlog:
             self._dispatch()

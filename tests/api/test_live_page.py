@@ -74,7 +74,9 @@ def test_it_names_the_phase_that_holds_requests_up(tiny, page, phase):
 
 
 def test_it_shows_hits_routes_and_a_borrowed_worker(tiny, page):
-    with Cluster(tiny, policy="adaptive", prefix_cache=True, slo=(0.001, 10)) as cluster:
+    with Cluster(
+        tiny, policy="adaptive", prefix_cache=True, slo=(0.001, 10), step_tokens=64
+    ) as cluster:
         for _ in range(2):
             cluster.client.generate(random_prompt(33), max_tokens=2, ignore_eos=True)
             eventually(cluster.is_idle)
@@ -83,9 +85,10 @@ def test_it_shows_hits_routes_and_a_borrowed_worker(tiny, page):
         expect(page.locator("#recent tr").nth(1)).to_contain_text("oksplit33322")
         for gate in cluster.gates.values():
             gate.close()
-        streams = [cluster.client.stream(random_prompt(n, n), max_tokens=2) for n in (400, 20)]
+        streams = [cluster.client.stream(random_prompt(900, seed), max_tokens=2) for seed in (1, 2)]
 
         expect(page.locator("#pools")).to_contain_text("decode-0borrowed")
         expect(page.get_by_role("status")).to_contain_text("decode workers are helping")
+        expect(page.locator("#splitting")).to_contain_text("were prefilled on decode workers")
         for stream in streams:
             stream.close()

@@ -308,7 +308,7 @@ def test_a_scripted_model_reads_the_same_on_every_api_and_its_reply_is_taken_bac
     parsed = (over_grpc.reasoning_content, over_grpc.text, calls_in(over_grpc.tool_calls))
     assert parsed == sample.parsed
     reasoning_tokens = whole.usage.completion_tokens_details.reasoning_tokens
-    assert reasoning_tokens == over_grpc.usage.reasoning_tokens < whole.usage.completion_tokens
+    assert reasoning_tokens == over_grpc.reasoning_tokens < whole.usage.completion_tokens
     assert bool(reasoning_tokens) == bool(sample.reasoning)
     assert abs(again.usage.prompt_tokens - again_over_grpc.usage.prompt_tokens) <= 8  # Their ids.
     kept_reasoning = sample.reasoning * ("r1" not in name)  # R1's template drops it.

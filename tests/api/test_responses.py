@@ -217,5 +217,5 @@ def test_a_resumed_stream_goes_on_in_the_middle_of_reasoning_or_a_call(agent):
         pieces = [*before, *(each.chunk for each in chunks)]
         arguments = "".join(call.arguments for each in pieces for call in each.tool_calls)
         assert arguments == whole.tool_calls[0].arguments
-        assert last.finished.usage.reasoning_tokens == whole.usage.reasoning_tokens
+        assert last.finished.usage.reasoning_tokens == whole.reasoning_tokens
         assert last.finished.finish_reason == "tool_calls"

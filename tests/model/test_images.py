@@ -402,7 +402,7 @@ def test_choices_that_run_together_keep_one_copy_of_their_image(idefics, embedde
         gate.clear()
         try:
             reply = threads.submit(cluster.http, "/v1/chat/completions", body)
-            eventually(lambda: len(encoding._tasks) == 5)
+            eventually(lambda: len(encoding._tasks) == 2)  # A worker gets two at a time.
             copies = len(encoding._waiting)
         finally:
             gate.set()

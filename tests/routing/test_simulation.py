@@ -26,7 +26,7 @@ BUGS = {
         Dispatcher._deactivate,
         "attempt.decode.cancel_reservation(attempt.id)",
         "pass",
-        "a count leaked|stopped making progress",
+        "a count leaked|stopped making progress|a worker could have admitted",
     ),
     "a block shared before it is whole": (
         Scheduler.admit,

@@ -21,6 +21,7 @@ def check_admission(dispatcher, workers):
     is_disturbed = any(
         s.failed_fetch_until_s or s.preempting for s in dispatcher.cluster.workers.values()
     )
+    has_failed = has_failed or (dispatcher._suspect and dispatcher._suspect.is_running)
     if has_backlog or follows or has_failed or is_disturbed:
         return False
 
