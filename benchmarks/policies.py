@@ -142,7 +142,7 @@ def hits(trace: Path) -> None:
 
 
 def decisions(workers: int = 200, prompt_tokens: int = 2048) -> None:
-    """Time routing in its worst case: every worker is busy and has the system prompt cached."""
+    """Time routing in its worst case: every worker is busy, ready, and has the system prompt."""
     print(f"Time to route a prompt of {prompt_tokens:,} tokens among {workers} workers, in ms")
     scope, system_ids, cost_model = cache_scope_of(b"", ""), list(range(512)), COST_MODEL
     for name, policy in POLICIES.items():
@@ -152,7 +152,7 @@ def decisions(workers: int = 200, prompt_tokens: int = 2048) -> None:
         for index in range(workers):
             role = Role.PREFILL if index % 2 else Role.DECODE
             dispatcher.worker_joined(WorkerState(str(index), role, "", 87_500, 256, cost_model))
-            waiting = rng.randrange(4000, 20_000) * (role is Role.PREFILL)
+            waiting = rng.randrange(100, 1500) * (role is Role.PREFILL)
             num_decodes = rng.randrange(10, 100) * (role is Role.DECODE)
             prompts = (int(waiting > 0), waiting, cost_model.prefill_s(0, waiting))
             load = WorkerLoad(

@@ -143,8 +143,9 @@ class WorkerConnection:
         self._outbox = asyncio.Queue()
         name, sizes = self.spec.name, (self.hello.total_blocks, self.hello.max_sequences)
         cost_model = StepCostModel(*self.hello.warm_up_cost_model)
+        step_tokens = self.hello.step_tokens or WorkerState.step_tokens  # Older workers send none.
         self.worker = WorkerState(
-            name, self.spec.role, self.spec.address, *sizes, cost_model, self.hello.step_tokens
+            name, self.spec.role, self.spec.address, *sizes, cost_model, step_tokens
         )
         self.worker.borrowable_cores_ratio = self.hello.borrowable_cores_ratio
         self.worker.draining = self.empty_at_s is not None
