@@ -30,7 +30,7 @@ def first_choice_placement(
     if not (first and first.attempt and follows_first_choice(request)):
         return None
     prefill, decode, reason, _ = placement = first.attempt.placement
-    is_serving = all(cluster.workers.get(w.name) is w and not w.draining for w in (prefill, decode))
+    is_serving = cluster.is_serving(prefill) and cluster.is_serving(decode)
     fits = demand.fits(prefill, generates=False) and demand.fits(decode, not demand.wants_one_token)
     can_transfer = prefill is decode or demand.can_transfer(prefill, decode)
     step_s = (decode.cost_model.step_s + decode.all_decodes_s) * decode.cost_model.tail_factor

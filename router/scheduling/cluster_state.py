@@ -260,6 +260,13 @@ class ClusterState:
         backlog_s = sum(each.load.prefill_s * each.prefill_slowdown for each in pool) / len(pool)
         return backlog_s + requests / prompts_per_s
 
+    def is_connected(self, worker: WorkerState) -> bool:
+        """False once it has left, even if a restarted worker has its name."""
+        return self.workers.get(worker.name) is worker
+
+    def is_serving(self, worker: WorkerState) -> bool:
+        return self.is_connected(worker) and not worker.draining
+
     def cached_tokens(self, short_hashes: Sequence[int]) -> dict[WorkerState, int]:
         """The length of a prompt's cached prefix on each worker that has one."""
         found: dict[WorkerState, int] = {}

@@ -381,7 +381,7 @@ class Dispatcher:
         attempt = request.attempt
         assert attempt
         match event:
-            # Both workers report the first token. Whichever comes second is dropped here.
+            # Both workers report the first token. Only one copy is used.
             case Token() if event.position == len(request.tokens):
                 if not _waits_for_decode_worker(attempt, worker, event):
                     self._add_token(request, attempt, event)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _MAX_MOVES = 4
 """From one worker at a time. More would share its connections, and each would pause longer."""
 _MIN_LEFT_TOKENS = 16
-"""A stream with fewer tokens left ends before a move for balance would pay."""
+"""A stream with fewer tokens left is not moved to rebalance, since it is about to end."""
 _STEP_TIMEOUT_S = 2.0
 """A source that finishes no step for this long has all its requests resubmitted instead."""
 
@@ -79,7 +79,7 @@ class Migrator:
     def advance(self) -> None:
         """Take each move as far as it can go now. Call this whenever the workers have reported."""
         for source, moves in list(self._moves.items()):
-            is_connected = self._is_connected(source)
+            is_connected = self._dispatcher.cluster.is_connected(source)
             if not (is_connected and source.draining):
                 self._emptying.discard(source)
                 self._last_change.pop(source, None)
@@ -108,9 +108,9 @@ class Migrator:
             if request in moves or request.is_pre_copy or not (attempt and request.is_running):
                 continue
             is_decoding = request.state is RequestState.DECODING
-            # A first token that is still held back may carry the prompt's logprobs.
-            is_brief = not request.tokens or request.demand.wants_one_token
-            if is_decoding and (len(moves) == _MAX_MOVES or is_brief):
+            # Wait for a held first token, which may carry the prompt's logprobs, or for the last.
+            awaits_token = not request.tokens or request.demand.wants_one_token
+            if is_decoding and (len(moves) == _MAX_MOVES or awaits_token):
                 continue
             if is_decoding and (target := self._target_for(request, source)):
                 self._start_move(request, source, target)
@@ -147,7 +147,7 @@ class Migrator:
         return min(fitting, key=lambda worker: worker.all_decodes_s, default=None)
 
     def _can_take(self, target: WorkerState, request: Request, source: WorkerState) -> bool:
-        demand, is_serving = request.demand, self._is_connected(target) and not target.draining
+        demand, is_serving = request.demand, self._dispatcher.cluster.is_serving(target)
         return is_serving and demand.fits(target, True) and demand.can_transfer(source, target)
 
     def _pre_copy(self, request: Request, attempt: Attempt, target: WorkerState) -> Request | None:
@@ -172,9 +172,6 @@ class Migrator:
     def _cancel_pre_copy(self, move: _Move) -> None:
         if move.pre_copy and move.pre_copy.is_running:
             self._dispatcher.cancel(move.pre_copy)
-
-    def _is_connected(self, worker: WorkerState) -> bool:
-        return self._dispatcher.cluster.workers.get(worker.name) is worker
 
 
 def _is_worth_moving(request: Request) -> bool:
