@@ -1,6 +1,7 @@
 import argparse
 import multiprocessing
 import tempfile
+import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -9,21 +10,21 @@ from typing import Any
 import torch
 
 from benchmarks import gpu
-from benchmarks.gpu import serving, steps
+from benchmarks.gpu import host, serving, steps
 from benchmarks.gpu.limits import measure_limits
-from benchmarks.gpu.model import write_model
+from benchmarks.gpu.model import TINY_SHAPE, read_shape, write_model
 from benchmarks.support.tables import table
 from phasesplit.model.config import read_config
 
-_PARTS = ("steps", "transformers", "hand-off", "load")
+_PARTS = ("host", "steps", "transformers", "hand-off", "load")
 _LARGE_CARD_BYTES = 70e9
 
 
-def compare_steps(model: str, with_transformers: bool) -> None:
-    limits, config = _in_subprocess(measure_limits, "cuda"), read_config(Path(model))
+def compare_steps(model: str, device: str, with_transformers: bool) -> None:
+    limits, config = _in_subprocess(measure_limits, device), read_config(Path(model))
     print(f"Copies {limits[0] / 1e12:.2f} TB/s, multiplies {limits[1] / 1e12:.0f} TFLOP/s\n")
-    ours = _in_subprocess(steps.time_phasesplit, model, "cuda")
-    theirs = _in_subprocess(steps.time_transformers, model, "cuda") if with_transformers else {}
+    ours = _in_subprocess(steps.time_phasesplit, model, device)
+    theirs = _in_subprocess(steps.time_transformers, model, device) if with_transformers else {}
     rows = [("Step, sequences x tokens", "ms", "Share of the limit", "Target", "transformers, ms")]
     for case in steps.CASES:
         if took_s := ours.get(case.label):
@@ -46,26 +47,42 @@ def main() -> None:
         "--model", type=Path, help="a folder with a config.json (default: chosen to fit the GPU)"
     )
     parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS)
+    parser.add_argument(
+        "--dry-run",
+        action="store_true",
+        help="run on the CPU with a tiny model, to check the benchmark's own code",
+    )
     arguments = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.exit(1, "There is no GPU that torch can use.\n")
-    card, parts = torch.cuda.get_device_properties(0), set(arguments.only)
-    # Two workers of the 8B shape, with their KV, do not fit on a card of 40 GB.
-    by_card = "llama-3-8b" if card.total_memory > _LARGE_CARD_BYTES else "llama-3.2-1b"
-    shape = arguments.model or Path("configs", by_card)
-    print(f"{card.name}, torch {torch.__version__}, {shape} with random weights in bfloat16")
+    parts, began_s = set(arguments.only), time.monotonic()
+    if "host" in parts:
+        print(_in_subprocess(host.measure_host_time), end="\n\n", flush=True)
+    if not (parts := parts - {"host"}):
+        return
+    if arguments.dry_run:
+        print("A dry run on the CPU, with a tiny model. Its figures mean nothing.")
+        shape, devices = TINY_SHAPE, ("cpu", "cpu")
+    elif torch.cuda.is_available():
+        card = torch.cuda.get_device_properties(0)
+        # Two workers of the 8B shape, with their KV, do not fit on a card of 40 GB.
+        by_card = "llama-3-8b" if card.total_memory > _LARGE_CARD_BYTES else "llama-3.2-1b"
+        folder = arguments.model or Path("configs", by_card)
+        print(f"{card.name}, torch {torch.__version__}, {folder} with random weights in bfloat16")
+        shape = read_shape(folder)
+        devices = ("cuda:0", "cuda:1" if torch.cuda.device_count() > 1 else "cuda:0")
+    else:
+        parser.exit(1, "There is no GPU that torch can use. --only host and --dry-run need none.\n")
     with tempfile.TemporaryDirectory() as scratch:
         model = write_model(shape, Path(scratch, "model"))
         if parts & {"steps", "transformers"}:
-            compare_steps(model, "transformers" in parts)
+            compare_steps(model, devices[0], "transformers" in parts)
         if parts & {"hand-off", "load"}:
-            devices = ("cuda:0", "cuda:1" if torch.cuda.device_count() > 1 else "cuda:0")
             print(f"Two workers, on {' and '.join(devices)}\n")
             with serving.two_workers(model, devices) as workers:
                 if "hand-off" in parts:
                     print(serving.measure_hand_off(*workers), end="\n\n", flush=True)
                 if "load" in parts:
-                    print(serving.measure_load(model, *workers))
+                    print(serving.measure_load(model, *workers), end="\n\n")
+    print(f"Took {time.monotonic() - began_s:.0f} s")
 
 
 if __name__ == "__main__":

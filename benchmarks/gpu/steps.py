@@ -5,6 +5,7 @@ import json
 import sys
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median
 from typing import NamedTuple
@@ -13,7 +14,7 @@ import torch
 
 from benchmarks.gpu.model import OPEN_BRACKET_ID
 from benchmarks.support.engines import TransformersEngine
-from phasesplit.core.blocks import blocks_for
+from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
 from phasesplit.core.events import Ended, Job, Token
 from phasesplit.core.machine import tune_for_many_streams
 from phasesplit.core.sampling import SampledToken, SamplingParams
@@ -21,6 +22,7 @@ from phasesplit.engine.engine import Engine
 from phasesplit.engine.settings import Dtype, EngineSettings, LoadFormat
 from phasesplit.engine.startup.loading import load_engine
 from phasesplit.rpc.worker_messages import encode_report
+from phasesplit_app.planner.profiler import fill_cache
 from phasesplit_app.worker import GIL_TURN_S
 from router.inputs.grammars import grammar_of
 from router.inputs.options import RequestOptions
@@ -28,7 +30,7 @@ from router.inputs.options import RequestOptions
 _ROUNDS, _WARM_STEPS, _STEPS, _MAX_TOKENS = 3, 4, 24, 96
 _GREEDY = SamplingParams(_MAX_TOKENS, temperature=0)
 _LLAMA_DEFAULTS = SamplingParams(_MAX_TOKENS, temperature=0.6, top_p=0.9)
-_QWEN_DEFAULTS = SamplingParams(_MAX_TOKENS, 0, 0.7, top_k=20, top_p=0.8, repetition_penalty=1.05)
+QWEN_DEFAULTS = SamplingParams(_MAX_TOKENS, 0, 0.7, top_k=20, top_p=0.8, repetition_penalty=1.05)
 _RECORD = {"properties": {"name": {"type": "string"}, "age": {"type": "integer"}}}
 _SCHEMA = {"type": "array", "minItems": 500, "items": {"type": "object", **_RECORD}}
 # Grammars compile one after another, and the first streams must still be running after the last.
@@ -64,7 +66,7 @@ CASES = (
     Case("Decode, 64 x 1,024, top-p, JSON schema", (1024,) * 64, sampling=_JSON),
     Case("Decode, 63 x 256 and 1 x 32,768", (256,) * 63 + (32_768,)),
     Case("Decode, 256 x 1,024", (1024,) * 256),
-    Case("Decode, 256 x 1,024, top-k, top-p, penalty", (1024,) * 256, sampling=_QWEN_DEFAULTS),
+    Case("Decode, 256 x 1,024, top-k, top-p, penalty", (1024,) * 256, sampling=QWEN_DEFAULTS),
     Case("Prefill of 32", prompt_tokens=32),
     Case("Prefill of 512", prompt_tokens=512),
     Case("Prefill of 2,048", prompt_tokens=2048, target=0.7),
@@ -77,7 +79,12 @@ def time_phasesplit(model: str, device: str) -> dict[str, float]:
     settings = EngineSettings(device, Dtype.BFLOAT16, load_format=LoadFormat.DUMMY)
     engine = load_engine(model, settings)
     # Decode cases skip their prefill, so the cache is given random values to read.
-    engine.runner.cache.rows.normal_()
+    fill_cache(engine, engine.scheduler.pool.total_blocks * BLOCK_TOKENS)
+    return time_cases(engine, CASES, _ROUNDS)
+
+
+def time_cases(engine: Engine, cases: Sequence[Case], rounds: int) -> dict[str, float]:
+    """Median seconds by label. The cases take turns, so that drift affects all of them alike."""
     tune_for_many_streams()
     sys.setswitchinterval(GIL_TURN_S)
 
@@ -90,19 +97,19 @@ def time_phasesplit(model: str, device: str) -> dict[str, float]:
     async def time_all() -> dict[str, float]:
         async with asyncio.TaskGroup() as group:
             running = group.create_task(engine.run())
-            times_s = {
-                case.label: median([await _time(engine, case) for _ in range(_ROUNDS)])
-                for case in filter(fits, CASES)
-            }
+            times_s: dict[str, list[float]] = {}
+            for case in list(filter(fits, cases)) * rounds:
+                times_s.setdefault(case.label, []).append(await _time(engine, case))
             running.cancel()
-        return times_s
+        return {label: median(each) for label, each in times_s.items()}
 
     return asyncio.run(time_all())
 
 
 async def _time(engine: Engine, case: Case) -> float:
     """A prefill's time to its first token, or the mean time between a sequence's tokens."""
-    prompts = [torch.randint(1000, (cached or new,)).tolist() for cached, new in case.spans]
+    vocabulary = engine.runner.decoder.config.vocab_size
+    prompts = [torch.randint(vocabulary, (cached or new,)).tolist() for cached, new in case.spans]
     began_s = time.perf_counter()
     for attempt_id, prompt in enumerate(prompts):
         sampling = replace(case.sampling, seed=attempt_id)

@@ -1,14 +1,21 @@
 """The model that predicts a step's duration, and the limits that the router puts on it."""
 
 import math
+import operator
 from typing import NamedTuple
 
 _LEARNING_RATE = 0.1
+_FLOOR_LEARNING_RATE = 0.3  # Only short prompts and the ends of long ones measure the floor.
 _OUTLIER_RATIO = 2.0
 _TAIL_QUANTILE, _TAIL_LEARNING_RATE, _MAX_TAIL_FACTOR = 0.995, 0.04, 2.0
 # Prefill always gets this share of the decode time, so that it cannot starve when the decodes
 # alone exceed the ITL target.
 _MIN_PREFILL_SHARE = 1 / 8
+# Chunks are sized a little above the launch floor, so that an estimate of their cost that is too
+# high shows as an error, and is corrected.
+_MIN_STEP_FLOOR_RATIO = 1.1
+# Within this factor of the launch floor, a step's time does not tell which of the two limited it.
+_NEAR_FLOOR_RATIO = 1.25
 
 
 class StepLimits(NamedTuple):
@@ -35,7 +42,10 @@ class StepWork(NamedTuple):
 
 
 class StepCostModel(NamedTuple):
-    """Step time as a linear model with five terms, in seconds per unit of work, fitted online."""
+    """Step time as a linear model with five terms, in seconds per unit of work, fitted online.
+
+    A step with a prefill chunk takes max(`launch_floor_s`, the linear model).
+    """
 
     step_s: float = 1e-2
     prefill_token_s: float = 1e-3
@@ -44,6 +54,14 @@ class StepCostModel(NamedTuple):
     decode_context_token_s: float = 1e-7
     tail_factor: float = 1.25
     """99.5% of mixed steps take less than this multiple of their predicted time."""
+    launch_floor_s: float = 0.0
+    """The time of the smallest prefill step, on a device that computes while the host launches.
+
+    A shorter chunk takes no less, since the device then waits for the host. 0 on a CPU.
+    """
+
+    def predicted_s(self, work: StepWork) -> float:
+        return max(self._floor_s(work), self._linear_s(work))
 
     def prefill_s(self, start: int, end: int) -> float:
         """The time that prefilling positions [start, end) adds to a step."""
@@ -64,28 +82,47 @@ class StepCostModel(NamedTuple):
         )
 
     def prefill_budget_s(self, limit_s: float, decode_s: float) -> float:
-        """The time left for prefill in a step whose decodes take `decode_s`."""
-        return max(limit_s / self.tail_factor - decode_s, decode_s * _MIN_PREFILL_SHARE)
+        """The time left for prefill in a step whose decodes take `decode_s`.
+
+        A limit below the launch floor cannot be met, so the floor replaces it.
+        """
+        step_s = max(limit_s / self.tail_factor, self.launch_floor_s * _MIN_STEP_FLOOR_RATIO)
+        return max(step_s - decode_s, decode_s * _MIN_PREFILL_SHARE)
 
     def scaled(self, factor: float) -> "StepCostModel":
         """The same model for steps that take `factor` times as long."""
-        *coefficients_s, tail_factor = self
-        return StepCostModel._make([*(each_s * factor for each_s in coefficients_s), tail_factor])
+        scaled = StepCostModel._make(each * factor for each in self)
+        return scaled._replace(tail_factor=self.tail_factor)
 
     def updated(self, work: StepWork, took_s: float) -> "StepCostModel":
         """Return the model corrected by one measured step.
 
         Each coefficient is scaled towards the measurement, in proportion to its share of the
         prediction. Scaling keeps every coefficient positive.
+
+        A step well below the launch floor corrects only the floor. One near the floor scales both
+        alike, which keeps the chunk size. If it blamed the coefficients alone, the next chunk
+        would be shorter but no quicker, and so on down to one token.
         """
-        *coefficients_s, tail_factor = self
-        parts_s = [each_s * amount for each_s, amount in zip(coefficients_s, work, strict=True)]
-        predicted_s = sum(parts_s)
-        ratio = min(max(took_s / predicted_s, 1 / _OUTLIER_RATIO), _OUTLIER_RATIO)
+        *coefficients_s, tail_factor, launch_floor_s = self
+        linear_s, floor_s = self._linear_s(work), self._floor_s(work)
+        ratio = min(max(took_s / max(floor_s, linear_s), 1 / _OUTLIER_RATIO), _OUTLIER_RATIO)
         if work.prefill_tokens and work.num_decodes:  # Only mixed steps are sized to the ITL.
             tail_factor *= 1 + _TAIL_LEARNING_RATE * ((ratio > tail_factor) - (1 - _TAIL_QUANTILE))
-        coefficients_s = [
-            coefficient_s * ratio ** (_LEARNING_RATE * part_s / predicted_s)
-            for coefficient_s, part_s in zip(coefficients_s, parts_s, strict=True)
-        ]
-        return StepCostModel._make([*coefficients_s, min(max(tail_factor, 1.0), _MAX_TAIL_FACTOR)])
+        if linear_s * _NEAR_FLOOR_RATIO < floor_s:
+            launch_floor_s *= ratio**_FLOOR_LEARNING_RATE
+        else:
+            coefficients_s = [
+                each_s * ratio ** (_LEARNING_RATE * (each_s * amount) / linear_s)
+                for each_s, amount in zip(coefficients_s, work, strict=True)
+            ]
+            if linear_s < floor_s * _NEAR_FLOOR_RATIO:
+                launch_floor_s *= sum(map(operator.mul, coefficients_s, work)) / linear_s
+        tail_factor = min(max(tail_factor, 1.0), _MAX_TAIL_FACTOR)
+        return StepCostModel._make([*coefficients_s, tail_factor, launch_floor_s])
+
+    def _linear_s(self, work: StepWork) -> float:
+        return float(sum(map(operator.mul, self, work)))
+
+    def _floor_s(self, work: StepWork) -> float:
+        return self.launch_floor_s if work.prefill_tokens else 0.0

@@ -239,6 +239,9 @@ class Engine:
         if not is_typical and len(counts) == 1:
             measured = (counts.pop(), work_of(step), took_s)
             scheduler.cost_model = self._scaling.after_step(scheduler.cost_model, *measured)
+        # A step with image rows runs without a graph, so its launch floor is not the model's.
+        if self.runner.graphs and self._images and any(chunk.has_images for chunk in step):
+            is_typical = False
         scheduler.commit(step, pending.result(), took_s if is_typical else None)
         self._has_report.set()
         if step[-1].is_prefill:

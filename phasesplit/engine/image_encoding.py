@@ -149,7 +149,7 @@ class ImageEncoding:
     def _embed(self, pixels: torch.Tensor) -> torch.Tensor:
         results: list[torch.Tensor] = []
         embed, threads = self._encoder.embed, self._count_threads
-        self._runtime.compute.submit(lambda: results.append(embed(pixels, threads))).result()
+        self._runtime.vision.submit(lambda: results.append(embed(pixels, threads))).result()
         return results[0]
 
     def _missing_tiles(self, sequence: Sequence, digest: bytes) -> list[Tile]:

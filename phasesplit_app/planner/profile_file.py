@@ -44,11 +44,11 @@ class Profile:
         return to_json({"format_version": FORMAT_VERSION, **vars(self)})
 
     def as_hardware(self) -> Hardware:
-        steps = (map(Sample._make, each) for each in (self.prompt_steps, self.stream_steps))
+        prefills, decodes = (map(Sample._make, s) for s in (self.prompt_steps, self.stream_steps))
         return Hardware(
             self.hardware,
             self.model,
-            StepTimeModel(*steps),
+            StepTimeModel(prefills, decodes, overlaps_launch=self.on_gpu),
             self.context_tokens,
             self.step_tokens,
             self.kv_tokens,

@@ -59,7 +59,7 @@ async def measure(
         )
     cases = _cases(scheduler.step_tokens, context_tokens - 2 * BLOCK_TOKENS)
     cases = [case for case in cases if case.blocks <= scheduler.pool.total_blocks]
-    _fill_cache(engine, max(case.blocks for case in cases) * BLOCK_TOKENS)
+    fill_cache(engine, max(case.blocks for case in cases) * BLOCK_TOKENS)
     prefills: list[Sample] = []
     decodes: list[Sample] = []
     # A plan is for a fully loaded machine, so the worker must not borrow idle cores.
@@ -110,7 +110,7 @@ def _cases(step_tokens: int, context_tokens: int) -> list[_Case]:
     ]
 
 
-def _fill_cache(engine: Engine, tokens: int) -> None:
+def fill_cache(engine: Engine, tokens: int) -> None:
     """Write random values into the KV cache.
 
     Cases do not compute their contexts, and reading pages that were never written would be

@@ -11,6 +11,8 @@ from phasesplit.core.step_cost import StepCostModel, StepWork
 
 _TYPICAL_BATCH = 32
 _MIN_TIME_S = 1e-9
+_SAME_TIME_RATIO = 1.2
+"""Measured times within this factor of each other count as the same."""
 
 
 class Sample(NamedTuple):
@@ -58,14 +60,33 @@ class _Curve:
 class StepTimeModel:
     """One curve for prefill steps and one for decode steps, combined for mixed batches."""
 
-    def __init__(self, prefills: Iterable[Sample], decodes: Iterable[Sample]) -> None:
+    def __init__(
+        self, prefills: Iterable[Sample], decodes: Iterable[Sample], overlaps_launch: bool = False
+    ) -> None:
+        """With `overlaps_launch`, the device computes while the host launches, as a GPU does."""
         self._decodes = _Curve(decodes)
         self._base_step_s = self._decodes(1, 0)
+        self._launch_floor_s = 0.0
+        if overlaps_launch:
+            prefills = self._separate_launch_floor(list(prefills))
         self._prefills = _Curve([Sample(1, 0, self._base_step_s), *prefills])
         self.max_prefill_tokens = self._prefills.tokens[-1]
         self.max_decode_batch = self._decodes.tokens[-1]
 
+    def _separate_launch_floor(self, prefills: list[Sample]) -> list[Sample]:
+        """Find the launch floor, if any. Return the samples that measured the device instead."""
+        fewest, most = min(prefills).tokens, max(prefills).tokens
+        floor_s = median(each.seconds for each in prefills if each.tokens == fewest)
+        if floor_s <= self._base_step_s * _SAME_TIME_RATIO:
+            return prefills
+        self._launch_floor_s = floor_s
+        # The largest step is kept in any case, as an upper bound on the device's time.
+        return [s for s in prefills if s.seconds > floor_s * _SAME_TIME_RATIO or s.tokens == most]
+
     def step_s(self, work: StepWork) -> float:
+        return max(self._launch_floor_s if work.prefill_tokens else 0, self._device_s(work))
+
+    def _device_s(self, work: StepWork) -> float:
         decodes, prefills, tokens = self._decodes, self._prefills, work.prefill_tokens
         if not work.num_decodes:
             return prefills(tokens, work.prefill_pairs)
@@ -81,7 +102,8 @@ class StepTimeModel:
     def prefill_s(self, tokens: int, step_tokens: int) -> float:
         """Return the time to prefill a prompt on an idle worker, in chunks of `step_tokens`."""
         chunks = itertools.pairwise([*range(0, tokens, step_tokens), tokens])
-        return sum(self._prefills(end - start, (end**2 - start**2) / 2) for start, end in chunks)
+        steps = (StepWork(1, end - start, (end**2 - start**2) / 2, 0, 0) for start, end in chunks)
+        return sum(map(self.step_s, steps))
 
     def decode_s(self, decodes: int, context_tokens: float) -> float:
         return self._decodes(decodes, decodes * context_tokens)
@@ -92,4 +114,5 @@ class StepTimeModel:
         token_s = max(self._prefills(tokens, 0) - step_s, step_s / 100) / tokens
         batch_s = max(self._decodes(_TYPICAL_BATCH, 0) - step_s, _MIN_TIME_S)
         decode_costs_s = batch_s / (_TYPICAL_BATCH - 1), self._decodes.pair_s
-        return StepCostModel(step_s, token_s, self._prefills.pair_s, *decode_costs_s)
+        model = StepCostModel(step_s, token_s, self._prefills.pair_s, *decode_costs_s)
+        return model._replace(launch_floor_s=self._launch_floor_s)

@@ -1,9 +1,8 @@
 """Simulated machines for tests and benchmarks, whose steps follow a known `StepCostModel`."""
 
-import operator
 import random
 
-from phasesplit.core.step_cost import StepCostModel, StepWork
+from phasesplit.core.step_cost import StepCostModel
 from phasesplit_app.simulation.cluster import Machine
 from router.scheduling.cluster_state import Role
 
@@ -11,12 +10,9 @@ COST_MODEL = StepCostModel(0.0295, 8.5e-5, 2e-9, 2.6e-4, 1e-7)
 """Llama-2-70B on 8 H100s, rounded from the timings in Splitwise's simulator."""
 _WARM_UP_ERROR = 0.2
 
-
-def _step_s(work: StepWork) -> float:
-    return float(sum(map(operator.mul, COST_MODEL, work)))
-
-
-LLAMA_70B = Machine(_step_s, COST_MODEL, 1_400_000, 2048, link_token_s=327_680 / 25e9)
+LLAMA_70B = Machine(
+    COST_MODEL.predicted_s, COST_MODEL, 1_400_000, 2048, link_token_s=327_680 / 25e9
+)
 
 
 def pools(

@@ -53,7 +53,7 @@ class Worker:
         )
         self.steps = 0
         self.scheduler.cost_model = StepCostModel(
-            *(coefficient_s * chance.uniform(0.5, 2) for coefficient_s in StepCostModel()[:-1])
+            *(coefficient_s * chance.uniform(0.5, 2) for coefficient_s in StepCostModel()[:5])
         )
         self._world = world
         self._cache = [-1] * (world.blocks[name] * BLOCK_TOKENS)

@@ -73,6 +73,7 @@ class Runtime:
         self.sampling_device = _CPU
         self.compute: DeviceStream = _SynchronousStream()
         self.copy: DeviceStream = _SynchronousStream()
+        self.vision: DeviceStream = _SynchronousStream()
 
     def staging_pair(self, size_bytes: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Return a buffer on the host and one on the device. On a CPU they are the same."""
@@ -101,6 +102,8 @@ class CudaRuntime(Runtime):
         # torch's own streams never wait for the default one. The priority lets a small copy
         # kernel in between the blocks of a long product.
         self.copy = _CudaStream(torch.cuda.Stream(device, priority=-1))
+        # On the compute stream, every step would queue behind the image that is being encoded.
+        self.vision = _CudaStream(torch.cuda.Stream(device))
         self._graph_memory = torch.cuda.graph_pool_handle()
         self._capture_stream = torch.cuda.Stream(device)
 

@@ -170,6 +170,10 @@ class ScheduledChunk(NamedTuple):
         return self.end - len(self.sequence.job.prompt_ids)
 
     @property
+    def has_images(self) -> bool:
+        return bool(self.sequence.tiles_between(self.start, self.end))
+
+    @property
     def lacks_mask(self) -> bool:
         """Whether it samples under a grammar whose mask for that position is not ready."""
         has_grammar = self.samples and bool(self.sampling.grammar)

@@ -17,6 +17,7 @@ from phasesplit.model.decoder import Decoder
 
 _ROUNDS = 4
 _ENOUGH_S = 1.0
+_SMALLEST_PREFILL_TOKENS = 2  # A chunk of one token runs as a decode.
 
 
 def run_largest_step(
@@ -38,6 +39,20 @@ def measure_cost_model(
 ) -> StepCostModel:
     """Time one prefill and one decode, and estimate the other coefficients from those two."""
     tokens = min(tokens, blocks * BLOCK_TOKENS - 1)
+    prompt_s, step_s = _time_prefill_and_decode(runner, tokens)
+    token_s = max(prompt_s - step_s, prompt_s / 2) / tokens
+    # A token costs one multiplication per weight, and a step one read. Attention costs the same
+    # per KV value, so its coefficients follow from the ratio of KV values to weights.
+    head_values = 2 * config.layers * config.head_size / config.parameters
+    pair_s, context_s = token_s * config.heads, step_s * config.kv_heads
+    model = StepCostModel(step_s, token_s, pair_s * head_values, token_s, context_s * head_values)
+    if runner.runtime.steps_in_flight == 1:
+        return model  # Launching and computing do not overlap, so their times just add up.
+    floor_s, _ = _time_prefill_and_decode(runner, min(tokens, _SMALLEST_PREFILL_TOKENS))
+    return model._replace(launch_floor_s=floor_s)
+
+
+def _time_prefill_and_decode(runner: ModelRunner, tokens: int) -> tuple[float, float]:
     prompts_s: list[float] = []
     steps_s: list[float] = []
     # The first round may still compile something, or touch the weights for the first time.
@@ -46,13 +61,7 @@ def measure_cost_model(
         scheduler.admit(Job(0, [0] * tokens, [], SamplingParams(2, temperature=0)))
         prompts_s.append(_run_step(runner, scheduler))
         steps_s.append(_run_step(runner, scheduler))
-    prompt_s, step_s = min(prompts_s), min(steps_s)
-    token_s = max(prompt_s - step_s, prompt_s / 2) / tokens
-    # A token costs one multiplication per weight, and a step one read. Attention costs the same
-    # per KV value, so its coefficients follow from the ratio of KV values to weights.
-    head_values = 2 * config.layers * config.head_size / config.parameters
-    pair_s, context_s = token_s * config.heads, step_s * config.kv_heads
-    return StepCostModel(step_s, token_s, pair_s * head_values, token_s, context_s * head_values)
+    return min(prompts_s), min(steps_s)
 
 
 def _run_step(runner: ModelRunner, scheduler: Scheduler) -> float:

@@ -25,7 +25,8 @@ class Forecast:
         if load.prefill_tokens:
             ahead_tokens = tokens_ahead(self._cluster, worker, self._demand)
             work_s += load.prefill_s * ahead_tokens / load.prefill_tokens
-        return work_s * worker.prefill_slowdown / self._speed_up(worker)
+        linear_s = work_s * worker.prefill_slowdown / self._speed_up(worker)
+        return max(worker.cost_model.launch_floor_s, linear_s)
 
     def step_s(self, worker: WorkerState) -> float:
         """The time of a decode-only step on the worker, with this request added."""

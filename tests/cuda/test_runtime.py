@@ -1,0 +1,187 @@
+"""`CudaRuntime` itself, on stand-ins for CUDA's streams, events and graphs."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from phasesplit.core.events import Job, Token
+from phasesplit.core.sampling import SamplingParams
+from phasesplit.engine.execution import cuda_graphs
+from phasesplit.engine.execution.backends import Backend
+from phasesplit.engine.execution.inputs import slots_of
+from phasesplit.engine.execution.model_runner import ModelRunner
+from phasesplit.engine.execution.runtime import CudaRuntime
+from phasesplit.engine.scheduling.scheduler import Scheduler
+from phasesplit.engine.scheduling.sequence import inputs_of
+from phasesplit.engine.settings import KernelChoice
+from phasesplit.kernels.cuda.backend import CudaKernels, Gpu
+from phasesplit.kernels.interface import KvShape
+from phasesplit.kernels.reference import ReferenceKernels, TorchCache
+from phasesplit.model.config import read_config
+from phasesplit.model.decoder import Decoder
+from phasesplit.model.weights import FileWeights
+from tests.cuda.stand_in import CPU, StandInCuda
+from tests.support.cluster import FixedSplit
+from tests.support.models.checkpoints import random_prompt, write_checkpoint
+
+GREEDY = {"temperature": 0, "ignore_eos": True}
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "_LAYERS_PER_GRAPH", 1)
+    return StandInCuda(monkeypatch)
+
+
+class TrackedCache(TorchCache):
+    """Streams use different slots of the cache at once, so its accesses are reported by slot."""
+
+    def __init__(self, cuda, shape, blocks):
+        super().__init__(shape, blocks, CPU)
+        self._launch = cuda.launch
+
+    def regions(self, layers, slots):
+        return [(self, layer, slot) for layer in layers for slot in slots.tolist()]
+
+    def gather(self, layers, slots, rows):
+        work = partial(super().gather, layers, slots, rows)
+        self._launch("gather", work, [slots], [rows], lambda: (self.regions(layers, slots), ()))
+
+    def scatter(self, layers, slots, rows):
+        work = partial(super().scatter, layers, slots, rows)
+        self._launch("scatter", work, [slots, rows], (), lambda: ((), self.regions(layers, slots)))
+
+
+class TrackedKernels(ReferenceKernels):
+    """The reference kernels, with each one that touches the cache as a single launch."""
+
+    def __init__(self, cuda):
+        super().__init__(CPU, torch.float32)
+        self._cuda = cuda
+
+    def new_cache(self, shape, blocks):
+        return TrackedCache(self._cuda, shape, blocks)
+
+    def rotate_and_store(self, qkv, rope, batch, cache, layer):
+        def regions():
+            return (), cache.regions([layer], batch.slots)
+
+        work = partial(super().rotate_and_store, qkv, rope, batch, cache, layer)
+        return self._cuda.launch("store", work, [qkv, batch.slots], [qkv], regions)
+
+    def attend(self, queries, batch, cache, layer, window=0):
+        def work():
+            # The reference cannot take a padding sequence's empty context.
+            padded = replace(batch, context_lengths=batch.context_lengths.clamp(min=1))
+            return ReferenceKernels.attend(self, queries, padded, cache, layer, window)
+
+        def regions():
+            tables = zip(batch.block_tables.tolist(), batch.context_lengths.tolist(), strict=True)
+            contexts = (slots_of(blocks)[:length] for blocks, length in tables)
+            return [region for each in contexts for region in cache.regions([layer], each)], ()
+
+        used = [queries, batch.block_tables, batch.context_lengths]
+        return self._cuda.launch("attend", work, used, (), regions)
+
+
+def split_cluster(model, cuda):
+    def backend():
+        return Backend(TrackedKernels(cuda), CudaRuntime(CPU, graphs=True))
+
+    settings = {"kernels": KernelChoice.REFERENCE, "step_tokens": 16, "max_model_len": 128}
+    return FixedSplit(model, backend=backend, **settings)
+
+
+def test_split_requests_have_no_race_between_streams_or_with_the_host(tiny, cuda):
+    prompts = [random_prompt(length) for length in (40, 3, 17, 25)]
+    with split_cluster(tiny, cuda) as cluster, ThreadPoolExecutor(len(prompts)) as pool:
+        cuda.lag_s, cuda.replays = 0.05, 0
+        generate = partial(cluster.client.generate, max_tokens=6, logprobs=1, **GREEDY)
+        replies = list(pool.map(generate, prompts))
+        models = [worker.engine.warm_up_cost_model for worker in cluster.workers.values()]
+    assert not cuda.races, str(cuda.races[0])
+    assert [reply.token_ids for reply in replies] == [tiny.greedy(each, 6) for each in prompts]
+    streams = cuda.streams_by_operation
+    assert streams["gather"] and streams["scatter"] and cuda.replays  # noqa: PT018
+    assert not (streams["gather"] | streams["scatter"]) & streams["store"]
+    assert all(model.launch_floor_s > 0 for model in models)
+
+
+@pytest.mark.parametrize(
+    ("worker", "stream", "operation"),
+    [
+        ("prefill-0", "compute", "gather"),
+        ("prefill-0", "copy", "numpy"),
+        ("decode-0", "copy", "attend"),
+        ("decode-0", "compute", "tolist"),
+    ],
+)
+def test_the_sanitizer_finds_a_stream_that_is_not_waited_for(tiny, cuda, worker, stream, operation):
+    def submit_without_waiting(work):
+        with cuda.stream(careless._stream):
+            work()
+        done = Future()
+        done.set_result(None)
+        return done
+
+    with split_cluster(tiny, cuda) as cluster:
+        careless = getattr(cluster.workers[worker].engine.runner.runtime, stream)
+        careless.submit = submit_without_waiting
+        cluster.client.generate(random_prompt(5), max_tokens=2, **GREEDY)
+    assert operation in {race.current_access.operator for race in cuda.races}
+
+
+class FrozenLengths(CudaKernels):
+    """Reads a batch's context lengths on the host, which a graph does only at its capture."""
+
+    def attend(self, queries, batch, *rest):
+        lengths = torch.tensor(batch.context_lengths.tolist(), dtype=torch.int32)
+        return super().attend(queries, replace(batch, context_lengths=lengths), *rest)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="test_on_gpu.py does this for real")
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(("kind", "is_right"), [(CudaKernels, True), (FrozenLengths, False)])
+def test_graphs_of_the_triton_kernels_freeze_no_value(tmp_path, cuda, monkeypatch, kind, is_right):
+    from triton.runtime.interpreter import InterpretedFunction
+
+    def run(kernel, *arguments, **options):
+        tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
+        work = partial(interpret, kernel, *arguments, **options)
+        # The interpreter is slow, so the kernels are skipped until the graphs are captured.
+        cuda.launch(kernel.__name__, lambda: runner.graphs and work(), tensors, tensors)
+
+    interpret = InterpretedFunction.run
+    monkeypatch.setattr(InterpretedFunction, "run", run)
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    model = write_checkpoint(tmp_path, num_hidden_layers=2, **heads)
+    config, kernels = read_config(tmp_path), kind(CPU, torch.float32, Gpu(1, 99 << 10))
+    decoder = Decoder(config, FileWeights(list(tmp_path.glob("*.safetensors"))), kernels, 64)
+    shape = KvShape(config.layers, config.kv_heads, config.head_size, torch.float32)
+    runner = ModelRunner(decoder, Backend(kernels, CudaRuntime(CPU, graphs=True)), shape, 8)
+    runner.capture_graphs(16)
+    # Steps with one prefill, two, and decodes beside one; then decodes alone, with padding.
+    prompts, scheduler = [random_prompt(length) for length in (3, 9, 20)], Scheduler(8, 16, 3)
+    for attempt_id, prompt in enumerate(prompts):
+        scheduler.admit(Job(attempt_id, prompt, [], SamplingParams(5, temperature=0)))
+    while step := scheduler.plan():
+        before = cuda.replays
+        scheduler.commit(step, runner.launch(inputs_of(step), lambda layer: None).result(), None)
+        assert cuda.replays > before
+    tokens = [event for event in scheduler.events if isinstance(event, Token)]
+    replies = [[t.sampled.token_id for t in tokens if t.attempt_id == each] for each in range(3)]
+    assert (replies == [model.greedy(prompt, 5) for prompt in prompts]) == is_right
+
+
+@pytest.mark.parametrize(
+    ("free_gib", "share", "expected_gib"),
+    # Of 40 GiB, this worker holds 10 and its context 1, and 6% of its share is kept back.
+    [(29, 1, 29 - 2.4), (29, 0.5, 20 - 11 - 1.2), (5, 0.5, 5 - 1.2), (29, 0.25, 0)],
+)
+def test_the_kv_pool_gets_what_is_left_of_a_workers_share(cuda, free_gib, share, expected_gib):
+    cuda.mem_get_info = lambda device: (free_gib << 30, 40 << 30)
+    cuda.memory_reserved = lambda device: 10 << 30
+    assert CudaRuntime(CPU, graphs=True).free_bytes(share) / 2**30 == pytest.approx(expected_gib)
