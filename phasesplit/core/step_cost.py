@@ -5,7 +5,7 @@ import operator
 from typing import NamedTuple
 
 _LEARNING_RATE = 0.1
-_FLOOR_LEARNING_RATE = 0.3  # Only short prompts and the ends of long ones measure the floor.
+_FLOOR_LEARNING_RATE = 0.3  # Few steps measure the floor, so each counts for more.
 _OUTLIER_RATIO = 2.0
 _TAIL_QUANTILE, _TAIL_LEARNING_RATE, _MAX_TAIL_FACTOR = 0.995, 0.04, 2.0
 # Prefill always gets this share of the decode time, so that it cannot starve when the decodes
@@ -106,7 +106,7 @@ class StepCostModel(NamedTuple):
         """
         *coefficients_s, tail_factor, launch_floor_s = self
         linear_s, floor_s = self._linear_s(work), self._floor_s(work)
-        ratio = min(max(took_s / max(floor_s, linear_s), 1 / _OUTLIER_RATIO), _OUTLIER_RATIO)
+        ratio = _clamped(took_s / max(floor_s, linear_s))
         if work.prefill_tokens and work.num_decodes:  # Only mixed steps are sized to the ITL.
             tail_factor *= 1 + _TAIL_LEARNING_RATE * ((ratio > tail_factor) - (1 - _TAIL_QUANTILE))
         if linear_s * _NEAR_FLOOR_RATIO < floor_s:
@@ -121,8 +121,21 @@ class StepCostModel(NamedTuple):
         tail_factor = min(max(tail_factor, 1.0), _MAX_TAIL_FACTOR)
         return StepCostModel._make([*coefficients_s, tail_factor, launch_floor_s])
 
+    def updated_by_launch(self, work: StepWork, took_s: float) -> "StepCostModel":
+        """Like `updated`, for a prefill step in which the device was seen to wait for the host.
+
+        Its time measures the floor, and is only an upper bound on the linear model.
+        """
+        model = self.updated(work, took_s) if self._linear_s(work) > took_s else self
+        correction = _clamped(took_s / self.launch_floor_s) ** _FLOOR_LEARNING_RATE
+        return model._replace(launch_floor_s=self.launch_floor_s * correction)
+
     def _linear_s(self, work: StepWork) -> float:
         return float(sum(map(operator.mul, self, work)))
 
     def _floor_s(self, work: StepWork) -> float:
         return self.launch_floor_s if work.prefill_tokens else 0.0
+
+
+def _clamped(ratio: float) -> float:
+    return min(max(ratio, 1 / _OUTLIER_RATIO), _OUTLIER_RATIO)

@@ -229,23 +229,36 @@ class Engine:
         return on_layers_queued
 
     async def _commit(self, step: Step, pending: PendingStep) -> None:
-        if not pending.done.done():
+        # If the device has finished already, it was the host that set this step's time.
+        if not (was_launch_bound := pending.done.done()):
             await asyncio.wrap_future(pending.done)
         # A step that was launched early begins when the previous one ends.
         began_s, self._step_began_s = self._step_began_s, time.monotonic()
-        scheduler, took_s = self.scheduler, self._step_began_s - began_s
-        counts, self._step_thread_counts = self._step_thread_counts, set()
-        is_typical = counts <= {self.threads.guaranteed()}
-        if not is_typical and len(counts) == 1:
-            measured = (counts.pop(), work_of(step), took_s)
-            scheduler.cost_model = self._scaling.after_step(scheduler.cost_model, *measured)
-        # A step with image rows runs without a graph, so its launch floor is not the model's.
-        if self.runner.graphs and self._images and any(chunk.has_images for chunk in step):
-            is_typical = False
-        scheduler.commit(step, pending.result(), took_s if is_typical else None)
+        took_s = self._step_began_s - began_s
+        is_typical = not self._handle_atypical_time(step, took_s, was_launch_bound)
+        self.scheduler.commit(step, pending.result(), took_s if is_typical else None)
         self._has_report.set()
         if step[-1].is_prefill:
             self.on_kv_stored(step, self.staging.shape.layers - 1)
+
+    def _handle_atypical_time(self, step: Step, took_s: float, was_launch_bound: bool) -> bool:
+        """Learn what can be learned from a step that the linear cost model does not describe.
+
+        Return whether it was such a step.
+        """
+        scheduler, model = self.scheduler, self.scheduler.cost_model
+        counts, self._step_thread_counts = self._step_thread_counts, set()
+        if not counts <= {self.threads.guaranteed()}:
+            if len(counts) == 1:
+                measured = (counts.pop(), work_of(step), took_s)
+                scheduler.cost_model = self._scaling.after_step(model, *measured)
+            return True
+        if self.runner.graphs and self._images and any(chunk.has_images for chunk in step):
+            return True  # It ran without a graph, so its launch floor is not the model's.
+        if was_launch_bound and model.launch_floor_s and step[-1].is_prefill:
+            scheduler.cost_model = model.updated_by_launch(work_of(step), took_s)
+            return True
+        return False
 
     def _cancel_ended_transfers(self) -> None:
         for task, sequence in self._transfers.items():

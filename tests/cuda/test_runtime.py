@@ -26,6 +26,7 @@ from phasesplit.model.weights import FileWeights
 from tests.cuda.stand_in import CPU, StandInCuda
 from tests.support.cluster import FixedSplit
 from tests.support.models.checkpoints import random_prompt, write_checkpoint
+from tests.support.models.vision import file_of, picture, write_idefics
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
@@ -87,27 +88,52 @@ class TrackedKernels(ReferenceKernels):
         return self._cuda.launch("attend", work, used, (), regions)
 
 
-def split_cluster(model, cuda):
+def split_cluster(model, cuda, step_tokens=16):
     def backend():
         return Backend(TrackedKernels(cuda), CudaRuntime(CPU, graphs=True))
 
-    settings = {"kernels": KernelChoice.REFERENCE, "step_tokens": 16, "max_model_len": 128}
-    return FixedSplit(model, backend=backend, **settings)
+    settings = {"kernels": KernelChoice.REFERENCE, "max_model_len": 256}
+    return FixedSplit(model, backend=backend, step_tokens=step_tokens, **settings)
 
 
 def test_split_requests_have_no_race_between_streams_or_with_the_host(tiny, cuda):
     prompts = [random_prompt(length) for length in (40, 3, 17, 25)]
-    with split_cluster(tiny, cuda) as cluster, ThreadPoolExecutor(len(prompts)) as pool:
+    with split_cluster(tiny, cuda) as cluster, ThreadPoolExecutor(5) as pool:
         cuda.lag_s, cuda.replays = 0.05, 0
         generate = partial(cluster.client.generate, max_tokens=6, logprobs=1, **GREEDY)
+        # With a grammar, the forward pass and the sampling are launched apart.
+        guided = pool.submit(cluster.client.generate, [5, 9], regex="[0-9]{5}")
         replies = list(pool.map(generate, prompts))
-        models = [worker.engine.warm_up_cost_model for worker in cluster.workers.values()]
+        assert guided.result().text.isdigit()
     assert not cuda.races, str(cuda.races[0])
     assert [reply.token_ids for reply in replies] == [tiny.greedy(each, 6) for each in prompts]
     streams = cuda.streams_by_operation
-    assert streams["gather"] and streams["scatter"] and cuda.replays  # noqa: PT018
+    assert all((streams["gather"], streams["scatter"], cuda.replays))
     assert not (streams["gather"] | streams["scatter"]) & streams["store"]
-    assert all(model.launch_floor_s > 0 for model in models)
+
+
+def test_images_are_encoded_on_their_own_stream_and_their_steps_are_not_learned(tmp_path, cuda):
+    model, image = write_idefics(tmp_path), picture()
+    with split_cluster(model, cuda, step_tokens=256) as cluster:
+        cuda.lag_s, scheduler = 0.05, cluster.workers["prefill-0"].engine.scheduler
+        before, messages = scheduler.cost_model, [{"role": "user", "content": [file_of(image)]}]
+        scheduler.plan = partial(plan_once_encoded, scheduler, scheduler.plan)
+        reply = cluster.client.chat(messages, max_tokens=2, **GREEDY)
+        assert scheduler.cost_model == before
+        cluster.client.generate([5, 6], max_tokens=2, **GREEDY)
+        assert scheduler.cost_model != before
+    assert not cuda.races, str(cuda.races[0])
+    assert reply.token_ids == model.greedy(model.inputs(image), 2)[0]
+    streams = cuda.streams_by_operation
+    (encoder_stream,) = streams["aten::native_layer_norm"] | streams["aten::layer_norm"]
+    assert encoder_stream not in streams["store"]
+
+
+def plan_once_encoded(scheduler, plan):
+    """So that the text before an image does not get a step of its own."""
+    sequences = scheduler.sequences.values()
+    waiting = (s for s in sequences if s.is_prefilling and len(s.embeddings) < len(s.job.tiles))
+    return [] if any(waiting) else plan()
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import torch
 
 from decode_worker import service as decode_service
 from phasesplit.core.sampling import SamplingParams
+from phasesplit.core.step_cost import StepCostModel
 from phasesplit.core.step_io import SamplingRow
 from phasesplit.engine import grammar_masks
 from phasesplit.engine.execution.runtime import CudaRuntime, Runtime
@@ -106,6 +107,30 @@ def test_a_captured_pass_replays_its_graphs_in_order_with_each_layer_reported_be
     log.clear()
     replay(log.append)
     assert log == ["layer 0", "layer 1", 1, "layer 2", "layer 3", 3, "layer 4"]
+
+
+@pytest.mark.parametrize("is_device_first", [True, False])
+def test_a_step_that_waited_for_the_host_corrects_only_the_launch_floor(tiny, is_device_first):
+    with FixedSplit(tiny, 0, 0, 1, backend=gpu_like) as cluster:
+        engine = cluster.workers["mixed-0"].engine
+        before = engine.scheduler.cost_model = StepCostModel(*[1e-9] * 5, launch_floor_s=1e-9)
+        if is_device_first:
+            engine.runner.runtime.compute = Runtime(torch.device("cpu")).compute
+        else:
+            # The step ends only after the loop has found nothing more to plan, and waits for it.
+            plan, device_runs = engine.scheduler.plan, threading.Event()
+            engine.runner.runtime.compute.hold_until(device_runs)
+
+            def plan_then_release():
+                if not (step := plan()) and engine.scheduler.sequences:
+                    asyncio.get_running_loop().call_soon(device_runs.set)
+                return step
+
+            engine.scheduler.plan = plan_then_release
+        cluster.client.generate(random_prompt(20), max_tokens=1)
+    after = engine.scheduler.cost_model
+    assert (after.launch_floor_s > before.launch_floor_s) == is_device_first
+    assert (after.prefill_token_s == before.prefill_token_s) == is_device_first
 
 
 def steps_by_stream(cluster, **guided):

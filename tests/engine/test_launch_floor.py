@@ -2,9 +2,10 @@
 
 import math
 import random
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from pytest import approx  # noqa: PT013
 
 from phasesplit.core.events import Job
 from phasesplit.core.sampling import SampledToken, SamplingParams
@@ -12,6 +13,8 @@ from phasesplit.core.step_cost import StepCostModel, StepLimits, StepWork
 from phasesplit.core.step_io import StepOutput
 from phasesplit.engine.scheduling.batching import work_of
 from phasesplit.engine.scheduling.scheduler import Scheduler
+from phasesplit.engine.startup import warm_up
+from phasesplit.model.config import read_config
 from phasesplit.rpc.worker_messages import decode_report, encode_report
 from phasesplit_app.planner.step_times import Sample, StepTimeModel
 from phasesplit_app.simulation.cluster import Machine, SimulatedCluster
@@ -32,7 +35,7 @@ def true_step_s(work):
     return max(FLOOR_S if work.prefill_tokens else 0, device_s(*work[1:]))
 
 
-def prefill_rate(estimate, itl_s, prompt_tokens=3000):
+def prefill_rate(estimate, itl_s, prompt_tokens=3000, sees_waits=True):
     """Prefill beside a stream for 600 steps. Return tokens/s and the p90 step of the last 300."""
     scheduler, rng, steps = Scheduler(20_000, 2048, 9), random.Random(0), []
     scheduler.cost_model, scheduler.limits = estimate, StepLimits(itl_s)
@@ -43,7 +46,10 @@ def prefill_rate(estimate, itl_s, prompt_tokens=3000):
             scheduler.admit(Job(attempt_id, [5] * tokens, [], SamplingParams(1)))
         work = work_of(step := scheduler.plan())
         took_s = true_step_s(work) * math.exp(rng.gauss(0, 0.05))
-        scheduler.commit(step, StepOutput([SampledToken(7) for c in step if c.samples]), took_s)
+        output = StepOutput([SampledToken(7) for chunk in step if chunk.samples])
+        if was_launch_bound := sees_waits and device_s(*work[1:]) < FLOOR_S:
+            scheduler.cost_model = scheduler.cost_model.updated_by_launch(work, took_s)
+        scheduler.commit(step, output, None if was_launch_bound else took_s)
         steps.append((work.prefill_tokens, took_s))
     tokens, times_s = zip(*steps[300:], strict=True)
     return sum(tokens) / sum(times_s), sorted(times_s)[270]
@@ -61,14 +67,20 @@ def prefill_rate(estimate, itl_s, prompt_tokens=3000):
     ],
     ids=["exact", "all low", "floor low", "floor high", "tokens high", "tokens low"],
 )
-def test_prefill_keeps_80_percent_of_its_rate_under_a_limit_below_the_floor(estimate):
-    rate, p90_step_s = prefill_rate(estimate, ITL_S)
+@pytest.mark.parametrize("sees_waits", [True, False])
+def test_prefill_keeps_80_percent_of_its_rate_under_a_limit_below_the_floor(estimate, sees_waits):
+    rate, p90_step_s = prefill_rate(estimate, ITL_S, sees_waits=sees_waits)
     assert rate >= 0.8 * prefill_rate(MODEL, math.inf)[0]
     assert p90_step_s < 1.35 * FLOOR_S, "streams should wait little longer than they must"
 
 
+def test_a_floor_that_has_grown_fourfold_is_learned_even_within_long_prompts():
+    rate, _ = prefill_rate(MODEL._replace(launch_floor_s=FLOOR_S / 4), ITL_S, 30_000)
+    assert rate >= 0.8 * prefill_rate(MODEL, math.inf, 30_000)[0]
+
+
 def test_a_model_without_the_floor_cuts_chunks_without_end():
-    rate, _ = prefill_rate(MODEL._replace(launch_floor_s=0), ITL_S)
+    rate, _ = prefill_rate(MODEL._replace(launch_floor_s=0), ITL_S, sees_waits=False)
     assert rate < 0.1 * prefill_rate(MODEL, math.inf)[0]
 
 
@@ -85,6 +97,27 @@ def test_a_simulated_cluster_keeps_80_percent_of_its_prefill_rate():
     assert 0.8 <= prefill_s(10) / prefill_s(ITL_S) < 1
 
 
+@pytest.mark.parametrize(("steps_in_flight", "expected_s"), [(2, FLOOR_S), (1, 0)])
+def test_the_warm_up_measures_the_floor_if_launches_overlap(
+    monkeypatch, steps_in_flight, expected_s
+):
+    times_s = [0.0]
+
+    def launch(chunks, on_layers_stored):
+        ((start, end, *_),) = chunks
+        work = (0, 0, 1, end) if start else (end, end**2 / 2, 0, 0)
+        times_s.append(times_s[-1] + true_step_s(StepWork(1, *work)))
+        return SimpleNamespace(result=lambda: StepOutput([SampledToken(7)]))
+
+    monkeypatch.setattr(warm_up, "time", SimpleNamespace(monotonic=lambda: times_s[-1]))
+    runtime = SimpleNamespace(steps_in_flight=steps_in_flight)
+    runner = SimpleNamespace(launch=launch, runtime=runtime)
+    config = read_config(Path(__file__).parents[2] / "configs" / "llama-3-8b")
+    model = warm_up.measure_cost_model(runner, config, 1000, 2048)
+    assert model.launch_floor_s == pytest.approx(expected_s)
+    assert model.prefill_token_s == pytest.approx(1 / 42_000, rel=0.05)
+
+
 def test_the_floor_reaches_the_router():
     scheduler = Scheduler(1, 1, 1)
     scheduler.cost_model = MODEL
@@ -99,6 +132,6 @@ def test_the_planner_finds_the_floor_in_a_gpus_profile():
     step_times = StepTimeModel(prefills, decodes, overlaps_launch=True)
     for work in ((100, 5000, 0, 0), (100, 5000, 64, 64_000), (1500, 1e6, 64, 64_000), (0, 0, 8, 9)):
         expected_s = true_step_s(StepWork(1, *work))
-        assert step_times.step_s(StepWork(1, *work)) == approx(expected_s, rel=0.01)
+        assert step_times.step_s(StepWork(1, *work)) == pytest.approx(expected_s, rel=0.01)
     assert step_times.cost_model(2048).launch_floor_s == FLOOR_S
     assert StepTimeModel(prefills, decodes).cost_model(2048).launch_floor_s == 0
