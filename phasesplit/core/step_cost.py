@@ -55,7 +55,7 @@ class StepCostModel(NamedTuple):
     tail_factor: float = 1.25
     """99.5% of mixed steps take less than this multiple of their predicted time."""
     launch_floor_s: float = 0.0
-    """The time of the smallest prefill step, on a device that computes while the host launches.
+    """The time of a very short prefill step, on a device that computes while the host launches.
 
     A shorter chunk takes no less, since the device then waits for the host. 0 on a CPU.
     """

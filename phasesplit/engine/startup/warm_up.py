@@ -17,7 +17,7 @@ from phasesplit.model.decoder import Decoder
 
 _ROUNDS = 4
 _ENOUGH_S = 1.0
-_SMALLEST_PREFILL_TOKENS = 2  # A chunk of one token runs as a decode.
+_FLOOR_PREFILL_TOKENS = 32  # On a GPU, these take about as long to compute as one token.
 
 
 def run_largest_step(
@@ -48,7 +48,7 @@ def measure_cost_model(
     model = StepCostModel(step_s, token_s, pair_s * head_values, token_s, context_s * head_values)
     if runner.runtime.steps_in_flight == 1:
         return model  # Launching and computing do not overlap, so their times just add up.
-    floor_s, _ = _time_prefill_and_decode(runner, min(tokens, _SMALLEST_PREFILL_TOKENS))
+    floor_s, _ = _time_prefill_and_decode(runner, min(tokens, _FLOOR_PREFILL_TOKENS))
     return model._replace(launch_floor_s=floor_s)
 
 
