@@ -5,41 +5,17 @@ import asyncio
 import os
 import tempfile
 from collections.abc import Callable
-from statistics import median
 
-from benchmarks.sections import lending, threads
+from benchmarks.sections import lending, threads, transfer
 from benchmarks.sections.one_core import decode_bandwidth_use
 from benchmarks.support.processes import FIXED_SPLIT, peak_bytes, running
-from benchmarks.support.transfer import HandOff, grpc_bytes_per_s, linked, tcp_bytes_per_s
 from phasesplit import AsyncClient
 from phasesplit.engine.settings import WORKER_OVERHEAD_BYTES
-from phasesplit.kv_transfer.frames import FRAME_BYTES
 from phasesplit.model import source
 from phasesplit.model.config import read_config
 
 _ON_CPU = ("--device", "cpu", "--dtype", "bfloat16")
 _POOL_TOKENS = 8192
-
-
-def compare_transfer(model: str, rounds: int) -> None:
-    worker = ("worker", model, *_ON_CPU)
-    with running(*worker) as first, running(*worker) as second:
-        with linked(first.grpc) as prefill, linked(second.grpc) as decode:
-            hand_off = HandOff(prefill, decode, prompt_tokens=2048)
-            samples = [
-                (
-                    hand_off.bytes_per_s(10**9),
-                    tcp_bytes_per_s(10**9, hand_off.kv_bytes),
-                    tcp_bytes_per_s(10**9, FRAME_BYTES),
-                    grpc_bytes_per_s(10**9),
-                )
-                for _ in range(3 * rounds)
-            ]
-    ours, *baselines = map(median, zip(*samples, strict=True))
-    print(f"\nKV hand-off of {hand_off.kv_bytes / 1e6:.0f} MB: {ours / 1e9:.2f} GB/s")
-    names = ("plain TCP, a buffer of that size", "plain TCP, 1 MiB in cache", "bare gRPC")
-    for name, rate in zip(names, baselines, strict=True):
-        print(f"  {ours / rate:.2f} of {name} ({rate / 1e9:.2f} GB/s)")
 
 
 def measure_memory(model: str) -> None:
@@ -90,7 +66,7 @@ def main() -> None:
         "lending": lambda: lending.single_request_latency(model, rounds),
         "idle": lambda: lending.idle_cpu(model),
         "image": lambda: threads.image_ttft(rounds),
-        "transfer": lambda: compare_transfer(model, rounds),
+        "transfer": lambda: transfer.compare_transports(model, rounds),
         "memory": lambda: measure_memory(model),
         "decode": lambda: decode_bandwidth_use(model, rounds),
     }

@@ -1,18 +1,18 @@
-"""Reads the frames of one region of KV, and verifies each before writing it to the cache."""
+"""Reads the frames of one KV stream, and verifies each before writing it to the cache."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from functools import partial
+import time
+from typing import NamedTuple
 
 from phasesplit.core.fingerprint import differences
 from phasesplit.core.sampling import SampledToken
 from phasesplit.engine.engine import Engine
-from phasesplit.engine.execution.inputs import slots_of
 from phasesplit.engine.scheduling.sequence import Sequence
-from phasesplit.kv_transfer.frames import Coverage, Kind, TransferError, decode_frame
-from phasesplit.kv_transfer.transport import KvRegion
+from phasesplit.kv_transfer.frames import Coverage, Frame, Kind, TransferError, decode_frame
+from phasesplit.kv_transfer.threads import run_in_thread
+from phasesplit.kv_transfer.transport import FrameReader, KvRequest, KvTransport
 from phasesplit.rpc.worker_messages import decode_sampled
-from phasesplit.v1 import worker_pb2
+from phasesplit.v1.worker_pb2 import KvHeader, KvTrailer
 
 STALL_AFTER_S = 5.0
 """A live sender sends a frame every second, even while it has no KV."""
@@ -22,45 +22,66 @@ class SenderUnreachable(TransferError):
     """Not even the header arrived, so fetching again would only double the wait."""
 
 
+class Received(NamedTuple):
+    first_token: SampledToken
+    transport: str
+    took_s: float
+    """The stream's time, less the time that the sender waited for the prefill."""
+
+
 class KvReceiver:
-    def __init__(self, engine: Engine, sequence: Sequence, region: KvRegion) -> None:
-        self._engine = engine
-        self._attempt_id = sequence.job.attempt_id
-        self._slots = slots_of(sequence.blocks)
-        self._coverage = Coverage(region.layers, region.tokens, engine.staging.shape.row_bytes)
+    def __init__(self, engine: Engine, sequence: Sequence, request: KvRequest) -> None:
+        self._engine, self._request = engine, request
+        self._address = sequence.job.kv_source
+        staging = engine.staging
+        self._slots = {group: staging.slots_of(sequence, group) for group, *_ in request.regions}
+        self._coverage = Coverage(request.regions, staging.layout.groups)
+        self._last_frame_s = time.monotonic()
+        self._has_header = False
 
-    async def receive(self, frames: AsyncIterator[bytes]) -> SampledToken:
-        """Return the reply's first token, once all of the region is in the cache."""
-        self._check_header(await _read(frames, SenderUnreachable))
-        while True:
-            if first := await self._engine.staging.run(partial(self._store, await _read(frames))):
-                return first
+    async def receive(self, transport: KvTransport) -> Received:
+        """Return once all the requested regions are in the cache."""
+        try:
+            async with asyncio.timeout(None) as timeout:
+                watching = asyncio.create_task(self._expire_on_stall(timeout))
+                try:
+                    async with transport.fetch(self._address, self._request) as reader:
+                        return await run_in_thread(lambda: self._read_all(reader), reader.abort)
+                finally:
+                    watching.cancel()
+        except TimeoutError:
+            stall = TransferError if self._has_header else SenderUnreachable
+            raise stall(f"no frame came for {STALL_AFTER_S:g} s") from None
 
-    def _check_header(self, data: bytes) -> None:
-        frame = decode_frame(data, self._attempt_id)
+    async def _expire_on_stall(self, timeout: asyncio.Timeout) -> None:
+        while (left_s := self._last_frame_s + STALL_AFTER_S - time.monotonic()) > 0:
+            await asyncio.sleep(left_s)
+        timeout.reschedule(0)
+
+    def _read_all(self, reader: FrameReader) -> Received:
+        self._check_header(self._next_frame(reader))
+        began_s, storing_s = self._last_frame_s, 0.0
+        while (frame := self._next_frame(reader)).kind != Kind.TRAILER:
+            if frame.kind != Kind.WAITING:
+                self._coverage.add(frame)
+                self._engine.staging.write(
+                    frame.region, self._slots[frame.region.group], frame.payload
+                )
+                storing_s += time.monotonic() - self._last_frame_s
+        self._coverage.check_complete()
+        trailer = KvTrailer.FromString(bytes(frame.payload))
+        took_s = max(self._last_frame_s - began_s - trailer.waited_s, storing_s)
+        return Received(decode_sampled(trailer.first_token), reader.transport, took_s)
+
+    def _next_frame(self, reader: FrameReader) -> Frame:
+        data = reader.read()
+        self._last_frame_s = time.monotonic()
+        return decode_frame(data, self._request.attempt_id)
+
+    def _check_header(self, frame: Frame) -> None:
+        self._has_header = True
         if frame.kind != Kind.HEADER:
             raise TransferError("the stream has no header")
-        theirs = worker_pb2.KvHeader.FromString(bytes(frame.payload)).fingerprint
+        theirs = KvHeader.FromString(bytes(frame.payload)).fingerprint
         if mismatch := differences(self._engine.fingerprint, theirs):
             raise TransferError(f"the sender runs another model: {mismatch}")
-
-    def _store(self, data: bytes) -> SampledToken | None:
-        frame = decode_frame(data, self._attempt_id)
-        if frame.kind == Kind.FIRST_TOKEN:
-            self._coverage.check_complete()
-            return decode_sampled(worker_pb2.SampledToken.FromString(bytes(frame.payload)))
-        if frame.kind != Kind.WAITING:
-            self._coverage.add(frame)
-            slots = self._slots[frame.tokens.start : frame.tokens.stop]
-            self._engine.staging.write(frame.layers, slots, frame.payload)
-        return None
-
-
-async def _read(frames: AsyncIterator[bytes], on_stall: type[Exception] = TransferError) -> bytes:
-    try:
-        async with asyncio.timeout(STALL_AFTER_S):
-            return await anext(frames)
-    except TimeoutError:
-        raise on_stall(f"no frame came for {STALL_AFTER_S:g} s") from None
-    except StopAsyncIteration:
-        raise TransferError("the stream ended before its first token") from None

@@ -2,15 +2,14 @@
 
 import asyncio
 import logging
-from contextlib import aclosing
 
-from decode_worker.receiver import KvReceiver, SenderUnreachable
-from phasesplit.core.events import EndReason
-from phasesplit.core.sampling import SampledToken
+from decode_worker.receiver import KvReceiver, Received, SenderUnreachable
+from phasesplit.core.events import EndReason, KvLink
+from phasesplit.core.kv_layout import KvLayout
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.scheduling.sequence import Sequence
-from phasesplit.kv_transfer.frames import TransferError
-from phasesplit.kv_transfer.transport import KvRegion, KvTransport
+from phasesplit.kv_transfer.frames import KvRegion, TransferError
+from phasesplit.kv_transfer.transport import KvRequest, KvTransport
 
 MAX_STRIPES = 4
 STRIPE_BYTES = 8 << 20
@@ -29,17 +28,17 @@ class DecodeService:
 
     async def fetch_kv(self, sequence: Sequence) -> None:
         """Fetch the KV that this worker's own prefix cache lacks."""
-        scheduler, shape = self._engine.scheduler, self._engine.staging.shape
-        tokens = range(sequence.cached_tokens, sequence.num_prefill_tokens)
-        kv_bytes = len(tokens) * shape.layers * shape.row_bytes
-        stripes = min(1 + kv_bytes // STRIPE_BYTES, MAX_STRIPES, shape.layers)
+        scheduler, layout = self._engine.scheduler, self._engine.staging.layout
+        regions = _missing_regions(layout, sequence)
+        kv_bytes = sum(each.num_rows * layout.groups[each.group].row_bytes for each in regions)
+        most_layers = max(len(each.layers) for each in regions)
+        stripes = min(1 + kv_bytes // STRIPE_BYTES, MAX_STRIPES, most_layers)
         try:
             async with asyncio.TaskGroup() as group:
-                for stripe in range(stripes):
-                    # Layers go to stripes round-robin, so every stripe has work from the start.
-                    layers = range(stripe, shape.layers, stripes)
-                    region = KvRegion(layers, tokens, range(shape.kv_heads))
-                    first_token = group.create_task(self._fetch(sequence, region))
+                fetches = [
+                    group.create_task(self._fetch(sequence, _stripe_of(regions, stripe, stripes)))
+                    for stripe in range(stripes)
+                ]
         except ExceptionGroup as failures:
             # Whatever went wrong, the job must end, or its request would wait for ever.
             error = failures.exceptions[0]
@@ -47,15 +46,33 @@ class DecodeService:
             if not isinstance(error, TransferError):
                 _log.exception("Fetching KV failed")
         else:
-            scheduler.receive_kv(sequence, first_token.result(), kv_bytes)
+            slowest = max((each.result() for each in fetches), key=lambda each: each.took_s)
+            link = KvLink(sequence.job.kv_source, slowest.transport, slowest.took_s)
+            scheduler.receive_kv(sequence, slowest.first_token, kv_bytes, link)
 
-    async def _fetch(self, sequence: Sequence, region: KvRegion, retries: int = 1) -> SampledToken:
-        frames = self._transport.fetch(sequence.job.kv_source, sequence.job.attempt_id, region)
+    async def _fetch(self, sequence: Sequence, regions: list[KvRegion]) -> Received:
+        request = KvRequest(sequence.job.attempt_id, regions)
         try:
-            async with aclosing(frames):
-                return await KvReceiver(self._engine, sequence, region).receive(frames)
-        except TransferError as error:
-            if not retries or isinstance(error, SenderUnreachable):
-                raise
-        # The sender still holds the KV, so a second fetch costs far less than a second prefill.
-        return await self._fetch(sequence, region, retries - 1)
+            return await KvReceiver(self._engine, sequence, request).receive(self._transport)
+        except SenderUnreachable:
+            raise
+        except TransferError:
+            # The sender still holds the KV, so a second fetch costs far less than a second prefill.
+            return await KvReceiver(self._engine, sequence, request).receive(self._transport)
+
+
+def _missing_regions(layout: KvLayout, sequence: Sequence) -> list[KvRegion]:
+    """Only full-attention groups use this worker's cache. Windows and state are fetched whole."""
+    regions, num_full_groups = [], layout.rules().num_full_groups
+    for group, (layers, _, kv_heads) in enumerate(layout.groups):
+        rows = layout.rows_to_resume(group, sequence.num_prefill_tokens)
+        if group < num_full_groups:
+            rows = range(sequence.cached_tokens, rows.stop)
+        regions.append(KvRegion(group, range(len(layers)), rows, range(kv_heads)))
+    return regions
+
+
+def _stripe_of(regions: list[KvRegion], stripe: int, stripes: int) -> list[KvRegion]:
+    """Layers go to stripes round-robin, so every stripe has work from the start."""
+    parts = (each._replace(layers=each.layers[stripe::stripes]) for each in regions)
+    return [part for part in parts if part.layers]

@@ -7,6 +7,7 @@ model and the kernels. Importing the client loads none of those three.
 from phasesplit.client.async_client import AsyncClient, AsyncStream
 from phasesplit.client.replies import (
     Chunk,
+    KvLinkStatus,
     Reply,
     Route,
     Status,
@@ -33,6 +34,7 @@ __all__ = [
     "Chunk",
     "Client",
     "InvalidRequest",
+    "KvLinkStatus",
     "Options",
     "Overloaded",
     "PhasesplitError",

@@ -17,8 +17,11 @@ from decode_worker.service import DecodeService
 from phasesplit.core.errors import first_line
 from phasesplit.core.machine import tune_for_many_streams
 from phasesplit.engine.engine import Engine
+from phasesplit.engine.settings import KvTransportChoice
 from phasesplit.engine.watchdog import EngineHung
+from phasesplit.kv_transfer.direct.transport import DirectTransport
 from phasesplit.kv_transfer.grpc_transport import GrpcTransport
+from phasesplit.kv_transfer.transport import KvTransport
 from phasesplit.rpc.auth import AuthInterceptor, KeySet
 from phasesplit.rpc.channels import open_server
 from phasesplit.rpc.credentials import WorkerAccess
@@ -39,14 +42,25 @@ LinkContext = grpc.aio.ServicerContext[worker_pb2.Commands, worker_pb2.WorkerMes
 
 
 class Worker:
-    def __init__(self, engine: Engine, host: str, port: int, access: WorkerAccess) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        host: str,
+        port: int,
+        access: WorkerAccess,
+        kv_transport: KvTransportChoice = KvTransportChoice.GRPC,
+    ) -> None:
         self.engine = engine
         self._incarnation = secrets.randbits(63)
         self._link_tasks: list[asyncio.Task[None]] = []
         keys = KeySet(access.secrets, "The cluster secret is missing or wrong.")
         interceptor = AuthInterceptor(keys if access.secrets else None)
         self._server, self.port = open_server(host, port, [interceptor], access.identity)
-        self._transport = GrpcTransport(self._server, access)
+        self._transport: KvTransport
+        if kv_transport is KvTransportChoice.DIRECT:
+            self._transport = DirectTransport(self._server, host, access, engine.staging.new_buffer)
+        else:
+            self._transport = GrpcTransport(self._server, access)
         self._transport.serve(PrefillService(engine).send_kv)
         self._decode = DecodeService(engine, self._transport)
         worker_pb2_grpc.add_WorkerServicer_to_server(self, self._server)  # type: ignore[arg-type]
@@ -77,7 +91,7 @@ class Worker:
         if not await context.read():
             return
         self._close_link()
-        self.engine.scheduler.pool.report_again()  # The cache outlives a router.
+        self.engine.scheduler.kv.report_again()  # The cache outlives a router.
         tasks = self._link_tasks = [
             asyncio.create_task(self._handle_commands(context)),
             asyncio.create_task(self._report(context)),
@@ -130,6 +144,7 @@ class Worker:
             total_blocks=self.engine.scheduler.pool.total_blocks,
             max_sequences=self.engine.scheduler.max_sequences,
             step_tokens=self.engine.scheduler.step_tokens,
+            cache_rules=worker_pb2.CacheRules(**self.engine.scheduler.kv.rules._asdict()),
             max_model_len=self.engine.runner.decoder.max_positions,
             warm_up_cost_model=self.engine.warm_up_cost_model,
             borrowable_cores_ratio=threads.maximum() / threads.guaranteed() - 1,

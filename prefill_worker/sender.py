@@ -1,62 +1,108 @@
 """Sends a prompt's KV layer by layer, just behind the forward pass that computes it."""
 
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 
 from phasesplit.engine.engine import Engine
-from phasesplit.engine.execution.inputs import Ints, slots_of
 from phasesplit.engine.scheduling.sequence import Sequence
-from phasesplit.kv_transfer.frames import Frame, Kind, frame_extents
-from phasesplit.kv_transfer.transport import WriteFrame
+from phasesplit.kv_transfer.frames import (
+    PREFIX_BYTES,
+    Kind,
+    KvRegion,
+    frame_regions,
+    write_prefix,
+)
+from phasesplit.kv_transfer.transport import FrameWriter, KvNotHeld, KvRequest
 from phasesplit.rpc.worker_messages import encode_sampled
-from phasesplit.v1.worker_pb2 import KvHeader
+from phasesplit.v1.worker_pb2 import KvHeader, KvTrailer
 from prefill_worker.progress import LayerProgress
 
 WAITING_EVERY_S = 1.0
 
 
-@dataclass
 class KvSender:
-    """Holds one frame at a time, so a receiver that pauses costs no more memory than that."""
+    """Runs on a thread of its own, and only reads the sequence.
 
-    engine: Engine
-    sequence: Sequence
-    progress: LayerProgress
-    write: WriteFrame
+    It builds one frame at a time, so a receiver that pauses costs no more memory than that.
+    """
 
-    async def send(self, layers: range, tokens: range) -> None:
-        header = KvHeader(fingerprint=self.engine.fingerprint)
-        await self._send(Frame(Kind.HEADER, header.SerializeToString()))
-        while tokens:
+    def __init__(
+        self, engine: Engine, sequence: Sequence, progress: LayerProgress, writer: FrameWriter
+    ) -> None:
+        self._engine, self._sequence = engine, sequence
+        self._progress, self._writer = progress, writer
+        self._layout = engine.staging.layout
+        self._is_aborted = False
+        self._waited_s = 0.0
+
+    def send(self, request: KvRequest) -> None:
+        self._send_message(
+            Kind.HEADER, KvHeader(fingerprint=self._engine.fingerprint).SerializeToString()
+        )
+        regions = [region for region in request.regions if region.num_rows]
+        while regions:
             # Take every token that the first layer has stored, and follow those through the rest.
-            await self._until_stored(layers[0], tokens.start + 1)
-            chunk = tokens[: self.progress.num_computed_tokens[layers[0]] - tokens.start]
-            # Read the block table only now: a prefix cache hit may replace uncomputed blocks.
-            slots = slots_of(self.sequence.blocks)
-            for extent in frame_extents(layers, chunk, self.engine.staging.frame_rows):
-                await self._send_rows(*extent, slots)
-            tokens = tokens[len(chunk) :]
-        await self._until(lambda: self.sequence.first_sampled)
-        assert self.sequence.first_sampled
-        first = encode_sampled(self.sequence.first_sampled)
-        await self._send(Frame(Kind.FIRST_TOKEN, first.SerializeToString()))
+            self._until(lambda: any(map(self._num_ready_tokens, regions)))  # noqa: B023
+            counts = list(zip(regions, map(self._num_ready_tokens, regions), strict=True))
+            self._send_rows([r._replace(tokens=r.tokens[:count]) for r, count in counts if count])
+            regions = [r._replace(tokens=r.tokens[count:]) for r, count in counts]
+            regions = [region for region in regions if region.tokens]
+        self._until(lambda: self._sequence.first_sampled is not None)
+        assert self._sequence.first_sampled
+        first = encode_sampled(self._sequence.first_sampled)
+        trailer = KvTrailer(first_token=first, waited_s=self._waited_s)
+        self._send_message(Kind.TRAILER, trailer.SerializeToString())
 
-    async def _send_rows(self, layers: range, tokens: range, slots: Ints) -> None:
-        await self._until_stored(layers[-1], tokens.stop)
+    def abort(self) -> None:
+        self._is_aborted = True
+        self._progress.wake()
+        self._writer.abort()
 
-        def encode() -> bytes:
-            with self.engine.staging.read(layers, slots[tokens.start : tokens.stop]) as rows:
-                return Frame(Kind.ROWS, rows, layers, tokens).encode(self.sequence.job.attempt_id)
+    def _send_rows(self, regions: list[KvRegion]) -> None:
+        staging, groups, sequence = self._engine.staging, self._layout.groups, self._sequence
+        # Read the block table only now: a prefix cache hit may replace uncomputed blocks.
+        slots = {each.group: staging.slots_of(sequence, each.group) for each in regions}
+        frames = [
+            frame
+            for region in regions
+            for frame in frame_regions(region, staging.frame_rows(region.group))
+        ]
+        for frame in sorted(frames, key=lambda each: groups[each.group].layers[each.layers[-1]]):
+            self._until(partial(self._is_stored, frame))
+            data = self._writer.reserve(
+                PREFIX_BYTES + frame.num_rows * groups[frame.group].row_bytes
+            )
+            staging.read(frame, slots[frame.group], data[PREFIX_BYTES:])
+            write_prefix(data, Kind.ROWS, frame, sequence.job.attempt_id)
+            self._writer.send()
 
-        await self.write(await self.engine.staging.run(encode))
+    def _is_stored(self, frame: KvRegion) -> bool:
+        return self._num_ready_tokens(frame, layer_index=-1) == len(frame.tokens)
 
-    async def _until_stored(self, layer: int, tokens: int) -> None:
-        await self._until(lambda: self.progress.num_computed_tokens[layer] >= tokens)
+    def _num_ready_tokens(self, region: KvRegion, layer_index: int = 0) -> int:
+        """How many of a region's tokens one of its layers has stored."""
+        layer = self._layout.groups[region.group].layers[region.layers[layer_index]]
+        stored = self._progress.num_computed_tokens[layer]
+        if layer in self._layout.places:
+            return max(0, min(stored, region.tokens.stop) - region.tokens.start)
+        # A recurrent state changes until the prompt's last token.
+        return len(region.tokens) if stored >= self._sequence.num_prefill_tokens else 0
 
-    async def _until(self, condition: Callable[[], object]) -> None:
+    def _until(self, condition: Callable[[], bool]) -> None:
         """Wait for the prefill, and meanwhile tell the receiver that this worker is alive."""
-        while not (condition() or await self.progress.wait_for(condition, WAITING_EVERY_S)):
-            await self._send(Frame(Kind.WAITING))
+        if not condition():
+            began_s = time.monotonic()
+            while not self._progress.wait_for(
+                lambda: self._is_aborted or condition(), WAITING_EVERY_S
+            ):
+                self._send_message(Kind.WAITING, b"")
+            self._waited_s += time.monotonic() - began_s
+        if self._is_aborted:
+            raise KvNotHeld("the attempt was cancelled")
 
-    async def _send(self, frame: Frame) -> None:
-        await self.write(frame.encode(self.sequence.job.attempt_id))
+    def _send_message(self, kind: Kind, payload: bytes) -> None:
+        data = self._writer.reserve(PREFIX_BYTES + len(payload))
+        data[PREFIX_BYTES:] = payload
+        write_prefix(data, kind, KvRegion(), self._sequence.job.attempt_id)
+        self._writer.send()

@@ -3,9 +3,12 @@
 import asyncio
 from weakref import WeakKeyDictionary
 
+from phasesplit.core.kv_layout import KvLayout
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.scheduling.sequence import Sequence, Step
-from phasesplit.kv_transfer.transport import KvNotHeld, KvRegion, RegionOutOfRange, WriteFrame
+from phasesplit.kv_transfer.frames import KvRegion
+from phasesplit.kv_transfer.threads import run_in_thread
+from phasesplit.kv_transfer.transport import FrameWriter, KvNotHeld, KvRequest, RegionOutOfRange
 from prefill_worker.progress import LayerProgress
 from prefill_worker.sender import KvSender
 
@@ -16,19 +19,17 @@ class PrefillService:
         self._progress: WeakKeyDictionary[Sequence, LayerProgress] = WeakKeyDictionary()
         engine.on_kv_stored = self._on_kv_stored
 
-    async def send_kv(self, attempt_id: int, region: KvRegion, write: WriteFrame) -> None:
-        engine, shape = self._engine, self._engine.staging.shape
-        sequence = engine.scheduler.sequences.get(attempt_id)
+    async def send_kv(self, request: KvRequest, writer: FrameWriter) -> None:
+        engine = self._engine
+        sequence = engine.scheduler.sequences.get(request.attempt_id)
         if sequence is None or sequence.ended or not sequence.job.prefill_only:
             raise KvNotHeld("the attempt's KV is not held here")
-        (layers, tokens, heads), length = region, sequence.num_prefill_tokens
-        has_tokens = tokens.step == 1 and tokens.start <= tokens.stop <= length
-        if not (layers and layers[-1] < shape.layers and has_tokens):
-            raise RegionOutOfRange(f"the attempt has {shape.layers} layers of {length} tokens")
-        if heads != range(shape.kv_heads):
-            raise RegionOutOfRange(f"a transfer must cover all {shape.kv_heads} KV heads")
-        sender = KvSender(engine, sequence, self._progress_of(sequence), write)
-        transfer = engine.start_transfer(sequence, sender.send(layers, tokens))
+        for region in request.regions:
+            _check_region(region, engine.staging.layout, sequence.num_prefill_tokens)
+        sender = KvSender(engine, sequence, self._progress_of(sequence), writer)
+        transfer = engine.start_transfer(
+            sequence, run_in_thread(lambda: sender.send(request), sender.abort)
+        )
         try:
             await asyncio.wait([transfer])
         finally:
@@ -43,5 +44,21 @@ class PrefillService:
                 self._progress_of(chunk.sequence).advance(last_layer, chunk.end)
 
     def _progress_of(self, sequence: Sequence) -> LayerProgress:
-        new = LayerProgress(self._engine.staging.shape.layers, sequence.num_computed_tokens)
+        new = LayerProgress(self._engine.staging.layout.num_layers, sequence.num_computed_tokens)
         return self._progress.setdefault(sequence, new)
+
+
+def _check_region(region: KvRegion, layout: KvLayout, prompt_tokens: int) -> None:
+    group, layers, tokens, heads = region
+    if group >= len(layout.groups):
+        raise RegionOutOfRange(
+            f"the model has {len(layout.groups)} layer groups, and no group {group}"
+        )
+    num_layers, held = len(layout.groups[group].layers), layout.rows_to_resume(group, prompt_tokens)
+    has_tokens = tokens.step == 1 and held.start <= tokens.start <= tokens.stop <= held.stop
+    if not (layers and layers[-1] < num_layers and has_tokens):
+        raise RegionOutOfRange(
+            f"group {group} has {num_layers} layers of the tokens {held.start} to {held.stop}"
+        )
+    if heads != range(kv_heads := layout.groups[group].kv_heads):
+        raise RegionOutOfRange(f"a transfer must cover all {kv_heads} KV heads")

@@ -1,6 +1,10 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import settings
 
+from phasesplit.engine.settings import KvTransportChoice
+from tests.support import cluster as clusters
 from tests.support.cluster import Cluster, FixedSplit, eventually
 from tests.support.models.checkpoints import write_checkpoint, write_tokenizer
 
@@ -50,3 +54,14 @@ def split(_shared_split):
 def openai(server):
     with server.openai() as client:
         yield client
+
+
+@pytest.fixture(params=["grpc", "shared memory", "socket"])
+def kv_transport(request, monkeypatch):
+    """Make the test's clusters use each transport in turn."""
+    if request.param != "grpc":
+        direct = replace(clusters.SETTINGS, kv_transport=KvTransportChoice.DIRECT)
+        monkeypatch.setattr(clusters, "SETTINGS", direct)
+    if request.param == "socket":
+        clusters.act_as_separate_hosts(monkeypatch)
+    return request.param

@@ -14,7 +14,7 @@ import torch
 
 from benchmarks.gpu.model import OPEN_BRACKET_ID
 from benchmarks.support.engines import TransformersEngine
-from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
+from phasesplit.core.blocks import blocks_for
 from phasesplit.core.events import Ended, Job, Token
 from phasesplit.core.machine import tune_for_many_streams
 from phasesplit.core.sampling import SampledToken, SamplingParams
@@ -79,7 +79,7 @@ def time_phasesplit(model: str, device: str) -> dict[str, float]:
     settings = EngineSettings(device, Dtype.BFLOAT16, load_format=LoadFormat.DUMMY)
     engine = load_engine(model, settings)
     # Decode cases skip their prefill, so the cache is given random values to read.
-    fill_cache(engine, engine.scheduler.pool.total_blocks * BLOCK_TOKENS)
+    fill_cache(engine, engine.scheduler.pool.total_blocks)
     return time_cases(engine, CASES, _ROUNDS)
 
 

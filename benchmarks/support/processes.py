@@ -3,7 +3,7 @@
 import re
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -21,10 +21,10 @@ class RunningServer(NamedTuple):
 
 @contextmanager
 def running(
-    *arguments: str, environment: Mapping[str, str] | None = None
+    *arguments: str, environment: Mapping[str, str] | None = None, launcher: Sequence[str] = COMMAND
 ) -> Iterator[RunningServer]:
     """Run a `phasesplit` server command on free ports."""
-    command = [*COMMAND, *arguments, "--port", "0"]
+    command = [*launcher, *arguments, "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
         try:
             assert process.stdout

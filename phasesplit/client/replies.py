@@ -123,6 +123,16 @@ class WorkerStatus:
 
 
 @dataclass(frozen=True)
+class KvLinkStatus:
+    """How KV moves from one worker to another, and its recent rate."""
+
+    sender: str
+    receiver: str
+    transport: str
+    bytes_per_s: float
+
+
+@dataclass(frozen=True)
 class Status:
     """The server's queue, routing policy and workers. `token_gap_s` is the ITL SLO."""
 
@@ -137,6 +147,7 @@ class Status:
     predicted_wait_s: float = 0.0
     split_share: float = 0.0
     split_summary: str = ""
+    kv_links: tuple[KvLinkStatus, ...] = ()
 
 
 class ReplyBuilder:
@@ -199,7 +210,8 @@ class ReplyBuilder:
 
 def decode_status(message: inference_pb2.StatusResponse) -> Status:
     workers = [_from_proto(WorkerStatus, worker) for worker in message.workers]
-    return replace(_from_proto(Status, message), workers=workers)
+    kv_links = tuple(_from_proto(KvLinkStatus, link) for link in message.kv_links)
+    return replace(_from_proto(Status, message), workers=workers, kv_links=kv_links)
 
 
 def typed_error(error: grpc.RpcError, address: str) -> PhasesplitError:

@@ -7,6 +7,8 @@ from hashlib import sha256
 from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.images import Tile
 
+_HASH_BYTES = sha256().digest_size
+
 
 def cache_scope_of(tenant: bytes, salt: str) -> bytes:
     """The root of a chain of block hashes. Only requests with the same scope share blocks."""
@@ -34,9 +36,17 @@ def hash_blocks(
     return block_hashes
 
 
+def group_hash(block_hash: bytes, group: int) -> bytes:
+    """The key under which one layer group's block is cached."""
+    return block_hash + group.to_bytes(2) if group else block_hash
+
+
 def short_hash(block_hash: bytes) -> int:
-    """The first 7 bytes, for the router. A collision there can only cause a worse placement."""
-    return int.from_bytes(block_hash[:7])
+    """The first 7 bytes, for the router. A collision there can only cause a worse placement.
+
+    The short hash of a `group_hash` is that of its block, XOR the group.
+    """
+    return int.from_bytes(block_hash[:7]) ^ int.from_bytes(block_hash[_HASH_BYTES:])
 
 
 def short_block_hashes(

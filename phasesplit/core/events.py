@@ -80,12 +80,23 @@ class Token:
     finish_reason: FinishReason | None
 
 
+class KvLink(NamedTuple):
+    """How one hand-off travelled."""
+
+    source: str
+    """The sender's address."""
+    transport: str
+    took_s: float
+    """Its time, without the waits for the prefill."""
+
+
 @dataclass(frozen=True)
 class KvReceived:
     """The decode worker has the KV and has verified it, so the prefill worker may free its copy."""
 
     attempt_id: int
     kv_bytes: int
+    link: KvLink | None = None
 
 
 class EndReason(IntEnum):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from phasesplit.core.cache_rules import NO_BLOCK
 from phasesplit.core.images import Tile
 from phasesplit.core.sampling import SampledToken, SamplingParams
 
@@ -53,7 +54,7 @@ class ChunkInput(NamedTuple):
     token_ids: Sequence[int]
     """Empty if the chunk's one token is still on the device, sampled by the previous step."""
     blocks: Sequence[int]
-    """The block table, up to `end`."""
+    """The block table, up to `end`: for every 16 tokens, a block of each layer group."""
     sequence_id: int = 0
     sampling_row: SamplingRow | None = None
     """Set if a token is sampled after the chunk."""
@@ -63,6 +64,8 @@ class ChunkInput(NamedTuple):
     """For prompt logprobs: the prompt token that follows each position."""
     num_top_logprobs: int = 0
     """For prompt logprobs: how many of the likeliest tokens to return for each position."""
+    state_slots: tuple[int, int] = (NO_BLOCK, NO_BLOCK)
+    """For recurrent layers: the slots from which it reads its state, and to which it writes it."""
 
 
 class StepOutput(NamedTuple):

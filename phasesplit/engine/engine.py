@@ -74,7 +74,8 @@ class Engine:
         self._has_report = asyncio.Event()
 
     def describe(self) -> str:
-        kernels, tokens = self.runner.kernels, self.scheduler.pool.total_blocks * BLOCK_TOKENS
+        kernels, kv = self.runner.kernels, self.scheduler.kv
+        tokens = kv.pool.total_blocks // kv.rules.num_groups * BLOCK_TOKENS
         dtype, quantization = self.fingerprint["dtype"], self.fingerprint["quantization"]
         weights = dtype if quantization == Quantization.NONE else quantization
         return f"{weights} on {kernels.device}, with KV for {tokens:,} tokens"
@@ -239,7 +240,7 @@ class Engine:
         self.scheduler.commit(step, pending.result(), took_s if is_typical else None)
         self._has_report.set()
         if step[-1].is_prefill:
-            self.on_kv_stored(step, self.staging.shape.layers - 1)
+            self.on_kv_stored(step, self.staging.layout.num_layers - 1)
 
     def _handle_atypical_time(self, step: Step, took_s: float, was_launch_bound: bool) -> bool:
         """Learn what can be learned from a step that the linear cost model does not describe.

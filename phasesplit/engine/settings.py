@@ -34,6 +34,11 @@ class KernelChoice(StrEnum):
     REFERENCE = "reference"
 
 
+class KvTransportChoice(StrEnum):
+    GRPC = "grpc"
+    DIRECT = "direct"
+
+
 @dataclass(frozen=True)
 class EngineSettings:
     device: str = "auto"
@@ -47,6 +52,7 @@ class EngineSettings:
     step_tokens: int | None = None
     """The token budget of one step, as vLLM's `max_num_batched_tokens`."""
     threads: int | None = None
+    kv_transport: KvTransportChoice = KvTransportChoice.GRPC
     memory_share: float = 1.0
     """The part of the device's memory that is this engine's, when several share it."""
 

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from phasesplit.core.activations import Activation
+from phasesplit.core.activations import Activation, ClampedSwiglu, GatedActivation
 from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
-from phasesplit.kernels.interface import Batch, KvShape, LayerStack
+from phasesplit.core.kv_layout import KvLayout
+from phasesplit.kernels.interface import Batch, Experts, LayerStack
+from phasesplit.kernels.kv_cache import KvCache, copy_slots
 
 # Given a mask, torch may materialize all the scores, so queries go in slices of this many scores.
 _MAX_SCORES = 1 << 24
@@ -19,32 +21,34 @@ class TorchMatrix(NamedTuple):
     bias: Tensor | None
 
 
-class TorchCache:
-    def __init__(self, shape: KvShape, blocks: int, device: torch.device) -> None:
-        self.shape = shape
-        self._row_shape = (2, shape.kv_heads, shape.head_size)
-        self.rows = torch.empty(
-            (shape.layers, blocks * BLOCK_TOKENS, *self._row_shape),
-            dtype=shape.dtype,
-            device=device,
-        )
+class TorchCache(KvCache):
+    def __init__(
+        self,
+        layout: KvLayout,
+        blocks: int,
+        state_slots: int,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__(layout, state_slots, device)
+        self.page_strides = tuple(map(layout.pages_per_plane, layout.specs))
+        plane_values = blocks * BLOCK_TOKENS * layout.plane_row_values
+        self.planes = torch.empty((layout.planes, plane_values), dtype=dtype, device=device)
+        self.rows: dict[int, Tensor] = {}
+        """By layer: [slots, 2 (keys, values), KV heads, head size]."""
+        for layer, (spec, _, plane, page) in layout.places.items():
+            rows = self.planes[plane].view(-1, 2, spec.kv_heads, spec.head_size)
+            self.rows[layer] = rows[page * BLOCK_TOKENS :]
 
-    def gather(self, layers: range, slots: Tensor, rows: Tensor) -> None:
-        for layer, out in zip(layers, self._by_layer(rows, len(slots)), strict=True):
-            torch.index_select(self.rows[layer], 0, slots, out=out)
-
-    def scatter(self, layers: range, slots: Tensor, rows: Tensor) -> None:
-        for layer, source in zip(layers, self._by_layer(rows, len(slots)), strict=True):
-            self.rows[layer].index_copy_(0, slots.long(), source)
-
-    def _by_layer(self, rows: Tensor, tokens: int) -> Tensor:
-        return rows.view(self.shape.dtype).view(-1, tokens, *self._row_shape)
+    def _copy_kv(self, layer: int, slots: Tensor, rows: Tensor, store: bool) -> None:
+        copy_slots(self.rows[layer], slots, rows, store)
 
 
 class ReferenceKernels:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = self.activation_dtype = dtype
+        self.quantized = False
 
     def use_threads(self, threads: int) -> None:
         torch.set_num_threads(threads)
@@ -61,8 +65,11 @@ class ReferenceKernels:
 
         return TorchMatrix(copy_of(weight), None if bias is None else copy_of(bias))
 
-    def new_cache(self, shape: KvShape, blocks: int) -> TorchCache:
-        return TorchCache(shape, blocks, self.device)
+    def pack_experts(self, weight: Tensor, bias: Tensor | None) -> TorchMatrix:
+        return self.pack(weight.contiguous(), None if bias is None else bias.contiguous())
+
+    def new_cache(self, layout: KvLayout, blocks: int, state_slots: int = 0) -> TorchCache:
+        return TorchCache(layout, blocks, state_slots, self.device, self.dtype)
 
     def record(self, layers: LayerStack[Tensor, TorchCache]) -> LayerStack[Tensor, TorchCache]:
         return layers
@@ -99,40 +106,89 @@ class ReferenceKernels:
             return functional.gelu(x, approximate="tanh")
         return functional.silu(x)
 
-    def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+    def gate(self, gate_up: Tensor, activation: GatedActivation) -> Tensor:
         gate, up = gate_up.float().chunk(2, dim=1)
+        if isinstance(activation, ClampedSwiglu):
+            limit = activation.limit
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + 1
+            return (gate * torch.sigmoid(activation.alpha * gate) * up).to(gate_up.dtype)
         return (self.activate(gate, activation) * up).to(gate_up.dtype)
+
+    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+        chosen, ids = logits.float().topk(top_k)
+        weights = chosen.softmax(1) if renormalize else logits.float().softmax(1).gather(1, ids)
+        return weights, ids.int()
+
+    def run_experts(
+        self, x: Tensor, weights: Tensor, expert_ids: Tensor, experts: Experts[TorchMatrix]
+    ) -> Tensor:
+        def linear(rows: Tensor, matrix: TorchMatrix, expert: int) -> Tensor:
+            bias = None if matrix.bias is None else matrix.bias[expert]
+            return functional.linear(rows, matrix.weight[expert], bias)
+
+        out = torch.zeros_like(x, dtype=torch.float32)
+        for expert in expert_ids.unique().tolist():
+            tokens, choices = torch.where(expert_ids == expert)
+            gated = self.gate(linear(x[tokens], experts.gate_up, expert), experts.activation)
+            out[tokens] += linear(gated, experts.down, expert) * weights[tokens, choices, None]
+        return out.to(x.dtype)
+
+    def scale_queries(
+        self, qkv: Tensor, width: int, scales: Tensor, batch: Batch[Tensor]
+    ) -> Tensor:
+        qkv[:, :width] *= scales[batch.positions, None]
+        return qkv
 
     def rotate_and_store(
         self, qkv: Tensor, rope: Tensor, batch: Batch[Tensor], cache: TorchCache, layer: int
     ) -> Tensor:
-        kv_heads = cache.shape.kv_heads
-        heads: Tensor = qkv.unflatten(1, (-1, cache.shape.head_size))
+        (kv_heads, head_size, _), group, *_ = cache.layout.places[layer]
+        heads: Tensor = qkv.unflatten(1, (-1, head_size))
         cos, sin = rope[batch.positions, None].chunk(2, dim=2)
         low, high = heads[:, :-kv_heads].float().chunk(2, dim=2)
         heads[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2)
-        cache.rows[layer, batch.slots] = heads[:, -2 * kv_heads :].unflatten(1, (2, kv_heads))
+        rows = heads[:, -2 * kv_heads :].unflatten(1, (2, kv_heads))
+        cache.rows[layer][batch.slots[group]] = rows
         return heads[:, : -2 * kv_heads]
 
     def attend(
-        self, queries: Tensor, batch: Batch[Tensor], cache: TorchCache, layer: int, window: int = 0
+        self,
+        queries: Tensor,
+        batch: Batch[Tensor],
+        cache: TorchCache,
+        layer: int,
+        window: int = 0,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         out = torch.empty_like(queries, memory_format=torch.contiguous_format)
         blocks = cache.rows[layer].unflatten(0, (-1, BLOCK_TOKENS))
+        tables = batch.block_tables[cache.layout.places[layer].group]
         starts = batch.query_starts.tolist()
         for sequence, length in enumerate(batch.context_lengths.tolist()):
-            context = blocks[batch.block_tables[sequence, : blocks_for(length)]].flatten(0, 1)
-            keys, values = context[:length].permute(1, 2, 0, 3)
+            position = length - (starts[sequence + 1] - starts[sequence])
+            first_block = max(0, position + 1 - window) // BLOCK_TOKENS if window else 0
+            tokens = torch.arange(first_block * BLOCK_TOKENS, length, device=self.device)
+            context = blocks[tables[sequence, first_block : blocks_for(length)]].flatten(0, 1)
+            keys, values = context[: len(tokens)].permute(1, 2, 0, 3)
             end, max_rows = starts[sequence + 1], max(1, _MAX_SCORES // (length * out.shape[1]))
             for first in range(starts[sequence], end, max_rows):
                 rows = slice(first, min(first + max_rows, end))
-                tokens = torch.arange(length, device=self.device)
                 in_window = batch.positions[rows, None] - tokens < (window or length)
-                out[rows] = functional.scaled_dot_product_attention(
-                    queries[None, rows].transpose(1, 2),
-                    keys[None],
-                    values[None],
-                    attn_mask=in_window & (tokens <= batch.last_visible_positions[rows, None]),
-                    enable_gqa=True,
-                )[0].transpose(0, 1)
+                visible = in_window & (tokens <= batch.last_visible_positions[rows, None])
+                out[rows] = _attention(queries[rows], keys, values, visible, sinks)
         return out.flatten(1)
+
+
+def _attention(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, sinks: Tensor | None
+) -> Tensor:
+    """Queries are [tokens, heads, size], and keys and values are [KV heads, context, size]."""
+    if sinks is not None:
+        # A sink is one more key and value, both zero, whose score comes from an additive mask.
+        keys, values = (functional.pad(each, (0, 0, 0, 1)) for each in (keys, values))
+        context = torch.where(mask, 0, -torch.inf).expand(len(sinks), -1, -1)
+        sink_scores = sinks[:, None, None].expand(-1, len(queries), 1)
+        mask = torch.cat([context, sink_scores], dim=2).to(queries.dtype)
+    return functional.scaled_dot_product_attention(
+        queries[None].transpose(1, 2), keys[None], values[None], attn_mask=mask, enable_gqa=True
+    )[0].transpose(0, 1)

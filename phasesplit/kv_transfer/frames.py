@@ -1,34 +1,34 @@
-"""The frames of a KV stream: HEADER, then any mix of ROWS and WAITING, then FIRST_TOKEN.
+"""The frames of a KV stream: HEADER, then any mix of ROWS and WAITING, then TRAILER.
 
-A frame is 32 bytes and a payload. The 32 bytes are little-endian: a 64-bit checksum of all that
-follows it, then as 32-bit numbers the kind, the layers (start, stop, step) and the tokens (start,
-stop). The checksum is seeded with the attempt's id, so a frame of another attempt fails it.
+A frame is 64 bytes and a payload. The 64 bytes are little-endian: a 64-bit checksum of all that
+follows it, then as 32-bit numbers the kind, the layer group, the layers in that group (start, stop,
+step) and the tokens (start, stop), and then padding. The checksum is seeded with the attempt's id,
+so a frame of another attempt fails it.
+
+A row is the KV of one token in one layer. Recurrent layers send their state as rows of a fixed
+size, which are numbered as if they were tokens.
 """
 
-import ctypes
 import math
 import struct
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
+from typing import NamedTuple
 
-import numpy as np
 import xxhash
 
 from phasesplit.core.errors import PhasesplitError
+from phasesplit.core.kv_layout import LayerGroup
 
-LAYOUT = "layers, tokens, keys then values, heads, head size; frame version 1"
+LAYOUT = "layers, tokens, keys then values, heads, head size; frame version 2"
 """Part of the model's fingerprint, so that workers with different formats refuse each other."""
 FRAME_BYTES = 1 << 20
-"""The payload size at which Python's gRPC is quickest."""
+"""The payload size for a CPU, which stays in its cache from the gather to the send."""
 MAX_FRAME_BYTES = 4 << 20
 
 _CHECKSUM = struct.Struct("<Q")
-_FIELDS = struct.Struct("<6I")
-_PREFIX_BYTES = _CHECKSUM.size + _FIELDS.size
-_unfilled_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
-    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
-)
+_FIELDS = struct.Struct("<7I28x")  # The padding starts the payload on a cache line.
+PREFIX_BYTES = _CHECKSUM.size + _FIELDS.size
 
 
 class TransferError(PhasesplitError):
@@ -42,82 +42,96 @@ class Kind(IntEnum):
     """KV, laid out as LAYOUT says."""
     WAITING = 3
     """Empty. The sender is alive, and the KV is not computed yet."""
-    FIRST_TOKEN = 4
-    """A SampledToken message."""
+    TRAILER = 4
+    """A KvTrailer message, which has the reply's first token."""
 
 
-@dataclass(frozen=True)
-class Frame:
+class KvRegion(NamedTuple):
+    """A part of one sequence's KV. Block ids never cross between workers."""
+
+    group: int = 0
+    layers: range = range(0)
+    """Indexes into the group's layers."""
+    tokens: range = range(0)
+    heads: range = range(0)
+    """The KV heads that a request asks for. Both workers hold all, so it must cover them all."""
+
+    @property
+    def num_rows(self) -> int:
+        return len(self.layers) * len(self.tokens)
+
+
+class Frame(NamedTuple):
     kind: Kind
     payload: memoryview | bytes = b""
-    layers: range = range(0)
-    tokens: range = range(0)
+    region: KvRegion = KvRegion()
 
     def encode(self, attempt_id: int) -> bytes:
-        layers, tokens = self.layers, self.tokens
-        fields = _FIELDS.pack(
-            self.kind, layers.start, layers.stop, layers.step, tokens.start, tokens.stop
-        )
-        checksum = xxhash.xxh3_64(fields, seed=attempt_id)
-        checksum.update(self.payload)
-        return _joined(_CHECKSUM.pack(checksum.intdigest()) + fields, self.payload)
+        data = bytearray(PREFIX_BYTES) + self.payload
+        write_prefix(memoryview(data), self.kind, self.region, attempt_id)
+        return bytes(data)
 
 
-def _joined(prefix: bytes, payload: memoryview | bytes) -> bytes:
-    """Concatenate into `bytes`, which gRPC requires, without holding the GIL during the copy."""
-    joined: bytes = _unfilled_bytes(None, len(prefix) + len(payload))
-    target, source = (np.frombuffer(each, np.uint8).ctypes.data for each in (joined, payload))
-    ctypes.memmove(target, prefix, len(prefix))
-    ctypes.memmove(target + len(prefix), source, len(payload))
-    return joined
+def write_prefix(data: memoryview, kind: Kind, region: KvRegion, attempt_id: int) -> None:
+    """Complete a frame whose payload is already in place."""
+    group, layers, tokens, _ = region
+    numbers = (kind, group, layers.start, layers.stop, layers.step, tokens.start, tokens.stop)
+    _FIELDS.pack_into(data, _CHECKSUM.size, *numbers)
+    _CHECKSUM.pack_into(data, 0, _checksum(data, attempt_id))
 
 
-def decode_frame(data: bytes, attempt_id: int) -> Frame:
-    if len(data) < _PREFIX_BYTES:
+def decode_frame(data: memoryview | bytes, attempt_id: int) -> Frame:
+    if len(data) < PREFIX_BYTES:
         raise TransferError(f"a frame of {len(data)} bytes is too short")
     view = memoryview(data)
-    checksum = xxhash.xxh3_64(seed=attempt_id)
-    checksum.update(view[_CHECKSUM.size :])
-    if _CHECKSUM.unpack_from(data) != (checksum.intdigest(),):
+    if _CHECKSUM.unpack_from(view) != (_checksum(view, attempt_id),):
         raise TransferError("a frame failed its checksum")
-    kind, *numbers = _FIELDS.unpack_from(data, _CHECKSUM.size)
+    kind, group, *numbers = _FIELDS.unpack_from(view, _CHECKSUM.size)
     try:
-        return Frame(Kind(kind), view[_PREFIX_BYTES:], range(*numbers[:3]), range(*numbers[3:]))
+        region = KvRegion(group, range(*numbers[:3]), range(*numbers[3:]))
+        return Frame(Kind(kind), view[PREFIX_BYTES:], region)
     except ValueError as error:
         raise TransferError(f"a frame is malformed: {error}") from None
 
 
-def frame_extents(layers: range, tokens: range, frame_rows: int) -> Iterator[tuple[range, range]]:
-    """Cut layers x tokens into frames of up to `frame_rows` rows, in the order of computation.
+def _checksum(frame: memoryview, attempt_id: int) -> int:
+    checksum = xxhash.xxh3_64(seed=attempt_id)
+    checksum.update(frame[_CHECKSUM.size :])  # Releases the GIL.
+    return checksum.intdigest()
 
-    A row is the KV of one token in one layer.
-    """
+
+def frame_regions(region: KvRegion, frame_rows: int) -> Iterator[KvRegion]:
+    """Cut a region into frames of up to `frame_rows` rows, in the order of computation."""
+    group, layers, tokens, _ = region
     pieces = math.ceil(len(tokens) / frame_rows)
     frame_tokens = math.ceil(len(tokens) / pieces)
     frame_layers = frame_rows // frame_tokens
     for layer in range(0, len(layers), frame_layers):
         for token in range(0, len(tokens), frame_tokens):
-            yield layers[layer : layer + frame_layers], tokens[token : token + frame_tokens]
+            own_layers = layers[layer : layer + frame_layers]
+            yield KvRegion(group, own_layers, tokens[token : token + frame_tokens])
 
 
 class Coverage:
     """Checks that ROWS frames cover what was asked for, each row exactly once."""
 
-    def __init__(self, layers: range, tokens: range, row_bytes: int) -> None:
-        self._next_token = dict.fromkeys(layers, tokens.start)
-        self._end_token = tokens.stop
-        self._row_bytes = row_bytes
+    def __init__(self, regions: Sequence[KvRegion], groups: Sequence[LayerGroup]) -> None:
+        self._missing = {
+            (group, layer): tokens for group, layers, tokens, _ in regions for layer in layers
+        }
+        self._row_bytes = {group: groups[group].row_bytes for group, *_ in regions}
 
     def add(self, frame: Frame) -> None:
-        layers, tokens, size = frame.layers, frame.tokens, len(frame.payload)
-        expected = len(layers) * len(tokens) * self._row_bytes
-        if size != expected or not 0 < size <= max(MAX_FRAME_BYTES, self._row_bytes):
+        (group, layers, tokens, _), size = frame.region, len(frame.payload)
+        expected = frame.region.num_rows * self._row_bytes.get(group, 0)
+        if size != expected or not 0 < size <= MAX_FRAME_BYTES:
             raise TransferError(f"a frame holds {size} bytes of KV, and its range takes {expected}")
         for layer in layers:
-            if self._next_token.get(layer) != tokens.start or tokens.stop > self._end_token:
+            missing = self._missing.get((group, layer), range(0))
+            if missing[: len(tokens)] != tokens:
                 raise TransferError(f"a frame of layer {layer} is missing, repeated or unexpected")
-            self._next_token[layer] = tokens.stop
+            self._missing[group, layer] = missing[len(tokens) :]
 
     def check_complete(self) -> None:
-        if any(token != self._end_token for token in self._next_token.values()):
+        if any(self._missing.values()):
             raise TransferError("the stream ended with frames missing")

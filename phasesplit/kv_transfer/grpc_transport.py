@@ -1,80 +1,134 @@
 """Moves KV frames over a gRPC stream, as raw bytes. Protobuf would copy each frame twice."""
 
+import asyncio
 import contextlib
-from collections import Counter
-from collections.abc import AsyncGenerator
+import ctypes
+from collections.abc import AsyncIterator
+from queue import SimpleQueue
+from typing import Any
 
 import grpc
 
 from phasesplit.kv_transfer.frames import TransferError
-from phasesplit.kv_transfer.transport import KvNotHeld, KvRegion, KvSource, RegionOutOfRange
-from phasesplit.rpc.channels import open_worker_channel
+from phasesplit.kv_transfer.pool import ConnectionPool
+from phasesplit.kv_transfer.transport import KvNotHeld, KvRequest, KvSource, RegionOutOfRange
+from phasesplit.rpc.channels import open_kv_channel
 from phasesplit.rpc.credentials import WorkerAccess
-from phasesplit.v1.worker_pb2 import FetchKvRequest, Range
 
 KV_SERVICE, KV_METHOD = "phasesplit.v1.KvSource", "FetchKv"
 
+_Context = grpc.aio.ServicerContext[bytes, bytes]
 
-def encode_request(attempt_id: int, region: KvRegion) -> bytes:
-    layers, tokens, heads = (Range(start=r.start, stop=r.stop, step=r.step) for r in region)
-    request = FetchKvRequest(attempt_id=attempt_id, layers=layers, tokens=tokens, heads=heads)
-    return request.SerializeToString()
+
+def _python_api(name: str, result: Any, *arguments: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+
+# gRPC sends only `bytes`. CPython lets their creator fill them in, which saves copying each frame.
+_new_bytes = _python_api(
+    "PyBytes_FromStringAndSize", ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t
+)
+_address_of = _python_api("PyBytes_AsString", ctypes.c_void_p, ctypes.py_object)
+_view_of = _python_api(
+    "PyMemoryView_FromMemory", ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int
+)
+_WRITABLE = 0x200  # PyBUF_WRITE
+
+
+class _Writer:
+    """Passes frames from a transfer's thread to the event loop, which writes them.
+
+    The next frame is gathered while one is being written.
+    """
+
+    def __init__(self, context: _Context) -> None:
+        self._context = context
+        self._loop = asyncio.get_running_loop()
+        self._frames: asyncio.Queue[bytes | None] = asyncio.Queue()
+        self._may_send: SimpleQueue[bool] = SimpleQueue()
+        self._may_send.put(True)
+        self._frame = b""
+
+    def reserve(self, size_bytes: int) -> memoryview:
+        self._frame = _new_bytes(None, size_bytes)
+        view: memoryview = _view_of(_address_of(self._frame), size_bytes, _WRITABLE)
+        return view
+
+    def send(self) -> None:
+        if not self._may_send.get():
+            raise TransferError("the receiver has left")
+        self._loop.call_soon_threadsafe(self._frames.put_nowait, self._frame)
+
+    def abort(self) -> None:
+        self._may_send.put(False)
+
+    def finish(self) -> None:
+        self._frames.put_nowait(None)
+
+    async def write_frames(self) -> None:
+        # Writing to a receiver that has just cancelled fails. That is no fault.
+        with contextlib.suppress(grpc.aio.BaseError):
+            while (frame := await self._frames.get()) is not None:
+                await self._context.write(frame)
+                self._may_send.put(True)
+        self.abort()
+
+
+class _Reader:
+    def __init__(self, call: Any) -> None:
+        self.transport = "grpc"
+        self._call = call
+
+    def read(self) -> bytes:
+        try:
+            frame: bytes = next(self._call)
+        except StopIteration:
+            raise TransferError("the stream ended before its first token") from None
+        except grpc.RpcError as error:
+            raise TransferError(error.details()) from None
+        return frame
+
+    def abort(self) -> None:
+        self._call.cancel()
 
 
 class GrpcTransport:
     def __init__(self, server: grpc.aio.Server, access: WorkerAccess) -> None:
         self._server = server
         self._access = access
-        self._channels: dict[tuple[str, int], grpc.aio.Channel] = {}
-        """By address and first layer, so that each stripe has its own connection."""
-        self._fetches: Counter[tuple[str, int]] = Counter()
-        """How many are under way on each channel."""
+        self._pool: ConnectionPool[grpc.Channel] = ConnectionPool()
 
     def serve(self, source: KvSource) -> None:
-        async def answer(data: bytes, context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
-            request = FetchKvRequest.FromString(data)
-            ranges = (request.layers, request.tokens, request.heads)
-            region = KvRegion(*(range(each.start, each.stop, each.step or 1) for each in ranges))
+        async def answer(data: bytes, context: _Context) -> None:
+            writer = _Writer(context)
+            writing = asyncio.create_task(writer.write_frames())
             try:
-                # Writing to a receiver that has just cancelled fails. That is no fault.
-                with contextlib.suppress(grpc.aio.InternalError):
-                    await source(request.attempt_id, region, context.write)
-            except KvNotHeld as error:
-                await context.abort(grpc.StatusCode.NOT_FOUND, str(error))
-            except RegionOutOfRange as error:
-                await context.abort(grpc.StatusCode.OUT_OF_RANGE, str(error))
+                await source(KvRequest.decode(data), writer)
+                writer.finish()
+                await writing
+            except TransferError as error:
+                writing.cancel()
+                codes = {RegionOutOfRange: "OUT_OF_RANGE", KvNotHeld: "NOT_FOUND"}
+                await context.abort(grpc.StatusCode[codes.get(type(error), "ABORTED")], str(error))
+            finally:
+                writing.cancel()
 
         methods = {KV_METHOD: grpc.unary_stream_rpc_method_handler(answer)}  # type: ignore[var-annotated]
         handler = grpc.method_handlers_generic_handler(KV_SERVICE, methods)
         self._server.add_generic_rpc_handlers([handler])
 
-    async def fetch(self, address: str, attempt_id: int, region: KvRegion) -> AsyncGenerator[bytes]:
-        if (key := (address, region.layers.start)) not in self._channels:
-            await self._close_broken_channels()
-        if key not in self._channels:
-            self._channels[key] = open_worker_channel(address, self._access)
-        method: grpc.aio.UnaryStreamMultiCallable[bytes, bytes]
-        method = self._channels[key].unary_stream(f"/{KV_SERVICE}/{KV_METHOD}")
-        request = encode_request(attempt_id, region)
-        call = method(request, metadata=self._access.metadata, wait_for_ready=True)
-        self._fetches[key] += 1
+    @contextlib.asynccontextmanager
+    async def fetch(self, address: str, request: KvRequest) -> AsyncIterator[_Reader]:
+        channel = self._pool.take(address) or open_kv_channel(address, self._access)
+        method: Any = channel.unary_stream(f"/{KV_SERVICE}/{KV_METHOD}")
+        call = method(request.encode(), metadata=self._access.metadata, wait_for_ready=True)
         try:
-            while isinstance(data := await call.read(), bytes):
-                yield data
-        except grpc.aio.AioRpcError as error:
-            raise TransferError(error.details()) from None
-        finally:
-            call.cancel()
-            self._fetches -= Counter([key])
-
-    async def _close_broken_channels(self) -> None:
-        """A worker restarts on a new port, so its old channels would otherwise pile up."""
-        for key in list(self._channels):
-            channel = self._channels.get(key)
-            is_unused = channel and key not in self._fetches
-            if channel and is_unused and channel.get_state() != grpc.ChannelConnectivity.READY:
-                await self._channels.pop(key).close()
+            yield _Reader(call)
+        except BaseException:
+            channel.close()
+            raise
+        call.cancel()
+        self._pool.put(address, channel)
 
     async def close(self) -> None:
-        for channel in self._channels.values():
-            await channel.close()
+        self._pool.close()

@@ -12,7 +12,8 @@ import torch
 
 from phasesplit.core.activations import Activation
 from phasesplit.core.blocks import blocks_for
-from phasesplit.kernels.interface import Array, Batch, Cache, Kernels, KvShape, Matrix
+from phasesplit.core.kv_layout import KvLayout, KvSpec
+from phasesplit.kernels.interface import Array, Batch, Cache, Kernels, Matrix
 from phasesplit.model.weights import Weights
 
 
@@ -72,7 +73,8 @@ class SiglipLayers(torch.nn.Module, Generic[Array, Matrix, Cache]):
         self._final_norm = norm("post_layernorm")
         patches, heads = (config.image_size // config.patch_size) ** 2, config.num_attention_heads
         size = width // heads
-        self._cache = kernels.new_cache(KvShape(1, heads, size, kernels.dtype), blocks_for(patches))
+        layout = KvLayout([KvSpec(heads, size)], kernels.dtype.itemsize)
+        self._cache = kernels.new_cache(layout, blocks_for(patches))
         self._batch = _one_bidirectional_sequence(patches).map(kernels.from_torch)
         # The tower has no RoPE, so every angle is zero: cosines of 1, and then sines of 0.
         rope = torch.cat([torch.ones(patches, size // 2), torch.zeros(patches, size // 2)], dim=1)
@@ -111,10 +113,11 @@ def _one_bidirectional_sequence(tokens: int) -> Batch[torch.Tensor]:
         token_ids=torch.zeros(tokens),
         positions=positions,
         last_visible_positions=torch.full((tokens,), tokens - 1),
-        slots=positions,
+        slots=positions[None],
         query_starts=torch.tensor([0, tokens]),
         context_lengths=torch.tensor([tokens]),
-        block_tables=torch.arange(blocks_for(tokens))[None],
+        block_tables=torch.arange(blocks_for(tokens))[None, None],
+        state_slots=torch.zeros(1, 2),
         decoding_sequences=0,
         longest_query=tokens,
     ).map(torch.Tensor.int)

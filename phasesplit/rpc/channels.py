@@ -6,6 +6,7 @@ import socket
 from collections.abc import Sequence
 
 import grpc
+import grpc.experimental
 
 from phasesplit.core.errors import StartupError
 from phasesplit.rpc.credentials import WORKER_TLS_NAME, Identity, WorkerAccess
@@ -45,6 +46,14 @@ _WORKER_CHANNEL_OPTIONS: ChannelOptions = [
     ("grpc.http2.lookahead_bytes", WINDOW_BYTES),
 ]
 
+_KV_CHANNEL_OPTIONS: ChannelOptions = [
+    *_WORKER_CHANNEL_OPTIONS,
+    # By default, a KV frame would be cut into HTTP/2 frames of 16 KiB.
+    ("grpc.http2.max_frame_size", WINDOW_BYTES),
+    # The thread that reads the stream also polls for it, which saves a thread switch per message.
+    (grpc.experimental.ChannelOptions.SingleThreadedUnaryStream, 1),
+]
+
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
@@ -79,6 +88,14 @@ def open_worker_channel(address: str, access: WorkerAccess) -> grpc.aio.Channel:
         return grpc.aio.insecure_channel(address, _WORKER_CHANNEL_OPTIONS)
     options = [*_WORKER_CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", WORKER_TLS_NAME)]
     return grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(access.authority), options)
+
+
+def open_kv_channel(address: str, access: WorkerAccess) -> grpc.Channel:
+    """A blocking channel, for a thread that receives KV."""
+    if access.authority is None:
+        return grpc.insecure_channel(address, _KV_CHANNEL_OPTIONS)
+    options = [*_KV_CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", WORKER_TLS_NAME)]
+    return grpc.secure_channel(address, grpc.ssl_channel_credentials(access.authority), options)
 
 
 def open_server(

@@ -3,6 +3,7 @@
 from typing import cast
 
 from phasesplit.core import events
+from phasesplit.core.cache_rules import CacheRules
 from phasesplit.core.sampling import FinishReason, SampledToken, TokenLogprob
 from phasesplit.core.step_cost import StepCostModel
 from phasesplit.v1 import inference_pb2, worker_pb2
@@ -28,7 +29,10 @@ def encode_report(report: events.Report) -> worker_pb2.Report:
             case events.Accepted():
                 encoded.accepted = True
             case events.KvReceived():
-                encoded.kv_received_bytes = event.kv_bytes
+                link = worker_pb2.KvLink(**event.link._asdict()) if event.link else None
+                encoded.kv_received.CopyFrom(
+                    worker_pb2.KvReceived(kv_bytes=event.kv_bytes, link=link)
+                )
             case events.Ended():
                 encoded.ended.reason = worker_pb2.Ended.Reason.Value(event.reason.name)
                 encoded.ended.detail = event.detail
@@ -58,9 +62,17 @@ def _decode_event(event: worker_pb2.Event) -> events.Event:
             return events.Token(event.attempt_id, token.position, sampled, reason)
         case "accepted":
             return events.Accepted(event.attempt_id)
-        case "kv_received_bytes":
-            return events.KvReceived(event.attempt_id, event.kv_received_bytes)
+        case "kv_received":
+            kv_bytes, link = event.kv_received.kv_bytes, event.kv_received.link
+            decoded = (
+                events.KvLink(link.source, link.transport, link.took_s) if link.source else None
+            )
+            return events.KvReceived(event.attempt_id, kv_bytes, decoded)
     return events.Ended(event.attempt_id, events.EndReason(event.ended.reason), event.ended.detail)
+
+
+def decode_cache_rules(message: worker_pb2.CacheRules) -> CacheRules:
+    return CacheRules(tuple(message.windows) or (0,), message.has_state, message.lookahead_tokens)
 
 
 def encode_sampled(sampled: SampledToken) -> worker_pb2.SampledToken:

@@ -708,6 +708,7 @@ class StatusResponse(google.protobuf.message.Message):
     PREDICTED_WAIT_S_FIELD_NUMBER: builtins.int
     SPLIT_SHARE_FIELD_NUMBER: builtins.int
     SPLIT_SUMMARY_FIELD_NUMBER: builtins.int
+    KV_LINKS_FIELD_NUMBER: builtins.int
     model: builtins.str
     queued: builtins.int
     """The number of requests in the router's queue."""
@@ -732,6 +733,10 @@ class StatusResponse(google.protobuf.message.Message):
     """Human-readable: that share, and why the rest was not split. Empty with no recent request."""
     @property
     def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WorkerStatus]: ...
+    @property
+    def kv_links(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___KvLinkStatus]:
+        """Each pair of workers between which KV has moved."""
+
     def __init__(
         self,
         *,
@@ -746,10 +751,38 @@ class StatusResponse(google.protobuf.message.Message):
         predicted_wait_s: builtins.float = ...,
         split_share: builtins.float = ...,
         split_summary: builtins.str = ...,
+        kv_links: collections.abc.Iterable[global___KvLinkStatus] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["model", b"model", "pending_prompt_tokens", b"pending_prompt_tokens", "policy", b"policy", "predicted_wait_s", b"predicted_wait_s", "queued", b"queued", "split_share", b"split_share", "split_summary", b"split_summary", "token_gap_s", b"token_gap_s", "ttft_s", b"ttft_s", "vocab_size", b"vocab_size", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["kv_links", b"kv_links", "model", b"model", "pending_prompt_tokens", b"pending_prompt_tokens", "policy", b"policy", "predicted_wait_s", b"predicted_wait_s", "queued", b"queued", "split_share", b"split_share", "split_summary", b"split_summary", "token_gap_s", b"token_gap_s", "ttft_s", b"ttft_s", "vocab_size", b"vocab_size", "workers", b"workers"]) -> None: ...
 
 global___StatusResponse = StatusResponse
+
+@typing.final
+class KvLinkStatus(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SENDER_FIELD_NUMBER: builtins.int
+    RECEIVER_FIELD_NUMBER: builtins.int
+    TRANSPORT_FIELD_NUMBER: builtins.int
+    BYTES_PER_S_FIELD_NUMBER: builtins.int
+    sender: builtins.str
+    """The two workers' names."""
+    receiver: builtins.str
+    transport: builtins.str
+    """"grpc", "shared memory" or "socket". After a fallback, "grpc" is followed by the reason."""
+    bytes_per_s: builtins.float
+    """The rate of recent hand-offs, not counting their waits for the prefill."""
+    def __init__(
+        self,
+        *,
+        sender: builtins.str = ...,
+        receiver: builtins.str = ...,
+        transport: builtins.str = ...,
+        bytes_per_s: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bytes_per_s", b"bytes_per_s", "receiver", b"receiver", "sender", b"sender", "transport", b"transport"]) -> None: ...
+
+global___KvLinkStatus = KvLinkStatus
 
 @typing.final
 class WorkerStatus(google.protobuf.message.Message):

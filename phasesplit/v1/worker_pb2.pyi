@@ -24,6 +24,7 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 class Commands(google.protobuf.message.Message):
     """Workers also serve /phasesplit.v1.KvSource/FetchKv. It takes a FetchKvRequest and streams raw
     frames, which protobuf would copy twice. phasesplit/kv_transfer/frames.py defines them.
+    With --kv-transport direct, they serve OpenDirect there too, which returns a DirectOffer.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -330,6 +331,7 @@ class Hello(google.protobuf.message.Message):
     BORROWABLE_CORES_RATIO_FIELD_NUMBER: builtins.int
     HAS_ROUTER_FIELD_NUMBER: builtins.int
     STEP_TOKENS_FIELD_NUMBER: builtins.int
+    CACHE_RULES_FIELD_NUMBER: builtins.int
     pid: builtins.int
     total_blocks: builtins.int
     max_sequences: builtins.int
@@ -350,6 +352,8 @@ class Hello(google.protobuf.message.Message):
     def warm_up_cost_model(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """The fields of StepCostModel in phasesplit/core/step_cost.py, as measured at start-up."""
 
+    @property
+    def cache_rules(self) -> global___CacheRules: ...
     def __init__(
         self,
         *,
@@ -363,10 +367,36 @@ class Hello(google.protobuf.message.Message):
         borrowable_cores_ratio: builtins.float = ...,
         has_router: builtins.bool = ...,
         step_tokens: builtins.int = ...,
+        cache_rules: global___CacheRules | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["borrowable_cores_ratio", b"borrowable_cores_ratio", "fingerprint", b"fingerprint", "has_router", b"has_router", "incarnation", b"incarnation", "max_model_len", b"max_model_len", "max_sequences", b"max_sequences", "pid", b"pid", "step_tokens", b"step_tokens", "total_blocks", b"total_blocks", "warm_up_cost_model", b"warm_up_cost_model"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["cache_rules", b"cache_rules"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["borrowable_cores_ratio", b"borrowable_cores_ratio", "cache_rules", b"cache_rules", "fingerprint", b"fingerprint", "has_router", b"has_router", "incarnation", b"incarnation", "max_model_len", b"max_model_len", "max_sequences", b"max_sequences", "pid", b"pid", "step_tokens", b"step_tokens", "total_blocks", b"total_blocks", "warm_up_cost_model", b"warm_up_cost_model"]) -> None: ...
 
 global___Hello = Hello
+
+@typing.final
+class CacheRules(google.protobuf.message.Message):
+    """As in phasesplit/core/cache_rules.py."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WINDOWS_FIELD_NUMBER: builtins.int
+    HAS_STATE_FIELD_NUMBER: builtins.int
+    LOOKAHEAD_TOKENS_FIELD_NUMBER: builtins.int
+    has_state: builtins.bool
+    lookahead_tokens: builtins.int
+    @property
+    def windows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        windows: collections.abc.Iterable[builtins.int] | None = ...,
+        has_state: builtins.bool = ...,
+        lookahead_tokens: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["has_state", b"has_state", "lookahead_tokens", b"lookahead_tokens", "windows", b"windows"]) -> None: ...
+
+global___CacheRules = CacheRules
 
 @typing.final
 class Report(google.protobuf.message.Message):
@@ -483,15 +513,15 @@ class Event(google.protobuf.message.Message):
     ATTEMPT_ID_FIELD_NUMBER: builtins.int
     ACCEPTED_FIELD_NUMBER: builtins.int
     TOKEN_FIELD_NUMBER: builtins.int
-    KV_RECEIVED_BYTES_FIELD_NUMBER: builtins.int
+    KV_RECEIVED_FIELD_NUMBER: builtins.int
     ENDED_FIELD_NUMBER: builtins.int
     attempt_id: builtins.int
     accepted: builtins.bool
     """The job's blocks are reserved."""
-    kv_received_bytes: builtins.int
-    """This many bytes of KV arrived and were verified, so the sender may free its copy."""
     @property
     def token(self) -> global___Token: ...
+    @property
+    def kv_received(self) -> global___KvReceived: ...
     @property
     def ended(self) -> global___Ended:
         """The last event of every job, sent once its blocks are free."""
@@ -502,12 +532,12 @@ class Event(google.protobuf.message.Message):
         attempt_id: builtins.int = ...,
         accepted: builtins.bool = ...,
         token: global___Token | None = ...,
-        kv_received_bytes: builtins.int = ...,
+        kv_received: global___KvReceived | None = ...,
         ended: global___Ended | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["accepted", b"accepted", "ended", b"ended", "kind", b"kind", "kv_received_bytes", b"kv_received_bytes", "token", b"token"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["accepted", b"accepted", "attempt_id", b"attempt_id", "ended", b"ended", "kind", b"kind", "kv_received_bytes", b"kv_received_bytes", "token", b"token"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["accepted", "token", "kv_received_bytes", "ended"] | None: ...
+    def HasField(self, field_name: typing.Literal["accepted", b"accepted", "ended", b"ended", "kind", b"kind", "kv_received", b"kv_received", "token", b"token"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["accepted", b"accepted", "attempt_id", b"attempt_id", "ended", b"ended", "kind", b"kind", "kv_received", b"kv_received", "token", b"token"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["accepted", "token", "kv_received", "ended"] | None: ...
 
 global___Event = Event
 
@@ -564,6 +594,51 @@ class SampledToken(google.protobuf.message.Message):
 global___SampledToken = SampledToken
 
 @typing.final
+class KvReceived(google.protobuf.message.Message):
+    """The KV arrived and was verified, so the sender may free its copy."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KV_BYTES_FIELD_NUMBER: builtins.int
+    LINK_FIELD_NUMBER: builtins.int
+    kv_bytes: builtins.int
+    @property
+    def link(self) -> global___KvLink: ...
+    def __init__(
+        self,
+        *,
+        kv_bytes: builtins.int = ...,
+        link: global___KvLink | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["link", b"link"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["kv_bytes", b"kv_bytes", "link", b"link"]) -> None: ...
+
+global___KvReceived = KvReceived
+
+@typing.final
+class KvLink(google.protobuf.message.Message):
+    """As in phasesplit/core/events.py."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: builtins.int
+    TRANSPORT_FIELD_NUMBER: builtins.int
+    TOOK_S_FIELD_NUMBER: builtins.int
+    source: builtins.str
+    transport: builtins.str
+    took_s: builtins.float
+    def __init__(
+        self,
+        *,
+        source: builtins.str = ...,
+        transport: builtins.str = ...,
+        took_s: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["source", b"source", "took_s", b"took_s", "transport", b"transport"]) -> None: ...
+
+global___KvLink = KvLink
+
+@typing.final
 class Ended(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -606,15 +681,34 @@ global___Ended = Ended
 
 @typing.final
 class FetchKvRequest(google.protobuf.message.Message):
-    """Asks for one KvRegion, as in phasesplit/kv_transfer/transport.py."""
-
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     ATTEMPT_ID_FIELD_NUMBER: builtins.int
+    REGIONS_FIELD_NUMBER: builtins.int
+    attempt_id: builtins.int
+    @property
+    def regions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___KvRegion]: ...
+    def __init__(
+        self,
+        *,
+        attempt_id: builtins.int = ...,
+        regions: collections.abc.Iterable[global___KvRegion] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "regions", b"regions"]) -> None: ...
+
+global___FetchKvRequest = FetchKvRequest
+
+@typing.final
+class KvRegion(google.protobuf.message.Message):
+    """As in phasesplit/kv_transfer/frames.py."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GROUP_FIELD_NUMBER: builtins.int
     LAYERS_FIELD_NUMBER: builtins.int
     TOKENS_FIELD_NUMBER: builtins.int
     HEADS_FIELD_NUMBER: builtins.int
-    attempt_id: builtins.int
+    group: builtins.int
     @property
     def layers(self) -> global___Range: ...
     @property
@@ -624,15 +718,15 @@ class FetchKvRequest(google.protobuf.message.Message):
     def __init__(
         self,
         *,
-        attempt_id: builtins.int = ...,
+        group: builtins.int = ...,
         layers: global___Range | None = ...,
         tokens: global___Range | None = ...,
         heads: global___Range | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["heads", b"heads", "layers", b"layers", "tokens", b"tokens"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "heads", b"heads", "layers", b"layers", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["group", b"group", "heads", b"heads", "layers", b"layers", "tokens", b"tokens"]) -> None: ...
 
-global___FetchKvRequest = FetchKvRequest
+global___KvRegion = KvRegion
 
 @typing.final
 class Range(google.protobuf.message.Message):
@@ -690,3 +784,54 @@ class KvHeader(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["fingerprint", b"fingerprint"]) -> None: ...
 
 global___KvHeader = KvHeader
+
+@typing.final
+class KvTrailer(google.protobuf.message.Message):
+    """The payload of its last frame."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FIRST_TOKEN_FIELD_NUMBER: builtins.int
+    WAITED_S_FIELD_NUMBER: builtins.int
+    waited_s: builtins.float
+    """How long the sender waited for the prefill."""
+    @property
+    def first_token(self) -> global___SampledToken: ...
+    def __init__(
+        self,
+        *,
+        first_token: global___SampledToken | None = ...,
+        waited_s: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["first_token", b"first_token"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["first_token", b"first_token", "waited_s", b"waited_s"]) -> None: ...
+
+global___KvTrailer = KvTrailer
+
+@typing.final
+class DirectOffer(google.protobuf.message.Message):
+    """How to make one direct connection. See phasesplit/kv_transfer/direct/listener.py."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PORT_FIELD_NUMBER: builtins.int
+    LOCAL_NAME_FIELD_NUMBER: builtins.int
+    RECEIVER_TOKEN_FIELD_NUMBER: builtins.int
+    SENDER_TOKEN_FIELD_NUMBER: builtins.int
+    port: builtins.int
+    """A TCP port on the sender's host."""
+    local_name: builtins.str
+    """An abstract Unix socket, over which the sender passes its shared memory."""
+    receiver_token: builtins.bytes
+    sender_token: builtins.bytes
+    def __init__(
+        self,
+        *,
+        port: builtins.int = ...,
+        local_name: builtins.str = ...,
+        receiver_token: builtins.bytes = ...,
+        sender_token: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["local_name", b"local_name", "port", b"port", "receiver_token", b"receiver_token", "sender_token", b"sender_token"]) -> None: ...
+
+global___DirectOffer = DirectOffer

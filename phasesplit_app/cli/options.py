@@ -6,7 +6,14 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from phasesplit.engine.settings import Dtype, EngineSettings, KernelChoice, LoadFormat, Quantization
+from phasesplit.engine.settings import (
+    Dtype,
+    EngineSettings,
+    KernelChoice,
+    KvTransportChoice,
+    LoadFormat,
+    Quantization,
+)
 from phasesplit_app.cli.groups import Group
 from router.scheduling.cluster_state import Slo
 from router.scheduling.policies import PolicyName
@@ -64,6 +71,10 @@ def _engine_settings(
             show_default="its share of the cores, plus those of idle workers",
         ),
     ] = None,
+    kv_transport: Annotated[
+        KvTransportChoice,
+        _engine(help="direct moves KV through shared memory or plain sockets, which is faster."),
+    ] = KvTransportChoice.GRPC,
 ) -> EngineSettings:
     return EngineSettings(
         device,
@@ -75,6 +86,7 @@ def _engine_settings(
         kv_cache_tokens,
         step_tokens,
         threads,
+        kv_transport,
     )
 
 

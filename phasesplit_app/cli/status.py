@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
+from phasesplit.core.machine import format_bytes
 from phasesplit_app.cli import access
 from phasesplit_app.cli.terminal import printable, show_table
 
@@ -15,7 +16,7 @@ def status(
     client: access.StatusClient,
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
-    """Show the queue length, the routing policy, how far it splits, and each worker's load."""
+    """Show the queue length, the routing policy, each worker's load, and the KV links."""
     with client:
         current = client.status()
     if as_json:
@@ -30,7 +31,7 @@ def status(
         print(f"{tokens:,} prompt tokens are pending, or about {wait_s:.1f} s of prefill.")
     if current.split_summary:
         print(printable(current.split_summary))
-    rows = []
+    rows: list[tuple[str, ...]] = []
     for worker in current.workers:
         role = f"{worker.role} (borrowed)" if worker.borrowed else worker.role
         cells = (worker.name, role, worker.state, worker.address, worker.pid, worker.running)
@@ -38,6 +39,11 @@ def status(
         hits = f"{worker.cached_tokens / worker.prompt_tokens:.0%}" if worker.prompt_tokens else "-"
         rows.append((*map(str, cells), blocks, hits))
     show_table(("worker", "role", "state", "address", "pid", "running", "KV blocks", "hits"), rows)
+    if links := current.kv_links:
+        rows = [
+            (k.sender, k.receiver, k.transport, f"{format_bytes(k.bytes_per_s)}/s") for k in links
+        ]
+        show_table(("KV from", "to", "transport", "rate"), rows)
     for worker in current.workers:
         if worker.detail:
             print(printable(f"{worker.name}: {worker.detail}"))

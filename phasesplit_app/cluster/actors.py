@@ -88,7 +88,7 @@ class WorkerActor(_Actor):
 
             config, (host, _) = self._config, await self.node()
             engine = load_engine(config.model, config.engine)
-            worker = Worker(engine, host, 0, config.router.workers)
+            worker = Worker(engine, host, 0, config.router.workers, config.engine.kv_transport)
             self._run_in_background(worker.run_or_exit())
             self._address = join_address(host, worker.port)
         return self._address

@@ -3,6 +3,9 @@
 import math
 from dataclasses import dataclass, field
 
+from phasesplit.core.blocks import blocks_for
+from phasesplit.core.cache_rules import CacheRules
+from phasesplit.core.step_io import MAX_SEQUENCES
 from phasesplit_app.planner.step_times import StepTimeModel
 from phasesplit_app.simulation.cluster import Machine
 
@@ -30,8 +33,29 @@ class Hardware:
     max_model_len: float = math.inf
     serve_model: str = "MODEL"
     engine_flags: dict[str, str] = field(default_factory=dict)
+    kv_windows: tuple[int, ...] = (0,)
+    state_bytes: int = 0
+    max_sequences: int = MAX_SEQUENCES
+
+    @property
+    def capacity_tokens(self) -> int:
+        """The longest request that its KV pool holds. With windows, it exceeds `kv_tokens`."""
+        rules = self._rules(self.step_tokens)
+        return rules.max_tokens(blocks_for(self.kv_tokens) * rules.num_groups)
 
     def machine(self, step_tokens: int, instant_link: bool) -> Machine:
-        link_token_s = 0 if instant_link else self.kv_token_bytes / self.link_bytes_per_s
+        byte_s = 0 if instant_link else 1 / self.link_bytes_per_s
         step_s, cost_model = self.step_times.step_s, self.step_times.cost_model(self.step_tokens)
-        return Machine(step_s, cost_model, self.kv_tokens, step_tokens, link_token_s)
+        return Machine(
+            step_s,
+            cost_model,
+            self.kv_tokens,
+            step_tokens,
+            self.kv_token_bytes * byte_s,
+            self._rules(step_tokens),
+            self.state_bytes * byte_s,
+            self.max_sequences,
+        )
+
+    def _rules(self, step_tokens: int) -> CacheRules:
+        return CacheRules(self.kv_windows, self.state_bytes > 0, step_tokens)

@@ -29,8 +29,8 @@ def check_fits(scenario: Scenario) -> None:
     """Refuse a workload whose longest request exceeds a machine's KV pool or context."""
     longest = max(item.prompt_tokens + item.output_tokens for item in scenario.workload.items)
     for machine in scenario.hardware:
-        if longest > (limit := min(machine.kv_tokens, machine.max_model_len)):
-            what = "KV pool holds" if limit == machine.kv_tokens else "context holds"
+        if longest > (limit := min(machine.capacity_tokens, machine.max_model_len)):
+            what = "KV pool holds" if limit == machine.capacity_tokens else "context holds"
             raise InvalidRequest(
                 f"The longest request has {longest:,} tokens, and on {machine.name} the {what} "
                 f"{limit:,}. See --prompt-scale, --skip-longer-than and --kv-cache-tokens."

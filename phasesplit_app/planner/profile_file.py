@@ -7,6 +7,8 @@ from typing import Annotated
 from pydantic import Field
 from pydantic_core import to_json
 
+from phasesplit.core.step_io import MAX_SEQUENCES
+from phasesplit.model.config import MAX_LAYERS
 from phasesplit_app.files.lines import text_lines
 from phasesplit_app.files.saved import read_saved
 from phasesplit_app.planner.hardware import MAX_KV_TOKENS, Hardware
@@ -19,6 +21,9 @@ _CPU_LINK_BYTES_PER_S, _GPU_LINK_BYTES_PER_S = 1e9, 4e9
 Count = Annotated[int, Field(ge=1, le=MAX_KV_TOKENS)]
 Pairs = Annotated[float, Field(ge=0, le=1e18)]
 Seconds = Annotated[float, Field(ge=1e-6, le=1e4)]
+Windows = Annotated[
+    tuple[Annotated[int, Field(ge=0, le=1 << 31)], ...], Field(min_length=1, max_length=MAX_LAYERS)
+]
 Steps = Annotated[list[tuple[Count, Pairs, Seconds]], Field(min_length=1)]
 
 
@@ -39,6 +44,11 @@ class Profile:
     """Prefill steps, each with the fields of a `Sample`."""
     stream_steps: Steps
     """Decode steps, likewise."""
+    kv_windows: Windows = (0,)
+    """Each layer group's sliding window, or 0 for full attention."""
+    state_bytes: Annotated[int, Field(ge=0, le=MAX_KV_TOKENS)] = 0
+    """The size of one sequence's recurrent state."""
+    max_sequences: Annotated[int, Field(ge=1, le=MAX_SEQUENCES)] = MAX_SEQUENCES
 
     def as_json(self) -> bytes:
         return to_json({"format_version": FORMAT_VERSION, **vars(self)})
@@ -58,6 +68,9 @@ class Profile:
             max_model_len=self.max_model_len,
             serve_model=self.model,
             engine_flags=dict(zip(self.engine_flags[::2], self.engine_flags[1::2], strict=False)),
+            kv_windows=tuple(sorted(self.kv_windows)),
+            state_bytes=self.state_bytes,
+            max_sequences=self.max_sequences,
         )
 
 

@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 import torch
 
-from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
+from phasesplit.core.blocks import BLOCK_TOKENS
+from phasesplit.core.cache_rules import CacheRules
 from phasesplit.core.errors import StartupError
 from phasesplit.core.events import Job, Token
 from phasesplit.core.sampling import SampledToken, SamplingParams
 from phasesplit.engine.engine import Engine
+from phasesplit.engine.execution.inputs import slots_of
 from phasesplit.engine.host_resources import ThreadBudget
 from phasesplit.engine.settings import EngineSettings
 from phasesplit_app.planner.profile_file import Profile
@@ -22,7 +24,7 @@ from phasesplit_app.planner.step_times import Sample
 _DECODE_BATCH_SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)
 _SHORT_TOKENS, _DECODE_STEPS = 48, 4
 _MIN_CONTEXT_TOKENS = 256
-_FILLED_ROWS = 1024
+_FILLED_BLOCKS = 64
 
 
 class _Case(NamedTuple):
@@ -36,9 +38,10 @@ class _Case(NamedTuple):
     cached_tokens: int
     new_tokens: int = _DECODE_STEPS + 2
 
-    @property
-    def blocks(self) -> int:
-        return max(1, self.num_decodes) * blocks_for(self.cached_tokens + self.new_tokens + 1)
+    def blocks(self, rules: CacheRules) -> int:
+        return max(1, self.num_decodes) * rules.blocks_needed(
+            self.cached_tokens + self.new_tokens + 1
+        )
 
 
 async def measure(
@@ -50,16 +53,20 @@ async def measure(
     show_progress: Callable[[str], None],
 ) -> Profile:
     scheduler, runner = engine.scheduler, engine.runner
-    kv_tokens = scheduler.pool.total_blocks * BLOCK_TOKENS
-    room_tokens = min(runner.decoder.max_positions, kv_tokens)
+    rules, total_blocks = scheduler.kv.rules, scheduler.pool.total_blocks
+    room_tokens = min(runner.decoder.max_positions, rules.max_tokens(total_blocks))
     if (context_tokens := min(context_tokens, room_tokens)) < _MIN_CONTEXT_TOKENS:
         raise StartupError(
             f"A profile needs a context of {_MIN_CONTEXT_TOKENS} tokens, and has {context_tokens}. "
             "Raise --max-model-len, --kv-cache-tokens or --context-tokens."
         )
     cases = _cases(scheduler.step_tokens, context_tokens - 2 * BLOCK_TOKENS)
-    cases = [case for case in cases if case.blocks <= scheduler.pool.total_blocks]
-    fill_cache(engine, max(case.blocks for case in cases) * BLOCK_TOKENS)
+    cases = [
+        case
+        for case in cases
+        if case.blocks(rules) <= total_blocks and case.num_decodes <= scheduler.max_sequences
+    ]
+    fill_cache(engine, max(case.blocks(rules) for case in cases))
     prefills: list[Sample] = []
     decodes: list[Sample] = []
     # A plan is for a fully loaded machine, so the worker must not borrow idle cores.
@@ -76,7 +83,8 @@ async def measure(
             show_progress(f"Timed {done + 1} of {len(cases) * rounds} steps")
     finally:
         running.cancel()
-    device, shape = runner.runtime.device, runner.cache.shape
+    device, layout = runner.runtime.device, runner.cache.layout
+    attention_groups = layout.groups[: rules.num_groups]
     if device.type == "cpu":
         settings = replace(settings, threads=engine.threads.guaranteed())
     return Profile(
@@ -87,10 +95,13 @@ async def measure(
         context_tokens=context_tokens,
         max_model_len=runner.decoder.max_positions,
         step_tokens=scheduler.step_tokens,
-        kv_tokens=kv_tokens,
-        kv_token_bytes=shape.layers * shape.row_bytes,
+        kv_tokens=total_blocks // rules.num_groups * BLOCK_TOKENS,
+        kv_token_bytes=sum(len(each.layers) * each.row_bytes for each in attention_groups),
         prompt_steps=list(prefills),
         stream_steps=list(decodes),
+        kv_windows=rules.windows,
+        state_bytes=layout.state_bytes,
+        max_sequences=scheduler.max_sequences,
     )
 
 
@@ -110,20 +121,24 @@ def _cases(step_tokens: int, context_tokens: int) -> list[_Case]:
     ]
 
 
-def fill_cache(engine: Engine, tokens: int) -> None:
+def fill_cache(engine: Engine, blocks: int) -> None:
     """Write random values into the KV cache.
 
     Cases do not compute their contexts, and reading pages that were never written would be
     unrealistically fast.
     """
     cache, device = engine.runner.cache, engine.runner.runtime.device
-    shape = cache.shape
-    row_values = shape.row_bytes // shape.dtype.itemsize
-    rows = torch.randn(_FILLED_ROWS, row_values).to(device, shape.dtype)
-    for slots in torch.arange(tokens, dtype=torch.int32, device=device).split(_FILLED_ROWS):
-        data = rows[: len(slots)].flatten().view(torch.uint8)
-        for layer in range(shape.layers):
-            cache.scatter(range(layer, layer + 1), slots, data)
+    for group, (layers, row_bytes, _) in enumerate(cache.layout.groups[: len(cache.page_strides)]):
+        dtype = engine.runner.kernels.dtype
+        rows = torch.randn(_FILLED_BLOCKS * BLOCK_TOKENS, row_bytes // dtype.itemsize).to(
+            device, dtype
+        )
+        all_slots = torch.from_numpy(slots_of(range(blocks), [cache.page_strides[group]]))
+        for slots in all_slots.to(device).split(len(rows)):
+            for layer in layers:
+                cache.copy(
+                    [layer], slots, rows[: len(slots)].flatten().view(torch.uint8), store=True
+                )
 
 
 async def _time(engine: Engine, case: _Case) -> Sample:
@@ -137,7 +152,8 @@ async def _time(engine: Engine, case: _Case) -> Sample:
         if num_decodes:
             engine.scheduler.receive_kv(sequence, SampledToken(0), 0)
         else:
-            sequence.num_scheduled_tokens = sequence.num_computed_tokens = cached
+            sequence.num_scheduled_tokens = cached
+            engine.scheduler.kv.advance(sequence, cached)
     while engine.scheduler.sequences:
         events = (await engine.next_report(1)).events
         tokens = [each for each in events if isinstance(each, Token) and each.attempt_id == 0]

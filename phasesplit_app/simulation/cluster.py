@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from phasesplit.core.block_hashes import cache_scope_of, short_block_hashes
-from phasesplit.core.blocks import blocks_for
+from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
+from phasesplit.core.cache_rules import CacheRules
 from phasesplit.core.events import Cancel, Command, Release
 from phasesplit.core.sampling import SampledToken, SamplingParams
 from phasesplit.core.step_cost import StepCostModel, StepWork
@@ -44,6 +45,17 @@ class Machine(NamedTuple):
     step_tokens: int
     link_token_s: float
     """The time to send or receive one token's KV."""
+    rules: CacheRules = CacheRules()
+    link_state_s: float = 0.0
+    """The time to send or receive a recurrent state."""
+    max_sequences: int = MAX_SEQUENCES
+
+    def link_s(self, start: int, stop: int, prompt_tokens: int) -> float:
+        """The time to move what a hand-off needs of the tokens from `start` to `stop`."""
+        groups = range(self.rules.num_groups)
+        firsts = (self.rules.first_block(group, prompt_tokens) * BLOCK_TOKENS for group in groups)
+        tokens = sum(len(range(max(start, first), stop)) for first in firsts) / len(groups)
+        return tokens * self.link_token_s + self.link_state_s * (stop == prompt_tokens)
 
 
 @dataclass(eq=False)
@@ -83,10 +95,10 @@ class SimulatedCluster:
         self._scope = cache_scope_of(b"", "") if prefix_cache else b""
         for name, worker in self.workers.items():
             scheduler = worker.scheduler
-            sizes = (scheduler.pool.total_blocks, MAX_SEQUENCES, scheduler.cost_model)
+            sizes = (scheduler.pool.total_blocks, scheduler.max_sequences, scheduler.cost_model)
             role = Role(name.partition("-")[0])
             self.dispatcher.worker_joined(
-                WorkerState(name, role, name, *sizes, scheduler.step_tokens)
+                WorkerState(name, role, name, *sizes, scheduler.step_tokens, scheduler.kv.rules)
             )
 
     def run(self, arrivals: Iterable[Arrival]) -> list[Timeline]:
@@ -141,8 +153,10 @@ class _Fetch:
 
 class _Worker:
     def __init__(self, cluster: SimulatedCluster, name: str, machine: Machine) -> None:
-        blocks = blocks_for(machine.kv_tokens)
-        self.scheduler = Scheduler(blocks, machine.step_tokens, MAX_SEQUENCES)
+        blocks = blocks_for(machine.kv_tokens) * machine.rules.num_groups
+        self.scheduler = Scheduler(
+            blocks, machine.step_tokens, machine.max_sequences, machine.rules
+        )
         self.scheduler.cost_model = machine.cost_model
         self._cluster, self._clock = cluster, cluster.clock
         self._name, self._machine = name, machine
@@ -170,10 +184,11 @@ class _Worker:
             fetch, source = self._fetches.get(attempt_id), self.scheduler.sequences.get(attempt_id)
             if not (fetch and source):
                 continue
-            if (tokens := source.num_computed_tokens - fetch.sent_tokens) > 0:
+            if source.num_computed_tokens > fetch.sent_tokens:
+                span = (fetch.sent_tokens, source.num_computed_tokens, source.num_prefill_tokens)
                 receiver, fetch.sent_tokens = fetch.receiver, source.num_computed_tokens
-                sending_s = tokens * self._machine.link_token_s
-                receiving_s = tokens * receiver._machine.link_token_s
+                sending_s = self._machine.link_s(*span)
+                receiving_s = receiver._machine.link_s(*span)
                 self._sending_until_s = max(self._sending_until_s, from_s) + sending_s
                 receiver._receiving_until_s = max(receiver._receiving_until_s, from_s) + receiving_s
                 fetch.done_s = max(self._sending_until_s, receiver._receiving_until_s)

@@ -147,6 +147,9 @@ class RouterService:
                     state.prompt_tokens,
                     state.cached_tokens,
                 )
+        for sender, receiver, rate in cluster.kv_links():
+            link = status.kv_links.add(sender=sender.name, receiver=receiver.name)
+            link.transport, link.bytes_per_s = rate.transport, rate.bytes_per_s
         return status
 
     def _detokenizer(self, request: Request, text: TextOptions) -> Detokenizer | None:

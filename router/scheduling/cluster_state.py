@@ -9,7 +9,8 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from phasesplit.core.blocks import BLOCK_TOKENS
-from phasesplit.core.events import Accepted, Ended, Report, WorkerLoad
+from phasesplit.core.cache_rules import CacheRules, prompt_state_blocks
+from phasesplit.core.events import Accepted, Ended, KvLink, KvReceived, Report, WorkerLoad
 from phasesplit.core.step_cost import StepCostModel, StepLimits
 
 _SMOOTHING = 0.1
@@ -48,6 +49,19 @@ class PendingPrefill:
     """By tenant: the tokens of the shorter prompts that have been placed ahead of it."""
 
 
+@dataclass
+class LinkRate:
+    """The transport over which a worker fetches from another, and its recent transfers' totals."""
+
+    transport: str
+    kv_bytes: float = 0.0
+    took_s: float = 0.0
+
+    @property
+    def bytes_per_s(self) -> float:
+        return self.kv_bytes / self.took_s if self.took_s else 0.0
+
+
 @dataclass(eq=False)
 class WorkerState:
     """A worker's last report, plus what the router has sent its way since."""
@@ -59,6 +73,7 @@ class WorkerState:
     max_sequences: int
     warm_up_cost_model: StepCostModel = field(default_factory=StepCostModel)
     step_tokens: int = 2048
+    rules: CacheRules = field(default_factory=CacheRules)
     limits: StepLimits = field(default_factory=StepLimits)
     borrowable_cores_ratio: float = 0.0
     """The CPU cores that it may borrow from idle workers, as a multiple of its own."""
@@ -75,6 +90,8 @@ class WorkerState:
     """The attempts for which it runs the other pool's phase, because that pool is overloaded."""
     failed_fetch_until_s: dict["WorkerState", float] = field(default_factory=dict)
     """The workers from which it recently failed to fetch KV, and when to try each again."""
+    link_rates: dict[str, LinkRate] = field(default_factory=dict)
+    """By the address of each worker that it has fetched KV from."""
     short_hashes: set[int] = field(default_factory=set)
     """The short hashes of the blocks in its prefix cache, and of the prompts that it is prefilling.
     """
@@ -92,7 +109,10 @@ class WorkerState:
         self.pool = self.role
         """The role that it was started with."""
         self.cost_model = self.warm_up_cost_model
-        self.capacity_tokens = self.total_blocks * BLOCK_TOKENS
+        self.capacity_tokens = self.rules.max_tokens(self.total_blocks)
+        """The longest request that its KV pool can hold."""
+        self.pool_tokens = self.total_blocks // self.rules.num_groups * BLOCK_TOKENS
+        """The tokens that its pool holds in all layers. Without sliding windows, the same."""
         self.refresh()
 
     def refresh(self) -> None:
@@ -129,8 +149,9 @@ class WorkerState:
 
     def has_room(self, blocks: int, generates: bool) -> bool:
         load = self.load
-        # Keep a block free for each decode, so that a new one is not preempted a moment later.
-        free_blocks = self.total_blocks - load.blocks - (load.num_decodes if generates else 0)
+        # Keep room for each decode to grow, so that a new one is not preempted a moment later.
+        spare_blocks = load.num_decodes * self.rules.num_groups if generates else 0
+        free_blocks = self.total_blocks - load.blocks - spare_blocks
         return load.sequences < self.max_sequences and blocks <= free_blocks
 
     def free_room(self) -> tuple[int, int]:
@@ -138,17 +159,38 @@ class WorkerState:
         load = self.load
         return (
             self.max_sequences - load.sequences,
-            self.total_blocks - load.blocks - load.num_decodes,
+            self.total_blocks - load.blocks - load.num_decodes * self.rules.num_groups,
         )
 
     def cached_blocks_of(self, short_hashes: Sequence[int]) -> int:
-        """The length of its cached prefix. Later blocks are evicted first, so bisection works."""
-        return bisect.bisect(short_hashes, False, key=lambda each: each not in self.short_hashes)
+        """The length of the longest cached prefix that a prefill here could start from."""
+        cached, blocks = self.short_hashes, len(short_hashes)
+        if self.rules.num_full_groups:
+            # Later blocks are evicted first, so bisection works.
+            blocks = bisect.bisect(short_hashes, False, key=lambda each: each not in cached)
+        return self.rules.resumable_blocks(
+            lambda group, i: short_hashes[i] ^ group in cached, 0, blocks
+        )
+
+    def may_have_cached(self, short_hash: int) -> bool:
+        """False if no cached prefix includes this block. A model with only windows can skip it."""
+        return short_hash in self.short_hashes or not self.rules.num_full_groups
+
+    def expect_cached(self, short_hashes: Sequence[int], prompt_tokens: int) -> None:
+        """Count a prompt as cached here before it has been computed."""
+        self.short_hashes.update(short_hashes)
+        for group in range(1, self.rules.num_groups):
+            self.short_hashes.update(each ^ group for each in short_hashes)
+        if self.rules.has_state and 0 < (blocks := prompt_state_blocks(prompt_tokens)) <= len(
+            short_hashes
+        ):
+            self.short_hashes.add(short_hashes[blocks - 1] ^ self.rules.state_group)
 
     def shared_blocks_of(self, short_hashes: Sequence[int], max_blocks: int) -> int:
         """The blocks of a prompt that its sequences already hold, which take no further room."""
         blocks = min(self.cached_blocks_of(short_hashes), max_blocks)
-        return len(self.used_hashes.intersection(short_hashes[:blocks]))
+        shared = len(self.used_hashes.intersection(short_hashes[:blocks]))
+        return shared * self.rules.num_full_groups
 
     def reserve(self, attempt_id: int, load: WorkerLoad) -> None:
         self.reservations[attempt_id] = load
@@ -170,6 +212,8 @@ class WorkerState:
                 self.reservations.pop(event.attempt_id, None)
             if isinstance(event, Ended):
                 self.preempting.discard(event.attempt_id)
+            if isinstance(event, KvReceived) and event.link:
+                self._record_rate(event.kv_bytes, event.link)
         for attempt_id, prefill in self.prefills.items():
             if attempt_id not in self.reservations:
                 prefill.remaining_tokens = report.backlog_tokens.get(attempt_id, 0)
@@ -180,6 +224,14 @@ class WorkerState:
     def record_fetch(self, tokens: int, waited_s: float) -> None:
         self._fetch_wait_s += (waited_s - self._fetch_wait_s) * _SMOOTHING
         self._fetched_tokens += (max(1, tokens) - self._fetched_tokens) * _SMOOTHING
+
+    def _record_rate(self, kv_bytes: int, link: KvLink) -> None:
+        rate = self.link_rates.get(link.source)
+        if rate is None or rate.transport != link.transport:
+            rate = self.link_rates[link.source] = LinkRate(link.transport)
+        if kv_bytes:
+            rate.kv_bytes = rate.kv_bytes * (1 - _SMOOTHING) + kv_bytes
+            rate.took_s = rate.took_s * (1 - _SMOOTHING) + link.took_s
 
 
 class QueueLoad(NamedTuple):
@@ -260,6 +312,16 @@ class ClusterState:
         backlog_s = sum(each.load.prefill_s * each.prefill_slowdown for each in pool) / len(pool)
         return backlog_s + requests / prompts_per_s
 
+    def kv_links(self) -> list[tuple[WorkerState, WorkerState, LinkRate]]:
+        """Each sender and receiver between which KV has moved."""
+        by_address = {worker.address: worker for worker in self.workers.values()}
+        return [
+            (by_address[address], receiver, rate)
+            for receiver in self.workers.values()
+            for address, rate in receiver.link_rates.items()
+            if address in by_address
+        ]
+
     def is_connected(self, worker: WorkerState) -> bool:
         """False once it has left, even if a restarted worker has its name."""
         return self.workers.get(worker.name) is worker
@@ -273,10 +335,13 @@ class ClusterState:
         blocks, last_hit, first_miss = 0, None, None
         for worker in self.workers.values() if short_hashes else ():
             # Skip the search if it has the same prefix as the last worker, such as a system prompt.
-            if last_hit not in worker.short_hashes or first_miss in worker.short_hashes:
-                if short_hashes[0] not in worker.short_hashes:
+            is_same = last_hit in worker.short_hashes and first_miss not in worker.short_hashes
+            if not (is_same and worker.rules.is_full_attention):
+                if not worker.may_have_cached(short_hashes[0]):
                     continue
-                blocks = worker.cached_blocks_of(short_hashes)
+                if not (own_blocks := worker.cached_blocks_of(short_hashes)):
+                    continue
+                blocks = own_blocks
                 last_hit = short_hashes[blocks - 1]
                 first_miss = short_hashes[blocks] if blocks < len(short_hashes) else None
             found[worker] = blocks * BLOCK_TOKENS
@@ -285,7 +350,7 @@ class ClusterState:
     def max_cached_tokens(self, short_hashes: Sequence[int]) -> int:
         blocks = 0
         for worker in self.workers.values():
-            if blocks < len(short_hashes) and short_hashes[blocks] in worker.short_hashes:
+            if blocks < len(short_hashes) and worker.may_have_cached(short_hashes[blocks]):
                 blocks = max(blocks, worker.cached_blocks_of(short_hashes))
         return blocks * BLOCK_TOKENS
 

@@ -9,7 +9,6 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from phasesplit.core.blocks import blocks_for
 from phasesplit.core.errors import Overloaded
 from phasesplit.core.machine import format_bytes
 from router.limits import MAX_QUEUED_BYTES
@@ -33,7 +32,7 @@ class FairQueue:
         self._tenant_order = tenant_order
         self._by_tenant: dict[bytes, list[Request]] = {}
         self._bytes: Counter[bytes] = Counter()
-        self._blocks = 0
+        self._tokens = 0
         """The KV blocks that the waiting prompts would take."""
         self._virtual_times: defaultdict[bytes, float] = defaultdict(float)
         """By tenant: the prompt tokens that it has submitted, divided by the number of workers."""
@@ -99,20 +98,20 @@ class FairQueue:
         requests, tokens, _ = self._cluster.queued
         tokens += sign * request.uncached_tokens
         self._cluster.queued = QueueLoad(requests + sign, tokens, len(self._by_tenant))
-        self._blocks += sign * blocks_for(request.length)
+        self._tokens += sign * request.length
 
     def _num_admissible(self) -> int:
         """About how many waiting requests the workers have room for.
 
         These only wait for their turn to be prefilled, so they do not count against the limit.
         """
-        if not self._blocks or len(self) < self._max_queued:
+        if not self._tokens or len(self) < self._max_queued:
             return 0
-        cluster, mean_blocks = self._cluster, self._blocks / len(self)
+        cluster, mean_tokens = self._cluster, self._tokens // len(self)
 
         def room_in(pool: list[WorkerState]) -> int:
-            rooms = (worker.free_room() for worker in pool)
-            return sum(max(0, min(slots, int(blocks / mean_blocks))) for slots, blocks in rooms)
+            rooms = ((*each.free_room(), each.rules.blocks_needed(mean_tokens)) for each in pool)
+            return sum(max(0, min(slots, blocks // needed)) for slots, blocks, needed in rooms)
 
         if cluster.allows_borrowing:
             return room_in(cluster.serving)

@@ -32,7 +32,7 @@ class RunningShares:
     def update_capacity(self) -> None:
         workers = self._cluster.workers.values()
         self._total_slots = max(1, sum(worker.max_sequences for worker in workers))
-        self._total_tokens = max(1, sum(worker.capacity_tokens for worker in workers))
+        self._total_tokens = max(1, sum(worker.pool_tokens for worker in workers))
 
     def tick(self, now_s: float) -> None:
         passed_s, self._ticked_s = now_s - self._ticked_s, now_s

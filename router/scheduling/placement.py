@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
-from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
+from phasesplit.core.blocks import BLOCK_TOKENS
 from router.scheduling.cluster_state import ClusterState, Role, WorkerState
 
 
@@ -45,13 +45,12 @@ class Demand(NamedTuple):
     def fitting(self, workers: Iterable[WorkerState], generates: bool) -> list[WorkerState]:
         """The workers with room for its prefill or, with `generates`, for its reply too."""
         tokens = self.required_tokens if generates else self.num_prefill_tokens
-        blocks = blocks_for(self.num_prefill_tokens)
         return [
             worker
             for worker in workers
             if tokens <= worker.capacity_tokens
             # The first test is the quicker one, and usually decides.
-            if worker.has_room(blocks, generates)
+            if worker.has_room(worker.rules.blocks_needed(self.num_prefill_tokens), generates)
             or worker.has_room(self.new_blocks_on(worker), generates)
         ]
 
@@ -60,7 +59,7 @@ class Demand(NamedTuple):
         # The last token is always computed, so its block is never shared.
         reusable_blocks = (self.num_prefill_tokens - 1) // BLOCK_TOKENS
         shared_blocks = worker.shared_blocks_of(self.short_hashes, reusable_blocks)
-        return blocks_for(self.num_prefill_tokens) - shared_blocks
+        return worker.rules.blocks_needed(self.num_prefill_tokens) - shared_blocks
 
     def tokens_to_compute_on(self, worker: WorkerState) -> int:
         cached_tokens = worker.cached_blocks_of(self.short_hashes) * BLOCK_TOKENS

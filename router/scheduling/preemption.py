@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from phasesplit.core.blocks import blocks_for
 from router.scheduling.cluster_state import ClusterState, WorkerState
 from router.scheduling.fair_share import RunningShares
 from router.scheduling.request import Request
@@ -108,9 +107,7 @@ class _Plan:
             tokens = self._tokens[tenant] - candidates[tenant][-1].length
             return self._shares.share_of(self._slots[tenant] - 1, tokens)
 
-        # As in `has_room`, each decode also counts for one spare block.
-        blocks, spare_blocks = blocks_for(request.length), int(self._frees_decode)
-        while not (worker := self._with_room(request, blocks)):
+        while not (worker := self._with_room(request)):
             tenant = max(filter(candidates.get, candidates), key=share_after, default=None)
             if tenant is None or share_after(tenant) < min_share:
                 return False
@@ -119,17 +116,21 @@ class _Plan:
             self._tokens[tenant] -= victim.length
             host = self._host(victim)
             assert host
-            self._change_room(host, 1, blocks_for(victim.length) + spare_blocks)
+            self._change_room(host, victim, 1)
         self._chosen_workers.add(worker)
-        self._change_room(worker, -1, -blocks - spare_blocks)
+        self._change_room(worker, request, -1)
         return True
 
-    def _with_room(self, request: Request, blocks: int) -> WorkerState | None:
+    def _with_room(self, request: Request) -> WorkerState | None:
         tokens = request.demand.required_tokens if self._frees_decode else request.length
         for worker, (free_slots, free_blocks) in self._room.items():
+            blocks = worker.rules.blocks_needed(request.length)
             if tokens <= worker.capacity_tokens and free_slots > 0 and free_blocks >= blocks:
                 return worker
         return None
 
-    def _change_room(self, worker: WorkerState, slots: int, blocks: int) -> None:
-        self._room[worker] = self._room[worker][0] + slots, self._room[worker][1] + blocks
+    def _change_room(self, worker: WorkerState, request: Request, sign: int) -> None:
+        # As in `has_room`, each decode also counts for the room to grow.
+        rules, (free_slots, free_blocks) = worker.rules, self._room[worker]
+        blocks = rules.blocks_needed(request.length) + self._frees_decode * rules.num_groups
+        self._room[worker] = free_slots + sign, free_blocks + sign * blocks

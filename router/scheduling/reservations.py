@@ -31,7 +31,7 @@ def reserve(
     decode.reserve(attempt_id, held._replace(num_decodes=1, decode_context_tokens=tokens))
     cluster.new_prefill_s += load.prefill_s
     for worker in {prefill, decode} - {placement.redundant_copy_on}:
-        new_blocks = blocks_for(tokens - cached[worker])
+        new_blocks = blocks_for(tokens - cached[worker]) * worker.rules.num_groups
         worker.cache_turnover += new_blocks / worker.total_blocks
         cluster.new_cached_blocks += new_blocks
     for worker in placement.borrowed:
@@ -39,5 +39,5 @@ def reserve(
     if (hit_tokens := max(cached.values())) and not is_migration:
         cluster.record_prefix_branch(demand.short_hashes[hit_tokens // BLOCK_TOKENS - 1])
     # Count the prompt as cached already, so that an equal prompt follows it and shares its prefill.
-    prefill.short_hashes.update(demand.short_hashes)
+    prefill.expect_cached(demand.short_hashes, tokens)
     return cached

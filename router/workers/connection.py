@@ -15,7 +15,7 @@ from phasesplit.core.step_cost import StepCostModel
 from phasesplit.rpc.channels import open_worker_channel
 from phasesplit.rpc.credentials import WorkerAccess
 from phasesplit.rpc.link_commands import CommandEncoder, LinkCommand
-from phasesplit.rpc.worker_messages import decode_report
+from phasesplit.rpc.worker_messages import decode_cache_rules, decode_report
 from phasesplit.v1 import worker_pb2, worker_pb2_grpc
 from router.scheduling.cluster_state import WorkerState
 from router.scheduling.dispatcher import Dispatcher
@@ -144,8 +144,9 @@ class WorkerConnection:
         name, sizes = self.spec.name, (self.hello.total_blocks, self.hello.max_sequences)
         cost_model = StepCostModel(*self.hello.warm_up_cost_model)
         step_tokens = self.hello.step_tokens or WorkerState.step_tokens  # Older workers send none.
+        rules = decode_cache_rules(self.hello.cache_rules)
         self.worker = WorkerState(
-            name, self.spec.role, self.spec.address, *sizes, cost_model, step_tokens
+            name, self.spec.role, self.spec.address, *sizes, cost_model, step_tokens, rules
         )
         self.worker.borrowable_cores_ratio = self.hello.borrowable_cores_ratio
         self.worker.draining = self.empty_at_s is not None

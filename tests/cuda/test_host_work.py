@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import KernelInterface
 
 from phasesplit.core.events import Job
+from phasesplit.core.kv_layout import KvLayout
 from phasesplit.core.sampling import SampledToken, SamplingParams
 from phasesplit.engine.execution.backends import Backend
 from phasesplit.engine.execution.cuda_sampler import CudaSampler
@@ -22,7 +23,6 @@ from phasesplit.engine.execution.sampler import sample
 from phasesplit.engine.scheduling.scheduler import Scheduler
 from phasesplit.engine.scheduling.sequence import inputs_of
 from phasesplit.kernels.cuda.backend import CudaKernels, Gpu
-from phasesplit.kernels.interface import KvShape
 from phasesplit.kernels.reference import ReferenceKernels
 from phasesplit.model.config import read_config
 from phasesplit.model.decoder import Decoder
@@ -91,9 +91,9 @@ def meta_runner(graphs, kernels=None, sampler=None, shape="gemma-3-1b"):
     config = replace(config, layers=2, windows=config.windows[:2])
     kernels, runtime = kernels or CudaKernels(META, torch.bfloat16, Gpu()), Runtime(META)
     runtime.sampling_device = META
-    kv_shape = KvShape(config.layers, config.kv_heads, config.head_size, kernels.dtype)
+    layout = KvLayout(config.layer_specs(config.max_positions), kernels.dtype.itemsize)
     backend = Backend(kernels, runtime, sampler or CudaSampler())
-    runner = ModelRunner(Decoder(config, MetaWeights(), kernels, 512), backend, kv_shape, BLOCKS)
+    runner = ModelRunner(Decoder(config, MetaWeights(), kernels, 512), backend, layout, BLOCKS)
     if graphs:
         runner.capture_graphs(512)
     return runner

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from phasesplit.core.events import Job, Token
+from phasesplit.core.kv_layout import KvLayout
 from phasesplit.core.sampling import SamplingParams
 from phasesplit.engine.execution import cuda_graphs
 from phasesplit.engine.execution.backends import Backend
@@ -18,7 +19,6 @@ from phasesplit.engine.scheduling.scheduler import Scheduler
 from phasesplit.engine.scheduling.sequence import inputs_of
 from phasesplit.engine.settings import KernelChoice
 from phasesplit.kernels.cuda.backend import CudaKernels, Gpu
-from phasesplit.kernels.interface import KvShape
 from phasesplit.kernels.reference import ReferenceKernels, TorchCache
 from phasesplit.model.config import read_config
 from phasesplit.model.decoder import Decoder
@@ -40,20 +40,19 @@ def cuda(monkeypatch):
 class TrackedCache(TorchCache):
     """Streams use different slots of the cache at once, so its accesses are reported by slot."""
 
-    def __init__(self, cuda, shape, blocks):
-        super().__init__(shape, blocks, CPU)
+    def __init__(self, cuda, layout, blocks):
+        super().__init__(layout, blocks, 0, CPU, torch.float32)
         self._launch = cuda.launch
 
     def regions(self, layers, slots):
         return [(self, layer, slot) for layer in layers for slot in slots.tolist()]
 
-    def gather(self, layers, slots, rows):
-        work = partial(super().gather, layers, slots, rows)
-        self._launch("gather", work, [slots], [rows], lambda: (self.regions(layers, slots), ()))
-
-    def scatter(self, layers, slots, rows):
-        work = partial(super().scatter, layers, slots, rows)
-        self._launch("scatter", work, [slots, rows], (), lambda: ((), self.regions(layers, slots)))
+    def copy(self, layers, slots, rows, store):
+        work, regions = partial(super().copy, layers, slots, rows, store), self.regions
+        if store:
+            self._launch("scatter", work, [slots, rows], (), lambda: ((), regions(layers, slots)))
+        else:
+            self._launch("gather", work, [slots], [rows], lambda: (regions(layers, slots), ()))
 
 
 class TrackedKernels(ReferenceKernels):
@@ -63,24 +62,26 @@ class TrackedKernels(ReferenceKernels):
         super().__init__(CPU, torch.float32)
         self._cuda = cuda
 
-    def new_cache(self, shape, blocks):
-        return TrackedCache(self._cuda, shape, blocks)
+    def new_cache(self, layout, blocks, state_slots=0):
+        return TrackedCache(self._cuda, layout, blocks)
 
     def rotate_and_store(self, qkv, rope, batch, cache, layer):
         def regions():
-            return (), cache.regions([layer], batch.slots)
+            return (), cache.regions([layer], batch.slots[0])
 
         work = partial(super().rotate_and_store, qkv, rope, batch, cache, layer)
         return self._cuda.launch("store", work, [qkv, batch.slots], [qkv], regions)
 
-    def attend(self, queries, batch, cache, layer, window=0):
+    def attend(self, queries, batch, cache, layer, *options):
         def work():
             # The reference cannot take a padding sequence's empty context.
             padded = replace(batch, context_lengths=batch.context_lengths.clamp(min=1))
-            return ReferenceKernels.attend(self, queries, padded, cache, layer, window)
+            return ReferenceKernels.attend(self, queries, padded, cache, layer, *options)
 
         def regions():
-            tables = zip(batch.block_tables.tolist(), batch.context_lengths.tolist(), strict=True)
+            tables = zip(
+                batch.block_tables[0].tolist(), batch.context_lengths.tolist(), strict=True
+            )
             contexts = (slots_of(blocks)[:length] for blocks, length in tables)
             return [region for each in contexts for region in cache.regions([layer], each)], ()
 
@@ -186,8 +187,8 @@ def test_graphs_of_the_triton_kernels_freeze_no_value(tmp_path, cuda, monkeypatc
     model = write_checkpoint(tmp_path, num_hidden_layers=2, **heads)
     config, kernels = read_config(tmp_path), kind(CPU, torch.float32, Gpu(1, 99 << 10))
     decoder = Decoder(config, FileWeights(list(tmp_path.glob("*.safetensors"))), kernels, 64)
-    shape = KvShape(config.layers, config.kv_heads, config.head_size, torch.float32)
-    runner = ModelRunner(decoder, Backend(kernels, CudaRuntime(CPU, graphs=True)), shape, 8)
+    layout = KvLayout(config.layer_specs(64), 4)
+    runner = ModelRunner(decoder, Backend(kernels, CudaRuntime(CPU, graphs=True)), layout, 8)
     runner.capture_graphs(16)
     # Steps with one prefill, two, and decodes beside one; then decodes alone, with padding.
     prompts, scheduler = [random_prompt(length) for length in (3, 9, 20)], Scheduler(8, 16, 3)

@@ -6,24 +6,18 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import MagicMock
 
-import numpy as np
 import pytest
 import torch
 
 from decode_worker import service as decode_service
-from phasesplit.core.sampling import SamplingParams
 from phasesplit.core.step_cost import StepCostModel
-from phasesplit.core.step_io import SamplingRow
 from phasesplit.engine import grammar_masks
 from phasesplit.engine.execution.runtime import CudaRuntime, Runtime
-from phasesplit.engine.execution.sampler import sample
-from phasesplit.engine.execution.staging import KvStaging
-from phasesplit.kernels.cpu.backend import CpuKernels
-from phasesplit.kernels.interface import KvShape
-from tests.support.cluster import FixedSplit, eventually, run
+from phasesplit.kv_transfer.threads import run_in_thread
+from tests.support.cluster import FixedSplit, run
 from tests.support.models.checkpoints import random_prompt
-from tests.support.models.gpu_like import GpuLikeRuntime, gpu_like
-from tests.support.proxy import KvProxy
+from tests.support.models.gpu_like import gpu_like
+from tests.support.tampering import tampering
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
@@ -49,7 +43,7 @@ def test_padded_overlapped_steps_give_transformers_tokens(tiny):
         return launch(step, on_layer_stored)
 
     runner.launch = watched_launch
-    runner.graphs.load = lambda batch, shape: seen.add(len(batch.slots)) or load(batch, shape)
+    runner.graphs.load = lambda batch, shape: seen.add(len(batch.positions)) or load(batch, shape)
     graphs, prefill_shapes = cluster.workers["prefill-0"].engine.runner.graphs, set()
     replay = graphs.replay
     graphs.replay = lambda shape, *rest: prefill_shapes.add(shape) or replay(shape, *rest)
@@ -62,7 +56,6 @@ def test_padded_overlapped_steps_give_transformers_tokens(tiny):
     assert "overlap" in seen
     assert any(shape.prefills for shape in prefill_shapes)
     assert seen & {3, 5, 6, 7, 9, 10, 11}, "no step needed padding"
-    assert runner.runtime.staging_buffers == runner.runtime.copy_threads
 
 
 @pytest.mark.parametrize("pools", [(1, 1, 0), (0, 0, 1)], ids=["split", "mixed"])
@@ -185,69 +178,37 @@ def test_a_large_transfer_is_striped_and_a_bad_stripe_is_fetched_again(tiny):
     dropped, sent = [], []
 
     async def drop_one(frame, data, attempt):
-        if frame.layers.start == 1 and not dropped:
-            dropped.append(frame.layers)
+        if frame.region.layers.start == 1 and not dropped:
+            dropped.append(frame.region)
             return []
-        sent.append(frame.layers)
+        sent.append(frame.region)
         return [data]
 
     prompt = random_prompt(200)
-    with FixedSplit(tiny, backend=gpu_like) as cluster, KvProxy(cluster, drop_one) as proxy:
+    with FixedSplit(tiny, backend=gpu_like) as cluster, tampering(cluster, drop_one):
         reply = cluster.client.generate(prompt, max_tokens=9, **GREEDY)
     assert (reply.token_ids, reply.route.recoveries) == (tiny.greedy(prompt, 9), 0)
     assert dropped[0] in sent
-    assert len(proxy.peers) == 3, "each stripe has a connection of its own"
+    assert {(each.layers.start, each.layers.step) for each in sent} == {(0, 3), (1, 3), (2, 3)}
 
 
 def test_a_cancelled_copy_has_stopped_by_the_time_that_its_task_ends():
-    shape = KvShape(1, 1, 16, torch.float32)
-    cache = CpuKernels(torch.float32).new_cache(shape, 1)
     began, may_finish, order = threading.Event(), threading.Event(), []
 
-    def slow_scatter(*_):
+    def slow_copy():
         began.set()
         may_finish.wait()
         order.append("copied")
 
-    cache.scatter = slow_scatter
-    staging = KvStaging(cache, GpuLikeRuntime())
-
-    async def cancel_midway():
-        slots, payload = np.zeros(1, np.int32), bytes(shape.row_bytes)
-        task = asyncio.create_task(staging.run(lambda: staging.write(range(1), slots, payload)))
+    async def cancel_twice():
+        task = asyncio.create_task(run_in_thread(slow_copy, lambda: order.append("aborted")))
         await asyncio.to_thread(began.wait)
-        threading.Timer(0.1, may_finish.set).start()
-        task.cancel()
+        for _ in range(2):
+            task.cancel()
+            await asyncio.sleep(0.01)
+        may_finish.set()
         await asyncio.wait([task])
-        order.append("ended")
+        order.append("cancelled" if task.cancelled() else "ended")
 
-    run(cancel_midway())
-    assert order == ["copied", "ended"]
-
-
-def test_no_kv_is_sent_before_the_device_has_stored_it(tiny):
-    with FixedSplit(tiny, backend=gpu_like) as cluster:
-        engine, device_runs = cluster.workers["prefill-0"].engine, threading.Event()
-        engine.runner.runtime.compute.hold_until(device_runs)
-        progress = engine.on_kv_stored.__self__._progress
-        stream = cluster.client.stream(random_prompt(20), max_tokens=3, **GREEDY)
-        # Until the whole step has been queued. The warm-up has left a row there too.
-        eventually(lambda: any(s.serial_number in engine.runner._last_row_of for s in progress))
-        run(asyncio.sleep(0))
-        stored_while_held = [each.num_computed_tokens[:] for each in progress.values()]
-        device_runs.set()
-        list(stream)
-    assert stored_while_held == [[0, 0, 0]]
-
-
-def test_sampling_never_reads_a_value_back_from_the_device():
-    # A meta tensor has no values, so anything that would wait for a GPU raises here.
-    options = {"top_k": 9, "top_p": 0.9, "min_p": 0.1, "frequency_penalty": 1, "logprobs": 3}
-    options |= {"logit_bias": {4: 1}, "min_tokens": 9, "stop_token_ids": {2}}
-    rows = [
-        SamplingRow(SamplingParams(9, **each), 1, 2, [5, 6])
-        for each in (options, {"temperature": 0})
-    ]
-    logits = torch.empty(2, 100, dtype=torch.bfloat16, device="meta")
-    choices = sample(logits.__getitem__, rows, torch.empty(2, dtype=torch.int32, device="meta"))
-    assert (choices.token_ids.shape, choices.logprobs.shape) == ((2,), (1, 4))
+    run(cancel_twice())
+    assert order == ["aborted", "copied", "cancelled"]

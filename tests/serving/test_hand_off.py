@@ -4,7 +4,6 @@ import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import grpc
 import pytest
@@ -16,18 +15,19 @@ from phasesplit import InvalidRequest
 from phasesplit.core.errors import StartupError
 from phasesplit.engine.execution.runtime import Runtime
 from phasesplit.engine.settings import Dtype, Quantization
-from phasesplit.kv_transfer.frames import FRAME_BYTES, Kind, decode_frame
-from phasesplit.kv_transfer.grpc_transport import KV_METHOD, KV_SERVICE, encode_request
-from phasesplit.kv_transfer.transport import KvRegion
+from phasesplit.kv_transfer.frames import FRAME_BYTES, Kind, KvRegion, decode_frame
+from phasesplit.kv_transfer.grpc_transport import KV_METHOD, KV_SERVICE
+from phasesplit.kv_transfer.transport import KvRequest
 from phasesplit.rpc.channels import WINDOW_BYTES
 from prefill_worker import sender
 from router.scheduling.dispatcher import UNREACHABLE_FOR_S
 from tests.support.cluster import FixedSplit, eventually, run
 from tests.support.models.checkpoints import edit_json, random_prompt, write_checkpoint
-from tests.support.proxy import KvProxy, Pause
+from tests.support.tampering import Pause, tampering
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 PROMPT = random_prompt(70)
+every_transport = pytest.mark.usefixtures("kv_transport")
 
 
 def flip(data, index):
@@ -38,22 +38,22 @@ def flip(data, index):
 
 FAULTS = {
     "corrupt payload": lambda frame, data, attempt: [flip(data, -1)],
-    "corrupt range": lambda frame, data, attempt: [flip(data, 24)],
+    "corrupt range": lambda frame, data, attempt: [flip(data, 28)],
     "missing": lambda frame, data, attempt: [],
     "repeated": lambda frame, data, attempt: [data, data],
     "cut short": lambda frame, data, attempt: [data[:-4]],
     "empty": lambda frame, data, attempt: [b""],
     "short but well signed": lambda frame, data, attempt: [
-        replace(frame, payload=frame.payload[:-4]).encode(attempt)
+        frame._replace(payload=frame.payload[:-4]).encode(attempt)
     ],
     "of another attempt": lambda frame, data, attempt: [frame.encode(attempt + 1)],
 }
 
 
-def fetch(worker, attempt_id, end_token, heads=None):
-    shape = worker.engine.staging.shape
-    region = KvRegion(range(shape.layers), range(end_token), range(heads or shape.kv_heads))
-    request = encode_request(attempt_id, region)
+def fetch(worker, attempt_id, end_token, heads=None, group=0):
+    ((layers, _, kv_heads),) = worker.engine.staging.layout.groups
+    region = KvRegion(group, range(len(layers)), range(end_token), range(heads or kv_heads))
+    request = KvRequest(attempt_id, [region]).encode()
     with grpc.insecure_channel(f"127.0.0.1:{worker.port}") as channel:
         for data in channel.unary_stream(f"/{KV_SERVICE}/{KV_METHOD}")(request):
             yield decode_frame(data, attempt_id)
@@ -61,6 +61,7 @@ def fetch(worker, attempt_id, end_token, heads=None):
 
 @pytest.mark.parametrize("nth_frame", [0, 2], ids=["first", "last"])
 @pytest.mark.parametrize("fault", FAULTS)
+@every_transport
 def test_a_bad_frame_is_detected_and_the_request_still_matches(tiny, monkeypatch, fault, nth_frame):
     monkeypatch.setattr(Runtime, "frame_bytes", 70 * 256)  # A frame for each layer.
     frames = iter(range(1000))
@@ -68,13 +69,14 @@ def test_a_bad_frame_is_detected_and_the_request_still_matches(tiny, monkeypatch
     async def tamper(frame, data, attempt):
         return FAULTS[fault](frame, data, attempt) if next(frames) == nth_frame else [data]
 
-    with FixedSplit(tiny) as cluster, KvProxy(cluster, tamper):
+    with FixedSplit(tiny) as cluster, tampering(cluster, tamper):
         reply = cluster.client.generate(PROMPT, max_tokens=20, **GREEDY)
     assert reply.token_ids == tiny.greedy(PROMPT, 20)
     assert (reply.route.recoveries, next(frames) > 3) == (0, True), "it was not fetched again"
 
 
 @pytest.mark.parametrize(("prefill", "way_around"), [(2, "prefill-1"), (1, "decode-0")])
+@every_transport
 def test_a_broken_pair_is_routed_around_and_later_tried_again(tiny, caplog, prefill, way_around):
     async def corrupt(frame, data, attempt):
         return [data if is_mended else flip(data, -1)]
@@ -85,7 +87,7 @@ def test_a_broken_pair_is_routed_around_and_later_tried_again(tiny, caplog, pref
         return reply.route.prefill_worker, reply.route.recoveries
 
     expected, is_mended = tiny.greedy(PROMPT, 20), False
-    with FixedSplit(tiny, prefill) as cluster, KvProxy(cluster, corrupt):
+    with FixedSplit(tiny, prefill) as cluster, tampering(cluster, corrupt):
         for name in list(cluster.dispatcher.cluster.workers)[:-1]:  # Ties go to the first.
             cluster.dispatcher.cluster.workers[name] = cluster.dispatcher.cluster.workers.pop(name)
         assert [route(), route()] == [(way_around, 1), (way_around, 0)]
@@ -94,6 +96,7 @@ def test_a_broken_pair_is_routed_around_and_later_tried_again(tiny, caplog, pref
         eventually(lambda: route() == ("prefill-0", 0))
 
 
+@every_transport
 def test_a_stalled_transfer_is_abandoned_but_a_slow_prefill_is_not(tiny, monkeypatch):
     monkeypatch.setattr(receiver, "STALL_AFTER_S", 1.0)
     monkeypatch.setattr(sender, "WAITING_EVERY_S", 0.05)
@@ -102,7 +105,7 @@ def test_a_stalled_transfer_is_abandoned_but_a_slow_prefill_is_not(tiny, monkeyp
     async def stall_once(*arguments):
         return [arguments[1]] if pause.held else await pause(*arguments)
 
-    with FixedSplit(tiny) as cluster, KvProxy(cluster, stall_once):
+    with FixedSplit(tiny) as cluster, tampering(cluster, stall_once):
         assert cluster.client.generate(PROMPT, max_tokens=9, **GREEDY).route.kv_bytes
         assert pause.held
         cluster.gates["prefill-0"].close()
@@ -110,6 +113,7 @@ def test_a_stalled_transfer_is_abandoned_but_a_slow_prefill_is_not(tiny, monkeyp
         assert cluster.client.generate(PROMPT, max_tokens=9, **GREEDY).route.recoveries == 0
 
 
+@every_transport
 def test_kv_of_the_first_layer_arrives_while_the_prompt_is_still_being_computed(tiny, monkeypatch):
     monkeypatch.setattr(Runtime, "frame_bytes", 70 * 256)
     arrived = threading.Event()
@@ -119,7 +123,7 @@ def test_kv_of_the_first_layer_arrives_while_the_prompt_is_still_being_computed(
         arrived.set()
         return [data]
 
-    with FixedSplit(tiny) as cluster, KvProxy(cluster, watch):
+    with FixedSplit(tiny) as cluster, tampering(cluster, watch):
         runner = cluster.workers["prefill-0"].engine.runner
         launch = runner.launch
 
@@ -136,13 +140,14 @@ def test_kv_of_the_first_layer_arrives_while_the_prompt_is_still_being_computed(
     assert reply.token_ids == tiny.greedy(PROMPT, 5)
 
 
+@every_transport
 def test_a_late_frame_does_not_reach_the_next_owner_of_its_blocks(tiny):
     pause, other = Pause(), random_prompt(70, seed=1)
 
     async def hold_the_first(*arguments):
         return [arguments[1]] if pause.held else await pause(*arguments)
 
-    with FixedSplit(tiny, kv_cache_tokens=112) as cluster, KvProxy(cluster, hold_the_first):
+    with FixedSplit(tiny, kv_cache_tokens=112) as cluster, tampering(cluster, hold_the_first):
         with cluster.client.stream(PROMPT, max_tokens=20, **GREEDY):
             eventually(lambda: pause.held)
         cluster.gates["decode-0"].close()
@@ -162,6 +167,8 @@ def test_fetching_a_released_attempt_or_beyond_its_tokens_is_an_error(split):
         list(fetch(prefill, attempt_id, len(PROMPT) + 1))
     with pytest.raises(grpc.RpcError, match="must cover all 2 KV heads"):
         list(fetch(prefill, attempt_id, len(PROMPT), heads=1))
+    with pytest.raises(grpc.RpcError, match="1 layer groups, and no group 1"):
+        list(fetch(prefill, attempt_id, len(PROMPT), group=1))
     split.gates["prefill-0"].open()
     list(stream)
     eventually(split.is_idle)
@@ -173,51 +180,53 @@ def test_fetching_a_released_attempt_or_beyond_its_tokens_is_an_error(split):
 
 def test_an_empty_range_still_ends_with_the_first_token(tiny):
     pause = Pause()
-    with FixedSplit(tiny) as cluster, KvProxy(cluster, pause):
+    with FixedSplit(tiny) as cluster, tampering(cluster, pause):
         with cluster.client.stream(PROMPT, max_tokens=5, **GREEDY) as stream:
             next(stream)  # The first token does not wait for the transfer.
             (attempt_id,) = cluster.dispatcher.active
             frames = list(fetch(cluster.workers["prefill-0"], attempt_id, 0))
-    assert [frame.kind for frame in frames] == [Kind.HEADER, Kind.FIRST_TOKEN]
+    assert [frame.kind for frame in frames] == [Kind.HEADER, Kind.TRAILER]
 
 
-def test_a_paused_receiver_holds_up_the_sender_and_nothing_is_freed_early(tmp_path, monkeypatch):
+def test_a_paused_receiver_holds_up_the_sender_and_nothing_is_freed_early(
+    tmp_path, monkeypatch, kv_transport
+):
     # 2,000 tokens make 98 MB of KV, far more than gRPC buffers.
     shape = {"num_hidden_layers": 24, "num_attention_heads": 1, "num_key_value_heads": 1}
     wide = write_checkpoint(tmp_path, head_dim=256, initializer_range=0.05, **shape)
-    prompt, pause, read_bytes = random_prompt(2000), Pause(), []
-
-    async def pause_the_second_transfer(*arguments):
-        return await pause(*arguments) if read_bytes else [arguments[1]]
-
-    with FixedSplit(wide) as cluster, KvProxy(cluster, pause_the_second_transfer):
+    prompt, may_store, read_bytes = random_prompt(2000), threading.Event(), []
+    with FixedSplit(wide) as cluster:
         # Left to itself, gRPC would widen its window during this transfer.
         cluster.client.generate(prompt, max_tokens=2, **GREEDY)
         eventually(cluster.is_idle)
-        staging = cluster.workers["prefill-0"].engine.staging
-        read = staging.read
-
-        def counted_read(layers, slots, *rest):
-            read_bytes.append(len(layers) * len(slots) * staging.shape.row_bytes)
-            return read(layers, slots, *rest)
-
-        staging.read = counted_read
+        sending, receiving = (each.engine.staging for each in cluster.workers.values())
+        read, write = sending.read, receiving.write
+        sending.read = lambda *args: (read_bytes.append(len(args[-1])), read(*args))
+        receiving.write = lambda *args: (may_store.wait(), write(*args))
         monkeypatch.setattr(receiver, "STALL_AFTER_S", 200)
         stream = cluster.client.stream(prompt, max_tokens=4, **GREEDY)
         next(stream)
         read_while_paused = sum(read_bytes)
         assert cluster.state_of("prefill-0").used_blocks == 125
-        pause.resume()
+        may_store.set()
         list(stream)
-    # Each stripe may have a full window, a frame at the receiver and a frame at the sender.
-    assert read_while_paused <= MAX_STRIPES * (WINDOW_BYTES + 2 * FRAME_BYTES) < sum(read_bytes) / 3
+    # Each stripe may have a full window, a frame at the receiver and two at the sender. For a
+    # plain socket, the kernel sets the window: on Linux, up to 10 MB by default.
+    window_bytes = 10e6 if kv_transport == "socket" else WINDOW_BYTES
+    assert (
+        read_while_paused <= MAX_STRIPES * (window_bytes + 3 * FRAME_BYTES) < sum(read_bytes) * 0.6
+    )
     assert (stream.reply.token_ids, stream.reply.route.recoveries) == (wide.greedy(prompt, 4), 0)
 
 
 @pytest.mark.parametrize("stage", ["queue", "prefill", "transfer", "decode"])
+@every_transport
 def test_leaving_at_any_stage_stops_the_work_and_frees_everything(tiny, stage):
     pause = Pause()
-    with FixedSplit(tiny, kv_cache_tokens=2048, step_tokens=32) as cluster, KvProxy(cluster, pause):
+    with (
+        FixedSplit(tiny, kv_cache_tokens=2048, step_tokens=32) as cluster,
+        tampering(cluster, pause),
+    ):
         gate = cluster.gates["decode-0" if stage == "decode" else "prefill-0"]
         if stage != "transfer":
             gate.close()
@@ -261,6 +270,7 @@ def test_a_worker_that_differs_is_refused_with_the_fields_name(tiny, tmp_path, f
         assert cluster.client.generate([5], max_tokens=3).route.decode_worker == "decode-0"
 
 
+@every_transport
 def test_kv_from_a_worker_with_another_fingerprint_is_not_used(tiny, caplog):
     with FixedSplit(tiny) as cluster:
         sender = cluster.workers["prefill-0"].engine

@@ -103,8 +103,8 @@ def test_cached_blocks_are_really_used(tiny):
     prompt = random_prompt(70)
     with FixedSplit(tiny, 0, 0, 1, prefix_cache=True) as cluster:
         ask(cluster, prompt)
-        for layer in cluster.workers["mixed-0"].engine.runner.cache.values:
-            layer[:] = 0
+        for layer in cluster.workers["mixed-0"].engine.runner.cache.pages.values():
+            layer.values[:] = 0
         assert ask(cluster, prompt, 12).token_ids != tiny.greedy(prompt, 12)
         assert ask(cluster, prompt, 12, cache_salt="new").token_ids == tiny.greedy(prompt, 12)
 

@@ -1,7 +1,6 @@
 """Tokens through the split path are those of transformers, and of an undisturbed worker."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ import torch
 from phasesplit.engine.settings import Dtype, KernelChoice
 from tests.support.cluster import FixedSplit, eventually
 from tests.support.models.checkpoints import random_prompt
-from tests.support.proxy import KvProxy
+from tests.support.tampering import tampering
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 # 3 layers, keys and values, 2 heads of 16 floats.
@@ -34,10 +33,10 @@ def test_greedy_tokens_match_transformers_around_block_and_chunk_edges(split, ti
 @pytest.mark.parametrize("length", [2, 16, 33, 65])
 def test_control_wrong_kv_under_a_valid_checksum_changes_the_tokens(tiny, length):
     async def zero(frame, data, attempt_id):
-        return [replace(frame, payload=bytes(len(frame.payload))).encode(attempt_id)]
+        return [frame._replace(payload=bytes(len(frame.payload))).encode(attempt_id)]
 
     prompt = random_prompt(length)
-    with FixedSplit(tiny) as cluster, KvProxy(cluster, zero):
+    with FixedSplit(tiny) as cluster, tampering(cluster, zero):
         reply = cluster.client.generate(prompt, max_tokens=35, **GREEDY)
     assert reply.route.recoveries == 0
     assert reply.token_ids != tiny.greedy(prompt, 35)

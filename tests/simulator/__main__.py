@@ -4,14 +4,19 @@ import logging
 import sys
 from collections import Counter
 
+from tests.simulator.layer_groups import LayerGroupWorld
 from tests.simulator.world import World
+
+FIRST_LAYER_GROUP_SEED = 1_000_000
+"""From this seed on, the model has sliding windows or recurrent layers."""
 
 
 def run_seeds(seeds, policy=None):
     seen = Counter()
     for seed in seeds:
         try:
-            seen += World(seed, policy).run()
+            world = LayerGroupWorld if seed >= FIRST_LAYER_GROUP_SEED else World
+            seen += world(seed, policy).run()
         except Exception as error:
             error.add_note(f"To replay it: python -m tests.simulator {seed} 1 {policy or ''}")
             raise

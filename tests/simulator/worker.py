@@ -5,7 +5,8 @@ The KV also depends on the tenant, whose number is in the seed, so a block of an
 
 from collections import deque
 
-from phasesplit.core.blocks import BLOCK_TOKENS
+from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
+from phasesplit.core.cache_rules import NO_BLOCK
 from phasesplit.core.events import Cancel, EndReason
 from phasesplit.core.sampling import SampledToken
 from phasesplit.core.step_cost import StepCostModel
@@ -26,17 +27,26 @@ def _kv_of(token_id, earlier_kv):
     return hash((token_id, earlier_kv))
 
 
+def _visible(length, window):
+    return range(max(0, length - window) if window else 0, length)
+
+
 def _choose(kv, sampling, position):
     return hash((*kv, sampling.seed, position)) % _VOCABULARY
 
 
-def undisturbed(prompt_ids, sampling):
+def undisturbed(prompt_ids, sampling, rules):
     """The reply, computed with no cache, scheduler or network."""
-    kv, ids = [], list(prompt_ids)
+    ids, streams = list(prompt_ids), rules.num_groups + 1  # The last is the recurrent state.
+    kv = [[] for _ in range(streams)]
     for position in range(sampling.max_tokens):
-        for token_id in ids[len(kv) :]:
-            kv.append(_kv_of(token_id, kv[-1] if kv else tenant_of(sampling)))
-        ids.append(_choose(kv, sampling, position))
+        for group, own in enumerate(kv):
+            for token_id in ids[len(own) :]:
+                own.append(_kv_of(token_id, own[-1] if own else (tenant_of(sampling), group)))
+        seen = [
+            kv[g][p] for g, window in enumerate(rules.windows) for p in _visible(len(ids), window)
+        ]
+        ids.append(_choose(seen + kv[-1][-1:] * rules.has_state, sampling, position))
         if ids[-1] in sampling.stop_token_ids:
             break
     return ids[len(prompt_ids) :]
@@ -48,15 +58,17 @@ class Worker:
     def __init__(self, world, name):
         chance = world.chance
         self.name, self.is_alive, self.link = name, True, None
-        self.scheduler = Scheduler(
-            world.blocks[name], chance.choice(world.STEP_TOKENS), chance.choice(world.MAX_SEQUENCES)
-        )
+        step_tokens, sequences = map(chance.choice, (world.STEP_TOKENS, world.MAX_SEQUENCES))
+        self._rules = world.rules._replace(lookahead_tokens=2 * step_tokens)
+        blocks = world.blocks[name] * self._rules.num_groups
+        self.scheduler = Scheduler(blocks, step_tokens, sequences, self._rules)
         self.steps = 0
         self.scheduler.cost_model = StepCostModel(
             *(coefficient_s * chance.uniform(0.5, 2) for coefficient_s in StepCostModel()[:5])
         )
         self._world = world
-        self._cache = [-1] * (world.blocks[name] * BLOCK_TOKENS)
+        self._cache = [-1] * (blocks * BLOCK_TOKENS)
+        self._states = [-1] * self.scheduler.kv.states.pool.total_blocks
         self._steps_in_flight = chance.choice([1, 2])
         self._is_stepping = self._is_reporting = False
         self._last_choice, self._reported_blocks = {}, 0
@@ -68,7 +80,7 @@ class Worker:
 
     def relink(self, link):
         self.link = link
-        self.scheduler.pool.report_again()
+        self.scheduler.kv.report_again()
         for attempt_id in list(self.scheduler.sequences):
             self.handle_command(Cancel(attempt_id))
         self._report_soon(is_heartbeat=True)
@@ -114,25 +126,43 @@ class Worker:
         self.steps += 1
         sampled = []
         for chunk in step:
-            sequence, cache = chunk.sequence, self._cache
-            slots = self._slots(sequence)[: chunk.end]
-            self._check_private(slots[chunk.start :])
-            for position in range(chunk.start, chunk.end):
-                token_id = (
-                    self._last_choice[sequence]
-                    if chunk.follows_step
-                    else sequence.token_ids[position]
-                )
-                cache[slots[position]] = _kv_of(
-                    token_id, cache[slots[position - 1]] if position else sequence.job.tenant[0]
-                )
+            sequence, seen = chunk.sequence, []
+            token_ids = sequence.token_ids[chunk.start : chunk.end]
+            token_ids = [self._last_choice[sequence]] if chunk.follows_step else token_ids
+            for group, window in enumerate(self._rules.windows):
+                self._store_kv(chunk, token_ids, group)
+                seen += self._read(sequence, group, _visible(chunk.end, window))
+            if self._rules.has_state:
+                seen.append(self._update_state(chunk, token_ids))
             if chunk.samples:
-                choice = _choose(
-                    [cache[slot] for slot in slots], chunk.sampling, chunk.next_position
-                )
+                choice = _choose(seen, chunk.sampling, chunk.next_position)
                 self._last_choice[sequence] = choice
                 sampled.append(SampledToken(choice))
         self.scheduler.commit(step, StepOutput(sampled), took_s)
+
+    def _store_kv(self, chunk, token_ids, group):
+        sequence, start, values = chunk.sequence, chunk.start, []
+        kv = (sequence.job.tenant[0], group)
+        if start:
+            # The chunk's first token attends to the earliest KV that any of them needs.
+            kv = self._read(sequence, group, _visible(start + 1, self._rules.windows[group])[:-1])[
+                -1
+            ]
+        for token_id in token_ids:
+            values.append(kv := _kv_of(token_id, kv))
+        self._write(sequence, group, range(start, chunk.end), values)
+
+    def _update_state(self, chunk, token_ids):
+        (source, target), pool = chunk.state_slots, self.scheduler.kv.states.pool
+        assert pool._ref_counts[source] or source == NO_BLOCK, "a free state was used"
+        assert pool._ref_counts[target] == 1, "a free or shared state was written"
+        assert target not in pool._hash_by_block, "a saved state was written"
+        first = (chunk.sequence.job.tenant[0], self._rules.state_group)
+        state = first if source == NO_BLOCK else self._states[source]
+        for token_id in token_ids:
+            state = _kv_of(token_id, state)
+        self._states[target] = state
+        return state
 
     def _take_over(self, sequence):
         """As with copy threads, a frame that has begun is finished even after a cancel."""
@@ -141,6 +171,8 @@ class Worker:
         yield world.delay_s()
         sender = world.workers[job.kv_source]
         source, done_tokens = sender.scheduler.sequences.get(job.attempt_id), sequence.cached_tokens
+        if any(self._rules.windows):
+            done_tokens = 0  # Windows are fetched whole.
         if source:
             sender.scheduler.begin_transfer(source)
 
@@ -153,13 +185,19 @@ class Worker:
         ):
             end = max(done_tokens, min(done_tokens + _FRAME_TOKENS, source.num_computed_tokens))
             yield 2 * world.delay_s()
-            frame = [sender._cache[slot] for slot in sender._slots(source)[done_tokens:end]]
+            frames = {}
+            for group in range(self._rules.num_groups):
+                first = self._rules.first_block(group, sequence.num_prefill_tokens) * BLOCK_TOKENS
+                first = first if self._rules.windows[group] else sequence.cached_tokens
+                positions = range(max(done_tokens, first), end)
+                frames[group] = positions, sender._read(source, group, positions)
             yield world.delay_s()
-            self._check_private(slots := self._slots(sequence)[done_tokens:end])
-            for slot, kv in zip(slots, frame, strict=True):
-                self._cache[slot] = kv
+            for group, frame in frames.items():
+                self._write(sequence, group, *frame)
             done_tokens = end
         is_whole = source and done_tokens == sequence.num_prefill_tokens and source.first_sampled
+        if is_whole and self._rules.has_state:
+            self._states[sequence.state_slot] = sender._states[source.state_slot]
         if source:
             sender.scheduler.finish_transfer(source)
             sender._wake()
@@ -173,16 +211,23 @@ class Worker:
         self.scheduler.finish_transfer(sequence)
         self._wake()
 
-    def _check_private(self, slots):
-        shared = self.scheduler.pool._hash_by_block
-        assert not any(slot // BLOCK_TOKENS in shared for slot in slots), (
-            "a shared block was written"
-        )
+    def _read(self, sequence, group, positions):
+        return [self._cache[slot] for slot in self._slots(sequence, group, positions)]
 
-    def _slots(self, sequence):
+    def _write(self, sequence, group, positions, values):
+        shared = self.scheduler.pool._hash_by_block
+        for slot, kv in zip(self._slots(sequence, group, positions), values, strict=True):
+            assert slot // BLOCK_TOKENS not in shared, "a shared block was written"
+            self._cache[slot] = kv
+
+    def _slots(self, sequence, group, positions):
         # A late write changes a token only with very bad luck, so each access is checked.
-        assert all(self.scheduler.pool._ref_counts[b] for b in sequence.blocks), (
-            "a free block was used"
+        table, counts = (
+            sequence.blocks[group :: sequence.num_groups],
+            self.scheduler.pool._ref_counts,
         )
-        starts = (block * BLOCK_TOKENS for block in sequence.blocks)
-        return [slot for start in starts for slot in range(start, start + BLOCK_TOKENS)]
+        used = (
+            table[positions.start // BLOCK_TOKENS : blocks_for(positions.stop)] if positions else []
+        )
+        assert all(b != NO_BLOCK and counts[b] for b in used), "a free block was used"
+        return [table[p // BLOCK_TOKENS] * BLOCK_TOKENS + p % BLOCK_TOKENS for p in positions]

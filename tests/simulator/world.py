@@ -8,6 +8,7 @@ from dataclasses import replace
 from phasesplit import Unavailable
 from phasesplit.core.block_hashes import cache_scope_of, short_block_hashes, short_hash
 from phasesplit.core.blocks import BLOCK_TOKENS
+from phasesplit.core.cache_rules import CacheRules
 from phasesplit.core.sampling import SamplingParams
 from phasesplit_app.simulation.clock import Clock
 from router.scheduling.cluster_state import ClusterState, Role, Slo, WorkerState
@@ -31,20 +32,23 @@ class Caller:
 
     def __init__(self, world):
         chance, self._world = world.chance, world
-        total_tokens = chance.randint(2, min(world.blocks.values()) * BLOCK_TOKENS)
+        total_tokens = chance.randint(2, world.longest_request_tokens())
         max_tokens = chance.randint(1, min(total_tokens - 1, 45))
         self.prompt_ids = [chance.randrange(1, 50) for _ in range(total_tokens - max_tokens)]
         seed = chance.getrandbits(32) + chance.choice([0, 0, 0, 1, 2]) * 2**32
         self.sampling = SamplingParams(max_tokens, seed=seed, stop_token_ids=frozenset([STOP]))
         if world.callers and chance.random() < 0.6:  # It repeats or continues another's text.
             earlier = chance.choice(world.callers)
-            text = earlier.prompt_ids + undisturbed(earlier.prompt_ids, earlier.sampling)
+            text = earlier.prompt_ids + undisturbed(
+                earlier.prompt_ids, earlier.sampling, world.rules
+            )
             shared = min(len(text), len(self.prompt_ids))
             self.prompt_ids[:shared] = text[:shared]
         self._uses_cache = chance.random() < 0.9
         self.is_open_ended = chance.random() < 0.25
         if self.is_open_ended:  # As the validator does, it allows what fits in the largest pool.
-            room_tokens = max(world.blocks.values()) * BLOCK_TOKENS - len(self.prompt_ids)
+            largest_tokens = max(max(world.blocks.values()) * BLOCK_TOKENS, total_tokens)
+            room_tokens = largest_tokens - len(self.prompt_ids)
             self.sampling = replace(self.sampling, max_tokens=room_tokens)
         self.token_ids, self.outcome, self.request = [], None, None
 
@@ -126,6 +130,7 @@ class World:
     BLOCKS, STEP_TOKENS, MAX_SEQUENCES = [2, 3, 5, 8, 20], [5, 16, 64], [2, 4, 16]
     """Each worker draws one of each."""
     PAUSE_CHANCE = 0.01
+    rules = CacheRules()
 
     def __init__(self, seed, policy=None):
         chance = self.chance = random.Random(seed)
@@ -146,6 +151,9 @@ class World:
         self._policy = POLICIES[policy or drawn_policy]
         self.seen[policy or drawn_policy] += 1
         self._slo = Slo(chance.choice([0, 0.01, 1]), chance.choice([0, 0.01, 0.2]))
+
+    def longest_request_tokens(self):
+        return self._smallest_blocks * BLOCK_TOKENS
 
     def run(self):
         """Return what happened, or raise AssertionError."""
@@ -208,8 +216,11 @@ class World:
         if self.dispatcher and worker.is_alive and name not in self._links:
             self._links[name] = link = Link(self.clock, self.delay_s)
             link.send("down", worker.relink, link)
-            sizes = (self.blocks[name], worker.scheduler.max_sequences, worker.scheduler.cost_model)
-            state = WorkerState(name, Role(name[:-2]), name, *sizes, worker.scheduler.step_tokens)
+            scheduler = worker.scheduler
+            sizes = (scheduler.pool.total_blocks, scheduler.max_sequences, scheduler.cost_model)
+            state = WorkerState(
+                name, Role(name[:-2]), name, *sizes, scheduler.step_tokens, scheduler.kv.rules
+            )
             self.dispatcher.worker_joined(state)
 
     def _lose(self, name, noticed_after_s):
@@ -304,7 +315,7 @@ class World:
             self.seen["poisonings"], SUSPECT_AFTER_CRASHES * (1 + self.seen["router losses"])
         )
         for caller in self.callers:
-            expected = undisturbed(caller.prompt_ids, caller.sampling)
+            expected = undisturbed(caller.prompt_ids, caller.sampling, self.rules)
             length = len(caller.prompt_ids) + len(caller.token_ids)
             may_be_cut = caller.is_open_ended and length >= self._smallest_blocks * BLOCK_TOKENS
             is_whole = caller.outcome == "finished" and not may_be_cut
@@ -321,9 +332,10 @@ class World:
         for name, worker in self.workers.items():
             load, pool = self.dispatcher.cluster.workers[name], worker.scheduler.pool
             assert not any((*load.load, *load.borrowed_for, *load.preempting)), "a count leaked"
-            assert load.short_hashes == set(map(short_hash, pool._block_by_hash)), (
-                "the router has another cache"
-            )
+            states = worker.scheduler.kv.states.pool
+            cached = map(short_hash, pool._block_by_hash | states._block_by_hash)
+            assert load.short_hashes == set(cached), "the router has another cache"
+            assert not states.used_blocks, "a state leaked"
             assert sorted(pool.take(pool.free_blocks)) == list(range(pool.total_blocks)), (
                 "a block leaked"
             )

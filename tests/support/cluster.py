@@ -7,6 +7,7 @@ import threading
 import time
 from dataclasses import replace
 from functools import cache
+from unittest.mock import Mock
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
@@ -24,7 +25,7 @@ SETTINGS = EngineSettings("cpu", dtype=Dtype.FLOAT32, kv_cache_tokens=4096, thre
 
 
 @cache
-def _loop():
+def event_loop():
     # gRPC's asyncio layer is happiest with one loop to a process.
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
@@ -32,7 +33,7 @@ def _loop():
 
 
 def run(coroutine):
-    return asyncio.run_coroutine_threadsafe(coroutine, _loop()).result()
+    return asyncio.run_coroutine_threadsafe(coroutine, event_loop()).result()
 
 
 def eventually(condition, timeout_s=30):
@@ -42,6 +43,12 @@ def eventually(condition, timeout_s=30):
         assert time.monotonic() < deadline_s, "the condition never came true"
         time.sleep(0.005)
     return result
+
+
+def act_as_separate_hosts(monkeypatch):
+    """Make direct transfers use sockets, by failing to find shared memory as another host does."""
+    refuse = Mock(side_effect=ConnectionRefusedError)
+    monkeypatch.setattr("phasesplit.kv_transfer.direct.transport.connect_shared_memory", refuse)
 
 
 class Gate:
@@ -125,12 +132,11 @@ class Cluster:
 
     def add_worker(self, name, model=None, access=None, port=0, **settings):
         """Start a worker in the role that its name begins with."""
-        engine = load_engine(
-            str(model or self.model), replace(self.settings, **settings), self._backend()
-        )
+        settings = replace(self.settings, **settings)
+        engine = load_engine(str(model or self.model), settings, self._backend())
 
         async def start():
-            worker = Worker(engine, "127.0.0.1", port, access or self.access)
+            worker = Worker(engine, "127.0.0.1", port, access or self.access, settings.kv_transport)
             self._tasks[name] = asyncio.create_task(worker.run())
             return worker
 
@@ -186,7 +192,10 @@ class Cluster:
             or self.dispatcher.active
             or any(worker.running or worker.used_blocks for worker in status.workers)
             or any(any(load.load) or load.borrowed_for for load in loads)
-            or any(each.sequences or each.pool.used_blocks for each in schedulers)
+            or any(
+                each.sequences or each.pool.used_blocks or each.kv.states.pool.used_blocks
+                for each in schedulers
+            )
             or any(worker.engine._transfers for worker in self.workers.values())
         )
 

@@ -9,7 +9,15 @@ import xxhash
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from phasesplit.kv_transfer.frames import Coverage, Frame, Kind, TransferError, decode_frame
+from phasesplit.core.kv_layout import LayerGroup
+from phasesplit.kv_transfer.frames import (
+    Coverage,
+    Frame,
+    Kind,
+    KvRegion,
+    TransferError,
+    decode_frame,
+)
 from phasesplit_app.batch.entries import count_entries, read_entries
 from phasesplit_app.batch.results import record_of
 from phasesplit_app.files.lines import FileError
@@ -72,9 +80,9 @@ def test_frames_with_valid_checksums_are_accepted_only_within_the_requested_rang
     @settings(MANY, derandomize=True)
     @given(st.lists(frame_fields(), min_size=1, max_size=4))
     def check(frames):
-        coverage = Coverage(range(2), range(4), row_bytes=4)
+        coverage = Coverage([KvRegion(0, range(2), range(4))], [LayerGroup((0, 1), 4)])
         for numbers, size in frames:
-            rest = struct.pack("<6I", *numbers) + bytes(size)
+            rest = struct.pack("<7I28x", numbers[0], 0, *numbers[1:]) + bytes(size)
             checksum = struct.pack("<Q", xxhash.xxh3_64_intdigest(rest, 7))
             try:
                 frame = decode_frame(checksum + rest, 7)
@@ -82,8 +90,8 @@ def test_frames_with_valid_checksums_are_accepted_only_within_the_requested_rang
             except TransferError:
                 outcomes["refused"] += 1
                 continue
-            assert set(frame.layers) <= {0, 1}
-            assert set(frame.tokens) <= set(range(4))
+            assert set(frame.region.layers) <= {0, 1}
+            assert set(frame.region.tokens) <= set(range(4))
             outcomes["accepted"] += 1
 
     check()

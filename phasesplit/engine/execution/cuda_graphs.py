@@ -12,7 +12,8 @@ import torch
 from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
 from phasesplit.engine.execution.inputs import Ints
 from phasesplit.engine.execution.runtime import OnLayersStored, Runtime, upload
-from phasesplit.kernels.interface import Batch, KvCache
+from phasesplit.kernels.interface import Batch
+from phasesplit.kernels.kv_cache import KvCache
 from phasesplit.model.decoder import Decoder
 
 DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256)
@@ -20,6 +21,7 @@ _PREFILL_SIZES = (16, *range(32, 256, 32), *range(256, 1024, 64), *range(1024, 2
 # A step with prefill chunks is a chain of graphs, so that a hand-off can send the early layers
 # while the later ones are computed.
 _LAYERS_PER_GRAPH = 4
+_SLOTS_ROW = 5
 
 
 class GraphShape(NamedTuple):
@@ -51,12 +53,15 @@ class StepGraphs:
         self._shapes = _shapes_up_to(step_tokens)
         max_tokens = max(shape.tokens for shape in self._shapes)
         max_sequences = max(shape.decodes + shape.prefills for shape in self._shapes)
-        # The rows are token ids, positions, slots, query starts and context lengths. Their width is
-        # a multiple of 16, because Triton compiles a kernel again for an unaligned pointer.
-        self._padding = np.zeros((5, (max(max_tokens, max_sequences) // 16 + 1) * 16), np.int32)
-        self._padding[2] = padding_block * BLOCK_TOKENS
+        # The rows are token ids, positions, query starts, context lengths, state slots, and each
+        # layer group's slots. Their width is a multiple of 16, because Triton compiles a kernel
+        # again for an unaligned pointer.
+        groups, width = len(cache.page_strides), (max(max_tokens, 2 * max_sequences) // 16 + 1) * 16
+        self._padding = np.zeros((_SLOTS_ROW + groups, width), np.int32)
+        padding_pages = padding_block * np.array(cache.page_strides)
+        self._padding[_SLOTS_ROW:] = padding_pages[:, None] * BLOCK_TOKENS
         self._inputs = upload(self._padding, device).clone()
-        table_shape = (max_sequences, blocks_for(decoder.max_positions))
+        table_shape = (groups, max_sequences, blocks_for(decoder.max_positions))
         self._tables = torch.zeros(table_shape, dtype=torch.int32, device=device)
         hidden_shape = (max_tokens, decoder.config.hidden_size)
         self._hidden = self._inputs.new_empty(hidden_shape, dtype=decoder.kernels.activation_dtype)
@@ -78,48 +83,53 @@ class StepGraphs:
     def load(self, batch: Batch[Ints], shape: GraphShape) -> torch.Tensor:
         """Put a batch in the graphs' input buffers, and return its token ids there."""
         tokens, decodes = len(batch.token_ids), batch.decoding_sequences
-        sequences, width = batch.block_tables.shape
+        _, sequences, width = batch.block_tables.shape
         # Prefills begin after the shape's last decode, so there is padding on both sides of them.
         prefills = slice(shape.decodes, shape.decodes + sequences - decodes)
         inputs = self._padding.copy()
-        inputs[:3, :tokens] = batch.token_ids, batch.positions, batch.slots
-        query_starts, context_lengths = inputs[3:]
+        inputs[:2, :tokens] = batch.token_ids, batch.positions
+        inputs[_SLOTS_ROW:, :tokens] = batch.slots
+        query_starts, context_lengths, state_slots = inputs[2:_SLOTS_ROW]
         query_starts[:] = tokens
         query_starts[: shape.decodes] = np.minimum(np.arange(shape.decodes), decodes)
         query_starts[prefills] = batch.query_starts[decodes:-1]
-        context_lengths[:decodes] = batch.context_lengths[:decodes]
-        context_lengths[prefills] = batch.context_lengths[decodes:]
+        for row, values in (
+            (context_lengths, batch.context_lengths),
+            (state_slots.reshape(-1, 2), batch.state_slots),
+        ):
+            row[:decodes], row[prefills] = values[:decodes], values[decodes:]
         self._inputs.copy_(upload(inputs, self._device))
         # What earlier steps left in the rest of the tables is past every context, and never read.
         tables = upload(batch.block_tables, self._device)
-        self._tables[:decodes, :width] = tables[:decodes]
+        self._tables[:, :decodes, :width] = tables[:, :decodes]
         if sequences > decodes:
-            self._tables[prefills, :width] = tables[decodes:]
+            self._tables[:, prefills, :width] = tables[:, decodes:]
         return self._inputs[0, :tokens]
 
     def replay(self, shape: GraphShape, on_layers_stored: OnLayersStored) -> Any:
         """Return the final hidden states, which are valid until the next replay."""
         self._replays[shape](on_layers_stored)
-        on_layers_stored(self._cache.shape.layers - 1)
+        on_layers_stored(self._cache.layout.num_layers - 1)
         return self._decoder.kernels.from_torch(self._hidden)
 
     def _forward(self, shape: GraphShape, on_layers_stored: OnLayersStored) -> None:
         kernels, sequences = self._decoder.kernels, shape.decodes + shape.prefills
-        token_ids, positions, slots = self._inputs[:3, : shape.tokens]
+        token_ids, positions = self._inputs[:2, : shape.tokens]
         batch = Batch(
             token_ids=token_ids,
             positions=positions,
             last_visible_positions=positions,
-            slots=slots,
-            query_starts=self._inputs[3, : sequences + 1],
-            context_lengths=self._inputs[4, :sequences],
-            block_tables=self._tables[:sequences],
+            slots=self._inputs[_SLOTS_ROW:, : shape.tokens],
+            query_starts=self._inputs[2, : sequences + 1],
+            context_lengths=self._inputs[3, :sequences],
+            block_tables=self._tables[:, :sequences],
+            state_slots=self._inputs[4, : 2 * sequences].view(sequences, 2),
             decoding_sequences=shape.decodes,
             longest_query=shape.tokens if shape.prefills else 1,
         ).map(kernels.from_torch)
 
         def on_layer_stored(layer: int) -> None:
-            is_last = layer == self._cache.shape.layers - 1
+            is_last = layer == self._cache.layout.num_layers - 1
             if shape.prefills and (layer + 1) % _LAYERS_PER_GRAPH == 0 and not is_last:
                 on_layers_stored(layer)
 

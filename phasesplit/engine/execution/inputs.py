@@ -14,9 +14,10 @@ from phasesplit.kernels.interface import Batch
 Ints = NDArray[np.int32]
 
 
-def slots_of(blocks: Sequence[int]) -> Ints:
-    """Return the cache slot of every position that the blocks hold."""
-    firsts = np.array(blocks)[:, None] * BLOCK_TOKENS
+def slots_of(blocks: Sequence[int], page_strides: Sequence[int] = (1,), group: int = 0) -> Ints:
+    """Return the cache slot in one layer group of every position that a block table covers."""
+    pages = np.array(blocks)[group :: len(page_strides)] * page_strides[group]
+    firsts = pages[:, None] * BLOCK_TOKENS
     return np.array(firsts + np.arange(BLOCK_TOKENS), np.int32).ravel()
 
 
@@ -31,21 +32,33 @@ def image_rows(chunks: Sequence[ChunkInput]) -> Iterator[tuple[Tile, int, torch.
         first_row += chunk.end - chunk.start
 
 
-def build_batch(chunks: Sequence[ChunkInput]) -> Batch[Ints]:
+def build_batch(chunks: Sequence[ChunkInput], page_strides: Sequence[int] = (1,)) -> Batch[Ints]:
     """A token that is still on the device gets a placeholder id."""
     # Lists are faster than NumPy here: a step has just flushed NumPy's code from the CPU's caches.
     token_ids: list[int] = []
     positions: list[int] = []
-    slots: list[int] = []
+    blocks_written: list[int] = []
+    groups = len(page_strides)
     query_starts, ends = [0], [chunk.end for chunk in chunks]
-    tables = np.zeros((len(chunks), blocks_for(max(ends))), np.int32)
+    tables = np.zeros((len(chunks), blocks_for(max(ends)) * groups), np.int32)
     for index, (start, end, chunk_ids, blocks, *_) in enumerate(chunks):
         tables[index, : len(blocks)] = blocks
         token_ids += chunk_ids or [0]
         for position in range(start, end):
             positions.append(position)
-            slots.append(blocks[position // BLOCK_TOKENS] * BLOCK_TOKENS + position % BLOCK_TOKENS)
+            entry = position // BLOCK_TOKENS * groups
+            blocks_written += blocks[entry : entry + groups]
         query_starts.append(len(positions))
+    slots = [
+        [
+            block * stride * BLOCK_TOKENS + position % BLOCK_TOKENS
+            for block, position in zip(blocks_written[group::groups], positions, strict=True)
+        ]
+        for group, stride in enumerate(page_strides)
+    ]
+    pages = tables.reshape(len(chunks), -1, groups).transpose(2, 0, 1)
+    if groups > 1:
+        pages = np.multiply(pages, np.array(page_strides, np.int32)[:, None, None], order="C")
     last_visible_positions = np.array(positions, np.int32)
     for tile, first_row, _ in image_rows(chunks):
         if tile.bidirectional:
@@ -58,7 +71,8 @@ def build_batch(chunks: Sequence[ChunkInput]) -> Batch[Ints]:
         slots=np.array(slots, np.int32),
         query_starts=np.array(query_starts, np.int32),
         context_lengths=np.array(ends, np.int32),
-        block_tables=tables,
+        block_tables=pages,
+        state_slots=np.array([chunk.state_slots for chunk in chunks], np.int32),
         decoding_sequences=next((i for i, count in enumerate(counts) if count > 1), len(chunks)),
         longest_query=max(counts),
     )

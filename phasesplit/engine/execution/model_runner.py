@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from phasesplit.core.kv_layout import KvLayout
 from phasesplit.core.step_io import ChunkInput, SamplingRow, StepOutput
 from phasesplit.engine.execution.backends import Backend
 from phasesplit.engine.execution.cuda_graphs import DECODE_SIZES, StepGraphs
@@ -18,7 +19,6 @@ from phasesplit.engine.execution.inputs import build_batch, image_rows
 from phasesplit.engine.execution.prompt_logprobs import score_prompt
 from phasesplit.engine.execution.runtime import OnLayersStored, upload
 from phasesplit.engine.execution.sampler import SamplerOutput
-from phasesplit.kernels.interface import KvShape
 from phasesplit.model.decoder import Decoder
 
 Chunks = Sequence[ChunkInput]
@@ -52,11 +52,16 @@ class PendingStep(NamedTuple):
 
 class ModelRunner:
     def __init__(
-        self, decoder: Decoder[Any, Any, Any], backend: Backend, shape: KvShape, blocks: int
+        self,
+        decoder: Decoder[Any, Any, Any],
+        backend: Backend,
+        layout: KvLayout,
+        blocks: int,
+        state_slots: int = 0,
     ) -> None:
         self.decoder = decoder
         self.kernels, self.runtime, self._sampler = backend
-        self.cache = self.kernels.new_cache(shape, blocks + 1)
+        self.cache = self.kernels.new_cache(layout, blocks + 1, state_slots)
         self.graphs: StepGraphs | None = None
         self._pad_block = blocks
         self._last_sampled_ids = torch.empty(0)
@@ -112,7 +117,7 @@ class ModelRunner:
         return PendingStep(rows, *results[0], done)
 
     def _forward(self, chunks: Chunks, on_layers_stored: OnLayersStored) -> ForwardPass:
-        arrays = build_batch(chunks)
+        arrays = build_batch(chunks, self.cache.page_strides)
         images = [(first_row, rows) for _, first_row, rows in image_rows(chunks)]
         if self.graphs and not images and (shape := self.graphs.shape_for(arrays)):
             token_ids = self.graphs.load(arrays, shape)

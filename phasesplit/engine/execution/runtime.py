@@ -19,6 +19,7 @@ OnLayersStored = Callable[[int], None]
 Forward = Callable[[OnLayersStored], None]
 
 _CPU = torch.device("cpu")
+_STAGING_BUFFERS = 4
 # The CUDA context, and the code of cuBLAS and the kernels, which torch's allocator does not count.
 _CUDA_CONTEXT_BYTES = 1 << 30
 # For graphs, the staging ring and fragmentation.
@@ -61,9 +62,6 @@ class Runtime:
 
     steps_in_flight = 1
     """With 2, a step is launched before the previous step's tokens are read."""
-    copy_threads = 0
-    """Threads for KV copies. With 0 they run on the event loop, which leaves all cores to the
-    model."""
     frame_bytes = FRAME_BYTES
     uses_graphs = False
     default_step_tokens = 512
@@ -71,14 +69,15 @@ class Runtime:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.sampling_device = _CPU
+        self.staging_buffers = 0 if device == _CPU else _STAGING_BUFFERS
+        """The KV frames that can be on their way between the device and the host at once."""
         self.compute: DeviceStream = _SynchronousStream()
         self.copy: DeviceStream = _SynchronousStream()
         self.vision: DeviceStream = _SynchronousStream()
 
-    def staging_pair(self, size_bytes: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return a buffer on the host and one on the device. On a CPU they are the same."""
-        host = torch.empty(size_bytes, dtype=torch.uint8)
-        return host, host.to(self.device)
+    def host_buffer(self, size_bytes: int) -> torch.Tensor:
+        """Allocate bytes on the host that the device can copy to and from at full speed."""
+        return torch.empty(size_bytes, dtype=torch.uint8)
 
     def capture(self, forward: Forward) -> Forward:
         """Return a quicker way to repeat a forward pass that always uses the same buffers."""
@@ -91,13 +90,13 @@ class Runtime:
 
 class CudaRuntime(Runtime):
     steps_in_flight = 2
-    copy_threads = 4
     frame_bytes = MAX_FRAME_BYTES  # Each frame also costs launches and hand-overs between threads.
     default_step_tokens = 2048
 
     def __init__(self, device: torch.device, graphs: bool) -> None:
         self.device = self.sampling_device = device
         self.uses_graphs = graphs
+        self.staging_buffers = _STAGING_BUFFERS
         self.compute = _CudaStream(torch.cuda.default_stream(device))
         # torch's own streams never wait for the default one. The priority lets a small copy
         # kernel in between the blocks of a long product.
@@ -107,9 +106,8 @@ class CudaRuntime(Runtime):
         self._graph_memory = torch.cuda.graph_pool_handle()
         self._capture_stream = torch.cuda.Stream(device)
 
-    def staging_pair(self, size_bytes: int) -> tuple[torch.Tensor, torch.Tensor]:
-        host = torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True)
-        return host, torch.empty_like(host, device=self.device)
+    def host_buffer(self, size_bytes: int) -> torch.Tensor:
+        return torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True)
 
     def capture(self, forward: Forward) -> Forward:
         """Each call of the callback ends one graph and begins the next."""

@@ -1,84 +1,99 @@
 """Copies KV between the cache and a frame's bytes, while the device goes on computing."""
 
-import asyncio
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Iterator
 from contextlib import contextmanager
 from queue import SimpleQueue
-from typing import TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from phasesplit.engine.execution.inputs import Ints
+from phasesplit.engine.execution.inputs import Ints, slots_of
 from phasesplit.engine.execution.runtime import Runtime, upload
-from phasesplit.kernels.interface import KvCache
-from phasesplit.kv_transfer.frames import MAX_FRAME_BYTES
+from phasesplit.engine.scheduling.sequence import Sequence
+from phasesplit.kernels.kv_cache import KvCache
+from phasesplit.kv_transfer.frames import MAX_FRAME_BYTES, KvRegion
 
-Result = TypeVar("Result")
+Bytes = NDArray[np.uint8]
 
 
 class KvStaging:
-    """A ring of staging buffers, one for each copy thread. Copies use the device's copy stream.
+    """`read` and `write` block until their copy is done, so they run on a transfer's thread.
 
-    `read` and `write` block until their copy is done, so call them through `run`.
+    A CPU copies straight between the cache and the frame. A GPU goes through one of a few pairs of
+    staging buffers, on its copy stream.
     """
 
     def __init__(self, cache: KvCache, runtime: Runtime) -> None:
-        self.shape = cache.shape
-        self.frame_rows = max(1, runtime.frame_bytes // cache.shape.row_bytes)
+        self.layout = cache.layout
         self._cache = cache
         self._runtime = runtime
-        threads = runtime.copy_threads
-        self._threads = ThreadPoolExecutor(threads, "kv-copy") if threads else None
-        self._ring: SimpleQueue[tuple[torch.Tensor, torch.Tensor]] = SimpleQueue()
-        for _ in range(max(1, threads)):
-            self._ring.put(runtime.staging_pair(max(MAX_FRAME_BYTES, self.shape.row_bytes)))
+        self._pairs: SimpleQueue[tuple[torch.Tensor, torch.Tensor]] = SimpleQueue()
+        for _ in range(runtime.staging_buffers):
+            host = runtime.host_buffer(MAX_FRAME_BYTES)
+            self._pairs.put((host, torch.empty_like(host, device=runtime.device)))
 
-    async def run(self, copy: Callable[[], Result]) -> Result:
-        """Run one frame's copy. Even if this is cancelled, the copy has stopped when it returns."""
-        if self._threads is None:
-            return copy()
-        running = self._threads.submit(copy)
-        try:
-            return await asyncio.wrap_future(running)
-        finally:
-            # Block instead of awaiting, which a second cancel could interrupt. A frame is brief.
-            if not running.cancel():
-                wait([running])
+    def new_buffer(self, size_bytes: int) -> memoryview:
+        """Allocate memory for frames, which the device can copy to and from in one step."""
+        return self._runtime.host_buffer(size_bytes).numpy().data
 
-    @contextmanager
-    def read(self, layers: range, slots: Ints) -> Iterator[memoryview]:
-        """Yield the KV of these layers and slots. The device must have finished storing it."""
-        with self._buffers(layers, slots) as (host, device):
+    def frame_rows(self, group: int) -> int:
+        return max(1, self._runtime.frame_bytes // self.layout.groups[group].row_bytes)
+
+    def slots_of(self, sequence: Sequence, group: int) -> Ints:
+        """Return the cache slot of each of a sequence's rows in a layer group."""
+        if group < len(self._cache.page_strides):
+            # The slice is a copy, which the event loop cannot resize while NumPy reads it.
+            return slots_of(sequence.blocks[:], self._cache.page_strides, group)
+        first = sequence.state_slot * self.layout.state_rows
+        return np.arange(first, first + self.layout.state_rows, dtype=np.int32)
+
+    def read(self, region: KvRegion, slots: Ints, payload: memoryview) -> None:
+        """Fill a frame's payload. The device must have finished storing the region."""
+        layers, slots, out = self._select(region, slots, payload)
+        if not self._runtime.staging_buffers:
+            return self._cache.copy_on_host(layers, slots, out, store=False)
+        with self._buffers(out) as (host, device):
 
             def copy_out() -> None:
-                self._cache.gather(layers, upload(slots, device.device), device)
-                _copy(device, host)
+                self._cache.copy(layers, upload(slots, device.device), device, store=False)
+                host.copy_(device, non_blocking=device.is_cuda)
 
             self._runtime.copy.submit(copy_out).result()
-            yield host.numpy().data
+            _copy_unless_same(host.numpy(), out)
 
-    def write(self, layers: range, slots: Ints, payload: memoryview | bytes) -> None:
-        with self._buffers(layers, slots) as (host, device):
+    def write(self, region: KvRegion, slots: Ints, payload: memoryview | bytes) -> None:
+        layers, slots, rows = self._select(region, slots, payload)
+        if not self._runtime.staging_buffers:
+            return self._cache.copy_on_host(layers, slots, rows, store=True)
+        with self._buffers(rows) as (host, device):
 
             def copy_in() -> None:
-                _copy(host, device)
-                self._cache.scatter(layers, upload(slots, device.device), device)
+                device.copy_(host, non_blocking=device.is_cuda)
+                self._cache.copy(layers, upload(slots, device.device), device, store=True)
 
-            np.copyto(host.numpy(), np.frombuffer(payload, np.uint8))  # Releases the GIL.
+            _copy_unless_same(rows, host.numpy())
             self._runtime.copy.submit(copy_in).result()
 
+    def _select(
+        self, region: KvRegion, slots: Ints, payload: memoryview | bytes
+    ) -> tuple[tuple[int, ...], Ints, Bytes]:
+        group, layers, tokens, _ = region
+        own_layers = self.layout.groups[group].layers[layers.start : layers.stop : layers.step]
+        return own_layers, slots[tokens.start : tokens.stop], np.frombuffer(payload, np.uint8)
+
     @contextmanager
-    def _buffers(self, layers: range, slots: Ints) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        size_bytes = len(layers) * len(slots) * self.shape.row_bytes
-        host, device = self._ring.get()
+    def _buffers(self, payload: Bytes) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Lend a buffer on the host and one on the device. A pinned payload serves as the first."""
+        host, device = pair = self._pairs.get()
         try:
-            yield host[:size_bytes], device[:size_bytes]
+            if payload.flags.writeable and (own := torch.from_numpy(payload)).is_pinned():
+                host = own
+            yield host[: len(payload)], device[: len(payload)]
         finally:
-            self._ring.put((host, device))
+            self._pairs.put(pair)
 
 
-def _copy(source: torch.Tensor, target: torch.Tensor) -> None:
-    if source.data_ptr() != target.data_ptr():
-        target.copy_(source, non_blocking=source.is_cuda or target.is_cuda)
+def _copy_unless_same(source: Bytes, target: Bytes) -> None:
+    if not np.may_share_memory(source, target):
+        np.copyto(target, source)  # Releases the GIL.

@@ -38,7 +38,7 @@ def plan_step(
     for sequence in sorted(prefills, key=lambda each: each.num_schedulable_tokens):
         if sequence.can_match_prefix and sequence.next_block_hash in in_progress:
             continue  # Another sequence is computing the same block, so wait for a cache hit.
-        tokens = min(sequence.num_schedulable_tokens, left_tokens)
+        tokens = min(sequence.num_schedulable_tokens, left_tokens, _tokens_to_next_save(sequence))
         if limit_s < math.inf:
             room_s = max(0.0, cost_model.prefill_budget_s(limit_s, decode_s) - spent_s)
             fitting = cost_model.prefill_tokens_within(sequence.num_scheduled_tokens, room_s)
@@ -49,6 +49,8 @@ def plan_step(
         in_progress.add(sequence.next_block_hash)
         left_tokens -= tokens
         spent_s += cost_model.prefill_s(chunk.start, chunk.end)
+        if chunk.end in sequence.state_save_positions:
+            continue
         if not chunk.samples:
             break
         # Further chunks delay this sequence's first token, so add them only while that is cheap.
@@ -71,6 +73,12 @@ def _take_turns(decodes: list[Sequence], count: int) -> list[Sequence]:
         for index, sequence in enumerate(decodes):
             sequence.skipped_steps = sequence.skipped_steps + 1 if index >= count else 0
     return decodes[:count]
+
+
+def _tokens_to_next_save(sequence: Sequence) -> int:
+    """A recurrent state can be saved only between two chunks."""
+    start, ends = sequence.num_scheduled_tokens, sequence.state_save_positions
+    return min((end for end in ends if end > start), default=sequence.length) - start
 
 
 def _fit_to_tiles(sequence: Sequence, tokens: int, is_first: bool) -> int:

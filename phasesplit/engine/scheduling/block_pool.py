@@ -51,12 +51,14 @@ class BlockPool:
             self._ref_counts[block] = 1
         return blocks
 
+    def is_cached(self, block_hash: bytes) -> bool:
+        return block_hash in self._block_by_hash
+
     def acquire_cached(self, block_hashes: Iterable[bytes]) -> list[int]:
-        """Take a reference to the cached block of each hash, up to the first miss."""
+        """Take a reference to the cached block of each hash, which must have one."""
         blocks = []
         for block_hash in block_hashes:
-            if (block := self._block_by_hash.get(block_hash)) is None:
-                break
+            block = self._block_by_hash[block_hash]
             if not self._ref_counts[block]:
                 del self._lru_list(block)[block]
                 self._unreported.add(block_hash)
@@ -90,6 +92,13 @@ class BlockPool:
             else:
                 self._empty.append(block)
 
+    def evict_if_idle(self, block_hash: bytes) -> None:
+        if self._state_of(block_hash) is CacheState.IDLE:
+            block = self._block_by_hash[block_hash]
+            del self._lru_list(block)[block]
+            self._uncache(block)
+            self._empty.append(block)
+
     def report_again(self, block_hashes: Iterable[bytes] | None = None) -> None:
         """Include these hashes in the next `changes`. By default, include all cached ones."""
         self._unreported.update(self._block_by_hash if block_hashes is None else block_hashes)
@@ -112,8 +121,11 @@ class BlockPool:
         redundant, others = self._evictable_redundant, self._evictable
         is_over_share = len(redundant) > self.total_blocks * _REDUNDANT_SHARE
         block, _ = (redundant if is_over_share or not others else others).popitem(last=False)
+        self._uncache(block)
+        return block
+
+    def _uncache(self, block: int) -> None:
         self._redundant.discard(block)
         block_hash = self._hash_by_block.pop(block)
         del self._block_by_hash[block_hash]
         self._unreported.add(block_hash)
-        return block

@@ -5,17 +5,19 @@ from dataclasses import replace
 
 from phasesplit.core import events
 from phasesplit.core.block_hashes import short_hash
-from phasesplit.core.blocks import blocks_for
+from phasesplit.core.cache_rules import CacheRules
 from phasesplit.core.events import Cancel, Command, Ended, EndReason, Job, Release, WorkerLoad
 from phasesplit.core.sampling import SampledToken
 from phasesplit.core.step_cost import StepCostModel, StepLimits
 from phasesplit.core.step_io import StepOutput
-from phasesplit.engine.scheduling import prefix_cache
 from phasesplit.engine.scheduling.batching import plan_step, work_of
-from phasesplit.engine.scheduling.block_pool import BlockPool, CacheState
+from phasesplit.engine.scheduling.block_pool import CacheState
+from phasesplit.engine.scheduling.kv_manager import KvManager
 from phasesplit.engine.scheduling.sequence import ScheduledChunk, Sequence, Step
+from phasesplit.engine.scheduling.state_manager import SLOTS_PER_SEQUENCE
 
 _MAX_REPORTED_HASHES = 16_384
+_FULL_ATTENTION = CacheRules()
 
 
 class Scheduler:
@@ -24,8 +26,17 @@ class Scheduler:
     An ended sequence keeps its blocks until no running step or KV transfer uses them.
     """
 
-    def __init__(self, total_blocks: int, step_tokens: int, max_sequences: int) -> None:
-        self.pool = BlockPool(total_blocks)
+    def __init__(
+        self,
+        total_blocks: int,
+        step_tokens: int,
+        max_sequences: int,
+        rules: CacheRules = _FULL_ATTENTION,
+    ) -> None:
+        self.kv = KvManager(
+            total_blocks, rules, max_sequences * SLOTS_PER_SEQUENCE * rules.has_state
+        )
+        self.pool = self.kv.pool
         self.step_tokens = step_tokens
         self.max_sequences = max_sequences
         self.sequences: dict[int, Sequence] = {}
@@ -55,27 +66,28 @@ class Scheduler:
         return None
 
     def admit(self, job: Job) -> Sequence | None:
-        """Allocate blocks for the job's whole prompt, or refuse it. A worker has no queue."""
-        sequence = Sequence(job)
-        if donor := self.sequences.get(job.donor_id) if job.donor_id is not None else None:
-            prefix_cache.inherit_blocks(self.pool, sequence, donor)
-        else:
-            prefix_cache.match_prefix(self.pool, sequence)
-        needed_blocks = blocks_for(sequence.num_prefill_tokens) - len(sequence.blocks)
-        if needed_blocks > self.pool.free_blocks or len(self.sequences) >= self.max_sequences:
+        """Allocate the blocks that the job's prompt needs, or refuse it. A worker has no queue."""
+        sequence = Sequence(job, num_groups=self.kv.rules.num_groups)
+        donor = None if job.donor_id is None else self.sequences.get(job.donor_id)
+        if len(self.sequences) >= self.max_sequences or not self.kv.allocate(sequence, donor):
             self._free(sequence, Ended(job.attempt_id, EndReason.NO_CAPACITY))
             return None
-        sequence.blocks.extend(self.pool.take(needed_blocks))
         self.sequences[job.attempt_id] = sequence
         self.events.append(events.Accepted(job.attempt_id))
         return sequence
 
-    def receive_kv(self, sequence: Sequence, first: SampledToken, kv_bytes: int) -> None:
+    def receive_kv(
+        self,
+        sequence: Sequence,
+        first: SampledToken,
+        kv_bytes: int,
+        link: events.KvLink | None = None,
+    ) -> None:
         """Start decoding a sequence whose KV and first token have arrived from a prefill worker."""
         sequence.awaiting_kv = False
-        sequence.num_scheduled_tokens = sequence.num_computed_tokens = sequence.num_prefill_tokens
-        prefix_cache.cache_full_blocks(self.pool, sequence)
-        self.events.append(events.KvReceived(sequence.job.attempt_id, kv_bytes))
+        sequence.num_scheduled_tokens = sequence.num_prefill_tokens
+        self.kv.receive(sequence)
+        self.events.append(events.KvReceived(sequence.job.attempt_id, kv_bytes, link))
         token = self._append(sequence, first)
         # Report it once the sequence's own first step begins, so that the next token follows it
         # after one step. The router uses this copy if the prefill worker's would come too far
@@ -101,13 +113,13 @@ class Scheduler:
         """Choose the next step. It may be planned while the one before is still running."""
         for sequence in list(self.sequences.values()):
             if sequence.is_prefilling and sequence.num_schedulable_tokens:
-                prefix_cache.match_prefix(self.pool, sequence)
-            elif sequence.lacks_block and sequence.num_schedulable_tokens:
+                self.kv.match_prefix(sequence)
+            if sequence.lacks_block and sequence.num_schedulable_tokens:
                 self._grow(sequence)
         step = plan_step(self.sequences.values(), self.step_tokens, self.limits, self.cost_model)
         self._planned_steps += bool(step)
         self._has_progress |= bool(step) and step[-1].is_prefill  # The backlog has shrunk.
-        return step
+        return self.kv.begin_step(step)
 
     def roll_back_unsampled(self, chunk: ScheduledChunk) -> ScheduledChunk:
         """Undo a decode chunk whose grammar mask is late, so that a later step computes it again.
@@ -135,12 +147,12 @@ class Scheduler:
             chunk.sequence.num_inflight_tokens -= 1
             if not chunk.sequence.ended:
                 self._emit(chunk.sequence, self._append(chunk.sequence, token))
-        for sequence, start, end, *_ in step:
+        for chunk in step:
+            sequence, start, end = chunk.sequence, chunk.start, chunk.end
             for tile in sequence.tiles_between(start, end):
                 if tile.span.stop <= end:
                     del sequence.embeddings[tile]
-            sequence.num_computed_tokens = end
-            prefix_cache.cache_full_blocks(self.pool, sequence)
+            self.kv.commit(chunk)
             sequence.steps_in_flight -= 1
             self._free_if_unused(sequence)
 
@@ -148,7 +160,7 @@ class Scheduler:
         """Return the events since the last report, and the worker's state now."""
         new, self.events, self._has_progress = self.events, [], False
         hashes: dict[CacheState, list[int]] = {state: [] for state in CacheState}
-        for block_hash, state in self.pool.changes(_MAX_REPORTED_HASHES).items():
+        for block_hash, state in self.kv.changes(_MAX_REPORTED_HASHES).items():
             hashes[state].append(short_hash(block_hash))
         live = [sequence for sequence in self.sequences.values() if not sequence.ended]
         backlog = _backlog(live)
@@ -200,28 +212,31 @@ class Scheduler:
             self.end(sequence, EndReason.FINISHED)
 
     def _grow(self, sequence: Sequence) -> None:
-        """Allocate one more block for the sequence, preempting others if the pool is full."""
-        if len(sequence.blocks) == self.pool.total_blocks:
+        """Allocate the blocks that the sequence lacks, preempting others if the pool is full."""
+        if self.kv.rules.blocks_needed(sequence.length) > self.pool.total_blocks:
             self.end(sequence, EndReason.PREEMPTED)  # It needs a worker with a larger pool.
         # A victim frees nothing if others share all its blocks.
-        while not (self.pool.free_blocks or sequence.ended) and (victim := self._victim()):
+        while not (sequence.ended or self.kv.grow(sequence)) and (victim := self._victim()):
             self.end(victim, EndReason.PREEMPTED)
-        if self.pool.free_blocks and not sequence.ended:
-            sequence.blocks.extend(self.pool.take(1))
 
     def _victim(self) -> Sequence | None:
         """The sequence to preempt: the youngest of the tenant that holds the most blocks.
 
-        It is never the worker's oldest, or one in a KV transfer. It is a tenant's oldest only as a
-        last resort, because the router would then preempt others to bring that one back.
+        It is never the worker's oldest, nor one in a KV transfer unless that lacks blocks itself.
+        It is a tenant's oldest only as a last resort, because the router would then preempt others
+        to bring that one back.
         """
         sequences = list(self.sequences.values())
         if any(sequence.ended for sequence in sequences):
             return None  # An ended sequence is about to free its blocks.
         blocks: Counter[bytes] = Counter()
         for sequence in sequences:
-            blocks[sequence.job.tenant] += len(sequence.blocks)
-        movable = (s for s in reversed(sequences[1:]) if not (s.awaiting_kv or s.job.prefill_only))
+            blocks[sequence.job.tenant] += sequence.num_held_blocks
+        movable = (
+            each
+            for each in reversed(sequences[1:])
+            if each.has_gaps or not (each.awaiting_kv or each.job.prefill_only)
+        )
         oldest = set({each.job.tenant: each for each in reversed(sequences)}.values())
         return max(movable, key=lambda s: (s not in oldest, blocks[s.job.tenant]), default=None)
 
@@ -231,9 +246,7 @@ class Scheduler:
             self._free(sequence, sequence.ended)
 
     def _free(self, sequence: Sequence, ended: Ended) -> None:
-        self.pool.release(sequence.blocks)
-        # The router assumed that the whole prompt would be cached here. Correct it for the rest.
-        self.pool.report_again(sequence.block_hashes[sequence.num_hashed_blocks :])
+        self.kv.free(sequence)
         self.events.append(ended)
 
 

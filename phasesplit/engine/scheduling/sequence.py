@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from phasesplit.core.block_hashes import hash_blocks
 from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
+from phasesplit.core.cache_rules import NO_BLOCK
 from phasesplit.core.events import Ended, Job
 from phasesplit.core.images import Tile
 from phasesplit.core.sampling import SampledToken, SamplingParams
@@ -19,7 +20,21 @@ from phasesplit.core.step_io import ChunkInput, SamplingRow
 class Sequence:
     job: Job
     blocks: MutableSequence[int] = field(default_factory=list)
-    """The block table. It is an `array`, which NumPy copies many times faster than a list."""
+    """The block table: for every 16 tokens, a block of each layer group, or `NO_BLOCK`.
+
+    It is an `array`, which NumPy copies many times faster than a list.
+    """
+    num_groups: int = 1
+    has_gaps: bool = False
+    """Its table lacks blocks that it needs, because the pool was full."""
+    state_slot: int = NO_BLOCK
+    """For recurrent layers: its own slot, which its chunks write."""
+    state_source: int = NO_BLOCK
+    """The slot that its next chunk reads: its own, a saved state, or none at the start."""
+    state_save_positions: frozenset[int] = frozenset()
+    """Where its prefill saves the state. Chunks must end there."""
+    reply_state_hashes: list[bytes] = field(default_factory=list)
+    """The hashes of the last states that were saved during its reply."""
     serial_number: int = field(default_factory=count().__next__)
     """Unique in this process. An attempt's id is unique only within its router."""
     awaiting_kv: bool = field(init=False)
@@ -123,7 +138,11 @@ class Sequence:
 
     @property
     def lacks_block(self) -> bool:
-        return self.length > len(self.blocks) * BLOCK_TOKENS
+        return self.has_gaps or self.length > len(self.blocks) // self.num_groups * BLOCK_TOKENS
+
+    @property
+    def num_held_blocks(self) -> int:
+        return len(self.blocks) - self.blocks.count(NO_BLOCK)
 
     @property
     def last_length(self) -> int:
@@ -131,6 +150,11 @@ class Sequence:
         if self.job.prefill_only:
             return self.num_prefill_tokens + 1
         return len(self.job.prompt_ids) + self.job.sampling.max_tokens
+
+    @property
+    def num_kv_tokens(self) -> int:
+        """The tokens that need room in the cache. Its last token here is never computed."""
+        return min(self.length, self.last_length - 1)
 
     @property
     def needs_mask(self) -> bool:
@@ -142,8 +166,11 @@ class Sequence:
         if self.ended or self.awaiting_kv or self.length >= self.last_length:
             return 0
         # A mask that depends on a token in flight is awaited later, just before sampling.
-        if self.job.sampling.grammar and self.masked_length < len(self.token_ids):
-            return 0
+        # That may compute a token twice, which a recurrent state does not allow.
+        if self.job.sampling.grammar:
+            needed_length = len(self.token_ids) if self.state_slot == NO_BLOCK else self.length
+            if self.masked_length < needed_length:
+                return 0
         return self.length - self.num_scheduled_tokens
 
 
@@ -159,6 +186,8 @@ class ScheduledChunk(NamedTuple):
     """It ends at the sequence's last token, so the next is sampled after it."""
     follows_step: bool
     """Its one token is still on the device, sampled by the previous step."""
+    state_slots: tuple[int, int] = (NO_BLOCK, NO_BLOCK)
+    """As in `ChunkInput`."""
 
     @property
     def sampling(self) -> SamplingParams:
@@ -190,12 +219,13 @@ class ScheduledChunk(NamedTuple):
             start,
             end,
             () if self.follows_step else ids[start:end],
-            sequence.blocks[: blocks_for(end)],
+            sequence.blocks[: blocks_for(end) * sequence.num_groups],
             number,
             row if self.samples else None,
             [(tile, sequence.embeddings[tile]) for tile in sequence.tiles_between(start, end)],
             job.prompt_ids[start + 1 : end + 1] if is_scored else (),
             job.sampling.prompt_logprobs or 0,
+            self.state_slots,
         )
 
 

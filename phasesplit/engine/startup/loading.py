@@ -8,8 +8,8 @@ from typing import TypeVar
 
 import torch
 
-from phasesplit.core.blocks import blocks_for
 from phasesplit.core.errors import StartupError, first_line
+from phasesplit.core.kv_layout import KvLayout
 from phasesplit.core.machine import format_bytes, keep_freed_memory
 from phasesplit.core.step_io import MAX_SEQUENCES
 from phasesplit.core.topology import free_memory_bytes
@@ -21,10 +21,9 @@ from phasesplit.engine.host_resources import HostResources, ThreadBudget
 from phasesplit.engine.scheduling.scheduler import Scheduler
 from phasesplit.engine.settings import EngineSettings, KernelChoice, LoadFormat
 from phasesplit.engine.startup.kernel_check import GPU_SPANS, SPANS, check_kernels
-from phasesplit.engine.startup.kv_sizing import host_pool_bytes, pool_blocks
+from phasesplit.engine.startup.kv_sizing import host_pool_bytes, size_pool
 from phasesplit.engine.startup.sampler_check import check_sampler
 from phasesplit.engine.startup.warm_up import measure_cost_model, run_largest_step
-from phasesplit.kernels.interface import KvShape
 from phasesplit.kv_transfer.frames import LAYOUT
 from phasesplit.model import source
 from phasesplit.model.config import ModelConfig, read_config
@@ -93,25 +92,26 @@ def _build(
             kernels.activation_dtype,
             cpu_kernels_dtype=kernels.dtype if is_tuned_cpu else None,
         )
-    shape = KvShape(config.layers, config.kv_heads, config.head_size, kernels.dtype)
+    layout = KvLayout(config.layer_specs(max_model_len), kernels.dtype.itemsize)
     step_tokens = settings.step_tokens or runtime.default_step_tokens
     # On a CPU the largest step would take seconds, and its memory fits in the pool's margin.
     largest_tokens = 1 if on_cpu else step_tokens
-    on_thread(run_largest_step, decoder, backend, shape, largest_tokens, MAX_SEQUENCES)
+    on_thread(run_largest_step, decoder, backend, layout, largest_tokens, MAX_SEQUENCES)
     free_bytes = runtime.free_bytes(settings.memory_share)
     if vision:
         free_bytes = max(0, free_bytes - vision.needed_bytes)
-    default_bytes = min(
-        host_pool_bytes(free_memory_bytes(), host.pools()) if host else free_bytes,
-        free_bytes,
-        MAX_SEQUENCES * blocks_for(max_model_len) * shape.block_bytes,
-    )
-    blocks = pool_blocks(
-        settings.kv_cache_tokens, default_bytes, free_bytes, shape.block_bytes, runtime.device
-    )
+    default_bytes = host_pool_bytes(free_memory_bytes(), host.pools()) if host else free_bytes
+    budget = (min(default_bytes, free_bytes), free_bytes, runtime.device)
+    pool = size_pool(layout, settings.kv_cache_tokens, max_model_len, *budget)
     if host:
-        host.claim_pool(blocks * shape.block_bytes)
-    runner = ModelRunner(decoder, backend, shape, blocks)
+        host.claim_pool(pool.size_bytes)
+    # An image tile that attends both ways is computed whole, even if it exceeds the token budget.
+    tile_tokens = config.vision.tile_tokens if config.vision and config.vision.bidirectional else 0
+    rules = layout.rules(runtime.steps_in_flight * max(step_tokens, tile_tokens))
+    scheduler = Scheduler(pool.blocks, step_tokens, pool.max_sequences, rules)
+    runner = ModelRunner(
+        decoder, backend, layout, pool.blocks, scheduler.kv.states.pool.total_blocks
+    )
     if runtime.uses_graphs:
         runner.capture_graphs(step_tokens)
     vocabulary = load_vocabulary(folder)
@@ -124,9 +124,8 @@ def _build(
         "max_model_len": str(max_model_len),
         "kv_layout": LAYOUT,
     }
-    scheduler = Scheduler(blocks, step_tokens, MAX_SEQUENCES)
     probe_tokens = min(_CPU_PROBE_TOKENS if on_cpu else step_tokens, max_model_len - 2)
-    scheduler.cost_model = on_thread(measure_cost_model, runner, config, blocks, probe_tokens)
+    scheduler.cost_model = on_thread(measure_cost_model, runner, config, pool.blocks, probe_tokens)
     return Engine(scheduler, runner, fingerprint, threads, vocabulary, vision, thread)
 
 
@@ -135,8 +134,7 @@ def _compile_and_check(backend: Backend, config: ModelConfig) -> None:
     try:
         kernels.use_threads(2)  # So that the CPU's thread team is compiled and checked too.
         for spans in (SPANS,) if kernels.device.type == "cpu" else GPU_SPANS:
-            for window in set(config.windows):
-                check_kernels(kernels, config, spans, window)
+            check_kernels(kernels, config, spans)
         if sampler is not sample:
             check_sampler(sampler, runtime.device, kernels.dtype, config.vocab_size)
     except (StartupError, torch.OutOfMemoryError):

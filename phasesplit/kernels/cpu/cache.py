@@ -1,14 +1,30 @@
 """The CPU's paged KV cache, in a layout that attention can multiply against without copying."""
 
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
 import numpy as np
 import torch
+from numba import types
 from numpy.typing import NDArray
 
 from phasesplit.core.blocks import BLOCK_TOKENS
-from phasesplit.kernels.cpu.jit import Ints, as_stored, kernel
-from phasesplit.kernels.cpu.primitives import LANES, at
-from phasesplit.kernels.interface import KvShape
+from phasesplit.core.errors import StartupError
+from phasesplit.core.kv_layout import KvLayout
+from phasesplit.kernels.cpu.jit import Ints, Pointer, Stored, as_stored, intrinsic, kernel
+from phasesplit.kernels.cpu.primitives import (
+    I32,
+    I64,
+    LANES,
+    WORDS,
+    at,
+    load_vector,
+    pointer_to,
+    store_vector,
+)
+from phasesplit.kernels.kv_cache import KvCache
 
+Bytes = NDArray[np.uint8]
 Words = NDArray[np.uint32]
 
 
@@ -18,53 +34,145 @@ def padded(head_size: int) -> int:
     return head_size + -head_size % LANES
 
 
-class CpuCache:
-    """Keys are stored transposed: a block is one panel, with a column for each token.
+class LayerPages(NamedTuple):
+    """One layer's pages. The panel of KV head `h` in page `p` is number `h * head_stride + p`.
 
-    Values are stored as one row for each token.
+    Keys are stored transposed: a panel has a column for each token. Values have a row for each.
     """
 
-    def __init__(self, shape: KvShape, blocks: int) -> None:
-        self.shape = shape
-        depths = 4 // shape.dtype.itemsize
-        outer = (shape.layers, shape.kv_heads, blocks)
-        keys = torch.empty((*outer, shape.head_size // depths, LANES * depths), dtype=shape.dtype)
-        values = torch.empty((*outer, BLOCK_TOKENS, padded(shape.head_size)), dtype=shape.dtype)
-        self.keys, self.values = list(as_stored(keys)), list(as_stored(values))
+    keys: Stored
+    values: Stored
+    kv_heads: int
+    head_stride: int
 
-    def gather(self, layers: range, slots: torch.Tensor, rows: torch.Tensor) -> None:
-        self._copy(layers, slots, rows, store=False)
 
-    def scatter(self, layers: range, slots: torch.Tensor, rows: torch.Tensor) -> None:
-        self._copy(layers, slots, rows, store=True)
+class CpuCache(KvCache):
+    def __init__(self, layout: KvLayout, blocks: int, state_slots: int, dtype: torch.dtype) -> None:
+        super().__init__(layout, state_slots, torch.device("cpu"))
+        # Each head's panels are consecutive, which attention reads fastest. But layers of different
+        # shapes can share a plane only if each page is in one piece.
+        by_head = len({spec[:2] for spec in layout.specs}) == 1
+        if not by_head and any(spec.head_size % LANES for spec in layout.specs):
+            raise StartupError(
+                f"Head sizes that differ between layers must be multiples of {LANES}. "
+                "Use --kernels reference."
+            )
+        self.page_strides = tuple(
+            1 if by_head else layout.pages_per_plane(spec) * spec.kv_heads for spec in layout.specs
+        )
+        size, depths = layout.specs[0].head_size, 4 // dtype.itemsize
+        plane_keys = blocks * BLOCK_TOKENS * layout.plane_row_values // 2
+        keys = as_stored(torch.empty((layout.planes, plane_keys), dtype=dtype))
+        plane_values = plane_keys // size * padded(size)
+        values = as_stored(torch.empty((layout.planes, plane_values), dtype=dtype))
+        self.pages: dict[int, LayerPages] = {}
+        for layer, ((kv_heads, size, _), _, plane, page) in layout.places.items():
+            self.pages[layer] = LayerPages(
+                keys[plane].reshape(-1, size // depths, LANES * depths)[page * kv_heads :],
+                values[plane].reshape(-1, BLOCK_TOKENS, padded(size))[page * kv_heads :],
+                kv_heads,
+                blocks if by_head else 1,
+            )
+        self._words = {
+            layer: (keys.view(np.uint32), values.view(np.uint32), kv_heads, head_stride)
+            for layer, (keys, values, kv_heads, head_stride) in self.pages.items()
+        }
 
-    def _copy(self, layers: range, slots: torch.Tensor, rows: torch.Tensor, store: bool) -> None:
-        slot_ids = slots.numpy()
-        words = rows.numpy().view(np.uint32).reshape(len(layers), len(slot_ids), -1)
-        for layer, part in zip(layers, words, strict=True):
-            keys, values = self.keys[layer].view(np.uint32), self.values[layer].view(np.uint32)
-            copy_rows(keys, values, slot_ids, part, store)
+    def copy_on_host(self, layers: Sequence[int], slots: Ints, rows: Bytes, store: bool) -> None:
+        """This makes no tensors, which would hold the GIL for much of a frame's time."""
+        if layers[0] in self.states:
+            return super().copy_on_host(layers, slots, rows, store)
+        for layer, part in zip(layers, rows.reshape(len(layers), -1), strict=True):
+            part.flags.writeable = False  # Otherwise numba would compile the kernel for both.
+            copy_rows(*self._words[layer], slots, part, store)
+
+    def _copy_kv(self, layer: int, slots: torch.Tensor, rows: torch.Tensor, store: bool) -> None:
+        self.copy_on_host([layer], slots.numpy(), rows.numpy(), store)
 
 
 @kernel
-def copy_rows(keys: Words, values: Words, slots: Ints, rows: Words, store: bool) -> None:
-    """Copy one layer's `rows` into the cache if `store` is set, and otherwise out of it."""
-    kv_heads, blocks, words, _ = keys.shape
-    value_words = values.shape[3]
-    for token, slot in enumerate(slots):
+def copy_rows(
+    keys: Words,
+    values: Words,
+    kv_heads: int,
+    head_stride: int,
+    slots: Ints,
+    row_bytes: Bytes,
+    store: bool,
+) -> None:
+    """Copy one layer's rows into the cache if `store` is set, and otherwise out of it."""
+    rows = pointer_to(np.uint32, at(row_bytes, 0))
+    words, value_words = keys.shape[1], values.shape[2]
+    row_words, token = 2 * kv_heads * words, 0
+    while token < len(slots):
+        page, offset = divmod(slots[token], BLOCK_TOKENS)
+        # A whole block is moved a vector at a time.
+        is_whole = offset == 0 and words % LANES == 0 and token + BLOCK_TOKENS <= len(slots)
+        for index in range(1, BLOCK_TOKENS if is_whole else 0):
+            is_whole &= slots[token + index] == slots[token] + index
         for head in range(kv_heads):
-            block, offset = head * blocks + slot // BLOCK_TOKENS, slot % BLOCK_TOKENS
-            key = at(keys, block * words * LANES + offset)
-            value = at(values, (block * BLOCK_TOKENS + offset) * value_words)
-            row_key = at(rows, (2 * token * kv_heads + head) * words)
-            row_value = at(rows, ((2 * token + 1) * kv_heads + head) * words)
-            if store:
+            panel = head * head_stride + page
+            key = at(keys, panel * words * LANES + offset)
+            value = at(values, (panel * BLOCK_TOKENS + offset) * value_words)
+            row_key = at(rows, token * row_words + head * words)
+            row_value = at(row_key, kv_heads * words)
+            if is_whole:
+                _copy_block(key, value, row_key, row_value, words, row_words, store)
+            elif store:
                 for word in range(words):
-                    key[word * LANES] = row_key[word]
-                for word in range(words):
-                    value[word] = row_value[word]
+                    key[word * LANES], value[word] = row_key[word], row_value[word]
             else:
                 for word in range(words):
-                    row_key[word] = key[word * LANES]
-                for word in range(words):
-                    row_value[word] = value[word]
+                    row_key[word], row_value[word] = key[word * LANES], value[word]
+        token += BLOCK_TOKENS if is_whole else 1
+
+
+@kernel
+def _copy_block(
+    key: Pointer,
+    value: Pointer,
+    row_key: Pointer,
+    row_value: Pointer,
+    words: int,
+    row_words: int,
+    store: bool,
+) -> None:
+    for word in range(0, words, LANES):
+        if store:
+            transpose_tile(at(row_key, word), row_words, at(key, word * LANES), LANES)
+            copy_tile(at(row_value, word), row_words, at(value, word), words)
+        else:
+            transpose_tile(at(key, word * LANES), LANES, at(row_key, word), row_words)
+            copy_tile(at(value, word), words, at(row_value, word), row_words)
+
+
+def _tile_mover(transposes: bool) -> Callable[..., Any]:
+    """Make a function that moves 16 rows of 16 words: (source, its stride, target, its stride)."""
+
+    def definition(typing: Any, source: Any, source_stride: Any, target: Any, stride: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            def row(pointer: Any, row_stride: Any, index: int) -> Any:
+                return builder.gep(pointer, [builder.mul(row_stride, I64(index))])
+
+            rows = [
+                load_vector(builder, row(args[0], args[1], index), I32) for index in range(LANES)
+            ]
+            half = LANES // 2
+            # Interleaving each row of the top half with one of the bottom, four times, transposes.
+            for _ in range(4 if transposes else 0):
+                rows = [
+                    builder.shuffle_vector(
+                        top, bottom, WORDS([first + i // 2 + i % 2 * LANES for i in range(LANES)])
+                    )
+                    for top, bottom in zip(rows[:half], rows[half:], strict=True)
+                    for first in (0, half)
+                ]
+            for index, vector in enumerate(rows):
+                store_vector(builder, vector, row(args[2], args[3], index))
+
+        return types.void(source, types.int64, target, types.int64), emit
+
+    return intrinsic(definition)
+
+
+copy_tile, transpose_tile = _tile_mover(transposes=False), _tile_mover(transposes=True)

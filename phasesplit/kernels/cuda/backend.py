@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from phasesplit.core.activations import Activation
+from phasesplit.core.activations import GatedActivation, gate_coefficients
+from phasesplit.core.kv_layout import KvSpec
 from phasesplit.kernels.cuda import attention, pointwise
-from phasesplit.kernels.interface import Batch, KvShape
-from phasesplit.kernels.reference import ReferenceKernels, TorchCache
+from phasesplit.kernels.cuda.experts import route, run_experts
+from phasesplit.kernels.interface import Batch, Experts
+from phasesplit.kernels.reference import ReferenceKernels, TorchCache, TorchMatrix
 
 MAX_HEAD_SIZE = 256
 _MAX_SEQUENCES = 256
@@ -54,22 +56,38 @@ class CudaKernels(ReferenceKernels):
         pointwise.norm_slices[tokens, slices](x, gains, eps, width, size, block, num_warps=warps)
         return x
 
-    def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+    def gate(self, gate_up: Tensor, activation: GatedActivation) -> Tensor:
         tokens, width, block = len(gate_up), gate_up.shape[1] // 2, 1024
-        out, coefficients = gate_up.new_empty(tokens, width), activation.coefficients
+        out, coefficients = gate_up.new_empty(tokens, width), gate_coefficients(activation)
         pointwise.gate[tokens, cdiv(width, block)](gate_up, out, width, block, *coefficients)
         return out
+
+    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+        return route(logits, top_k, renormalize)
+
+    def run_experts(
+        self, x: Tensor, weights: Tensor, expert_ids: Tensor, experts: Experts[TorchMatrix]
+    ) -> Tensor:
+        return run_experts(x, weights, expert_ids, experts, self.gate)
+
+    def scale_queries(
+        self, qkv: Tensor, width: int, scales: Tensor, batch: Batch[Tensor]
+    ) -> Tensor:
+        (tokens, stride), block = qkv.shape, 1024
+        launch = pointwise.scale_queries[tokens, cdiv(width, block)]
+        launch(qkv, scales, batch.positions, stride, width, block)
+        return qkv
 
     def rotate_and_store(
         self, qkv: Tensor, rope: Tensor, batch: Batch[Tensor], cache: TorchCache, layer: int
     ) -> Tensor:
-        kv_heads, pairs, block_heads = cache.shape.kv_heads, cache.shape.head_size // 2, 16
-        all_heads = qkv.shape[1] // cache.shape.head_size
+        (kv_heads, head_size, _), group, *_ = cache.layout.places[layer]
+        all_heads, pairs, block_heads = qkv.shape[1] // head_size, head_size // 2, 16
         pointwise.rotate_and_store[len(qkv), cdiv(all_heads, block_heads)](
             qkv,
             rope,
             batch.positions,
-            batch.slots,
+            batch.slots[group],
             cache.rows[layer],
             HEADS=all_heads - 2 * kv_heads,
             KV_HEADS=kv_heads,
@@ -80,9 +98,17 @@ class CudaKernels(ReferenceKernels):
         return qkv
 
     def attend(
-        self, queries: Tensor, batch: Batch[Tensor], cache: TorchCache, layer: int, window: int = 0
+        self,
+        queries: Tensor,
+        batch: Batch[Tensor],
+        cache: TorchCache,
+        layer: int,
+        window: int = 0,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        shape = cache.shape
+        shape, group, *_ = cache.layout.places[layer]
+        tables = batch.block_tables[group]
+        head_bytes = _padded(shape.head_size) * self.dtype.itemsize
         heads = queries.shape[1] // shape.head_size - 2 * shape.kv_heads
         out = queries.new_empty(len(queries), heads * shape.head_size)
         sizes = {
@@ -94,21 +120,21 @@ class CudaKernels(ReferenceKernels):
             "BLOCK_SEQUENCES": _MAX_SEQUENCES,
         }
         if batch.decoding_sequences:
-            self._decode(
-                queries, batch, cache.rows[layer], out, sizes | _decode_tiles(shape, heads)
-            )
+            tiles = _decode_tiles(shape, heads, head_bytes)
+            self._decode(queries, batch, tables, cache.rows[layer], sinks, out, sizes | tiles)
         if prompts := len(batch.context_lengths) - batch.decoding_sequences:
-            tiles = self._prefill_tiles(shape)
+            tiles = self._prefill_tiles(head_bytes)
             # Each prompt may end in a tile that is not full.
             attention.prefill[heads, len(queries) // tiles["BLOCK_ROWS"] + prompts](
                 queries,
                 cache.rows[layer],
+                sinks,
                 out,
                 batch.query_starts,
                 batch.last_visible_positions,
                 batch.context_lengths,
-                batch.block_tables,
-                batch.block_tables.stride(0),
+                tables,
+                tables.stride(0),
                 batch.decoding_sequences,
                 prompts,
                 **sizes,
@@ -117,32 +143,40 @@ class CudaKernels(ReferenceKernels):
         return out
 
     def _decode(
-        self, qkv: Tensor, batch: Batch[Tensor], rows: Tensor, out: Tensor, sizes: dict[str, int]
+        self,
+        qkv: Tensor,
+        batch: Batch[Tensor],
+        tables: Tensor,
+        rows: Tensor,
+        sinks: Tensor | None,
+        out: Tensor,
+        sizes: dict[str, int],
     ) -> None:
         sequences, heads, kv_heads = batch.decoding_sequences, sizes["HEADS"], sizes["KV_HEADS"]
         programs = sequences + cdiv(_DECODE_PROGRAMS_PER_SM * self._gpu.multiprocessors, kv_heads)
         attention.decode[kv_heads, programs](
             qkv,
             rows,
+            sinks,
             out,
             out.new_empty(programs, heads, sizes["HEAD_DIM"], dtype=torch.float32),
             out.new_empty(programs, heads, dtype=torch.float32),
             self._finished_splits,
             batch.query_starts,
             batch.context_lengths,
-            batch.block_tables,
-            batch.block_tables.stride(0),
+            tables,
+            tables.stride(0),
             sequences,
             **sizes,
         )
 
-    def _prefill_tiles(self, shape: KvShape) -> dict[str, int]:
-        narrow = _head_bytes(shape) <= 256 and shape.dtype != torch.float32
+    def _prefill_tiles(self, head_bytes: int) -> dict[str, int]:
+        narrow = head_bytes <= 256 and self.dtype != torch.float32
         has_large_smem = self._gpu.shared_memory_bytes >= 160 << 10
-        rows = 128 if narrow else 64 if _head_bytes(shape) <= 512 else 32
+        rows = 128 if narrow else 64 if head_bytes <= 512 else 32
         return {
             "BLOCK_ROWS": rows,
-            "BLOCK_KEYS": _block_keys(shape),
+            "BLOCK_KEYS": _block_keys(head_bytes),
             # On Hopper, four warps multiply 64 rows together, and another four would repeat that.
             "num_warps": 4 if rows == 64 and self._gpu.capability == 90 else 8,
             # Block table loads use half of the pipeline stages, so 5 stages load two tiles ahead.
@@ -154,24 +188,20 @@ def _norm_warps(block: int) -> int:
     return min(max(block // 512, 1), 16)
 
 
-def _decode_tiles(shape: KvShape, heads: int) -> dict[str, int]:
+def _decode_tiles(shape: KvSpec, heads: int, head_bytes: int) -> dict[str, int]:
     return {
         "BLOCK_ROWS": _padded(heads // shape.kv_heads),
         "BLOCK_GROUP": next_power_of_2(heads // shape.kv_heads),
         "MIN_SPLIT_TOKENS": 128,
-        "BLOCK_KEYS": _block_keys(shape),
+        "BLOCK_KEYS": _block_keys(head_bytes),
         "num_warps": 4,
         "num_stages": 3,
     }
 
 
-def _block_keys(shape: KvShape) -> int:
+def _block_keys(head_bytes: int) -> int:
     """The keys per tile: as many as fit in 16 KiB, up to 64."""
-    return min(64, (16 << 10) // _head_bytes(shape))
-
-
-def _head_bytes(shape: KvShape) -> int:
-    return _padded(shape.head_size) * shape.dtype.itemsize
+    return min(64, (16 << 10) // head_bytes)
 
 
 def _padded(size: int) -> int:

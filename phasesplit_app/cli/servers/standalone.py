@@ -49,7 +49,7 @@ def worker(
     say(engine.describe())
 
     async def run() -> None:
-        server = Worker(engine, host, port, workers)
+        server = Worker(engine, host, port, workers, settings.kv_transport)
         announce_ready(grpc=join_address(host, server.port))
         await server.run_or_exit()
 

@@ -16,7 +16,6 @@ from google.protobuf.json_format import MessageToDict
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from phasesplit.core import errors
-from phasesplit.core.blocks import blocks_for
 from phasesplit.core.errors import PhasesplitError, Unauthenticated, Unavailable
 from phasesplit.core.events import WorkerLoad
 from phasesplit.rpc.channels import listen
@@ -146,12 +145,13 @@ class HttpServer:
         service = self._service
         status = MessageToDict(service.status(), True, preserving_proto_field_name=True)
         loads, queue = service.dispatcher.cluster.workers, service.dispatcher.queue
-        next_blocks = next((blocks_for(request.demand.num_prefill_tokens) for request in queue), 0)
+        next_tokens = next((request.demand.num_prefill_tokens for request in queue), 0)
         for worker in status["workers"]:
             known = loads.get(worker["name"])
             load = known.load if known else WorkerLoad()
             worker |= {"pending_prompts": load.num_prefills, "pending_tokens": load.prefill_tokens}
-            worker["is_full"] = bool(known and not known.has_room(next_blocks, generates=True))
+            blocks = known.rules.blocks_needed(next_tokens) if known else 0
+            worker["is_full"] = bool(known and not known.has_room(blocks, generates=True))
         return json_response({"now_s": time.monotonic(), **status, **service.metrics.snapshot()})
 
 

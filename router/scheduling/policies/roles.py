@@ -105,4 +105,6 @@ def _decode_utilization(worker: WorkerState) -> float:
     step_s = worker.cost_model.step_s
     allowed_s = max(worker.limits.itl_s / worker.cost_model.tail_factor - step_s, step_s)
     time_share = (worker.decode_s - step_s) / allowed_s
-    return max(time_share, worker.load.decode_context_tokens / worker.capacity_tokens)
+    decodes, tokens = max(1, worker.load.num_decodes), worker.load.decode_context_tokens
+    blocks = decodes * worker.rules.blocks_needed(tokens // decodes)
+    return max(time_share, blocks / worker.total_blocks)

@@ -3,15 +3,18 @@
 import torch
 
 from phasesplit.core.blocks import blocks_for
+from phasesplit.core.cache_rules import NO_BLOCK
 from phasesplit.core.events import Job
+from phasesplit.core.kv_layout import KvLayout
 from phasesplit.core.sampling import SamplingParams
 from phasesplit.engine.execution.inputs import build_batch, slots_of
 from phasesplit.engine.scheduling.sequence import ScheduledChunk, Sequence, inputs_of
-from phasesplit.kernels.interface import KvShape
 from phasesplit.model import source
 from phasesplit.model.config import read_config
 from phasesplit.model.decoder import Decoder
 from phasesplit.model.weights import FileWeights
+
+MAX_PROMPTS = 32
 
 
 class Forward:
@@ -21,31 +24,32 @@ class Forward:
         weights = FileWeights(source.fetch_weights(str(model), folder))
         self.kernels = kernels
         self.decoder = Decoder(config, weights, kernels, config.max_positions)
-        self.shape = KvShape(config.layers, config.kv_heads, config.head_size, kernels.dtype)
-        self.cache = kernels.new_cache(self.shape, blocks)
-        self._blocks = blocks
+        self.layout = KvLayout(config.layer_specs(config.max_positions), kernels.dtype.itemsize)
+        self._groups = self.layout.rules().num_groups
+        self._blocks = blocks * self._groups
+        self.cache = kernels.new_cache(self.layout, self._blocks, 2 * MAX_PROMPTS)
 
     def run(self, prompts, chunk_tokens=10**6, on_layer_stored=lambda layer: None):
-        """Return the logits and KV bytes of each prompt, computed together in chunks."""
+        """Return the logits and cached bytes of each prompt, computed together in chunks."""
         self._fill_with_nan()
         # Shuffled, so that a kernel which ignores the block table cannot pass.
         free = torch.randperm(self._blocks, generator=torch.Generator().manual_seed(0)).tolist()
         sequences = [
             Sequence(
                 Job(0, prompt, [], SamplingParams(1)),
-                [free.pop() for _ in range(blocks_for(len(prompt)))],
+                [free.pop() for _ in range(blocks_for(len(prompt)) * self._groups)],
+                self._groups,
             )
             for prompt in prompts
         ]
         logits = {sequence: [] for sequence in sequences}
-        flags = (True, True, False)  # A prefill that samples.
-        for start in range(0, max(map(len, prompts)), chunk_tokens):
+        for number, start in enumerate(range(0, max(map(len, prompts)), chunk_tokens)):
             step = [
-                ScheduledChunk(each, start, min(start + chunk_tokens, each.length), *flags)
-                for each in sequences
+                self._chunk(each, index, number, start, min(start + chunk_tokens, each.length))
+                for index, each in enumerate(sequences)
                 if start < each.length
             ]
-            batch = build_batch(inputs_of(step)).map(torch.from_numpy)
+            batch = build_batch(self._inputs(step), self.cache.page_strides).map(torch.from_numpy)
             every_row = torch.arange(len(batch.token_ids), dtype=torch.int32)
             from_torch = self.kernels.from_torch
             hidden = self.decoder.hidden_states(batch.map(from_torch), self.cache, on_layer_stored)
@@ -57,16 +61,43 @@ class Forward:
     def logits(self, prompt, chunk_tokens=10**6):
         return self.run([prompt], chunk_tokens)[0][0]
 
+    @staticmethod
+    def _chunk(sequence, index, number, start, end):
+        """A prefill chunk that samples. Every second one writes its state to another slot."""
+        source, sequence.state_slot = sequence.state_slot, 2 * index + (number + 1) // 2 % 2
+        return ScheduledChunk(
+            sequence, start, end, True, True, False, (source, sequence.state_slot)
+        )
+
+    def _inputs(self, step):
+        """As in a worker, a chunk's table lacks the blocks that have left their windows."""
+        inputs = inputs_of(step)
+        for chunk in inputs:
+            for group in range(self._groups):
+                for index in range(self.layout.rules().first_block(group, chunk.start)):
+                    chunk.blocks[index * self._groups + group] = NO_BLOCK
+        return inputs
+
     def _fill_with_nan(self):
-        slots = torch.arange(self._blocks * 16, dtype=torch.int32, device=self.kernels.device)
-        self.cache.scatter(range(self.shape.layers), slots, self._rows(len(slots)).fill_(0xFF))
+        for state in self.cache.states.values():
+            state.fill_(torch.nan)
+        for group, stride in enumerate(self.cache.page_strides):
+            self._copy(group, slots_of(range(self._blocks), [stride]), store=True)
 
     def _kv(self, sequence):
-        slots = torch.from_numpy(slots_of(sequence.blocks)[: sequence.length])
-        rows = self._rows(sequence.length)
-        self.cache.gather(range(self.shape.layers), slots.to(self.kernels.device), rows)
-        return rows.cpu()
+        strides, parts = self.cache.page_strides, []
+        for group in range(self._groups):
+            slots = slots_of(sequence.blocks, strides, group)[: sequence.length]
+            parts.append(self._copy(group, slots, store=False))
+        parts += [
+            state[sequence.state_slot].view(torch.uint8) for state in self.cache.states.values()
+        ]
+        return torch.cat(parts).cpu()
 
-    def _rows(self, tokens):
-        size = self.shape.layers * tokens * self.shape.row_bytes
-        return torch.empty(size, dtype=torch.uint8, device=self.kernels.device)
+    def _copy(self, group, slots, store):
+        (layers, row_bytes, _), device = self.layout.groups[group], self.kernels.device
+        rows = torch.full(
+            (len(layers) * len(slots) * row_bytes,), 0xFF, dtype=torch.uint8, device=device
+        )
+        self.cache.copy(layers, torch.from_numpy(slots).to(device), rows, store)
+        return rows

@@ -39,17 +39,15 @@ class LateSignalStream(LateStream):
 
 class GpuLikeRuntime(Runtime):
     steps_in_flight = 2
-    copy_threads = 2
     uses_graphs = True
 
     def __init__(self):
         super().__init__(torch.device("cpu"))
         self.compute, self.copy = LateSignalStream(), LateStream()
-        self.staging_buffers = 0
+        self.staging_buffers = 2
 
-    def staging_pair(self, size_bytes):
-        self.staging_buffers += 1
-        return tuple(torch.full((size_bytes,), 0xFF, dtype=torch.uint8) for _ in range(2))
+    def host_buffer(self, size_bytes):
+        return torch.full((size_bytes,), 0xFF, dtype=torch.uint8)
 
 
 def gpu_like():

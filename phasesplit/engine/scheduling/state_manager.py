@@ -1,0 +1,96 @@
+"""The state slots of recurrent layers, and the prefix cache of saved states.
+
+A state sums up every token before it, so a cached prefix is usable only where a state was saved.
+That is near the end of each prompt, at the end of each reply, and where a prompt branches from an
+earlier one.
+
+Nothing is copied to save a state. A chunk reads one slot and writes one, usually the same. To save
+the state at its start, it is given a new slot to write, and the old one goes to the cache.
+"""
+
+from phasesplit.core.block_hashes import group_hash
+from phasesplit.core.blocks import BLOCK_TOKENS
+from phasesplit.core.cache_rules import NO_BLOCK, prompt_state_blocks
+from phasesplit.engine.scheduling.block_pool import BlockPool
+from phasesplit.engine.scheduling.sequence import ScheduledChunk, Sequence
+
+SLOTS_PER_SEQUENCE = 2
+"""One for its own state, and one for the saved state that it starts from or is saving."""
+_MIN_BRANCH_BLOCKS = 3
+"""A branch point is saved only if it is this far past the saved state before it."""
+_KEPT_REPLY_STATES = 2
+"""A migration starts a few tokens behind the sequence, so it may need the older of these."""
+
+
+class StateManager:
+    def __init__(self, slots: int, group: int) -> None:
+        self.pool = BlockPool(slots)
+        self._group = group
+
+    def allocate(self, sequence: Sequence) -> bool:
+        if self.pool.free_blocks:
+            (sequence.state_slot,) = self.pool.take(1)
+        return sequence.state_slot != NO_BLOCK
+
+    def plan_saves(self, sequence: Sequence, resumable_blocks: int, kv_blocks: int) -> None:
+        """Choose where a prefill saves its state. Its prompt branches where its cached KV ends."""
+        saves = {prompt_state_blocks(sequence.num_prefill_tokens)}
+        if kv_blocks - resumable_blocks >= _MIN_BRANCH_BLOCKS:
+            saves.add(kv_blocks)
+        sequence.state_save_positions |= {blocks * BLOCK_TOKENS for blocks in saves if blocks}
+
+    def resume_from(self, sequence: Sequence, blocks: int) -> None:
+        """Have the sequence's next chunk start from the state saved after this many blocks."""
+        (slot,) = self.pool.acquire_cached([self._hash(sequence, blocks)])
+        self._release_source(sequence)
+        sequence.state_source = slot
+
+    def begin(self, chunk: ScheduledChunk) -> ScheduledChunk:
+        """Return the chunk with the slots that it reads and writes."""
+        sequence, source = chunk.sequence, chunk.sequence.state_source
+        if source == sequence.state_slot and self._is_saved(chunk) and self.pool.free_blocks:
+            (sequence.state_slot,) = self.pool.take(1)
+        sequence.state_source = sequence.state_slot
+        return chunk._replace(state_slots=(source, sequence.state_slot))
+
+    def commit(self, chunk: ScheduledChunk) -> None:
+        sequence, blocks = chunk.sequence, chunk.start // BLOCK_TOKENS
+        source, target = chunk.state_slots
+        if source in (target, NO_BLOCK):
+            return
+        if blocks <= sequence.num_hashed_blocks:
+            state_hash = self._hash(sequence, blocks)
+            if not (chunk.is_prefill or self.pool.is_cached(state_hash)):
+                sequence.reply_state_hashes.append(state_hash)
+                self._forget_reply_states(sequence, keep=_KEPT_REPLY_STATES)
+            self.pool.cache_block(source, state_hash, sequence.job.is_redundant_copy)
+        self.pool.release([source])
+
+    def free(self, sequence: Sequence) -> None:
+        self._release_source(sequence)
+        if sequence.state_slot != NO_BLOCK:
+            self.pool.release([sequence.state_slot])
+        self._forget_reply_states(sequence, keep=1)
+        # The router assumed that the prompt's state would be saved here.
+        blocks = prompt_state_blocks(sequence.num_prefill_tokens)
+        if blocks and sequence.block_hashes:
+            self.pool.report_again([self._hash(sequence, blocks)])
+
+    @staticmethod
+    def _is_saved(chunk: ScheduledChunk) -> bool:
+        """Whether the state at the chunk's start is worth saving. A reply may end at any block."""
+        if chunk.is_prefill:
+            return chunk.start in chunk.sequence.state_save_positions
+        return bool(chunk.sequence.job.cache_scope) and chunk.start % BLOCK_TOKENS == 0
+
+    def _forget_reply_states(self, sequence: Sequence, keep: int) -> None:
+        """Drop the states that later ones have replaced, before they push out useful ones."""
+        while len(sequence.reply_state_hashes) > keep:
+            self.pool.evict_if_idle(sequence.reply_state_hashes.pop(0))
+
+    def _release_source(self, sequence: Sequence) -> None:
+        if sequence.state_source not in (sequence.state_slot, NO_BLOCK):
+            self.pool.release([sequence.state_source])
+
+    def _hash(self, sequence: Sequence, blocks: int) -> bytes:
+        return group_hash(sequence.block_hashes[blocks - 1], self._group)

@@ -1,0 +1,1 @@
+"""`--kv-transport direct`: gRPC sets up each connection, and the frames bypass it."""
