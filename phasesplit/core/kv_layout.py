@@ -15,6 +15,8 @@ from phasesplit.core.cache_rules import CacheRules
 
 STATE_ROW_FLOATS = 256
 """A recurrent state is stored and sent as rows of this many floats, as KV is as rows of tokens."""
+STATE_STRIP_COLUMNS = 32
+"""A state's matrices are stored in strips this wide, which kernels update independently."""
 _STATE_ROW_BYTES = 4 * STATE_ROW_FLOATS
 _MAX_WASTE = 0.1
 """Groups are as few as they can be while each kind of layer leaves this share of planes unused."""

@@ -70,6 +70,29 @@ class Experts(Generic[Matrix]):
     activation: GatedActivation
 
 
+@dataclass(frozen=True)
+class DeltaNet(Generic[Array]):
+    """The shape and the float32 parameters of one Gated DeltaNet layer's state kernels.
+
+    A sequence's state has the same layout on every back end. First comes the convolution's history,
+    [taps - 1, channels], oldest first. Then come the delta rule's matrices, one [key size, value
+    size] for each value head. They are cut into strips of `STATE_STRIP_COLUMNS` columns, and stored
+    as [value heads, strips, key size, columns].
+    """
+
+    key_heads: int
+    key_size: int
+    value_heads: int
+    value_size: int
+    activation: Activation
+    conv_weight: Array
+    """[taps, channels], oldest tap first. The channels are the queries, keys and values."""
+    decay_rates: Array
+    """exp(`A_log`), for each value head."""
+    step_bias: Array
+    """`dt_bias`, for each value head."""
+
+
 LayerStack = Callable[[Array, Batch[Array], Cache, Callable[[int], None]], Array]
 """Takes embeddings, the batch, the cache and `on_layer_stored`, and returns hidden states."""
 
@@ -136,6 +159,20 @@ class Kernels(Protocol[Array, Matrix, Cache]):
     def gate(self, gate_up: Array, activation: GatedActivation) -> Array:
         """Return activation(first half) * second half."""
 
+    def gate_columns(
+        self, gates: Array, activation: Activation, x: Array, first_column: int
+    ) -> Array:
+        """Return activation(gates) * as many columns of `x`. `x` is left unchanged."""
+
+    def sigmoid_gate(self, x: Array, gates: Array) -> Array:
+        """Return x * sigmoid(gates). `gates` has the width of `x`, or one column."""
+
+    def add(self, x: Array, y: Array, scale: float) -> Array:
+        """Return (x + y) * scale."""
+
+    def soft_cap(self, x: Array, cap: float) -> Array:
+        """Return cap * tanh(x / cap)."""
+
     def route(self, logits: Array, top_k: int, renormalize: bool) -> tuple[Array, Array]:
         """Choose each token's experts. Return float32 weights and int32 ids, both [tokens, top_k].
 
@@ -157,7 +194,16 @@ class Kernels(Protocol[Array, Matrix, Cache]):
     def rotate_and_store(
         self, qkv: Array, rope: Array, batch: Batch[Array], cache: Cache, layer: int
     ) -> Array:
-        """Apply RoPE, put keys and values in the cache, and return the queries for `attend`."""
+        """Apply RoPE, put keys and values in the cache, and return the queries for `attend`.
+
+        `rope` has a row of cosines and then sines for each position. Pair `i` is the dimensions `i`
+        and `i + head size / 2`. The pairs for which the row has no angle are not rotated.
+        """
+
+    def rotate_queries(
+        self, queries: Array, rope: Array, batch: Batch[Array], cache: Cache, layer: int
+    ) -> Array:
+        """The same for queries alone, which will attend to the KV that `layer` has stored."""
 
     def attend(
         self,
@@ -172,4 +218,28 @@ class Kernels(Protocol[Array, Matrix, Cache]):
 
         A sliding `window` includes the token itself. 0 means no window. `sinks` has a float32 score
         for each query head, which joins the softmax as a key whose value is zero.
+        """
+
+    def convolve(
+        self, x: Array, net: DeltaNet[Array], batch: Batch[Array], cache: Cache, layer: int
+    ) -> Array:
+        """Return the activation of a causal convolution over each leading column of `x`.
+
+        It continues from the history in each sequence's state, and stores the new history. `x` is
+        left unchanged. Like `delta_rule`, it touches no state of a sequence that has no tokens.
+        """
+
+    def delta_rule(
+        self,
+        qkv: Array,
+        gates: Array,
+        net: DeltaNet[Array],
+        batch: Batch[Array],
+        cache: Cache,
+        layer: int,
+    ) -> Array:
+        """Update each value head's matrix S token by token, and return each token's q S.
+
+        The last columns of `gates` hold b for each value head, and then a. A token first multiplies
+        S by exp(-decay rate * softplus(a + step bias)), and then adds sigmoid(b) k' (v - k S).
         """

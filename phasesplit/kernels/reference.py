@@ -1,5 +1,6 @@
 """The reference back end: plain torch, on any device. The others are checked against it."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -8,8 +9,8 @@ from torch.nn import functional
 
 from phasesplit.core.activations import Activation, ClampedSwiglu, GatedActivation
 from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
-from phasesplit.core.kv_layout import KvLayout
-from phasesplit.kernels.interface import Batch, Experts, LayerStack
+from phasesplit.core.kv_layout import STATE_STRIP_COLUMNS, KvLayout
+from phasesplit.kernels.interface import Batch, DeltaNet, Experts, LayerStack
 from phasesplit.kernels.kv_cache import KvCache, copy_slots
 
 # Given a mask, torch may materialize all the scores, so queries go in slices of this many scores.
@@ -114,6 +115,21 @@ class ReferenceKernels:
             return (gate * torch.sigmoid(activation.alpha * gate) * up).to(gate_up.dtype)
         return (self.activate(gate, activation) * up).to(gate_up.dtype)
 
+    def gate_columns(
+        self, gates: Tensor, activation: Activation, x: Tensor, first_column: int
+    ) -> Tensor:
+        columns = x[:, first_column : first_column + gates.shape[1]]
+        return (self.activate(gates.float(), activation) * columns).to(gates.dtype)
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return (x * gates.float().sigmoid()).to(x.dtype)
+
+    def add(self, x: Tensor, y: Tensor, scale: float) -> Tensor:
+        return ((x.float() + y) * scale).to(x.dtype)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return x.div_(cap).tanh_().mul_(cap)
+
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
         chosen, ids = logits.float().topk(top_k)
         weights = chosen.softmax(1) if renormalize else logits.float().softmax(1).gather(1, ids)
@@ -144,12 +160,17 @@ class ReferenceKernels:
     ) -> Tensor:
         (kv_heads, head_size, _), group, *_ = cache.layout.places[layer]
         heads: Tensor = qkv.unflatten(1, (-1, head_size))
-        cos, sin = rope[batch.positions, None].chunk(2, dim=2)
-        low, high = heads[:, :-kv_heads].float().chunk(2, dim=2)
-        heads[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2)
+        _rotate(heads[:, :-kv_heads], rope[batch.positions, None])
         rows = heads[:, -2 * kv_heads :].unflatten(1, (2, kv_heads))
         cache.rows[layer][batch.slots[group]] = rows
         return heads[:, : -2 * kv_heads]
+
+    def rotate_queries(
+        self, queries: Tensor, rope: Tensor, batch: Batch[Tensor], cache: TorchCache, layer: int
+    ) -> Tensor:
+        heads: Tensor = queries.unflatten(1, (-1, cache.layout.places[layer].spec.head_size))
+        _rotate(heads, rope[batch.positions, None])
+        return heads
 
     def attend(
         self,
@@ -177,6 +198,61 @@ class ReferenceKernels:
                 visible = in_window & (tokens <= batch.last_visible_positions[rows, None])
                 out[rows] = _attention(queries[rows], keys, values, visible, sinks)
         return out.flatten(1)
+
+    def convolve(
+        self, x: Tensor, net: DeltaNet[Tensor], batch: Batch[Tensor], cache: TorchCache, layer: int
+    ) -> Tensor:
+        taps, channels = net.conv_weight.shape
+        out = x.new_empty(len(x), channels)
+        for rows, history in _states(batch, cache.states[layer][:, : (taps - 1) * channels]):
+            inputs = torch.cat([history.view(-1, channels), x[rows, :channels].float()])
+            total = (inputs.unfold(0, taps, 1) * net.conv_weight.T).sum(2)
+            out[rows] = self.activate(total, net.activation)
+            history[:] = inputs[len(inputs) + 1 - taps :].flatten()
+        return out
+
+    def delta_rule(
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        net: DeltaNet[Tensor],
+        batch: Batch[Tensor],
+        cache: TorchCache,
+        layer: int,
+    ) -> Tensor:
+        heads, size, width = net.value_heads, net.key_size, net.value_heads * net.value_size
+        # Below, the dimensions after the token are those of the state: head, strip, key, column.
+        qk = qkv[:, :-width].float().view(len(qkv), 2, net.key_heads, 1, size, 1)
+        queries, keys = qk.repeat_interleave(heads // net.key_heads, dim=2).unbind(1)
+        values = qkv[:, -width:].float().view(len(qkv), heads, -1, 1, STATE_STRIP_COLUMNS)
+        b, a = gates[:, -2 * heads :].float().chunk(2, dim=1)
+        decays = torch.exp(-net.decay_rates * functional.softplus(a + net.step_bias))
+        betas, decays = b.sigmoid()[..., None, None, None], decays[..., None, None, None]
+        out, first = qkv.new_empty(len(qkv), width), net.conv_weight[1:].numel()
+        for rows, floats in _states(batch, cache.states[layer][:, first : first + size * width]):
+            state = floats.view(heads, -1, size, STATE_STRIP_COLUMNS)
+            for token in range(rows.start, rows.stop):
+                state *= decays[token]
+                delta = betas[token] * (values[token] - (keys[token] * state).sum(2, keepdim=True))
+                state.addcmul_(keys[token], delta)
+                out[token] = (queries[token] * state).sum(2).flatten()
+        return out
+
+
+def _states(batch: Batch[Tensor], states: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Yield each sequence's rows, and its target slot, set to the state that it starts from."""
+    starts = batch.query_starts.tolist()
+    for sequence, (source, target) in enumerate(batch.state_slots.tolist()):
+        if starts[sequence] < starts[sequence + 1]:
+            states[target] = states[source] if source >= 0 else 0
+            yield slice(starts[sequence], starts[sequence + 1]), states[target]
+
+
+def _rotate(heads: Tensor, angles: Tensor) -> None:
+    """Apply RoPE in place to [tokens, heads, head size]."""
+    cos, sin = angles.chunk(2, dim=2)
+    low, high = (half[..., : cos.shape[2]] for half in heads.chunk(2, dim=2))
+    low[:], high[:] = low * cos - high * sin, high * cos + low * sin
 
 
 def _attention(

@@ -9,10 +9,10 @@ from typing import Any
 
 from phasesplit.core.errors import StartupError
 from phasesplit.core.fingerprint import Fingerprint
-from phasesplit.core.kv_layout import KvSpec, LayerSpec
+from phasesplit.core.kv_layout import LayerSpec
 from phasesplit.model.families import FAMILIES, Family, family_of
 from phasesplit.model.hf_config import HfConfig
-from phasesplit.model.layer_config import LayerConfig
+from phasesplit.model.layer_config import AttentionConfig, LayerConfig, PerLayerInputConfig
 from phasesplit.model.source import read_json
 from phasesplit.model.vision_config import VisionConfig, read_vision
 
@@ -46,6 +46,11 @@ class ModelConfig:
     """Added to every norm's weights. Gemma stores `weight - 1`."""
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_soft_cap: float = 0.0
+    """If not 0, the logits become cap * tanh(logits / cap)."""
+    layer_scalars: bool = False
+    """Each layer's output, with the residual, is multiplied by a stored number (Gemma 4)."""
+    per_layer_input: PerLayerInputConfig | None = None
     overflows_float16: bool = False
     """The model's activations exceed the range of float16."""
 
@@ -54,22 +59,28 @@ class ModelConfig:
         return len(self.layer_configs)
 
     @property
+    def attention_configs(self) -> list[AttentionConfig]:
+        """The settings of the layers that attend to KV. Recurrent layers are left out."""
+        blocks = (layer.attention for layer in self.layer_configs)
+        return [block for block in blocks if isinstance(block, AttentionConfig)]
+
+    @property
     def windows(self) -> tuple[int, ...]:
-        """Each layer's sliding window in tokens, or 0 for full attention."""
-        return tuple(layer.attention.window for layer in self.layer_configs)
+        """Each attention layer's sliding window in tokens, or 0 for full attention."""
+        return tuple(each.window for each in self.attention_configs)
 
     @property
     def heads(self) -> int:
-        """The most query heads in any layer. `kv_heads` and `head_size` are maximums too."""
-        return max(layer.attention.heads for layer in self.layer_configs)
+        """The most query heads in any attention layer. `kv_heads` and `head_size` are alike."""
+        return max(each.heads for each in self.attention_configs)
 
     @property
     def kv_heads(self) -> int:
-        return max(layer.attention.kv_heads for layer in self.layer_configs)
+        return max(each.kv_heads for each in self.attention_configs)
 
     @property
     def head_size(self) -> int:
-        return max(layer.attention.head_size for layer in self.layer_configs)
+        return max(each.head_size for each in self.attention_configs)
 
     @property
     def parameters(self) -> int:
@@ -82,11 +93,8 @@ class ModelConfig:
         return self._count_parameters(active=True)
 
     def layer_specs(self, max_tokens: int) -> list[LayerSpec]:
-        """What each layer caches. A window that no sequence outgrows counts as full attention."""
-        return [
-            KvSpec(each.kv_heads, each.head_size, each.window if each.window < max_tokens else 0)
-            for each in (layer.attention for layer in self.layer_configs)
-        ]
+        """What each layer caches, for sequences of up to this many tokens."""
+        return [layer.attention.cached(max_tokens) for layer in self.layer_configs]
 
     def fingerprint(self) -> Fingerprint:
         """The fields on which two workers must agree in order to exchange KV."""
@@ -97,7 +105,8 @@ class ModelConfig:
         changes: dict[str, list[tuple[int, Any]]] = {}
         for index, layer in enumerate(fields.pop("layer_configs")):
             for block, settings in layer.items():
-                for name, value in settings.items():
+                kind = type(getattr(self.layer_configs[index], block)).__name__
+                for name, value in {"kind": kind, **(settings or {})}.items():
                     values = changes.setdefault(f"{block}.{name}", [])
                     if not values or values[-1][1] != value:
                         values.append((index, value))
@@ -106,7 +115,12 @@ class ModelConfig:
         return {name: str(value) for name, value in fields.items()}
 
     def _count_parameters(self, active: bool) -> int:
-        blocks = (block for each in self.layer_configs for block in (each.attention, each.mlp))
+        blocks = [
+            block
+            for each in self.layer_configs
+            for block in (each.attention, each.mlp, each.parallel_experts, self.per_layer_input)
+            if block
+        ]
         embeddings = self.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2)
         return embeddings + sum(block.parameters(self.hidden_size, active) for block in blocks)
 
@@ -138,10 +152,15 @@ def _parse_config(family: Family, top_level: HfConfig) -> ModelConfig:
             "Use the unquantized model. On a CPU, --quantization int8 quantizes it at load time."
         )
     layers = tuple(
-        LayerConfig(family.attention(raw, index), family.mlp(raw, index))
+        LayerConfig(
+            family.attention(raw, index),
+            family.mlp(raw, index),
+            family.parallel_experts(raw, index),
+        )
         for index in range(raw.size("num_hidden_layers", maximum=MAX_LAYERS))
     )
-    extended_positions = max(layer.attention.rope.extended_positions for layer in layers)
+    attention = _check_attention(raw, layers)
+    extended_positions = max(each.rope.extended_positions for each in attention)
     fields: dict[str, Any] = {
         "vocab_size": raw.size("vocab_size"),
         "hidden_size": raw.size("hidden_size"),
@@ -155,6 +174,25 @@ def _parse_config(family: Family, top_level: HfConfig) -> ModelConfig:
     }
     raw.refuse_unread(family.without_effect)
     return ModelConfig(**fields)
+
+
+def _check_attention(raw: HfConfig, layers: tuple[LayerConfig, ...]) -> list[AttentionConfig]:
+    """Return the attention layers' settings, if the cache can serve them."""
+    by_layer = {
+        index: layer.attention
+        for index, layer in enumerate(layers)
+        if isinstance(layer.attention, AttentionConfig)
+    }
+    if not by_layer:
+        raise StartupError(f"{raw.path}: all {len(layers)} layers are recurrent. One must attend.")
+    for index, own in by_layer.items():
+        source = own if own.kv_source is None else by_layer[own.kv_source]
+        if (own.kv_heads, own.head_size) != (source.kv_heads, source.head_size):
+            raise StartupError(
+                f"{raw.path}: layer {index} uses the KV of layer {own.kv_source}, "
+                "whose heads have another shape."
+            )
+    return list(by_layer.values())
 
 
 def _text_model(family: Family, top_level: HfConfig) -> tuple[Family, HfConfig]:
@@ -174,7 +212,10 @@ def read_generation_defaults(folder: Path) -> GenerationDefaults:
     raw = read_json(path) if path.exists() else {}
     eos_token_ids = _tokenizer_eos(folder)
     try:
-        for source in (raw, read_json(folder / "config.json")):
+        config = read_json(folder / "config.json")
+        if config.get("eos_token_id") is None:
+            config = config.get("text_config") or config
+        for source in (raw, config):
             eos = source.get("eos_token_id")
             eos_token_ids.update(map(int, [eos] if isinstance(eos, int | float) else eos or []))
         options = {
@@ -182,7 +223,7 @@ def read_generation_defaults(folder: Path) -> GenerationDefaults:
             for name, kind in _DEFAULT_TYPES.items()
             if raw.get(name) is not None
         }
-    except (TypeError, ValueError, OverflowError) as error:
+    except (TypeError, ValueError, OverflowError, AttributeError) as error:
         raise StartupError(f"{path} has a setting of the wrong type: {error}.") from None
     if raw.get("do_sample") is False:
         options["temperature"] = 0.0

@@ -10,6 +10,7 @@ from phasesplit.kernels.interface import Array, Batch, Cache, Kernels, Matrix
 from phasesplit.model.config import ModelConfig
 from phasesplit.model.layers.layer import Layer
 from phasesplit.model.layers.loader import Loader
+from phasesplit.model.layers.per_layer_input import PerLayerEmbeddings
 from phasesplit.model.weights import Weights
 
 
@@ -22,6 +23,7 @@ class _LayerStack(Generic[Array, Matrix, Cache]):
 
     config: ModelConfig
     kernels: Kernels[Array, Matrix, Cache]
+    per_layer_embeddings: PerLayerEmbeddings[Array, Matrix, Cache] | None
     layers: list[Layer[Array, Matrix, Cache]]
     final_norm: Array
 
@@ -32,9 +34,10 @@ class _LayerStack(Generic[Array, Matrix, Cache]):
         cache: Cache,
         on_layer_stored: Callable[[int], None],
     ) -> Array:
-        residual = None
+        residual, embed = None, self.per_layer_embeddings
+        inputs = embed(hidden, batch) if embed else None
         for layer in self.layers:
-            hidden, residual = layer(hidden, residual, batch, cache, on_layer_stored)
+            hidden, residual = layer(hidden, residual, inputs, batch, cache, on_layer_stored)
         return self.kernels.add_norm(hidden, residual, self.final_norm, self.config.norm_eps)[0]
 
 
@@ -57,16 +60,21 @@ class Decoder(Generic[Array, Matrix, Cache]):
         loader = Loader(config, weights, kernels, max_positions)
         # Load the largest tensors first, while there is most memory for packing's temporary copy.
         self._embedding, self._head = _load_embedding_and_head(loader)
+        per_layer = config.per_layer_input
+        per_layer_embeddings = PerLayerEmbeddings(loader, per_layer) if per_layer else None
         layers = [Layer(loader, index) for index in range(config.layers)]
         # The head is linear, so a factor on the logits can go into the norm before it.
         final_norm = loader.norm_weight("norm", config.hidden_size) * config.logit_scale
-        stack = _LayerStack(config, kernels, layers, kernels.from_torch(final_norm))
+        stack = _LayerStack(
+            config, kernels, per_layer_embeddings, layers, kernels.from_torch(final_norm)
+        )
         self._run_layers = kernels.record(stack)
 
     def logits(self, hidden: Array, rows: Array) -> torch.Tensor:
         """Apply the output head to the given rows of `hidden`."""
-        kernels = self.kernels
-        return kernels.to_torch(kernels.linear(kernels.take_rows(hidden, rows), self._head))
+        kernels, cap = self.kernels, self.config.logit_soft_cap
+        logits = kernels.linear(kernels.take_rows(hidden, rows), self._head)
+        return kernels.to_torch(kernels.soft_cap(logits, cap) if cap else logits)
 
     def hidden_states(
         self,
@@ -75,9 +83,9 @@ class Decoder(Generic[Array, Matrix, Cache]):
         on_layer_stored: Callable[[int], None],
         image_rows: Sequence[tuple[int, torch.Tensor]] = (),
     ) -> Array:
-        """Run the batch through every layer, writing its KV to the cache.
+        """Run the batch through every layer, writing its KV and state to the cache.
 
-        `on_layer_stored` is called with each layer's index once its KV is written, so that KV
+        `on_layer_stored` is called with each layer's index once those are written, so that
         transfer can overlap with later layers. Each item of `image_rows` is (first row, image
         embeddings), which replace the token embeddings from that row on.
         """

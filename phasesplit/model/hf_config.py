@@ -60,6 +60,11 @@ class HfConfig(Mapping[str, Any]):
             raise StartupError(f"{self.path}: {name} must be a positive number, not {value!r}.")
         return float(value)
 
+    def require(self, name: str, *implemented: Any) -> None:
+        """Refuse a setting that is given with any value but the implemented ones."""
+        if (value := self.get(name, implemented[0])) not in implemented:
+            raise StartupError(f"A model with {name} set to {value!r} is not supported.")
+
     def refuse_unread(self, without_effect: Collection[str]) -> None:
         for name in sorted(self._unread.difference(without_effect)):
             if _is_about_forward_pass(name):

@@ -8,7 +8,7 @@ from typing import Any
 from phasesplit.core.errors import StartupError
 from phasesplit.model.hf_config import HfConfig, refuse_if_on
 
-ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
+ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "proportional")
 # The last two have no effect: transformers does not read them from here.
 _KNOWN_PARAMETERS = frozenset(
     """
@@ -40,11 +40,20 @@ class Rope:
     truncate: bool = True
     query_scale_beta: float = 0.0
     """Queries are scaled by 1 + beta * ln(1 + position // `trained_positions`) (Ministral 3)."""
+    rotary_fraction: float = 1.0
+    """The share of a head that is rotated.
+
+    Proportional RoPE (Gemma 4) leaves out the whole head's lowest frequencies. The other kinds
+    treat the head's leading dimensions as a smaller head (Qwen 3.5).
+    """
 
     @property
     def extended_positions(self) -> int:
         """The context that YaRN gives, or 0. Model cards add it and leave the config's length."""
         return int(self.trained_positions * self.factor) if self.kind == "yarn" else 0
+
+    def rotated_pairs(self, head_size: int) -> int:
+        return int(head_size * self.rotary_fraction) // 2
 
     def frequency_scale(self, pair: int, head_size: int) -> float:
         """Return the factor on this pair's frequency, from 1 / `factor` to 1."""
@@ -78,11 +87,20 @@ def read_rope(
     max_positions = raw.size("max_position_embeddings", 2048)
     trained = int(params.get("original_max_position_embeddings", max_positions))
     rope = _read_scaling(params, theta, trained, max_positions)
+    if rope.kind == "proportional":
+        fraction = rotary_fraction(params.pop("partial_rotary_factor", 1))
+        rope = replace(rope, rotary_fraction=fraction)
     for name in sorted(params.keys() - _KNOWN_PARAMETERS):
         refuse_if_on(name, params[name])
     if beta := float(params.get("llama_4_scaling_beta", 0)):
         return replace(rope, trained_positions=trained, query_scale_beta=beta)
     return rope
+
+
+def rotary_fraction(value: Any) -> float:
+    if not 0 < value <= 1:
+        raise StartupError(f"partial_rotary_factor must be above 0 and at most 1, not {value!r}.")
+    return float(value)
 
 
 def _read_scaling(
@@ -94,6 +112,8 @@ def _read_scaling(
         return Rope("default", theta)
     if kind == "linear":
         return Rope(kind, theta, float(params["factor"]))
+    if kind == "proportional":
+        return Rope(kind, theta, float(params.get("factor", 1)))
     if kind == "llama3":
         slow, fast = float(params["low_freq_factor"]), float(params["high_freq_factor"])
         return Rope(kind, theta, float(params["factor"]), trained, slow, fast)

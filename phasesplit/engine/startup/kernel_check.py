@@ -7,16 +7,23 @@ import torch
 
 from phasesplit.core.activations import Activation
 from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
+from phasesplit.core.cache_rules import NO_BLOCK
 from phasesplit.core.errors import StartupError
 from phasesplit.core.images import Tile
 from phasesplit.core.kv_layout import KvLayout, KvSpec
 from phasesplit.core.step_io import ChunkInput
 from phasesplit.engine.execution.inputs import build_batch, slots_of
 from phasesplit.engine.execution.runtime import upload
-from phasesplit.kernels.interface import Experts, Kernels
+from phasesplit.kernels.interface import DeltaNet, Experts, Kernels
 from phasesplit.kernels.reference import ReferenceKernels
 from phasesplit.model.config import ModelConfig
-from phasesplit.model.layer_config import AttentionConfig, ExpertsConfig, MlpConfig
+from phasesplit.model.layer_config import (
+    AttentionConfig,
+    DeltaNetConfig,
+    ExpertsConfig,
+    MlpConfig,
+    PerLayerInputConfig,
+)
 from phasesplit.model.layers.attention import rope_table
 
 Results = Iterator[tuple[str, torch.Tensor]]
@@ -59,9 +66,15 @@ def kernel_results(
     inputs = _Inputs(kernels, config, spans)
     yield from _shared_results(inputs)
     for attention in dict.fromkeys(layer.attention for layer in config.layer_configs):
-        yield from _attention_results(inputs, attention)
-    for mlp in dict.fromkeys(layer.mlp for layer in config.layer_configs):
+        if isinstance(attention, DeltaNetConfig):
+            yield from _delta_net_results(inputs, attention)
+        else:
+            yield from _attention_results(inputs, attention)
+    mlps = (mlp for layer in config.layer_configs for mlp in (layer.mlp, layer.parallel_experts))
+    for mlp in dict.fromkeys(filter(None, mlps)):
         yield from _mlp_results(inputs, mlp)
+    if config.per_layer_input:
+        yield from _per_layer_input_results(inputs, config.per_layer_input)
 
 
 class _Inputs:
@@ -78,12 +91,15 @@ class _Inputs:
         self.blocks = sum(blocks_for(cached + new) for cached, new in spans)
         free = torch.randperm(self.blocks, generator=self.generator).tolist()
         self.step = []
-        for cached, new in spans:
+        for index, (cached, new) in enumerate(spans):
             own = [free.pop() for _ in range(blocks_for(cached + new))]
             image = Tile(b"", 0, range(cached + new // 2, cached + new - 1), bidirectional=True)
             has_image = config.vision and config.vision.bidirectional and new > 2
             images = [(image, torch.empty(0))] if has_image else []
-            self.step.append(ChunkInput(cached, cached + new, [0] * new, own, images=images))
+            chunk = ChunkInput(cached, cached + new, [0] * new, own, images=images)
+            # Each sequence has two state slots, and every second one moves from one to the other.
+            source = 2 * index + index % 2 if cached else NO_BLOCK
+            self.step.append(chunk._replace(state_slots=(source, 2 * index)))
         self.arrays = build_batch(self.step)
         self.batch = self.arrays.map(lambda each: kernels.from_torch(upload(each, kernels.device)))
         self.tokens = len(self.arrays.token_ids)
@@ -125,15 +141,35 @@ def _shared_results(inputs: _Inputs) -> Results:
     if config.output_norms:
         gains = kernels.from_torch(inputs.random(1, hidden))
         yield "output norm", to_torch(kernels.norm_slices(activations(hidden), gains, eps))
+    if config.layer_scalars:
+        yield "sum", to_torch(kernels.add(activations(hidden), activations(hidden), 0.75))
+    if cap := config.logit_soft_cap:
+        logits = inputs.as_activations(16 * inputs.random(inputs.tokens, 3000))
+        yield "soft cap", to_torch(kernels.soft_cap(logits, cap))
+
+
+def _per_layer_input_results(inputs: _Inputs, config: PerLayerInputConfig) -> Results:
+    kernels, activations, to_torch = inputs.kernels, inputs.activations, inputs.kernels.to_torch
+    layers, size = inputs.config.layers, config.size
+    gains, width = kernels.from_torch(inputs.random(layers, size)), layers * size
+    yield "per-layer norm", to_torch(kernels.norm_slices(activations(width), gains, 1e-3))
+    yield "per-layer sum", to_torch(kernels.add(activations(width), activations(width), 0.75))
+    gates, x = activations(size), activations(width)
+    yield (
+        "per-layer gate",
+        to_torch(kernels.gate_columns(gates, config.activation, x, width - size)),
+    )
 
 
 def _attention_results(inputs: _Inputs, config: AttentionConfig) -> Results:
     kernels, batch, step, random = inputs.kernels, inputs.batch, inputs.step, inputs.random
     device, to_torch, size = kernels.device, kernels.to_torch, config.head_size
     query_width, kv_width = config.heads * size, 2 * config.kv_heads * size
-    qkv_width, positions = query_width + kv_width, max(chunk.end for chunk in step)
+    own_kv_heads = config.kv_heads if config.kv_projections else 0
+    qkv_width, positions = query_width + 2 * own_kv_heads * size, max(chunk.end for chunk in step)
     if config.qk_norm:
-        gains = kernels.from_torch(random(config.heads + config.kv_heads, size))
+        normed_heads = config.heads + own_kv_heads * (1 + config.value_norm)
+        gains = kernels.from_torch(random(normed_heads, size))
         normed = kernels.norm_slices(inputs.activations(qkv_width), gains, inputs.config.norm_eps)
         yield "head norm", to_torch(normed)
     if config.score_scale or config.rope.query_scale_beta:
@@ -145,18 +181,62 @@ def _attention_results(inputs: _Inputs, config: AttentionConfig) -> Results:
     cache = kernels.new_cache(layout, inputs.blocks)
     stored = torch.full((inputs.blocks * BLOCK_TOKENS, kv_width), torch.nan)
     for chunk in step:
-        stored[slots_of(chunk.blocks)[: chunk.start]] = random(chunk.start, kv_width)
+        cached = chunk.start if own_kv_heads else chunk.end
+        stored[slots_of(chunk.blocks)[:cached]] = random(cached, kv_width)
     stored = stored.to(device, kernels.dtype)
     every_slot = torch.arange(len(stored), dtype=torch.int32, device=device)
     cache.copy([0], every_slot, stored.view(-1).view(torch.uint8), store=True)
     rope = kernels.from_torch(rope_table(config.rope, size, positions))
-    queries = kernels.rotate_and_store(inputs.activations(qkv_width), rope, batch, cache, 0)
+    rotate = kernels.rotate_and_store if own_kv_heads else kernels.rotate_queries
+    queries = rotate(inputs.activations(qkv_width), rope, batch, cache, 0)
     written, slots = stored[: inputs.tokens], upload(inputs.arrays.slots[0], device)
     cache.copy([0], slots, written.view(-1).view(torch.uint8), store=False)
     yield "RoPE and cache write", written
     # Large enough to take a real share of the softmax from a long context.
     sinks = kernels.from_torch(random(config.heads) + 3) if config.sinks else None
     yield "attention", to_torch(kernels.attend(queries, batch, cache, 0, config.window, sinks))
+    if config.output_gate:
+        x, gates = inputs.activations(query_width), inputs.activations(query_width)
+        yield "output gate", to_torch(kernels.sigmoid_gate(x, gates))
+
+
+def _delta_net_results(inputs: _Inputs, config: DeltaNetConfig) -> Results:
+    kernels, batch, random = inputs.kernels, inputs.batch, inputs.random
+    from_torch, to_torch, activations = kernels.from_torch, kernels.to_torch, inputs.activations
+    heads, channels = config.value_heads, config.conv_channels
+    net = DeltaNet(
+        config.key_heads,
+        config.key_size,
+        heads,
+        config.value_size,
+        config.activation,
+        conv_weight=from_torch(random(config.conv_taps, channels)),
+        decay_rates=from_torch(random(heads).abs() / 8),
+        step_bias=from_torch(random(heads)),
+    )
+    spec, slots = config.cached(0), inputs.arrays.state_slots
+    cache = kernels.new_cache(KvLayout([spec, KvSpec(1, 16)], 4), 1, 2 * len(slots))
+    states = cache.states[0].fill_(torch.nan)[:, : spec.floats]
+    for source in slots[slots[:, 0] >= 0, 0]:
+        states[source] = random(spec.floats)
+    projected = activations(channels + 2 * heads)
+    yield "convolution", to_torch(kernels.convolve(projected, net, batch, cache, 0))
+    # The recurrence is stable only for keys with a length of about 1 or less.
+    qkv = random(inputs.tokens, channels) / 2 ** ((config.key_size.bit_length() + 1) // 2)
+    out = kernels.delta_rule(inputs.as_activations(qkv), projected, net, batch, cache, 0)
+    yield "delta rule", to_torch(out)
+    # With the source slots, which must not change.
+    yield "recurrent state", states[sorted({int(slot) for slot in slots.flat if slot >= 0})]
+
+    width = heads * config.value_size
+    for x_width, *shape in (
+        (channels, 2 * config.key_heads, config.key_size),
+        (width, heads, config.value_size),
+    ):
+        normed = kernels.norm_slices(activations(x_width), from_torch(random(*shape)), 1e-6)
+        yield "head norm", to_torch(normed)
+    gated = kernels.gate_columns(activations(width), Activation.SILU, activations(width), 0)
+    yield "output gate", to_torch(gated)
 
 
 def _mlp_results(inputs: _Inputs, config: MlpConfig | ExpertsConfig) -> Results:
@@ -165,6 +245,11 @@ def _mlp_results(inputs: _Inputs, config: MlpConfig | ExpertsConfig) -> Results:
     yield "activation", inputs.kernels.to_torch(inputs.kernels.gate(gate_up, config.activation))
     if isinstance(config, ExpertsConfig):
         yield from _experts_results(inputs, config)
+    if isinstance(config, ExpertsConfig) and config.shared_size:
+        kernels, hidden = inputs.kernels, inputs.config.hidden_size
+        yield from _mlp_results(inputs, MlpConfig(config.shared_size, config.activation))
+        shared = kernels.sigmoid_gate(inputs.activations(hidden), inputs.activations(1))
+        yield "shared expert", kernels.to_torch(kernels.add(inputs.activations(hidden), shared, 1))
 
 
 def _experts_results(inputs: _Inputs, config: ExpertsConfig) -> Results:

@@ -47,9 +47,10 @@ def measure_cost_model(
     token_s = max(prompt_s - step_s, prompt_s / 2) / tokens
     # A token costs one multiplication per weight, and a step one read. Attention costs the same
     # per KV value, so its coefficients follow from the ratio of KV values to weights.
-    head_values = 2 * config.layers * config.head_size / config.active_parameters
-    pair_s, context_s = token_s * config.heads, step_s * config.kv_heads
-    model = StepCostModel(step_s, token_s, pair_s * head_values, token_s, context_s * head_values)
+    layers, weights = config.attention_configs, config.active_parameters
+    pair_s = token_s * sum(2 * each.heads * each.head_size for each in layers) / weights
+    context_s = step_s * sum(2 * each.kv_heads * each.head_size for each in layers) / weights
+    model = StepCostModel(step_s, token_s, pair_s, token_s, context_s)
     if runner.runtime.steps_in_flight == 1:
         return model  # Launching and computing do not overlap, so their times just add up.
     floor_s, _ = _time_prefill_and_decode(runner, min(tokens, _FLOOR_PREFILL_TOKENS))

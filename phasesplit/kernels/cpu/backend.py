@@ -1,6 +1,7 @@
 """The `Kernels` interface for CPUs. Activations are float32, whatever the weights' dtype."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Concatenate, NamedTuple, ParamSpec, cast
 
 import numpy as np
@@ -8,8 +9,8 @@ import torch
 from numpy.typing import DTypeLike
 
 from phasesplit.core.activations import Activation, GatedActivation, gate_coefficients
-from phasesplit.core.kv_layout import KvLayout
-from phasesplit.kernels.cpu import amx, attention, int8, linear, pointwise
+from phasesplit.core.kv_layout import STATE_STRIP_COLUMNS, KvLayout
+from phasesplit.kernels.cpu import amx, attention, delta_net, int8, linear, pointwise
 from phasesplit.kernels.cpu.cache import CpuCache
 from phasesplit.kernels.cpu.experts import ExpertKernels
 from phasesplit.kernels.cpu.jit import HAS_BF16_DOT
@@ -20,7 +21,7 @@ from phasesplit.kernels.cpu.parallel.recording import Recorder, Recording
 from phasesplit.kernels.cpu.parallel.thread_pool import ThreadPool
 from phasesplit.kernels.cpu.primitives import aligned_empty
 from phasesplit.kernels.cpu.tile import TILE_COLUMNS
-from phasesplit.kernels.interface import Batch, Experts, LayerStack
+from phasesplit.kernels.interface import Batch, DeltaNet, Experts, LayerStack
 
 Parameters = ParamSpec("Parameters")
 
@@ -32,6 +33,7 @@ _NO_BIAS = np.empty(0, np.float32)
 class _StepInputs(NamedTuple):
     """The arrays that change from step to step, which a replay patches into its launches."""
 
+    token_ids: Array
     positions: Array
     last_visible_positions: Array
     query_starts: Array
@@ -52,9 +54,8 @@ class _StepInputs(NamedTuple):
             for tables in batch.block_tables
         ]
         (work, merges, _), tables = plans[0], [plan[2] for plan in plans]
-        return cls(
-            positions, last_visible, starts, state_slots, work, merges, [*batch.slots], tables
-        )
+        ids, slots = batch.token_ids[:], [*batch.slots]
+        return cls(ids, positions, last_visible, starts, state_slots, work, merges, slots, tables)
 
     @classmethod
     def from_arrays(cls, arrays: Sequence[Array]) -> "_StepInputs":
@@ -117,7 +118,8 @@ class CpuKernels:
 
     def embed(self, token_ids: Array, table: PackedMatrix) -> Array:
         unpack_rows = int8.unpack_rows if self.quantized else linear.unpack_rows
-        out = self._empty(len(token_ids), table.inputs)
+        rows = self.recorder.max_tokens if self.recorder else len(token_ids)
+        out = self._empty(rows, table.inputs)
         grid, steps = Grid(token_ids, pointwise.TASK_ROWS), table.strips.shape[1]
         self._launch(unpack_rows, grid, token_ids, table.strips, steps, out, table.inputs)
         return out
@@ -175,6 +177,28 @@ class CpuKernels:
         self._launch(pointwise.gate, grid, gate_up, out, width, *gate_coefficients(activation))
         return out
 
+    def gate_columns(
+        self, gates: Array, activation: Activation, x: Array, first_column: int
+    ) -> Array:
+        grid, (a, b) = Grid(gates, pointwise.TASK_ROWS), activation.coefficients
+        width, stride = gates.shape[1], x.shape[1]
+        self._launch(pointwise.gate_columns, grid, gates, width, x, stride, first_column, a, b)
+        return gates
+
+    def sigmoid_gate(self, x: Array, gates: Array) -> Array:
+        grid = Grid(x, pointwise.TASK_ROWS)
+        self._launch(pointwise.sigmoid_gate, grid, x, x.shape[1], gates, gates.shape[1])
+        return x
+
+    def add(self, x: Array, y: Array, scale: float) -> Array:
+        self._launch(pointwise.add, Grid(x, pointwise.TASK_ROWS), x, y, x.shape[1], float(scale))
+        return x
+
+    def soft_cap(self, x: Array, cap: float) -> Array:
+        grid = Grid(x, pointwise.TASK_ROWS, -(-x.shape[1] // pointwise.GATE_TASK_COLUMNS))
+        self._launch(pointwise.soft_cap, grid, x, x.shape[1], float(cap))
+        return x
+
     def route(self, logits: Array, top_k: int, renormalize: bool) -> tuple[Array, Array]:
         return self._experts.route(logits, top_k, renormalize)
 
@@ -191,15 +215,33 @@ class CpuKernels:
     def rotate_and_store(
         self, qkv: Array, rope: Array, batch: Batch[Array], cache: CpuCache, layer: int
     ) -> Array:
-        step, size = self._step_inputs(batch), rope.shape[1]
+        return self._rotate(qkv, rope, batch, cache, layer, has_kv=True)
+
+    def rotate_queries(
+        self, queries: Array, rope: Array, batch: Batch[Array], cache: CpuCache, layer: int
+    ) -> Array:
+        return self._rotate(queries, rope, batch, cache, layer, has_kv=False)
+
+    def _rotate(
+        self,
+        qkv: Array,
+        rope: Array,
+        batch: Batch[Array],
+        cache: CpuCache,
+        layer: int,
+        has_kv: bool,
+    ) -> Array:
+        step, size = self._step_inputs(batch), cache.layout.places[layer].spec.head_size
         keys, values, kv_heads, head_stride = cache.pages[layer]
-        shape = (kv_heads, len(qkv), qkv.shape[1] // (kv_heads * size) - 2, size)
+        shape = (kv_heads, len(qkv), qkv.shape[1] // (kv_heads * size) - 2 * has_kv, size)
         queries = self._empty(*shape, dtype=np.uint16 if self._bf16_dot else np.float32)
         self._launch(
             pointwise.rotate_and_store,
             Grid(qkv, pointwise.ROTATE_TASK_ROWS, kv_heads, scratch_floats=size),
             qkv,
+            qkv.shape[1],
             rope,
+            rope.shape[1] // 2,
             step.positions,
             step.slots[cache.layout.places[layer].group],
             keys,
@@ -251,6 +293,61 @@ class CpuKernels:
         grid = Grid(merges, 1, kv_heads)
         self._launch(
             attention.merge_splits, grid, merges, sinks, splits, out, kv_heads, group, size
+        )
+        return out
+
+    def convolve(
+        self, x: Array, net: DeltaNet[Array], batch: Batch[Array], cache: CpuCache, layer: int
+    ) -> Array:
+        step, states = self._step_inputs(batch), cache.states[layer].numpy()
+        taps, channels = net.conv_weight.shape
+        out = self._empty(len(x), channels)
+        self._launch(
+            delta_net.convolve,
+            Grid(step.state_slots, 1, -(-channels // delta_net.CONV_TASK_COLUMNS)),
+            x,
+            x.shape[1],
+            net.conv_weight,
+            taps,
+            channels,
+            step.query_starts,
+            step.state_slots,
+            states,
+            states.shape[1],
+            out,
+            *net.activation.coefficients,
+        )
+        return out
+
+    def delta_rule(
+        self,
+        qkv: Array,
+        gates: Array,
+        net: DeltaNet[Array],
+        batch: Batch[Array],
+        cache: CpuCache,
+        layer: int,
+    ) -> Array:
+        step, states = self._step_inputs(batch), cache.states[layer].numpy()
+        out = self._empty(len(qkv), net.value_heads * net.value_size)
+        self._launch(
+            delta_net.delta_rule,
+            Grid(step.state_slots, 1, out.shape[1] // STATE_STRIP_COLUMNS),
+            qkv,
+            gates,
+            gates.shape[1],
+            net.decay_rates,
+            net.step_bias,
+            net.key_heads,
+            net.key_size,
+            net.value_heads,
+            net.value_size,
+            step.query_starts,
+            step.state_slots,
+            states,
+            states.shape[1],
+            net.conv_weight[1:].size,
+            out,
         )
         return out
 
@@ -314,7 +411,9 @@ class _RecordedLayers:
         return self._output[:rows].copy()
 
     def _record(self, shape: tuple[int, int], batch: Batch[Array], cache: CpuCache) -> None:
-        recorder = self._kernels.recorder = Recorder(_StepInputs.of(batch).arrays(), shape[0])
+        inputs = _StepInputs.of(batch)
+        batch = replace(batch, token_ids=inputs.token_ids)  # So that `embed` can be recorded.
+        recorder = self._kernels.recorder = Recorder(inputs.arrays(), shape[0])
         try:
             hidden = recorder.empty(shape, np.float32)
             output = self._layers(hidden, batch, cache, recorder.mark_layer_stored)

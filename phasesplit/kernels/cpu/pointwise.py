@@ -72,7 +72,7 @@ def norm_slices(
 
 
 @kernel
-def _activation(x: Any, linear: Any, cubic: Any) -> Any:
+def apply_activation(x: Any, linear: Any, cubic: Any) -> Any:
     """x * sigmoid(linear * x + cubic * x ** 3), which covers both SiLU and tanh GELU."""
     return x / (np.float32(1) + exp(-x * (linear + cubic * x * x)))
 
@@ -80,7 +80,7 @@ def _activation(x: Any, linear: Any, cubic: Any) -> Any:
 def activate(task: Task, x: Floats, width: int, linear: float, cubic: float) -> None:
     a, b, rows = np.float32(linear), np.float32(cubic), at(x, task.first_row * width)
     for index in range((task.end_row - task.first_row) * width):
-        rows[index] = _activation(rows[index], a, b)
+        rows[index] = apply_activation(rows[index], a, b)
 
 
 def gate(
@@ -97,7 +97,51 @@ def gate(
             clamped = top if up[index] > top else -top if up[index] < -top else up[index]
             up[index] = clamped + np.float32(1)
         for index in range(columns):
-            row[index] = _activation(gates[index], a, b) * up[index]
+            row[index] = apply_activation(gates[index], a, b) * up[index]
+
+
+def gate_columns(
+    task: Task,
+    gates: Floats,
+    width: int,
+    x: Floats,
+    x_stride: int,
+    first_column: int,
+    linear: float,
+    cubic: float,
+) -> None:
+    a, b = np.float32(linear), np.float32(cubic)
+    for token in range(task.first_row, task.end_row):
+        row, factors = at(gates, token * width), at(x, token * x_stride + first_column)
+        for index in range(width):
+            row[index] = apply_activation(row[index], a, b) * factors[index]
+
+
+def sigmoid_gate(task: Task, x: Floats, width: int, gates: Floats, gates_width: int) -> None:
+    for token in range(task.first_row, task.end_row):
+        row, own = at(x, token * width), at(gates, token * gates_width)
+        if gates_width == 1:
+            divisor = np.float32(1) + exp(-own[0])
+            for index in range(width):
+                row[index] /= divisor
+        else:
+            for index in range(width):
+                row[index] /= np.float32(1) + exp(-own[index])
+
+
+def add(task: Task, x: Floats, y: Floats, width: int, scale: float) -> None:
+    rows, others = at(x, task.first_row * width), at(y, task.first_row * width)
+    for index in range((task.end_row - task.first_row) * width):
+        rows[index] = (rows[index] + others[index]) * np.float32(scale)
+
+
+def soft_cap(task: Task, x: Floats, width: int, cap: float) -> None:
+    """This uses tanh(x) = 1 - 2 / (1 + exp(2 x))."""
+    top, slope, first = np.float32(cap), np.float32(2 / cap), task.column * GATE_TASK_COLUMNS
+    for token in range(task.first_row, task.end_row):
+        row = at(x, token * width + first)
+        for index in range(min(GATE_TASK_COLUMNS, width - first)):
+            row[index] = top - (top + top) / (np.float32(1) + exp(slope * row[index]))
 
 
 def scale_queries(
@@ -110,18 +154,24 @@ def scale_queries(
 
 
 @kernel
-def _rotate(source: Pointer, cos: Pointer, pairs: int, target: Pointer) -> None:
+def _rotate(source: Pointer, cos: Pointer, pairs: int, half: int, target: Pointer) -> None:
+    """Rotate the first `pairs` of a head's pairs, which are `half` apart, and copy the others."""
     sin = at(cos, pairs)
     for low in range(pairs):
-        put(target, low, source[low] * cos[low] - source[low + pairs] * sin[low])
+        put(target, low, source[low] * cos[low] - source[low + half] * sin[low])
     for low in range(pairs):
-        put(target, low + pairs, source[low + pairs] * cos[low] + source[low] * sin[low])
+        put(target, low + half, source[low + half] * cos[low] + source[low] * sin[low])
+    for low in range(pairs, half):
+        put(target, low, source[low])
+        put(target, low + half, source[low + half])
 
 
 def rotate_and_store(
     task: Task,
     qkv: Floats,
+    stride: int,
     rope: Floats,
+    pairs: int,
     positions: Ints,
     slots: Ints,
     keys: Stored,
@@ -136,18 +186,21 @@ def rotate_and_store(
 ) -> None:
     """Apply RoPE and write the KV cache, for the one KV head that is the task's column.
 
-    The queries are written as [KV heads, tokens, query heads per KV head, head size].
+    The queries are written as [KV heads, tokens, query heads per KV head, head size]. If
+    `qkv` has nothing but queries, the cache is not written.
     """
-    head, heads, pairs = task.column, kv_heads * group, size // 2
+    head, heads, half = task.column, kv_heads * group, size // 2
     key, all_keys = pointer_to(keys, task.scratch), pointer_to(np.uint32, keys)
     for token in range(task.first_row, task.end_row):
-        row, cos = at(qkv, token * (heads + 2 * kv_heads) * size), at(rope, positions[token] * size)
+        row, cos = at(qkv, token * stride), at(rope, positions[token] * 2 * pairs)
         for member in range(group):
             query = at(queries, ((head * tokens + token) * group + member) * size)
-            _rotate(at(row, (head * group + member) * size), cos, pairs, query)
+            _rotate(at(row, (head * group + member) * size), cos, pairs, half, query)
+        if stride == heads * size:
+            continue
         page, offset = divmod(slots[token], BLOCK_TOKENS)
         panel = head * head_stride + page
-        _rotate(at(row, (heads + head) * size), cos, pairs, key)
+        _rotate(at(row, (heads + head) * size), cos, pairs, half, key)
         words = pointer_to(np.uint32, key)
         for word in range(key_words):
             all_keys[(panel * key_words + word) * LANES + offset] = words[word]

@@ -1,8 +1,8 @@
 """Paged FlashAttention in Triton, with one kernel for prefill and one for decode.
 
-The queries are the first HEADS heads of each row of the merged QKV. The cache is [slots, 2 (keys,
-values), KV_HEADS, HEAD_DIM]. Offsets into it are 64-bit, because one layer can exceed 2 ** 31
-elements. BLOCK_* parameters are Triton tile sizes, and are unrelated to KV blocks.
+The queries are the first HEADS of the ROW_HEADS heads in each row of `qkv`. The cache is [slots,
+2 (keys, values), KV_HEADS, HEAD_DIM]. Offsets into it are 64-bit, because one layer can exceed
+2 ** 31 elements. BLOCK_* parameters are Triton tile sizes, and are unrelated to KV blocks.
 
 Each program finds its own part of the batch from the sequence lengths on the device. So the grid
 depends only on upper bounds, and can be captured in a CUDA graph. Programs with no work exit.
@@ -106,6 +106,7 @@ def prefill(
     table_width: tl.tensor,
     first_sequence: tl.tensor,
     sequences: tl.tensor,
+    ROW_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -134,7 +135,7 @@ def prefill(
         rows = rows.to(tl.int64)[:, None]
         dims = tl.arange(0, BLOCK_DIM)[None, :]
         mask = (positions < length)[:, None] & (dims < HEAD_DIM)
-        queries = tl.load(qkv + (rows * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM + dims, mask, 0)
+        queries = tl.load(qkv + (rows * ROW_HEADS + head) * HEAD_DIM + dims, mask, 0)
         head_keys = cache + head // (HEADS // KV_HEADS) * HEAD_DIM
         table = block_tables + sequence * table_width
         acc = tl.zeros((BLOCK_ROWS, BLOCK_DIM), tl.float32)
@@ -177,6 +178,7 @@ def decode(
     block_tables: tl.tensor,
     table_width: tl.tensor,
     sequences: tl.tensor,
+    ROW_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -216,7 +218,7 @@ def decode(
         heads = kv_head * GROUP + members
         dims = tl.arange(0, BLOCK_DIM)[None, :]
         mask = (members < GROUP)[:, None] & (dims < HEAD_DIM)
-        own_qkv = qkv + sequence * (HEADS + 2 * KV_HEADS) * HEAD_DIM
+        own_qkv = qkv + sequence * ROW_HEADS * HEAD_DIM
         positions = tl.zeros((BLOCK_ROWS,), tl.int32) + length - 1
         exp_sum = tl.zeros((BLOCK_ROWS,), tl.float32)
         max_score = tl.full((BLOCK_ROWS,), _MIN_SCORE, tl.float32)

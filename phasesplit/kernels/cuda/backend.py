@@ -1,4 +1,4 @@
-"""The `Kernels` interface for GPUs. GEMMs and lookups are inherited from the torch back end."""
+"""The `Kernels` interface for GPUs. GEMMs, lookups and the soft cap come from the reference."""
 
 from dataclasses import dataclass
 
@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from phasesplit.core.activations import GatedActivation, gate_coefficients
-from phasesplit.core.kv_layout import KvSpec
-from phasesplit.kernels.cuda import attention, pointwise
+from phasesplit.core.activations import Activation, GatedActivation, gate_coefficients
+from phasesplit.core.kv_layout import STATE_STRIP_COLUMNS, KvSpec
+from phasesplit.kernels.cuda import attention, delta_net, pointwise
 from phasesplit.kernels.cuda.experts import route, run_experts
-from phasesplit.kernels.interface import Batch, Experts
+from phasesplit.kernels.interface import Batch, DeltaNet, Experts
 from phasesplit.kernels.reference import ReferenceKernels, TorchCache, TorchMatrix
 
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 512
 _MAX_SEQUENCES = 256
 _MAX_KV_HEADS = 256
 # Decode attention splits long contexts until it has about this many programs to keep memory busy.
@@ -62,6 +62,24 @@ class CudaKernels(ReferenceKernels):
         pointwise.gate[tokens, cdiv(width, block)](gate_up, out, width, block, *coefficients)
         return out
 
+    def gate_columns(
+        self, gates: Tensor, activation: Activation, x: Tensor, first_column: int
+    ) -> Tensor:
+        (tokens, width), block = gates.shape, 1024
+        launch = pointwise.gate_columns[tokens, cdiv(width, block)]
+        launch(gates, x, first_column, width, x.shape[1], block, *activation.coefficients)
+        return gates
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        (tokens, width), block = x.shape, 1024
+        pointwise.sigmoid_gate[tokens, cdiv(width, block)](x, gates, width, gates.shape[1], block)
+        return x
+
+    def add(self, x: Tensor, y: Tensor, scale: float) -> Tensor:
+        (tokens, width), block = x.shape, 1024
+        pointwise.add[tokens, cdiv(width, block)](x, y, float(scale), width, block)
+        return x
+
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
         return route(logits, top_k, renormalize)
 
@@ -81,21 +99,13 @@ class CudaKernels(ReferenceKernels):
     def rotate_and_store(
         self, qkv: Tensor, rope: Tensor, batch: Batch[Tensor], cache: TorchCache, layer: int
     ) -> Tensor:
-        (kv_heads, head_size, _), group, *_ = cache.layout.places[layer]
-        all_heads, pairs, block_heads = qkv.shape[1] // head_size, head_size // 2, 16
-        pointwise.rotate_and_store[len(qkv), cdiv(all_heads, block_heads)](
-            qkv,
-            rope,
-            batch.positions,
-            batch.slots[group],
-            cache.rows[layer],
-            HEADS=all_heads - 2 * kv_heads,
-            KV_HEADS=kv_heads,
-            PAIRS=pairs,
-            BLOCK_HEADS=block_heads,
-            BLOCK_PAIRS=next_power_of_2(pairs),
-        )
-        return qkv
+        kv_heads = cache.layout.places[layer].spec.kv_heads
+        return _rotate(qkv, rope, batch, cache, layer, kv_heads)
+
+    def rotate_queries(
+        self, queries: Tensor, rope: Tensor, batch: Batch[Tensor], cache: TorchCache, layer: int
+    ) -> Tensor:
+        return _rotate(queries, rope, batch, cache, layer, kv_heads=0)
 
     def attend(
         self,
@@ -109,9 +119,10 @@ class CudaKernels(ReferenceKernels):
         shape, group, *_ = cache.layout.places[layer]
         tables = batch.block_tables[group]
         head_bytes = _padded(shape.head_size) * self.dtype.itemsize
-        heads = queries.shape[1] // shape.head_size - 2 * shape.kv_heads
+        heads = queries.shape[1] // shape.head_size
         out = queries.new_empty(len(queries), heads * shape.head_size)
         sizes = {
+            "ROW_HEADS": queries.stride(0) // shape.head_size,
             "HEADS": heads,
             "KV_HEADS": shape.kv_heads,
             "HEAD_DIM": shape.head_size,
@@ -140,6 +151,60 @@ class CudaKernels(ReferenceKernels):
                 **sizes,
                 **tiles,
             )
+        return out
+
+    def convolve(
+        self, x: Tensor, net: DeltaNet[Tensor], batch: Batch[Tensor], cache: TorchCache, layer: int
+    ) -> Tensor:
+        (taps, channels), states, block = net.conv_weight.shape, cache.states[layer], 128
+        out, (linear, cubic) = x.new_empty(len(x), channels), net.activation.coefficients
+        delta_net.convolve[cdiv(channels, block), len(batch.state_slots)](
+            x,
+            net.conv_weight,
+            batch.query_starts,
+            batch.state_slots,
+            states,
+            out,
+            X_STRIDE=x.shape[1],
+            STATE_STRIDE=states.shape[1],
+            TAPS=taps,
+            CHANNELS=channels,
+            LINEAR=linear,
+            CUBIC=cubic,
+            BLOCK_ROWS=16,
+            BLOCK_CHANNELS=block,
+        )
+        return out
+
+    def delta_rule(
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        net: DeltaNet[Tensor],
+        batch: Batch[Tensor],
+        cache: TorchCache,
+        layer: int,
+    ) -> Tensor:
+        width, states = net.value_heads * net.value_size, cache.states[layer]
+        out = qkv.new_empty(len(qkv), width)
+        delta_net.delta_rule[width // STATE_STRIP_COLUMNS, len(batch.state_slots)](
+            qkv,
+            gates,
+            net.decay_rates,
+            net.step_bias,
+            batch.query_starts,
+            batch.state_slots,
+            states,
+            out,
+            GATES_STRIDE=gates.shape[1],
+            STATE_STRIDE=states.shape[1],
+            HISTORY_FLOATS=net.conv_weight.numel() - net.conv_weight.shape[1],
+            KEY_HEADS=net.key_heads,
+            KEY_DIM=net.key_size,
+            VALUE_HEADS=net.value_heads,
+            VALUE_DIM=net.value_size,
+            BLOCK_KEY_DIM=next_power_of_2(net.key_size),
+        )
         return out
 
     def _decode(
@@ -173,7 +238,7 @@ class CudaKernels(ReferenceKernels):
     def _prefill_tiles(self, head_bytes: int) -> dict[str, int]:
         narrow = head_bytes <= 256 and self.dtype != torch.float32
         has_large_smem = self._gpu.shared_memory_bytes >= 160 << 10
-        rows = 128 if narrow else 64 if head_bytes <= 512 else 32
+        rows = 128 if narrow else 64 if head_bytes <= 512 else 32 if head_bytes <= 1024 else 16
         return {
             "BLOCK_ROWS": rows,
             "BLOCK_KEYS": _block_keys(head_bytes),
@@ -182,6 +247,29 @@ class CudaKernels(ReferenceKernels):
             # Block table loads use half of the pipeline stages, so 5 stages load two tiles ahead.
             "num_stages": 5 if has_large_smem else 3,
         }
+
+
+def _rotate(
+    qkv: Tensor, rope: Tensor, batch: Batch[Tensor], cache: TorchCache, layer: int, kv_heads: int
+) -> Tensor:
+    """Return the queries, as a view of `qkv`."""
+    (_, head_size, _), group, *_ = cache.layout.places[layer]
+    all_heads, pairs = qkv.shape[1] // head_size, head_size // 2
+    heads, block_heads = all_heads - 2 * kv_heads, 16 if head_size <= 256 else 8
+    pointwise.rotate_and_store[len(qkv), cdiv(all_heads, block_heads)](
+        qkv,
+        rope,
+        batch.positions,
+        batch.slots[group],
+        cache.rows[layer],
+        HEADS=heads,
+        KV_HEADS=kv_heads,
+        PAIRS=pairs,
+        ROTATED_PAIRS=rope.shape[1] // 2,
+        BLOCK_HEADS=block_heads,
+        BLOCK_PAIRS=next_power_of_2(pairs),
+    )
+    return qkv[:, : heads * head_size]
 
 
 def _norm_warps(block: int) -> int:
@@ -194,14 +282,14 @@ def _decode_tiles(shape: KvSpec, heads: int, head_bytes: int) -> dict[str, int]:
         "BLOCK_GROUP": next_power_of_2(heads // shape.kv_heads),
         "MIN_SPLIT_TOKENS": 128,
         "BLOCK_KEYS": _block_keys(head_bytes),
-        "num_warps": 4,
+        "num_warps": 4 if shape.head_size <= 256 else 8,
         "num_stages": 3,
     }
 
 
 def _block_keys(head_bytes: int) -> int:
-    """The keys per tile: as many as fit in 16 KiB, up to 64."""
-    return min(64, (16 << 10) // head_bytes)
+    """The keys per tile: as many as fit in 16 KiB, from 16 to 64."""
+    return max(min(64, (16 << 10) // head_bytes), _MIN_DOT_SIZE)
 
 
 def _padded(size: int) -> int:

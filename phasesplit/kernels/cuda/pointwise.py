@@ -70,6 +70,52 @@ def gate(
     )
 
 
+@triton.jit(do_not_specialize=["first_column"])
+def gate_columns(
+    gates: tl.tensor,
+    x: tl.tensor,
+    first_column: tl.tensor,
+    WIDTH: tl.constexpr,
+    X_STRIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    LINEAR: tl.constexpr,
+    CUBIC: tl.constexpr,
+) -> None:
+    """Replace gates with activation(gates) * columns of x. The activation is as in `gate`."""
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    own, in_bounds = gates + token * WIDTH + columns, columns < WIDTH
+    g = tl.load(own, in_bounds, 0).to(tl.float32)
+    factors = tl.load(x + token * X_STRIDE + first_column + columns, in_bounds, 0).to(tl.float32)
+    tl.store(own, g * tl.sigmoid(g * (LINEAR + CUBIC * g * g)) * factors, in_bounds)
+
+
+@triton.jit
+def sigmoid_gate(
+    x: tl.tensor,
+    gates: tl.tensor,
+    WIDTH: tl.constexpr,
+    GATES_WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    own, in_bounds = x + token * WIDTH + columns, columns < WIDTH
+    g = tl.load(gates + token * GATES_WIDTH + columns % GATES_WIDTH, in_bounds, 0).to(tl.float32)
+    tl.store(own, tl.load(own, in_bounds, 0).to(tl.float32) * tl.sigmoid(g), in_bounds)
+
+
+@triton.jit
+def add(
+    x: tl.tensor, y: tl.tensor, scale: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    offsets, in_bounds = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    total = tl.load(x + offsets, in_bounds, 0).to(tl.float32)
+    total += tl.load(y + offsets, in_bounds, 0).to(tl.float32)
+    tl.store(x + offsets, total * scale, in_bounds)
+
+
 @triton.jit
 def scale_queries(
     qkv: tl.tensor,
@@ -95,20 +141,21 @@ def rotate_and_store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     PAIRS: tl.constexpr,
+    ROTATED_PAIRS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
 ) -> None:
     """Apply RoPE to queries in place, and write rotated keys and plain values to the cache.
 
-    Each program handles BLOCK_HEADS heads of one token.
+    Each program handles BLOCK_HEADS heads of one token. With no KV_HEADS, nothing is stored.
     """
     token = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
     pairs = tl.arange(0, BLOCK_PAIRS)[None, :]
     in_bounds = (heads < HEADS + 2 * KV_HEADS) & (pairs < PAIRS)
-    angles = rope + tl.load(positions + token).to(tl.int64) * (2 * PAIRS) + pairs
-    cos = tl.load(angles, pairs < PAIRS, 0)
-    sin = tl.load(angles + PAIRS, pairs < PAIRS, 0)
+    angles = rope + tl.load(positions + token).to(tl.int64) * (2 * ROTATED_PAIRS) + pairs
+    cos = tl.load(angles, pairs < ROTATED_PAIRS, 1)
+    sin = tl.load(angles + ROTATED_PAIRS, pairs < ROTATED_PAIRS, 0)
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * (2 * PAIRS) + pairs
     low = tl.load(source, in_bounds, 0).to(tl.float32)
     high = tl.load(source + PAIRS, in_bounds, 0).to(tl.float32)

@@ -96,6 +96,50 @@ EXPERT_FAMILIES = {
     "gpt_oss": {"model_type": "gpt_oss", "head_dim": 16, "sliding_window": WINDOW, **_EXPERTS}
     | {"swiglu_limit": 3.0},
 }
+QWEN3_5 = {
+    "model_type": "qwen3_5_text",
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_key_head_dim": 24,
+    "linear_num_value_heads": 4,
+    "linear_value_head_dim": 32,
+}
+_GEMMA4 = {
+    "model_type": "gemma4_text",
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": WINDOW,
+    "final_logit_softcapping": 6.0,
+    "tie_word_embeddings": False,
+}
+_K_EQ_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_E = _GEMMA4 | {
+    "num_hidden_layers": 5,
+    "layer_types": [*_GEMMA4["layer_types"], "sliding_attention", "full_attention"],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 24,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+}
+HYBRID_FAMILIES = {
+    "qwen3_5": QWEN3_5,
+    "qwen3_5_moe": QWEN3_5
+    | {"model_type": "qwen3_5_moe_text", "num_experts": 6, "num_experts_per_tok": 2}
+    | {"moe_intermediate_size": 40, "shared_expert_intermediate_size": 24}
+    | {"linear_num_value_heads": 2, "linear_value_head_dim": 64}
+    | {"rope_parameters": _YARN | {"rope_theta": 1e4}},
+}
+GEMMA4_FAMILIES = {
+    # The global layers' pages are half the size of the local layers', as in the published 26B.
+    "gemma4 with experts": _GEMMA4
+    | _K_EQ_V
+    | {"num_key_value_heads": 4, "hidden_size_per_layer_input": 0, "enable_moe_block": True}
+    | {"num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 40},
+    "gemma4 with shared KV": GEMMA4_E,
+    "gemma4_unified": _GEMMA4 | _K_EQ_V | {"model_type": "gemma4_unified_text"},
+}
 FAMILIES = {
     "mistral": {"model_type": "mistral", "sliding_window": WINDOW},
     "mistral without a window": {"model_type": "mistral", "sliding_window": None},
@@ -108,6 +152,8 @@ FAMILIES = {
     "gemma3 untied": GEMMA | {"tie_word_embeddings": False},
     "ministral3": MINISTRAL3,
     **EXPERT_FAMILIES,
+    **HYBRID_FAMILIES,
+    **GEMMA4_FAMILIES,
 }
 
 
@@ -127,6 +173,12 @@ def unsettled(model):
     for parameter in model.parameters():
         if parameter.ndim == 1 or not parameter.any():
             parameter += torch.randn_like(parameter) * 0.2
+    for name, tensor in model.state_dict().items():
+        if name.endswith("A_log"):
+            # At the usual rates, a recurrent state forgets a token within a few more.
+            tensor.copy_(torch.linspace(-6, -2, len(tensor)))
+        elif name.endswith("layer_scalar"):
+            tensor.uniform_(0.5, 1.5)
     return model
 
 

@@ -26,7 +26,7 @@ class Recorder:
 
     def __init__(self, inputs: Sequence[Array], max_tokens: int) -> None:
         self.inputs = inputs
-        self._max_tokens = max_tokens
+        self.max_tokens = max_tokens
         self.launches: list[Array] = []
         self.scratch_floats = 0
         self.layer_ends: list[tuple[int, int]] = []
@@ -54,7 +54,7 @@ class Recorder:
         start, indexes = len(self.launches) * LAUNCH_WORDS, self._input_indexes
         self.launches.append(launch.encode(function, grid, arguments))
         self.scratch_floats = max(self.scratch_floats, grid.scratch_floats)
-        factor = 1 if id(grid.over) in indexes else len(grid.over) // self._max_tokens
+        factor = 1 if id(grid.over) in indexes else len(grid.over) // self.max_tokens
         self.patches.append((start + launch.ROWS, 2 * indexes.get(id(grid.over), 0) + 1, factor))
         for word, argument in launch.integer_words(arguments):
             if id(argument) in indexes:

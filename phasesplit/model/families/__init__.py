@@ -2,6 +2,7 @@
 
 To add a family, add an entry to `FAMILIES`, keyed by its `model_type` in config.json. If it needs a
 new feature, also add a field in `layer_config.py` and use it in that block's file in `layers/`.
+A family with many differences has its readers in a module of its own in this package.
 """
 
 from collections.abc import Callable, Mapping
@@ -11,14 +12,16 @@ from typing import Any
 
 from phasesplit.core.activations import ClampedSwiglu
 from phasesplit.core.errors import StartupError
+from phasesplit.model.families import gemma4, qwen3_5
 from phasesplit.model.hf_config import HfConfig, refuse_if_on
 from phasesplit.model.layer_config import (
     FULL,
     SLIDING,
     AttentionConfig,
+    DeltaNetConfig,
     ExpertsConfig,
     MlpConfig,
-    is_sliding,
+    layer_type,
     read_attention,
     read_experts,
     read_mlp,
@@ -34,11 +37,12 @@ class Family:
     architecture: str
     defaults: Settings = field(default_factory=dict)
     """transformers' default values for keys that config.json may omit."""
-    attention: Callable[[HfConfig, int], AttentionConfig] = read_attention
+    attention: Callable[[HfConfig, int], AttentionConfig | DeltaNetConfig] = read_attention
     """Reads the attention settings of the layer with the given index."""
     mlp: Callable[[HfConfig, int], MlpConfig | ExpertsConfig] = read_mlp
     model: Callable[[HfConfig], Settings] = lambda raw: {}
     """Returns the fields of `ModelConfig` that differ from Llama's."""
+    parallel_experts: Callable[[HfConfig, int], ExpertsConfig | None] = lambda raw, layer: None
     without_effect: tuple[str, ...] = ()
     """Keys that published configs have, and that have no effect unless a reader above uses them."""
     text_types: tuple[str, ...] = ()
@@ -69,7 +73,8 @@ def _qwen3_moe_mlp(raw: HfConfig, layer: int) -> MlpConfig | ExpertsConfig:
 
 
 def _gemma3_attention(raw: HfConfig, layer: int) -> AttentionConfig:
-    slides = is_sliding(raw, layer, (layer + 1) % raw.size("sliding_window_pattern") > 0)
+    default = SLIDING if (layer + 1) % raw.size("sliding_window_pattern") else FULL
+    slides = layer_type(raw, layer, default) == SLIDING
     by_kind = raw.get("rope_parameters", {})
     for name in sorted(by_kind.keys() - {SLIDING, FULL}):
         refuse_if_on(f"rope_parameters.{name}", by_kind[name])
@@ -200,6 +205,33 @@ FAMILIES = {
         _qwen3_moe_mlp,
         without_effect=("max_window_layers", "intermediate_size"),
     ),
+    "qwen3_5_text": Family(
+        "Qwen 3.5 and 3.6",
+        "Qwen3_5ForCausalLM",
+        qwen3_5.DEFAULTS,
+        qwen3_5.attention,
+        model=lambda raw: {"norm_offset": 1.0},
+        without_effect=qwen3_5.WITHOUT_EFFECT,
+    ),
+    "qwen3_5": Family(
+        "Qwen 3.5 and 3.6, text only",
+        "Qwen3_5ForConditionalGeneration",
+        text_types=("qwen3_5_text",),
+    ),
+    "qwen3_5_moe_text": Family(
+        "Qwen 3.5 and 3.6 MoE",
+        "Qwen3_5MoeForCausalLM",
+        qwen3_5.MOE_DEFAULTS,
+        qwen3_5.attention,
+        qwen3_5.experts,
+        lambda raw: {"norm_offset": 1.0},
+        without_effect=(*qwen3_5.WITHOUT_EFFECT, "intermediate_size", "norm_topk_prob"),
+    ),
+    "qwen3_5_moe": Family(
+        "Qwen 3.5 and 3.6 MoE, text only",
+        "Qwen3_5MoeForConditionalGeneration",
+        text_types=("qwen3_5_moe_text",),
+    ),
     "granitemoe": Family(
         "Granite MoE",
         "GraniteMoeForCausalLM",
@@ -231,6 +263,33 @@ FAMILIES = {
         {"mm_tokens_per_image": 256, "image_token_index": 262_144}
         | {"boi_token_index": 255_999, "eoi_token_index": 256_000},
         text_types=("gemma3_text",),
+    ),
+    "gemma4_text": Family(
+        "Gemma 4",
+        "Gemma4ForCausalLM",
+        gemma4.DEFAULTS,
+        gemma4.attention,
+        gemma4.mlp,
+        gemma4.model,
+        gemma4.parallel_experts,
+        gemma4.WITHOUT_EFFECT,
+    ),
+    "gemma4": Family(
+        "Gemma 4, text only", "Gemma4ForConditionalGeneration", text_types=("gemma4_text",)
+    ),
+    "gemma4_unified_text": Family(
+        "Gemma 4 Unified",
+        "Gemma4UnifiedForCausalLM",
+        gemma4.UNIFIED_DEFAULTS,
+        gemma4.attention,
+        gemma4.mlp,
+        gemma4.unified_model,
+        without_effect=gemma4.WITHOUT_EFFECT,
+    ),
+    "gemma4_unified": Family(
+        "Gemma 4 Unified, text only",
+        "Gemma4UnifiedForConditionalGeneration",
+        text_types=("gemma4_unified_text",),
     ),
     "idefics3": Family(
         "SmolVLM",
