@@ -173,7 +173,7 @@ def _attention_results(inputs: _Inputs, config: AttentionConfig) -> Results:
         normed = kernels.norm_slices(inputs.activations(qkv_width), gains, inputs.config.norm_eps)
         yield "head norm", to_torch(normed)
     if config.score_scale or config.rope.query_scale_beta:
-        scales = kernels.from_torch(random(positions))
+        scales = kernels.from_torch(random(positions) + 3)  # A row of zeros has no relative error.
         scaled = kernels.scale_queries(inputs.activations(qkv_width), query_width, scales, batch)
         yield "query scale", to_torch(scaled)
 
