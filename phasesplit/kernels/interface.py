@@ -6,7 +6,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
-from phasesplit.core.activations import Activation
+from phasesplit.core.activations import Activation, GatedActivation
 from phasesplit.core.blocks import BLOCK_TOKENS
 
 
@@ -88,6 +88,16 @@ class Batch(Generic[Array]):
         return Batch(**fields)
 
 
+@dataclass(frozen=True)
+class Experts(Generic[Matrix]):
+    """The MLPs of one mixture-of-experts layer. The matrices come from `pack_experts`."""
+
+    count: int
+    gate_up: Matrix
+    down: Matrix
+    activation: GatedActivation
+
+
 LayerStack = Callable[[Array, Batch[Array], Cache, Callable[[int], None]], Array]
 """Takes embeddings, the batch, the cache and `on_layer_stored`, and returns hidden states."""
 
@@ -102,6 +112,8 @@ class Kernels(Protocol[Array, Matrix, Cache]):
     dtype: torch.dtype
     """The dtype of the weights and the KV cache."""
     activation_dtype: torch.dtype
+    quantized: bool
+    """Matrix products round their weights and inputs to int8."""
 
     def use_threads(self, threads: int) -> None: ...
 
@@ -111,6 +123,9 @@ class Kernels(Protocol[Array, Matrix, Cache]):
 
     def pack(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Matrix:
         """Copy an [outputs, inputs] weight into the form that `linear` and `embed` read."""
+
+    def pack_experts(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Matrix:
+        """Copy an [experts, outputs, inputs] weight into the form that `run_experts` reads."""
 
     def new_cache(self, shape: KvShape, blocks: int) -> Cache: ...
 
@@ -146,8 +161,26 @@ class Kernels(Protocol[Array, Matrix, Cache]):
 
     def activate(self, x: Array, activation: Activation) -> Array: ...
 
-    def gate(self, gate_up: Array, activation: Activation) -> Array:
+    def gate(self, gate_up: Array, activation: GatedActivation) -> Array:
         """Return activation(first half) * second half."""
+
+    def route(self, logits: Array, top_k: int, renormalize: bool) -> tuple[Array, Array]:
+        """Choose each token's experts. Return float32 weights and int32 ids, both [tokens, top_k].
+
+        The weights are a softmax over the chosen logits if `renormalize`, or else over all of them.
+        A token's ids are distinct and in range even if its logits are NaN, as padding's may be.
+        """
+
+    def run_experts(
+        self, x: Array, weights: Array, expert_ids: Array, experts: Experts[Matrix]
+    ) -> Array:
+        """Return the weighted sum of each token's experts' outputs. `x` is left unchanged.
+
+        `weights` and `expert_ids` are as `route` returns them. Only those experts are read.
+        """
+
+    def scale_queries(self, qkv: Array, width: int, scales: Array, batch: Batch[Array]) -> Array:
+        """Multiply the first `width` columns of each token's row by `scales[its position]`."""
 
     def rotate_and_store(
         self, qkv: Array, rope: Array, batch: Batch[Array], cache: Cache, layer: int
@@ -155,9 +188,16 @@ class Kernels(Protocol[Array, Matrix, Cache]):
         """Apply RoPE, put keys and values in the cache, and return the queries for `attend`."""
 
     def attend(
-        self, queries: Array, batch: Batch[Array], cache: Cache, layer: int, window: int = 0
+        self,
+        queries: Array,
+        batch: Batch[Array],
+        cache: Cache,
+        layer: int,
+        window: int = 0,
+        sinks: Array | None = None,
     ) -> Array:
         """Paged attention: each token attends to the cached KV up to its last visible position.
 
-        A sliding `window` includes the token itself. 0 means no window.
+        A sliding `window` includes the token itself. 0 means no window. `sinks` has a float32 score
+        for each query head, which joins the softmax as a key whose value is zero.
         """

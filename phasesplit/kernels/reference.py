@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from phasesplit.core.activations import Activation
+from phasesplit.core.activations import Activation, ClampedSwiglu, GatedActivation
 from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
-from phasesplit.kernels.interface import Batch, KvShape, LayerStack
+from phasesplit.kernels.interface import Batch, Experts, KvShape, LayerStack
 
 # Given a mask, torch may materialize all the scores, so queries go in slices of this many scores.
 _MAX_SCORES = 1 << 24
@@ -45,6 +45,7 @@ class ReferenceKernels:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = self.activation_dtype = dtype
+        self.quantized = False
 
     def use_threads(self, threads: int) -> None:
         torch.set_num_threads(threads)
@@ -60,6 +61,9 @@ class ReferenceKernels:
             return tensor.to(self.device, self.dtype, copy=True)
 
         return TorchMatrix(copy_of(weight), None if bias is None else copy_of(bias))
+
+    def pack_experts(self, weight: Tensor, bias: Tensor | None) -> TorchMatrix:
+        return self.pack(weight.contiguous(), None if bias is None else bias.contiguous())
 
     def new_cache(self, shape: KvShape, blocks: int) -> TorchCache:
         return TorchCache(shape, blocks, self.device)
@@ -99,9 +103,38 @@ class ReferenceKernels:
             return functional.gelu(x, approximate="tanh")
         return functional.silu(x)
 
-    def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+    def gate(self, gate_up: Tensor, activation: GatedActivation) -> Tensor:
         gate, up = gate_up.float().chunk(2, dim=1)
+        if isinstance(activation, ClampedSwiglu):
+            limit = activation.limit
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + 1
+            return (gate * torch.sigmoid(activation.alpha * gate) * up).to(gate_up.dtype)
         return (self.activate(gate, activation) * up).to(gate_up.dtype)
+
+    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+        chosen, ids = logits.float().topk(top_k)
+        weights = chosen.softmax(1) if renormalize else logits.float().softmax(1).gather(1, ids)
+        return weights, ids.int()
+
+    def run_experts(
+        self, x: Tensor, weights: Tensor, expert_ids: Tensor, experts: Experts[TorchMatrix]
+    ) -> Tensor:
+        def linear(rows: Tensor, matrix: TorchMatrix, expert: int) -> Tensor:
+            bias = None if matrix.bias is None else matrix.bias[expert]
+            return functional.linear(rows, matrix.weight[expert], bias)
+
+        out = torch.zeros_like(x, dtype=torch.float32)
+        for expert in expert_ids.unique().tolist():
+            tokens, choices = torch.where(expert_ids == expert)
+            gated = self.gate(linear(x[tokens], experts.gate_up, expert), experts.activation)
+            out[tokens] += linear(gated, experts.down, expert) * weights[tokens, choices, None]
+        return out.to(x.dtype)
+
+    def scale_queries(
+        self, qkv: Tensor, width: int, scales: Tensor, batch: Batch[Tensor]
+    ) -> Tensor:
+        qkv[:, :width] *= scales[batch.positions, None]
+        return qkv
 
     def rotate_and_store(
         self, qkv: Tensor, rope: Tensor, batch: Batch[Tensor], cache: TorchCache, layer: int
@@ -115,7 +148,13 @@ class ReferenceKernels:
         return heads[:, : -2 * kv_heads]
 
     def attend(
-        self, queries: Tensor, batch: Batch[Tensor], cache: TorchCache, layer: int, window: int = 0
+        self,
+        queries: Tensor,
+        batch: Batch[Tensor],
+        cache: TorchCache,
+        layer: int,
+        window: int = 0,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         out = torch.empty_like(queries, memory_format=torch.contiguous_format)
         blocks = cache.rows[layer].unflatten(0, (-1, BLOCK_TOKENS))
@@ -128,11 +167,21 @@ class ReferenceKernels:
                 rows = slice(first, min(first + max_rows, end))
                 tokens = torch.arange(length, device=self.device)
                 in_window = batch.positions[rows, None] - tokens < (window or length)
-                out[rows] = functional.scaled_dot_product_attention(
-                    queries[None, rows].transpose(1, 2),
-                    keys[None],
-                    values[None],
-                    attn_mask=in_window & (tokens <= batch.last_visible_positions[rows, None]),
-                    enable_gqa=True,
-                )[0].transpose(0, 1)
+                visible = in_window & (tokens <= batch.last_visible_positions[rows, None])
+                out[rows] = _attention(queries[rows], keys, values, visible, sinks)
         return out.flatten(1)
+
+
+def _attention(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, sinks: Tensor | None
+) -> Tensor:
+    """Queries are [tokens, heads, size], and keys and values are [KV heads, context, size]."""
+    if sinks is not None:
+        # A sink is one more key and value, both zero, whose score comes from an additive mask.
+        keys, values = (functional.pad(each, (0, 0, 0, 1)) for each in (keys, values))
+        context = torch.where(mask, 0, -torch.inf).expand(len(sinks), -1, -1)
+        sink_scores = sinks[:, None, None].expand(-1, len(queries), 1)
+        mask = torch.cat([context, sink_scores], dim=2).to(queries.dtype)
+    return functional.scaled_dot_product_attention(
+        queries[None].transpose(1, 2), keys[None], values[None], attn_mask=mask, enable_gqa=True
+    )[0].transpose(0, 1)

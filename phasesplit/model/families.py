@@ -1,65 +1,143 @@
 """The supported model families, each described by how it differs from the Llama decoder.
 
 To add a family, add an entry to `FAMILIES`, keyed by its `model_type` in config.json. If it needs a
-new feature, also add a field to `ModelConfig` and use it in `decoder.py`.
+new feature, also add a field in `layer_config.py` and use it in that block's file in `layers/`.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+from phasesplit.core.activations import ClampedSwiglu
 from phasesplit.core.errors import StartupError
+from phasesplit.model.hf_config import HfConfig
+from phasesplit.model.layer_config import (
+    FULL,
+    SLIDING,
+    AttentionConfig,
+    ExpertsConfig,
+    MlpConfig,
+    is_sliding,
+    read_attention,
+    read_experts,
+    read_mlp,
+)
+from phasesplit.model.rope import read_rope
 
-HfConfig = Mapping[str, Any]
-
-FULL, SLIDING = "full_attention", "sliding_attention"
+Settings = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Family:
     name: str
     architecture: str
-    defaults: HfConfig = field(default_factory=dict)
+    defaults: Settings = field(default_factory=dict)
     """transformers' default values for keys that config.json may omit."""
-    normalize: Callable[[HfConfig], HfConfig] = lambda raw: {}
-    """Returns overrides that express the family's config in the keys that `read_config` reads."""
-    text_type: str = ""
-    """For a multimodal model, the `model_type` of the decoder in its `text_config`."""
+    attention: Callable[[HfConfig, int], AttentionConfig] = read_attention
+    """Reads the attention settings of the layer with the given index."""
+    mlp: Callable[[HfConfig, int], MlpConfig | ExpertsConfig] = read_mlp
+    model: Callable[[HfConfig], Settings] = lambda raw: {}
+    """Returns the fields of `ModelConfig` that differ from Llama's."""
+    without_effect: tuple[str, ...] = ()
+    """Keys that published configs have and transformers ignores, so they need not be read."""
+    text_types: tuple[str, ...] = ()
+    """For a multimodal model, the `model_type`s that its `text_config` may have, default first.
+
+    That family serves the text. Images are refused, unless `read_vision` knows the encoder.
+    """
     alias: str = ""
     """Another architecture name, which transformers leaves in place when it saves a config."""
 
 
-def _qwen_windows(raw: HfConfig) -> HfConfig:
+def _qwen_attention(raw: HfConfig, layer: int, **differences: Any) -> AttentionConfig:
     if not raw.get("use_sliding_window"):
-        return {"sliding_window": 0}
-    layers = range(raw["num_hidden_layers"])
-    kinds = [SLIDING if index >= raw["max_window_layers"] else FULL for index in layers]
-    return {"layer_types": raw.get("layer_types", kinds)}
+        differences["window"] = 0
+    return read_attention(raw, layer, layer >= raw["max_window_layers"], **differences)
 
 
-def _gemma3(raw: HfConfig) -> HfConfig:
-    numbers = range(1, raw["num_hidden_layers"] + 1)
-    kinds = [SLIDING if number % raw["sliding_window_pattern"] else FULL for number in numbers]
-    ropes = raw.get("rope_parameters", {})
+def _qwen3_moe_attention(raw: HfConfig, layer: int) -> AttentionConfig:
+    window = {} if raw.get("use_sliding_window") else {"window": 0}
+    return read_attention(raw, layer, True, qk_norm=True, **window)
+
+
+def _qwen3_moe_mlp(raw: HfConfig, layer: int) -> MlpConfig | ExpertsConfig:
+    renormalize = bool(raw.get("norm_topk_prob"))
+    experts = read_experts(raw, layer, "moe_intermediate_size", renormalize=renormalize)
+    dense_layers, step = raw.get("mlp_only_layers", ()), raw.size("decoder_sparse_step")
+    return read_mlp(raw, layer) if layer in dense_layers or (layer + 1) % step else experts
+
+
+def _gemma3_attention(raw: HfConfig, layer: int) -> AttentionConfig:
+    slides = is_sliding(raw, layer, (layer + 1) % raw.size("sliding_window_pattern") > 0)
+    by_kind = raw.get("rope_parameters", {})
+    # The older format has `rope_scaling` for global layers, and only a base for local ones.
+    local = read_rope(raw, by_kind.get(SLIDING) or {}, "rope_local_base_freq")
+    global_ = read_rope(raw, raw.get("rope_scaling") or by_kind.get(FULL) or {})
+    scale = raw.factor("query_pre_attn_scalar") ** -0.5
+    rope = local if slides else global_
+    return read_attention(raw, layer, slides, rope=rope, qk_norm=True, score_scale=scale)
+
+
+def _gemma3_model(raw: HfConfig) -> Settings:
     return {
-        "layer_types": raw.get("layer_types", kinds),
-        "rope_parameters": ropes.get(FULL),
-        "local_rope": {
-            "rope_parameters": ropes.get(SLIDING),
-            "rope_theta": raw["rope_local_base_freq"],
-        },
-        "hidden_act": raw["hidden_activation"],
-        "head_norms": True,
         "output_norms": True,
-        "norm_offset": 1,
-        "embedding_scale": raw["hidden_size"] ** 0.5,
-        "query_gain": (raw["head_dim"] / raw["query_pre_attn_scalar"]) ** 0.5,
+        "norm_offset": 1.0,
+        "embedding_scale": raw.size("hidden_size") ** 0.5,
         "overflows_float16": True,
     }
 
 
+def _granite_attention(raw: HfConfig, layer: int) -> AttentionConfig:
+    return read_attention(raw, layer, score_scale=raw.factor("attention_multiplier", 1))
+
+
+def _granite_model(raw: HfConfig) -> Settings:
+    # Granite multiplies each block's output by m before the residual add. Keeping the residual
+    # divided by m instead costs no operation, since RMSNorm(m x, eps) = RMSNorm(x, eps / m^2).
+    multiplier = raw.factor("residual_multiplier", 1)
+    return {
+        "embedding_scale": raw.factor("embedding_multiplier", 1) / multiplier,
+        "norm_eps": raw.factor("rms_norm_eps", 1e-6) / multiplier**2,
+        "logit_scale": 1 / raw.factor("logits_scaling", 1),
+    }
+
+
+def _gpt_oss_attention(raw: HfConfig, layer: int) -> AttentionConfig:
+    return read_attention(raw, layer, layer % 2 == 0, sinks=True)
+
+
+def _gpt_oss_mlp(raw: HfConfig, layer: int) -> ExpertsConfig:
+    activation = ClampedSwiglu(raw.factor("swiglu_alpha"), raw.factor("swiglu_limit"))
+    return read_experts(raw, layer, activation=activation, bias=True, interleaved=True)
+
+
 _MISTRAL = {"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096}
+_MINISTRAL3 = {
+    "max_position_embeddings": 262_144,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "rms_norm_eps": 1e-5,
+    "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16}
+    | {"original_max_position_embeddings": 16_384, "mscale": 1, "mscale_all_dim": 1}
+    | {"llama_4_scaling_beta": 0.1},
+}
+_MIXTRAL = {
+    "max_position_embeddings": 131_072,
+    "num_key_value_heads": 8,
+    "num_experts_per_tok": 2,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1e6,
+}
 _QWEN = {"max_position_embeddings": 32_768, "sliding_window": 4096, "max_window_layers": 28}
+_QWEN3_MOE = {
+    "max_position_embeddings": 32_768,
+    "num_key_value_heads": 4,
+    "sliding_window": 4096,
+    "decoder_sparse_step": 1,
+    "moe_intermediate_size": 768,
+    "num_experts_per_tok": 8,
+}
 _GEMMA3 = {
     "vocab_size": 262_208,
     "num_attention_heads": 8,
@@ -74,41 +152,94 @@ _GEMMA3 = {
     "rope_theta": 1e6,
     "rope_local_base_freq": 1e4,
 }
+_GPT_OSS = {
+    "max_position_embeddings": 131_072,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "attention_bias": True,
+    "sliding_window": 128,
+    "num_experts_per_tok": 4,
+    "swiglu_alpha": 1.702,
+    "swiglu_limit": 7.0,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 150_000,
+    "rope_parameters": {"rope_type": "yarn", "factor": 32, "truncate": False}
+    | {"original_max_position_embeddings": 4096},
+}
 
 FAMILIES = {
-    "llama": Family("Llama", "LlamaForCausalLM", normalize=lambda raw: {"sliding_window": 0}),
+    "llama": Family("Llama", "LlamaForCausalLM", attention=partial(read_attention, window=0)),
     "mistral": Family("Mistral", "MistralForCausalLM", _MISTRAL),
     "ministral": Family("Ministral", "MinistralForCausalLM", _MISTRAL, alias="MistralForCausalLM"),
+    "ministral3": Family("Ministral 3", "Ministral3ForCausalLM", _MINISTRAL3),
+    "mistral3": Family(
+        "Ministral 3 and Mistral Small 3, text only",
+        "Mistral3ForConditionalGeneration",
+        text_types=("mistral", "ministral3"),
+    ),
+    "mixtral": Family("Mixtral", "MixtralForCausalLM", _MIXTRAL, mlp=read_experts),
     "qwen2": Family(
         "Qwen 2.5",
         "Qwen2ForCausalLM",
         _QWEN,
-        lambda raw: {**_qwen_windows(raw), "qkv_bias": True, "attention_bias": False},
+        partial(_qwen_attention, qkv_bias=True, out_bias=False),
     ),
     "qwen3": Family(
         "Qwen 3",
         "Qwen3ForCausalLM",
         _QWEN | {"head_dim": 128},
-        lambda raw: {**_qwen_windows(raw), "head_norms": True},
+        partial(_qwen_attention, qk_norm=True),
     ),
-    "gemma3_text": Family("Gemma 3", "Gemma3ForCausalLM", _GEMMA3, _gemma3),
+    "qwen3_moe": Family(
+        "Qwen 3 MoE",
+        "Qwen3MoeForCausalLM",
+        _QWEN3_MOE,
+        _qwen3_moe_attention,
+        _qwen3_moe_mlp,
+        without_effect=("max_window_layers",),
+    ),
+    "granitemoe": Family(
+        "Granite MoE",
+        "GraniteMoeForCausalLM",
+        {"num_experts_per_tok": 2},
+        _granite_attention,
+        read_experts,
+        _granite_model,
+    ),
+    "gpt_oss": Family(
+        "gpt-oss",
+        "GptOssForCausalLM",
+        _GPT_OSS,
+        _gpt_oss_attention,
+        _gpt_oss_mlp,
+        without_effect=("experts_per_token",),
+    ),
+    "gemma3_text": Family(
+        "Gemma 3",
+        "Gemma3ForCausalLM",
+        _GEMMA3,
+        _gemma3_attention,
+        partial(read_mlp, activation_key="hidden_activation"),
+        _gemma3_model,
+        without_effect=("hidden_act",),
+    ),
     "gemma3": Family(
         "Gemma 3 with images",
         "Gemma3ForConditionalGeneration",
         {"mm_tokens_per_image": 256, "image_token_index": 262_144}
         | {"boi_token_index": 255_999, "eoi_token_index": 256_000},
-        text_type="gemma3_text",
+        text_types=("gemma3_text",),
     ),
     "idefics3": Family(
         "SmolVLM",
         "Idefics3ForConditionalGeneration",
         {"scale_factor": 2, "image_token_id": 128_257},
-        text_type="llama",
+        text_types=("llama",),
     ),
 }
 
 
-def family_of(raw: HfConfig) -> Family:
+def family_of(raw: Settings) -> Family:
     kind, named = raw.get("model_type"), raw.get("architectures")
     family = FAMILIES.get(str(kind))
     if family is None or named not in (None, [family.architecture], [family.alias]):

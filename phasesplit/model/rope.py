@@ -2,12 +2,21 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from phasesplit.core.errors import StartupError
+from phasesplit.model.hf_config import HfConfig, refuse_if_on
 
 ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
+# The last two have no effect: transformers does not read them from here.
+_KNOWN_PARAMETERS = frozenset(
+    """
+    rope_type type rope_theta factor original_max_position_embeddings low_freq_factor
+    high_freq_factor beta_slow beta_fast attention_factor mscale mscale_all_dim truncate
+    llama_4_scaling_beta max_position_embeddings finetuned
+    """.split()  # noqa: SIM905
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,8 @@ class Rope:
     amplitude: float = 1.0
     """YaRN's attention factor, which multiplies the cosines and sines."""
     truncate: bool = True
+    query_scale_beta: float = 0.0
+    """Queries are scaled by 1 + beta * ln(1 + position // `trained_positions`) (Ministral 3)."""
 
     @property
     def extended_positions(self) -> int:
@@ -52,13 +63,32 @@ class Rope:
         return 1 - interpolation + interpolation / self.factor
 
 
-def read_rope(config: Mapping[str, Any], max_positions: int) -> Rope:
-    """Parse either config format: `rope_theta` with `rope_scaling`, or `rope_parameters`."""
-    params = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
+def read_rope(
+    raw: HfConfig, params: Mapping[str, Any] | None = None, theta_key: str = "rope_theta"
+) -> Rope:
+    """Parse either config format: `rope_theta` with `rope_scaling`, or `rope_parameters`.
+
+    A family whose RoPE differs by layer passes that layer's `params`.
+    """
+    if params is None:
+        older, newer = raw.get("rope_scaling"), raw.get("rope_parameters")
+        params = older or newer or {}
     params = {name: value for name, value in params.items() if value is not None}
-    kind = params.get("rope_type", params.get("type", "default"))
-    theta = float(params.get("rope_theta", config.get("rope_theta", 10_000)))
+    theta = float(params.get("rope_theta", raw.get(theta_key, 10_000)))
+    max_positions = raw.size("max_position_embeddings", 2048)
     trained = int(params.get("original_max_position_embeddings", max_positions))
+    rope = _read_scaling(params, theta, trained, max_positions)
+    for name in sorted(params.keys() - _KNOWN_PARAMETERS):
+        refuse_if_on(name, params[name])
+    if beta := float(params.get("llama_4_scaling_beta", 0)):
+        return replace(rope, trained_positions=trained, query_scale_beta=beta)
+    return rope
+
+
+def _read_scaling(
+    params: Mapping[str, Any], theta: float, trained: int, max_positions: int
+) -> Rope:
+    kind = params.get("rope_type", params.get("type", "default"))
     if kind in ("default", "dynamic"):
         # Dynamic scaling starts only past max_position_embeddings, and no request gets that far.
         return Rope("default", theta)

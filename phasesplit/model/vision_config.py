@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from phasesplit.model.families import HfConfig
+from phasesplit.model.hf_config import HfConfig
 
 
 @dataclass(frozen=True)

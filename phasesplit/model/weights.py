@@ -10,16 +10,31 @@ from safetensors import SafetensorError, safe_open
 
 from phasesplit.core.errors import StartupError
 
-# Families, and releases of transformers, nest the same tensors under different modules.
-_MODULE_PREFIXES = re.compile(r"^((model|language_model|text_model|vision_tower|vision_model)\.)*")
+# Families, and releases of transformers, give the same tensors different names. Each pattern is
+# replaced in turn.
+_RENAMES = {
+    r"^((model|language_model|text_model|vision_tower|vision_model)\.)*": "",
+    r"\.block_sparse_moe\.": ".mlp.",
+    r"\.mlp\.(gate|router\.layer)\.": ".mlp.router.",
+    r"\.mlp\.input_linear\.weight$": ".mlp.experts.gate_up_proj",
+    r"\.mlp\.output_linear\.weight$": ".mlp.experts.down_proj",
+    r"\.w1\.weight$": ".gate_proj.weight",
+    r"\.w2\.weight$": ".down_proj.weight",
+    r"\.w3\.weight$": ".up_proj.weight",
+}
 
 
 def canonical_name(name: str) -> str:
-    """Strip the outer modules: `model.layers.0.mlp` becomes `layers.0.mlp`."""
-    return _MODULE_PREFIXES.sub("", name)
+    """The name that the decoder reads: `model.layers.0.block_sparse_moe` is `layers.0.mlp`."""
+    for pattern, replacement in _RENAMES.items():
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 class Weights(Protocol):
+    def has(self, name: str) -> bool:
+        """Whether an optional tensor is stored."""
+
     def read(self, name: str, *shape: int) -> torch.Tensor:
         """Return the tensor with this `canonical_name`, which must have this shape."""
 
@@ -46,6 +61,9 @@ class FileWeights:
                     f"{file} is truncated or damaged ({error}). "
                     f"Delete {file.resolve()} and download it again."
                 ) from None
+
+    def has(self, name: str) -> bool:
+        return name in self._locations
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
         if name not in self._locations:
@@ -84,6 +102,9 @@ class DummyWeights:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+
+    def has(self, name: str) -> bool:
+        return False
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
         tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._device)

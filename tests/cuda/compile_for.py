@@ -10,7 +10,6 @@ import re
 import subprocess
 import sys
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -23,6 +22,7 @@ from phasesplit.engine.execution.cuda_sampler import CudaSampler
 from phasesplit.engine.startup import kernel_check
 from phasesplit.kernels.cuda.backend import CudaKernels, Gpu
 from phasesplit.model.config import read_config
+from tests.support.models.configs import reshaped
 
 
 class AbsentGpu:
@@ -62,13 +62,12 @@ def main(capability, shared_bytes, dtype, *head_sizes):
     llama, gemma = (read_config(Path("configs", name)) for name in ("llama-3-8b", "gemma-3-1b"))
     late = 0
     for head_size in map(int, head_sizes):
-        config = gemma if head_size == gemma.head_size else replace(llama, head_size=head_size)
-        window = config.windows[0]
+        config = reshaped(gemma if head_size == gemma.head_size else llama, head_size=head_size)
         for spans in kernel_check.GPU_SPANS:
-            list(kernel_check.kernel_results(kernels, config, spans, window))
+            list(kernel_check.kernel_results(kernels, config, spans))
         at_start_up = len(compiled)
         for spans in (((0, 1),), ((0, 2),), ((5, 1), (0, 256)), ((0, 1),) * 16 + ((200, 56),)):
-            list(kernel_check.kernel_results(kernels, config, spans, window))
+            list(kernel_check.kernel_results(kernels, config, spans))
         late += len(compiled) - at_start_up
     logits = torch.empty(1, llama.vocab_size, dtype=kernels.dtype)
     for sampling in (SamplingParams(1), SamplingParams(1, repetition_penalty=2)):

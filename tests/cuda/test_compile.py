@@ -13,6 +13,7 @@ KERNELS = {
     "add_norm",
     "norm_slices",
     "gate",
+    "scale_queries",
     "rotate_and_store",
     "prefill",
     "decode",

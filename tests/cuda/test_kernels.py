@@ -1,6 +1,5 @@
 """Each Triton kernel against the reference: on the GPU if there is one, or else interpreted."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -17,6 +16,7 @@ from phasesplit.model.config import read_config
 from phasesplit.model.vision_config import VisionConfig
 from tests.support.cluster import Cluster
 from tests.support.models.checkpoints import FAMILIES, WINDOW, random_prompt, write_checkpoint
+from tests.support.models.configs import reshaped
 from tests.support.models.forward import Forward
 from tests.support.models.gpu_like import GpuLikeRuntime
 
@@ -24,7 +24,7 @@ HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if HAS_GPU else "cpu")
 CONFIGS = Path(__file__).parents[2] / "configs"
 LLAMA = read_config(CONFIGS / "llama-3-8b")
-SMALL = replace(LLAMA, heads=2, kv_heads=1, head_size=64, hidden_size=100, intermediate_size=1100)
+SMALL = reshaped(LLAMA, heads=2, kv_heads=1, head_size=64, hidden_size=100, intermediate_size=1100)
 
 # (cached, new) tokens. Blocks hold 16 tokens, and tiles 16 to 128. Free slots hold NaN.
 DECODING = ((0, 1), (15, 1), (16, 1), (63, 1), (64, 1), (300, 1))
@@ -45,13 +45,13 @@ def dtype(request):
 
 @pytest.mark.parametrize("window", [0, 50])
 def test_a_ragged_batch_with_cached_context(dtype, window):
-    check_kernels(kernels_for(dtype), SMALL, RAGGED, window)
+    check_kernels(kernels_for(dtype), reshaped(SMALL, window=window), RAGGED)
 
 
 @pytest.mark.parametrize("window", [0, 1, 64, 200])
 @pytest.mark.parametrize("multiprocessors", [1, 132], ids=["few splits", "many splits"])
 def test_decoding_at_block_edges(dtype, multiprocessors, window):
-    check_kernels(kernels_for(dtype, multiprocessors), SMALL, DECODING, window)
+    check_kernels(kernels_for(dtype, multiprocessors), reshaped(SMALL, window=window), DECODING)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_decoding_at_block_edges(dtype, multiprocessors, window):
     [(6, 2, 80), (2, 2, 128), (2, 1, 256), (20, 1, 64), (2, 1, 10)],
 )
 def test_head_sizes_and_groups(dtype, heads, kv_heads, head_size):
-    config = replace(SMALL, heads=heads, kv_heads=kv_heads, head_size=head_size)
+    config = reshaped(SMALL, heads=heads, kv_heads=kv_heads, head_size=head_size)
     check_kernels(kernels_for(dtype), config, SHORT)
 
 
@@ -68,7 +68,9 @@ def test_gemmas_norms_and_activation_and_an_image_that_attends_both_ways(dtype, 
     gemma = read_config(CONFIGS / "gemma-3-1b")
     vision = VisionConfig("gemma3", 0, 1, (), bidirectional=True, parameters=0)
     sizes = {"heads": 2, "head_size": 80, "hidden_size": 100, "intermediate_size": 1100}
-    check_kernels(kernels_for(dtype), replace(gemma, **sizes, vision=vision), RAGGED[2:], window)
+    check_kernels(
+        kernels_for(dtype), reshaped(gemma, **sizes, vision=vision, window=window), RAGGED[2:]
+    )
 
 
 @pytest.mark.parametrize(
@@ -100,7 +102,7 @@ def test_the_references_window_holds_that_many_tokens_with_the_newest():
     assert out.tolist() == [[(6 + 7 + 8 + 9) / 4] * 2]
 
 
-@pytest.mark.parametrize("name", ["qwen3 with a window", "gemma3"])
+@pytest.mark.parametrize("name", ["qwen3 with a window", "gemma3", "granitemoe", "gpt_oss"])
 def test_other_families_have_transformers_logits(tmp_path, name):
     checkpoint = write_checkpoint(tmp_path, **FAMILIES[name], num_hidden_layers=2)
     prompt = random_prompt(WINDOW + 5)

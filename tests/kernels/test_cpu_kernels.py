@@ -1,7 +1,5 @@
 """The CPU kernels are accurate, and bit-identical however the work is divided."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -17,6 +15,7 @@ from phasesplit.kernels.cpu.parallel.launch import Grid, encode
 from phasesplit.kernels.cpu.parallel.thread_pool import ThreadPool
 from phasesplit.model.config import read_config
 from tests.support.models.checkpoints import random_prompt, write_checkpoint
+from tests.support.models.configs import reshaped
 from tests.support.models.forward import Forward
 
 VARIANTS = {
@@ -96,7 +95,7 @@ def test_a_long_context_is_bit_identical_with_or_without_kv_splits(kernels, tmp_
 
 def test_contexts_beyond_the_limit_on_splits_match_the_reference(checkpoint):
     spans = ((7 * SEGMENT_TOKENS, 1),) * (MAX_SPLIT_SEGMENTS // 8 + 2)
-    config = replace(read_config(checkpoint.folder), head_size=16)
+    config = reshaped(read_config(checkpoint.folder), head_size=16)
     check_kernels(CpuKernels(torch.float32), config, spans)
 
 
@@ -126,7 +125,7 @@ def test_the_error_is_within_that_of_transformers_in_the_same_dtype(kernels, che
 
 @pytest.mark.parametrize("window", [1, 16, 21, 140])
 def test_a_sliding_window_matches_the_reference(kernels, checkpoint, window):
-    check_kernels(kernels, read_config(checkpoint.folder), window=window)
+    check_kernels(kernels, reshaped(read_config(checkpoint.folder), window=window))
 
 
 @pytest.mark.parametrize("activation", Activation)

@@ -1,4 +1,4 @@
-"""Mistral, Qwen and Gemma 3 match transformers' logits and tokens."""
+"""Every model family matches transformers' logits and tokens."""
 
 import json
 import shutil
@@ -124,8 +124,8 @@ def test_a_sparse_config_like_gemma_3_4bs_takes_transformers_defaults(tmp_path):
         model = AutoModelForCausalLM.from_config(text := theirs.text_config)
     assert ours.parameters == sum(each.numel() for each in model.parameters() if each.ndim == 2)
     assert ours.windows == tuple(1024 * (kind == "sliding_attention") for kind in text.layer_types)
-    for rope, kind in ((ours.rope, "full_attention"), (ours.local_rope, "sliding_attention")):
-        expected = text.rope_parameters[kind]
+    for layer, kind in zip(ours.layer_configs, text.layer_types, strict=True):
+        rope, expected = layer.attention.rope, text.rope_parameters[kind]
         assert (rope.theta, rope.factor) == (expected["rope_theta"], expected.get("factor", 1))
     assert ours.max_positions == text.max_position_embeddings
     assert ours.vision.token_id == theirs.image_token_id

@@ -122,7 +122,7 @@ def test_every_eos_id_and_sampling_default_is_read(copy):
         ({"intermediate_size": 10**9}, "Too little memory"),
         ({"layer_types": ["linear_attention"] * 3}, "layer_types must be 3 of"),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
-        ({"model_type": "qwen3_moe", "architectures": ...}, "qwen3_moe.*Qwen3ForCausalLM.*SmolVLM"),
+        ({"model_type": "qwen2_moe", "architectures": ...}, "qwen2_moe.*Qwen3ForCausalLM.*SmolVLM"),
     ],
 )
 def test_a_config_that_cannot_be_served_says_why(copy, changes, message):

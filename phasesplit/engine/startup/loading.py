@@ -135,8 +135,7 @@ def _compile_and_check(backend: Backend, config: ModelConfig) -> None:
     try:
         kernels.use_threads(2)  # So that the CPU's thread team is compiled and checked too.
         for spans in (SPANS,) if kernels.device.type == "cpu" else GPU_SPANS:
-            for window in set(config.windows):
-                check_kernels(kernels, config, spans, window)
+            check_kernels(kernels, config, spans)
         if sampler is not sample:
             check_sampler(sampler, runtime.device, kernels.dtype, config.vocab_size)
     except (StartupError, torch.OutOfMemoryError):

@@ -50,7 +50,7 @@ def measure_cost_model(
     token_s = max(prompt_s - step_s, prompt_s / 2) / tokens
     # A token costs one multiplication per weight, and a step one read. Attention costs the same
     # per KV value, so its coefficients follow from the ratio of KV values to weights.
-    head_values = 2 * config.layers * config.head_size / config.parameters
+    head_values = 2 * config.layers * config.head_size / config.active_parameters
     pair_s, context_s = token_s * config.heads, step_s * config.kv_heads
     return StepCostModel(step_s, token_s, pair_s * head_values, token_s, context_s * head_values)
 

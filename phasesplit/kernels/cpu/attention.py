@@ -116,6 +116,7 @@ def attend(
     last_visible_positions: Ints,
     tables: Ints,
     window: int,
+    sinks: Floats,
     splits: Floats,
     out: Floats,
     kv_heads: int,
@@ -216,11 +217,18 @@ def attend(
     for row in range(rows if split < 0 else 0):
         token, member = first_token + row // group, row % group
         target = at(out, ((token * kv_heads + head) * group + member) * size)
-        _normalize(at(merged, row * stride), size, target)
+        _normalize(at(merged, row * stride), size, scale, sinks[head * group + member], target)
 
 
 def merge_splits(
-    task: Task, merges: Ints, splits: Floats, out: Floats, kv_heads: int, group: int, size: int
+    task: Task,
+    merges: Ints,
+    sinks: Floats,
+    splits: Floats,
+    out: Floats,
+    kv_heads: int,
+    group: int,
+    size: int,
 ) -> None:
     """Merge the splits of one decode token for one KV head, and write its output."""
     merge, heads = at(merges, task.first_row * _MERGE_FIELDS), kv_heads * group
@@ -229,7 +237,7 @@ def merge_splits(
         merged = at(splits, (merge[_FIRST_SPLIT] * heads + head) * stride)
         for split in range(merge[_FIRST_SPLIT] + 1, merge[_END_SPLIT]):
             _merge(merged, at(splits, (split * heads + head) * stride), stride, scale)
-        _normalize(merged, size, at(out, (merge[_TOKEN] * heads + head) * size))
+        _normalize(merged, size, scale, sinks[head], at(out, (merge[_TOKEN] * heads + head) * size))
 
 
 @kernel
@@ -303,7 +311,11 @@ def _merge(merged: Pointer, partial: Pointer, floats: int, scale: np.float32) ->
 
 
 @kernel
-def _normalize(merged: Pointer, size: int, out: Pointer) -> None:
-    total = merged[partial_floats(size) + _WEIGHT_SUM]
+def _normalize(
+    merged: Pointer, size: int, scale: np.float32, sink: np.float32, out: Pointer
+) -> None:
+    """Divide by the sum of the weights, with the sink's. A sink of -inf leaves it unchanged."""
+    end = at(merged, partial_floats(size))
+    total = end[_WEIGHT_SUM] + exp(sink - end[_MAX_SCORE] * scale)
     for index in range(size):
         out[index] = merged[index] / total

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike
 
-from phasesplit.core.activations import Activation
+from phasesplit.core.activations import Activation, GatedActivation, gate_coefficients
 from phasesplit.kernels.cpu import amx, attention, int8, linear, pointwise
 from phasesplit.kernels.cpu.cache import CpuCache
+from phasesplit.kernels.cpu.experts import ExpertKernels
 from phasesplit.kernels.cpu.jit import HAS_BF16_DOT
 from phasesplit.kernels.cpu.packing import PackedMatrix, Packer
 from phasesplit.kernels.cpu.parallel import launch
@@ -18,7 +19,7 @@ from phasesplit.kernels.cpu.parallel.recording import Recorder, Recording
 from phasesplit.kernels.cpu.parallel.thread_pool import ThreadPool
 from phasesplit.kernels.cpu.primitives import aligned_empty
 from phasesplit.kernels.cpu.tile import TILE_COLUMNS
-from phasesplit.kernels.interface import Batch, KvShape, LayerStack
+from phasesplit.kernels.interface import Batch, Experts, KvShape, LayerStack
 
 Parameters = ParamSpec("Parameters")
 
@@ -61,9 +62,14 @@ class CpuKernels:
         self.pool = ThreadPool()
         self.recorder: Recorder | None = None
         self._bf16_dot = bf16_dot and dtype == torch.bfloat16
-        self._quantized = quantized
+        self.quantized = quantized
         self.uses_amx = use_amx and self._bf16_dot and amx.enable()
         self._packer = Packer(dtype, quantized, amx.TILE_DEPTH if self.uses_amx else 1)
+
+    @property
+    def _experts(self) -> ExpertKernels:
+        uses_amx = self.uses_amx and not self.quantized
+        return ExpertKernels(self._empty, self._launch, self._product_inputs, self.gate, uses_amx)
 
     def use_threads(self, threads: int) -> None:
         """Set the thread count. Thread-safe. A running prefill adopts it at its next layer."""
@@ -81,6 +87,9 @@ class CpuKernels:
     def pack(self, weight: torch.Tensor, bias: torch.Tensor | None) -> PackedMatrix:
         return self._packer.pack(weight, bias)
 
+    def pack_experts(self, weight: torch.Tensor, bias: torch.Tensor | None) -> PackedMatrix:
+        return self._packer.pack(weight, bias)
+
     def new_cache(self, shape: KvShape, blocks: int) -> CpuCache:
         return CpuCache(shape, blocks)
 
@@ -88,7 +97,7 @@ class CpuKernels:
         return _RecordedLayers(self, layers)
 
     def embed(self, token_ids: Array, table: PackedMatrix) -> Array:
-        unpack_rows = int8.unpack_rows if self._quantized else linear.unpack_rows
+        unpack_rows = int8.unpack_rows if self.quantized else linear.unpack_rows
         out = self._empty(len(token_ids), table.inputs)
         grid, steps = Grid(token_ids, pointwise.TASK_ROWS), table.strips.shape[1]
         self._launch(unpack_rows, grid, token_ids, table.strips, steps, out, table.inputs)
@@ -101,7 +110,7 @@ class CpuKernels:
         x, out = self._product_inputs(x, matrix), self._empty(len(x), matrix.outputs)
         columns = -(-matrix.outputs // TILE_COLUMNS)
         self._launch(
-            linear.multiply_amx if self.uses_amx and not self._quantized else linear.multiply,
+            linear.multiply_amx if self.uses_amx and not self.quantized else linear.multiply,
             Grid(x, linear.TASK_ROWS, columns, linear.SCRATCH_FLOATS),
             x,
             x.shape[1],
@@ -140,12 +149,25 @@ class CpuKernels:
         self._launch(pointwise.activate, grid, x, x.shape[1], *activation.coefficients)
         return x
 
-    def gate(self, gate_up: Array, activation: Activation) -> Array:
+    def gate(self, gate_up: Array, activation: GatedActivation) -> Array:
         width = gate_up.shape[1] // 2
         out = self._empty(len(gate_up), width)
         grid = Grid(gate_up, pointwise.TASK_ROWS, -(-width // pointwise.GATE_TASK_COLUMNS))
-        self._launch(pointwise.gate, grid, gate_up, out, width, *activation.coefficients)
+        self._launch(pointwise.gate, grid, gate_up, out, width, *gate_coefficients(activation))
         return out
+
+    def route(self, logits: Array, top_k: int, renormalize: bool) -> tuple[Array, Array]:
+        return self._experts.route(logits, top_k, renormalize)
+
+    def run_experts(
+        self, x: Array, weights: Array, expert_ids: Array, experts: Experts[PackedMatrix]
+    ) -> Array:
+        return self._experts.run(x, weights, expert_ids, experts)
+
+    def scale_queries(self, qkv: Array, width: int, scales: Array, batch: Batch[Array]) -> Array:
+        grid, positions = Grid(qkv, pointwise.TASK_ROWS), self._step_inputs(batch).positions
+        self._launch(pointwise.scale_queries, grid, qkv, qkv.shape[1], width, scales, positions)
+        return qkv
 
     def rotate_and_store(
         self, qkv: Array, rope: Array, batch: Batch[Array], cache: CpuCache, layer: int
@@ -171,10 +193,18 @@ class CpuKernels:
         return queries
 
     def attend(
-        self, queries: Array, batch: Batch[Array], cache: CpuCache, layer: int, window: int = 0
+        self,
+        queries: Array,
+        batch: Batch[Array],
+        cache: CpuCache,
+        layer: int,
+        window: int = 0,
+        sinks: Array | None = None,
     ) -> Array:
         step, (kv_heads, tokens, group, size) = self._step_inputs(batch), queries.shape
         out = self._empty(tokens, kv_heads * group * size)
+        if sinks is None:
+            sinks = np.full(kv_heads * group, -np.inf, np.float32)
         partial_floats = attention.partial_floats(size)
         splits = self._empty(attention.MAX_SPLIT_SEGMENTS, kv_heads * group, partial_floats)
         self._launch(
@@ -189,6 +219,7 @@ class CpuKernels:
             step.last_visible_positions,
             step.block_tables,
             window,
+            sinks,
             splits,
             out,
             kv_heads,
@@ -199,18 +230,20 @@ class CpuKernels:
         )
         merges = step.attention_merges
         grid = Grid(merges, 1, kv_heads)
-        self._launch(attention.merge_splits, grid, merges, splits, out, kv_heads, group, size)
+        self._launch(
+            attention.merge_splits, grid, merges, sinks, splits, out, kv_heads, group, size
+        )
         return out
 
     def _product_inputs(self, x: Array, matrix: PackedMatrix) -> Array:
         """Pad rows to the matrix's depth, and convert them to bfloat16 or int8 if needed."""
         grid, width = Grid(x, pointwise.TASK_ROWS), matrix.padded_inputs
-        rounds = self._bf16_dot and not self._quantized
+        rounds = self._bf16_dot and not self.quantized
         if rounds or width != matrix.inputs:
             converted = self._empty(len(x), width, dtype=np.uint16 if rounds else np.float32)
             self._launch(linear.convert_rows, grid, x, matrix.inputs, converted, width)
             x = converted
-        if self._quantized:
+        if self.quantized:
             quantized = self._empty(len(x), int8.quantized_words(width), dtype=np.int32)
             self._launch(int8.quantize_rows, grid, x, width, quantized)
             x = quantized
@@ -260,7 +293,7 @@ class _RecordedLayers:
         return self._output[:rows].copy()
 
     def _record(self, shape: tuple[int, int], batch: Batch[Array], cache: CpuCache) -> None:
-        recorder = self._kernels.recorder = Recorder(_StepInputs.of(batch))
+        recorder = self._kernels.recorder = Recorder(_StepInputs.of(batch), shape[0])
         try:
             hidden = recorder.empty(shape, np.float32)
             output = self._layers(hidden, batch, cache, recorder.mark_layer_stored)

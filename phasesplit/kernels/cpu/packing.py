@@ -19,7 +19,10 @@ _QUANTIZED_STRIPS = 16
 @dataclass(frozen=True, slots=True)
 class PackedMatrix:
     strips: Stored
-    """[strips, steps, outputs per strip, depths per word], padded to whole tiles."""
+    """[strips, steps, outputs per strip, depths per word], padded to whole tiles.
+
+    The matrices of a layer's experts follow one another, each padded by itself.
+    """
     outputs: int
     inputs: int
     padded_inputs: int
@@ -36,18 +39,20 @@ class Packer:
         self._unused = torch.empty(0, dtype=self._dtype)
 
     def pack(self, weight: torch.Tensor, bias: torch.Tensor | None) -> PackedMatrix:
-        outputs, inputs = weight.shape
+        """`weight` is [outputs, inputs], or [experts, outputs, inputs]."""
+        outputs, inputs = weight.shape[-2:]
         depths = int8.GROUP if self._quantized else 4 // self._dtype.itemsize
         padding = (0, -inputs % max(depths, self._depth_multiple), 0, -outputs % TILE_COLUMNS)
         if any(padding):
             weight = functional.pad(weight, padding)
+        weight = weight.flatten(end_dim=-2)
         if self._quantized:
             strips = self._quantize(weight)
         else:
             source = weight.reshape(-1, STRIP_COLUMNS, weight.shape[1] // depths, depths)
             source = source.transpose(1, 2)
             strips = as_stored(self._allocate(source.shape).copy_(source))
-        offsets = None if bias is None else bias.to(torch.float32, copy=True).numpy()
+        offsets = None if bias is None else bias.to(torch.float32, copy=True).contiguous().numpy()
         return PackedMatrix(strips, outputs, inputs, weight.shape[1], offsets)
 
     def _quantize(self, weight: torch.Tensor) -> Stored:

@@ -83,14 +83,30 @@ def activate(task: Task, x: Floats, width: int, linear: float, cubic: float) -> 
         rows[index] = _activation(rows[index], a, b)
 
 
-def gate(task: Task, gate_up: Floats, out: Floats, width: int, linear: float, cubic: float) -> None:
-    a, b = np.float32(linear), np.float32(cubic)
+def gate(
+    task: Task, gate_up: Floats, out: Floats, width: int, linear: float, cubic: float, limit: float
+) -> None:
+    """A `limit` other than 0 selects `ClampedSwiglu`."""
+    a, b, top = np.float32(linear), np.float32(cubic), np.float32(limit)
     first = task.column * GATE_TASK_COLUMNS
     for token in range(task.first_row, task.end_row):
         gates, row = at(gate_up, 2 * token * width + first), at(out, token * width + first)
-        up = at(gates, width)
-        for index in range(min(GATE_TASK_COLUMNS, width - first)):
+        up, columns = at(gates, width), min(GATE_TASK_COLUMNS, width - first)
+        for index in range(columns if limit else 0):
+            gates[index] = top if gates[index] > top else gates[index]
+            clamped = top if up[index] > top else -top if up[index] < -top else up[index]
+            up[index] = clamped + np.float32(1)
+        for index in range(columns):
             row[index] = _activation(gates[index], a, b) * up[index]
+
+
+def scale_queries(
+    task: Task, qkv: Floats, stride: int, width: int, scales: Floats, positions: Ints
+) -> None:
+    for token in range(task.first_row, task.end_row):
+        row, scale = at(qkv, token * stride), scales[positions[token]]
+        for index in range(width):
+            row[index] *= scale
 
 
 @kernel

@@ -6,6 +6,8 @@ elements. BLOCK_* parameters are Triton tile sizes, and are unrelated to KV bloc
 
 Each program finds its own part of the batch from the sequence lengths on the device. So the grid
 depends only on upper bounds, and can be captured in a CUDA graph. Programs with no work exit.
+
+`sinks` is None, or has a score for each head. The running softmax then starts with that score.
 """
 
 from __future__ import annotations
@@ -18,6 +20,8 @@ from phasesplit.core.blocks import BLOCK_TOKENS
 _BLOCK_TOKENS = tl.constexpr(BLOCK_TOKENS)
 # Finite, so that a row which has seen no key yet gives 0 and not NaN.
 _MIN_SCORE = tl.constexpr(-1e30)
+# Scores are in base 2, because exp2 is faster than exp.
+_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -57,7 +61,7 @@ def _online_softmax(
         keys = tl.load(rows, loaded, 0)
         # "ieee" matters only in float32, where the default would round to 10 bits.
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
-        scores *= HEAD_DIM**-0.5 * 1.4426950408889634  # log2(e), because exp2 is faster.
+        scores *= HEAD_DIM**-0.5 * _LOG2_E
         if MASKED:
             visible = tokens[None, :] <= last_visible_positions[:, None]
             if WINDOW:
@@ -76,7 +80,7 @@ def _online_softmax(
 
 
 @triton.jit
-def _find_owner(counts: tl.tensor, item: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def find_owner(counts: tl.tensor, item: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Sequence `s` owns `counts[s]` items. Return an item's owner, and its index in that owner.
 
     An item past the last has the owner `len(counts)`.
@@ -90,6 +94,7 @@ def _find_owner(counts: tl.tensor, item: tl.tensor) -> tuple[tl.tensor, tl.tenso
 def prefill(
     qkv: tl.tensor,
     cache: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     query_starts: tl.tensor,
     all_last_visible: tl.tensor,
@@ -113,7 +118,7 @@ def prefill(
     counts = tl.load(starts + 1, indices < sequences, 0) - tl.load(starts, indices < sequences, 0)
     # The last tiles have the most keys, so they start first.
     item = tl.num_programs(1) - 1 - tl.program_id(1)
-    owner, tile = _find_owner((counts + BLOCK_ROWS - 1) // BLOCK_ROWS, item)
+    owner, tile = find_owner((counts + BLOCK_ROWS - 1) // BLOCK_ROWS, item)
     if owner < sequences:
         sequence, first_row = first_sequence + owner, tile * BLOCK_ROWS
         query_start = tl.load(query_starts + sequence)
@@ -132,6 +137,9 @@ def prefill(
         acc = tl.zeros((BLOCK_ROWS, BLOCK_DIM), tl.float32)
         exp_sum = tl.zeros((BLOCK_ROWS,), tl.float32)
         max_score = tl.full((BLOCK_ROWS,), _MIN_SCORE, tl.float32)
+        if sinks is not None:
+            exp_sum += 1
+            max_score = tl.maximum(max_score, tl.load(sinks + head) * _LOG2_E)
         if WINDOW:
             masked_from = tl.maximum(first_position - WINDOW + 1, 0)
         else:
@@ -154,6 +162,7 @@ def prefill(
 def decode(
     qkv: tl.tensor,
     cache: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     partials: tl.tensor,
     log_sums: tl.tensor,
@@ -191,7 +200,7 @@ def decode(
     all_splits = tl.where(
         is_real, tl.maximum((spans + tokens_per_split // 2) // tokens_per_split, 1), 0
     )
-    sequence, split = _find_owner(all_splits, item)
+    sequence, split = find_owner(all_splits, item)
     splits = tl.sum(tl.where(indices == sequence, all_splits, 0))
     length = tl.load(context_lengths + sequence, sequence < sequences, 0)
     if sequence < sequences:
@@ -204,10 +213,16 @@ def decode(
         mask = (members < GROUP)[:, None] & (dims < HEAD_DIM)
         own_qkv = qkv + sequence * (HEADS + 2 * KV_HEADS) * HEAD_DIM
         positions = tl.zeros((BLOCK_ROWS,), tl.int32) + length - 1
+        exp_sum = tl.zeros((BLOCK_ROWS,), tl.float32)
+        max_score = tl.full((BLOCK_ROWS,), _MIN_SCORE, tl.float32)
+        if sinks is not None:
+            has_sink = (members < GROUP) & (split == 0)
+            exp_sum = has_sink.to(tl.float32)
+            max_score = tl.load(sinks + heads, has_sink, _MIN_SCORE) * _LOG2_E
         acc, exp_sum, max_score = _online_softmax(
             tl.zeros((BLOCK_ROWS, BLOCK_DIM), tl.float32),
-            tl.zeros((BLOCK_ROWS,), tl.float32),
-            tl.full((BLOCK_ROWS,), _MIN_SCORE, tl.float32),
+            exp_sum,
+            max_score,
             tl.load(own_qkv + heads[:, None] * HEAD_DIM + dims, mask, 0),
             positions,
             positions,

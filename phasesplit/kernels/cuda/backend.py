@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from phasesplit.core.activations import Activation
+from phasesplit.core.activations import GatedActivation, gate_coefficients
 from phasesplit.kernels.cuda import attention, pointwise
-from phasesplit.kernels.interface import Batch, KvShape
-from phasesplit.kernels.reference import ReferenceKernels, TorchCache
+from phasesplit.kernels.cuda.experts import route, run_experts
+from phasesplit.kernels.interface import Batch, Experts, KvShape
+from phasesplit.kernels.reference import ReferenceKernels, TorchCache, TorchMatrix
 
 MAX_HEAD_SIZE = 256
 _MAX_SEQUENCES = 256
@@ -54,11 +55,27 @@ class CudaKernels(ReferenceKernels):
         pointwise.norm_slices[tokens, slices](x, gains, eps, width, size, block, num_warps=warps)
         return x
 
-    def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+    def gate(self, gate_up: Tensor, activation: GatedActivation) -> Tensor:
         tokens, width, block = len(gate_up), gate_up.shape[1] // 2, 1024
-        out, coefficients = gate_up.new_empty(tokens, width), activation.coefficients
+        out, coefficients = gate_up.new_empty(tokens, width), gate_coefficients(activation)
         pointwise.gate[tokens, cdiv(width, block)](gate_up, out, width, block, *coefficients)
         return out
+
+    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+        return route(logits, top_k, renormalize)
+
+    def run_experts(
+        self, x: Tensor, weights: Tensor, expert_ids: Tensor, experts: Experts[TorchMatrix]
+    ) -> Tensor:
+        return run_experts(x, weights, expert_ids, experts, self.gate)
+
+    def scale_queries(
+        self, qkv: Tensor, width: int, scales: Tensor, batch: Batch[Tensor]
+    ) -> Tensor:
+        (tokens, stride), block = qkv.shape, 1024
+        launch = pointwise.scale_queries[tokens, cdiv(width, block)]
+        launch(qkv, scales, batch.positions, stride, width, block)
+        return qkv
 
     def rotate_and_store(
         self, qkv: Tensor, rope: Tensor, batch: Batch[Tensor], cache: TorchCache, layer: int
@@ -80,7 +97,13 @@ class CudaKernels(ReferenceKernels):
         return qkv
 
     def attend(
-        self, queries: Tensor, batch: Batch[Tensor], cache: TorchCache, layer: int, window: int = 0
+        self,
+        queries: Tensor,
+        batch: Batch[Tensor],
+        cache: TorchCache,
+        layer: int,
+        window: int = 0,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         shape = cache.shape
         heads = queries.shape[1] // shape.head_size - 2 * shape.kv_heads
@@ -95,7 +118,7 @@ class CudaKernels(ReferenceKernels):
         }
         if batch.decoding_sequences:
             self._decode(
-                queries, batch, cache.rows[layer], out, sizes | _decode_tiles(shape, heads)
+                queries, batch, cache.rows[layer], sinks, out, sizes | _decode_tiles(shape, heads)
             )
         if prompts := len(batch.context_lengths) - batch.decoding_sequences:
             tiles = self._prefill_tiles(shape)
@@ -103,6 +126,7 @@ class CudaKernels(ReferenceKernels):
             attention.prefill[heads, len(queries) // tiles["BLOCK_ROWS"] + prompts](
                 queries,
                 cache.rows[layer],
+                sinks,
                 out,
                 batch.query_starts,
                 batch.last_visible_positions,
@@ -117,13 +141,20 @@ class CudaKernels(ReferenceKernels):
         return out
 
     def _decode(
-        self, qkv: Tensor, batch: Batch[Tensor], rows: Tensor, out: Tensor, sizes: dict[str, int]
+        self,
+        qkv: Tensor,
+        batch: Batch[Tensor],
+        rows: Tensor,
+        sinks: Tensor | None,
+        out: Tensor,
+        sizes: dict[str, int],
     ) -> None:
         sequences, heads, kv_heads = batch.decoding_sequences, sizes["HEADS"], sizes["KV_HEADS"]
         programs = sequences + cdiv(_DECODE_PROGRAMS_PER_SM * self._gpu.multiprocessors, kv_heads)
         attention.decode[kv_heads, programs](
             qkv,
             rows,
+            sinks,
             out,
             out.new_empty(programs, heads, sizes["HEAD_DIM"], dtype=torch.float32),
             out.new_empty(programs, heads, dtype=torch.float32),

@@ -52,16 +52,37 @@ def gate(
     BLOCK: tl.constexpr,
     LINEAR: tl.constexpr,
     CUBIC: tl.constexpr,
+    LIMIT: tl.constexpr,
 ) -> None:
-    """out = activation(gate) * up, where activation(x) = x * sigmoid(LINEAR x + CUBIC x^3)."""
+    """out = activation(gate) * up, where activation(x) = x * sigmoid(LINEAR x + CUBIC x^3).
+
+    A LIMIT other than 0 selects `ClampedSwiglu`.
+    """
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     in_bounds = columns < WIDTH
     x = tl.load(gate_up + 2 * token * WIDTH + columns, in_bounds, 0).to(tl.float32)
     up = tl.load(gate_up + (2 * token + 1) * WIDTH + columns, in_bounds, 0).to(tl.float32)
+    if LIMIT > 0:
+        x, up = tl.minimum(x, LIMIT), tl.minimum(tl.maximum(up, -LIMIT), LIMIT) + 1
     tl.store(
         out + token * WIDTH + columns, x * tl.sigmoid(x * (LINEAR + CUBIC * x * x)) * up, in_bounds
     )
+
+
+@triton.jit
+def scale_queries(
+    qkv: tl.tensor,
+    scales: tl.tensor,
+    positions: tl.tensor,
+    STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    own, scale = qkv + token * STRIDE + columns, tl.load(scales + tl.load(positions + token))
+    tl.store(own, tl.load(own, columns < WIDTH, 0).to(tl.float32) * scale, columns < WIDTH)
 
 
 @triton.jit

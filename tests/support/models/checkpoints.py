@@ -76,6 +76,26 @@ GEMMA = {
     "sliding_window_pattern": 2,
     "rope_scaling": {"rope_type": "linear", "factor": 8.0},
 }
+_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 40}
+_QWEN3_MOE = {"model_type": "qwen3_moe", "head_dim": 32, "moe_intermediate_size": 40}
+_YARN = {"rope_type": "yarn", "factor": 64.0, "original_max_position_embeddings": 32}
+MINISTRAL3 = {
+    "model_type": "ministral3",
+    "head_dim": 32,
+    "rope_parameters": _YARN | {"rope_theta": 1e4, "llama_4_scaling_beta": 0.1},
+}
+EXPERT_FAMILIES = {
+    "granitemoe": {"model_type": "granitemoe", **_EXPERTS}
+    | {"embedding_multiplier": 3.0, "attention_multiplier": 0.15, "logits_scaling": 1.5}
+    # With an epsilon this large, the logits depend on the residual's scale.
+    | {"residual_multiplier": 0.22, "rms_norm_eps": 0.01},
+    "mixtral": {"model_type": "mixtral", **_EXPERTS},
+    "qwen3_moe": _QWEN3_MOE | {"num_experts": 9, "num_experts_per_tok": 3, "norm_topk_prob": True},
+    "qwen3_moe with a dense layer and a window": _QWEN3_MOE
+    | {"num_experts": 5, "num_experts_per_tok": 2, "mlp_only_layers": [1], **_QWEN_WINDOW},
+    "gpt_oss": {"model_type": "gpt_oss", "head_dim": 16, "sliding_window": WINDOW, **_EXPERTS}
+    | {"swiglu_limit": 3.0},
+}
 FAMILIES = {
     "mistral": {"model_type": "mistral", "sliding_window": WINDOW},
     "mistral without a window": {"model_type": "mistral", "sliding_window": None},
@@ -86,6 +106,8 @@ FAMILIES = {
     "gemma3": GEMMA,
     # Tied, a tiny Gemma repeats one token whatever came before.
     "gemma3 untied": GEMMA | {"tie_word_embeddings": False},
+    "ministral3": MINISTRAL3,
+    **EXPERT_FAMILIES,
 }
 
 

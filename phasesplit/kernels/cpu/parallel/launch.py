@@ -25,7 +25,7 @@ Launches = NDArray[np.int64]
 """[launches, LAUNCH_WORDS]"""
 
 # The most arguments of each kind that a kernel may take. Arrays and booleans count as integers.
-_MAX_FLOATS, _MAX_INTEGERS = 2, 16
+_MAX_FLOATS, _MAX_INTEGERS = 3, 18
 # The words of a launch. Addresses count as integers, and floats are stored as their bits.
 _FUNCTION, ROWS, _TASK_ROWS, _COLUMNS, _FLOATS = range(5)
 _INTEGERS = _FLOATS + _MAX_FLOATS

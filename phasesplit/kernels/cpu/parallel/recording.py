@@ -20,17 +20,19 @@ class Recorder:
     """Collects launches instead of running them.
 
     `inputs` are the arrays that each replay replaces. A grid over any other array is assumed to be
-    over activations, which have as many rows as the first input.
+    over activations, which have a whole number of rows for each token: one, or one for each of its
+    experts. They are allocated for `max_tokens`, and the first input has a step's real count.
     """
 
-    def __init__(self, inputs: Sequence[Array]) -> None:
+    def __init__(self, inputs: Sequence[Array], max_tokens: int) -> None:
         self.inputs = inputs
+        self._max_tokens = max_tokens
         self.launches: list[Array] = []
         self.scratch_floats = 0
         self.layer_ends: list[tuple[int, int]] = []
         """(layer, the number of launches after which that layer's KV is stored)."""
-        self.patches: list[tuple[int, int]] = []
-        """(word to patch, source). Source 2 * i is input i's address, and 2 * i + 1 its length."""
+        self.patches: list[tuple[int, int, int]] = []
+        """(word, source, factor). Source 2 * i is input i's address, and 2 * i + 1 its length."""
         self.keep_alive: list[object] = []
         """The memory that the launches point to."""
         self._input_indexes = {id(array): index for index, array in enumerate(inputs)}
@@ -52,10 +54,11 @@ class Recorder:
         start, indexes = len(self.launches) * LAUNCH_WORDS, self._input_indexes
         self.launches.append(launch.encode(function, grid, arguments))
         self.scratch_floats = max(self.scratch_floats, grid.scratch_floats)
-        self.patches.append((start + launch.ROWS, 2 * indexes.get(id(grid.over), 0) + 1))
+        factor = 1 if id(grid.over) in indexes else len(grid.over) // self._max_tokens
+        self.patches.append((start + launch.ROWS, 2 * indexes.get(id(grid.over), 0) + 1, factor))
         for word, argument in launch.integer_words(arguments):
             if id(argument) in indexes:
-                self.patches.append((start + word, 2 * indexes[id(argument)]))
+                self.patches.append((start + word, 2 * indexes[id(argument)], 1))
             elif isinstance(argument, np.ndarray):
                 self.keep_alive.append(
                     argument.view()
@@ -70,7 +73,7 @@ class Recording:
         self._launches = np.concatenate(recorder.launches)
         self._scratch_floats = recorder.scratch_floats
         self._layer_ends = recorder.layer_ends
-        self._patched_words, self._patch_values = np.array(recorder.patches).T.copy()
+        self._patched_words, self._sources, self._factors = np.array(recorder.patches).T.copy()
         self._keep_alive = recorder.keep_alive
 
     def replay(
@@ -86,7 +89,7 @@ class Recording:
         Otherwise make one native call, and report every layer after it.
         """
         values = np.array([(launch.address_of(array), len(array)) for array in inputs])
-        self._launches.put(self._patched_words, values.take(self._patch_values))
+        self._launches.put(self._patched_words, values.take(self._sources) * self._factors)
         start = 0
         for layer, end in self._layer_ends if layer_by_layer else ():
             pool.run(self._launches[start:end], self._scratch_floats)

@@ -1,0 +1,233 @@
+"""Mixture of experts: routing, and matrix products over tokens that are grouped by expert.
+
+Each token's row is copied once for each of its experts, into an array sorted by expert. An expert's
+rows are then an ordinary matrix product, which reads its weights once. A row's result does not
+depend on its neighbours, and a token's experts are summed in order of rank, so results stay
+batch-invariant. The groups are computed by a kernel, so a recording serves any routing.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from phasesplit.core.activations import GatedActivation
+from phasesplit.kernels.cpu import linear
+from phasesplit.kernels.cpu.jit import Floats, Ints, Pointer, Stored, kernel
+from phasesplit.kernels.cpu.packing import PackedMatrix
+from phasesplit.kernels.cpu.parallel.launch import Array, Grid, Task
+from phasesplit.kernels.cpu.pointwise import TASK_ROWS
+from phasesplit.kernels.cpu.primitives import (
+    at,
+    depths_in_word,
+    exp,
+    pointer_to,
+    reduce_max,
+    reduce_sum,
+)
+from phasesplit.kernels.cpu.tile import TILE_COLUMNS
+from phasesplit.kernels.interface import Experts
+
+_ALL_ROWS = 1 << 40
+"""As a grid's `task_rows`, gives each task every row."""
+_MAX_PRODUCT_TASKS = 512
+# The table of groups starts with their count. Then it has these fields for each chosen expert.
+_EXPERT, _FIRST_ROW, _END_ROW, _GROUP_FIELDS = range(4)
+
+_multiply = kernel(linear.multiply)
+_multiply_amx = kernel(linear.multiply_amx)
+
+
+@dataclass(frozen=True)
+class ExpertKernels:
+    """Launches this module's kernels. The fields are the back end's methods."""
+
+    empty: Callable[..., Array]
+    launch: Callable[..., None]
+    product_inputs: Callable[[Array, PackedMatrix], Array]
+    gate: Callable[[Array, GatedActivation], Array]
+    uses_amx: bool
+
+    def route(self, logits: Array, top_k: int, renormalize: bool) -> tuple[Array, Array]:
+        tokens, experts = logits.shape
+        weights, ids = self.empty(tokens, top_k), self.empty(tokens, top_k, dtype=np.int32)
+        grid = Grid(logits, TASK_ROWS, scratch_floats=experts)
+        self.launch(route, grid, logits, experts, top_k, renormalize, weights, ids)
+        return weights, ids
+
+    def run(self, x: Array, weights: Array, ids: Array, experts: Experts[PackedMatrix]) -> Array:
+        (tokens, top_k), count = ids.shape, experts.count
+        rows = self.empty(tokens, top_k, dtype=np.int32)
+        groups = self.empty(1 + count * _GROUP_FIELDS, dtype=np.int32)
+        grid = Grid(ids, _ALL_ROWS, scratch_floats=count)
+        self.launch(group_by_expert, grid, ids, top_k, count, rows, groups)
+
+        inputs = self.product_inputs(x, experts.gate_up)
+        grouped = self.empty(tokens * top_k, inputs.shape[1], dtype=inputs.dtype)
+        self.launch(copy_rows, Grid(x, TASK_ROWS), inputs, inputs.shape[1], rows, top_k, grouped)
+        grouped = self._multiply(grouped, groups, experts.gate_up, count)
+        grouped = self.product_inputs(self.gate(grouped, experts.activation), experts.down)
+        grouped = self._multiply(grouped, groups, experts.down, count)
+
+        out = self.empty(*x.shape)
+        self.launch(combine, Grid(x, TASK_ROWS), grouped, x.shape[1], rows, weights, top_k, out)
+        return out
+
+    def _multiply(self, x: Array, groups: Array, matrix: PackedMatrix, experts: int) -> Array:
+        out = self.empty(len(x), matrix.outputs)
+        tasks = min(experts * -(-matrix.outputs // TILE_COLUMNS), _MAX_PRODUCT_TASKS)
+        self.launch(
+            multiply_groups_amx if self.uses_amx else multiply_groups,
+            Grid(x, _ALL_ROWS, tasks, linear.SCRATCH_FLOATS),
+            tasks,
+            groups,
+            x,
+            x.shape[1],
+            matrix.strips,
+            matrix.strips.shape[1],
+            out if matrix.bias is None else matrix.bias,
+            matrix.bias is not None,
+            out,
+            matrix.outputs,
+        )
+        return out
+
+
+def route(
+    task: Task,
+    logits: Floats,
+    experts: int,
+    top_k: int,
+    renormalize: bool,
+    weights: Floats,
+    ids: Ints,
+) -> None:
+    """Choose the largest logits in descending order. Of equal ones, the lowest id comes first."""
+    shares = task.scratch
+    for token in range(task.first_row, task.end_row):
+        row, own_weights = at(logits, token * experts), at(weights, token * top_k)
+        largest = reduce_max(row, experts)
+        for expert in range(experts):
+            shares[expert] = exp(row[expert] - largest)
+        total = reduce_sum(shares, experts)
+        for rank in range(top_k):
+            best, best_logit = -1, largest
+            for expert in range(experts):
+                if shares[expert] != -1 and (best < 0 or row[expert] > best_logit):
+                    best, best_logit = expert, row[expert]
+            ids[token * top_k + rank], own_weights[rank] = best, shares[best]
+            shares[best] = -1  # Marks it as chosen.
+        if renormalize:
+            total = reduce_sum(own_weights, top_k)
+        for rank in range(top_k):
+            own_weights[rank] /= total
+
+
+def group_by_expert(
+    task: Task, ids: Ints, top_k: int, experts: int, rows: Ints, groups: Ints
+) -> None:
+    """A counting sort, as one task. `rows` gets the sorted position of each item of `ids`."""
+    counts, choices = pointer_to(np.int32, task.scratch), task.end_row * top_k
+    for expert in range(experts):
+        counts[expert] = 0
+    for choice in range(choices):
+        rows[choice] = counts[ids[choice]]
+        counts[ids[choice]] += 1
+    chosen = first_row = 0
+    for expert in range(experts):
+        end_row = first_row + counts[expert]
+        if end_row > first_row:
+            group = at(groups, 1 + chosen * _GROUP_FIELDS)
+            group[_EXPERT], group[_FIRST_ROW], group[_END_ROW] = expert, first_row, end_row
+            chosen += 1
+        counts[expert], first_row = first_row, end_row
+    groups[0] = chosen
+    for choice in range(choices):
+        rows[choice] += counts[ids[choice]]
+
+
+def copy_rows(task: Task, x: Stored, width: int, rows: Ints, top_k: int, out: Stored) -> None:
+    for choice in range(task.first_row * top_k, task.end_row * top_k):
+        source, target = at(x, choice // top_k * width), at(out, rows[choice] * width)
+        for index in range(width):
+            target[index] = source[index]
+
+
+def multiply_groups(
+    task: Task,
+    tasks: int,
+    groups: Ints,
+    x: Stored,
+    x_stride: int,
+    weights: Stored,
+    steps: int,
+    bias: Floats,
+    has_bias: bool,
+    out: Floats,
+    outputs: int,
+) -> None:
+    """`linear.multiply` for each group, with its expert's weights."""
+    for item in _items_of(task, tasks, groups, outputs):
+        part, own, own_bias = _locate(task, item, groups, weights, steps, bias, outputs)
+        _multiply(part, x, x_stride, own, steps, own_bias, has_bias, out, outputs)
+
+
+def multiply_groups_amx(
+    task: Task,
+    tasks: int,
+    groups: Ints,
+    x: Stored,
+    x_stride: int,
+    weights: Stored,
+    steps: int,
+    bias: Floats,
+    has_bias: bool,
+    out: Floats,
+    outputs: int,
+) -> None:
+    for item in _items_of(task, tasks, groups, outputs):
+        part, own, own_bias = _locate(task, item, groups, weights, steps, bias, outputs)
+        _multiply_amx(part, x, x_stride, own, steps, own_bias, has_bias, out, outputs)
+
+
+@kernel
+def _items_of(task: Task, tasks: int, groups: Pointer, outputs: int) -> range:
+    """A task's share of the work items. An item is one group's rows by TILE_COLUMNS outputs.
+
+    The grid is fixed, and the number of items is not. Spreading them evenly over the tasks gives
+    each thread an equal range of them, whichever experts were chosen.
+    """
+    items = groups[0] * -(-outputs // TILE_COLUMNS)
+    return range(task.column * items // tasks, (task.column + 1) * items // tasks)
+
+
+@kernel
+def _locate(
+    task: Task,
+    item: int,
+    groups: Pointer,
+    weights: Pointer,
+    steps: int,
+    bias: Pointer,
+    outputs: int,
+) -> tuple[Task, Pointer, Pointer]:
+    """Return a work item as a task of `linear.multiply`, and its expert's weights and bias."""
+    tiles = -(-outputs // TILE_COLUMNS)
+    group = at(groups, 1 + item // tiles * _GROUP_FIELDS)
+    part = Task(np.int64(group[_FIRST_ROW]), np.int64(group[_END_ROW]), item % tiles, task.scratch)  # type: ignore[arg-type]
+    expert_weights = tiles * TILE_COLUMNS * steps * depths_in_word(weights)
+    return part, at(weights, group[_EXPERT] * expert_weights), at(bias, group[_EXPERT] * outputs)
+
+
+def combine(
+    task: Task, grouped: Floats, width: int, rows: Ints, weights: Floats, top_k: int, out: Floats
+) -> None:
+    """Sum each token's rows, times their routing weights."""
+    for token in range(task.first_row, task.end_row):
+        target = at(out, token * width)
+        for index in range(width):
+            target[index] = 0
+        for choice in range(token * top_k, (token + 1) * top_k):
+            source, weight = at(grouped, rows[choice] * width), weights[choice]
+            for index in range(width):
+                target[index] += source[index] * weight

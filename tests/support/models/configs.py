@@ -1,0 +1,16 @@
+"""Variations on a model's config, for checking kernels at chosen shapes."""
+
+from dataclasses import replace
+
+from phasesplit.model.layer_config import LayerConfig
+
+
+def reshaped(config, **changes):
+    """Keep the first layer, and change fields of the model, its attention or its MLP by name."""
+
+    def changed(part):
+        return replace(part, **{name: changes.pop(name) for name in vars(part).keys() & changes})
+
+    first = config.layer_configs[0]
+    layer = LayerConfig(changed(first.attention), changed(first.mlp))
+    return replace(config, layer_configs=(layer,), **changes)
