@@ -11,7 +11,7 @@ from typing import Any
 
 from phasesplit.core.activations import ClampedSwiglu
 from phasesplit.core.errors import StartupError
-from phasesplit.model.hf_config import HfConfig
+from phasesplit.model.hf_config import HfConfig, refuse_if_on
 from phasesplit.model.layer_config import (
     FULL,
     SLIDING,
@@ -40,7 +40,7 @@ class Family:
     model: Callable[[HfConfig], Settings] = lambda raw: {}
     """Returns the fields of `ModelConfig` that differ from Llama's."""
     without_effect: tuple[str, ...] = ()
-    """Keys that published configs have and transformers ignores, so they need not be read."""
+    """Keys that published configs have, and that have no effect unless a reader above uses them."""
     text_types: tuple[str, ...] = ()
     """For a multimodal model, the `model_type`s that its `text_config` may have, default first.
 
@@ -71,6 +71,8 @@ def _qwen3_moe_mlp(raw: HfConfig, layer: int) -> MlpConfig | ExpertsConfig:
 def _gemma3_attention(raw: HfConfig, layer: int) -> AttentionConfig:
     slides = is_sliding(raw, layer, (layer + 1) % raw.size("sliding_window_pattern") > 0)
     by_kind = raw.get("rope_parameters", {})
+    for name in sorted(by_kind.keys() - {SLIDING, FULL}):
+        refuse_if_on(f"rope_parameters.{name}", by_kind[name])
     # The older format has `rope_scaling` for global layers, and only a base for local ones.
     local = read_rope(raw, by_kind.get(SLIDING) or {}, "rope_local_base_freq")
     global_ = read_rope(raw, raw.get("rope_scaling") or by_kind.get(FULL) or {})
@@ -196,7 +198,7 @@ FAMILIES = {
         _QWEN3_MOE,
         _qwen3_moe_attention,
         _qwen3_moe_mlp,
-        without_effect=("max_window_layers",),
+        without_effect=("max_window_layers", "intermediate_size"),
     ),
     "granitemoe": Family(
         "Granite MoE",

@@ -13,9 +13,9 @@ from phasesplit.core.errors import StartupError
 
 _FORWARD_PASS_WORDS = frozenset(
     """
-    act activation alibi attention attn bias clamp clip conv eps expert experts head heads kv layer
-    layernorm layers logit logits mlp moe mrope multiplier norm qk qkv residual rope rotary router
-    scalar scale scaling softcap softcapping sparse swiglu window
+    act activation alibi attention attn bias clamp clip conv eps expert experts head heads
+    intermediate kv layer layernorm layers logit logits mlp moe mrope multiplier norm qk qkv
+    residual rope rotary router scalar scale scaling softcap softcapping sparse swiglu window
     """.split()  # noqa: SIM905
 )
 _TRAINING_AND_RUNTIME_WORDS = frozenset(

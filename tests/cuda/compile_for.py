@@ -24,6 +24,9 @@ from phasesplit.kernels.cuda.backend import CudaKernels, Gpu
 from phasesplit.model.config import read_config
 from tests.support.models.configs import reshaped
 
+MODELS = {64: "gpt-oss-20b", 128: "llama-3-8b", 256: "gemma-3-1b"}
+"""A model for each head size. Together they use every kernel."""
+
 
 class AbsentGpu:
     def __init__(self, capability):
@@ -59,17 +62,16 @@ def main(capability, shared_bytes, dtype, *head_sizes):
     triton.JITFunction.run = compile_only
     gpu = Gpu(132, int(shared_bytes), int(capability))
     kernels = CudaKernels(torch.device("cpu"), getattr(torch, dtype), gpu)
-    llama, gemma = (read_config(Path("configs", name)) for name in ("llama-3-8b", "gemma-3-1b"))
     late = 0
     for head_size in map(int, head_sizes):
-        config = reshaped(gemma if head_size == gemma.head_size else llama, head_size=head_size)
+        config = reshaped(read_config(Path("configs", MODELS[head_size])))
         for spans in kernel_check.GPU_SPANS:
             list(kernel_check.kernel_results(kernels, config, spans))
         at_start_up = len(compiled)
         for spans in (((0, 1),), ((0, 2),), ((5, 1), (0, 256)), ((0, 1),) * 16 + ((200, 56),)):
             list(kernel_check.kernel_results(kernels, config, spans))
         late += len(compiled) - at_start_up
-    logits = torch.empty(1, llama.vocab_size, dtype=kernels.dtype)
+    logits = torch.empty(1, config.vocab_size, dtype=kernels.dtype)
     for sampling in (SamplingParams(1), SamplingParams(1, repetition_penalty=2)):
         CudaSampler(1)(logits.__getitem__, [SamplingRow(sampling, 0, 1, [0])], torch.zeros(1).int())
     print(json.dumps({"kernels": list(map(describe, compiled.values())), "compiled_late": late}))

@@ -20,6 +20,7 @@ KERNELS = {
     "_penalize_and_mask",
     "_choose",
 }
+EXPERT_KERNELS = {"choose_experts", "list_choices", "multiply_groups", "combine"}
 
 
 @pytest.mark.parametrize(
@@ -34,13 +35,14 @@ def test_every_kernel_compiles_and_fits(capability, dtype):
         env=os.environ | {"TRITON_INTERPRET": "0"},
     )
     result = json.loads(output)
-    assert {kernel["name"] for kernel in result["kernels"]} == KERNELS
+    expected = KERNELS | EXPERT_KERNELS if 64 in head_sizes else KERNELS
+    assert {kernel["name"] for kernel in result["kernels"]} == expected
     assert result["compiled_late"] == 0, "a request would wait for the compiler"
     for kernel in result["kernels"]:
         assert kernel["shared_bytes"] <= SHARED_BYTES[capability], kernel
         if dtype == "float32":
             continue  # It is for checking results, and has no use of the tensor cores.
         assert kernel["spilled_bytes"] <= 64, kernel
-        if kernel["name"] in ("prefill", "decode"):
+        if kernel["name"] in ("prefill", "decode", "multiply_groups"):
             assert kernel["tensor_cores"], kernel
             assert kernel["pipelined"], kernel

@@ -8,8 +8,8 @@ from phasesplit.core.errors import StartupError
 from phasesplit.engine.startup.kernel_check import check_kernels
 from phasesplit.kernels.reference import ReferenceKernels
 from phasesplit.model.config import read_config
-from tests.cuda.test_kernels import CONFIGS, DEVICE, HAS_GPU, kernels_for
-from tests.support.models.configs import reshaped
+from tests.cuda.test_kernels import DEVICE, HAS_GPU, kernels_for
+from tests.support.models.configs import CONFIGS, reshaped
 
 GRANITE = read_config(CONFIGS / "granite-3.1-1b-a400m")
 SMALL = reshaped(GRANITE, heads=2, kv_heads=1, hidden_size=100, intermediate_size=40, experts=5)

@@ -1,7 +1,5 @@
 """Each Triton kernel against the reference: on the GPU if there is one, or else interpreted."""
 
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -16,13 +14,12 @@ from phasesplit.model.config import read_config
 from phasesplit.model.vision_config import VisionConfig
 from tests.support.cluster import Cluster
 from tests.support.models.checkpoints import FAMILIES, WINDOW, random_prompt, write_checkpoint
-from tests.support.models.configs import reshaped
+from tests.support.models.configs import CONFIGS, reshaped
 from tests.support.models.forward import Forward
 from tests.support.models.gpu_like import GpuLikeRuntime
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if HAS_GPU else "cpu")
-CONFIGS = Path(__file__).parents[2] / "configs"
 LLAMA = read_config(CONFIGS / "llama-3-8b")
 SMALL = reshaped(LLAMA, heads=2, kv_heads=1, head_size=64, hidden_size=100, intermediate_size=1100)
 

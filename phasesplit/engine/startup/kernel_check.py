@@ -172,8 +172,8 @@ def _experts_results(inputs: _Inputs, config: ExpertsConfig) -> Results:
     ranks = torch.rand(inputs.tokens, count, generator=inputs.generator).argsort(1)
     logits = inputs.as_activations(-ranks.clamp(max=255) / 8)
     weights, ids = kernels.route(logits, config.top_k, config.renormalize)
-    by_expert = torch.zeros(inputs.tokens, count, device=kernels.device)
-    yield "routing", by_expert.scatter_(1, to_torch(ids).long(), to_torch(weights))
+    is_chosen = to_torch(ids)[..., None] == torch.arange(count, device=kernels.device)
+    yield "routing", (is_chosen * to_torch(weights)[..., None]).sum(1)
 
     def matrix(outputs: int, depth: int) -> Any:
         bias = inputs.random(count, outputs) if config.bias else None

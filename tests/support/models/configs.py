@@ -1,8 +1,11 @@
-"""Variations on a model's config, for checking kernels at chosen shapes."""
+"""Published models' configs, and variations on them for checking kernels at chosen shapes."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from phasesplit.model.layer_config import LayerConfig
+
+CONFIGS = Path(__file__).parents[3] / "configs"
 
 
 def reshaped(config, **changes):
