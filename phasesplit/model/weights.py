@@ -1,6 +1,7 @@
 """Reads a model's tensors one at a time, so that loading never holds two copies of the model."""
 
 import re
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Protocol
 
@@ -22,6 +23,8 @@ _RENAMES = {
     r"\.w2\.weight$": ".down_proj.weight",
     r"\.w3\.weight$": ".up_proj.weight",
 }
+_LAYER = re.compile(r"layers\.(\d+)\.")
+_READ_AHEAD_THREADS = 4
 
 
 def canonical_name(name: str) -> str:
@@ -61,6 +64,12 @@ class FileWeights:
                     f"{file} is truncated or damaged ({error}). "
                     f"Delete {file.resolve()} and download it again."
                 ) from None
+        self._threads = ThreadPoolExecutor(_READ_AHEAD_THREADS, "weights")
+        self._hashes_ahead: dict[str, Future[bytes]] = {}
+        self._unread_layers: dict[str, list[str]] = {}
+        for name in self._locations:
+            if layer := _LAYER.match(name):
+                self._unread_layers.setdefault(layer[0], []).append(name)
 
     def has(self, name: str) -> bool:
         return name in self._locations
@@ -89,12 +98,33 @@ class FileWeights:
         return self._hash.hexdigest()
 
     def _load(self, name: str) -> torch.Tensor:
+        self._read_ahead(name)
+        if hashing := self._hashes_ahead.pop(name, None):
+            self._hash.update(hashing.result())
+            return self._map(name)
+        self._hash.update(_hash_of(tensor := self._map(name)))
+        return tensor
+
+    def _read_ahead(self, name: str) -> None:
+        """Hash the next layer's tensors on other threads, which brings them into the page cache."""
+        if layer := _LAYER.match(name):
+            for each in self._unread_layers.pop(f"layers.{int(layer[1]) + 1}.", ()):
+                self._hashes_ahead[each] = self._threads.submit(
+                    lambda n: _hash_of(self._map(n)), each
+                )
+
+    def _map(self, name: str) -> torch.Tensor:
         file, stored_name = self._locations[name]
         # Reopen the file for each tensor, because mapped pages stay resident until it is closed.
         with safe_open(file, "pt") as tensors:
             tensor: torch.Tensor = tensors.get_tensor(stored_name)
-        self._hash.update(tensor.view(torch.uint8).numpy().data)
         return tensor
+
+
+def _hash_of(tensor: torch.Tensor) -> bytes:
+    tensor_hash = xxhash.xxh3_64()
+    tensor_hash.update(tensor.reshape(-1).view(torch.uint8).numpy().data)  # Releases the GIL.
+    return tensor_hash.digest()
 
 
 class DummyWeights:

@@ -21,7 +21,7 @@ from phasesplit.rpc.credentials import (
     read_keys,
 )
 from phasesplit.v1 import admin_pb2, inference_pb2, worker_pb2
-from tests.support.certificates import write_certificate
+from tests.support.certificates import needs_openssl, write_certificate
 from tests.support.cluster import Cluster, FixedSplit, eventually, run
 from tests.support.models.checkpoints import random_prompt
 from tests.support.processes import COMMAND, Server, assert_short_error, phasesplit
@@ -30,7 +30,6 @@ GREEDY = {"temperature": 0, "ignore_eos": True}
 KEYS = {"api": "caller-key", "second api": "other-key", "admin": "admin-key", "cluster": "secret"}
 CALLERS = CallerAccess((KEYS["api"], KEYS["second api"]), (KEYS["admin"],))
 WORKERS = WorkerAccess((KEYS["cluster"],))
-needs_openssl = pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
 
 
 def methods_of(*modules):
@@ -182,7 +181,10 @@ def namespaces():
 
 
 @needs_openssl
-def test_workers_in_separate_network_namespaces_serve_over_tls(tiny, tmp_path, namespaces):
+@pytest.mark.parametrize(("flag", "transport"), [("grpc", "grpc"), ("direct", "socket")])
+def test_workers_in_separate_network_namespaces_serve_over_tls(
+    tiny, tmp_path, namespaces, flag, transport
+):
     certificate, key = write_certificate(tmp_path, WORKER_TLS_NAME)
     public, public_key = write_certificate(tmp_path, "10.77.0.2", "IP")
     secrets = {"PHASESPLIT_CLUSTER_SECRET": "between-us", "PHASESPLIT_API_KEY": "for-callers"}
@@ -193,6 +195,8 @@ def test_workers_in_separate_network_namespaces_serve_over_tls(tiny, tmp_path, n
         tiny,
         "--dtype",
         "float32",
+        "--kv-transport",
+        flag,
         "--worker-tls-cert",
         certificate,
         "--worker-tls-key",
@@ -213,7 +217,7 @@ def test_workers_in_separate_network_namespaces_serve_over_tls(tiny, tmp_path, n
         "import phasesplit; "
         f"client = phasesplit.Client('10.77.0.2:50051', tls={str(public)!r}); "
         f"reply = client.generate({prompt}, max_tokens=20, **{GREEDY}); "
-        "print(reply.token_ids, reply.route.kv_bytes > 0)"
+        "print(reply.token_ids, reply.route.kv_bytes > 0, client.status().kv_links[0].transport)"
     )
     with (
         Server(*worker, "--host", "10.77.0.1", **here) as prefill,
@@ -234,5 +238,5 @@ def test_workers_in_separate_network_namespaces_serve_over_tls(tiny, tmp_path, n
             [*namespaces[0], sys.executable, "-c", ask], env=environment
         )
         logs = prefill.log + decode.log + front.log
-    assert answer.decode() == f"{tiny.greedy(prompt, 20)} True\n"
+    assert answer.decode() == f"{tiny.greedy(prompt, 20)} True {transport}\n"
     assert not any(secret in logs for secret in secrets.values())

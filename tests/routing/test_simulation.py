@@ -5,11 +5,13 @@ from collections import Counter
 
 import pytest
 
+from phasesplit.core.cache_rules import CacheRules
 from phasesplit.engine.scheduling.scheduler import Scheduler
+from phasesplit.engine.scheduling.state_manager import StateManager
 from router.scheduling.dispatcher import Dispatcher
 from router.scheduling.placement import Demand, Reason
 from router.scheduling.policies import PolicyName
-from tests.simulator.__main__ import run_seeds
+from tests.simulator.__main__ import FIRST_LAYER_GROUP_SEED, run_seeds
 from tests.simulator.greedy import GreedyWorld
 
 BUGS = {
@@ -89,6 +91,37 @@ def test_500_seeds_pass_and_reach_every_kind_of_trouble():
             "admission checks",
         )
     )
+
+
+LAYER_GROUP_SEEDS = range(FIRST_LAYER_GROUP_SEED, FIRST_LAYER_GROUP_SEED + 150)
+LAYER_GROUP_BUGS = {
+    "a window that is freed too early": (
+        CacheRules.first_block,
+        "boundary + 1 - window",
+        "boundary + 17 - window",
+        "a free block was used",
+    ),
+    "a saved state that is still written": (
+        StateManager.begin,
+        "source, sequence.state_slot)",
+        "source, source if source >= 0 else sequence.state_slot)",
+        "state was written|wrong tokens",
+    ),
+}
+
+
+def test_models_with_windows_and_state_pass_the_same_faults():
+    seen = run_seeds(LAYER_GROUP_SEEDS)
+    kinds = ("cache hits", "PREEMPTED", "TRANSFER_FAILED", "worker losses", Reason.MIGRATED)
+    assert all(seen[kind] for kind in kinds)
+
+
+@pytest.mark.parametrize("bug", LAYER_GROUP_BUGS)
+def test_a_planted_bug_in_layer_groups_is_caught(monkeypatch, bug):
+    *change, complaint = LAYER_GROUP_BUGS[bug]
+    plant(monkeypatch, *change)
+    with pytest.raises(AssertionError, match=complaint):
+        run_seeds(LAYER_GROUP_SEEDS)
 
 
 def test_a_seed_replays():

@@ -1,6 +1,11 @@
 """Self-signed certificates, made with the openssl command that the manual gives."""
 
+import shutil
 import subprocess
+
+import pytest
+
+needs_openssl = pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
 
 
 def write_certificate(folder, name, kind="DNS"):

@@ -46,7 +46,7 @@ def damaged(draw, samples):
     return data
 
 
-GOOD_FRAME = Frame(Kind.ROWS, b"x" * 32, range(2), range(4)).encode(7)
+GOOD_FRAME = Frame(Kind.ROWS, b"x" * 32, KvRegion(0, range(2), range(4))).encode(7)
 
 
 @MANY

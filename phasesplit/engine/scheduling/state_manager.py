@@ -18,8 +18,6 @@ SLOTS_PER_SEQUENCE = 2
 """One for its own state, and one for the saved state that it starts from or is saving."""
 _MIN_BRANCH_BLOCKS = 3
 """A branch point is saved only if it is this far past the saved state before it."""
-_KEPT_REPLY_STATES = 2
-"""A migration starts a few tokens behind the sequence, so it may need the older of these."""
 
 
 class StateManager:
@@ -49,6 +47,7 @@ class StateManager:
         """Return the chunk with the slots that it reads and writes."""
         sequence, source = chunk.sequence, chunk.sequence.state_source
         if source == sequence.state_slot and self._is_saved(chunk) and self.pool.free_blocks:
+            self._forget_older_reply_states(sequence)
             (sequence.state_slot,) = self.pool.take(1)
         sequence.state_source = sequence.state_slot
         return chunk._replace(state_slots=(source, sequence.state_slot))
@@ -62,7 +61,6 @@ class StateManager:
             state_hash = self._hash(sequence, blocks)
             if not (chunk.is_prefill or self.pool.is_cached(state_hash)):
                 sequence.reply_state_hashes.append(state_hash)
-                self._forget_reply_states(sequence, keep=_KEPT_REPLY_STATES)
             self.pool.cache_block(source, state_hash, sequence.job.is_redundant_copy)
         self.pool.release([source])
 
@@ -70,7 +68,7 @@ class StateManager:
         self._release_source(sequence)
         if sequence.state_slot != NO_BLOCK:
             self.pool.release([sequence.state_slot])
-        self._forget_reply_states(sequence, keep=1)
+        self._forget_older_reply_states(sequence)
         # The router assumed that the prompt's state would be saved here.
         blocks = prompt_state_blocks(sequence.num_prefill_tokens)
         if blocks and sequence.block_hashes:
@@ -83,9 +81,12 @@ class StateManager:
             return chunk.start in chunk.sequence.state_save_positions
         return bool(chunk.sequence.job.cache_scope) and chunk.start % BLOCK_TOKENS == 0
 
-    def _forget_reply_states(self, sequence: Sequence, keep: int) -> None:
-        """Drop the states that later ones have replaced, before they push out useful ones."""
-        while len(sequence.reply_state_hashes) > keep:
+    def _forget_older_reply_states(self, sequence: Sequence) -> None:
+        """Drop all but the last of a reply's saved states, before they push out useful ones.
+
+        So a running reply has two. A migration starts a few tokens behind, and may need the older.
+        """
+        while len(sequence.reply_state_hashes) > 1:
             self.pool.evict_if_idle(sequence.reply_state_hashes.pop(0))
 
     def _release_source(self, sequence: Sequence) -> None:

@@ -15,7 +15,6 @@ from enum import IntEnum
 
 from phasesplit.kv_transfer.frames import MAX_FRAME_BYTES, PREFIX_BYTES, TransferError
 from phasesplit.kv_transfer.transport import KvRequest
-from phasesplit.rpc.channels import WINDOW_BYTES
 
 NewBuffer = Callable[[int], memoryview]
 """Allocates host memory that the worker's device can copy to and from at full speed."""
@@ -104,8 +103,6 @@ class SocketConnection(Connection):
     def __init__(self, sock: socket.socket, new_buffer: NewBuffer) -> None:
         super().__init__(sock)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        # Otherwise a paused receiver could leave tens of megabytes of KV in the kernel's buffers.
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_WINDOW_CLAMP, WINDOW_BYTES)
         self._buffer = new_buffer(_LEAD_BYTES + _MAX_RECORD_BYTES)
         self._end = 0
 

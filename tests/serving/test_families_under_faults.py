@@ -1,0 +1,110 @@
+"""Every family gives transformers' tokens across preemption, a lost worker and a migration."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from phasesplit.core.blocks import BLOCK_TOKENS
+from tests.support.cluster import Cluster, FixedSplit, eventually
+from tests.support.migration import drain_now, replies_of, start_on_the_first_worker, watch_prefills
+from tests.support.models.checkpoints import (
+    FAMILIES,
+    WINDOW,
+    random_prompt,
+    write_checkpoint,
+    write_tokenizer,
+)
+from tests.support.models.gpu_like import gpu_like
+from tests.support.tampering import tampering
+
+GREEDY = {"temperature": 0, "ignore_eos": True}
+EDGES = (15, 16, 17, WINDOW - 1, WINDOW, WINDOW + 1, 55, 56, 64)
+"""Prompt lengths on both sides of a block's end and a window's, and of the first freed block."""
+
+
+@pytest.fixture(scope="module")
+def checkpoint_of(tmp_path_factory):
+    def write(name):
+        if name not in written:
+            write_tokenizer(folder := tmp_path_factory.mktemp("family"))
+            written[name] = write_checkpoint(folder, **FAMILIES[name])
+        return written[name]
+
+    written = {}
+    return write
+
+
+def hold_after_decodes(cluster, name, steps):
+    """Close a worker's gate once it has committed this many more steps."""
+    scheduler, left = cluster.workers[name].engine.scheduler, iter(range(steps - 1, -1, -1))
+    commit = scheduler.commit
+
+    def counted_commit(*arguments):
+        if next(left, None) == 0:
+            cluster.gates[name].close()
+        commit(*arguments)
+
+    scheduler.commit = counted_commit
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_preemption_and_a_lost_worker_change_no_token(checkpoint_of, name):
+    model, prompts = checkpoint_of(name), [random_prompt(length) for length in EDGES]
+    settings = {"step_tokens": 24, "kv_cache_tokens": 128, "prefix_cache": True}
+    with FixedSplit(model, **settings) as cluster, ThreadPoolExecutor(len(prompts)) as pool:
+        replies = list(
+            pool.map(lambda p: cluster.client.generate(p, max_tokens=36, **GREEDY), prompts)
+        )
+        assert any(reply.route.recoveries for reply in replies), "nothing was preempted"
+        hold_after_decodes(cluster, "decode-0", 20)
+        survivor = pool.submit(cluster.client.generate, prompts[-1], max_tokens=36, **GREEDY)
+        eventually(lambda: cluster.gates["decode-0"].waiting)
+        cluster.add_worker("decode-1")
+        cluster.stop("decode-0")
+        assert survivor.result().route.recoveries == 1
+    expected = [model.greedy(prompt, 36) for prompt in prompts]
+    assert [each.token_ids for each in (*replies, survivor.result())] == [*expected, expected[-1]]
+
+
+@pytest.mark.parametrize("name", ["gemma3 untied", "mistral"])
+def test_only_the_window_is_moved_and_the_result_is_the_same(checkpoint_of, name, kv_transport):
+    model, prompt = checkpoint_of(name), random_prompt(8 * 32)
+    with FixedSplit(model, step_tokens=40, backend=gpu_like) as cluster:
+        reply = cluster.client.generate(prompt, max_tokens=20, **GREEDY)
+    config = model.reference.config
+    sliding = getattr(config, "layer_types", ["sliding_attention"] * 3).count("sliding_attention")
+    # The window of 24 tokens is sent from a multiple of 32.
+    rows = sliding * 32 + (3 - sliding) * len(prompt)
+    assert reply.route.kv_bytes == rows * 2 * config.num_key_value_heads * config.head_dim * 4
+    assert reply.token_ids == model.greedy(prompt, 20)
+
+
+@pytest.mark.parametrize("name", ["gemma3 untied"])
+def test_control_zeroing_the_last_groups_transfer_changes_the_tokens(checkpoint_of, name):
+    async def zero(frame, data, attempt_id):
+        if frame.region.group != len(cluster.workers["decode-0"].engine.staging.layout.groups) - 1:
+            return [data]
+        return [frame._replace(payload=bytes(len(frame.payload))).encode(attempt_id)]
+
+    model, prompt = checkpoint_of(name), random_prompt(100)
+    with FixedSplit(model) as cluster, tampering(cluster, zero):
+        reply = cluster.client.generate(prompt, max_tokens=20, **GREEDY)
+    assert reply.route.recoveries == 0
+    assert reply.token_ids != model.greedy(prompt, 20)
+
+
+@pytest.mark.parametrize("name", ["gemma3 untied"])
+def test_a_migration_moves_windows_and_state_without_a_new_prefill(
+    checkpoint_of, name, monkeypatch
+):
+    monkeypatch.setattr("router.scheduling.migration._STEP_TIMEOUT_S", 1000)
+    model, prompts = checkpoint_of(name), [random_prompt(length) for length in (200, 215)]
+    with Cluster(model, 0, 0, 2) as cluster:
+        streams = start_on_the_first_worker(cluster, prompts, max_tokens=200, **GREEDY)
+        lengths = watch_prefills(cluster)
+        drain_now(cluster)
+        cluster.gates["mixed-0"].open()
+        replies = replies_of(streams)
+    assert [reply.route.decode_worker for reply in replies] == ["mixed-1"] * 2
+    assert sum(lengths) <= len(prompts) * 2 * 2 * BLOCK_TOKENS
+    assert [reply.token_ids for reply in replies] == [model.greedy(p, 200) for p in prompts]
