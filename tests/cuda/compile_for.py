@@ -1,6 +1,6 @@
 """Compiles the kernels for a GPU that need not exist, and prints what each one needs as JSON.
 
-    python -m tests.cuda.compile_for CAPABILITY SHARED_MEMORY_BYTES DTYPE HEAD_SIZE...
+    python -m tests.cuda.compile_for CAPABILITY SHARED_MEMORY_BYTES DTYPE MODEL:LAYER...
 
 The back end launches them as usual, so they are specialised exactly as in serving.
 """
@@ -23,9 +23,6 @@ from phasesplit.engine.startup import kernel_check
 from phasesplit.kernels.cuda.backend import CudaKernels, Gpu
 from phasesplit.model.config import read_config
 from tests.support.models.configs import reshaped
-
-MODELS = {64: "gpt-oss-20b", 128: "llama-3-8b", 256: "gemma-3-1b"}
-"""A model for each head size. Together they use every kernel."""
 
 
 class AbsentGpu:
@@ -51,7 +48,7 @@ def describe(kernel):
     }
 
 
-def main(capability, shared_bytes, dtype, *head_sizes):
+def main(capability, shared_bytes, dtype, *layers):
     triton.runtime.driver.set_active(AbsentGpu(int(capability)))
     compiled, run = {}, triton.JITFunction.run
 
@@ -63,8 +60,8 @@ def main(capability, shared_bytes, dtype, *head_sizes):
     gpu = Gpu(132, int(shared_bytes), int(capability))
     kernels = CudaKernels(torch.device("cpu"), getattr(torch, dtype), gpu)
     late = 0
-    for head_size in map(int, head_sizes):
-        config = reshaped(read_config(Path("configs", MODELS[head_size])))
+    for model, layer in (each.split(":") for each in layers):
+        config = reshaped(read_config(Path("configs", model)), int(layer))
         for spans in kernel_check.GPU_SPANS:
             list(kernel_check.kernel_results(kernels, config, spans))
         at_start_up = len(compiled)

@@ -21,6 +21,10 @@ KERNELS = {
     "_choose",
 }
 EXPERT_KERNELS = {"choose_experts", "list_choices", "multiply_groups", "combine"}
+HYBRID_KERNELS = {"convolve", "delta_rule", "gate_columns", "sigmoid_gate", "add"}
+# Layers of published models, with heads of 64 to 512. Together they use every kernel.
+LAYERS = ("gpt-oss-20b:0", "llama-3-8b:0", "qwen3.5-0.8b:0", "qwen3.5-0.8b:3", "gemma-4-e2b:4")
+WIDEST_WINDOWED = "gemma-3-1b:0"
 
 
 @pytest.mark.parametrize(
@@ -28,14 +32,14 @@ EXPERT_KERNELS = {"choose_experts", "list_choices", "multiply_groups", "combine"
     [*((each, "bfloat16") for each in SHARED_BYTES), (90, "float16"), (86, "float32")],
 )
 def test_every_kernel_compiles_and_fits(capability, dtype):
-    head_sizes = (64, 128, 256) if dtype == "bfloat16" else (256,)
-    arguments = map(str, (capability, SHARED_BYTES[capability], dtype, *head_sizes))
+    layers = (WIDEST_WINDOWED, *(LAYERS if dtype == "bfloat16" else ()))
+    arguments = map(str, (capability, SHARED_BYTES[capability], dtype, *layers))
     output = subprocess.check_output(
         [sys.executable, "-m", "tests.cuda.compile_for", *arguments],
         env=os.environ | {"TRITON_INTERPRET": "0"},
     )
     result = json.loads(output)
-    expected = KERNELS | EXPERT_KERNELS if 64 in head_sizes else KERNELS
+    expected = KERNELS | EXPERT_KERNELS | HYBRID_KERNELS if dtype == "bfloat16" else KERNELS
     assert {kernel["name"] for kernel in result["kernels"]} == expected
     assert result["compiled_late"] == 0, "a request would wait for the compiler"
     for kernel in result["kernels"]:

@@ -54,7 +54,7 @@ def test_decoding_at_block_edges(dtype, multiprocessors, window):
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_size"),
-    [(6, 2, 80), (2, 2, 128), (2, 1, 256), (20, 1, 64), (2, 1, 10)],
+    [(6, 2, 80), (2, 2, 128), (2, 1, 256), (2, 1, 512), (20, 1, 64), (2, 1, 10)],
 )
 def test_head_sizes_and_groups(dtype, heads, kv_heads, head_size):
     config = reshaped(SMALL, heads=heads, kv_heads=kv_heads, head_size=head_size)
@@ -69,6 +69,14 @@ def test_gemmas_norms_and_activation_and_an_image_that_attends_both_ways(dtype, 
     check_kernels(
         kernels_for(dtype), reshaped(gemma, **sizes, vision=vision, window=window), RAGGED[2:]
     )
+
+
+def test_gated_delta_net_with_chunks_shorter_and_longer_than_its_history(dtype):
+    sizes = {"key_heads": 1, "key_size": 40, "value_heads": 2, "value_size": 32}
+    config = reshaped(
+        read_config(CONFIGS / "qwen3.5-0.8b"), **sizes, hidden_size=64, intermediate_size=64
+    )
+    check_kernels(kernels_for(dtype), config, ((9, 1), (3, 2), (0, 1), (5, 17)))
 
 
 @pytest.mark.parametrize(
@@ -100,9 +108,20 @@ def test_the_references_window_holds_that_many_tokens_with_the_newest():
     assert out.tolist() == [[(6 + 7 + 8 + 9) / 4] * 2]
 
 
-@pytest.mark.parametrize("name", ["qwen3 with a window", "gemma3", "granitemoe", "gpt_oss"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen3 with a window",
+        "gemma3",
+        "granitemoe",
+        "gpt_oss",
+        "qwen3_5_moe",
+        "gemma4 with shared KV",
+    ],
+)
 def test_other_families_have_transformers_logits(tmp_path, name):
-    checkpoint = write_checkpoint(tmp_path, **FAMILIES[name], num_hidden_layers=2)
+    depth = {} if "layer_types" in FAMILIES[name] else {"num_hidden_layers": 2}
+    checkpoint = write_checkpoint(tmp_path, **FAMILIES[name], **depth)
     prompt = random_prompt(WINDOW + 5)
     actual = Forward(checkpoint, kernels_for(torch.float32)).logits(prompt, WINDOW + 4)
     torch.testing.assert_close(actual, checkpoint.logits(prompt), atol=2e-3, rtol=0)

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from phasesplit import InvalidRequest
+from phasesplit.core.cache_rules import prompt_state_blocks
 from phasesplit.core.errors import StartupError
 from phasesplit.engine.settings import Dtype, EngineSettings, KernelChoice
 from phasesplit.engine.startup.loading import load_engine
@@ -52,6 +53,7 @@ def test_logits_match_transformers(family, back_end):
 
 
 def test_replies_match_transformers_through_the_split_and_from_the_cache(family):
+    has_state = "linear_attention" in (getattr(family.reference.config, "layer_types", None) or ())
     with FixedSplit(family, step_tokens=32, prefix_cache=True) as cluster:
         for length in (WINDOW - 5, WINDOW, WINDOW + 1, 8 * WINDOW):
             prompt = random_prompt(length)
@@ -61,7 +63,8 @@ def test_replies_match_transformers_through_the_split_and_from_the_cache(family)
                 cluster.client.generate(prompt, max_tokens=10, logprobs=0, **GREEDY) for _ in "12"
             )
             assert cold.route.kv_bytes > 0
-            assert warm.usage.cached_tokens == (length - 1) // 16 * 16
+            blocks = prompt_state_blocks(length) if has_state else (length - 1) // 16
+            assert warm.usage.cached_tokens == blocks * 16
             for reply in (cold, warm):
                 assert reply.token_ids == expected
                 assert [each.logprob for each in reply.logprobs] == pytest.approx(
