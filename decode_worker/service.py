@@ -6,12 +6,14 @@ import logging
 from decode_worker.receiver import KvReceiver, Received, SenderUnreachable
 from phasesplit.core.events import EndReason, KvLink
 from phasesplit.core.kv_layout import KvLayout
+from phasesplit.core.topology import allowed_cpus
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.scheduling.sequence import Sequence
 from phasesplit.kv_transfer.frames import KvRegion, TransferError
 from phasesplit.kv_transfer.transport import KvRequest, KvTransport
 
-MAX_STRIPES = 4
+MAX_STRIPES = min(4, max(1, len(allowed_cpus()) // 2))
+"""More streams than this would only compete for the cores."""
 STRIPE_BYTES = 8 << 20
 """A transfer gets one more parallel stream, or stripe, for each of these.
 

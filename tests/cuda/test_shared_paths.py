@@ -26,6 +26,7 @@ GREEDY = {"temperature": 0, "ignore_eos": True}
 def _many_frames_and_stripes(monkeypatch):
     monkeypatch.setattr(Runtime, "frame_bytes", 4096)
     monkeypatch.setattr(decode_service, "STRIPE_BYTES", 20_000)
+    monkeypatch.setattr(decode_service, "MAX_STRIPES", 4)
 
 
 def together(cluster, requests):

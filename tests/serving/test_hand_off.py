@@ -259,7 +259,8 @@ def test_a_worker_that_differs_is_refused_with_the_fields_name(tiny, tmp_path, f
         eventually(lambda: cluster.state_of("prefill-0").state == "ready")
         cluster.add_worker("decode-1", model, **{field: values[field]} if field in values else {})
         with pytest.raises(
-            StartupError, match=f"decode-1.*(router's|other workers): {field} is [^;]*$"
+            StartupError,
+            match=f"decode-1.*(router's|other workers): (attention.)?{field} is [^;]*$",
         ):
             run(cluster.router.wait_until_ready())
         assert cluster.state_of("decode-1").state == "refused"
