@@ -75,12 +75,15 @@ def main() -> None:
         model = write_model(shape, Path(scratch, "model"))
         if parts & {"steps", "transformers"}:
             compare_steps(model, devices[0], "transformers" in parts)
-        if parts & {"hand-off", "load"}:
-            print(f"Two workers, on {' and '.join(devices)}\n")
-            with serving.two_workers(model, devices) as workers:
-                if "hand-off" in parts:
+        # The load test uses the direct transport, which is the one that the manual advises on GPUs.
+        for transport, own_parts in (("grpc", {"hand-off"}), ("direct", {"hand-off", "load"})):
+            if not (own_parts := own_parts & parts):
+                continue
+            print(f"Two workers on {' and '.join(devices)}, with --kv-transport {transport}\n")
+            with serving.two_workers(model, devices, transport) as workers:
+                if "hand-off" in own_parts:
                     print(serving.measure_hand_off(*workers), end="\n\n", flush=True)
-                if "load" in parts:
+                if "load" in own_parts:
                     print(serving.measure_load(model, *workers), end="\n\n")
     print(f"Took {time.monotonic() - began_s:.0f} s")
 

@@ -20,10 +20,19 @@ _LOAD = ("--prompt-tokens", "1024", "--output-tokens", "128", "--rate", "8", "--
 
 
 @contextmanager
-def two_workers(model: str, devices: tuple[str, str]) -> Iterator[list[str]]:
+def two_workers(model: str, devices: tuple[str, str], transport: str) -> Iterator[list[str]]:
     """Start two workers with random weights, and yield their addresses."""
     share = "0.5" if devices[0] == devices[1] else "1"
-    flags = ("--load-format", "dummy", "--dtype", "bfloat16", "--memory-share", share)
+    flags = (
+        "--load-format",
+        "dummy",
+        "--dtype",
+        "bfloat16",
+        "--memory-share",
+        share,
+        "--kv-transport",
+        transport,
+    )
     with ExitStack() as stack, ThreadPoolExecutor() as pool:
         starts = [running("worker", model, *flags, "--device", device) for device in devices]
         yield [worker.grpc for worker in pool.map(stack.enter_context, starts)]

@@ -16,6 +16,10 @@ from phasesplit.rpc.channels import open_kv_channel
 from phasesplit.rpc.credentials import WorkerAccess
 
 KV_SERVICE, KV_METHOD = "phasesplit.v1.KvSource", "FetchKv"
+_STATUS_CODES = {
+    KvNotHeld: grpc.StatusCode.NOT_FOUND,
+    RegionOutOfRange: grpc.StatusCode.OUT_OF_RANGE,
+}
 
 _Context = grpc.aio.ServicerContext[bytes, bytes]
 
@@ -108,8 +112,10 @@ class GrpcTransport:
                 await writing
             except TransferError as error:
                 writing.cancel()
-                codes = {RegionOutOfRange: "OUT_OF_RANGE", KvNotHeld: "NOT_FOUND"}
-                await context.abort(grpc.StatusCode[codes.get(type(error), "ABORTED")], str(error))
+                with contextlib.suppress(grpc.aio.InternalError):  # The receiver may have left.
+                    await context.abort(
+                        _STATUS_CODES.get(type(error), grpc.StatusCode.ABORTED), str(error)
+                    )
             finally:
                 writing.cancel()
 

@@ -6,7 +6,6 @@ import socket
 from collections.abc import Sequence
 
 import grpc
-import grpc.experimental
 
 from phasesplit.core.errors import StartupError
 from phasesplit.rpc.credentials import WORKER_TLS_NAME, Identity, WorkerAccess
@@ -50,8 +49,6 @@ _KV_CHANNEL_OPTIONS: ChannelOptions = [
     *_WORKER_CHANNEL_OPTIONS,
     # By default, a KV frame would be cut into HTTP/2 frames of 16 KiB.
     ("grpc.http2.max_frame_size", WINDOW_BYTES),
-    # The thread that reads the stream also polls for it, which saves a thread switch per message.
-    (grpc.experimental.ChannelOptions.SingleThreadedUnaryStream, 1),
 ]
 
 

@@ -10,8 +10,10 @@ import select
 import socket
 import ssl
 import struct
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from enum import IntEnum
+from functools import cached_property
 
 from phasesplit.kv_transfer.frames import MAX_FRAME_BYTES, PREFIX_BYTES, TransferError
 from phasesplit.kv_transfer.transport import KvRequest
@@ -35,7 +37,7 @@ class _Record(IntEnum):
     SLOT_FREE = 4
 
 
-class Connection:
+class Connection(ABC):
     """What both kinds share: requests, errors and the socket's lifetime."""
 
     transport: str
@@ -44,14 +46,18 @@ class Connection:
         sock.settimeout(None)  # A blocking call moves a whole frame without the GIL.
         self._socket = sock
 
-    def reserve(self, size_bytes: int) -> memoryview:
-        raise NotImplementedError
+    @abstractmethod
+    def reserve(self, size_bytes: int) -> memoryview: ...
 
-    def send(self) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def send(self) -> None: ...
 
-    def read(self) -> memoryview:
-        raise NotImplementedError
+    @abstractmethod
+    def read(self) -> memoryview: ...
+
+    @abstractmethod
+    def end_transfer(self) -> None:
+        """Called at both ends after a transfer's last frame."""
 
     def send_request(self, request: KvRequest) -> None:
         self._send_record(_Record.REQUEST, request.encode())
@@ -103,8 +109,16 @@ class SocketConnection(Connection):
     def __init__(self, sock: socket.socket, new_buffer: NewBuffer) -> None:
         super().__init__(sock)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._buffer = new_buffer(_LEAD_BYTES + _MAX_RECORD_BYTES)
+        self._new_buffer = new_buffer
         self._end = 0
+
+    @cached_property
+    def _buffer(self) -> memoryview:
+        return self._new_buffer(_LEAD_BYTES + _MAX_RECORD_BYTES)
+
+    def end_transfer(self) -> None:
+        """Give the buffer back, since a worker may have hundreds of idle connections."""
+        vars(self).pop("_buffer", None)
 
     def reserve(self, size_bytes: int) -> memoryview:
         _RECORD.pack_into(self._buffer, _LEAD_BYTES - _RECORD.size, _Record.FRAME, size_bytes)
@@ -125,8 +139,9 @@ class SharedMemoryConnection(Connection):
 
     transport = "shared memory"
 
-    def __init__(self, sock: socket.socket, ring_fd: int) -> None:
+    def __init__(self, sock: socket.socket, ring_fd: int, is_sender: bool) -> None:
         super().__init__(sock)
+        self._is_sender = is_sender
         self._ring = memoryview(mmap.mmap(ring_fd, RING_BYTES))
         self._frames = 0
         self._busy_slots = 0
@@ -145,13 +160,12 @@ class SharedMemoryConnection(Connection):
         self._free_slot()
         return self._next_slot(self._next_record(_Record.FRAME))
 
-    def send_request(self, request: KvRequest) -> None:
-        self._free_slot()
-        super().send_request(request)
-
-    def read_request(self) -> KvRequest:
-        self._wait_for_slots(0)
-        return super().read_request()
+    def end_transfer(self) -> None:
+        """Leave every slot free, so that the socket's next record is a request."""
+        if self._is_sender:
+            self._wait_for_slots(0)
+        else:
+            self._free_slot()
 
     def _next_slot(self, size_bytes: int) -> memoryview:
         start = self._frames % _RING_SLOTS * _MAX_RECORD_BYTES

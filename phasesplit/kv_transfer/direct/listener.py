@@ -104,6 +104,7 @@ class DirectListener:
             while True:
                 sending = self._source(connection.read_request(), connection)
                 asyncio.run_coroutine_threadsafe(sending, self._loop).result()
+                connection.end_transfer()
         except TransferError as error:
             with contextlib.suppress(TransferError):
                 connection.send_error(str(error))
@@ -134,7 +135,7 @@ class DirectListener:
         with os.fdopen(os.memfd_create("phasesplit-kv"), "wb") as ring:
             ring.truncate(RING_BYTES)
             socket.send_fds(sock, [sender_token], [ring.fileno()])
-            return SharedMemoryConnection(sock, ring.fileno())
+            return SharedMemoryConnection(sock, ring.fileno(), is_sender=True)
 
 
 def _server_context(identity: Identity) -> ssl.SSLContext:

@@ -77,6 +77,7 @@ class DirectTransport:
         except BaseException:
             connection.close()
             raise
+        connection.end_transfer()
         self._pool.put(address, connection)
 
     async def close(self) -> None:
@@ -148,7 +149,7 @@ def connect_shared_memory(offer: DirectOffer) -> Connection:
         token, fds, *_ = socket.recv_fds(sock, TOKEN_BYTES, maxfds=1)
         try:
             _check_token(token if fds else b"", offer)
-            return SharedMemoryConnection(sock.dup(), fds[0])
+            return SharedMemoryConnection(sock.dup(), fds[0], is_sender=False)
         finally:
             for fd in fds:
                 os.close(fd)
