@@ -61,7 +61,7 @@ def _qwen_attention(raw: HfConfig, layer: int, **differences: Any) -> AttentionC
 
 
 def _qwen3_moe_attention(raw: HfConfig, layer: int) -> AttentionConfig:
-    window = {} if raw.get("use_sliding_window") else {"window": 0}
+    window: Settings = {} if raw.get("use_sliding_window") else {"window": 0}
     return read_attention(raw, layer, True, qk_norm=True, **window)
 
 

@@ -130,7 +130,7 @@ def _kv_source(raw: HfConfig, layer: int) -> int | None:
     )
 
 
-def _head_shape(raw: HfConfig, layer: int, kind: str) -> dict[str, int]:
+def _head_shape(raw: HfConfig, layer: int, kind: str) -> dict[str, Any]:
     """The layer's head size and KV heads, if it has its own. Configs come in two formats."""
     given: dict[str, Any] = {}
     if "per_layer_config" in raw:
@@ -140,6 +140,6 @@ def _head_shape(raw: HfConfig, layer: int, kind: str) -> dict[str, int]:
         if raw.get("attention_k_eq_v"):
             given["num_key_value_heads"] = raw.get("num_global_key_value_heads")
     own = HfConfig(raw.path, given, {})
-    for name in sorted(own.keys() - _PER_LAYER_KEYS.keys()):
-        raise StartupError(f"A model with {name} in per_layer_config is not supported.")
+    if others := own.keys() - _PER_LAYER_KEYS.keys():
+        raise StartupError(f"A model with {min(others)} in per_layer_config is not supported.")
     return {field: own.size(key) for key, field in _PER_LAYER_KEYS.items() if key in own}
