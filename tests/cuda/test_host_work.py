@@ -70,6 +70,9 @@ class Operations(TorchDispatchMode):
 
 
 class MetaWeights:
+    def has(self, name):
+        return False
+
     def read(self, name, *shape):
         return torch.empty(shape, device=META)
 
@@ -88,12 +91,15 @@ def operations(monkeypatch):
 def meta_runner(graphs, kernels=None, sampler=None, shape="gemma-3-1b"):
     """With `graphs`, steps are padded, and their forward pass runs as it would for a capture."""
     config = read_config(CONFIGS / shape)
-    config = replace(config, layers=2, windows=config.windows[:2])
+    # Keep two attention layers, and the recurrent layers before them.
+    attends = [each.attention in config.attention_configs for each in config.layer_configs]
+    depth = attends.index(True, attends.index(True) + 1) + 1
+    config = replace(config, layer_configs=config.layer_configs[:depth])
     kernels, runtime = kernels or CudaKernels(META, torch.bfloat16, Gpu()), Runtime(META)
     runtime.sampling_device = META
     layout = KvLayout(config.layer_specs(config.max_positions), kernels.dtype.itemsize)
     backend = Backend(kernels, runtime, sampler or CudaSampler())
-    runner = ModelRunner(Decoder(config, MetaWeights(), kernels, 512), backend, layout, BLOCKS)
+    runner = ModelRunner(Decoder(config, MetaWeights(), kernels, 512), backend, layout, BLOCKS, 512)
     if graphs:
         runner.capture_graphs(512)
     return runner
@@ -101,7 +107,8 @@ def meta_runner(graphs, kernels=None, sampler=None, shape="gemma-3-1b"):
 
 def run_steps(runner, operations, streams, options, prompt_tokens=0):
     """Launch three steps, each before the last is committed. Return the third's operations."""
-    scheduler, sampling = Scheduler(BLOCKS, 512, 256), SamplingParams(9, **options)
+    scheduler = Scheduler(BLOCKS, 512, 256, runner.cache.layout.rules(1024))
+    sampling = SamplingParams(9, **options)
     for attempt_id in range(streams):
         sequence = scheduler.admit(Job(attempt_id, [5] * 20, [], sampling))
         scheduler.receive_kv(sequence, SampledToken(7), 0)

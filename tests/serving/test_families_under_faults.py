@@ -79,8 +79,8 @@ def test_only_the_window_is_moved_and_the_result_is_the_same(checkpoint_of, name
     assert reply.token_ids == model.greedy(prompt, 20)
 
 
-@pytest.mark.parametrize("name", ["gemma3 untied"])
-def test_control_zeroing_the_last_groups_transfer_changes_the_tokens(checkpoint_of, name):
+@pytest.mark.parametrize("name", ["gemma3 untied", "qwen3_5"])
+def test_control_zeroing_the_transferred_window_or_state_changes_the_tokens(checkpoint_of, name):
     async def zero(frame, data, attempt_id):
         if frame.region.group != len(cluster.workers["decode-0"].engine.staging.layout.groups) - 1:
             return [data]
@@ -93,7 +93,7 @@ def test_control_zeroing_the_last_groups_transfer_changes_the_tokens(checkpoint_
     assert reply.token_ids != model.greedy(prompt, 20)
 
 
-@pytest.mark.parametrize("name", ["gemma3 untied"])
+@pytest.mark.parametrize("name", ["gemma3 untied", "qwen3_5"])
 def test_a_migration_moves_windows_and_state_without_a_new_prefill(
     checkpoint_of, name, monkeypatch
 ):
@@ -108,3 +108,42 @@ def test_a_migration_moves_windows_and_state_without_a_new_prefill(
     assert [reply.route.decode_worker for reply in replies] == ["mixed-1"] * 2
     assert sum(lengths) <= len(prompts) * 2 * 2 * BLOCK_TOKENS
     assert [reply.token_ids for reply in replies] == [model.greedy(p, 200) for p in prompts]
+
+
+@pytest.mark.parametrize("pools", [(1, 1, 0), (2, 2, 0), (0, 0, 2)])
+def test_a_hybrids_later_turns_have_nine_tenths_of_their_history_cached(checkpoint_of, pools):
+    model, history = checkpoint_of("qwen3_5"), []
+    with Cluster(model, *pools) as cluster:
+        for turn, length in enumerate((200, 30, 30)):
+            prompt = history + random_prompt(length, turn)
+            reply = cluster.client.generate(prompt, max_tokens=100, **GREEDY)
+            assert reply.usage.cached_tokens >= 0.9 * len(history)
+            assert reply.token_ids == model.greedy(prompt, 100)
+            history = prompt + reply.token_ids
+            eventually(cluster.is_idle)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4 with shared KV"])
+def test_overlapped_steps_with_grammars_and_logprobs_equal_unsplit_ones(checkpoint_of, name):
+    """The same bits, with graphs and staging buffers as on a GPU, and from the prefix cache."""
+    model, shared = checkpoint_of(name), random_prompt(70)
+    requests = [
+        {"prompt": shared + random_prompt(5 * seed), "seed": seed, "logprobs": 2, "max_tokens": 40}
+        | ({"regex": "[0-9]{30}"} if seed % 2 else {"frequency_penalty": 1, "ignore_eos": True})
+        for seed in range(1, 6)
+    ]
+
+    def replies(cluster):
+        with cluster, ThreadPoolExecutor(3) as pool:
+            each = pool.map(lambda request: cluster.client.generate(**request), requests * 2)
+            return [(reply.token_ids, reply.logprobs) for reply in each]
+
+    overlapped = FixedSplit(model, backend=gpu_like, step_tokens=32, prefix_cache=True)
+    assert replies(overlapped) == replies(FixedSplit(model, 0, 0, 1))
+
+
+def test_a_hybrids_state_crosses_every_transport(checkpoint_of, kv_transport):
+    model, prompt = checkpoint_of("qwen3_5"), random_prompt(70)
+    with FixedSplit(model, step_tokens=32) as cluster:
+        reply = cluster.client.generate(prompt, max_tokens=20, **GREEDY)
+    assert (reply.token_ids, reply.route.recoveries) == (model.greedy(prompt, 20), 0)
