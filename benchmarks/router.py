@@ -2,42 +2,158 @@
 
 import argparse
 import asyncio
+import itertools
 import json
 import multiprocessing
 import os
 import tempfile
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import aclosing
+from contextlib import aclosing, contextmanager
+from functools import partial
 from pathlib import Path
 from statistics import median
 
-import aiohttp
-import grpc
 import psutil
+import uvloop
 
+from benchmarks.support.callers import grpc_streams, http_streams
 from benchmarks.support.fake_worker import fake_workers
 from benchmarks.support.processes import RunningServer, peak_bytes, running
 from benchmarks.support.transfer import linked
 from phasesplit import AsyncClient
-from phasesplit.client.requests import build_request
 from phasesplit.core.events import Job, Token
+from phasesplit.core.machine import allow_many_files
 from phasesplit.core.sampling import SamplingParams
 from phasesplit.rpc.credentials import CallerAccess
 from phasesplit_app.batch.entries import count_entries, read_entries
 from phasesplit_app.batch.results import Results
 from phasesplit_app.batch.sender import Sender
+from router.link.client import RemoteScheduler
+from router.scheduler import Submission
+from router.scheduling.request import Request
 
-STREAMS, STEP_S, OUTPUT_TOKENS = 280, 0.025, 600
-_MESSAGES = [{"role": "user", "content": "What is the capital of France, and why there?"}]
+STEP_S = 0.025
+REPORT_TOKENS, REPLY_TOKENS = 64, 600
+"""Each fake worker has this many streams, so each of its reports has this many tokens."""
+_FRONT_END_WORKERS = (2, 16)
+_SCHEDULER_WORKERS = (16, 128)
 _TTFT_SAMPLES = 300
-
-Stream = Callable[[int], AsyncIterator[int]]
-"""Requests this many tokens and yields counts of chunks. It skips parsing, to save CPU."""
+_APIS = {"gRPC": partial(grpc_streams, connections=32), "HTTP": http_streams}
 
 
-async def _measure(name: str, stream: Stream, router: RunningServer, link_s: float) -> None:
+@contextmanager
+def router_before_fake_workers(
+    model: str, workers: int, frontends: int, step_s: float = STEP_S, is_split: bool = False
+) -> Iterator[RunningServer]:
+    """The router's processes share one core. The workers and the callers share another."""
+    cpus = os.sched_getaffinity(0)
+    slots = 10**4 if is_split else REPORT_TOKENS
+    with fake_workers(model, step_s, min(cpus), workers, slots) as addresses:
+        pools = ("--mixed", ",".join(addresses))
+        if is_split:
+            pools = ("--prefill", ",".join(addresses[::2]), "--decode", ",".join(addresses[1::2]))
+        flags = ("--frontends", str(frontends), "--no-log-requests")
+        try:
+            os.sched_setaffinity(0, {max(cpus)})  # The router inherits this.
+            with running("router", model, *pools, *flags) as router:
+                os.sched_setaffinity(0, {min(cpus)})
+                yield router
+        finally:
+            os.sched_setaffinity(0, cpus)
+
+
+def _processes(router: RunningServer) -> dict[str, psutil.Process]:
+    """The scheduler and the front ends by name, or else the one process."""
+    parent = psutil.Process(router.pid)
+    children = {child.cmdline()[-1]: child for child in parent.children()}
+    return children if "scheduler" in children else {"router": parent}
+
+
+class CpuMeter:
+    def __init__(self, router: RunningServer) -> None:
+        self._processes = _processes(router)
+        self._began_s = dict.fromkeys(self._processes, 0.0)
+        self._began_s = self.used_s()
+
+    def used_s(self) -> dict[str, float]:
+        """The CPU time of each process since this was made, with all its threads."""
+        processes = self._processes.items()
+        return {name: sum(each.cpu_times()[:2]) - self._began_s[name] for name, each in processes}
+
+
+async def measure_streams(router: RunningServer, api: str, workers: int) -> None:
+    """Print a row for each process. The time includes each request's start and end."""
+
+    async def read_all() -> int:
+        return sum([count async for count in stream(REPLY_TOKENS)])
+
+    streams = workers * REPORT_TOKENS
+    async with _APIS[api](router) as stream:
+        began_s, meter = time.perf_counter(), CpuMeter(router)
+        writes = sum(await asyncio.gather(*(read_all() for _ in range(streams))))
+        elapsed_s, used_s = time.perf_counter() - began_s, meter.used_s()
+    tokens = streams * REPLY_TOKENS
+    serving_s = {name: cpu_s for name, cpu_s in sorted(used_s.items()) if name != "scheduler"}
+    total_s = sum(serving_s.values())
+    shares = " + ".join(f"{cpu_s / elapsed_s:.0%}" for cpu_s in serving_s.values())
+    scheduler = f"{tokens / used_s['scheduler']:,.0f}" if "scheduler" in used_s else ""
+    print(
+        f"| {len(used_s) - 1} | {api} | {streams / STEP_S:,.0f} | {tokens / elapsed_s:,.0f} | "
+        f"{tokens / writes:.2f} | {shares} | {tokens / total_s:,.0f} | {scheduler} |",
+        flush=True,
+    )
+
+
+def measure_front_ends(model: str) -> None:
+    print(
+        "| Front ends | API | Offered tokens/s | Served | Tokens per write | Share of the core | "
+        "Tokens per CPU-second | The scheduler's |"
+    )
+    for frontends in (0, 1, 2):
+        with router_before_fake_workers(model, max(_FRONT_END_WORKERS), frontends) as router:
+            for api in _APIS:
+                uvloop.run(measure_streams(router, api, max(_FRONT_END_WORKERS)))
+        if frontends < 2:
+            with router_before_fake_workers(model, min(_FRONT_END_WORKERS), frontends) as router:
+                for api in _APIS:
+                    uvloop.run(measure_streams(router, api, min(_FRONT_END_WORKERS)))
+
+
+async def measure_relay(router: RunningServer, workers: int, window_s: float = 8) -> None:
+    """Stand in for front ends, since real ones would need several more cores for this load."""
+    (path,) = {each.laddr for each in _processes(router)["scheduler"].net_connections("unix")} - {
+        ""
+    }
+    links = [RemoteScheduler(f"stand-in-{index}", path, False) for index in range(2)]
+    requests = [Request([1] * 40, SamplingParams(8000)) for _ in range(workers * REPORT_TOKENS)]
+    async with links[0].connected(), links[1].connected():
+        for index, request in enumerate(requests):
+            await links[index % 2].submit(Submission(b"", [request]))
+        while not all(request.tokens for request in requests):
+            await asyncio.sleep(0.1)
+        await asyncio.sleep(1)
+        before = sum(len(request.tokens) for request in requests)
+        began_s, meter = time.perf_counter(), CpuMeter(router)
+        await asyncio.sleep(window_s)
+        elapsed_s, cpu_s = time.perf_counter() - began_s, meter.used_s()["scheduler"]
+        tokens = sum(len(request.tokens) for request in requests) - before
+    print(
+        f"| {workers} | {len(requests) / STEP_S:,.0f} | {tokens / elapsed_s:,.0f} | "
+        f"{cpu_s / elapsed_s:.0%} | {tokens / cpu_s:,.0f} |",
+        flush=True,
+    )
+
+
+def measure_scheduler(model: str) -> None:
+    print("| Workers | Offered tokens/s | Relayed | Share of the core | Tokens per CPU-second |")
+    for workers in _SCHEDULER_WORKERS:
+        with router_before_fake_workers(model, workers, frontends=1) as router:
+            uvloop.run(measure_relay(router, workers))
+
+
+async def _idle_ttft_s(router: RunningServer, api: str) -> float:
     async def ttft_s() -> float:
         await asyncio.sleep(0.01)
         began_s = time.perf_counter()
@@ -48,63 +164,47 @@ async def _measure(name: str, stream: Stream, router: RunningServer, link_s: flo
                 pass
         return elapsed_s
 
-    async def read_all() -> int:
-        return sum([count async for count in stream(OUTPUT_TOKENS)])
-
-    whole_s = median([await ttft_s() for _ in range(_TTFT_SAMPLES)])
-    process = psutil.Process(router.pid)
-    began_s, cpu_began_s = time.perf_counter(), sum(process.cpu_times()[:2])
-    chunks = sum(await asyncio.gather(*(read_all() for _ in range(STREAMS))))
-    elapsed_s, cpu_s = time.perf_counter() - began_s, sum(process.cpu_times()[:2]) - cpu_began_s
-    tokens = STREAMS * OUTPUT_TOKENS
-    print(
-        f"| {name} | {tokens / elapsed_s:,.0f} | {tokens / chunks:.2f} | {cpu_s / elapsed_s:.0%} | "
-        f"{whole_s * 1e3:.2f} ms | {(whole_s - link_s) * 1e3:.2f} ms |"
-    )
+    async with _APIS[api](router) as stream:
+        return median([await ttft_s() for _ in range(_TTFT_SAMPLES)])
 
 
-async def measure_front_ends(router: RunningServer, link_s: float) -> None:
-    async def over_grpc(tokens: int) -> AsyncIterator[int]:
-        call = generate(build_request(_MESSAGES, {"max_tokens": tokens}).SerializeToString())
-        await call.read()
-        while message := await call.read():
-            yield message[0] >> 3 == 2  # Field 2 of the message is a chunk.
-
-    async def over_http(tokens: int) -> AsyncIterator[int]:
-        body = {"messages": _MESSAGES, "max_tokens": tokens, "stream": True}
-        async with session.post(f"http://{router.http}/v1/chat/completions", json=body) as reply:
-            async for data in reply.content.iter_any():
-                yield data.count(b'"delta"')
-
-    print("| Front end | Tokens/s | Tokens/chunk | Core used | Idle TTFT | Added by the router |")
-    async with grpc.aio.insecure_channel(router.grpc) as channel:
-        generate = channel.unary_stream("/phasesplit.v1.Inference/Generate")
-        await _measure("gRPC", over_grpc, router, link_s)
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-        await _measure("HTTP", over_http, router, link_s)
+def measure_ttft(model: str) -> None:
+    with fake_workers(model, STEP_S, min(os.sched_getaffinity(0)), 1) as (address,):
+        link_s = _link_round_trip_s(address)
+    print("| Front ends | API | Idle TTFT | Added by the router |")
+    for frontends in (0, 1):
+        with router_before_fake_workers(model, 2, frontends, is_split=True) as router:
+            for api in _APIS:
+                ttft_s = uvloop.run(_idle_ttft_s(router, api))
+                added_s = ttft_s - link_s
+                print(f"| {frontends} | {api} | {ttft_s * 1e3:.2f} ms | {added_s * 1e3:.2f} ms |")
 
 
-async def measure_costs(router: RunningServer, workers: int) -> None:
-    """Measure router CPU time per request and per report. The planner's warning uses these."""
-    process = psutil.Process(router.pid)
-
-    async def cpu_s(streams: int, requests: int, prompt: str, tokens: int) -> float:
+async def _measure_costs(router: RunningServer, workers: int) -> None:
+    async def cpu_s(streams: int, requests: int, prompt: str, tokens: int) -> dict[str, float]:
         async def ask(stream: int) -> None:
             for index in range(requests):
                 await client.generate(f"{stream} {index} {prompt}", max_tokens=tokens)
 
-        began_s = sum(process.cpu_times()[:2])
+        meter = CpuMeter(router)
         await asyncio.gather(*map(ask, range(streams)))
-        return (sum(process.cpu_times()[:2]) - began_s) / streams / requests
+        return {name: used_s / streams / requests for name, used_s in meter.used_s().items()}
 
     async with AsyncClient(router.grpc) as client:
-        request_s = await cpu_s(16, 100, "word " * 2040, 2)
+        request_s = await cpu_s(16, 50, "word " * 2040, 2)
         # With about one stream on each decode worker, every token comes in a report of its own.
-        token_s = await cpu_s(min(workers // 2, 50), 1, "word", 200) / 200
-    print(
-        f"Among {workers} workers, a prompt of 2,048 tokens takes {request_s * 1e3:.1f} ms of CPU, "
-        f"and a report with one token {token_s * 1e3:.2f} ms"
-    )
+        stream_s = await cpu_s(min(workers // 2, 50), 1, "word", 100)
+    for name in sorted(request_s):
+        report_ms = stream_s[name] / 100 * 1e3
+        print(f"| {workers} | {name} | {request_s[name] * 1e3:.1f} ms | {report_ms:.2f} ms |")
+
+
+def measure_costs(model: str) -> None:
+    """CPU time for each request and each report. The planner's projection uses these."""
+    print("| Workers | Process | A prompt of 2,048 tokens | A report with one token |")
+    for workers, frontends in itertools.product((40, 400), (0, 1)):
+        with router_before_fake_workers(model, workers, frontends, 4 * STEP_S, True) as router:
+            uvloop.run(_measure_costs(router, workers))
 
 
 def _link_round_trip_s(address: str) -> float:
@@ -135,36 +235,34 @@ def _batch_peak_bytes(address: str, lines: int) -> int:
     return peak_bytes(os.getpid())
 
 
-def measure_batch_memory(router: RunningServer) -> None:
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
-    ) as pool:
-        small, large = pool.map(_batch_peak_bytes, [router.http] * 2, (1000, 10_000))
+def measure_batch_memory(model: str) -> None:
+    spawn = multiprocessing.get_context("spawn")
+    with router_before_fake_workers(model, 2, frontends=0, is_split=True) as router:
+        with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
+            small, large = pool.map(_batch_peak_bytes, [router.http] * 2, (1000, 10_000))
     print(
         f"A batch's peak memory: {small / 1e6:.0f} MB for 1,000 lines of 3.7 kB, and "
         f"{large / small:.2f} times that for 10,000"
     )
 
 
+SECTIONS = {
+    "streams": measure_front_ends,
+    "scheduler": measure_scheduler,
+    "ttft": measure_ttft,
+    "costs": measure_costs,
+    "batch": measure_batch_memory,
+}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True)
-    model, cpus = parser.parse_args().model, os.sched_getaffinity(0)
-    with fake_workers(model, STEP_S, min(cpus)) as (prefill, decode):
-        os.sched_setaffinity(0, {max(cpus)})  # The router inherits this.
-        pools = ("--prefill", prefill, "--decode", decode, "--no-log-requests")
-        link_s = _link_round_trip_s(prefill)
-        with running("router", model, *pools) as router:
-            os.sched_setaffinity(0, {min(cpus)})
-            asyncio.run(measure_front_ends(router, link_s))
-            measure_batch_memory(router)
-    for workers in (40, 400):
-        with fake_workers(model, 4 * STEP_S, min(cpus), workers) as addresses:
-            os.sched_setaffinity(0, {max(cpus)})
-            pools = ("--prefill", ",".join(addresses[::2]), "--decode", ",".join(addresses[1::2]))
-            with running("router", model, *pools, "--no-log-requests") as router:
-                os.sched_setaffinity(0, {min(cpus)})
-                asyncio.run(measure_costs(router, workers))
+    parser.add_argument("--only", choices=SECTIONS, action="append")
+    arguments = parser.parse_args()
+    allow_many_files()
+    for name in arguments.only or SECTIONS:
+        SECTIONS[name](arguments.model)
 
 
 if __name__ == "__main__":

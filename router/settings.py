@@ -11,6 +11,7 @@ from router.scheduling.policies import PolicyName
 
 MAX_CHAT_TEMPLATE_BYTES = 128 << 10
 """It must fit in one message to the sandbox. Published templates are under 20 KiB."""
+MAX_FRONTENDS = 64
 
 
 class Ports(NamedTuple):
@@ -38,6 +39,8 @@ class RouterSettings:
     prefix_cache: bool = True
     chat_template: str = ""
     """The source of a template to use instead of the model's."""
+    frontends: int = 0
+    """The number of front-end processes. With 0, the router is one process."""
     preload_sandbox: bool = True
     """Start the sandbox with the router. Otherwise the first call that needs it waits for that."""
     callers: CallerAccess = field(default_factory=CallerAccess)

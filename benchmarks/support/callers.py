@@ -1,9 +1,11 @@
-"""Sends prebuilt bodies to a router over HTTP or gRPC, and reports how each was answered."""
+"""Callers over HTTP and gRPC: cheap readers of streams, and senders of prebuilt bodies."""
 
 import asyncio
 import io
+import itertools
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +13,8 @@ import aiohttp
 import grpc
 
 from benchmarks.support.processes import RunningServer
+from phasesplit.client.requests import build_request
+from phasesplit.rpc.channels import CHANNEL_OPTIONS
 
 GENERATE = "/phasesplit.v1.Inference/Generate"
 _HTTP_REFUSALS = (400, 413, 429)
@@ -19,6 +23,43 @@ _ANSWER_TIMEOUT_S = 30
 
 Answered = Callable[[str, str], None]
 """Records an outcome and its detail. A later one replaces an earlier one."""
+
+
+MESSAGES = [{"role": "user", "content": "What is the capital of France, and why there?"}]
+
+Stream = Callable[[int], AsyncIterator[int]]
+"""Requests this many tokens and yields counts of chunks. It skips parsing, to save CPU."""
+
+
+@asynccontextmanager
+async def grpc_streams(router: RunningServer, connections: int = 1) -> AsyncIterator[Stream]:
+    async def stream(tokens: int) -> AsyncIterator[int]:
+        call = next(stubs)(build_request(MESSAGES, {"max_tokens": tokens}).SerializeToString())
+        await call.read()
+        while message := await call.read():
+            yield message[0] >> 3 == 2  # Field 2 of the message is a chunk.
+
+    async with AsyncExitStack() as stack:
+        channels = [
+            await stack.enter_async_context(grpc.aio.insecure_channel(router.grpc, CHANNEL_OPTIONS))
+            for _ in range(connections)
+        ]
+        stubs = itertools.cycle([channel.unary_stream(GENERATE) for channel in channels])
+        yield stream
+
+
+@asynccontextmanager
+async def http_streams(router: RunningServer) -> AsyncIterator[Stream]:
+    async def stream(tokens: int) -> AsyncIterator[int]:
+        body = {"messages": MESSAGES, "max_tokens": tokens, "stream": True}
+        async with session.post(f"http://{router.http}/v1/chat/completions", json=body) as reply:
+            reply.raise_for_status()
+            async for data in reply.content.iter_any():
+                assert b'data: {"error"' not in data, data
+                yield data.count(b'"delta"')
+
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        yield stream
 
 
 class Body(NamedTuple):

@@ -1,11 +1,15 @@
 """Converts a worker's reports and sampled tokens to protobuf messages, and back."""
 
+import struct
+from collections.abc import Iterable
 from typing import cast
 
 from phasesplit.core import events
 from phasesplit.core.sampling import FinishReason, SampledToken, TokenLogprob
 from phasesplit.core.step_cost import StepCostModel
 from phasesplit.v1 import inference_pb2, worker_pb2
+
+_PACKED_TOKEN = struct.Struct("<3Q")
 
 
 def encode_report(report: events.Report) -> worker_pb2.Report:
@@ -18,7 +22,18 @@ def encode_report(report: events.Report) -> worker_pb2.Report:
         removed_hashes=report.removed_hashes,
         backlog_tokens=report.backlog_tokens,
     )
+    packed: list[bytes] = []
+    unpacked_ids: set[int] = set()  # Packed tokens are read first, so none may follow these events.
     for event in report.events:
+        if (
+            type(event) is events.Token
+            and _is_plain(event)
+            and event.attempt_id not in unpacked_ids
+        ):
+            token_id = event.sampled.token_id
+            packed.append(_PACKED_TOKEN.pack(event.attempt_id, event.position, token_id))
+            continue
+        unpacked_ids.add(event.attempt_id)
         encoded = message.events.add(attempt_id=event.attempt_id)
         match event:
             case events.Token():
@@ -32,10 +47,23 @@ def encode_report(report: events.Report) -> worker_pb2.Report:
             case events.Ended():
                 encoded.ended.reason = worker_pb2.Ended.Reason.Value(event.reason.name)
                 encoded.ended.detail = event.detail
+    message.packed_tokens = b"".join(packed)
     return message
 
 
+def _is_plain(token: events.Token) -> bool:
+    sampled = token.sampled
+    has_extras = sampled.logprob or sampled.prompt_scores or sampled.cached_tokens
+    return bool(token.position) and not (token.finish_reason or has_extras)
+
+
+def decode_packed_tokens(message: worker_pb2.Report) -> Iterable[tuple[int, int, int]]:
+    """The attempt id, position and token id of each. They come before the report's events."""
+    return _PACKED_TOKEN.iter_unpack(message.packed_tokens)
+
+
 def decode_report(message: worker_pb2.Report) -> events.Report:
+    """All but the packed tokens, since making an event of each would cost more than relaying it."""
     load = message.load
     return events.Report(
         [_decode_event(event) for event in message.events],

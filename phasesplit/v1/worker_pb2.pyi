@@ -400,7 +400,12 @@ class Report(google.protobuf.message.Message):
     USED_HASHES_FIELD_NUMBER: builtins.int
     REMOVED_HASHES_FIELD_NUMBER: builtins.int
     BACKLOG_TOKENS_FIELD_NUMBER: builtins.int
+    PACKED_TOKENS_FIELD_NUMBER: builtins.int
     cached_blocks: builtins.int
+    packed_tokens: builtins.bytes
+    """Tokens that are only an id, which is nearly all of them. They come before `events`.
+    Each is three little-endian uint64: the attempt id, the position and the token id.
+    """
     @property
     def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Event]: ...
     @property
@@ -432,9 +437,10 @@ class Report(google.protobuf.message.Message):
         used_hashes: collections.abc.Iterable[builtins.int] | None = ...,
         removed_hashes: collections.abc.Iterable[builtins.int] | None = ...,
         backlog_tokens: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
+        packed_tokens: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["load", b"load"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["backlog_tokens", b"backlog_tokens", "cached_blocks", b"cached_blocks", "cost_model", b"cost_model", "events", b"events", "idle_hashes", b"idle_hashes", "load", b"load", "removed_hashes", b"removed_hashes", "used_hashes", b"used_hashes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backlog_tokens", b"backlog_tokens", "cached_blocks", b"cached_blocks", "cost_model", b"cost_model", "events", b"events", "idle_hashes", b"idle_hashes", "load", b"load", "packed_tokens", b"packed_tokens", "removed_hashes", b"removed_hashes", "used_hashes", b"used_hashes"]) -> None: ...
 
 global___Report = Report
 

@@ -1,5 +1,6 @@
 """The engine and router flags, shared by the commands that start a server."""
 
+import sys
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +11,7 @@ from phasesplit.engine.settings import Dtype, EngineSettings, KernelChoice, Load
 from phasesplit_app.cli.groups import Group
 from router.scheduling.cluster_state import Slo
 from router.scheduling.policies import PolicyName
-from router.settings import MAX_CHAT_TEMPLATE_BYTES, Ports, RouterSettings
+from router.settings import MAX_CHAT_TEMPLATE_BYTES, MAX_FRONTENDS, Ports, RouterSettings
 
 _engine = partial(Option, rich_help_panel="Engine")
 _port = partial(Option, min=0, max=65535)
@@ -136,15 +137,34 @@ def _router_settings(default_port: int, logs: bool, default_itl_s: float = 0) ->
             _router(metavar="FILE", help="A Jinja chat template.", show_default="the model's"),
         ] = None,
         log_requests: Annotated[bool, _router(help="Log each request as a JSON line.")] = logs,
+        frontends: Annotated[
+            int,
+            _router(
+                min=0,
+                max=MAX_FRONTENDS,
+                help="Serve the APIs from this many processes. With 0, the router is one process.",
+            ),
+        ] = 0,
     ) -> RouterSettings:
         ports = Ports(port, (port and Ports().http) if http_port is None else http_port)
         names = tuple(served_model_name or ())
         if (ttft or token_gap) and policy is not PolicyName.ADAPTIVE:
             raise BadParameter(f"--ttft and --token-gap need --policy adaptive, not {policy}.")
+        if frontends and sys.platform != "linux":
+            raise BadParameter("--frontends needs Linux, which spreads a port's connections.")
         slo = Slo(ttft or 0, token_gap or default_itl_s)
         template = _read_chat_template(chat_template) if chat_template else ""
         return RouterSettings(
-            host, ports, policy, max_queued, names, log_requests, slo, prefix_cache, template
+            host,
+            ports,
+            policy,
+            max_queued,
+            names,
+            log_requests,
+            slo,
+            prefix_cache,
+            template,
+            frontends,
         )
 
     return Group(build)

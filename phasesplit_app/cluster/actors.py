@@ -1,4 +1,4 @@
-"""The worker and the router as Ray actors.
+"""The worker, the router and its front ends as Ray actors.
 
 Ray restarts a dead actor with only its constructor's state. `ensure_started` is idempotent, so the
 same call starts the service the first time and after each restart.
@@ -9,9 +9,10 @@ import logging
 import os
 import secrets
 import socket
+import tempfile
 from collections.abc import Coroutine, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ray
 
@@ -23,14 +24,25 @@ from phasesplit_app.cluster.actor_config import ActorConfig
 from phasesplit_app.cluster.resources import ActorResources
 from phasesplit_app.first_request import send_first_request
 from phasesplit_app.logs import configure_logging
+from router.link.framing import FOLDER_PREFIX, socket_in
 from router.scheduling.cluster_state import Role
 from router.settings import Ports
+from router.shared_ports import PortReservation
 from router.workers.spec import State, WorkerSpec, missing_phase
 
 if TYPE_CHECKING:
-    from router.server import Router
+    from router.link.server import SchedulerServer
+    from router.server import FrontEndServer, Router
 
 _log = logging.getLogger(__name__)
+
+
+class Endpoints(NamedTuple):
+    """Where the router listens. The first start chooses them, and a restart keeps them."""
+
+    ports: Ports
+    socket_folder: str = ""
+    """With front ends: the private folder of their link to the scheduler."""
 
 
 @dataclass(frozen=True)
@@ -95,22 +107,40 @@ class WorkerActor(_Actor):
 
 
 class RouterActor(_Actor):
-    _router: "Router | None" = None
+    """The whole router or, with `--frontends`, only its scheduler."""
+
+    _router: "Router | SchedulerServer | None" = None
     _sizes: Mapping[Role, int] | None = None
     _requested_sizes: Mapping[Role, int] | None = None
     _request_id = ""
 
-    async def ensure_started(self, ports: Ports) -> Ports:
-        """Start the router, unless already done. Return the ports on which it listens."""
+    async def ensure_started(self, endpoints: Endpoints) -> Endpoints:
+        """Start the router, unless already done. Return where it listens."""
         if self._router is None:
-            from router.server import Router
-
-            config = self._config
-            settings = replace(config.router, ports=ports)
-            self._router = Router(config.model, settings, config.model_name, self._resize)
+            start = self._start_scheduler if self._config.router.frontends else self._start_router
+            self._router, self._endpoints = start(endpoints)
             tune_for_many_streams()
             self._run_in_background(self._router.run())
-        return self._router.ports
+        return self._endpoints
+
+    def _start_router(self, endpoints: Endpoints) -> tuple["Router", Endpoints]:
+        from router.server import Router
+
+        config = self._config
+        settings = replace(config.router, ports=endpoints.ports)
+        self._whole = router = Router(config.model, settings, config.model_name, self._resize)
+        return router, Endpoints(router.ports)
+
+    def _start_scheduler(self, endpoints: Endpoints) -> tuple["SchedulerServer", Endpoints]:
+        from router.link.server import SchedulerServer
+
+        config, (ports, folder) = self._config, endpoints
+        self._reservation = PortReservation(config.router.host, ports, is_restart=bool(folder))
+        folder = folder or tempfile.mkdtemp(prefix=FOLDER_PREFIX)
+        scheduler = SchedulerServer(
+            config.model, config.router, config.model_name, socket_in(folder), self._resize
+        )
+        return scheduler, Endpoints(self._reservation.ports, folder)
 
     async def sync(
         self,
@@ -133,18 +163,17 @@ class RouterActor(_Actor):
         states = {name: link.state for name, link in registry.connections.items()}
         return RouterState(states, self._requested_sizes, self._request_id)
 
+    async def wait_until_ready(self) -> None:
+        assert self._router
+        await self._router.wait_until_ready()
+
     async def first_request(self) -> tuple[str, Reply]:
-        await self._started.wait_until_ready()
-        return await send_first_request(self._started.front_end)
+        """Not for a scheduler, which has no API of its own."""
+        return await send_first_request(self._whole.front_end.grpc_api)
 
     async def finish_requests(self, timeout_s: float) -> None:
         if self._router:
             await self._router.finish_requests(timeout_s)
-
-    @property
-    def _started(self) -> "Router":
-        assert self._router
-        return self._router
 
     def _resize(self, changes: Mapping[Role, int]) -> Mapping[Role, int]:
         """Handle a `scale` call: validate the new sizes, and hold them for the next `sync`."""
@@ -159,6 +188,35 @@ class RouterActor(_Actor):
             )
         self._requested_sizes, self._request_id = sizes, secrets.token_hex(8)
         return sizes
+
+
+class FrontEndActor(_Actor):
+    _server: "FrontEndServer | None" = None
+
+    async def is_started(self) -> bool:
+        return self._server is not None
+
+    async def ensure_started(self, name: str, endpoints: Endpoints) -> None:
+        if self._server is None:
+            from router.server import FrontEndServer
+
+            config, path = self._config, socket_in(endpoints.socket_folder)
+            settings = replace(config.router, ports=endpoints.ports)
+            self._server = FrontEndServer(config.model, settings, config.model_name, name, path)
+            tune_for_many_streams()
+            self._run_in_background(self._server.run())
+
+    async def wait_until_ready(self) -> None:
+        assert self._server
+        await self._server.wait_until_ready()
+
+    async def first_request(self) -> tuple[str, Reply]:
+        assert self._server
+        return await send_first_request(self._server.front_end.grpc_api)
+
+    async def finish_requests(self, timeout_s: float) -> None:
+        if self._server:
+            await self._server.finish_requests(timeout_s)
 
 
 def spawn(actor: type[_Actor], resources: ActorResources, config: ActorConfig) -> Any:

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import shutil
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -13,11 +14,11 @@ from phasesplit import Reply
 from phasesplit.core.errors import StartupError, first_line
 from phasesplit.rpc.credentials import CallerAccess
 from phasesplit_app.cluster.actor_config import ActorConfig
-from phasesplit_app.cluster.actors import RouterActor, RouterState, spawn
+from phasesplit_app.cluster.actors import Endpoints, RouterActor, RouterState, spawn
+from phasesplit_app.cluster.front_ends import FrontEndActors
 from phasesplit_app.cluster.placement import ActorPlacement
 from phasesplit_app.cluster.supervisor import WorkerSupervisor, restart_if_hung, translate_errors
 from router.scheduling.cluster_state import Role
-from router.settings import Ports
 from router.workers.spec import State
 
 _TICK_S = 0.25
@@ -37,10 +38,13 @@ class Deployment:
     ) -> None:
         self._placement = placement
         self._log = log
-        self._router = spawn(RouterActor, placement.router_resources, config)
-        # This copy goes to the workers, which do not need the API keys.
+        # This copy goes to the workers and to a scheduler, which do not need the API keys.
         self._config = replace(config, router=replace(config.router, callers=CallerAccess()))
-        self._ports = config.router.ports
+        resources, has_front_ends = placement.router_resources, bool(config.router.frontends)
+        self._router = spawn(RouterActor, resources, self._config if has_front_ends else config)
+        self._router_name = "scheduler" if has_front_ends else "router"
+        self._front_ends = FrontEndActors(resources, config, log)
+        self._endpoints = Endpoints(config.router.ports)
         self._sizes: Mapping[Role, int] = {}
         self._workers: dict[str, WorkerSupervisor] = {}
         self._numbers = {role: itertools.count() for role in Role}
@@ -76,8 +80,12 @@ class Deployment:
                     "Check the firewall between the nodes, and the workers' certificate."
                 )
             await asyncio.sleep(0.05)
-        call = self._router.first_request.remote()
-        first: tuple[str, Reply] = await translate_errors("the router", call)
+        await translate_errors("the router", self._router.wait_until_ready.remote())
+        await self._front_ends.wait_until_ready()
+        actor = next(iter(self._front_ends.actors.values()), self._router)
+        first: tuple[str, Reply] = await translate_errors(
+            "the router", actor.first_request.remote()
+        )
         self._serving = True
         return first
 
@@ -87,6 +95,7 @@ class Deployment:
         while time.monotonic() - last_sync_s < _ROUTER_TIMEOUT_S:
             await asyncio.sleep(_TICK_S)
             self._log_changes()
+            self._front_ends.raise_if_failed()
             try:
                 async with asyncio.timeout(_ROUTER_TIMEOUT_S):
                     router_state = await self._sync_router()
@@ -101,30 +110,38 @@ class Deployment:
         raise StartupError(f"The router has not answered for {_ROUTER_TIMEOUT_S:g} s: {last_error}")
 
     async def finish_requests(self, timeout_s: float) -> None:
-        if self._serving:
+        if self._serving and self._front_ends.actors:
+            await self._front_ends.finish_requests(timeout_s)
+        elif self._serving:
             await self._router.finish_requests.remote(timeout_s)
+
+    def close(self) -> None:
+        """Remove the folder of the front ends' link, if it is on this machine."""
+        if folder := self._endpoints.socket_folder:
+            shutil.rmtree(folder, ignore_errors=True)
 
     async def _start_router(self) -> dict[str, str]:
         try:
             ip, node = await translate_errors("the head node", self._router.node.remote())
-            call = self._router.ensure_started.remote(self._ports)
-            ports: Ports = await translate_errors(node, call)
+            call = self._router.ensure_started.remote(self._endpoints)
+            endpoints: Endpoints = await translate_errors(node, call)
         except StartupError as error:
-            raise StartupError(f"router {error}") from None
-        self._ports = ports
-        self._log("router is up")
+            raise StartupError(f"{self._router_name} {error}") from None
+        self._endpoints = endpoints
+        self._log(f"{self._router_name} is up")
+        await self._front_ends.start(endpoints, node)
         host = self._config.router.host
-        return ports.on(ip if host in ("0.0.0.0", "::") else host)
+        return endpoints.ports.on(ip if host in ("0.0.0.0", "::") else host)
 
     async def _sync_router(self) -> RouterState:
         """Send the router the list of workers, first starting it again if Ray has restarted it."""
         specs = [worker.spec for worker in self._workers.values()]
         sizes = self._sizes if self._serving else None
         args = (specs, sizes, self._placement.max_workers, self._applied_request_id)
-        router = self._router
-        while not (state := await restart_if_hung("router", router, router.sync.remote(*args))):
-            await router.ensure_started.remote(self._ports)
-            self._log("router is up again")
+        name, router = self._router_name, self._router
+        while not (state := await restart_if_hung(name, router, router.sync.remote(*args))):
+            await router.ensure_started.remote(self._endpoints)
+            self._log(f"{name} is up again")
         for spec in specs:
             self._workers[spec.name].record_drain_state(spec.address, state.states[spec.name])
         return cast(RouterState, state)

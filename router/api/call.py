@@ -10,8 +10,8 @@ from typing import Any, Self
 
 from phasesplit.core.errors import CallerTooSlow, codes_of
 from router import limits
+from router.outputs.call_metrics import CallMetrics
 from router.outputs.generation import Generation
-from router.outputs.metrics import Metrics
 
 
 class ApiCall:
@@ -20,7 +20,9 @@ class ApiCall:
     It also ends the call if a write stays blocked, because the caller has stopped reading.
     """
 
-    def __init__(self, api: str, metrics: Metrics, tenant: bytes, timeout_s: float | None) -> None:
+    def __init__(
+        self, api: str, metrics: CallMetrics, tenant: bytes, timeout_s: float | None
+    ) -> None:
         self.id = secrets.token_hex(12)
         self.began_s = time.monotonic()
         self.deadline_s = None if timeout_s is None else self.began_s + timeout_s
@@ -52,11 +54,12 @@ class ApiCall:
     def is_writing(self) -> bool:
         return self._writing_since_s is not None
 
-    def start(self, generation: Generation, is_first_choice: bool) -> None:
-        if is_first_choice:
+    def add(self, generation: Generation) -> None:
+        if generation.request.first_choice is None:
             self.prompt_tokens += len(generation.request.prompt_ids)
             self._first_choices.append(generation)
-        self.generations.append(self._running.enter_context(generation))
+        self.generations.append(generation)
+        self._running.callback(generation.close)
 
     async def write(self, writing: Awaitable[object]) -> None:
         """Await one write to the caller. A call makes one at a time."""

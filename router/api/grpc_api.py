@@ -62,7 +62,7 @@ class GrpcApi:
                 seed=generation.request.sampling.seed,
                 request_id=call.id,
                 max_tokens=generation.request.sampling.max_tokens,
-                model_digest=self._service.registry.model_digest,
+                model_digest=self._service.scheduler.info.model_digest,
             )
             await call.write(send(GenerateResponse(started=started)))
             async for text, tokens, parts in generation.deltas():
@@ -91,8 +91,9 @@ class GrpcApi:
                 data, send, tenant_of(self._auth, context), context.time_remaining()
             )
 
-    async def _status(self, request: object, context: object) -> StatusResponse:
-        return self._service.status()
+    async def _status(self, request: object, context: Context) -> StatusResponse:
+        async with errors_as_status(context):
+            return await self._service.scheduler.get_status()
 
 
 def _add_parts(chunk: inference_pb2.Chunk, parts: Sequence[ReplyPart]) -> None:

@@ -32,7 +32,7 @@ class BoundedReads(grpc.aio.ServerInterceptor):
 
     def __init__(self, uploads: UploadBudget, auth: AuthPolicy) -> None:
         self._uploads = uploads
-        self._other_uploads = UploadBudget()
+        self._other_uploads = UploadBudget(uploads.processes)
         """For all methods but Generate. Health checks need no key, so they get no one's share."""
         self._auth = auth
 

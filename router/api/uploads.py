@@ -15,7 +15,9 @@ Resize = Callable[[int], None]
 
 
 class UploadBudget:
-    def __init__(self) -> None:
+    def __init__(self, processes: int = 1) -> None:
+        """Each of several front ends gets an equal part of the budget."""
+        self.processes = processes
         self.total_bytes = 0
         self._tenant_bytes: Counter[bytes] = Counter()
 
@@ -28,7 +30,8 @@ class UploadBudget:
             nonlocal held_bytes
             more_bytes = size_bytes - held_bytes
             is_small = size_bytes <= limits.MAX_THREAD_BYTES
-            limit_bytes = limits.MAX_UPLOAD_BYTES * (_SMALL_BODY_HEADROOM if is_small else 1)
+            budget_bytes = limits.MAX_UPLOAD_BYTES // self.processes
+            limit_bytes = budget_bytes * (_SMALL_BODY_HEADROOM if is_small else 1)
             used_bytes = max(
                 self.total_bytes + more_bytes, 2 * (self._tenant_bytes[tenant] + more_bytes)
             )
@@ -37,8 +40,8 @@ class UploadBudget:
             if more_bytes > 0 and used_bytes > limit_bytes and not is_only_body:
                 raise Overloaded(
                     "Too many large requests are being uploaded at once. The limit is "
-                    f"{limits.MAX_UPLOAD_BYTES // 2 >> 20} MiB for one key, and twice that in all. "
-                    "Try again later."
+                    f"{budget_bytes // 2 >> 20} MiB for one key, and twice that in all"
+                    f"{', on each front end' if self.processes > 1 else ''}. Try again later."
                 )
             self.total_bytes += more_bytes
             self._tenant_bytes[tenant] += more_bytes

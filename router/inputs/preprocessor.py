@@ -22,19 +22,19 @@ Result = TypeVar("Result")
 _PARSE_LIMITS = TaskLimits(limits.SANDBOX_CPU_S, limits.SANDBOX_MEMORY_BYTES)
 _GRAMMAR_LIMITS = TaskLimits(limits.GRAMMAR_CPU_S, limits.GRAMMAR_MEMORY_BYTES)
 _CHECKED_GRAMMARS = 4096
-_SLOTS_PER_TENANT = min(max(2, usable_cores() // 2), 8)
 
 
 class FairSlots:
     """Limits how many tasks run at once. One tenant may use only half of the slots."""
 
-    def __init__(self) -> None:
-        self._all = asyncio.Semaphore(2 * _SLOTS_PER_TENANT)
+    def __init__(self, slots_per_tenant: int) -> None:
+        self._slots_per_tenant = slots_per_tenant
+        self._all = asyncio.Semaphore(2 * slots_per_tenant)
         self._by_tenant: WeakValueDictionary[bytes, asyncio.Semaphore] = WeakValueDictionary()
 
     @asynccontextmanager
     async def hold(self, tenant: bytes) -> AsyncIterator[None]:
-        own = self._by_tenant.setdefault(tenant, asyncio.Semaphore(_SLOTS_PER_TENANT))
+        own = self._by_tenant.setdefault(tenant, asyncio.Semaphore(self._slots_per_tenant))
         async with own, self._all:
             yield
 
@@ -43,14 +43,21 @@ class Preprocessor:
     """Work that is waiting or is in the sandbox is dropped when its caller leaves."""
 
     def __init__(
-        self, folder: Path, prefix_cache: bool, chat_template: str, parser_modules: Sequence[str]
+        self,
+        folder: Path,
+        prefix_cache: bool,
+        chat_template: str,
+        parser_modules: Sequence[str],
+        processes: int = 1,
     ) -> None:
+        """`processes` is the number of front ends that share this machine's cores."""
+        slots = min(max(2, usable_cores() // 2 // processes), 8)
         self.validator = Validator(folder, prefix_cache, chat_template)
         load = partial(Validator, folder, prefix_cache, chat_template, is_sandboxed=True)
         self.sandbox = Sandbox(load, parser_modules)
-        self._threads = ThreadPoolExecutor(2 * _SLOTS_PER_TENANT, "tokenize")
+        self._threads = ThreadPoolExecutor(2 * slots, "tokenize")
         # Each kind of work has its own slots, so that it never waits behind a slower kind.
-        self._small, self._large, self._grammars = FairSlots(), FairSlots(), FairSlots()
+        self._small, self._large, self._grammars = (FairSlots(slots) for _ in range(3))
         self._valid_grammars: set[bytes] = set()
 
     async def wait_for_sandbox(self) -> None:

@@ -4,15 +4,15 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from phasesplit.core.sampling import FinishReason, SampledToken
 from phasesplit.v1 import inference_pb2
+from router.outputs.call_metrics import STAGES, CallMetrics
 from router.outputs.detokenizer import Detokenizer, StopStrings
-from router.outputs.metrics import STAGES, Metrics
 from router.outputs.parsing.reply_parser import ReplyParser, ReplyPart, append_part
-from router.scheduling.dispatcher import Dispatcher
-from router.scheduling.request import Request, RequestState, plain_token
+from router.outputs.write_queue import WriteQueue
+from router.scheduling.request import Request, plain_token
 
 _MAX_DELTA_TOKENS = 64
 
@@ -24,8 +24,17 @@ class OutputDelta(NamedTuple):
     """The text as reasoning, content and calls. None if the reply has no parser: it is content."""
 
 
+class RequestControl(Protocol):
+    """What can be done to a submitted request. `Dispatcher` describes each."""
+
+    def finish(self, request: Request) -> None: ...
+    def cancel(self, request: Request) -> None: ...
+    def pause(self, request: Request) -> None: ...
+    def resume(self, request: Request) -> None: ...
+
+
 class Generation:
-    """A context manager: entering it queues the request, and leaving it cancels what remains.
+    """Follows one request. Create it before the request is submitted, and `close` it afterwards.
 
     Tokens are detokenized as they arrive, so a stop string ends the request even if no one is
     reading. If too many wait to be read, the request is paused until the caller has caught up.
@@ -34,12 +43,13 @@ class Generation:
     def __init__(
         self,
         request: Request,
-        dispatcher: Dispatcher,
+        control: RequestControl,
         detokenizer: Detokenizer | None,
         stop_strings: StopStrings,
         parser: ReplyParser | None,
         max_unread_tokens: int,
-        metrics: Metrics,
+        metrics: CallMetrics,
+        write_queue: WriteQueue,
         arrived_s: float,
     ) -> None:
         self.request = request
@@ -48,9 +58,12 @@ class Generation:
         self.reasoning_tokens = 0
         self.finish_reason: FinishReason | None = None
         """Set when the last delta is read."""
-        self._dispatcher = dispatcher
+        self._control = control
         self._metrics = metrics
-        self._changed = asyncio.Event()
+        self._write_queue = write_queue
+        self._waiter: asyncio.Future[None] | None = None
+        """What `deltas` awaits while it has nothing to yield."""
+        self._is_paused = False
         self._detokenizer = detokenizer
         self._stops = stop_strings
         self._parser = parser
@@ -76,27 +89,26 @@ class Generation:
         times_s = self.request.time_in_state_s.items()
         return {f"{STAGES[state]}_s": time_s for state, time_s in times_s}
 
-    def __enter__(self) -> "Generation":
-        self._dispatcher.submit(self.request)
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._dispatcher.cancel(self.request)
+    def close(self) -> None:
+        """Cancel whatever remains of the request."""
+        self._control.cancel(self.request)
         self._unread.clear()
         if self.finish_reason:
             for state, spent_s in self.request.time_in_state_s.items():
-                self._metrics.stages_s[state].observe(spent_s)
+                self._metrics.stages_s[STAGES[state]].observe(spent_s)
 
     async def deltas(self) -> AsyncIterator[OutputDelta]:
         request = self.request
         while not self.finish_reason:
             if self._unread:
                 yield self._next_delta()
+                if self._unread:  # They arrived during the write. Other streams go first.
+                    await self._write_queue.next_turn()
             elif self._pending_finish_reason:  # The caller had the whole reply before it resumed.
                 self.finish_reason = self._pending_finish_reason
             elif self._num_detokenized < len(request.tokens):
                 # Replay a resumed stream's tokens, in slices, to restore the detokenizer's state.
-                self._detokenize(_MAX_DELTA_TOKENS)
+                self._replay(_MAX_DELTA_TOKENS)
                 await asyncio.sleep(0)
             elif request.finish_reason:  # It was ended after its last token had been read.
                 self.finish_reason = request.finish_reason
@@ -106,10 +118,11 @@ class Generation:
             elif request.error:
                 raise request.error
             else:
-                if request.state is RequestState.PAUSED:
-                    self._dispatcher.resume(request)
-                self._changed.clear()
-                await self._changed.wait()
+                self._waiter = waiter = self._write_queue.new_waiter()
+                if self._is_paused:
+                    self._is_paused = False
+                    self._control.resume(request)
+                await waiter
 
     def summary(self) -> inference_pb2.Finished:
         request = self.request
@@ -131,39 +144,33 @@ class Generation:
         return {"finish_reason": self.finish_reason, **rounded, **self._route()}
 
     def _route(self) -> dict[str, Any]:
-        if (attempt := self.request.attempt) is None:
-            return {}
-        return {
-            "prefill_worker": attempt.prefill.name,
-            "decode_worker": attempt.decode.name,
-            "kv_bytes": attempt.kv_bytes,
-            "recoveries": self.request.recoveries,
-            "reason": attempt.placement.reason.value,
-        }
+        return route._asdict() if (route := self.request.route) else {}
 
     def _on_change(self) -> None:
-        self._changed.set()
-        if self.request.error or len(self.request.tokens) == self._seen_tokens:
+        request = self.request
+        if waiter := self._waiter:
+            self._waiter = None
+            self._write_queue.add(waiter, is_urgent=self._ttft_s is None)
+        num_tokens = len(request.tokens)
+        if request.error or num_tokens == self._seen_tokens:
             return
-        self._seen_tokens += 1
-        metrics, now_s = self._metrics, time.monotonic()
+        self._seen_tokens = num_tokens
+        now_s = time.monotonic()
         waited_s, self._last_token_s = now_s - self._last_token_s, now_s
-        metrics.output_tokens.inc()
         if self._ttft_s is None:
             self._ttft_s = waited_s
-            metrics.ttft_s.observe(waited_s)
-            metrics.prompt_tokens.inc(len(self.request.prompt_ids))
-            metrics.cached_tokens.inc(self.request.cached_tokens)
-            if attempt := self.request.attempt:
-                metrics.routes[attempt.placement.reason].inc()
+            self._metrics.add_first_token(request, waited_s)
         else:
-            metrics.itl_s.observe(waited_s)
-        request = self.request
-        if self._num_detokenized == len(request.tokens) - 1:  # Unless a replay is still going on.
-            self._detokenize(1)
-        sent_tokens = max(self.read_tokens, len(request.resumed_ids))
-        if len(request.tokens) - sent_tokens >= self._max_unread_tokens:
-            self._dispatcher.pause(request)
+            self._metrics.itl_s.observe(waited_s)
+        if self._num_detokenized == num_tokens - 1:  # Unless a replay is still going on.
+            self._detokenize_next()
+        limit = self._max_unread_tokens
+        if (
+            num_tokens - self.read_tokens >= limit
+            and num_tokens - len(request.resumed_ids) >= limit
+        ):
+            self._is_paused = True
+            self._control.pause(request)
 
     def _next_delta(self) -> OutputDelta:
         text = ""
@@ -190,23 +197,27 @@ class Generation:
         self.reasoning_tokens += was_reasoning or parser.is_reasoning
         return parts
 
-    def _detokenize(self, max_tokens: int) -> None:
+    def _replay(self, max_tokens: int) -> None:
         """Detokenize up to this many of the request's tokens, and stop at the reply's end."""
-        request, start = self.request, self._num_detokenized
-        for index, token in enumerate(request.tokens[start : start + max_tokens], start):
-            text = self._text_of(token)
-            if index < len(request.resumed_ids):
-                self.read_tokens += 1
-                if self._parser:
-                    self._parse(text)
-            else:
-                self._unread.append((text, token))
-            if token.logprob or token.prompt_scores:
-                request.tokens[index] = plain_token(token.token_id)  # The rest is freed once read.
+        for _ in range(min(max_tokens, len(self.request.tokens) - self._num_detokenized)):
+            self._detokenize_next()
             if self._pending_finish_reason:
-                if not request.finish_reason:
-                    self._dispatcher.finish(request)
                 break
+
+    def _detokenize_next(self) -> None:
+        request, index = self.request, self._num_detokenized
+        token = request.tokens[index]
+        text = self._text_of(token)
+        if index < len(request.resumed_ids):
+            self.read_tokens += 1
+            if self._parser:
+                self._parse(text)
+        else:
+            self._unread.append((text, token))
+        if token.logprob or token.prompt_scores:
+            request.tokens[index] = plain_token(token.token_id)  # The rest is freed once read.
+        if self._pending_finish_reason and not request.finish_reason:
+            self._control.finish(request)
 
     def _text_of(self, token: SampledToken) -> str:
         request = self.request

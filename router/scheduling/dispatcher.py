@@ -31,7 +31,7 @@ from router.scheduling.policies import Policy, slo_with_defaults
 from router.scheduling.preemption import choose_victims
 from router.scheduling.rebalancer import Rebalancer
 from router.scheduling.recent_routes import RecentRoutes
-from router.scheduling.request import Attempt, Request, RequestState
+from router.scheduling.request import Attempt, Request, RequestState, plain_token
 from router.scheduling.reservations import reserve
 
 MAX_CRASHES = 5
@@ -123,8 +123,10 @@ class Dispatcher:
             self._dispatch()
 
     def resume(self, request: Request) -> None:
-        self._requeue(request)
-        self._dispatch()
+        """Queue a paused request again. Harmless if it is not paused."""
+        if request.state is RequestState.PAUSED:
+            self._requeue(request)
+            self._dispatch()
 
     def fail_attempt(self, attempt_id: int, error: PhasesplitError) -> None:
         """End an attempt's request with an error. Harmless if the attempt is over."""
@@ -187,7 +189,10 @@ class Dispatcher:
     def uses(self, worker: WorkerState) -> bool:
         return bool(worker.reported.sequences or self.requests_needing(worker))
 
-    def worker_reported(self, name: str, report: events.Report) -> None:
+    def worker_reported(
+        self, name: str, report: events.Report, packed_tokens: Iterable[tuple[int, int, int]] = ()
+    ) -> None:
+        """`packed_tokens` precede the events. Each is an attempt id, a position and a token id."""
         worker = self.cluster.workers[name]
         before, had_backlog = worker.load, bool(worker.load.num_prefills or worker.prefills)
         worker.record(report)
@@ -195,12 +200,9 @@ class Dispatcher:
         # the report is half handled. Dispatch runs later, when the worker reports `Ended`.
         self._is_handling_report = True
         try:
+            self._add_packed_tokens(worker, packed_tokens)
             for event in report.events:
-                if request := self.active.get(event.attempt_id):
-                    state = request.state
-                    self._handle(request, worker, event)
-                    if request.state is not state and request.num_choices > 1:
-                        self._waiting_for_backlog = []  # The other choices may now go.
+                self._handle_event(worker, event)
         finally:
             self._is_handling_report = False
         # Most reports only carry tokens and free no room, so the policy is not asked again.
@@ -350,6 +352,7 @@ class Dispatcher:
         if request.attempt is None:
             request.first_cached_tokens = cached[attempt.prefill]
         request.attempt, request.unservable_since_s = attempt, None
+        request.steady_from_position = len(generated_ids) + CRASH_RESET_TOKENS
         self.active[attempt.id] = request
         self.running_shares.add(request)
         work_s = attempt.prefill.reservations[attempt.id].prefill_s
@@ -376,6 +379,29 @@ class Dispatcher:
         )
         attempt.assigned_workers.append(worker)
         self._send(worker.name, job)
+
+    def _add_packed_tokens(
+        self, worker: WorkerState, packed_tokens: Iterable[tuple[int, int, int]]
+    ) -> None:
+        """The router's hottest loop. A stream that is well under way only has its token added."""
+        active, tenant_tokens = self.active, self.running_shares.tokens
+        for attempt_id, position, token_id in packed_tokens:
+            if (request := active.get(attempt_id)) is None:
+                continue
+            tokens = request.tokens
+            if position == len(tokens) and position >= request.steady_from_position:
+                tokens.append(plain_token(token_id))
+                tenant_tokens[request.tenant] += 1
+                request.on_change()
+            else:
+                self._handle_event(worker, Token(attempt_id, position, plain_token(token_id), None))
+
+    def _handle_event(self, worker: WorkerState, event: events.Event) -> None:
+        if request := self.active.get(event.attempt_id):
+            state = request.state
+            self._handle(request, worker, event)
+            if request.state is not state and request.num_choices > 1:
+                self._waiting_for_backlog = []  # The other choices may now go.
 
     def _handle(self, request: Request, worker: WorkerState, event: events.Event) -> None:
         attempt = request.attempt

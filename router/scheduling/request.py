@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache, cached_property
+from typing import NamedTuple
 
 from phasesplit.core.errors import PhasesplitError
 from phasesplit.core.images import Tile
@@ -34,6 +35,16 @@ class RequestState(Enum):
     DECODING = auto()
     PAUSED = auto()
     """Its caller is not reading. It holds nothing on any worker, and is queued again later."""
+
+
+class Route(NamedTuple):
+    """Where a request's latest attempt ran, by the names that callers and the log see."""
+
+    prefill_worker: str
+    decode_worker: str
+    kv_bytes: int
+    recoveries: int
+    reason: str
 
 
 @cache
@@ -98,6 +109,10 @@ class Request:
     failed_transfers: int = 0
     unservable_since_s: float | None = None
     """Since when no worker has been large enough for it."""
+    steady_from_position: int = 0
+    """From here on, a token of the current attempt changes nothing but the reply's length."""
+    reported_route: Route | None = None
+    """In a front end, which has no attempts: the route that the scheduler last reported."""
 
     def __post_init__(self) -> None:
         if ids := self.resumed_ids:
@@ -125,6 +140,13 @@ class Request:
             self.tenant,
             self.tiles[-1].span.stop if self.tiles else 0,
         )
+
+    @property
+    def route(self) -> Route | None:
+        if (attempt := self.attempt) is None:
+            return self.reported_route
+        workers, reason = (attempt.prefill.name, attempt.decode.name), attempt.placement.reason
+        return Route(*workers, attempt.kv_bytes, self.recoveries, reason.value)
 
     @property
     def is_running(self) -> bool:

@@ -15,7 +15,7 @@ from phasesplit.core.step_cost import StepCostModel
 from phasesplit.rpc.channels import open_worker_channel
 from phasesplit.rpc.credentials import WorkerAccess
 from phasesplit.rpc.link_commands import CommandEncoder, LinkCommand
-from phasesplit.rpc.worker_messages import decode_report
+from phasesplit.rpc.worker_messages import decode_packed_tokens, decode_report
 from phasesplit.v1 import worker_pb2, worker_pb2_grpc
 from router.scheduling.cluster_state import WorkerState
 from router.scheduling.dispatcher import Dispatcher
@@ -163,8 +163,9 @@ class WorkerConnection:
 
     async def _read(self, messages: AsyncIterator[worker_pb2.WorkerMessage]) -> None:
         async for message in messages:
-            self._silent_s = 0
-            self._dispatcher.worker_reported(self.spec.name, decode_report(message.report))
+            self._silent_s, report = 0, message.report
+            tokens = decode_packed_tokens(report)
+            self._dispatcher.worker_reported(self.spec.name, decode_report(report), tokens)
 
     async def _watch_heartbeat(self) -> None:
         # Count checks instead of reading the clock. Otherwise a router that had been suspended

@@ -57,7 +57,7 @@ def test_a_wrong_path_or_method_says_what_is_right(server):
 
 
 def test_streams_go_on_while_a_large_prompt_is_being_tokenized(server, tiny, monkeypatch):
-    encoder = server.router.service.validator.encoder
+    encoder = server.router.front_end.service.validator.encoder
     encode, entered, released = encoder.encode_text, threading.Event(), threading.Event()
 
     def held(*arguments):

@@ -99,7 +99,7 @@ def test_a_long_text_within_the_limit_gets_the_tokenizers_own_ids(server, tiny):
 def test_six_huge_prompts_are_refused_without_the_router_tokenizing_them(
     server, monkeypatch, route
 ):
-    encoder, seen = server.router.service.validator.encoder, []
+    encoder, seen = server.router.front_end.service.validator.encoder, []
     encode = encoder.encode_text
     monkeypatch.setattr(encoder, "encode_text", lambda t, *rest: seen.append(t) or encode(t, *rest))
     with ThreadPoolExecutor(6) as pool:
@@ -111,7 +111,10 @@ def test_six_huge_prompts_are_refused_without_the_router_tokenizing_them(
 
 
 def test_small_calls_and_other_keys_do_not_wait_for_one_keys_large_ones(server, tmp_path):
-    preprocessor, large_bytes = server.router.service.preprocessor, limits.MAX_THREAD_BYTES + 1
+    preprocessor, large_bytes = (
+        server.router.front_end.service.preprocessor,
+        limits.MAX_THREAD_BYTES + 1,
+    )
 
     async def fill_the_slots_and_ask():
         stuck = partial(tasks.write_pid_and_sleep, tmp_path / "pid")
@@ -149,7 +152,7 @@ def test_a_grammar_that_crashes_the_compiler_is_refused(server):
     schema = {"$defs": chain | {"d20000": {}}, "$ref": "#/$defs/d0"}
     with pytest.raises(InvalidRequest, match="nested too deeply"):
         run(
-            server.router.service.preprocessor.check_grammar(
+            server.router.front_end.service.preprocessor.check_grammar(
                 Grammar(f"start: %json {json.dumps(schema)}", {}), b""
             )
         )

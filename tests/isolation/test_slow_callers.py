@@ -40,7 +40,7 @@ class Reader:
 
         async def start():
             self._task = asyncio.create_task(
-                server.router.front_end.generate(bytearray(data), send)
+                server.router.front_end.grpc_api.generate(bytearray(data), send)
             )
 
         run(start())
@@ -109,7 +109,7 @@ def test_an_http_caller_that_never_reads_is_disconnected(server, monkeypatch, st
     if not stream:
         body |= {"prompt": PROMPT * 200, "max_tokens": 0, "echo": True}
     body = json.dumps(body | {"stream": stream}).encode()
-    recent = server.router.service.metrics._recent
+    recent = server.router.service.call_metrics.recent
     recent.clear()
     with connect(server) as caller:
         caller.sendall(post_head(len(body)) + body)
@@ -122,7 +122,7 @@ def test_stalled_uploads_share_a_budget_and_time_out(tiny, monkeypatch):
         Cluster(tiny, 0, 0, 1, callers=CallerAccess(("a", "b"))) as cluster,
         contextlib.ExitStack() as stack,
     ):
-        uploads = cluster.router.service.uploads
+        uploads = cluster.router.front_end.service.uploads
         callers = [stack.enter_context(connect(cluster)) for _ in range(30)]
         for caller in callers:
             caller.sendall(post_head(15 << 20, "a") + b"{" * 1000)
@@ -149,7 +149,7 @@ def test_grpc_calls_that_send_no_request_share_the_budget_and_time_out(server, m
     with grpc.insecure_channel(server.address) as channel:
         calls = [channel.stream_stream(method)(never()) for _ in range(10)]
         eventually(lambda: sum(call.done() for call in calls) >= 4)
-        held_bytes = server.router.service.uploads.total_bytes
+        held_bytes = server.router.front_end.service.uploads.total_bytes
         assert server.client.generate(PROMPT, max_tokens=1).token_ids
         codes = sorted(call.code().name for call in calls)
         done.set()

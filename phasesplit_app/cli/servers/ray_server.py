@@ -80,13 +80,14 @@ class RayServer:
         # environment.
         from phasesplit_app.cluster.deployment import Deployment
 
-        with stage("Loading the model (the first start on a machine also compiles kernels)"):
-            deployment = Deployment(actor_placement, config, lambda line: say(f"  {line}"))
-            addresses = await deployment.start(self.sizes)
-        prompt, reply = await deployment.first_request()
-        say(f"First request: {prompt}\n  {reply.text.strip() or reply.token_ids}")
-        say(f"  {describe_reply(reply)}", style="dim")
-        await on_ready(deployment, addresses, signals)
+        deployment = Deployment(actor_placement, config, lambda line: say(f"  {line}"))
+        with contextlib.closing(deployment):
+            with stage("Loading the model (the first start on a machine also compiles kernels)"):
+                addresses = await deployment.start(self.sizes)
+            prompt, reply = await deployment.first_request()
+            say(f"First request: {prompt}\n  {reply.text.strip() or reply.token_ids}")
+            say(f"  {describe_reply(reply)}", style="dim")
+            await on_ready(deployment, addresses, signals)
 
 
 def _server(
@@ -130,7 +131,7 @@ def _start_local_ray(config: ActorConfig, workers: int) -> _RaySession:
     model_config = read_config(folder)
     engine.context_tokens(model_config)  # Reject a bad --max-model-len before starting Ray.
     say("Starting Ray ...")
-    with embedded_ray(actors=min(workers, 16) + 1) as gpus:
+    with embedded_ray(actors=min(workers + config.router.frontends, 16) + 1) as gpus:
         resources = embedded_resources(workers, gpus, engine.device)
         if resources[0].gpus:
             max_workers = max(workers, gpus)

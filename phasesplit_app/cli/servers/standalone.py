@@ -1,10 +1,10 @@
-"""`phasesplit worker` and `phasesplit router`: one process each, with no Ray."""
+"""`phasesplit worker` and `phasesplit router`: a server's parts, started without Ray."""
 
 import asyncio
 from collections import Counter
 from dataclasses import replace
 from functools import partial
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -15,8 +15,13 @@ from phasesplit.rpc.credentials import API_KEY_VARIABLE, CLUSTER_SECRET_VARIABLE
 from phasesplit_app.cli import access, options
 from phasesplit_app.cli.signals import SignalHandler
 from phasesplit_app.cli.terminal import announce_ready, say, stage
+from router.event_loop import use_uvloop
 from router.scheduling.cluster_state import Role
 from router.workers.spec import WorkerSpec, missing_phase
+
+if TYPE_CHECKING:
+    from phasesplit_app.cli.servers.router_processes import RouterProcesses
+    from router.server import Router
 
 WORKER_PORT = 50061
 
@@ -73,24 +78,39 @@ def router(
     access.require_key(routing.host, bool(callers.api_keys), API_KEY_VARIABLE, allow_no_key)
     routing.ports.check_free(routing.host)
 
-    async def run() -> None:
+    routing = replace(routing, callers=callers, workers=workers)
+
+    async def load() -> "Router | RouterProcesses":
+        if routing.frontends:
+            from phasesplit_app.cli.servers.router_processes import RouterProcesses
+
+            say("Starting the scheduler and its front ends ...")
+            return RouterProcesses(model, routing, specs, drain_timeout)
         with stage(f"Loading the tokenizer of {model}"):
             from router.server import Router
 
-            server = Router(model, replace(routing, callers=callers, workers=workers))
+            server = Router(model, routing)
         tune_for_many_streams()
+        await server.registry.update(specs)
+        return server
+
+    async def run() -> None:
+        server = await load()
         serving = asyncio.create_task(server.run())
+        ready = asyncio.create_task(server.wait_until_ready())
         try:
             with stage("Waiting for " + ", ".join(spec.address for spec in specs)):
-                await server.registry.update(specs)
-                await server.wait_until_ready()
+                done, _ = await asyncio.wait([serving, ready], return_when=asyncio.FIRST_COMPLETED)
+                done.pop().result()  # `serving` ends only by raising.
             signals.finish_requests = partial(server.finish_requests, drain_timeout)
             announce_ready(**server.ports.on(routing.host))
             await asyncio.shield(serving)
         finally:
+            ready.cancel()
             serving.cancel()
             await asyncio.wait([serving])
 
+    use_uvloop()
     signals = SignalHandler()
     signals.run(run)
 

@@ -60,7 +60,7 @@ class OpenAiApi:
 
     async def models(self, request: web.Request) -> web.Response:
         common = {"object": "model", "created": self._started_at, "owned_by": "phasesplit"}
-        common["max_model_len"] = self._service.registry.max_model_len
+        common["max_model_len"] = self._service.scheduler.info.max_model_len
         if name := request.match_info.get("name"):
             parsers.check_model(name, self._service.model_names)
             return json_response({"id": name, **common})

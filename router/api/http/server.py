@@ -12,16 +12,13 @@ from importlib import resources
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from google.protobuf.json_format import MessageToDict
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 
 from phasesplit.core import errors
-from phasesplit.core.blocks import blocks_for
 from phasesplit.core.errors import PhasesplitError, Unauthenticated, Unavailable
-from phasesplit.core.events import WorkerLoad
 from phasesplit.rpc.channels import listen
 from phasesplit.rpc.credentials import Identity
-from router import limits
+from router import limits, shared_ports
 from router.api.auth import AuthPolicy
 from router.api.http.choices import error_body
 from router.api.http.openai_api import CALL_ID, TENANT, OpenAiApi, json_response
@@ -38,9 +35,11 @@ _log = logging.getLogger(__name__)
 class HttpServer:
     def __init__(self, service: RouterService, settings: RouterSettings, auth: AuthPolicy) -> None:
         self._service = service
+        self._scheduler = service.scheduler
         self._auth = auth
         self._tls = _tls_context(settings.callers.identity)
-        self._socket = listen(settings.host, settings.ports.http, "--http-port")
+        open_socket = shared_ports.listen if settings.frontends else listen
+        self._socket = open_socket(settings.host, settings.ports.http, "--http-port")
         self.port: int = self._socket.getsockname()[1]
         self._in_flight: set[asyncio.Task[object] | None] = set()
         self._stopping = False
@@ -132,27 +131,20 @@ class HttpServer:
         return json_response({"status": "ok"})
 
     async def _ready(self, request: web.Request) -> web.Response:
-        if self._stopping or not self._service.can_serve:
-            raise Unavailable(
-                "The server is stopping." if self._stopping else "A phase has no worker."
-            )
+        if (
+            reason := "The server is stopping."
+            if self._stopping
+            else self._scheduler.unready_reason
+        ):
+            raise Unavailable(reason)
         return json_response({"status": "ok"})
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        body = generate_latest(self._service.metrics.registry)
+        body = await self._scheduler.get_metrics()
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def _live(self, request: web.Request) -> web.Response:
-        service = self._service
-        status = MessageToDict(service.status(), True, preserving_proto_field_name=True)
-        loads, queue = service.dispatcher.cluster.workers, service.dispatcher.queue
-        next_blocks = next((blocks_for(request.demand.num_prefill_tokens) for request in queue), 0)
-        for worker in status["workers"]:
-            known = loads.get(worker["name"])
-            load = known.load if known else WorkerLoad()
-            worker |= {"pending_prompts": load.num_prefills, "pending_tokens": load.prefill_tokens}
-            worker["is_full"] = bool(known and not known.has_room(next_blocks, generates=True))
-        return json_response({"now_s": time.monotonic(), **status, **service.metrics.snapshot()})
+        return web.Response(body=await self._scheduler.get_live(), content_type="application/json")
 
 
 def _no_route(path: str) -> str:

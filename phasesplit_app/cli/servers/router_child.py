@@ -1,0 +1,111 @@
+"""A child process of `phasesplit router --frontends N`: the scheduler, or one front end.
+
+Its standard input is a socket to its parent. It reads a `ChildSpec` from that, writes a line of
+JSON to it as a heartbeat, and exits when it closes. SIGTERM lets its requests finish first.
+"""
+
+import asyncio
+import json
+import os
+import pickle
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from phasesplit.core.errors import StartupError
+from phasesplit.core.machine import tune_for_many_streams
+from phasesplit_app.cli.signals import SignalHandler
+from phasesplit_app.logs import configure_logging
+from router.event_loop import use_uvloop
+from router.settings import RouterSettings
+from router.workers.spec import WorkerSpec
+
+if TYPE_CHECKING:
+    from router.link.server import SchedulerServer
+    from router.server import FrontEndServer
+
+SCHEDULER = "scheduler"
+_HEARTBEAT_S = 0.25
+
+
+@dataclass(frozen=True)
+class ChildSpec:
+    """It holds keys, so it is not passed on the command line."""
+
+    name: str
+    model: str
+    """A folder, so that a restart needs no hub."""
+    model_name: str
+    settings: RouterSettings
+    socket_path: str
+    drain_timeout_s: float
+    workers: Sequence[WorkerSpec] = ()
+
+
+async def _load(spec: ChildSpec) -> "SchedulerServer | FrontEndServer":
+    """The scheduler imports neither API nor tokenizer, so that it restarts quickly."""
+    common = (spec.model, spec.settings, spec.model_name)
+    if spec.name == SCHEDULER:
+        from router.link.server import SchedulerServer
+
+        scheduler = SchedulerServer(*common, spec.socket_path)
+        await scheduler.registry.update(spec.workers)
+        return scheduler
+    from router.server import FrontEndServer
+
+    return FrontEndServer(*common, spec.name, spec.socket_path)
+
+
+def _drained_workers(server: "SchedulerServer | FrontEndServer") -> list[str]:
+    connections = server.registry.connections if hasattr(server, "registry") else {}
+    return [name for name, each in connections.items() if each.empty_at_s is not None]
+
+
+async def _serve(spec: ChildSpec, parent: socket.socket, signals: SignalHandler) -> None:
+    reader, writer = await asyncio.open_connection(sock=parent)
+
+    def tell(**news: object) -> None:
+        writer.write(json.dumps(news).encode() + b"\n")
+
+    try:
+        server = await _load(spec)
+        tune_for_many_streams()
+        signals.finish_requests = partial(server.finish_requests, spec.drain_timeout_s)
+        serving = asyncio.create_task(server.run())
+        ready = asyncio.create_task(server.wait_until_ready())
+        orphaned = asyncio.create_task(reader.read())
+        try:
+            while not (
+                await asyncio.wait(
+                    [serving, orphaned], timeout=_HEARTBEAT_S, return_when="FIRST_COMPLETED"
+                )
+            )[0]:
+                if ready.done():
+                    ready.result()
+                tell(is_ready=ready.done(), drained=_drained_workers(server))
+            if serving.done():
+                serving.result()
+        finally:
+            for task in (serving, ready, orphaned):
+                task.cancel()
+            await asyncio.gather(serving, ready, orphaned, return_exceptions=True)
+    except StartupError as error:
+        tell(error=str(error))
+        writer.close()
+        await writer.wait_closed()
+
+
+def main() -> None:
+    configure_logging()
+    use_uvloop()
+    parent = socket.socket(fileno=os.dup(0))
+    with parent.makefile("rb") as file:
+        spec: ChildSpec = pickle.load(file)  # Only the parent has the other end.
+    signals = SignalHandler()
+    signals.run(partial(_serve, spec, parent, signals))
+
+
+if __name__ == "__main__":
+    main()

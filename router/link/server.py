@@ -1,0 +1,269 @@
+"""The scheduler's process: it serves the links of its front ends, and relays tokens to them."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import time
+from array import array
+from collections.abc import Iterator
+from pathlib import Path
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from phasesplit.core.errors import PhasesplitError, StartupError
+from phasesplit.core.machine import allow_many_files
+from phasesplit.model import source
+from phasesplit.rpc.worker_messages import encode_sampled
+from phasesplit.v1 import frontend_pb2
+from router.link import messages
+from router.link.framing import FramedProtocol, check_private
+from router.scheduler import TICK_S, Resize, SchedulerService
+from router.scheduling.request import Request, RequestState, plain_token
+from router.settings import RouterSettings
+
+_MAX_UNSENT_BYTES = 256 << 20
+"""A front end that is this far behind loses its link. If it recovers, it resubmits."""
+
+_log = logging.getLogger(__name__)
+
+
+class SchedulerServer(Collector):
+    def __init__(
+        self,
+        model: str,
+        settings: RouterSettings,
+        name: str,
+        socket_path: str,
+        resize: Resize | None = None,
+    ) -> None:
+        self.service = SchedulerService(name or model, source.locate(model), settings, resize)
+        self.registry = self.service.registry
+        self.wait_until_ready = self.service.wait_for_workers
+        self.links: set[FrontEndLink] = set()
+        self._socket = _bind(socket_path)
+        self.service.metrics.registry.register(self)
+
+    async def run(self) -> None:
+        """Serve until cancelled."""
+        allow_many_files()
+        server = await asyncio.get_running_loop().create_unix_server(
+            lambda: FrontEndLink(self.service, self.links), sock=self._socket
+        )
+        try:
+            while True:
+                await asyncio.sleep(TICK_S)
+                self.service.tick()
+                for link in list(self.links):
+                    link.tick()
+        finally:
+            server.close()
+            for link in list(self.links):
+                link.transport.abort()
+            await self.registry.update([])
+
+    async def finish_requests(self, timeout_s: float) -> None:
+        """Wait up to `timeout_s` for a moment with no request. Front ends do the refusing."""
+        deadline_s = time.monotonic() + timeout_s
+        while any(link.relays for link in self.links) and time.monotonic() < deadline_s:
+            await asyncio.sleep(TICK_S)
+
+    def collect(self) -> Iterator[Metric]:
+        labels = ["frontend"]
+        requests = GaugeMetricFamily(
+            "phasesplit_frontend_requests", "Its unfinished requests.", labels=labels
+        )
+        cpu = CounterMetricFamily(
+            "phasesplit_frontend_cpu_seconds", "The CPU time of its process.", labels=labels
+        )
+        for name, link in {link.name: link for link in self.links if link.name}.items():
+            requests.add_metric([name], len(link.relays))
+            cpu.add_metric([name], link.cpu_s)
+        yield from (requests, cpu)
+
+
+class FrontEndLink(FramedProtocol):
+    def __init__(self, service: SchedulerService, links: set["FrontEndLink"]) -> None:
+        """It is in `links` while it is connected."""
+        super().__init__()
+        self.name, self.cpu_s = "", 0.0
+        self.relays: dict[int, _Relay] = {}
+        """The unfinished requests, by the front end's ids."""
+        self.packed_tokens: list[int] = []
+        """Request ids and token ids in turn. They follow the events in `_outbox`."""
+        self._outbox = frontend_pb2.SchedulerMessage()
+        self._service = service
+        self._links = links
+        self._queries: set[asyncio.Task[None]] = set()
+        self._sent_cluster: frontend_pb2.ClusterInfo | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._links.add(self)
+        self.tick()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._links.discard(self)
+        for task in self._queries:
+            task.cancel()
+        relays, self.relays = list(self.relays.values()), {}
+        if relays:
+            _log.warning("Lost %s. Cancelling its %d requests.", self.name, len(relays))
+        self._service.call_metrics.outcomes["cancelled"] += len({each.call_id for each in relays})
+        # Queued requests first, or each would be placed in the room that a running one frees.
+        for relay in sorted(relays, key=lambda each: each.request.is_running):
+            self._service.dispatcher.cancel(relay.request)
+
+    def tick(self) -> None:
+        service = self._service
+        cluster = frontend_pb2.ClusterInfo(**service.info._asdict(), can_serve=service.can_serve)
+        if cluster != self._sent_cluster:
+            self._sent_cluster = cluster
+            self.add_event(0).cluster.CopyFrom(cluster)
+        for relay in self.relays.values():
+            relay.send_new_state()
+        if self.transport.get_write_buffer_size() > _MAX_UNSENT_BYTES:
+            self.transport.abort()
+
+    def add_event(self, event_id: int) -> frontend_pb2.SchedulerEvent:
+        """Return a new event to fill in, which follows the tokens that have been packed so far."""
+        self._seal_tokens()
+        self.flush_soon()
+        return self._outbox.events.add(id=event_id)
+
+    def take_frame(self) -> bytes:
+        self._seal_tokens()
+        outbox, self._outbox = self._outbox, frontend_pb2.SchedulerMessage()
+        return outbox.SerializeToString()
+
+    def _seal_tokens(self) -> None:
+        if self.packed_tokens:
+            self._outbox.events.add(packed_tokens=array("q", self.packed_tokens).tobytes())
+            self.packed_tokens.clear()
+
+    def frame_received(self, frame: bytes) -> None:
+        dispatcher = self._service.dispatcher
+        for command in frontend_pb2.FrontEndMessage.FromString(frame).commands:
+            match kind := command.WhichOneof("kind"):
+                case "report":
+                    self.name, self.cpu_s = command.report.name, command.report.cpu_s
+                    self._service.call_metrics.add(command.report.call_metrics)
+                case "submit":
+                    with self._answering(command.id):
+                        self._submit(command.id, command.submit)
+                case "finish" | "cancel":
+                    if relay := self.relays.pop(command.id, None):
+                        getattr(dispatcher, kind)(relay.request)
+                case "pause" | "resume":
+                    if relay := self.relays.get(command.id):
+                        getattr(dispatcher, kind)(relay.request)
+                case _:
+                    self._queries.add(task := asyncio.create_task(self._answer_query(command)))
+                    task.add_done_callback(self._queries.discard)
+
+    def _submit(self, call_id: int, message: frontend_pb2.Submission) -> None:
+        submission, ids = messages.decode_submission(message)
+        pairs, now_s = zip(ids, submission.requests, strict=True), time.monotonic()
+        relays = {each_id: _Relay(self, each_id, call_id, request) for each_id, request in pairs}
+        for request in submission.requests:
+            request.enter(RequestState.INACTIVE, now_s)  # Ends its wait for a new scheduler.
+        self._service.submit_now(submission)
+        self.relays |= relays
+
+    async def _answer_query(self, command: frontend_pb2.FrontEndCommand) -> None:
+        service = self._service
+        with self._answering(command.id) as answer:
+            match command.WhichOneof("kind"):
+                case "status":
+                    answer.body = service.status().SerializeToString()
+                case "metrics":
+                    answer.body = await service.get_metrics()
+                case "live":
+                    answer.body = await service.get_live()
+                case "scale":
+                    answer.body = (await service.scale(command.scale)).SerializeToString()
+                case "drain":
+                    answer.body = (await service.drain(command.drain)).SerializeToString()
+
+    @contextlib.contextmanager
+    def _answering(self, command_id: int) -> Iterator[frontend_pb2.Answer]:
+        """Send an answer when the block ends. An error fails that one call, and not the link."""
+        answer = frontend_pb2.Answer()
+        try:
+            yield answer
+        except Exception as error:
+            if not isinstance(error, PhasesplitError):
+                _log.exception("A command of %s failed", self.name)
+                error = PhasesplitError("The server failed. Its log has the cause.")
+            answer.failure.CopyFrom(messages.encode_failure(error))
+        self.add_event(command_id).answer.CopyFrom(answer)
+
+
+class _Relay:
+    """Passes one request's tokens and state on to its front end."""
+
+    def __init__(self, link: FrontEndLink, request_id: int, call_id: int, request: Request) -> None:
+        self.request = request
+        self.call_id = call_id
+        self._link = link
+        self._id = request_id
+        self._tokens = request.tokens
+        self._sent_tokens = len(request.tokens)
+        self._sent_since_s = 0.0
+        self._packs_since_s = -1.0
+        """Its tokens are packed for as long as it stays in the state that began at this time."""
+        request.on_change = self._on_change
+
+    def send_new_state(self) -> None:
+        """So that a call that ends between tokens is logged with the stage that it reached."""
+        if self.request.state_since_s != self._sent_since_s:
+            self._send_progress()
+
+    def _on_change(self) -> None:
+        """This runs for every token. An end or an error is always a change of state."""
+        if self.request.state_since_s == self._packs_since_s:
+            packed = self._link.packed_tokens
+            if not packed:
+                self._link.flush_soon()
+            packed.append(self._id)
+            packed.append(self._tokens[-1].token_id)
+            self._sent_tokens += 1
+        else:
+            self._send_update()
+
+    def _send_update(self) -> None:
+        request, update = self.request, self._send_progress()
+        if len(self._tokens) > self._sent_tokens:
+            self._sent_tokens += 1
+            update.token.CopyFrom(encode_sampled(token := self._tokens[-1]))
+            self._tokens[-1] = plain_token(token.token_id)  # Frees its logprobs.
+        if request.sampling.logprobs is None:
+            self._packs_since_s = request.state_since_s
+        update.finish_reason = request.finish_reason or ""
+        if request.error:
+            update.failure.CopyFrom(messages.encode_failure(request.error))
+        if request.finish_reason or request.error:
+            self._link.relays.pop(self._id, None)
+
+    def _send_progress(self) -> frontend_pb2.RequestUpdate:
+        request, update = self.request, self._link.add_event(self._id).update
+        # A first token sets `cached_tokens`, and may come with no change of state.
+        if request.state_since_s != self._sent_since_s or not self._sent_tokens:
+            self._sent_since_s = request.state_since_s
+            update.progress.CopyFrom(messages.encode_progress(request))
+        return update
+
+
+def _bind(socket_path: str) -> socket.socket:
+    path, bound = Path(socket_path), socket.socket(socket.AF_UNIX)
+    try:
+        path.parent.mkdir(mode=0o700, exist_ok=True)
+        check_private(socket_path)
+        path.unlink(missing_ok=True)  # An earlier scheduler's.
+        bound.bind(socket_path)
+    except OSError as error:
+        reason = error.strerror or error
+        raise StartupError(f"Cannot listen on {path}: {reason}. Check TMPDIR.") from None
+    return bound

@@ -1,0 +1,84 @@
+"""Lets several front ends listen on the same ports, with Linux's SO_REUSEPORT.
+
+The kernel spreads new connections over the listeners. It would as readily let in another server of
+the same user, so the ports are checked, and then reserved, before any front end starts.
+"""
+
+import socket
+from collections.abc import Sequence
+
+import grpc
+
+from phasesplit.core.errors import StartupError
+from phasesplit.rpc import channels
+from phasesplit.rpc.credentials import Identity
+from router.settings import Ports
+
+_FLAGS = ("--port", "--http-port")
+
+
+class PortReservation:
+    """Holds the ports without listening, so that they stay taken while front ends (re)start."""
+
+    def __init__(self, host: str, ports: Ports, is_restart: bool = False) -> None:
+        """After a restart the front ends are listening, so the ports are not checked."""
+        self._sockets: list[socket.socket] = []
+        for port, flag in zip(ports, _FLAGS, strict=True):
+            if not is_restart:
+                with channels.listen(host, port, flag) as alone:
+                    port = alone.getsockname()[1]
+            self._sockets.append(held := _bind(host, port, flag))
+            # With this option on, another server could bind a port on which nothing listens yet.
+            held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+        self.ports = Ports(*(each.getsockname()[1] for each in self._sockets))
+
+    def close(self) -> None:
+        for each in self._sockets:
+            each.close()
+
+
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    """As `channels.listen`, on a reserved port. The HTTP server begins the listening."""
+    return _bind(host, port, flag)
+
+
+def open_server(
+    host: str,
+    port: int,
+    interceptors: Sequence[grpc.aio.ServerInterceptor],
+    identity: Identity | None,
+    max_message_bytes: int,
+) -> tuple[grpc.aio.Server, int]:
+    """As `channels.open_server`, on a reserved port."""
+    options = [
+        *channels._KEEPALIVE,
+        ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+        ("grpc.so_reuseport", 1),
+        ("grpc.max_receive_message_length", max_message_bytes),
+        ("grpc.server.max_pending_requests", channels._MAX_BURST_CALLS),
+        ("grpc.server.max_pending_requests_hard_limit", channels._MAX_BURST_CALLS),
+    ]
+    server = grpc.aio.server(options=options, interceptors=interceptors)
+    address = channels.join_address(host, port)
+    try:
+        if identity is None:
+            return server, server.add_insecure_port(address)
+        credentials = grpc.ssl_server_credentials([(identity.key, identity.certificate)])
+        return server, server.add_secure_port(address, credentials)
+    except RuntimeError:
+        raise StartupError(f"Cannot listen on {address}. Choose another --port.") from None
+
+
+def _bind(host: str, port: int, flag: str) -> socket.socket:
+    bound = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    if bound.family == socket.AF_INET6:  # As `socket.create_server` does.
+        bound.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+    try:
+        bound.bind((host, port))
+    except OSError as error:
+        bound.close()
+        address = channels.join_address(host, port)
+        raise StartupError(f"Cannot listen on {address}: {error.strerror}. Check {flag}.") from None
+    return bound
