@@ -38,7 +38,8 @@ STEP_S = 0.025
 REPORT_TOKENS, REPLY_TOKENS = 64, 600
 """Each fake worker has this many streams, so each of its reports has this many tokens."""
 _FRONT_END_WORKERS = (2, 16)
-_SCHEDULER_WORKERS = (16, 128)
+_SCHEDULER_WORKERS = (8, 24, 48)
+_RELAY_STEP_S = 0.0125
 _TTFT_SAMPLES = 300
 _APIS = {"gRPC": partial(grpc_streams, connections=32), "HTTP": http_streams}
 
@@ -121,7 +122,7 @@ def measure_front_ends(model: str) -> None:
                     uvloop.run(measure_streams(router, api, min(_FRONT_END_WORKERS)))
 
 
-async def measure_relay(router: RunningServer, workers: int, window_s: float = 8) -> None:
+async def measure_relay(router: RunningServer, workers: int, window_s: float = 6) -> None:
     """Stand in for front ends, since real ones would need several more cores for this load."""
     (path,) = {each.laddr for each in _processes(router)["scheduler"].net_connections("unix")} - {
         ""
@@ -129,8 +130,9 @@ async def measure_relay(router: RunningServer, workers: int, window_s: float = 8
     links = [RemoteScheduler(f"stand-in-{index}", path, False) for index in range(2)]
     requests = [Request([1] * 40, SamplingParams(8000)) for _ in range(workers * REPORT_TOKENS)]
     async with links[0].connected(), links[1].connected():
-        for index, request in enumerate(requests):
-            await links[index % 2].submit(Submission(b"", [request]))
+        for index in range(workers):
+            batch = requests[index * REPORT_TOKENS : (index + 1) * REPORT_TOKENS]
+            await links[index % 2].submit(Submission(b"", batch))
         while not all(request.tokens for request in requests):
             await asyncio.sleep(0.1)
         await asyncio.sleep(1)
@@ -139,8 +141,10 @@ async def measure_relay(router: RunningServer, workers: int, window_s: float = 8
         await asyncio.sleep(window_s)
         elapsed_s, cpu_s = time.perf_counter() - began_s, meter.used_s()["scheduler"]
         tokens = sum(len(request.tokens) for request in requests) - before
+        for index, request in enumerate(requests):
+            links[index // REPORT_TOKENS % 2].cancel(request)
     print(
-        f"| {workers} | {len(requests) / STEP_S:,.0f} | {tokens / elapsed_s:,.0f} | "
+        f"| {workers} | {len(requests) / _RELAY_STEP_S:,.0f} | {tokens / elapsed_s:,.0f} | "
         f"{cpu_s / elapsed_s:.0%} | {tokens / cpu_s:,.0f} |",
         flush=True,
     )
@@ -149,7 +153,7 @@ async def measure_relay(router: RunningServer, workers: int, window_s: float = 8
 def measure_scheduler(model: str) -> None:
     print("| Workers | Offered tokens/s | Relayed | Share of the core | Tokens per CPU-second |")
     for workers in _SCHEDULER_WORKERS:
-        with router_before_fake_workers(model, workers, frontends=1) as router:
+        with router_before_fake_workers(model, workers, 1, _RELAY_STEP_S) as router:
             uvloop.run(measure_relay(router, workers))
 
 

@@ -5,16 +5,17 @@ import io
 import itertools
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import aiohttp
 import grpc
 
+from benchmarks.support.bare_grpc import BareGrpcConnection
 from benchmarks.support.processes import RunningServer
 from phasesplit.client.requests import build_request
-from phasesplit.rpc.channels import CHANNEL_OPTIONS
+from phasesplit.v1.inference_pb2 import GenerateResponse
 
 GENERATE = "/phasesplit.v1.Inference/Generate"
 _HTTP_REFUSALS = (400, 413, 429)
@@ -34,18 +35,23 @@ Stream = Callable[[int], AsyncIterator[int]]
 @asynccontextmanager
 async def grpc_streams(router: RunningServer, connections: int = 1) -> AsyncIterator[Stream]:
     async def stream(tokens: int) -> AsyncIterator[int]:
-        call = next(stubs)(build_request(MESSAGES, {"max_tokens": tokens}).SerializeToString())
-        await call.read()
-        while message := await call.read():
-            yield message[0] >> 3 == 2  # Field 2 of the message is a chunk.
+        request, field = build_request(MESSAGES, {"max_tokens": tokens}).SerializeToString(), 0
+        async for message in next(protocols).call(GENERATE, request):
+            if (field := message[0] >> 3) == GenerateResponse.CHUNK_FIELD_NUMBER:
+                yield 1
+        assert field == GenerateResponse.FINISHED_FIELD_NUMBER, "the call failed"
 
-    async with AsyncExitStack() as stack:
-        channels = [
-            await stack.enter_async_context(grpc.aio.insecure_channel(router.grpc, CHANNEL_OPTIONS))
-            for _ in range(connections)
-        ]
-        stubs = itertools.cycle([channel.unary_stream(GENERATE) for channel in channels])
+    connect, (host, _, port) = (
+        asyncio.get_running_loop().create_connection,
+        router.grpc.rpartition(":"),
+    )
+    opened = [await connect(BareGrpcConnection, host, int(port)) for _ in range(connections)]
+    protocols = itertools.cycle([protocol for _, protocol in opened])
+    try:
         yield stream
+    finally:
+        for transport, _ in opened:
+            transport.close()
 
 
 @asynccontextmanager

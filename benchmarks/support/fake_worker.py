@@ -14,6 +14,7 @@ from typing import Any
 import grpc
 import uvloop
 
+from phasesplit.core.machine import tune_for_many_streams
 from phasesplit.core.step_cost import StepCostModel
 from phasesplit.model import source
 from phasesplit.model.config import read_config
@@ -110,6 +111,7 @@ def _serve(
         for _ in range(count):
             ports.put(server.add_insecure_port("127.0.0.1:0"))
         await server.start()
+        tune_for_many_streams()
         await server.wait_for_termination()
 
     os.sched_setaffinity(0, {cpu})

@@ -316,14 +316,16 @@ class RequestUpdate(google.protobuf.message.Message):
 
     PROGRESS_FIELD_NUMBER: builtins.int
     TOKEN_FIELD_NUMBER: builtins.int
+    POSITION_FIELD_NUMBER: builtins.int
     FINISH_REASON_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
+    position: builtins.int
     finish_reason: builtins.str
     @property
     def progress(self) -> global___RequestProgress: ...
     @property
     def token(self) -> phasesplit.v1.worker_pb2.SampledToken:
-        """A first or last token, or one with logprobs."""
+        """The reply's latest token, if it has any. It is new unless the request has ended without one."""
 
     @property
     def failure(self) -> global___Failure: ...
@@ -332,11 +334,12 @@ class RequestUpdate(google.protobuf.message.Message):
         *,
         progress: global___RequestProgress | None = ...,
         token: phasesplit.v1.worker_pb2.SampledToken | None = ...,
+        position: builtins.int = ...,
         finish_reason: builtins.str = ...,
         failure: global___Failure | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["failure", b"failure", "progress", b"progress", "token", b"token"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["failure", b"failure", "finish_reason", b"finish_reason", "progress", b"progress", "token", b"token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["failure", b"failure", "finish_reason", b"finish_reason", "position", b"position", "progress", b"progress", "token", b"token"]) -> None: ...
 
 global___RequestUpdate = RequestUpdate
 

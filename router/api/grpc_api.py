@@ -83,7 +83,7 @@ class GrpcApi:
         async def send(response: GenerateResponse) -> None:
             if response.HasField("started"):
                 context.set_trailing_metadata(((FINAL_KEY, "1"),))
-            await context.write(response)
+            await self._service.write_queue.track(context.write(response))
 
         # gRPC cancels this coroutine when the caller leaves or its deadline passes.
         async with errors_as_status(context):

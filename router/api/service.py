@@ -42,7 +42,7 @@ class RouterService:
         self.validator = self.preprocessor.validator
         encoder = self.validator.encoder
         self._special_ids = frozenset(encoder.special_tokens if encoder else ())
-        self._write_queue = WriteQueue()
+        self.write_queue = WriteQueue()
 
     def call(self, api: str, tenant: bytes, timeout_s: float | None = None) -> ApiCall:
         return ApiCall(api, self.metrics, tenant, timeout_s)
@@ -84,7 +84,7 @@ class RouterService:
                 ReplyParser(text.reply) if text.reply else None,
                 max_unread_tokens,
                 self.metrics,
-                self._write_queue,
+                self.write_queue,
                 call.began_s,
             )
             for request in requests

@@ -264,12 +264,12 @@ class RemoteScheduler:
         if update.HasField("failure"):
             self._fail([request], messages.decode_failure(update.failure))
             return
-        if update.HasField("token"):
+        if has_token := update.HasField("token") and update.position == len(request.tokens):
             request.tokens.append(decode_sampled(update.token))
         if update.finish_reason:
             request.finish_reason = cast(FinishReason, update.finish_reason)
             self._forget(request)
-        if update.finish_reason or update.HasField("token"):
+        if update.finish_reason or has_token:
             request.on_change()
 
     def _set_cluster(self, cluster: frontend_pb2.ClusterInfo) -> None:

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import logging
 import socket
+import struct
 import time
-from array import array
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -24,6 +24,8 @@ from router.scheduler import TICK_S, Resize, SchedulerService
 from router.scheduling.request import Request, RequestState, plain_token
 from router.settings import RouterSettings
 
+_BATCH_S = 0.001
+"""How long packed tokens wait for other workers' reports, to share a frame with them."""
 _MAX_UNSENT_BYTES = 256 << 20
 """A front end that is this far behind loses its link. If it recovers, it resubmits."""
 
@@ -44,6 +46,8 @@ class SchedulerServer(Collector):
         self.wait_until_ready = self.service.wait_for_workers
         self.links: set[FrontEndLink] = set()
         self._socket = _bind(socket_path)
+        self._flush_timer: asyncio.TimerHandle | None = None
+        self.service.dispatcher.on_packed_tokens = self._flush_later
         self.service.metrics.registry.register(self)
 
     async def run(self) -> None:
@@ -69,6 +73,16 @@ class SchedulerServer(Collector):
         deadline_s = time.monotonic() + timeout_s
         while any(link.relays for link in self.links) and time.monotonic() < deadline_s:
             await asyncio.sleep(TICK_S)
+
+    def _flush_later(self) -> None:
+        if not self._flush_timer:
+            self._flush_timer = asyncio.get_running_loop().call_later(_BATCH_S, self._flush)
+
+    def _flush(self) -> None:
+        self._flush_timer = None
+        for link in self.links:
+            if link.packed_tokens:
+                link.flush()
 
     def collect(self) -> Iterator[Metric]:
         labels = ["frontend"]
@@ -139,9 +153,9 @@ class FrontEndLink(FramedProtocol):
         return outbox.SerializeToString()
 
     def _seal_tokens(self) -> None:
-        if self.packed_tokens:
-            self._outbox.events.add(packed_tokens=array("q", self.packed_tokens).tobytes())
-            self.packed_tokens.clear()
+        if values := self.packed_tokens:
+            self._outbox.events.add(packed_tokens=struct.pack(f"{len(values)}q", *values))
+            values.clear()
 
     def frame_received(self, frame: bytes) -> None:
         dispatcher = self._service.dispatcher
@@ -202,57 +216,46 @@ class FrontEndLink(FramedProtocol):
 
 
 class _Relay:
-    """Passes one request's tokens and state on to its front end."""
+    """Passes one request's state on to its front end, and the tokens that are not steady."""
 
     def __init__(self, link: FrontEndLink, request_id: int, call_id: int, request: Request) -> None:
         self.request = request
         self.call_id = call_id
         self._link = link
-        self._id = request_id
-        self._tokens = request.tokens
-        self._sent_tokens = len(request.tokens)
         self._sent_since_s = 0.0
-        self._packs_since_s = -1.0
-        """Its tokens are packed for as long as it stays in the state that began at this time."""
+        """When the state that was last sent began."""
         request.on_change = self._on_change
+        request.relay_buffer, request.relay_id = link.packed_tokens, request_id
 
     def send_new_state(self) -> None:
-        """So that a call that ends between tokens is logged with the stage that it reached."""
+        """So that a call that its front end ends is logged with the stage that it reached."""
         if self.request.state_since_s != self._sent_since_s:
-            self._send_progress()
+            self._add_update()
 
     def _on_change(self) -> None:
-        """This runs for every token. An end or an error is always a change of state."""
-        if self.request.state_since_s == self._packs_since_s:
-            packed = self._link.packed_tokens
-            if not packed:
-                self._link.flush_soon()
-            packed.append(self._id)
-            packed.append(self._tokens[-1].token_id)
-            self._sent_tokens += 1
-        else:
-            self._send_update()
-
-    def _send_update(self) -> None:
-        request, update = self.request, self._send_progress()
-        if len(self._tokens) > self._sent_tokens:
-            self._sent_tokens += 1
-            update.token.CopyFrom(encode_sampled(token := self._tokens[-1]))
-            self._tokens[-1] = plain_token(token.token_id)  # Frees its logprobs.
-        if request.sampling.logprobs is None:
-            self._packs_since_s = request.state_since_s
+        request, link = self.request, self._link
+        # An end or an error is always a change of state, and a first token sets `cached_tokens`.
+        is_only_token = request.state_since_s == self._sent_since_s and len(request.tokens) > 1
+        if is_only_token and request.sampling.logprobs is None:
+            link.packed_tokens += request.relay_id, request.tokens[-1].token_id
+            link.flush_soon()
+            return
+        update = link.add_event(request.relay_id).update if is_only_token else self._add_update()
+        if request.tokens:
+            update.position, token = len(request.tokens) - 1, request.tokens[-1]
+            update.token.CopyFrom(encode_sampled(token))
+            request.tokens[-1] = plain_token(token.token_id)  # Frees its logprobs.
         update.finish_reason = request.finish_reason or ""
         if request.error:
             update.failure.CopyFrom(messages.encode_failure(request.error))
         if request.finish_reason or request.error:
-            self._link.relays.pop(self._id, None)
+            link.relays.pop(request.relay_id, None)
 
-    def _send_progress(self) -> frontend_pb2.RequestUpdate:
-        request, update = self.request, self._link.add_event(self._id).update
-        # A first token sets `cached_tokens`, and may come with no change of state.
-        if request.state_since_s != self._sent_since_s or not self._sent_tokens:
-            self._sent_since_s = request.state_since_s
-            update.progress.CopyFrom(messages.encode_progress(request))
+    def _add_update(self) -> frontend_pb2.RequestUpdate:
+        request = self.request
+        self._sent_since_s = request.state_since_s
+        update = self._link.add_event(request.relay_id).update
+        update.progress.CopyFrom(messages.encode_progress(request))
         return update
 
 

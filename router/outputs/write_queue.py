@@ -8,14 +8,21 @@ one that does not, a stream's tokens collect while it waits, and go out in one w
 
 import asyncio
 from collections import deque
+from collections.abc import Awaitable
 
 _WRITES_PER_ITERATION = 8
+_MAX_WRITES_IN_FLIGHT = 32
+_BLOCKED_AFTER_S = 0.005
+"""If no write in flight ends for this long, they wait for their callers, and are ignored."""
 
 
 class WriteQueue:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._waiters: deque[asyncio.Future[None]] = deque()
+        self._in_flight: set[Awaitable[object]] = set()
+        self._stall_timer: asyncio.TimerHandle | None = None
+        """Set while the queue waits for a write in flight to end."""
         self.new_waiter = self._loop.create_future
 
     def add(self, waiter: asyncio.Future[None], is_urgent: bool = False) -> None:
@@ -32,12 +39,36 @@ class WriteQueue:
             self.add(waiter := self.new_waiter())
             await waiter
 
+    async def track(self, writing: Awaitable[object]) -> None:
+        """Await a write that gRPC's own threads carry out.
+
+        Without a limit on those, the backlog would form inside gRPC, where it cannot be coalesced
+        and where every new call waits behind it.
+        """
+        self._in_flight.add(writing)
+        try:
+            await writing
+        finally:
+            self._in_flight.discard(writing)
+            if self._stall_timer:
+                self._stall_timer.cancel()
+                self._stall_timer = None
+                self._loop.call_soon(self._wake_next)
+
     def _wake_next(self) -> None:
+        if len(self._in_flight) >= _MAX_WRITES_IN_FLIGHT:
+            self._stall_timer = self._loop.call_later(_BLOCKED_AFTER_S, self._skip_blocked_writes)
+            return
         waiters = self._waiters
         for _ in range(min(len(waiters), _WRITES_PER_ITERATION)):
             _wake(waiters.popleft())
         if waiters:
             self._loop.call_soon(self._wake_next)
+
+    def _skip_blocked_writes(self) -> None:
+        self._stall_timer = None
+        self._in_flight.clear()
+        self._wake_next()
 
 
 def _wake(waiter: asyncio.Future[None]) -> None:

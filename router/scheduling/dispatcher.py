@@ -76,6 +76,8 @@ class Dispatcher:
         """The highest `capacity_tokens` so far, so that a worker's restart refuses no request."""
         self.kv_bytes = self.recoveries = self.attempts = 0
         """Totals since the start."""
+        self.on_packed_tokens: Callable[[], None] = lambda: None
+        """Called after each report's packed tokens, which may have added to relay buffers."""
         self._policy = policy
         self._send = send
         self._clock_s = clock_s
@@ -392,9 +394,14 @@ class Dispatcher:
             if position == len(tokens) and position >= request.steady_from_position:
                 tokens.append(plain_token(token_id))
                 tenant_tokens[request.tenant] += 1
-                request.on_change()
+                if (buffer := request.relay_buffer) is None:
+                    request.on_change()
+                else:
+                    buffer.append(request.relay_id)
+                    buffer.append(token_id)
             else:
                 self._handle_event(worker, Token(attempt_id, position, plain_token(token_id), None))
+        self.on_packed_tokens()
 
     def _handle_event(self, worker: WorkerState, event: events.Event) -> None:
         if request := self.active.get(event.attempt_id):

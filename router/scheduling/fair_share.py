@@ -6,7 +6,7 @@ since preemption would not give any back.
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 from router.scheduling.cluster_state import ClusterState
 from router.scheduling.request import Request
@@ -19,7 +19,7 @@ class RunningShares:
     def __init__(self, cluster: ClusterState, now_s: float) -> None:
         self.requests: dict[bytes, dict[Request, None]] = {}
         """The running requests by tenant, oldest first."""
-        self.tokens: Counter[bytes] = Counter()
+        self.tokens: defaultdict[bytes, int] = defaultdict(int)
         """Their lengths added up, by tenant."""
         self.recent: dict[bytes, float] = {}
         """A moving average of each tenant's share. It matters for requests too large to share."""

@@ -1,10 +1,10 @@
 """A request's state in the router, across all its attempts."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import Enum, auto
-from functools import cache, cached_property
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 from phasesplit.core.errors import PhasesplitError
 from phasesplit.core.images import Tile
@@ -57,7 +57,7 @@ def _ignore() -> None:
     """The default `on_change`. Unlike a lambda, it can be pickled."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Request:
     """One prompt and its reply. An API call with several prompts or choices has several."""
 
@@ -86,6 +86,8 @@ class Request:
     """As in vLLM, lower goes first. It only orders the requests of one tenant."""
 
     # The dispatcher sets the rest.
+    tokens: list[SampledToken] = field(init=False)
+    """The reply so far."""
     state: RequestState = RequestState.INACTIVE
     state_since_s: float = 0.0
     time_in_state_s: dict[RequestState, float] = field(init=False, default_factory=dict)
@@ -111,17 +113,22 @@ class Request:
     """Since when no worker has been large enough for it."""
     steady_from_position: int = 0
     """From here on, a token of the current attempt changes nothing but the reply's length."""
+
+    # Only with front ends.
+    relay_buffer: list[int] | None = None
+    """In their scheduler: a steady token is appended here after `relay_id`, with no `on_change`."""
+    relay_id: int = 0
     reported_route: Route | None = None
     """In a front end, which has no attempts: the route that the scheduler last reported."""
 
     def __post_init__(self) -> None:
-        if ids := self.resumed_ids:
+        self.tokens = list(map(plain_token, ids := self.resumed_ids))
+        if ids:
             self.finish_reason = self.sampling.finish_reason(ids[-1], len(ids) - 1)
 
-    @cached_property
-    def tokens(self) -> list[SampledToken]:
-        """The reply so far. It is built on first use, so that the sandbox never pickles it."""
-        return list(map(plain_token, self.resumed_ids))
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The sandbox returns new requests. Their `tokens` are rebuilt, which is far quicker."""
+        return Request, tuple(getattr(self, each.name) for each in fields(self) if each.init)
 
     @property
     def demand(self) -> Demand:

@@ -5,18 +5,18 @@ JSON to it as a heartbeat, and exits when it closes. SIGTERM lets its requests f
 """
 
 import asyncio
+import contextlib
 import json
 import os
 import pickle
+import signal
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from phasesplit.core.errors import StartupError
 from phasesplit.core.machine import tune_for_many_streams
-from phasesplit_app.cli.signals import SignalHandler
 from phasesplit_app.logs import configure_logging
 from router.event_loop import use_uvloop
 from router.settings import RouterSettings
@@ -63,34 +63,38 @@ def _drained_workers(server: "SchedulerServer | FrontEndServer") -> list[str]:
     return [name for name, each in connections.items() if each.empty_at_s is not None]
 
 
-async def _serve(spec: ChildSpec, parent: socket.socket, signals: SignalHandler) -> None:
+async def _serve(spec: ChildSpec, parent: socket.socket) -> None:
     reader, writer = await asyncio.open_connection(sock=parent)
 
     def tell(**news: object) -> None:
         writer.write(json.dumps(news).encode() + b"\n")
 
+    async def finish_on_sigterm() -> None:
+        terminated = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
+        await terminated.wait()
+        await server.finish_requests(spec.drain_timeout_s)
+
+    async def send_heartbeats() -> None:
+        while True:
+            if ready.done():
+                ready.result()
+            tell(is_ready=ready.done(), drained=_drained_workers(server))
+            await asyncio.sleep(_HEARTBEAT_S)
+
     try:
         server = await _load(spec)
         tune_for_many_streams()
-        signals.finish_requests = partial(server.finish_requests, spec.drain_timeout_s)
-        serving = asyncio.create_task(server.run())
         ready = asyncio.create_task(server.wait_until_ready())
-        orphaned = asyncio.create_task(reader.read())
+        jobs = (server.run(), finish_on_sigterm(), send_heartbeats(), reader.read())
+        tasks: list[asyncio.Task[Any]] = [asyncio.create_task(job) for job in jobs]
         try:
-            while not (
-                await asyncio.wait(
-                    [serving, orphaned], timeout=_HEARTBEAT_S, return_when="FIRST_COMPLETED"
-                )
-            )[0]:
-                if ready.done():
-                    ready.result()
-                tell(is_ready=ready.done(), drained=_drained_workers(server))
-            if serving.done():
-                serving.result()
+            with contextlib.suppress(ConnectionError):  # The parent has gone.
+                await next(asyncio.as_completed(tasks))
         finally:
-            for task in (serving, ready, orphaned):
+            for task in (ready, *tasks):
                 task.cancel()
-            await asyncio.gather(serving, ready, orphaned, return_exceptions=True)
+            await asyncio.gather(ready, *tasks, return_exceptions=True)
     except StartupError as error:
         tell(error=str(error))
         writer.close()
@@ -103,8 +107,7 @@ def main() -> None:
     parent = socket.socket(fileno=os.dup(0))
     with parent.makefile("rb") as file:
         spec: ChildSpec = pickle.load(file)  # Only the parent has the other end.
-    signals = SignalHandler()
-    signals.run(partial(_serve, spec, parent, signals))
+    asyncio.run(_serve(spec, parent))
 
 
 if __name__ == "__main__":
