@@ -25,6 +25,7 @@ class Router:
         self.service = SchedulerService(name or model, folder, settings, resize)
         self.registry = self.service.registry
         self.front_end = FrontEnd(name or model, folder, settings, self.service)
+        self._http = self.front_end.http
         self.ports = self.front_end.ports
         self.finish_requests = self.front_end.finish_requests
 

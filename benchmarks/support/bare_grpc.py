@@ -68,8 +68,7 @@ class BareGrpcConnection(asyncio.Protocol):
             elif kind in (_SETTINGS, _PING) and not flags & _ACK:
                 self._send(kind, _ACK, 0, payload if kind == _PING else b"")
             elif kind == _RESET or (kind == _HEADERS and flags & _END_STREAM):
-                if queue := self._streams.pop(stream_id, None):
-                    queue.put_nowait(None)
+                self._streams[stream_id].put_nowait(None)
         self._received = data[start:]
 
     def _send(self, kind: int, flags: int, stream_id: int, payload: bytes) -> None:

@@ -37,8 +37,8 @@ class FrontEnd:
         server, port = open_grpc(host, port, interceptors, identity, MAX_REQUEST_BYTES)
         self._preloads_sandbox = settings.preload_sandbox
         self._server = server
-        self._http = HttpServer(self.service, settings, auth)
-        self.ports = Ports(port, self._http.port)
+        self.http = HttpServer(self.service, settings, auth)
+        self.ports = Ports(port, self.http.port)
         self._health = health.aio.HealthServicer()
         self._healthy: bool | None = None
         self.grpc_api = GrpcApi(self.service, auth)
@@ -57,19 +57,19 @@ class FrontEnd:
         await self.update_health()
         await self._server.start()
         try:
-            await self._http.start()
+            await self.http.start()
             while True:
                 await asyncio.sleep(TICK_S)
                 await self.update_health()
                 tick()
         finally:
             sandbox.close()
-            await asyncio.gather(self._server.stop(None), self._http.stop())
+            await asyncio.gather(self._server.stop(None), self.http.stop())
 
     async def finish_requests(self, timeout_s: float) -> None:
         """Refuse new calls, and wait up to `timeout_s` for those in flight."""
         await self._health.enter_graceful_shutdown()
-        await asyncio.gather(self._server.stop(timeout_s), self._http.finish_requests(timeout_s))
+        await asyncio.gather(self._server.stop(timeout_s), self.http.finish_requests(timeout_s))
 
     async def wait_for_sandbox(self) -> None:
         if self._preloads_sandbox:
