@@ -19,7 +19,7 @@ import psutil
 import uvloop
 
 from benchmarks.support.callers import grpc_streams, http_streams
-from benchmarks.support.fake_worker import fake_workers
+from benchmarks.support.fake_worker import Steps, fake_workers
 from benchmarks.support.processes import RunningServer, peak_bytes, running
 from benchmarks.support.transfer import linked
 from phasesplit import AsyncClient
@@ -32,26 +32,27 @@ from phasesplit_app.batch.results import Results
 from phasesplit_app.batch.sender import Sender
 from router.link.client import RemoteScheduler
 from router.scheduler import Submission
+from router.scheduling.dispatcher import CRASH_RESET_TOKENS
 from router.scheduling.request import Request
 
 STEP_S = 0.025
 REPORT_TOKENS, REPLY_TOKENS = 64, 600
 """Each fake worker has this many streams, so each of its reports has this many tokens."""
 _FRONT_END_WORKERS = (2, 16)
-_SCHEDULER_WORKERS = (8, 24, 48)
-_RELAY_STEP_S = 0.0125
+_SCHEDULER_WORKERS = (8, 32, 64)
+_STEPS = Steps(STEP_S, REPORT_TOKENS)
+_RELAY_STEPS = Steps(STEP_S / 2, REPORT_TOKENS, waits_until_full=True)
 _TTFT_SAMPLES = 300
 _APIS = {"gRPC": partial(grpc_streams, connections=32), "HTTP": http_streams}
 
 
 @contextmanager
 def router_before_fake_workers(
-    model: str, workers: int, frontends: int, step_s: float = STEP_S, is_split: bool = False
+    model: str, workers: int, frontends: int, steps: Steps = _STEPS, is_split: bool = False
 ) -> Iterator[RunningServer]:
     """The router's processes share one core. The workers and the callers share another."""
     cpus = os.sched_getaffinity(0)
-    slots = 10**4 if is_split else REPORT_TOKENS
-    with fake_workers(model, step_s, min(cpus), workers, slots) as addresses:
+    with fake_workers(model, steps, min(cpus), workers) as addresses:
         pools = ("--mixed", ",".join(addresses))
         if is_split:
             pools = ("--prefill", ",".join(addresses[::2]), "--decode", ",".join(addresses[1::2]))
@@ -133,7 +134,7 @@ async def measure_relay(router: RunningServer, workers: int, window_s: float = 6
         for index in range(workers):
             batch = requests[index * REPORT_TOKENS : (index + 1) * REPORT_TOKENS]
             await links[index % 2].submit(Submission(b"", batch))
-        while not all(request.tokens for request in requests):
+        while not all(len(request.tokens) > CRASH_RESET_TOKENS for request in requests):
             await asyncio.sleep(0.1)
         await asyncio.sleep(1)
         before = sum(len(request.tokens) for request in requests)
@@ -144,7 +145,7 @@ async def measure_relay(router: RunningServer, workers: int, window_s: float = 6
         for index, request in enumerate(requests):
             links[index // REPORT_TOKENS % 2].cancel(request)
     print(
-        f"| {workers} | {len(requests) / _RELAY_STEP_S:,.0f} | {tokens / elapsed_s:,.0f} | "
+        f"| {workers} | {len(requests) / _RELAY_STEPS.step_s:,.0f} | {tokens / elapsed_s:,.0f} | "
         f"{cpu_s / elapsed_s:.0%} | {tokens / cpu_s:,.0f} |",
         flush=True,
     )
@@ -153,7 +154,7 @@ async def measure_relay(router: RunningServer, workers: int, window_s: float = 6
 def measure_scheduler(model: str) -> None:
     print("| Workers | Offered tokens/s | Relayed | Share of the core | Tokens per CPU-second |")
     for workers in _SCHEDULER_WORKERS:
-        with router_before_fake_workers(model, workers, 1, _RELAY_STEP_S) as router:
+        with router_before_fake_workers(model, workers, 1, _RELAY_STEPS) as router:
             uvloop.run(measure_relay(router, workers))
 
 
@@ -173,7 +174,7 @@ async def _idle_ttft_s(router: RunningServer, api: str) -> float:
 
 
 def measure_ttft(model: str) -> None:
-    with fake_workers(model, STEP_S, min(os.sched_getaffinity(0)), 1) as (address,):
+    with fake_workers(model, _STEPS, min(os.sched_getaffinity(0)), 1) as (address,):
         link_s = _link_round_trip_s(address)
     print("| Front ends | API | Idle TTFT | Added by the router |")
     for frontends in (0, 1):
@@ -206,8 +207,9 @@ async def _measure_costs(router: RunningServer, workers: int) -> None:
 def measure_costs(model: str) -> None:
     """CPU time for each request and each report. The planner's projection uses these."""
     print("| Workers | Process | A prompt of 2,048 tokens | A report with one token |")
+    steps = Steps(4 * STEP_S)
     for workers, frontends in itertools.product((40, 400), (0, 1)):
-        with router_before_fake_workers(model, workers, frontends, 4 * STEP_S, True) as router:
+        with router_before_fake_workers(model, workers, frontends, steps, True) as router:
             uvloop.run(_measure_costs(router, workers))
 
 
@@ -241,7 +243,7 @@ def _batch_peak_bytes(address: str, lines: int) -> int:
 
 def measure_batch_memory(model: str) -> None:
     spawn = multiprocessing.get_context("spawn")
-    with router_before_fake_workers(model, 2, frontends=0, is_split=True) as router:
+    with router_before_fake_workers(model, 2, 0, Steps(STEP_S), is_split=True) as router:
         with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
             small, large = pool.map(_batch_peak_bytes, [router.http] * 2, (1000, 10_000))
     print(

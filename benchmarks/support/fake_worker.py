@@ -9,7 +9,7 @@ import struct
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 import uvloop
@@ -25,14 +25,21 @@ _WORD_IDS = range(1000, 1064)
 _PACKED_TOKEN = struct.Struct("<3Q")
 
 
+class Steps(NamedTuple):
+    step_s: float
+    slots: int = 10**4
+    waits_until_full: bool = False
+    """Step only with every slot taken, so that a saturated router has no request left to place."""
+
+
 class _FakeWorker(worker_pb2_grpc.WorkerServicer):
-    def __init__(self, model: str, step_s: float, slots: int) -> None:
+    def __init__(self, model: str, steps: Steps) -> None:
         fingerprint = read_config(source.locate(model)).fingerprint()
-        sizes = {"total_blocks": 10**6, "max_sequences": slots, "max_model_len": 8192}
+        sizes = {"total_blocks": 10**6, "max_sequences": steps.slots, "max_model_len": 8192}
         self._hello = worker_pb2.Hello(
             fingerprint=fingerprint, warm_up_cost_model=StepCostModel(), **sizes
         )
-        self._step_s = step_s
+        self._steps = steps
 
     async def Link(self, commands: object, context: Any) -> None:
         await context.write(WorkerMessage(hello=self._hello))
@@ -67,12 +74,14 @@ class _FakeWorker(worker_pb2_grpc.WorkerServicer):
                     await context.write(WorkerMessage(report=report))
 
         async def step() -> None:
-            due_s = time.monotonic() + random.random() * self._step_s  # Workers are not in step.
+            step_s, slots, waits_until_full = self._steps
+            due_s = time.monotonic() + random.random() * step_s  # Workers are not in step.
             while True:
-                due_s += self._step_s
+                due_s += step_s
                 await asyncio.sleep(due_s - time.monotonic())
                 report = Report()
-                add_tokens(report, list(positions))
+                if len(positions) == slots or not waits_until_full:
+                    add_tokens(report, list(positions))
                 await send(report)
 
         stepping = asyncio.create_task(step())
@@ -99,15 +108,14 @@ class _FakeWorker(worker_pb2_grpc.WorkerServicer):
 
 def _serve(
     model: str,
-    step_s: float,
+    steps: Steps,
     cpu: int,
     count: int,
-    slots: int,
     ports: "multiprocessing.SimpleQueue[int]",
 ) -> None:
     async def serve() -> None:
         server = grpc.aio.server()
-        worker_pb2_grpc.add_WorkerServicer_to_server(_FakeWorker(model, step_s, slots), server)
+        worker_pb2_grpc.add_WorkerServicer_to_server(_FakeWorker(model, steps), server)
         for _ in range(count):
             ports.put(server.add_insecure_port("127.0.0.1:0"))
         await server.start()
@@ -119,15 +127,11 @@ def _serve(
 
 
 @contextmanager
-def fake_workers(
-    model: str, step_s: float, cpu: int, count: int = 2, slots: int = 10**4
-) -> Iterator[list[str]]:
-    """Yield the workers' addresses. Each sends a first token at once, then one every `step_s`."""
+def fake_workers(model: str, steps: Steps, cpu: int, count: int = 2) -> Iterator[list[str]]:
+    """Yield the workers' addresses. Each sends a first token at once, then one each step."""
     spawn = multiprocessing.get_context("spawn")
     ports: multiprocessing.SimpleQueue[int] = spawn.SimpleQueue()
-    process = spawn.Process(
-        target=_serve, args=(model, step_s, cpu, count, slots, ports), daemon=True
-    )
+    process = spawn.Process(target=_serve, args=(model, steps, cpu, count, ports), daemon=True)
     process.start()
     try:
         yield [f"127.0.0.1:{ports.get()}" for _ in range(count)]

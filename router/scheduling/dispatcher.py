@@ -2,7 +2,7 @@
 
 A split attempt goes like this:
 
-1. When a worker is ready for it, the policy picks two, and the prefill worker is sent a job.
+1. `QueuePlacer` takes it from the queue with two workers, and the prefill worker is sent a job.
 2. When it accepts, the decode worker is sent a job, and starts fetching the KV.
 3. When the decode worker has the KV, the prefill worker's job is released.
 4. The decode worker reports tokens until the last.
@@ -20,15 +20,14 @@ from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.errors import InvalidRequest, PhasesplitError, Unavailable
 from phasesplit.core.events import Cancel, Command, EndReason, Images, Job, Release, Token
 from router.scheduling import choices
-from router.scheduling.backlog import is_ready_for
 from router.scheduling.cluster_state import ClusterState, Role, Slo, WorkerState
 from router.scheduling.deadlines import check_deadline
 from router.scheduling.fair_queue import MAX_QUEUED, FairQueue
 from router.scheduling.fair_share import RunningShares
 from router.scheduling.migration import Migrator
-from router.scheduling.placement import Demand, Placement
+from router.scheduling.placement import Placement
 from router.scheduling.policies import Policy, slo_with_defaults
-from router.scheduling.preemption import choose_victims
+from router.scheduling.queue_placer import QueuePlacer
 from router.scheduling.rebalancer import Rebalancer
 from router.scheduling.recent_routes import RecentRoutes
 from router.scheduling.request import Attempt, Request, RequestState, plain_token
@@ -83,11 +82,7 @@ class Dispatcher:
         self._clock_s = clock_s
         self._attempt_ids = itertools.count(first_attempt_id)
         self._suspect: Request | None = None
-        self._preempting_for: bytes | None = None
-        """The tenant that gets the room which the latest preemptions free."""
-        self._is_handling_report = False
-        self._waiting_for_backlog: list[Demand] = []
-        """Each tenant's next request, if no prefill worker was ready for any of them."""
+        self._placer = QueuePlacer(self, policy)
 
     def check_deadline(self, request: Request, left_s: float, has_stop_strings: bool) -> None:
         self._count_uncached(request)
@@ -105,36 +100,36 @@ class Dispatcher:
             self.queue.add_first(request)
         else:
             self.queue.add(request)
-        self._dispatch()
+        self._placer.dispatch()
 
     def finish(self, request: Request) -> None:
         """End a request whose reply is complete, as at a stop string. Harmless if it is over."""
         self._end(request, Release)
-        self._dispatch()
+        self._placer.dispatch()
 
     def cancel(self, request: Request) -> None:
         """Abort a request whose caller has left. Harmless if it is over."""
         self._end(request, Cancel)
-        self._dispatch()
+        self._placer.dispatch()
 
     def pause(self, request: Request) -> None:
         """Take a running request off its workers. Its KV stays in their prefix caches."""
         if request.is_running:
             self._deactivate(request, Cancel)
             request.enter(RequestState.PAUSED, self._clock_s())
-            self._dispatch()
+            self._placer.dispatch()
 
     def resume(self, request: Request) -> None:
         """Queue a paused request again. Harmless if it is not paused."""
         if request.state is RequestState.PAUSED:
             self._requeue(request)
-            self._dispatch()
+            self._placer.dispatch()
 
     def fail_attempt(self, attempt_id: int, error: PhasesplitError) -> None:
         """End an attempt's request with an error. Harmless if the attempt is over."""
         if request := self.active.get(attempt_id):
             self._fail(request, error)
-            self._dispatch()
+            self._placer.dispatch()
 
     def worker_joined(self, new: WorkerState) -> None:
         cluster = self.cluster
@@ -142,7 +137,7 @@ class Dispatcher:
         self.running_shares.update_capacity()
         self._set_slo(slo_with_defaults(cluster), new)
         self.peak_capacity_tokens = max(self.peak_capacity_tokens, cluster.capacity_tokens)
-        self._dispatch()
+        self._placer.dispatch()
 
     def worker_left(self, name: str) -> None:
         """Resubmit every request that still needed this worker."""
@@ -158,12 +153,12 @@ class Dispatcher:
             request.crashes += worker is (
                 request.attempt.prefill if is_prefilling else request.attempt.decode
             )
-            self._recover(request)
-        self._dispatch()
+            self.recover(request)
+        self._placer.dispatch()
 
     def set_draining(self, worker: WorkerState, draining: bool) -> None:
         worker.draining = draining
-        self._dispatch()
+        self._placer.dispatch()
 
     def requests_needing(self, worker: WorkerState) -> list[Request]:
         return [
@@ -173,9 +168,9 @@ class Dispatcher:
     def resubmit(self, requests: list[Request]) -> None:
         """Give up on the attempts of running requests, and queue them in this order."""
         for request in reversed(requests):
-            self._recover(request)
+            self.recover(request)
         if requests:
-            self._dispatch()
+            self._placer.dispatch()
 
     def move(self, request: Request, placement: Placement) -> Attempt:
         """Replace a request's attempt with one that takes over its KV."""
@@ -200,24 +195,18 @@ class Dispatcher:
         worker.record(report)
         # A request's callback may end or pause it. That must not place or preempt others while
         # the report is half handled. Dispatch runs later, when the worker reports `Ended`.
-        self._is_handling_report = True
+        self._placer.is_suspended = True
         try:
             self._add_packed_tokens(worker, packed_tokens)
             for event in report.events:
                 self._handle_event(worker, event)
         finally:
-            self._is_handling_report = False
+            self._placer.is_suspended = False
         # Most reports only carry tokens and free no room, so the policy is not asked again.
         is_routine = all(type(each) is Token and not each.finish_reason for each in report.events)
         if has_changed := not is_routine or worker.load.blocks < before.blocks:
             self.migrator.advance()
-        # A prefill step shrinks the backlog, and makes new blocks that others can share.
-        if waiting := self._waiting_for_backlog:
-            may_prefill = had_backlog or worker.role is not Role.DECODE
-            if may_prefill and any(is_ready_for(self.cluster, worker, d) for d in waiting):
-                self._dispatch()
-        elif has_changed or had_backlog:
-            self._dispatch()
+        self._placer.dispatch_after_report(worker, has_changed, had_backlog)
 
     def tick(self) -> None:
         """Rebalance the pools, and fail requests that have had no worker for too long."""
@@ -242,7 +231,7 @@ class Dispatcher:
             elif now_s - request.unservable_since_s >= UNSERVABLE_TIMEOUT_S:
                 reason = f"No worker could serve the request for {UNSERVABLE_TIMEOUT_S:g} s."
                 self._fail(request, Unavailable(reason))
-        self._dispatch()
+        self._placer.dispatch()
 
     def _set_slo(self, slo: Slo, new: WorkerState | None = None) -> None:
         self.cluster.slo, limits = slo, self._policy.step_limits(slo)
@@ -268,76 +257,7 @@ class Dispatcher:
         # A fully cached prompt still costs a block, or such prompts could overtake without limit.
         request.uncached_tokens = max(uncached_tokens, BLOCK_TOKENS)
 
-    def _dispatch(self) -> None:
-        """Place queued requests in order, until none fits."""
-        self._waiting_for_backlog = []
-        if self._is_handling_report or not self.queue:
-            return
-        capacity_tokens = self.cluster.capacity_tokens
-
-        def is_eligible(request: Request) -> bool:
-            if choices.waits_for_first_choice(request):
-                return False
-            # Skip a request that no worker could hold even when empty. It waits for a larger one.
-            is_too_long = request.demand.required_tokens > capacity_tokens
-            return not (is_too_long or self._waits_for_suspect(request))
-
-        blocked: list[Demand] = []
-        while self._place_next(is_eligible, blocked):
-            pass
-        if not any(worker.preempting for worker in self.cluster.workers.values()):
-            self._preempting_for = None
-
-    def _place_next(self, is_eligible: Callable[[Request], bool], blocked: list[Demand]) -> bool:
-        """Place one request. One that does not fit holds up its own tenant, but not the others."""
-        tenants = sorted(self.queue.tenants(), key=lambda each: each != self._preempting_for)
-        is_backfill, refused = False, []
-        for tenant in tenants:
-            if not (request := next(filter(is_eligible, self.queue.of_tenant(tenant)), None)):
-                continue
-            refused.append(demand := request.demand)
-            if placement := choices.first_choice_placement(self.cluster, request, demand):
-                if not is_ready_for(self.cluster, placement.prefill, demand):
-                    continue
-            # With many tenants waiting, do not ask the policy again about what cannot fit.
-            elif any(demand.is_at_least(each) for each in blocked):
-                continue
-            if placement := placement or self._policy.place(self.cluster, demand):
-                self.queue.remove(request)
-                self.begin(request, placement).is_backfill = is_backfill
-                return True
-            blocked.append(demand)
-            # With room, it only waits for a worker's backlog, which preemption does not cut.
-            if not demand.has_room_in(self.cluster):
-                if self._preempt_for(request, filter(is_eligible, self.queue.of_tenant(tenant))):
-                    return False
-                is_backfill = True
-        if not any(map(self._has_ready_prefill_worker, refused)):
-            self._waiting_for_backlog = refused
-        return False
-
-    def _has_ready_prefill_worker(self, demand: Demand) -> bool:
-        workers = self.cluster.prefill_pool or self.cluster.serving
-        return any(is_ready_for(self.cluster, worker, demand) for worker in workers)
-
-    def _preempt_for(self, first: Request, waiting: Iterable[Request]) -> bool:
-        """Return whether room is being freed. It is used once the workers have reported that."""
-        if any(worker.preempting for worker in self.cluster.workers.values()):
-            return True
-        # Room that is freed before a worker is ready for the prompt would go back to its victims.
-        if not self._has_ready_prefill_worker(first.demand):
-            return False
-        is_retry = first.tenant == self._preempting_for
-        victims = choose_victims(self.cluster, self.running_shares, first, waiting, is_retry)
-        for victim in victims:
-            assert victim.attempt
-            for worker in victim.attempt.assigned_workers:
-                worker.preempting.add(victim.attempt.id)
-            self._recover(victim)
-        self._preempting_for = first.tenant if victims else None
-        return bool(victims)
-
-    def _waits_for_suspect(self, request: Request) -> bool:
+    def waits_for_suspect(self, request: Request) -> bool:
         """Suspects run one at a time, so that only the one that causes crashes is failed."""
         other = self._suspect
         return bool(other and other.is_running and _is_suspect(other) and _is_suspect(request))
@@ -408,7 +328,7 @@ class Dispatcher:
             state = request.state
             self._handle(request, worker, event)
             if request.state is not state and request.num_choices > 1:
-                self._waiting_for_backlog = []  # The other choices may now go.
+                self._placer.queue_changed()  # The other choices may now go.
 
     def _handle(self, request: Request, worker: WorkerState, event: events.Event) -> None:
         attempt = request.attempt
@@ -445,7 +365,7 @@ class Dispatcher:
                     if event.reason == EndReason.TRANSFER_FAILED:
                         request.failed_transfers += 1
                         self._avoid_failed_pair(attempt, event.detail)
-                    self._recover(request)
+                    self.recover(request)
 
     def _add_token(self, request: Request, attempt: Attempt, token: Token) -> None:
         request.tokens.append(token.sampled)
@@ -481,7 +401,8 @@ class Dispatcher:
             _log.warning("%s cannot fetch KV from %s: %s", decode.name, prefill.name, cause)
         decode.failed_fetch_until_s[prefill] = self._clock_s() + UNREACHABLE_FOR_S
 
-    def _recover(self, request: Request) -> None:
+    def recover(self, request: Request) -> None:
+        """Give up on a request's attempt, and queue it again. This does not dispatch."""
         request.recoveries += 1
         self.recoveries += not request.is_pre_copy
         if request.crashes < MAX_CRASHES:
@@ -495,7 +416,7 @@ class Dispatcher:
         if not request.is_pre_copy:
             request.enter(RequestState.QUEUED, self._clock_s())
             self.queue.add_first(request)
-            self._waiting_for_backlog = []
+            self._placer.queue_changed()
 
     def _fail(self, request: Request, error: PhasesplitError) -> None:
         self._end(request, Cancel)

@@ -9,6 +9,7 @@ from phasesplit.engine.scheduling.scheduler import Scheduler
 from router.scheduling.dispatcher import Dispatcher
 from router.scheduling.placement import Demand, Reason
 from router.scheduling.policies import PolicyName
+from router.scheduling.queue_placer import QueuePlacer
 from tests.simulator.__main__ import run_seeds
 from tests.simulator.greedy import GreedyWorld
 
@@ -59,14 +60,14 @@ BUGS = {
 
 UNFAIRNESS = {
     "no preemption": (
-        Dispatcher._preempt_for,
-        "choose_victims(self.cluster, self.running_shares, first, waiting, is_retry)",
+        QueuePlacer._preempt_for,
+        "choose_victims(self._cluster, self._shares, first, waiting, is_retry)",
         "[]",
     ),
     "resubmitted requests pass every key": (
-        Dispatcher._place_next,
+        QueuePlacer._place_next,
         "each != self._preempting_for",
-        "not self.queue.of_tenant(each)[0].is_resubmitted",
+        "not self._queue.of_tenant(each)[0].is_resubmitted",
     ),
 }
 
