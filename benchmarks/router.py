@@ -1,4 +1,4 @@
-"""`make bench-router`: the router on one core with fake workers, and a batch job's memory."""
+"""`make bench-router`: the router and its front ends before fake workers, and a batch job's memory."""
 
 import argparse
 import asyncio
@@ -6,15 +6,17 @@ import itertools
 import json
 import multiprocessing
 import os
+import re
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import aclosing, contextmanager
 from functools import partial
 from pathlib import Path
 from statistics import median
 
+import aiohttp
 import psutil
 import uvloop
 
@@ -38,7 +40,6 @@ from router.scheduling.request import Request
 STEP_S = 0.025
 REPORT_TOKENS, REPLY_TOKENS = 64, 600
 """Each fake worker has this many streams, so each of its reports has this many tokens."""
-_FRONT_END_WORKERS = (2, 16)
 _SCHEDULER_WORKERS = (8, 32, 64)
 _STEPS = Steps(STEP_S, REPORT_TOKENS)
 _RELAY_STEPS = Steps(STEP_S / 2, REPORT_TOKENS, waits_until_full=True)
@@ -86,41 +87,49 @@ class CpuMeter:
 
 
 async def measure_streams(router: RunningServer, api: str, workers: int) -> None:
-    """Print a row for each process. The time includes each request's start and end."""
+    """Print a row. The time includes each request's start and end."""
 
     async def read_all() -> int:
         return sum([count async for count in stream(REPLY_TOKENS)])
 
-    streams = workers * REPORT_TOKENS
+    streams, streams_on_each = workers * REPORT_TOKENS, []
+    watching = asyncio.create_task(_watch_sharing(router, streams_on_each))
     async with _APIS[api](router) as stream:
         began_s, meter = time.perf_counter(), CpuMeter(router)
         writes = sum(await asyncio.gather(*(read_all() for _ in range(streams))))
         elapsed_s, used_s = time.perf_counter() - began_s, meter.used_s()
-    tokens = streams * REPLY_TOKENS
+    watching.cancel()
+    tokens, shown_streams = streams * REPLY_TOKENS, " + ".join(map(str, streams_on_each)) or streams
     serving_s = {name: cpu_s for name, cpu_s in sorted(used_s.items()) if name != "scheduler"}
     total_s = sum(serving_s.values())
     shares = " + ".join(f"{cpu_s / elapsed_s:.0%}" for cpu_s in serving_s.values())
     scheduler = f"{tokens / used_s['scheduler']:,.0f}" if "scheduler" in used_s else ""
     print(
-        f"| {len(used_s) - 1} | {api} | {streams / STEP_S:,.0f} | {tokens / elapsed_s:,.0f} | "
+        f"| {len(used_s) - 1} | {api} | {shown_streams} | {streams / STEP_S:,.0f} | "
+        f"{tokens / elapsed_s:,.0f} | "
         f"{tokens / writes:.2f} | {shares} | {tokens / total_s:,.0f} | {scheduler} |",
         flush=True,
     )
 
 
-def measure_front_ends(model: str) -> None:
+async def _watch_sharing(router: RunningServer, fullest: list[int]) -> None:
+    """Keep each front end's number of streams in `fullest`, from when there were the most."""
+    while True:
+        await asyncio.sleep(2)
+        async with aiohttp.request("GET", f"http://{router.http}/metrics") as reply:
+            found = re.findall(r"^phasesplit_frontend_requests\S+ (\d+)", await reply.text(), re.M)
+        fullest[:] = max(fullest, list(map(int, found)), key=sum)
+
+
+def measure_front_ends(model: str, workers: int, counts: Sequence[int]) -> None:
     print(
-        "| Front ends | API | Offered tokens/s | Served | Tokens per write | Share of the core | "
-        "Tokens per CPU-second | The scheduler's |"
+        "| Front ends | API | Streams | Offered tokens/s | Served | Tokens per write | "
+        "Share of the core | Tokens per CPU-second | The scheduler's |"
     )
-    for frontends in (0, 1, 2):
-        with router_before_fake_workers(model, max(_FRONT_END_WORKERS), frontends) as router:
+    for frontends in counts:
+        with router_before_fake_workers(model, workers, frontends) as router:
             for api in _APIS:
-                uvloop.run(measure_streams(router, api, max(_FRONT_END_WORKERS)))
-        if frontends < 2:
-            with router_before_fake_workers(model, min(_FRONT_END_WORKERS), frontends) as router:
-                for api in _APIS:
-                    uvloop.run(measure_streams(router, api, min(_FRONT_END_WORKERS)))
+                uvloop.run(measure_streams(router, api, workers))
 
 
 async def measure_relay(router: RunningServer, workers: int, window_s: float = 6) -> None:
@@ -253,7 +262,9 @@ def measure_batch_memory(model: str) -> None:
 
 
 SECTIONS = {
-    "streams": measure_front_ends,
+    "light": partial(measure_front_ends, workers=2, counts=(0, 1)),
+    "heavy": partial(measure_front_ends, workers=16, counts=(0, 1)),
+    "sharing": partial(measure_front_ends, workers=16, counts=(2,)),
     "scheduler": measure_scheduler,
     "ttft": measure_ttft,
     "costs": measure_costs,

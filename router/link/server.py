@@ -21,7 +21,7 @@ from phasesplit.v1 import frontend_pb2
 from router.link import messages
 from router.link.framing import FramedProtocol, check_private
 from router.scheduler import TICK_S, Resize, SchedulerService
-from router.scheduling.request import Request, RequestState, plain_token
+from router.scheduling.request import Request, RequestState, ignore_change, plain_token
 from router.settings import RouterSettings
 
 _BATCH_S = 0.001
@@ -122,7 +122,7 @@ class FrontEndLink(FramedProtocol):
         self._links.discard(self)
         for task in self._queries:
             task.cancel()
-        relays, self.relays = list(self.relays.values()), {}
+        relays = [relay for each in list(self.relays) if (relay := self.drop(each))]
         if relays:
             _log.warning("Lost %s. Cancelling its %d requests.", self.name, len(relays))
         self._service.call_metrics.outcomes["cancelled"] += len({each.call_id for each in relays})
@@ -140,6 +140,12 @@ class FrontEndLink(FramedProtocol):
             relay.send_new_state()
         if self.transport.get_write_buffer_size() > _MAX_UNSENT_BYTES:
             self.transport.abort()
+
+    def drop(self, request_id: int) -> "_Relay | None":
+        """Stop relaying a request. That breaks a cycle, so its images are freed at once."""
+        if relay := self.relays.pop(request_id, None):
+            relay.request.on_change, relay.request.relay_buffer = ignore_change, None
+        return relay
 
     def add_event(self, event_id: int) -> frontend_pb2.SchedulerEvent:
         """Return a new event to fill in, which follows the tokens that have been packed so far."""
@@ -168,7 +174,7 @@ class FrontEndLink(FramedProtocol):
                     with self._answering(command.id):
                         self._submit(command.id, command.submit)
                 case "finish" | "cancel":
-                    if relay := self.relays.pop(command.id, None):
+                    if relay := self.drop(command.id):
                         getattr(dispatcher, kind)(relay.request)
                 case "pause" | "resume":
                     if relay := self.relays.get(command.id):
@@ -179,12 +185,12 @@ class FrontEndLink(FramedProtocol):
 
     def _submit(self, call_id: int, message: frontend_pb2.Submission) -> None:
         submission, ids = messages.decode_submission(message)
-        pairs, now_s = zip(ids, submission.requests, strict=True), time.monotonic()
-        relays = {each_id: _Relay(self, each_id, call_id, request) for each_id, request in pairs}
+        now_s = time.monotonic()
         for request in submission.requests:
             request.enter(RequestState.INACTIVE, now_s)  # Ends its wait for a new scheduler.
         self._service.submit_now(submission)
-        self.relays |= relays
+        for request_id, request in zip(ids, submission.requests, strict=True):
+            self.relays[request_id] = _Relay(self, request_id, call_id, request)
 
     async def _answer_query(self, command: frontend_pb2.FrontEndCommand) -> None:
         service = self._service
@@ -249,7 +255,7 @@ class _Relay:
         if request.error:
             update.failure.CopyFrom(messages.encode_failure(request.error))
         if request.finish_reason or request.error:
-            link.relays.pop(request.relay_id, None)
+            link.drop(request.relay_id)
 
     def _add_update(self) -> frontend_pb2.RequestUpdate:
         request = self.request

@@ -12,7 +12,7 @@ from router.outputs.call_metrics import STAGES, CallMetrics
 from router.outputs.detokenizer import Detokenizer, StopStrings
 from router.outputs.parsing.reply_parser import ReplyParser, ReplyPart, append_part
 from router.outputs.write_queue import WriteQueue
-from router.scheduling.request import Request, plain_token
+from router.scheduling.request import Request, ignore_change, plain_token
 
 _MAX_DELTA_TOKENS = 64
 
@@ -92,6 +92,7 @@ class Generation:
     def close(self) -> None:
         """Cancel whatever remains of the request."""
         self._control.cancel(self.request)
+        self.request.on_change = ignore_change  # Or only the garbage collector would free both.
         self._unread.clear()
         if self.finish_reason:
             for state, spent_s in self.request.time_in_state_s.items():

@@ -53,8 +53,8 @@ def plain_token(token_id: int) -> SampledToken:
     return SampledToken(token_id)
 
 
-def _ignore() -> None:
-    """The default `on_change`. Unlike a lambda, it can be pickled."""
+def ignore_change() -> None:
+    """The `on_change` of a request that nothing follows. Unlike a lambda, it can be pickled."""
 
 
 @dataclass(eq=False, slots=True)
@@ -63,7 +63,7 @@ class Request:
 
     prompt_ids: list[int]
     sampling: SamplingParams
-    on_change: Callable[[], None] = _ignore
+    on_change: Callable[[], None] = ignore_change
     """Called when there is a new token, an error, or a finish reason."""
     tenant: bytes = b""
     cache_scope: bytes = b""
