@@ -1,4 +1,4 @@
-"""`make bench-router`: the router and its front ends before fake workers, and a batch job's memory."""
+"""`make bench-router`: the router before fake workers, and a batch job's memory."""
 
 import argparse
 import asyncio

@@ -10,6 +10,7 @@ from pydantic_core import to_json
 
 from phasesplit.core.errors import InvalidRequest
 from phasesplit_app.loadtest.workloads.arrivals import Arrivals
+from phasesplit_app.planner.router_load import BUSY_CORES, RouterLoad
 from phasesplit_app.planner.search import RATE_STEP, Candidate, SearchResult
 from phasesplit_app.planner.trial import Layout, Scenario
 from router.scheduling.policies import PolicyName
@@ -20,9 +21,6 @@ _MAX_EXTRAPOLATION = 2
 """Warn if contexts or batches exceed the profiled range by this factor."""
 _STEADY_STATE_REQUESTS = 10
 """Queues reach a steady state only if a trial lasts this many median end-to-end latencies."""
-# Router CPU time per request, token and worker report: `make bench-router`, with 40 workers.
-_ROUTER_REQUEST_S, _ROUTER_TOKEN_S, _ROUTER_REPORT_S = 5.3e-3, 8.6e-5, 2.3e-4
-_BUSY_ROUTER_CORES = 0.7
 
 
 def check_fits(scenario: Scenario) -> None:
@@ -83,6 +81,8 @@ class Plan:
         flags |= dict(pair for pair in machine.engine_flags.items() if pair[0] not in differing)
         if not layout.chunked:
             flags["--step-tokens"] = scenario.step_tokens(layout, machine)
+        if (load := self.router_load) and load.frontends:
+            flags["--frontends"] = load.frontends
         words = (str(word) for pair in flags.items() for word in pair)
         return shlex.join(["phasesplit", "serve", machine.serve_model, *words])
 
@@ -105,12 +105,16 @@ class Plan:
         tokens_per_hour = candidate.rate * tokens / len(items) * 3600
         return candidate.price_per_hour / tokens_per_hour * 1e6 if candidate.rate else None
 
-    def router_cores(self, candidate: Candidate) -> float:
-        """Estimate how many cores the router needs at this candidate's rate, over gRPC."""
-        items = self.scenario.workload.items
-        total_s = len(items) * _ROUTER_REQUEST_S + candidate.trial.steps * _ROUTER_REPORT_S
-        total_s += sum(item.output_tokens for item in items) * _ROUTER_TOKEN_S
-        return total_s * candidate.rate / len(items)
+    @property
+    def router_load(self) -> RouterLoad | None:
+        """For the recommended layout at its rate."""
+        if (candidate := self.recommended) is None:
+            return None
+        items, rate = self.scenario.workload.items, candidate.rate
+        pools = self.scenario.pools(candidate.layout)
+        gpus = sum(count * machine.tensor_parallel for _, count, machine in pools)
+        tokens, reports = sum(item.output_tokens for item in items), candidate.trial.steps
+        return RouterLoad.of(gpus, rate, rate * tokens / len(items), rate * reports / len(items))
 
     def warnings(self) -> Iterator[str]:
         workload, shown = self.scenario.workload, self.recommended or self.answer.best
@@ -143,10 +147,16 @@ class Plan:
                 f"The profiles differ in {', '.join(differing)}, which the command omits: `serve` "
                 "gives all workers the same flags. Use `phasesplit worker` to set them separately."
             )
-        if (share := self.router_cores(shown)) > _BUSY_ROUTER_CORES:
+        if (load := self.router_load) and load.frontends:
             yield (
-                f"A single router would need about {share:.1f} cores, but only tokenization can "
-                "use more than one. The simulation ignores this. Run several smaller clusters."
+                f"A single router would need about {load.one_process_cores:.1f} cores, and can use "
+                f"only one. Serve with --frontends {load.frontends}, on a head node with "
+                f"{load.frontends + 1} cores to spare."
+            )
+        if load and load.scheduler_cores > BUSY_CORES:
+            yield (
+                f"Even then, the scheduler would need about {load.scheduler_cores:.1f} cores, and "
+                "can use only one. The simulation ignores this. Run several smaller clusters."
             )
         if workload.sampled_from and self.scenario.schedule.name == Arrivals.REPLAY:
             yield f"A sample hides bursts. --requests {workload.sampled_from} replays them all."
@@ -172,6 +182,12 @@ class Plan:
             "link_is_the_limit": answer.is_link_the_limit,
             "serve_command": self.serve_command,
             "node_counts": self.node_counts,
+            "projected_router_limit": (load := self.router_load)
+            and {
+                "frontends": load.frontends,
+                "max_gpus_one_process": load.max_gpus_one_process,
+                "max_gpus_with_frontends": load.max_gpus_with_frontends,
+            },
             "warnings": list(self.warnings()),
             "splits": list(map(self._describe, answer.splits)),
             "asked_rate": self.asked_rate,

@@ -26,6 +26,10 @@ def settings_table(plan: Plan) -> Table:
         link = f"{machine.link_bytes_per_s / 1e9:g} GB/s link"
         price = f"{format_cost(machine.price_per_hour)} per hour"
         rows.append((f"{pool} machine", f"{name}, {kv}, {link}, {price}"))
+    if load := plan.router_load:
+        alone, most = load.max_gpus_one_process, load.max_gpus_with_frontends
+        limit = f"{alone:,} GPUs or CPU workers as one process, {most:,} with --frontends"
+        rows.append(("Router's limit, projected", limit))
     return Table(("Settings", ""), rows)
 
 
