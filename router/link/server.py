@@ -124,7 +124,7 @@ class FrontEndLink(FramedProtocol):
             task.cancel()
         relays = [relay for each in list(self.relays) if (relay := self.drop(each))]
         if relays:
-            _log.warning("Lost %s. Cancelling its %d requests.", self.name, len(relays))
+            _log.warning("Lost %s. Requests to cancel: %d.", self.name, len(relays))
         self._service.call_metrics.outcomes["cancelled"] += len({each.call_id for each in relays})
         # Queued requests first, or each would be placed in the room that a running one frees.
         for relay in sorted(relays, key=lambda each: each.request.is_running):

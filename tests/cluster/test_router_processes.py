@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -130,7 +131,7 @@ def test_a_killed_front_end_costs_only_its_own_connections_and_is_restarted(rout
     assert 4 <= sum(is_lost) <= 36  # A fair coin fails this once in 50 million runs.
     victim.kill()
     with Client(router.address) as client:
-        eventually(lambda: f"Cancelling its {sum(is_lost)} requests" in router.log)
+        eventually(lambda: f"Requests to cancel: {sum(is_lost)}." in router.log)
         hold_decoding(workers, False)
         assert [each.read() is None for each in streams] == is_lost
         eventually(lambda: not running(workers) and not client.status().queued)
@@ -156,3 +157,24 @@ def test_sigterm_lets_streams_finish_and_leaves_nothing_behind(router, workers):
     assert router.process.wait() == 0
     eventually(lambda: not any(map(is_alive, family)))
     assert (folder.exists(), "Traceback" in router.log) == (False, False)
+
+
+def test_under_ray_they_are_actors_that_are_restarted(tiny):
+    def actors(kind):
+        return [each for each in filter(is_alive, server.family()) if kind in each.name()]
+
+    flags = ("--prefill", 0, "--decode", 0, "--mixed", 1, "--frontends", 2, "--dtype", "float32")
+    with Server("serve", tiny, "--port", 0, *flags) as server:
+        with Client(server.address) as client:
+            worker = psutil.Process(client.status().workers[0].pid)
+        undisturbed = Stream(server, 1).read()
+        worker.suspend()
+        stream = Stream(server, 1)
+        (scheduler,), front_ends = actors("ray::Router"), actors("ray::FrontEnd")
+        scheduler.kill()
+        worker.resume()
+        assert stream.read() == undisturbed
+        assert len(front_ends) == 2
+        front_ends[0].kill()
+        eventually(lambda: re.search(r"frontend-\d is up again", server.log), timeout_s=120)
+        assert "Traceback" not in server.log
