@@ -58,6 +58,7 @@ class FrontEndServer:
             await self.front_end.run(self.scheduler.tick)
 
     async def wait_until_ready(self) -> None:
+        await self.front_end.listening.wait()
         await self.front_end.wait_for_sandbox()
         while self.scheduler.unready_reason:
             await asyncio.sleep(_POLL_S)

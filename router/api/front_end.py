@@ -41,6 +41,7 @@ class FrontEnd:
         self.ports = Ports(port, self.http.port)
         self._health = health.aio.HealthServicer()
         self._healthy: bool | None = None
+        self.listening = asyncio.Event()
         self.grpc_api = GrpcApi(self.service, auth)
         self.grpc_api.add_to(server)
         admin_pb2_grpc.add_AdminServicer_to_server(AdminApi(scheduler), server)  # type: ignore[arg-type]
@@ -58,6 +59,7 @@ class FrontEnd:
         await self._server.start()
         try:
             await self.http.start()
+            self.listening.set()
             while True:
                 await asyncio.sleep(TICK_S)
                 await self.update_health()
