@@ -234,7 +234,9 @@ class RemoteScheduler:
         now_s = time.monotonic()
         self._lost_at_s, self._can_serve = self._lost_at_s or now_s, False
         if self._ids:
-            _log.warning("%s lost the scheduler. Requests to resubmit: %d.", self._name, len(self._ids))
+            _log.warning(
+                "%s lost the scheduler. Requests to resubmit: %d.", self._name, len(self._ids)
+            )
         for request in self._ids:
             request.recoveries += request.is_running
             request.enter(RequestState.QUEUED, now_s)
