@@ -34,7 +34,10 @@ class KvReceiver:
         self._engine, self._request = engine, request
         self._address = sequence.job.kv_source
         staging = engine.staging
-        self._slots = {group: staging.slots_of(sequence, group) for group, *_ in request.regions}
+        self._slots = {
+            group: staging.slots_of(sequence.blocks, sequence.state_slot, group)
+            for group, *_ in request.regions
+        }
         self._coverage = Coverage(request.regions, staging.layout.groups)
         self._last_frame_s = time.monotonic()
         self._has_header = False

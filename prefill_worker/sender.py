@@ -62,7 +62,10 @@ class KvSender:
     def _send_rows(self, regions: list[KvRegion]) -> None:
         staging, groups, sequence = self._engine.staging, self._layout.groups, self._sequence
         # Read the block table only now: a prefix cache hit may replace uncomputed blocks.
-        slots = {each.group: staging.slots_of(sequence, each.group) for each in regions}
+        slots = {
+            each.group: staging.slots_of(sequence.blocks, sequence.state_slot, each.group)
+            for each in regions
+        }
         frames = [
             frame
             for region in regions

@@ -1,16 +1,21 @@
-"""Sends prebuilt bodies to a router over HTTP or gRPC, and reports how each was answered."""
+"""Callers over HTTP and gRPC: cheap readers of streams, and senders of prebuilt bodies."""
 
 import asyncio
 import io
+import itertools
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import aiohttp
 import grpc
 
+from benchmarks.support.bare_grpc import BareGrpcConnection
 from benchmarks.support.processes import RunningServer
+from phasesplit.client.requests import build_request
+from phasesplit.v1.inference_pb2 import GenerateResponse
 
 GENERATE = "/phasesplit.v1.Inference/Generate"
 _HTTP_REFUSALS = (400, 413, 429)
@@ -19,6 +24,48 @@ _ANSWER_TIMEOUT_S = 30
 
 Answered = Callable[[str, str], None]
 """Records an outcome and its detail. A later one replaces an earlier one."""
+
+
+MESSAGES = [{"role": "user", "content": "What is the capital of France, and why there?"}]
+
+Stream = Callable[[int], AsyncIterator[int]]
+"""Requests this many tokens and yields counts of chunks. It skips parsing, to save CPU."""
+
+
+@asynccontextmanager
+async def grpc_streams(router: RunningServer, connections: int = 1) -> AsyncIterator[Stream]:
+    async def stream(tokens: int) -> AsyncIterator[int]:
+        request, field = build_request(MESSAGES, {"max_tokens": tokens}).SerializeToString(), 0
+        async for message in next(protocols).call(GENERATE, request):
+            if (field := message[0] >> 3) == GenerateResponse.CHUNK_FIELD_NUMBER:
+                yield 1
+        assert field == GenerateResponse.FINISHED_FIELD_NUMBER, "the call failed"
+
+    connect, (host, _, port) = (
+        asyncio.get_running_loop().create_connection,
+        router.grpc.rpartition(":"),
+    )
+    opened = [await connect(BareGrpcConnection, host, int(port)) for _ in range(connections)]
+    protocols = itertools.cycle([protocol for _, protocol in opened])
+    try:
+        yield stream
+    finally:
+        for transport, _ in opened:
+            transport.close()
+
+
+@asynccontextmanager
+async def http_streams(router: RunningServer) -> AsyncIterator[Stream]:
+    async def stream(tokens: int) -> AsyncIterator[int]:
+        body = {"messages": MESSAGES, "max_tokens": tokens, "stream": True}
+        async with session.post(f"http://{router.http}/v1/chat/completions", json=body) as reply:
+            reply.raise_for_status()
+            async for data in reply.content.iter_any():
+                assert b'data: {"error"' not in data, data
+                yield data.count(b'"delta"')
+
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        yield stream
 
 
 class Body(NamedTuple):

@@ -11,11 +11,11 @@ from typing import TypeVar
 import grpc
 
 from phasesplit.core.events import Command, Ended, EndReason, Event, Job, KvReceived, Token
-from phasesplit.core.sampling import SamplingParams
+from phasesplit.core.sampling import SampledToken, SamplingParams
 from phasesplit.rpc.channels import CHANNEL_OPTIONS
 from phasesplit.rpc.link_commands import CommandEncoder
-from phasesplit.rpc.worker_messages import decode_report
-from phasesplit.v1.worker_pb2 import Commands
+from phasesplit.rpc.worker_messages import decode_packed_tokens, decode_report
+from phasesplit.v1.worker_pb2 import Commands, Report
 from phasesplit.v1.worker_pb2_grpc import WorkerStub
 
 Wanted = TypeVar("Wanted", bound=Event)
@@ -32,7 +32,7 @@ class Link:
         self._outbox.put(Commands())
         self._encoder = CommandEncoder()
         call = WorkerStub(channel).Link(iter(self._outbox.get, None))
-        self._events = (event for each in call for event in decode_report(each.report).events)
+        self._events = (event for each in call for event in _events_of(each.report))
 
     def send(self, *commands: Command) -> None:
         self._outbox.put(self._encoder.encode(commands))
@@ -45,6 +45,12 @@ class Link:
                 self.positions[event.attempt_id] = event.position
             if isinstance(event, kind) and event.attempt_id == attempt_id:
                 return event
+
+
+def _events_of(report: Report) -> Iterator[Event]:
+    for attempt_id, position, token_id in decode_packed_tokens(report):
+        yield Token(attempt_id, position, SampledToken(token_id), None)
+    yield from decode_report(report).events
 
 
 @contextmanager

@@ -101,13 +101,14 @@ def open_server(
     interceptors: Sequence[grpc.aio.ServerInterceptor],
     identity: Identity | None,
     max_message_bytes: int = -1,
+    shares_port: bool = False,
 ) -> tuple[grpc.aio.Server, int]:
     """Return a server that is bound but not started, and its port."""
     options = [
         *_KEEPALIVE,
         ("grpc.http2.min_ping_interval_without_data_ms", 1000),
-        # Otherwise a second server shares a used port without any error.
-        ("grpc.so_reuseport", 0),
+        # By default, a second server would share a used port without any error.
+        ("grpc.so_reuseport", int(shares_port)),
         ("grpc.max_receive_message_length", max_message_bytes),
         # Past 1,000 calls in one burst, gRPC would cancel some before we could answer or refuse.
         ("grpc.server.max_pending_requests", _MAX_BURST_CALLS),

@@ -1,9 +1,10 @@
 """A request's state in the router, across all its attempts."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import Enum, auto
-from functools import cache, cached_property
+from functools import cache
+from typing import Any, NamedTuple
 
 from phasesplit.core.errors import PhasesplitError
 from phasesplit.core.images import Tile
@@ -36,23 +37,33 @@ class RequestState(Enum):
     """Its caller is not reading. It holds nothing on any worker, and is queued again later."""
 
 
+class Route(NamedTuple):
+    """Where a request's latest attempt ran, by the names that callers and the log see."""
+
+    prefill_worker: str
+    decode_worker: str
+    kv_bytes: int
+    recoveries: int
+    reason: str
+
+
 @cache
 def plain_token(token_id: int) -> SampledToken:
     """A token without logprobs. All requests share these, since a long reply has many."""
     return SampledToken(token_id)
 
 
-def _ignore() -> None:
-    """The default `on_change`. Unlike a lambda, it can be pickled."""
+def ignore_change() -> None:
+    """The `on_change` of a request that nothing follows. Unlike a lambda, it can be pickled."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Request:
     """One prompt and its reply. An API call with several prompts or choices has several."""
 
     prompt_ids: list[int]
     sampling: SamplingParams
-    on_change: Callable[[], None] = _ignore
+    on_change: Callable[[], None] = ignore_change
     """Called when there is a new token, an error, or a finish reason."""
     tenant: bytes = b""
     cache_scope: bytes = b""
@@ -75,6 +86,8 @@ class Request:
     """As in vLLM, lower goes first. It only orders the requests of one tenant."""
 
     # The dispatcher sets the rest.
+    tokens: list[SampledToken] = field(init=False)
+    """The reply so far."""
     state: RequestState = RequestState.INACTIVE
     state_since_s: float = 0.0
     time_in_state_s: dict[RequestState, float] = field(init=False, default_factory=dict)
@@ -98,15 +111,24 @@ class Request:
     failed_transfers: int = 0
     unservable_since_s: float | None = None
     """Since when no worker has been large enough for it."""
+    steady_from_position: int = 0
+    """From here on, a token of the current attempt changes nothing but the reply's length."""
+
+    # Only with front ends.
+    relay_buffer: list[int] | None = None
+    """In their scheduler: a steady token is appended here after `relay_id`, with no `on_change`."""
+    relay_id: int = 0
+    reported_route: Route | None = None
+    """In a front end, which has no attempts: the route that the scheduler last reported."""
 
     def __post_init__(self) -> None:
-        if ids := self.resumed_ids:
+        self.tokens = list(map(plain_token, ids := self.resumed_ids))
+        if ids:
             self.finish_reason = self.sampling.finish_reason(ids[-1], len(ids) - 1)
 
-    @cached_property
-    def tokens(self) -> list[SampledToken]:
-        """The reply so far. It is built on first use, so that the sandbox never pickles it."""
-        return list(map(plain_token, self.resumed_ids))
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The sandbox returns new requests. Their `tokens` are rebuilt, which is far quicker."""
+        return Request, tuple(getattr(self, each.name) for each in fields(self) if each.init)
 
     @property
     def demand(self) -> Demand:
@@ -125,6 +147,13 @@ class Request:
             self.tenant,
             self.tiles[-1].span.stop if self.tiles else 0,
         )
+
+    @property
+    def route(self) -> Route | None:
+        if (attempt := self.attempt) is None:
+            return self.reported_route
+        workers, reason = (attempt.prefill.name, attempt.decode.name), attempt.placement.reason
+        return Route(*workers, attempt.kv_bytes, self.recoveries, reason.value)
 
     @property
     def is_running(self) -> bool:

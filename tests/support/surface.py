@@ -96,7 +96,7 @@ def protos():
 
 def served(cluster, log_records):
     """What a running router offers. `log_records` must be collecting the request log."""
-    for route in cluster.router._http._runner.app.router.routes():
+    for route in cluster.router.front_end.http._runner.app.router.routes():
         if route.resource.canonical != "/live":
             yield f"http {route.method} {route.resource.canonical}"
     for model in vars(schemas).values():

@@ -1,6 +1,6 @@
 """Copies KV between the cache and a frame's bytes, while the device goes on computing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from queue import SimpleQueue
 
@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from phasesplit.engine.execution.inputs import Ints, slots_of
 from phasesplit.engine.execution.runtime import Runtime, upload
-from phasesplit.engine.scheduling.sequence import Sequence
 from phasesplit.kernels.kv_cache import KvCache
 from phasesplit.kv_transfer.frames import MAX_FRAME_BYTES, KvRegion
 
@@ -40,12 +39,12 @@ class KvStaging:
     def frame_rows(self, group: int) -> int:
         return max(1, self._runtime.frame_bytes // self.layout.groups[group].row_bytes)
 
-    def slots_of(self, sequence: Sequence, group: int) -> Ints:
+    def slots_of(self, blocks: Sequence[int], state_slot: int, group: int) -> Ints:
         """Return the cache slot of each of a sequence's rows in a layer group."""
         if group < len(self._cache.page_strides):
             # The slice is a copy, which the event loop cannot resize while NumPy reads it.
-            return slots_of(sequence.blocks[:], self._cache.page_strides, group)
-        first = sequence.state_slot * self.layout.state_rows
+            return slots_of(blocks[:], self._cache.page_strides, group)
+        first = state_slot * self.layout.state_rows
         return np.arange(first, first + self.layout.state_rows, dtype=np.int32)
 
     def read(self, region: KvRegion, slots: Ints, payload: memoryview) -> None:
