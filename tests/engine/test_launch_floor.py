@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from phasesplit.core.events import Job
+from phasesplit.core.kv_layout import KvLayout
 from phasesplit.core.sampling import SampledToken, SamplingParams
 from phasesplit.core.step_cost import StepCostModel, StepLimits, StepWork
 from phasesplit.core.step_io import StepOutput
@@ -111,8 +112,9 @@ def test_the_warm_up_measures_the_floor_if_launches_overlap(
 
     monkeypatch.setattr(warm_up, "time", SimpleNamespace(monotonic=lambda: times_s[-1]))
     runtime = SimpleNamespace(steps_in_flight=steps_in_flight)
-    runner = SimpleNamespace(launch=launch, runtime=runtime)
     config = read_config(Path(__file__).parents[2] / "configs" / "llama-3-8b")
+    cache = SimpleNamespace(layout=KvLayout(config.layer_specs(8192), 2))
+    runner = SimpleNamespace(launch=launch, runtime=runtime, cache=cache)
     model = warm_up.measure_cost_model(runner, config, 1000, 2048)
     assert model.launch_floor_s == pytest.approx(expected_s)
     assert model.prefill_token_s == pytest.approx(1 / 42_000, rel=0.05)
