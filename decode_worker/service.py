@@ -64,12 +64,11 @@ class DecodeService:
 
 
 def _missing_regions(layout: KvLayout, sequence: Sequence) -> list[KvRegion]:
-    """Only full-attention groups use this worker's cache. Windows and state are fetched whole."""
-    regions, num_full_groups = [], layout.rules().num_full_groups
+    regions = []
     for group, (layers, _, kv_heads) in enumerate(layout.groups):
         rows = layout.rows_to_resume(group, sequence.num_prefill_tokens)
-        if group < num_full_groups:
-            rows = range(sequence.cached_tokens, rows.stop)
+        if group < len(sequence.fetch_starts):  # A recurrent state is always fetched whole.
+            rows = range(sequence.fetch_starts[group], rows.stop)
         regions.append(KvRegion(group, range(len(layers)), rows, range(kv_heads)))
     return regions
 

@@ -15,7 +15,7 @@ import grpc
 
 from decode_worker.service import DecodeService
 from phasesplit.core.errors import first_line
-from phasesplit.core.machine import tune_for_many_streams
+from phasesplit.core.machine import allow_many_files, tune_for_many_streams
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.settings import KvTransportChoice
 from phasesplit.engine.watchdog import EngineHung
@@ -78,6 +78,7 @@ class Worker:
     async def run_or_exit(self) -> None:
         """End the process if the engine fails, so that whatever runs it starts a fresh one."""
         tune_for_many_streams()
+        allow_many_files()
         try:
             await self.run()
         except Exception as error:

@@ -34,7 +34,7 @@ class CacheRules(NamedTuple):
     """Each layer group's sliding window in tokens, or 0 for full attention. Those come first."""
     has_state: bool = False
     """The model has recurrent layers."""
-    lookahead_tokens: int = 0
+    max_inflight_tokens: int = 0
     """The most tokens of one prompt that are being computed at once. They extend its window."""
 
     @property
@@ -57,7 +57,7 @@ class CacheRules(NamedTuple):
     def first_block(self, group: int, num_computed_tokens: int) -> int:
         """The first block of a group that a sequence still needs.
 
-        The window is that of its last block boundary, so that a copy can start from there.
+        The window is that of its last block boundary, so that a prefix hit can resume there.
         """
         if not (window := self.windows[group]):
             return 0
@@ -76,6 +76,10 @@ class CacheRules(NamedTuple):
         if self.windows == (0,):
             return blocks  # The router asks this of every worker, for every request.
         return sum(min(blocks, self._max_blocks(window)) for window in self.windows)
+
+    def blocks_to_decode(self, tokens: int) -> int:
+        """The same for a sequence that is only decoding, whose windows hold no prefill chunks."""
+        return self._replace(max_inflight_tokens=0).blocks_needed(tokens)
 
     def max_tokens(self, total_blocks: int) -> int:
         """The longest sequence that a pool can hold."""
@@ -107,7 +111,7 @@ class CacheRules(NamedTuple):
     def _max_blocks(self, window: int) -> int:
         if not window:
             return _MAX_TOKENS
-        return blocks_for(window + self.lookahead_tokens) + _WINDOW_SLACK_BLOCKS
+        return blocks_for(window + self.max_inflight_tokens) + _WINDOW_SLACK_BLOCKS
 
 
 def prompt_state_blocks(prompt_tokens: int) -> int:

@@ -1,7 +1,8 @@
 """What each layer of a model caches, and where that lies in a worker's memory.
 
-A page is the KV of one block in one layer. The pool is a stack of planes, each with room for one
-page of every block. The layers of a group have different planes, and different groups use the same
+A page is the KV of one block in one layer. The pool is a few tensors, called planes here, each with
+room for one page of every block. They are vLLM's shared KV cache tensors.
+ The layers of a group have different planes, and different groups use the same
 planes for their own blocks. So any block can serve any group. With one kind of layer there is one
 group, and a plane for each layer.
 """
@@ -101,9 +102,9 @@ class KvLayout:
     def pages_per_plane(self, spec: KvSpec) -> int:
         return self.plane_row_values // spec.row_values
 
-    def rules(self, lookahead_tokens: int = 0) -> CacheRules:
+    def rules(self, max_inflight_tokens: int = 0) -> CacheRules:
         windows = tuple(spec.window for spec in self.specs)
-        return CacheRules(windows, bool(self.state_layers), lookahead_tokens)
+        return CacheRules(windows, bool(self.state_layers), max_inflight_tokens)
 
     def rows_to_resume(self, group: int, tokens: int) -> range:
         """A group's rows that a sequence needs in order to continue after this many tokens."""

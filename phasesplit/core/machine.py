@@ -35,7 +35,7 @@ def cache_folder(*parts: str) -> Path:
 
 
 def allow_many_files() -> int:
-    """Raise the limit on open files, since each HTTP stream takes a socket. Return the limit."""
+    """Raise the limit on open files, since each stream may take a socket. Return the limit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     allowed = _MANY_FILES if hard == resource.RLIM_INFINITY else min(_MANY_FILES, hard)
     if 0 <= soft < allowed:

@@ -11,7 +11,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from llguidance import LLTokenizer
@@ -37,6 +37,20 @@ from phasesplit.model.vision import VisionEncoder
 Result = TypeVar("Result")
 
 _log = logging.getLogger(__name__)
+
+_LAUNCH_BOUND_SHARE = 0.1
+"""A step is launch-bound if less than this share of its time comes after its launch."""
+
+
+class _StepInFlight:
+    """A launched step, which notes when the device finishes it. The loop may look much later."""
+
+    def __init__(self, step: Step, pending: PendingStep) -> None:
+        self.step, self.pending = step, pending
+        self.launched_s = time.monotonic()
+        self.finished_s: Future[float] = Future()
+        self.finished_s.set_running_or_notify_cancel()
+        pending.done.add_done_callback(lambda _: self.finished_s.set_result(time.monotonic()))
 
 
 class Engine:
@@ -147,7 +161,7 @@ class Engine:
 
     async def _run_steps(self) -> None:
         scheduler, runner = self.scheduler, self.runner
-        in_flight: deque[tuple[Step, PendingStep]] = deque()
+        in_flight: deque[_StepInFlight] = deque()
         while True:
             self._has_work.clear()
             await self._grammar_masks.refresh()
@@ -162,28 +176,25 @@ class Engine:
             if any(chunk.lacks_mask for chunk in step):
                 in_flight.append(await self._launch_before_masks(step, in_flight.popleft()))
             elif step:
-                in_flight.append(
-                    (step, await self._launch(runner.launch, step, self._on_layer(step)))
-                )
+                pending = await self._launch(runner.launch, step, self._on_layer(step))
+                in_flight.append(_StepInFlight(step, pending))
             if len(in_flight) >= (runner.runtime.steps_in_flight if step else 1):
-                await self._commit(*in_flight.popleft())
+                await self._commit(in_flight.popleft())
             elif not step:
                 await self._has_work.wait()
 
-    async def _launch_before_masks(
-        self, step: Step, previous: tuple[Step, PendingStep]
-    ) -> tuple[Step, PendingStep]:
+    async def _launch_before_masks(self, step: Step, previous: _StepInFlight) -> _StepInFlight:
         """Launch a step whose grammar masks depend on the tokens of the step in flight.
 
         Only sampling needs the masks, so they are computed during the forward pass. A sequence
         whose mask is late skips this step, so the others wait a few milliseconds at most.
         """
         forward, done = await self._launch(self.runner.launch_forward, step, self._on_layer(step))
-        await self._commit(*previous)
+        await self._commit(previous)
         await self._grammar_masks.refresh(forward_done=done)
         roll_back = self.scheduler.roll_back_unsampled
         step = [roll_back(chunk) if chunk.lacks_mask else chunk for chunk in step]
-        return step, await self._launch(self.runner.launch_sampling, step, forward)
+        return _StepInFlight(step, await self._launch(self.runner.launch_sampling, step, forward))
 
     async def _launch(self, launch: Callable[..., Result], step: Step, argument: object) -> Result:
         """Call one of the runner's launch methods on the step thread."""
@@ -229,13 +240,14 @@ class Engine:
 
         return on_layers_queued
 
-    async def _commit(self, step: Step, pending: PendingStep) -> None:
-        # If the device has finished already, it was the host that set this step's time.
-        if not (was_launch_bound := pending.done.done()):
-            await asyncio.wrap_future(pending.done)
+    async def _commit(self, launched: _StepInFlight) -> None:
+        step, pending = launched.step, launched.pending
+        if not launched.finished_s.done():
+            await asyncio.wrap_future(launched.finished_s)
         # A step that was launched early begins when the previous one ends.
-        began_s, self._step_began_s = self._step_began_s, time.monotonic()
-        took_s = self._step_began_s - began_s
+        began_s, self._step_began_s = self._step_began_s, launched.finished_s.result()
+        took_s = max(self._step_began_s - began_s, 1e-6)
+        was_launch_bound = self._step_began_s - launched.launched_s < took_s * _LAUNCH_BOUND_SHARE
         is_typical = not self._handle_atypical_time(step, took_s, was_launch_bound)
         self.scheduler.commit(step, pending.result(), took_s if is_typical else None)
         self._has_report.set()

@@ -1,11 +1,10 @@
 """Keeps idle connections to other workers, for the next transfer."""
 
-import math
-import time
+import asyncio
 from typing import Generic, Protocol, TypeVar
 
 _MAX_IDLE_PER_PEER = 8
-_CLOSE_IDLE_AFTER_S = 600.0
+_CLOSE_IDLE_AFTER_S = 300.0
 
 
 class _Closable(Protocol):
@@ -19,25 +18,29 @@ class ConnectionPool(Generic[Connection]):
     """A stream has a connection to itself, so that none can hold up another."""
 
     def __init__(self) -> None:
-        self._idle: dict[str, list[tuple[float, Connection]]] = {}
-        """By address, each with the time since which it has been idle, oldest first."""
+        self._idle: dict[str, dict[Connection, asyncio.TimerHandle]] = {}
+        """By address, oldest first, each with the timer that closes it."""
 
     def take(self, address: str) -> Connection | None:
-        if idle := self._idle.get(address):
-            return idle.pop()[1]
-        # A worker restarts on a new port, so its old connections would otherwise pile up.
-        self.close(idle_before_s=time.monotonic() - _CLOSE_IDLE_AFTER_S)
-        return None
+        idle = self._idle.get(address)
+        return self._remove(address, next(reversed(idle))) if idle else None
 
     def put(self, address: str, connection: Connection) -> None:
-        idle = self._idle.setdefault(address, [])
-        idle.append((time.monotonic(), connection))
+        idle, loop = self._idle.setdefault(address, {}), asyncio.get_running_loop()
+        idle[connection] = loop.call_later(_CLOSE_IDLE_AFTER_S, self._close, address, connection)
         if len(idle) > _MAX_IDLE_PER_PEER:
-            idle.pop(0)[1].close()
+            self._close(address, next(iter(idle)))
 
-    def close(self, idle_before_s: float = math.inf) -> None:
+    def close(self) -> None:
         for address, idle in list(self._idle.items()):
-            while idle and idle[0][0] < idle_before_s:
-                idle.pop(0)[1].close()
-            if not idle:
-                del self._idle[address]
+            for connection in list(idle):
+                self._close(address, connection)
+
+    def _close(self, address: str, connection: Connection) -> None:
+        self._remove(address, connection).close()
+
+    def _remove(self, address: str, connection: Connection) -> Connection:
+        self._idle[address].pop(connection).cancel()
+        if not self._idle[address]:
+            del self._idle[address]
+        return connection

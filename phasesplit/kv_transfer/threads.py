@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
@@ -22,6 +23,8 @@ async def run_in_thread(work: Callable[[], Result], abort: Callable[[], None]) -
         try:
             outcome.set_result(work())
         except BaseException as error:
+            # Its traceback would keep the KV frames' memory until a garbage collection.
+            traceback.clear_frames(error.__traceback__)
             outcome.set_exception(error)
 
     threading.Thread(target=run, name="kv-transfer", daemon=True).start()

@@ -21,6 +21,10 @@ _FORWARD_PASS_WORDS = frozenset(
 _TRAINING_AND_RUNTIME_WORDS = frozenset(
     {"aux", "dropout", "flash", "implementation", "init", "jitter", "loss", "pruned"}
 )
+_OTHER_ARCHITECTURES_KEYS = frozenset(
+    {"activation_function", "layer_norm_eps", "layer_norm_epsilon"}
+)
+"""Left in by conversion scripts. No supported family reads them in transformers."""
 _NEUTRAL_VALUES = {"is_causal": True, "partial_rotary_factor": 1}
 """Settings that are off at a value other than 0, false or null."""
 
@@ -74,11 +78,15 @@ class HfConfig(Mapping[str, Any]):
 def refuse_if_on(name: str, value: Any) -> None:
     """Refuse a setting that is not implemented, unless its value turns it off."""
     if value != _NEUTRAL_VALUES[name] if name in _NEUTRAL_VALUES else value:
-        raise StartupError(f"A model with {name} set to {value!r} is not supported.")
+        raise StartupError(
+            f"A model with {name} set to {value!r} is not supported. If the setting has no effect "
+            "on this model, serve a folder whose config.json leaves it out."
+        )
 
 
 def _is_about_forward_pass(name: str) -> bool:
     words = set(name.split("_"))
-    if name.startswith(("_", "output_")) or words & _TRAINING_AND_RUNTIME_WORDS:
+    is_note = name.startswith(("_", "output_")) or name in _OTHER_ARCHITECTURES_KEYS
+    if is_note or words & _TRAINING_AND_RUNTIME_WORDS:
         return False
     return name in _NEUTRAL_VALUES or bool(words & _FORWARD_PASS_WORDS)

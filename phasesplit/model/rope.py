@@ -14,9 +14,10 @@ _KNOWN_PARAMETERS = frozenset(
     """
     rope_type type rope_theta factor original_max_position_embeddings low_freq_factor
     high_freq_factor beta_slow beta_fast attention_factor mscale mscale_all_dim truncate
-    llama_4_scaling_beta max_position_embeddings finetuned
+    llama_4_scaling_beta max_position_embeddings finetuned attn_factor
     """.split()  # noqa: SIM905
 )
+"""As in transformers, `finetuned` and `attn_factor` have no effect."""
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,9 @@ def _decode_event(event: worker_pb2.Event) -> events.Event:
 
 
 def decode_cache_rules(message: worker_pb2.CacheRules) -> CacheRules:
-    return CacheRules(tuple(message.windows) or (0,), message.has_state, message.lookahead_tokens)
+    return CacheRules(
+        tuple(message.windows) or (0,), message.has_state, message.max_inflight_tokens
+    )
 
 
 def encode_sampled(sampled: SampledToken) -> worker_pb2.SampledToken:

@@ -382,9 +382,9 @@ class CacheRules(google.protobuf.message.Message):
 
     WINDOWS_FIELD_NUMBER: builtins.int
     HAS_STATE_FIELD_NUMBER: builtins.int
-    LOOKAHEAD_TOKENS_FIELD_NUMBER: builtins.int
+    MAX_INFLIGHT_TOKENS_FIELD_NUMBER: builtins.int
     has_state: builtins.bool
-    lookahead_tokens: builtins.int
+    max_inflight_tokens: builtins.int
     @property
     def windows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
@@ -392,9 +392,9 @@ class CacheRules(google.protobuf.message.Message):
         *,
         windows: collections.abc.Iterable[builtins.int] | None = ...,
         has_state: builtins.bool = ...,
-        lookahead_tokens: builtins.int = ...,
+        max_inflight_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["has_state", b"has_state", "lookahead_tokens", b"lookahead_tokens", "windows", b"windows"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["has_state", b"has_state", "max_inflight_tokens", b"max_inflight_tokens", "windows", b"windows"]) -> None: ...
 
 global___CacheRules = CacheRules
 

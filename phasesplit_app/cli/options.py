@@ -74,7 +74,7 @@ def _engine_settings(
     ] = None,
     kv_transport: Annotated[
         KvTransportChoice,
-        _engine(help="direct moves KV through shared memory or plain sockets, which is faster."),
+        _engine(help="direct moves KV through shared memory or TCP sockets, not gRPC."),
     ] = KvTransportChoice.GRPC,
 ) -> EngineSettings:
     return EngineSettings(
@@ -163,7 +163,7 @@ def _router_settings(default_port: int, logs: bool, default_itl_s: float = 0) ->
         if (ttft or token_gap) and policy is not PolicyName.ADAPTIVE:
             raise BadParameter(f"--ttft and --token-gap need --policy adaptive, not {policy}.")
         if frontends and sys.platform != "linux":
-            raise BadParameter("--frontends needs Linux, which spreads a port's connections.")
+            raise BadParameter("--frontends needs Linux (SO_REUSEPORT).")
         slo = Slo(ttft or 0, token_gap or default_itl_s)
         template = _read_chat_template(chat_template) if chat_template else ""
         return RouterSettings(

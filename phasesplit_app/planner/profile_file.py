@@ -46,7 +46,7 @@ class Profile:
     """Decode steps, likewise."""
     kv_windows: Windows = (0,)
     """Each layer group's sliding window, or 0 for full attention."""
-    state_bytes: Annotated[int, Field(ge=0, le=MAX_KV_TOKENS)] = 0
+    state_bytes: Annotated[int, Field(ge=0, le=1 << 40)] = 0
     """The size of one sequence's recurrent state."""
     max_sequences: Annotated[int, Field(ge=1, le=MAX_SEQUENCES)] = MAX_SEQUENCES
 

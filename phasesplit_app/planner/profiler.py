@@ -18,6 +18,7 @@ from phasesplit.engine.engine import Engine
 from phasesplit.engine.execution.inputs import slots_of
 from phasesplit.engine.host_resources import ThreadBudget
 from phasesplit.engine.settings import EngineSettings
+from phasesplit.engine.startup.warm_up import random_ids
 from phasesplit_app.planner.profile_file import Profile
 from phasesplit_app.planner.step_times import Sample
 
@@ -143,14 +144,15 @@ def fill_cache(engine: Engine, blocks: int) -> None:
 
 async def _time(engine: Engine, case: _Case) -> Sample:
     num_decodes, cached, new = case
+    config, length = engine.runner.decoder.config, cached if num_decodes else cached + new
+    prompts = [random_ids(config, length, seed) for seed in range(max(1, num_decodes))]
     times_s = [time.perf_counter()]
-    for attempt_id in range(max(1, num_decodes)):
-        prompt_ids = [0] * (cached if num_decodes else cached + new)
+    for attempt_id, prompt_ids in enumerate(prompts):
         sampling = SamplingParams(new if num_decodes else 1, temperature=0)
         sequence = engine.apply(Job(attempt_id, prompt_ids, [], sampling))
         assert sequence
         if num_decodes:
-            engine.scheduler.receive_kv(sequence, SampledToken(0), 0)
+            engine.scheduler.receive_kv(sequence, SampledToken(prompt_ids[0]), 0)
         else:
             sequence.num_scheduled_tokens = cached
             engine.scheduler.kv.advance(sequence, cached)

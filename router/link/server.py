@@ -87,10 +87,10 @@ class SchedulerServer(Collector):
     def collect(self) -> Iterator[Metric]:
         labels = ["frontend"]
         requests = GaugeMetricFamily(
-            "phasesplit_frontend_requests", "Its unfinished requests.", labels=labels
+            "phasesplit_frontend_requests", "Unfinished requests on this front end.", labels=labels
         )
         cpu = CounterMetricFamily(
-            "phasesplit_frontend_cpu_seconds", "The CPU time of its process.", labels=labels
+            "phasesplit_frontend_cpu_seconds", "CPU time used by this front end.", labels=labels
         )
         for name, link in {link.name: link for link in self.links if link.name}.items():
             requests.add_metric([name], len(link.relays))
@@ -222,7 +222,7 @@ class FrontEndLink(FramedProtocol):
 
 
 class _Relay:
-    """Passes one request's state on to its front end, and the tokens that are not steady."""
+    """Passes one request's state on to its front end, and the tokens that miss the fast path."""
 
     def __init__(self, link: FrontEndLink, request_id: int, call_id: int, request: Request) -> None:
         self.request = request

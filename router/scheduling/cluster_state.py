@@ -178,19 +178,23 @@ class WorkerState:
 
     def expect_cached(self, short_hashes: Sequence[int], prompt_tokens: int) -> None:
         """Count a prompt as cached here before it has been computed."""
-        self.short_hashes.update(short_hashes)
-        for group in range(1, self.rules.num_groups):
-            self.short_hashes.update(each ^ group for each in short_hashes)
+        for group in range(self.rules.num_groups):
+            first = self.rules.first_block(group, len(short_hashes) * BLOCK_TOKENS)
+            self.short_hashes.update(_in_group(short_hashes[first:], group))
         if self.rules.has_state and 0 < (blocks := prompt_state_blocks(prompt_tokens)) <= len(
             short_hashes
         ):
             self.short_hashes.add(short_hashes[blocks - 1] ^ self.rules.state_group)
 
-    def shared_blocks_of(self, short_hashes: Sequence[int], max_blocks: int) -> int:
+    def shared_blocks_of(self, short_hashes: Sequence[int], tokens: int) -> int:
         """The blocks of a prompt that its sequences already hold, which take no further room."""
-        blocks = min(self.cached_blocks_of(short_hashes), max_blocks)
-        shared = len(self.used_hashes.intersection(short_hashes[:blocks]))
-        return shared * self.rules.num_full_groups
+        # The last token is always computed, so its block is never shared.
+        blocks = min(self.cached_blocks_of(short_hashes), (tokens - 1) // BLOCK_TOKENS)
+        firsts = (self.rules.first_block(g, tokens) for g in range(self.rules.num_groups))
+        return sum(
+            len(self.used_hashes.intersection(_in_group(short_hashes[first:blocks], group)))
+            for group, first in enumerate(firsts)
+        )
 
     def reserve(self, attempt_id: int, load: WorkerLoad) -> None:
         self.reservations[attempt_id] = load
@@ -232,6 +236,11 @@ class WorkerState:
         if kv_bytes:
             rate.kv_bytes = rate.kv_bytes * (1 - _SMOOTHING) + kv_bytes
             rate.took_s = rate.took_s * (1 - _SMOOTHING) + link.took_s
+
+
+def _in_group(short_hashes: Sequence[int], group: int) -> Sequence[int]:
+    """The short hashes under which a layer group caches these blocks."""
+    return [each ^ group for each in short_hashes] if group else short_hashes
 
 
 class QueueLoad(NamedTuple):

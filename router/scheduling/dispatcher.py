@@ -274,7 +274,7 @@ class Dispatcher:
         if request.attempt is None:
             request.first_cached_tokens = cached[attempt.prefill]
         request.attempt, request.unservable_since_s = attempt, None
-        request.steady_from_position = len(generated_ids) + CRASH_RESET_TOKENS
+        request.fast_path_from_position = len(generated_ids) + CRASH_RESET_TOKENS
         self.active[attempt.id] = request
         self.running_shares.add(request)
         work_s = attempt.prefill.reservations[attempt.id].prefill_s
@@ -311,7 +311,7 @@ class Dispatcher:
             if (request := active.get(attempt_id)) is None:
                 continue
             tokens = request.tokens
-            if position == len(tokens) and position >= request.steady_from_position:
+            if position == len(tokens) and position >= request.fast_path_from_position:
                 tokens.append(plain_token(token_id))
                 tenant_tokens[request.tenant] += 1
                 if (buffer := request.relay_buffer) is None:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
 from phasesplit.core.events import WorkerLoad
 from phasesplit.core.sampling import SamplingParams
 from router.scheduling.cluster_state import WorkerState
@@ -110,9 +111,11 @@ class Migrator:
             is_decoding = request.state is RequestState.DECODING
             # Wait for a held first token, which may carry the prompt's logprobs, or for the last.
             awaits_token = not request.tokens or request.demand.wants_one_token
-            if is_decoding and (len(moves) == _MAX_MOVES or awaits_token):
+            awaits_state = bool(request.cache_scope) and _lacks_saved_state(request)
+            if is_decoding and (len(moves) == _MAX_MOVES or awaits_token or awaits_state):
                 continue
-            if is_decoding and (target := self._target_for(request, source)):
+            can_move = is_decoding and not _lacks_saved_state(request)
+            if can_move and (target := self._target_for(request, source)):
                 self._start_move(request, source, target)
             else:
                 unmovable.append(request)
@@ -178,10 +181,22 @@ def _is_worth_moving(request: Request) -> bool:
     """Choices stay, because they share their prompt's KV with each other."""
     is_decoding = request.state is RequestState.DECODING and not request.is_pre_copy
     left_tokens = request.sampling.max_tokens - len(request.tokens)
-    has_begun = is_decoding and bool(request.tokens)
+    has_begun = is_decoding and bool(request.tokens) and not _lacks_saved_state(request)
     return has_begun and request.num_choices == 1 and left_tokens >= _MIN_LEFT_TOKENS
+
+
+def _lacks_saved_state(request: Request) -> bool:
+    """Whether its worker would have to prefill it all again, for want of a recurrent state.
+
+    A decode worker saves the first when it computes the token after a block boundary.
+    """
+    attempt = request.attempt
+    if not (attempt and attempt.decode.rules.has_state):
+        return False
+    boundary = blocks_for(len(request.prompt_ids) + len(attempt.generated_ids)) * BLOCK_TOKENS
+    return not request.cache_scope or request.length < boundary + 2
 
 
 def _has_room_to_send(source: WorkerState) -> bool:
     """A move takes a second sequence slot on its source, and a block for the newest tokens."""
-    return source.has_room(blocks=2, generates=False)
+    return source.has_room(blocks=2 * source.rules.num_groups, generates=False)

@@ -56,9 +56,7 @@ class Demand(NamedTuple):
 
     def new_blocks_on(self, worker: WorkerState) -> int:
         """The free blocks that it takes on a worker. Those of running sequences are shared."""
-        # The last token is always computed, so its block is never shared.
-        reusable_blocks = (self.num_prefill_tokens - 1) // BLOCK_TOKENS
-        shared_blocks = worker.shared_blocks_of(self.short_hashes, reusable_blocks)
+        shared_blocks = worker.shared_blocks_of(self.short_hashes, self.num_prefill_tokens)
         return worker.rules.blocks_needed(self.num_prefill_tokens) - shared_blocks
 
     def tokens_to_compute_on(self, worker: WorkerState) -> int:

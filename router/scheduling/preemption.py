@@ -132,5 +132,7 @@ class _Plan:
     def _change_room(self, worker: WorkerState, request: Request, sign: int) -> None:
         # As in `has_room`, each decode also counts for the room to grow.
         rules, (free_slots, free_blocks) = worker.rules, self._room[worker]
-        blocks = rules.blocks_needed(request.length) + self._frees_decode * rules.num_groups
+        blocks = rules.blocks_needed(request.length)
+        if self._frees_decode:
+            blocks = rules.blocks_to_decode(request.length) + rules.num_groups
         self._room[worker] = free_slots + sign, free_blocks + sign * blocks

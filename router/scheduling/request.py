@@ -111,12 +111,12 @@ class Request:
     failed_transfers: int = 0
     unservable_since_s: float | None = None
     """Since when no worker has been large enough for it."""
-    steady_from_position: int = 0
+    fast_path_from_position: int = 0
     """From here on, a token of the current attempt changes nothing but the reply's length."""
 
     # Only with front ends.
     relay_buffer: list[int] | None = None
-    """In their scheduler: a steady token is appended here after `relay_id`, with no `on_change`."""
+    """In their scheduler: the fast path adds tokens here after `relay_id`, without `on_change`."""
     relay_id: int = 0
     reported_route: Route | None = None
     """In a front end, which has no attempts: the route that the scheduler last reported."""

@@ -1,9 +1,14 @@
 """A GPU's prefill step takes at least the host's time to launch it. All times are simulated."""
 
+import asyncio
+import itertools
 import math
 import random
+from collections import deque
+from concurrent.futures import Future
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -12,14 +17,17 @@ from phasesplit.core.kv_layout import KvLayout
 from phasesplit.core.sampling import SampledToken, SamplingParams
 from phasesplit.core.step_cost import StepCostModel, StepLimits, StepWork
 from phasesplit.core.step_io import StepOutput
+from phasesplit.engine import engine as engine_module
 from phasesplit.engine.scheduling.batching import work_of
 from phasesplit.engine.scheduling.scheduler import Scheduler
 from phasesplit.engine.startup import warm_up
+from phasesplit.engine.startup.loading import load_engine
 from phasesplit.model.config import read_config
 from phasesplit.rpc.worker_messages import decode_report, encode_report
 from phasesplit_app.planner.step_times import Sample, StepTimeModel
 from phasesplit_app.simulation.cluster import Machine, SimulatedCluster
 from router.scheduling.cluster_state import Slo
+from tests.support.cluster import SETTINGS
 
 FLOOR_S = 0.025
 # Assumed times for an 8B model on an H100: 5 ms to read the weights, and 42,000 tokens/s.
@@ -114,7 +122,9 @@ def test_the_warm_up_measures_the_floor_if_launches_overlap(
     runtime = SimpleNamespace(steps_in_flight=steps_in_flight)
     config = read_config(Path(__file__).parents[2] / "configs" / "llama-3-8b")
     cache = SimpleNamespace(layout=KvLayout(config.layer_specs(8192), 2))
-    runner = SimpleNamespace(launch=launch, runtime=runtime, cache=cache)
+    runner = SimpleNamespace(
+        launch=launch, runtime=runtime, cache=cache, decoder=Mock(config=config)
+    )
     model = warm_up.measure_cost_model(runner, config, 1000, 2048)
     assert model.launch_floor_s == pytest.approx(expected_s)
     assert model.prefill_token_s == pytest.approx(1 / 42_000, rel=0.05)
@@ -137,3 +147,44 @@ def test_the_planner_finds_the_floor_in_a_gpus_profile():
         assert step_times.step_s(StepWork(1, *work)) == pytest.approx(expected_s, rel=0.01)
     assert step_times.cost_model(2048).launch_floor_s == FLOOR_S
     assert StepTimeModel(prefills, decodes).cost_model(2048).launch_floor_s == 0
+
+
+@pytest.mark.parametrize(("prompt_tokens", "every_steps"), [(200, 10), (1000, 20), (3000, 1)])
+def test_the_engine_charges_each_of_two_steps_in_flight_its_own_time(
+    tiny, monkeypatch, prompt_tokens, every_steps
+):
+    """The host takes the floor to launch a prefill, and 1 ms to launch the decode after it."""
+    clock, device, numbers = SimpleNamespace(now_s=0.0), deque(), itertools.count(1)
+
+    def run_until(time_s):
+        while device and device[0][0] <= time_s:
+            clock.now_s, done = device.popleft()
+            done.set_result(None)
+        clock.now_s = time_s
+
+    async def launch(method, step, argument):
+        if (number := next(numbers)) > 600:
+            raise StopAsyncIteration
+        if number % every_steps == 0 and len(scheduler.sequences) < 3:
+            scheduler.admit(Job(number, [5] * prompt_tokens, [], SamplingParams(1)))
+        work, began_s = work_of(step), max(clock.now_s, device[-1][0] if device else 0)
+        run_until(clock.now_s + (FLOOR_S if work.prefill_tokens else 0.001))
+        device.append((max(began_s + device_s(*work[1:]), clock.now_s + 3e-4), done := Future()))
+        output = StepOutput([SampledToken(7) for chunk in step if chunk.samples])
+        return SimpleNamespace(done=done, result=lambda: output)
+
+    async def wait_for_the_device(future):
+        run_until(device[0][0])
+
+    engine = load_engine(str(tiny), SETTINGS)
+    scheduler = engine.scheduler = Scheduler(20_000, 2048, 9)
+    scheduler.cost_model, scheduler.limits = MODEL, StepLimits(ITL_S)
+    scheduler.receive_kv(scheduler.admit(Job(0, [5], [], SamplingParams(999))), SampledToken(7), 0)
+    engine._launch, engine.runner.runtime.steps_in_flight = launch, 2
+    monkeypatch.setattr(engine_module, "time", SimpleNamespace(monotonic=lambda: clock.now_s))
+    monkeypatch.setattr(engine_module, "asyncio", Mock(wrap_future=wait_for_the_device))
+    with pytest.raises(StopAsyncIteration):
+        asyncio.run(engine._run_steps())
+    # A prefill's launch overlaps the 5 ms decode step before it.
+    assert 0.75 * FLOOR_S < scheduler.cost_model.launch_floor_s < 1.1 * FLOOR_S
+    assert scheduler.cost_model.prefill_token_s == pytest.approx(1 / 42_000, rel=0.2)

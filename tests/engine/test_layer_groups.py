@@ -77,13 +77,13 @@ def test_gemma_3_at_eight_windows_holds_and_moves_little_more_than_the_minimum(t
 
 
 def test_a_model_with_only_windows_serves_a_request_longer_than_its_pool():
-    scheduler = Scheduler(12, 32, 1, CacheRules((64,), lookahead_tokens=32))
+    scheduler = Scheduler(12, 32, 1, CacheRules((64,), max_inflight_tokens=32))
     sequence, peak_blocks = run(scheduler, text(0, 1000), max_tokens=500)
     assert (len(sequence.token_ids), peak_blocks) == (1500, 10)
 
 
 def test_a_hit_needs_the_window_before_it_and_nothing_earlier():
-    rules = CacheRules((0, 40), lookahead_tokens=32)
+    rules = CacheRules((0, 40), max_inflight_tokens=32)
     scheduler = Scheduler(rules.blocks_needed(330), 32, 1, rules)
     run(scheduler, text(0, 321))
     assert run(scheduler, text(0, 321))[0].cached_tokens == 320
@@ -114,3 +114,25 @@ def test_a_long_reply_leaves_one_saved_state():
     run(scheduler, text(0, 5), max_tokens=500)
     scheduler.apply(Release(0))
     assert (scheduler.kv.states.pool.cached_blocks, scheduler.kv.states.pool.used_blocks) == (1, 0)
+
+
+@pytest.mark.parametrize("window", [4096, 200])
+def test_choices_share_their_windows_on_a_decode_worker(window):
+    scheduler, used = Scheduler(2000, 64, 8, CacheRules((0, window))), []
+    for attempt_id in range(3):
+        job = Job(attempt_id, text(0, 2001), [], SamplingParams(9), kv_source="b", cache_scope=b"a")
+        scheduler.receive_kv(sequence := scheduler.admit(job), SampledToken(0), 0)
+        used.append(scheduler.pool.used_blocks)
+    assert sequence.fetch_starts == [2000, 2000]
+    assert used[2] - used[1] == used[1] - used[0] == 2  # The last block of each group.
+
+
+def test_hybrid_prompts_that_arrive_together_compute_their_common_prefix_once():
+    scheduler, computed_tokens = Scheduler(2000, 256, 8, HYBRID), 0
+    for attempt_id in range(6):
+        prompt = text(1000, 800) + text(100 * attempt_id, 50)
+        scheduler.admit(Job(attempt_id, prompt, [], SamplingParams(1), cache_scope=b"a"))
+    while step := scheduler.plan():
+        computed_tokens += sum(chunk.end - chunk.start for chunk in step)
+        scheduler.commit(step, StepOutput([SampledToken(0) for c in step if c.samples]), None)
+    assert (computed_tokens, scheduler.sequences) == (800 + 6 * 50, {})

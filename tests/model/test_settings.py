@@ -114,3 +114,21 @@ def test_the_fingerprint_names_the_setting_and_the_layer_that_differ(tmp_path):
     first, second = (read_config(tmp_path / name).fingerprint() for name in "89")
     expected = "attention.window is {0: 9, 1: 0, 2: 9}, not {0: 8, 1: 0, 2: 8}"
     assert differences(first, second) == expected
+
+
+@pytest.mark.parametrize(
+    ("model_type", "extra"),
+    [
+        ("llama", {"layer_norm_eps": 1e-5, "activation_function": "silu"}),
+        ("qwen3", {"rope_parameters": {"rope_theta": 1e4, "attn_factor": 0.878}}),
+        ("qwen3_moe", {"use_qk_norm": True}),
+        ("qwen2", {"dual_chunk_attention_config": {"original_max_position_embeddings": 2048}}),
+    ],
+)
+def test_published_keys_that_transformers_ignores_are_accepted(tmp_path, model_type, extra):
+    checkpoint, prompt = write_checkpoint(tmp_path, **TINY_MODELS[model_type]), random_prompt(30)
+    config, logits = read_config(tmp_path), checkpoint.logits(prompt)
+    longer = {"max_position_embeddings": 1_010_000} if model_type == "qwen2" else {}
+    edit_json(tmp_path / "config.json", **extra, **longer)
+    assert torch.equal(Checkpoint(tmp_path).logits(prompt), logits)
+    assert read_config(tmp_path) == config

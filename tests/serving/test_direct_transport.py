@@ -1,8 +1,10 @@
 """Setting up direct KV connections: who may connect, TLS, the fallback, and `status`."""
 
+import gc
 import socket
 import ssl
 import time
+from pathlib import Path
 
 import grpc
 import pytest
@@ -17,6 +19,7 @@ from phasesplit_app.cli.status import status
 from tests.support.certificates import needs_openssl, write_certificate
 from tests.support.cluster import FixedSplit, act_as_separate_hosts, eventually, run
 from tests.support.models.checkpoints import random_prompt
+from tests.support.tampering import Pause, tampering
 
 DIRECT = KvTransportChoice.DIRECT
 PROMPT = random_prompt(70)
@@ -119,3 +122,18 @@ def test_a_sender_that_restarts_on_its_port_is_connected_to_again(tiny, kv_trans
         cluster.add_worker("prefill-0", port=port)
         eventually(lambda: cluster.dispatcher.cluster.workers.get("prefill-0", old) is not old)
         assert transport_used(cluster, tiny) == kv_transport
+
+
+def test_a_cancelled_transfer_unmaps_its_shared_memory_without_a_garbage_collection(tiny, request):
+    def mapped_rings():
+        return Path("/proc/self/maps").read_text().count("memfd:phasesplit-kv")
+
+    gc.collect()
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    pause, before = Pause(), mapped_rings()
+    with FixedSplit(tiny, kv_transport=DIRECT) as cluster, tampering(cluster, pause):
+        with cluster.client.stream(PROMPT, max_tokens=9):
+            eventually(lambda: pause.held)
+            assert mapped_rings() >= before + 2
+        eventually(lambda: mapped_rings() <= before)

@@ -147,3 +147,23 @@ def test_a_hybrids_state_crosses_every_transport(checkpoint_of, kv_transport):
     with FixedSplit(model, step_tokens=32) as cluster:
         reply = cluster.client.generate(prompt, max_tokens=20, **GREEDY)
     assert (reply.token_ids, reply.route.recoveries) == (model.greedy(prompt, 20), 0)
+
+
+def test_a_hybrid_that_was_just_handed_off_migrates_without_a_new_prefill(
+    checkpoint_of, monkeypatch
+):
+    monkeypatch.setattr("router.scheduling.migration._STEP_TIMEOUT_S", 1000)
+    model, prompt = checkpoint_of("qwen3_5"), random_prompt(193)
+    with FixedSplit(model, prefix_cache=True) as cluster:
+        hold_after_decodes(cluster, "decode-0", 2)
+        stream = cluster.client.stream(prompt, max_tokens=600, **GREEDY)
+        eventually(lambda: cluster.gates["decode-0"].waiting)
+        cluster.add_worker("decode-1")
+        eventually(lambda: cluster.state_of("decode-1").state == "ready")
+        lengths = watch_prefills(cluster)
+        drain_now(cluster, "decode-0")
+        cluster.gates["decode-0"].open()
+        (reply,) = replies_of([stream])
+    assert reply.route.decode_worker == "decode-1"
+    assert sum(lengths) < len(prompt) / 2
+    assert reply.token_ids[:60] == model.greedy(prompt, 60)

@@ -24,7 +24,7 @@ class LayerGroupWorld(World):
 
     def longest_request_tokens(self):
         """Longer than the pool would hold without windows, if that fits."""
-        rules = self.rules._replace(lookahead_tokens=2 * max(self.STEP_TOKENS))
+        rules = self.rules._replace(max_inflight_tokens=2 * max(self.STEP_TOKENS))
         fitting_tokens = rules.max_tokens(self._smallest_blocks * rules.num_groups)
         return min(fitting_tokens, 2 * self._smallest_blocks * BLOCK_TOKENS)
 

@@ -59,7 +59,7 @@ class Worker:
         chance = world.chance
         self.name, self.is_alive, self.link = name, True, None
         step_tokens, sequences = map(chance.choice, (world.STEP_TOKENS, world.MAX_SEQUENCES))
-        self._rules = world.rules._replace(lookahead_tokens=2 * step_tokens)
+        self._rules = world.rules._replace(max_inflight_tokens=2 * step_tokens)
         blocks = world.blocks[name] * self._rules.num_groups
         self.scheduler = Scheduler(blocks, step_tokens, sequences, self._rules)
         self.steps = 0
@@ -170,9 +170,8 @@ class Worker:
         self.scheduler.begin_transfer(sequence)
         yield world.delay_s()
         sender = world.workers[job.kv_source]
-        source, done_tokens = sender.scheduler.sequences.get(job.attempt_id), sequence.cached_tokens
-        if any(self._rules.windows):
-            done_tokens = 0  # Windows are fetched whole.
+        source = sender.scheduler.sequences.get(job.attempt_id)
+        done_tokens = min(sequence.fetch_starts)
         if source:
             sender.scheduler.begin_transfer(source)
 
@@ -187,9 +186,7 @@ class Worker:
             yield 2 * world.delay_s()
             frames = {}
             for group in range(self._rules.num_groups):
-                first = self._rules.first_block(group, sequence.num_prefill_tokens) * BLOCK_TOKENS
-                first = first if self._rules.windows[group] else sequence.cached_tokens
-                positions = range(max(done_tokens, first), end)
+                positions = range(max(done_tokens, sequence.fetch_starts[group]), end)
                 frames[group] = positions, sender._read(source, group, positions)
             yield world.delay_s()
             for group, frame in frames.items():

@@ -46,9 +46,9 @@ def start_on_the_first_worker(cluster, prompts, **options):
     return streams
 
 
-def drain_now(cluster):
+def drain_now(cluster, name="mixed-0"):
     async def drain():
-        cluster.router.registry.drain("mixed-0", 0)
+        cluster.router.registry.drain(name, 0)
         cluster.router.registry.tick()
         await asyncio.sleep(0)
 

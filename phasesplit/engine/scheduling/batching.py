@@ -23,7 +23,7 @@ def plan_step(
         for each in sequences
         if each.num_schedulable_tokens and not (each.lacks_block or each.waits_for_image)
     ]
-    prefills = [each for each in ready if each.is_prefilling]
+    prefills = [each for each in ready if each.is_prefilling and not each.waits_for_state]
     decodes = [each for each in ready if not each.is_prefilling]
     max_decodes = step_tokens - (max(1, step_tokens // _PREFILL_DIVISOR) if prefills else 0)
     step = [_schedule(sequence, 1) for sequence in _take_turns(decodes, max_decodes)]

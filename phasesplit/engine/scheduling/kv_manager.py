@@ -6,6 +6,7 @@ cache. `core/cache_rules.py` has the rules, and `state_manager.py` the recurrent
 
 from array import array
 from collections.abc import Iterable
+from itertools import takewhile
 
 from phasesplit.core.block_hashes import group_hash, hash_blocks
 from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
@@ -29,6 +30,8 @@ class KvManager:
         self._extend_table(sequence)
         if not (donor and self._inherit(sequence, donor)):
             self._match_prefix(sequence)
+        if sequence.awaiting_kv:
+            self._share_windows(sequence)
         return self.grow(sequence) and (not self.rules.has_state or self.states.allocate(sequence))
 
     def grow(self, sequence: Sequence) -> bool:
@@ -62,7 +65,7 @@ class KvManager:
 
     def receive(self, sequence: Sequence) -> None:
         """Record that the KV of a sequence's prompt has arrived from another worker."""
-        # Windows are fetched whole, including their part of a prefix that was cached here.
+        # A window may have been fetched even where the full-attention groups were cached here.
         self._cache_blocks(sequence, self._window_groups, range(sequence.num_hashed_blocks))
         sequence.state_source = sequence.state_slot
         self.advance(sequence, sequence.num_prefill_tokens)
@@ -82,7 +85,9 @@ class KvManager:
         self._release(sequence.blocks)
         # The router assumed that the whole prompt would be cached here. Correct it for the rest.
         for group in self._groups:
-            start = sequence.num_hashed_blocks if group in self._full_groups else 0
+            start = sequence.num_hashed_blocks
+            if group in self._window_groups:
+                start = self.rules.first_block(group, len(sequence.job.prompt_ids))
             self.pool.report_again(group_hash(h, group) for h in sequence.block_hashes[start:])
         if self.rules.has_state:
             self.states.free(sequence)
@@ -129,13 +134,24 @@ class KvManager:
         for group in self._full_groups:
             end = next((index for index in range(start, end) if not is_cached(group, index)), end)
         if sequence.awaiting_kv:
-            return end if self._full_groups else start  # Windows and state are always fetched.
+            return end if self._full_groups else start  # See `_share_windows` for the rest.
         kv_blocks, end = end, self.rules.resumable_blocks(is_cached, start, end)
         while tile := sequence.tile_cut_at(end * BLOCK_TOKENS):
             end = self.rules.resumable_blocks(is_cached, start, tile.span.start // BLOCK_TOKENS)
         if self.rules.has_state:
             self.states.plan_saves(sequence, end, kv_blocks)
         return end
+
+    def _share_windows(self, sequence: Sequence) -> None:
+        """Use the cached start of each window of a prompt that is fetched, and fetch the rest."""
+        sequence.fetch_starts = [sequence.cached_tokens] * len(self._full_groups)
+        for group in self._window_groups:
+            first = self.rules.first_block(group, sequence.num_prefill_tokens)
+            hashes = (group_hash(each, group) for each in sequence.block_hashes[first:])
+            found = self.pool.acquire_cached(list(takewhile(self.pool.is_cached, hashes)))
+            for index, block in enumerate(found, first):
+                sequence.blocks[index * len(self._groups) + group] = block
+            sequence.fetch_starts.append((first + len(found)) * BLOCK_TOKENS)
 
     def _inherit(self, sequence: Sequence, donor: Sequence) -> bool:
         """Share the full blocks of a sequence with the same tokens, cached or not.

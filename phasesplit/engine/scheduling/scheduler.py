@@ -72,6 +72,8 @@ class Scheduler:
         if len(self.sequences) >= self.max_sequences or not self.kv.allocate(sequence, donor):
             self._free(sequence, Ended(job.attempt_id, EndReason.NO_CAPACITY))
             return None
+        if self.kv.rules.has_state and not sequence.awaiting_kv:
+            self.kv.states.follow(sequence, self.sequences.values())
         self.sequences[job.attempt_id] = sequence
         self.events.append(events.Accepted(job.attempt_id))
         return sequence
@@ -112,6 +114,8 @@ class Scheduler:
     def plan(self) -> Step:
         """Choose the next step. It may be planned while the one before is still running."""
         for sequence in list(self.sequences.values()):
+            if sequence.waits_for_state:
+                continue
             if sequence.is_prefilling and sequence.num_schedulable_tokens:
                 self.kv.match_prefix(sequence)
             if sequence.lacks_block and sequence.num_schedulable_tokens:
@@ -254,4 +258,8 @@ def _backlog(live: list[Sequence]) -> list[Sequence]:
     """The prefills that could run now. One that waits for an image or a mask holds up no other."""
     ready = (each for each in live if each.is_prefilling and each.num_schedulable_tokens)
     # Prefills with the same next block count once, since the prefix cache will share the work.
-    return list({s.next_block_hash or s: s for s in ready if not s.waits_for_image}.values())
+    return list(
+        {
+            s.next_block_hash or s: s for s in ready if not (s.waits_for_image or s.waits_for_state)
+        }.values()
+    )

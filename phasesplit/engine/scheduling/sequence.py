@@ -33,6 +33,8 @@ class Sequence:
     """The slot that its next chunk reads: its own, a saved state, or none at the start."""
     state_save_positions: frozenset[int] = frozenset()
     """Where its prefill saves the state. Chunks must end there."""
+    leader: "tuple[Sequence, int] | None" = None
+    """An earlier prefill with the same prefix, and the position where that will save its state."""
     reply_state_hashes: list[bytes] = field(default_factory=list)
     """The hashes of the last states that were saved during its reply."""
     serial_number: int = field(default_factory=count().__next__)
@@ -52,6 +54,8 @@ class Sequence:
     num_hashed_blocks: int = 0
     """The leading blocks that came from the prefix cache or have been added to it."""
     cached_tokens: int = 0
+    fetch_starts: list[int] = field(default_factory=list)
+    """If its KV is fetched: for each layer group, the first token that this worker lacks."""
     num_inflight_tokens: int = 0
     """The tokens that running steps will sample."""
     first_sampled: SampledToken | None = None
@@ -96,6 +100,13 @@ class Sequence:
     def waits_for_image(self) -> bool:
         ahead = self.tiles_between(self.num_scheduled_tokens, self.num_scheduled_tokens + 1)
         return bool(ahead) and ahead[0] not in self.embeddings
+
+    @property
+    def waits_for_state(self) -> bool:
+        if self.leader is None:
+            return False
+        leader, position = self.leader
+        return leader.num_computed_tokens <= position and not (leader.ended or leader.has_gaps)
 
     @property
     def max_cached_blocks(self) -> int:

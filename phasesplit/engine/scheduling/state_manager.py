@@ -8,6 +8,9 @@ Nothing is copied to save a state. A chunk reads one slot and writes one, usuall
 the state at its start, it is given a new slot to write, and the old one goes to the cache.
 """
 
+import bisect
+from collections.abc import Iterable
+
 from phasesplit.core.block_hashes import group_hash
 from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.cache_rules import NO_BLOCK, prompt_state_blocks
@@ -37,6 +40,21 @@ class StateManager:
             saves.add(kv_blocks)
         sequence.state_save_positions |= {blocks * BLOCK_TOKENS for blocks in saves if blocks}
 
+    def follow(self, sequence: Sequence, others: Iterable[Sequence]) -> None:
+        """Have a new prefill wait for the one that shares its longest uncomputed prefix."""
+        best_blocks = sequence.num_hashed_blocks + _MIN_BRANCH_BLOCKS - 1
+        for other in others:
+            if other.is_prefilling and not (other.awaiting_kv or other.ended):
+                limit = min(
+                    sequence.max_cached_blocks, prompt_state_blocks(other.num_prefill_tokens)
+                )
+                blocks = _common_blocks(sequence, other, min(limit, len(other.block_hashes)))
+                if blocks > best_blocks and other.num_scheduled_tokens <= blocks * BLOCK_TOKENS:
+                    best_blocks, sequence.leader = blocks, (other, blocks * BLOCK_TOKENS)
+        if sequence.leader:
+            leader, position = sequence.leader
+            leader.state_save_positions |= {position}
+
     def resume_from(self, sequence: Sequence, blocks: int) -> None:
         """Have the sequence's next chunk start from the state saved after this many blocks."""
         (slot,) = self.pool.acquire_cached([self._hash(sequence, blocks)])
@@ -65,6 +83,7 @@ class StateManager:
         self.pool.release([source])
 
     def free(self, sequence: Sequence) -> None:
+        sequence.leader = None
         self._release_source(sequence)
         if sequence.state_slot != NO_BLOCK:
             self.pool.release([sequence.state_slot])
@@ -95,3 +114,9 @@ class StateManager:
 
     def _hash(self, sequence: Sequence, blocks: int) -> bytes:
         return group_hash(sequence.block_hashes[blocks - 1], self._group)
+
+
+def _common_blocks(first: Sequence, second: Sequence, limit: int) -> int:
+    """A block's hash covers all earlier blocks, so bisection works."""
+    ours, theirs = first.block_hashes, second.block_hashes
+    return bisect.bisect(range(limit), False, key=lambda index: ours[index] != theirs[index])

@@ -1,5 +1,6 @@
 """Warm-up steps, which measure a step's peak memory and seed the step cost model."""
 
+import random
 import time
 from typing import Any
 
@@ -19,6 +20,11 @@ from phasesplit.model.decoder import Decoder
 _ROUNDS = 4
 _ENOUGH_S = 1.0
 _FLOOR_PREFILL_TOKENS = 32  # On a GPU, these take about as long to compute as one token.
+
+
+def random_ids(config: ModelConfig, tokens: int, seed: int = 0) -> list[int]:
+    """A prompt for timing. Equal tokens would all go to the same few experts."""
+    return random.Random(seed).choices(range(config.vocab_size), k=tokens)
 
 
 def run_largest_step(
@@ -64,7 +70,9 @@ def _time_prefill_and_decode(runner: ModelRunner, tokens: int) -> tuple[float, f
     while len(prompts_s) < _ROUNDS and sum(prompts_s[1:]) < _ENOUGH_S:
         rules = runner.cache.layout.rules(tokens)
         scheduler = Scheduler(rules.blocks_needed(tokens + 1), tokens, 1, rules)
-        scheduler.admit(Job(0, [0] * tokens, [], SamplingParams(2, temperature=0)))
+        scheduler.admit(
+            Job(0, random_ids(runner.decoder.config, tokens), [], SamplingParams(2, temperature=0))
+        )
         prompts_s.append(_run_step(runner, scheduler))
         steps_s.append(_run_step(runner, scheduler))
     return min(prompts_s), min(steps_s)

@@ -120,6 +120,10 @@ class SocketConnection(Connection):
         """Give the buffer back, since a worker may have hundreds of idle connections."""
         vars(self).pop("_buffer", None)
 
+    def close(self) -> None:
+        super().close()
+        self.end_transfer()
+
     def reserve(self, size_bytes: int) -> memoryview:
         _RECORD.pack_into(self._buffer, _LEAD_BYTES - _RECORD.size, _Record.FRAME, size_bytes)
         self._end = _LEAD_BYTES + size_bytes
@@ -166,6 +170,10 @@ class SharedMemoryConnection(Connection):
             self._wait_for_slots(0)
         else:
             self._free_slot()
+
+    def close(self) -> None:
+        super().close()
+        self._ring = memoryview(b"")  # Unmap it now, even if a traceback still holds this object.
 
     def _next_slot(self, size_bytes: int) -> memoryview:
         start = self._frames % _RING_SLOTS * _MAX_RECORD_BYTES

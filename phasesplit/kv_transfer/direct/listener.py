@@ -36,6 +36,7 @@ _OFFER_LIFETIME_S = 30.0
 _MAX_HANDSHAKES = 256
 """Past this many unauthenticated connections, new ones are closed at once."""
 _KEEPALIVE_IDLE_S = 60
+_ACCEPT_RETRY_S = 1.0
 
 _log = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ class DirectListener:
         self._connections: set[Connection] = set()
         for listener in (self._tcp, self._local):
             listener.setblocking(False)
-            self._loop.add_reader(listener, self._accept, listener)
+            self._start_accepting(listener)
 
     def offer(self) -> DirectOffer:
         now_s = time.monotonic()
@@ -81,15 +82,25 @@ class DirectListener:
         for connection in list(self._connections):
             connection.abort()
 
+    def _start_accepting(self, listener: socket.socket) -> None:
+        if listener.fileno() >= 0:
+            self._loop.add_reader(listener, self._accept, listener)
+
     def _accept(self, listener: socket.socket) -> None:
-        with contextlib.suppress(OSError):
+        try:
             sock, _ = listener.accept()
-            if self._offers and self._handshakes.acquire(blocking=False):
-                threading.Thread(
-                    target=self._serve, args=[sock], name="kv-direct", daemon=True
-                ).start()
-            else:
-                sock.close()
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError as error:
+            # Out of file descriptors. The listener stays readable, so the loop would spin.
+            _log.warning("Cannot accept a direct KV connection: %s", error)
+            self._loop.remove_reader(listener)
+            self._loop.call_later(_ACCEPT_RETRY_S, self._start_accepting, listener)
+            return
+        if self._offers and self._handshakes.acquire(blocking=False):
+            threading.Thread(target=self._serve, args=[sock], name="kv-direct", daemon=True).start()
+        else:
+            sock.close()
 
     def _serve(self, sock: socket.socket) -> None:
         try:

@@ -60,7 +60,16 @@ def _qwen_attention(raw: HfConfig, layer: int, **differences: Any) -> AttentionC
     return read_attention(raw, layer, layer >= raw["max_window_layers"], **differences)
 
 
+def _qwen_model(raw: HfConfig) -> Settings:
+    """Dual chunk attention is not implemented, so the context ends where it would begin."""
+    dual_chunk = raw.get("dual_chunk_attention_config")
+    return (
+        {"max_positions": int(dual_chunk["original_max_position_embeddings"])} if dual_chunk else {}
+    )
+
+
 def _qwen3_moe_attention(raw: HfConfig, layer: int) -> AttentionConfig:
+    raw.require("use_qk_norm", True)
     window: Settings = {} if raw.get("use_sliding_window") else {"window": 0}
     return read_attention(raw, layer, True, qk_norm=True, **window)
 
@@ -190,6 +199,7 @@ FAMILIES = {
         "Qwen2ForCausalLM",
         _QWEN,
         partial(_qwen_attention, qkv_bias=True, out_bias=False),
+        model=_qwen_model,
     ),
     "qwen3": Family(
         "Qwen 3",
@@ -203,6 +213,7 @@ FAMILIES = {
         _QWEN3_MOE,
         _qwen3_moe_attention,
         _qwen3_moe_mlp,
+        _qwen_model,
         without_effect=("max_window_layers", "intermediate_size"),
     ),
     "qwen3_5_text": Family(

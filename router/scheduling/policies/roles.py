@@ -106,5 +106,5 @@ def _decode_utilization(worker: WorkerState) -> float:
     allowed_s = max(worker.limits.itl_s / worker.cost_model.tail_factor - step_s, step_s)
     time_share = (worker.decode_s - step_s) / allowed_s
     decodes, tokens = max(1, worker.load.num_decodes), worker.load.decode_context_tokens
-    blocks = decodes * worker.rules.blocks_needed(tokens // decodes)
+    blocks = decodes * worker.rules.blocks_to_decode(tokens // decodes)
     return max(time_share, blocks / worker.total_blocks)
