@@ -83,7 +83,7 @@ def measure_memory(model: str) -> None:
 
 def main() -> None:
     sections: dict[str, Callable[[], str | None]] = {
-        "threads": lambda: threads.compare_threads(model, rounds),
+        "threads": lambda: threads.compare_threads(model, rounds, arguments.openvino),
         "serial": lambda: threads.serial_fraction(model, rounds),
         "busy": lambda: threads.beside_a_busy_process(model, rounds),
         "serve": lambda: threads.through_serve(model, rounds),
@@ -97,6 +97,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--openvino", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--only", nargs="+", choices=list(sections), default=list(sections))
     arguments = parser.parse_args()
     model, rounds = arguments.model, arguments.rounds

@@ -4,20 +4,23 @@ import json
 import subprocess
 import sys
 import tarfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import gguf
+import torch
 import xxhash
 from safetensors.torch import load_file
 
 from phasesplit.core.machine import cache_folder
 from phasesplit.core.topology import usable_cores
 from phasesplit.model import source
-from phasesplit.model.config import read_config
+from phasesplit.model.config import ModelConfig, read_config
 
 # llama-cpp-python's source package includes llama.cpp. Prebuilt binaries would not use all of this
 # CPU's instructions.
 PACKAGE_VERSION = "0.3.38"
+_ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE}
 
 
 def build(target: str) -> Path:
@@ -52,39 +55,60 @@ def weights(model: str, kind: str = "BF16") -> Path:
 
 
 def _write_gguf(model: str, folder: Path, path: Path, kind: str) -> None:
-    stored_as = gguf.GGMLQuantizationType[kind]
-    config = read_config(folder)
-    writer = gguf.GGUFWriter(path, "llama")
+    """Convert a Llama or a Granite MoE."""
+    stored_as, raw = gguf.GGMLQuantizationType[kind], source.read_json(folder / "config.json")
+    config, architecture = read_config(folder), _ARCHITECTURES[raw["model_type"]]
+    writer = gguf.GGUFWriter(path, raw["model_type"])
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.max_positions)
     writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.layer_configs[0].mlp.intermediate_size)
+    writer.add_feed_forward_length(raw["intermediate_size"])
     writer.add_block_count(config.layers)
     writer.add_head_count(config.heads)
     writer.add_head_count_kv(config.kv_heads)
-    writer.add_layer_norm_rms_eps(config.norm_eps)
+    writer.add_layer_norm_rms_eps(raw["rms_norm_eps"])
     writer.add_rope_dimension_count(config.head_size)
     writer.add_rope_freq_base(config.layer_configs[0].attention.rope.theta)
+    if architecture == gguf.MODEL_ARCH.GRANITE_MOE:
+        writer.add_expert_count(raw["num_local_experts"])
+        writer.add_expert_used_count(raw["num_experts_per_tok"])
+        writer.add_attention_scale(raw["attention_multiplier"])
+        writer.add_embedding_scale(raw["embedding_multiplier"])
+        writer.add_residual_scale(raw["residual_multiplier"])
+        writer.add_logit_scale(raw["logits_scaling"])
     _add_vocabulary(writer, folder)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers)
-    for file in source.fetch_weights(model, folder):
+    for name, tensor in _tensors(source.fetch_weights(model, folder), config, architecture):
+        # As in llama.cpp's own converter, norms and routers stay in float32.
+        if tensor.ndim == 1 or "ffn_gate_inp" in name:
+            writer.add_tensor(name, tensor.float().numpy())
+        else:
+            converted = gguf.quantize(tensor.float().numpy(), stored_as)
+            writer.add_tensor(name, converted, raw_dtype=stored_as)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _tensors(
+    files: list[Path], config: ModelConfig, architecture: gguf.MODEL_ARCH
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield the tensors with llama.cpp's names and layouts."""
+    names = gguf.get_tensor_name_map(architecture, config.layers)
+    for file in files:
         for name, tensor in load_file(file).items():
-            renamed = names.get_name(name, try_suffixes=[".weight"])
-            assert renamed, name
+            if name.endswith("input_linear.weight"):
+                for part, half in zip(("gate", "up"), tensor.chunk(2, dim=1), strict=True):
+                    yield f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight", half
+                continue
             if name.endswith(("q_proj.weight", "k_proj.weight")):
                 # llama.cpp's RoPE pairs adjacent dimensions, and transformers' pairs a head's two
                 # halves.
                 halves = tensor.view(-1, 2, config.head_size // 2, config.hidden_size)
                 tensor = halves.transpose(1, 2).reshape(tensor.shape)
-            if tensor.ndim == 1:
-                writer.add_tensor(renamed, tensor.float().numpy())
-            else:
-                raw = gguf.quantize(tensor.float().numpy(), stored_as)
-                writer.add_tensor(renamed, raw, raw_dtype=stored_as)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+            renamed = names.get_name(name, try_suffixes=[".weight"])
+            assert renamed, name
+            yield renamed, tensor
 
 
 def _add_vocabulary(writer: gguf.GGUFWriter, folder: Path) -> None:

@@ -163,7 +163,7 @@ def _costs(model: str, config: ModelConfig, sizes: list[tuple[int, int]]) -> lis
 
 def step_bytes(config: ModelConfig) -> int:
     """Return the bytes that a decode step of one stream reads, in bf16."""
-    return 2 * config.parameters + _kv_bytes(config, PROMPT_TOKENS + STEPS // 2)
+    return 2 * config.active_parameters + _kv_bytes(config, PROMPT_TOKENS + STEPS // 2)
 
 
 def prefill_flop(config: ModelConfig) -> float:
@@ -173,7 +173,7 @@ def prefill_flop(config: ModelConfig) -> float:
 def _flop(config: ModelConfig, new_tokens: int, old_tokens: int) -> float:
     """Only the last token goes through the output head."""
     head = config.vocab_size * config.hidden_size
-    body = config.parameters - head * (1 if config.tied_embeddings else 2)
+    body = config.active_parameters - head * (1 if config.tied_embeddings else 2)
     pairs = new_tokens * (old_tokens + new_tokens / 2)
     attention = 2 * pairs * config.layers * config.heads * config.head_size
     return 2 * (new_tokens * body + head + attention)

@@ -47,13 +47,13 @@ Rates = dict[tuple[str, int], list[list[float]]]
 """By (engine, thread count): each round's tokens/s in each of MEASURES."""
 
 
-def compare_threads(model: str, rounds: int) -> str:
+def compare_threads(model: str, rounds: int, with_openvino: bool) -> str:
     cores, rates, limits = usable_cores(), defaultdict(list), []
     with ExitStack() as stack:
         engines: dict[tuple[str, int], TimedEngine] = {}
         for threads in sorted({1, cores}):
             with on_cores(threads):
-                for name, engine in _engines(model, threads, stack):
+                for name, engine in _engines(model, threads, with_openvino, stack):
                     engine.time_phases(1, 32, 2)
                     engines[name, threads] = engine
         # Interleave the engines, so that a temporary slowdown affects all of them equally.
@@ -74,13 +74,15 @@ def compare_threads(model: str, rounds: int) -> str:
     )
 
 
-def _engines(model: str, threads: int, stack: ExitStack) -> Iterator[tuple[str, TimedEngine]]:
+def _engines(
+    model: str, threads: int, with_openvino: bool, stack: ExitStack
+) -> Iterator[tuple[str, TimedEngine]]:
     yield _OURS, stack.enter_context(closing(PhasesplitEngine(_engine(model, threads))))
     program = llama_cpp.build("llama-batched-bench")
     for flash, attention in ((True, "flash"), (False, "plain")):
         peer = llama_cpp.LlamaCpp(program, llama_cpp.weights(model), flash, threads)
         yield f"llama.cpp, {attention} attention", peer
-    for precision in ("u8", "bf16" if HAS_BF16_DOT else "f16"):
+    for precision in ("u8", "bf16" if HAS_BF16_DOT else "f16") if with_openvino else ():
         process = openvino_peer.OpenVino(openvino_peer.weights(model), threads, precision)
         yield f"OpenVINO, {precision} KV", stack.enter_context(closing(process))
 
