@@ -7,7 +7,7 @@ STUBS_OUT ?= .
 USE ?= $(BIN)/python
 NEEDS := $(if $(filter $(BIN)/python,$(USE)),install)
 
-.PHONY: install serve test fuzz lint check-cuda check-agents bench bench-limits bench-peers bench-router bench-balance bench-splitting bench-planner bench-policies bench-reliability bench-harness bench-cuda stubs check-stubs
+.PHONY: install serve test fuzz lint check-cuda check-models check-agents bench bench-limits bench-peers bench-router bench-balance bench-splitting bench-planner bench-policies bench-reliability bench-harness bench-cuda stubs check-stubs
 
 install: .venv/installed
 
@@ -34,6 +34,9 @@ lint: install
 
 check-cuda: $(NEEDS)
 	$(USE) -m pytest tests/cuda $(ARGS)
+
+check-models: $(NEEDS)
+	$(USE) -m pytest tests/full_size $(ARGS)
 
 # The frameworks have their own environment, so that they never constrain the server's versions.
 .venv-agents/installed: tests/agents/requirements.txt

@@ -19,7 +19,7 @@ class Limits(NamedTuple):
     def min_step_s(self, config: ModelConfig, spans: Sequence[tuple[int, int]]) -> float:
         """Return the roofline time of a step whose sequences have these (cached, new) tokens."""
         head = config.vocab_size * config.hidden_size
-        layers = config.parameters - head * (1 if config.tied_embeddings else 2)
+        layers = config.active_parameters - head * (1 if config.tied_embeddings else 2)
         read_values, flop = layers + head, 0.0
         for cached, new in spans:
             flop += 2 * (layers * new + head)

@@ -92,6 +92,12 @@ def test_settings_that_are_off_and_notes_from_other_tools_change_nothing(tiny, t
     assert read_config(tmp_path) == read_config(tiny.folder)
 
 
+def test_the_extra_keys_in_qwen3_coders_config_change_nothing(tmp_path):
+    shutil.copy(CONFIGS / "qwen3-30b-a3b/config.json", tmp_path)
+    edit_json(tmp_path / "config.json", use_qk_norm=True, shared_expert_intermediate_size=0)
+    assert read_config(tmp_path) == read_config(CONFIGS / "qwen3-30b-a3b")
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

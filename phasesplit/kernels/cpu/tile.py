@@ -32,9 +32,13 @@ TILE_ROWS = 6
 TILE_PANELS = 4
 TILE_COLUMNS = TILE_PANELS * LANES
 # Three quarters of the vector registers hold the tallest tile's sums; the rest hold operands.
-_STRIP_PANELS = TILE_PANELS if jit.HAS_AVX512 else 1
+_STRIP_PANELS = TILE_PANELS if jit.HAS_BF16_DOT else 1
 STRIP_COLUMNS = _STRIP_PANELS * LANES
-"""A strip is as wide as a tile of TILE_ROWS rows, so that such a tile reads it sequentially."""
+"""With bf16 instructions a strip is as wide as a tile, which is the layout that AMX needs.
+
+Otherwise it is one panel, so a tile of one row reads four strips at once. Decode is limited by
+memory, and a core reads four sequences faster than one.
+"""
 _MEMORY_BOUND_ROWS = 4 if jit.HAS_AVX512 else 1
 
 
