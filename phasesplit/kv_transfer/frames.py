@@ -22,8 +22,8 @@ from phasesplit.core.kv_layout import LayerGroup
 
 LAYOUT = "layers, tokens, keys then values, heads, head size; frame version 2"
 """Part of the model's fingerprint, so that workers with different formats refuse each other."""
-FRAME_BYTES = 1 << 20
-"""The payload size for a CPU, which stays in its cache from the gather to the send."""
+FRAME_BYTES = 2 << 20
+"""The payload size at which Python's gRPC is quickest. A GPU uses the maximum."""
 MAX_FRAME_BYTES = 4 << 20
 
 _CHECKSUM = struct.Struct("<Q")

@@ -156,8 +156,6 @@ def read_attention(
         "out_bias": bias,
     }
     config = AttentionConfig(**fields | differences)
-    if config.qk_norm:
-        raw.get("use_qk_norm")  # Qwen3-Coder's config restates it. Reading it accepts it.
     if config.heads % config.kv_heads or config.head_size % 2:
         raise StartupError(
             f"{raw.path}: the {config.heads} heads must be a multiple of the {config.kv_heads} "

@@ -69,7 +69,7 @@ def _qwen_model(raw: HfConfig) -> Settings:
 
 
 def _qwen3_moe_attention(raw: HfConfig, layer: int) -> AttentionConfig:
-    raw.require("use_qk_norm", True)
+    raw.require("use_qk_norm", True)  # Qwen3-Coder's config restates it.
     window: Settings = {} if raw.get("use_sliding_window") else {"window": 0}
     return read_attention(raw, layer, True, qk_norm=True, **window)
 
