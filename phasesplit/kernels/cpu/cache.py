@@ -20,6 +20,7 @@ from phasesplit.kernels.cpu.primitives import (
     at,
     load_vector,
     pointer_to,
+    prefetch,
     store_vector,
 )
 from phasesplit.kernels.kv_cache import KvCache
@@ -138,12 +139,21 @@ def _copy_block(
     store: bool,
 ) -> None:
     for word in range(0, words, LANES):
+        # A prompt's blocks are mostly consecutive, so the next panel is likely to follow this one.
+        for line in range(BLOCK_TOKENS):
+            _prefetch(at(key, (words + word + line) * LANES))
+            _prefetch(at(value, (words + word + line) * LANES))
         if store:
             transpose_tile(at(row_key, word), row_words, at(key, word * LANES), LANES)
             copy_tile(at(row_value, word), row_words, at(value, word), words)
         else:
             transpose_tile(at(key, word * LANES), LANES, at(row_key, word), row_words)
             copy_tile(at(value, word), words, at(row_value, word), row_words)
+
+
+@intrinsic
+def _prefetch(typing: Any, pointer: Any) -> Any:
+    return types.void(pointer), lambda context, builder, _, args: prefetch(builder, args[0])
 
 
 def _tile_mover(transposes: bool) -> Callable[..., Any]:
