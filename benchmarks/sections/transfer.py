@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from benchmarks.support.processes import running
 from benchmarks.support.tables import table
-from benchmarks.support.transfer import HandOff, linked, tcp_bytes_per_s
+from benchmarks.support.transfer import HandOff, grpc_bytes_per_s, linked, tcp_bytes_per_s
 
 _TRANSPORTS = {
     "gRPC": (),
@@ -54,6 +54,18 @@ def _two_workers(model: str, flags: tuple[str, ...]) -> Iterator[_Pair]:
         yield _Pair(HandOff(prefill, decode, _PROMPT_TOKENS), folders)
 
 
+def _against_tcp(
+    rate_of: Callable[[int], float], kv_bytes: int, rounds: int
+) -> tuple[str, str, str]:
+    """Measure a rate and plain TCP in turn. Return their medians, and that of their ratio."""
+    samples = [
+        (rate_of(_ROUND_BYTES), tcp_bytes_per_s(_ROUND_BYTES, kv_bytes)) for _ in range(3 * rounds)
+    ]
+    ratios = [ours / tcp for ours, tcp in samples]
+    ours, tcp = (f"{median(each) / 1e9:.2f}" for each in zip(*samples, strict=True))
+    return ours, tcp, f"{median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
+
+
 def compare_transports(model: str, rounds: int) -> str:
     rows = [
         ("Transport", "GB/s", "Plain TCP", "Ratio (range)", "GIL held", "Beside a busy thread"),
@@ -61,18 +73,11 @@ def compare_transports(model: str, rounds: int) -> str:
     for name, flags in _TRANSPORTS.items():
         with _two_workers(model, flags) as pair:
             hand_off = pair.hand_off
-            samples = [
-                (
-                    hand_off.bytes_per_s(_ROUND_BYTES),
-                    tcp_bytes_per_s(_ROUND_BYTES, hand_off.kv_bytes),
-                )
-                for _ in range(3 * rounds)
-            ]
+            compared = _against_tcp(hand_off.bytes_per_s, hand_off.kv_bytes, rounds)
             _, held = pair.beside("sampling", pair.probe_folders)
             busy_rate, blocked = pair.beside("spinning", pair.probe_folders[1:])
-        ratios = [ours / tcp for ours, tcp in samples]
-        rates = (f"{median(each) / 1e9:.2f}" for each in zip(*samples, strict=True))
-        ratio = f"{median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
         busy = f"{busy_rate / 1e9:.2f} GB/s, thread blocked {blocked:.0%}"
-        rows.append((name, *rates, ratio, f"{held:.0%}", busy))
+        rows.append((name, *compared, f"{held:.0%}", busy))
+    bare = _against_tcp(grpc_bytes_per_s, hand_off.kv_bytes, rounds)
+    rows.append(("Bare gRPC, with no KV work", *bare, "", ""))
     return f"KV hand-off of {hand_off.kv_bytes / 1e6:.0f} MB\n{table(rows)}"

@@ -1,9 +1,10 @@
-"""Measures KV transfer between two real workers, with plain TCP as the baseline."""
+"""Measures KV transfer between two real workers, with plain TCP and bare gRPC as baselines."""
 
 import multiprocessing
 import socket
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import TypeVar
@@ -11,8 +12,11 @@ from typing import TypeVar
 import grpc
 
 from phasesplit.core.events import Command, Ended, EndReason, Event, Job, KvReceived, Token
+from phasesplit.core.machine import keep_freed_memory
 from phasesplit.core.sampling import SampledToken, SamplingParams
-from phasesplit.rpc.channels import CHANNEL_OPTIONS
+from phasesplit.kv_transfer.frames import FRAME_BYTES
+from phasesplit.rpc.channels import CHANNEL_OPTIONS, open_kv_channel
+from phasesplit.rpc.credentials import WorkerAccess
 from phasesplit.rpc.link_commands import CommandEncoder
 from phasesplit.rpc.worker_messages import decode_packed_tokens, decode_report
 from phasesplit.v1.worker_pb2 import Commands, Report
@@ -105,3 +109,31 @@ def _send(address: tuple[str, int], buffer_bytes: int, repeats: int) -> None:
     with socket.create_connection(address) as connection:
         for _ in range(repeats):
             connection.sendall(buffer)
+
+
+def grpc_bytes_per_s(total_bytes: int) -> float:
+    """Stream one frame repeatedly and discard it, which measures gRPC with no KV work."""
+    keep_freed_memory()
+    frames, spawn = total_bytes // FRAME_BYTES, multiprocessing.get_context("spawn")
+    ports: multiprocessing.SimpleQueue[int] = spawn.SimpleQueue()
+    server = spawn.Process(target=_stream, args=(frames, ports))
+    server.start()
+    try:
+        with open_kv_channel(f"127.0.0.1:{ports.get()}", WorkerAccess()) as channel:
+            began_s = time.perf_counter()
+            moved_bytes = sum(map(len, channel.unary_stream("/bare/Stream")(b"")))
+            return moved_bytes / (time.perf_counter() - began_s)
+    finally:
+        server.terminate()
+        server.join()
+
+
+def _stream(frames: int, ports: "multiprocessing.SimpleQueue[int]") -> None:
+    keep_freed_memory()
+    method = grpc.unary_stream_rpc_method_handler(lambda *_: iter([b"x" * FRAME_BYTES] * frames))
+    handler = grpc.method_handlers_generic_handler("bare", {"Stream": method})
+    server = grpc.server(ThreadPoolExecutor(1), [handler])
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    ports.put(port)
+    server.wait_for_termination()
