@@ -40,6 +40,8 @@ class Hardware:
     @property
     def capacity_tokens(self) -> int:
         """The longest request that its KV pool holds. With windows, it exceeds `kv_tokens`."""
+        if not any(self.kv_windows):
+            return self.kv_tokens
         rules = self._rules(self.step_tokens)
         return rules.max_tokens(blocks_for(self.kv_tokens) * rules.num_groups)
 

@@ -6,6 +6,7 @@ go first, and then short prompts overtake long ones, up to a bound.
 
 import bisect
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
@@ -107,7 +108,7 @@ class FairQueue:
         """
         if not self._tokens or len(self) < self._max_queued:
             return 0
-        cluster, mean_tokens = self._cluster, self._tokens // len(self)
+        cluster, mean_tokens = self._cluster, math.ceil(self._tokens / len(self))
 
         def room_in(pool: list[WorkerState]) -> int:
             rooms = ((*each.free_room(), each.rules.blocks_needed(mean_tokens)) for each in pool)

@@ -7,6 +7,7 @@ from struct import pack
 from hypothesis import given, strategies
 
 from phasesplit.core.block_hashes import cache_scope_of, hash_blocks, short_hash
+from phasesplit.core.cache_rules import NO_BLOCK
 from phasesplit.core.events import EndReason, Job
 from phasesplit.core.sampling import SampledToken, SamplingParams
 from phasesplit.engine.scheduling.block_pool import BlockPool
@@ -114,7 +115,7 @@ def test_every_block_holds_its_readers_tokens_and_is_counted_once(random, steps_
         assert step or launched or not scheduler.sequences, "it is stuck"
         launched += [step] if step else []
         held = {block for each in scheduler.sequences.values() for block in each.blocks}
-        assert len(held) == pool.used_blocks
+        assert len(held - {NO_BLOCK}) == pool.used_blocks
         if len(launched) >= (steps_in_flight if step else 1):
             for chunk in (oldest := launched.popleft()):
                 # A slot stands for the tokens up to its own. Every sampled token is 7.

@@ -4,6 +4,7 @@ from collections import deque
 
 from hypothesis import given, strategies
 
+from phasesplit.core.cache_rules import NO_BLOCK
 from phasesplit.core.events import Accepted, Cancel, Ended, EndReason, Job, Release, Token
 from phasesplit.core.sampling import SampledToken, SamplingParams
 from phasesplit.engine.scheduling.scheduler import Scheduler
@@ -112,6 +113,7 @@ def test_no_block_is_shared_or_lost_and_every_job_ends_once(random, steps_in_fli
         assert sum(chunk.end - chunk.start for chunk in step) <= scheduler.step_tokens
         launched += [step] if step else []
         held = [block for each in scheduler.sequences.values() for block in each.blocks]
+        held = [block for block in held if block != NO_BLOCK]
         assert len(held) == len(set(held)) == scheduler.pool.used_blocks
         assert all(p.sequence in scheduler.sequences.values() for s in launched for p in s)
         if len(launched) >= (steps_in_flight if step else 1):

@@ -162,13 +162,16 @@ def test_a_resize_is_reported_until_the_deployment_has_applied_it(server):
     assert run(actor.sync(specs, wanted, 9, second.request_id)).requested_sizes is None
 
 
-def test_channels_to_a_restarted_prefill_worker_do_not_pile_up(tiny):
+def test_channels_to_a_restarted_prefill_worker_do_not_pile_up(tiny, monkeypatch):
+    monkeypatch.setattr("phasesplit.kv_transfer.pool._CLOSE_IDLE_AFTER_S", 1)
     with FixedSplit(tiny) as cluster:
         for _ in range(3):
             cluster.stop("prefill-0")
             cluster.add_worker("prefill-0")
             assert cluster.client.generate(random_prompt(20), max_tokens=3).route.kv_bytes
-        assert len(cluster.workers["decode-0"]._transport._channels) == 1
+        idle = cluster.workers["decode-0"]._transport._pool._idle
+        assert idle
+        eventually(lambda: not idle)
 
 
 def test_a_default_slo_follows_real_steps_after_a_slow_warm_up():

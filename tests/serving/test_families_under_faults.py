@@ -20,6 +20,8 @@ from tests.support.tampering import tampering
 GREEDY = {"temperature": 0, "ignore_eos": True}
 EDGES = (15, 16, 17, WINDOW - 1, WINDOW, WINDOW + 1, 55, 56, 64)
 """Prompt lengths on both sides of a block's end and a window's, and of the first freed block."""
+VARIANTS = ("mistral without a window", "qwen2", "qwen3", "gemma3")
+"""Each of these has another entry of its family, which asks more of the cache."""
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +49,7 @@ def hold_after_decodes(cluster, name, steps):
     scheduler.commit = counted_commit
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name not in VARIANTS])
 def test_preemption_and_a_lost_worker_change_no_token(checkpoint_of, name):
     model, prompts = checkpoint_of(name), [random_prompt(length) for length in EDGES]
     settings = {"step_tokens": 24, "kv_cache_tokens": 128, "prefix_cache": True}

@@ -1,5 +1,6 @@
 """`phasesplit profile` and `phasesplit plan`, and the files that they read."""
 
+import asyncio
 import base64
 import json
 import re
@@ -14,9 +15,16 @@ from typer.testing import CliRunner
 
 from phasesplit import PhasesplitError
 from phasesplit.core.step_cost import StepWork
+from phasesplit.engine.settings import Dtype, EngineSettings
+from phasesplit.engine.startup.loading import load_engine
 from phasesplit_app.cli.main import app
+from phasesplit_app.planner.profile_file import read_profile
+from phasesplit_app.planner.profiler import measure
 from phasesplit_app.planner.timing_table import read_table
-from tests.support.models.checkpoints import edit_json
+from phasesplit_app.simulation.cluster import SimulatedCluster
+from phasesplit_app.simulation.machines import pools
+from router.scheduling.cluster_state import Slo
+from tests.support.models.checkpoints import FAMILIES, edit_json, write_checkpoint
 from tests.support.processes import phasesplit
 
 SAVED = Path(__file__).parents[1] / "saved" / "profile-1.json"
@@ -50,7 +58,8 @@ def test_a_profile_of_a_real_engine_gives_a_plan_whose_command_serve_accepts(tin
     done = phasesplit("profile", tiny, *flags, "--rounds", 1, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     saved = json.loads((path := tmp_path / "profile.json").read_text())
-    assert saved.keys() == json.loads(SAVED.read_text()).keys()
+    added = {"kv_windows", "state_bytes", "max_sequences"}
+    assert saved.keys() == json.loads(SAVED.read_text()).keys() | added
     # 3 layers, keys and values, 2 heads of 16, and 4 bytes.
     assert (saved["kv_token_bytes"], saved["kv_tokens"]) == (3 * 2 * 2 * 16 * 4, 2048)
     done = phasesplit("plan", "--profile", path, *SMALL, "--ttft", 60, "--rate", 0.1, "--json", "-")
@@ -179,3 +188,20 @@ def test_a_table_gives_its_own_times_however_it_is_saved(table, text):
 def test_a_table_that_cannot_be_used_says_why(table, old, new, message):
     table.write_text(CLEAN.replace(old, new))
     assert message in refusal("--profile", table, "--hardware", "h100-80gb", "--machines", 2)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
+def test_a_model_with_windows_or_state_can_be_profiled_and_planned(tmp_path, name):
+    model = write_checkpoint(tmp_path / "model", **FAMILIES[name])
+    settings = EngineSettings("cpu", Dtype.FLOAT32, kv_cache_tokens=1024, step_tokens=64, threads=1)
+    engine = load_engine(str(model), settings)
+    profile = asyncio.run(measure(str(model), engine, settings, 512, 1, lambda text: None))
+    (path := tmp_path / "profile.json").write_bytes(profile.as_json())
+    machine = read_profile(path).as_hardware().machine(64, instant_link=False)
+    layout = engine.runner.cache.layout
+    assert machine.rules[:2] == layout.rules()[:2]
+    # The simulated link is as fast as a CPU profile's default.
+    assert machine.link_s(0, 500, 500) * 1e9 == pytest.approx(layout.sequence_bytes(500))
+    cluster = SimulatedCluster(pools(1, 1, machine=machine), "static", Slo())
+    (timeline,) = cluster.run([(0, list(range(300)), 20, b"")])
+    assert len(timeline.token_times_s) == 20
