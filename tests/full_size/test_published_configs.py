@@ -1,5 +1,6 @@
 """Published configs start and generate with `--load-format dummy`, at full width and few layers."""
 
+import gc
 import json
 
 import pytest
@@ -11,6 +12,7 @@ from tests.support.models.configs import CONFIGS
 
 @pytest.mark.parametrize("name", sorted(folder.name for folder in CONFIGS.glob("*/")))
 def test_it_passes_the_start_up_check_and_generates(tmp_path, name):
+    gc.collect()  # The models of earlier tests take gigabytes.
     config = json.loads((CONFIGS / name / "config.json").read_text())
     text = config.get("text_config", config)
     # One of Mixtral's layers is 2.9 GB.
