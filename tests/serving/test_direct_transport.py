@@ -126,14 +126,14 @@ def test_a_sender_that_restarts_on_its_port_is_connected_to_again(tiny, kv_trans
 
 def test_a_cancelled_transfer_unmaps_its_shared_memory_without_a_garbage_collection(tiny, request):
     def mapped_rings():
-        return Path("/proc/self/maps").read_text().count("memfd:phasesplit-kv")
+        lines = Path("/proc/self/maps").read_text().splitlines()
+        return {line for line in lines if "memfd:phasesplit-kv" in line}
 
-    gc.collect()
     gc.disable()
     request.addfinalizer(gc.enable)
     pause, before = Pause(), mapped_rings()
     with FixedSplit(tiny, kv_transport=DIRECT) as cluster, tampering(cluster, pause):
         with cluster.client.stream(PROMPT, max_tokens=9):
             eventually(lambda: pause.held)
-            assert mapped_rings() >= before + 2
+            assert len(mapped_rings() - before) == 2
         eventually(lambda: mapped_rings() <= before)

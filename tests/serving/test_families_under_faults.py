@@ -115,7 +115,8 @@ def test_a_migration_moves_windows_and_state_without_a_new_prefill(
 @pytest.mark.parametrize("pools", [(1, 1, 0), (2, 2, 0), (0, 0, 2)])
 def test_a_hybrids_later_turns_have_nine_tenths_of_their_history_cached(checkpoint_of, pools):
     model, history = checkpoint_of("qwen3_5"), []
-    with Cluster(model, *pools) as cluster:
+    # Loose targets, so that a slow moment does not send a turn away from its history.
+    with Cluster(model, *pools, slo=(60, 60)) as cluster:
         for turn, length in enumerate((200, 30, 30)):
             prompt = history + random_prompt(length, turn)
             reply = cluster.client.generate(prompt, max_tokens=100, **GREEDY)
