@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import ctypes
-from collections.abc import AsyncIterator
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
 from queue import SimpleQueue
 from typing import Any
 
@@ -101,6 +102,9 @@ class GrpcTransport:
         self._server = server
         self._access = access
         self._pool: ConnectionPool[grpc.Channel] = ConnectionPool()
+        self._in_use: dict[str, grpc.Channel] = {}
+        self._fetches: Counter[str] = Counter()
+        """How many are under way on each of those channels."""
 
     def serve(self, source: KvSource) -> None:
         async def answer(data: bytes, context: _Context) -> None:
@@ -125,16 +129,28 @@ class GrpcTransport:
 
     @contextlib.asynccontextmanager
     async def fetch(self, address: str, request: KvRequest) -> AsyncIterator[_Reader]:
-        channel = self._pool.take(address) or open_kv_channel(address, self._access)
-        method: Any = channel.unary_stream(f"/{KV_SERVICE}/{KV_METHOD}")
-        call = method(request.encode(), metadata=self._access.metadata, wait_for_ready=True)
+        stripe = request.regions[0].layers.start
+        with self._shared_channel(address, key=f"{address} {stripe}") as channel:
+            method: Any = channel.unary_stream(f"/{KV_SERVICE}/{KV_METHOD}")
+            call = method(request.encode(), metadata=self._access.metadata, wait_for_ready=True)
+            try:
+                yield _Reader(call)
+            finally:
+                call.cancel()
+
+    @contextlib.contextmanager
+    def _shared_channel(self, address: str, key: str) -> Iterator[grpc.Channel]:
+        """Each stripe has one connection for all transfers. One each would be slow in a burst."""
+        if key not in self._in_use:
+            self._in_use[key] = self._pool.take(key) or open_kv_channel(address, self._access)
+        self._fetches[key] += 1
         try:
-            yield _Reader(call)
-        except BaseException:
-            channel.close()
-            raise
-        call.cancel()
-        self._pool.put(address, channel)
+            yield self._in_use[key]
+        finally:
+            self._fetches[key] -= 1
+            if not self._fetches[key]:
+                del self._fetches[key]
+                self._pool.put(key, self._in_use.pop(key))
 
     async def close(self) -> None:
         self._pool.close()

@@ -15,8 +15,6 @@ Connection = TypeVar("Connection", bound=_Closable)
 
 
 class ConnectionPool(Generic[Connection]):
-    """A stream has a connection to itself, so that none can hold up another."""
-
     def __init__(self) -> None:
         self._idle: dict[str, dict[Connection, asyncio.TimerHandle]] = {}
         """By address, oldest first, each with the timer that closes it."""

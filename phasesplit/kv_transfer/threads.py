@@ -1,8 +1,8 @@
 """Runs the blocking part of a transfer on a thread, and stops it when its task is cancelled."""
 
+import _thread
 import asyncio
 import contextlib
-import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -27,7 +27,8 @@ async def run_in_thread(work: Callable[[], Result], abort: Callable[[], None]) -
             traceback.clear_frames(error.__traceback__)
             outcome.set_exception(error)
 
-    threading.Thread(target=run, name="kv-transfer", daemon=True).start()
+    # `Thread.start` waits until the thread runs, so a burst would block the loop on a busy host.
+    _thread.start_new_thread(run, ())
     running = asyncio.wrap_future(outcome)
     try:
         await asyncio.wait([running])

@@ -5,6 +5,7 @@ import json
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import grpc
@@ -98,7 +99,13 @@ def test_killing_the_scheduler_under_100_http_streams_changes_none_of_them(route
     hold_decoding(workers)
     streams, gate = [Stream(router, index) for index in range(100)], workers.gates["decode-0"]
     engine = workers.workers["decode-0"].engine
-    with ThreadPoolExecutor(100) as pool, pytest.MonkeyPatch.context() as patch:
+    with ThreadPoolExecutor(100) as pool, pytest.MonkeyPatch.context() as patch, ExitStack() as end:
+        # Otherwise, after a failure, the pool would wait for ever for streams that are held.
+        end.callback(hold_decoding, workers, False)
+        end.callback(patch.undo)
+        end.callback(
+            lambda: print(*(line for line in router.log.splitlines() if line[:1] != "{"), sep="\n")
+        )
         replies = [pool.submit(each.read) for each in streams]
         eventually(lambda: all(each.events for each in streams))
         # Go on to the middle of the replies, where the tokens travel packed.
