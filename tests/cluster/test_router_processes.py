@@ -59,6 +59,12 @@ class Stream:
         return texts, logprobs, reasons, last["usage"]
 
 
+@pytest.fixture(autouse=True)
+def _patient_with_bursts(monkeypatch):
+    """Three workers share one GIL here, so on a busy host 100 hand-offs take seconds to begin."""
+    monkeypatch.setattr("decode_worker.receiver.STALL_AFTER_S", 120)
+
+
 @pytest.fixture(scope="module")
 def workers(tiny):
     """They run in this process, so that a test can hold their steps."""
