@@ -83,16 +83,22 @@ def is_loopback(host: str) -> bool:
 def open_worker_channel(address: str, access: WorkerAccess) -> grpc.aio.Channel:
     if access.authority is None:
         return grpc.aio.insecure_channel(address, _WORKER_CHANNEL_OPTIONS)
-    options = [*_WORKER_CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", WORKER_TLS_NAME)]
-    return grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(access.authority), options)
+    return grpc.aio.secure_channel(address, *_worker_tls(access.authority, _WORKER_CHANNEL_OPTIONS))
 
 
 def open_kv_channel(address: str, access: WorkerAccess) -> grpc.Channel:
     """A blocking channel, for a thread that receives KV."""
     if access.authority is None:
         return grpc.insecure_channel(address, _KV_CHANNEL_OPTIONS)
-    options = [*_KV_CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", WORKER_TLS_NAME)]
-    return grpc.secure_channel(address, grpc.ssl_channel_credentials(access.authority), options)
+    return grpc.secure_channel(address, *_worker_tls(access.authority, _KV_CHANNEL_OPTIONS))
+
+
+def _worker_tls(
+    authority: bytes, options: ChannelOptions
+) -> tuple[grpc.ChannelCredentials, Sequence[tuple[str, int | str]]]:
+    """The credentials and options of a channel that checks a worker's certificate."""
+    name = ("grpc.ssl_target_name_override", WORKER_TLS_NAME)
+    return grpc.ssl_channel_credentials(authority), [*options, name]
 
 
 def open_server(

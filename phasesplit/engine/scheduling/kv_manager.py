@@ -158,6 +158,8 @@ class KvManager:
 
         Return False if the donor's windows or state have moved past those tokens.
         """
+        if self.rules.has_state:
+            return False
         # The last token must be computed to get logits.
         end = min(donor.num_computed_tokens, sequence.num_prefill_tokens - 1) // BLOCK_TOKENS
         while tile := sequence.tile_cut_at(end * BLOCK_TOKENS):
@@ -165,7 +167,7 @@ class KvManager:
         width = len(self._groups)
         firsts = (self.rules.first_block(group, end * BLOCK_TOKENS) for group in self._groups)
         parts = [slice(first * width + i, end * width, width) for i, first in enumerate(firsts)]
-        if self.rules.has_state or any(NO_BLOCK in donor.blocks[part] for part in parts):
+        if any(NO_BLOCK in donor.blocks[part] for part in parts):
             return False
         for part in parts:
             sequence.blocks[part] = donor.blocks[part]
