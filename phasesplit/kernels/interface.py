@@ -1,6 +1,6 @@
 """The interface of a kernel back end, as the decoder and KV transfer use it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -8,7 +8,9 @@ import torch
 
 from phasesplit.core.activations import Activation, GatedActivation
 from phasesplit.core.kv_layout import KvLayout
+from phasesplit.core.sharding import Shard
 from phasesplit.kernels.kv_cache import KvCache
+from phasesplit.kernels.quantized_weight import Weight
 
 # Each back end has its own array type. The CPU's is NumPy's, because wrapping every activation in a
 # tensor would take a noticeable share of a small model's step.
@@ -61,13 +63,15 @@ class Batch(Generic[Array]):
 
 
 @dataclass(frozen=True)
-class Experts(Generic[Matrix]):
+class Experts(Generic[Array, Matrix]):
     """The MLPs of one mixture-of-experts layer. The matrices come from `pack_experts`."""
 
     count: int
     gate_up: Matrix
     down: Matrix
     activation: GatedActivation
+    before_down: Callable[[Array], Array] = lambda x: x
+    """Applied to the down projection's input. An exact `Collectives` gathers its columns here."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +97,20 @@ class DeltaNet(Generic[Array]):
     """`dt_bias`, for each value head."""
 
 
+class Collectives(Protocol[Array]):
+    """Communication among the ranks of a tensor-parallel worker, which all make the same calls."""
+
+    shard: Shard
+    is_exact: bool
+    """Results must not depend on the degree, so no sum may be split among the ranks."""
+
+    def all_gather(self, x: Array, parts: Sequence[range]) -> Array:
+        """Put the ranks' columns side by side. `parts` has each rank's place in the result."""
+
+    def all_reduce(self, x: Array) -> Array:
+        """Sum `x` over the ranks. It is not called if `is_exact`."""
+
+
 LayerStack = Callable[[Array, Batch[Array], Cache, Callable[[int], None]], Array]
 """Takes embeddings, the batch, the cache and `on_layer_stored`, and returns hidden states."""
 
@@ -116,10 +134,10 @@ class Kernels(Protocol[Array, Matrix, Cache]):
 
     def to_torch(self, array: Array) -> torch.Tensor: ...
 
-    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Matrix:
+    def pack(self, weight: Weight, bias: torch.Tensor | None) -> Matrix:
         """Copy an [outputs, inputs] weight into the form that `linear` and `embed` read."""
 
-    def pack_experts(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Matrix:
+    def pack_experts(self, weight: Weight, bias: torch.Tensor | None) -> Matrix:
         """Copy an [experts, outputs, inputs] weight into the form that `run_experts` reads."""
 
     def new_cache(self, layout: KvLayout, blocks: int, state_slots: int = 0) -> Cache: ...
@@ -181,7 +199,7 @@ class Kernels(Protocol[Array, Matrix, Cache]):
         """
 
     def run_experts(
-        self, x: Array, weights: Array, expert_ids: Array, experts: Experts[Matrix]
+        self, x: Array, weights: Array, expert_ids: Array, experts: Experts[Array, Matrix]
     ) -> Array:
         """Return the weighted sum of each token's experts' outputs. `x` is left unchanged.
 

@@ -12,6 +12,7 @@ from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
 from phasesplit.core.kv_layout import STATE_STRIP_COLUMNS, KvLayout
 from phasesplit.kernels.interface import Batch, DeltaNet, Experts, LayerStack
 from phasesplit.kernels.kv_cache import KvCache, copy_slots
+from phasesplit.kernels.quantized_weight import Weight, dequantize
 
 # Given a mask, torch may materialize all the scores, so queries go in slices of this many scores.
 _MAX_SCORES = 1 << 24
@@ -60,14 +61,14 @@ class ReferenceKernels:
     def to_torch(self, array: Tensor) -> Tensor:
         return array
 
-    def pack(self, weight: Tensor, bias: Tensor | None) -> TorchMatrix:
+    def pack(self, weight: Weight, bias: Tensor | None) -> TorchMatrix:
         def copy_of(tensor: Tensor) -> Tensor:
-            return tensor.to(self.device, self.dtype, copy=True)
+            return tensor.to(self.device, self.dtype, copy=True).contiguous()
 
-        return TorchMatrix(copy_of(weight), None if bias is None else copy_of(bias))
+        return TorchMatrix(copy_of(dequantize(weight)), None if bias is None else copy_of(bias))
 
-    def pack_experts(self, weight: Tensor, bias: Tensor | None) -> TorchMatrix:
-        return self.pack(weight.contiguous(), None if bias is None else bias.contiguous())
+    def pack_experts(self, weight: Weight, bias: Tensor | None) -> TorchMatrix:
+        return self.pack(weight, bias)
 
     def new_cache(self, layout: KvLayout, blocks: int, state_slots: int = 0) -> TorchCache:
         return TorchCache(layout, blocks, state_slots, self.device, self.dtype)
@@ -136,7 +137,7 @@ class ReferenceKernels:
         return weights, ids.int()
 
     def run_experts(
-        self, x: Tensor, weights: Tensor, expert_ids: Tensor, experts: Experts[TorchMatrix]
+        self, x: Tensor, weights: Tensor, expert_ids: Tensor, experts: Experts[Tensor, TorchMatrix]
     ) -> Tensor:
         def linear(rows: Tensor, matrix: TorchMatrix, expert: int) -> Tensor:
             bias = None if matrix.bias is None else matrix.bias[expert]

@@ -6,8 +6,9 @@ from typing import Generic
 
 import torch
 
-from phasesplit.kernels.interface import Array, Batch, Cache, Kernels, Matrix
+from phasesplit.kernels.interface import Array, Batch, Cache, Collectives, Kernels, Matrix
 from phasesplit.model.config import ModelConfig
+from phasesplit.model.layers.embedding import EmbeddingAndHead
 from phasesplit.model.layers.layer import Layer
 from phasesplit.model.layers.loader import Loader
 from phasesplit.model.layers.per_layer_input import PerLayerEmbeddings
@@ -53,13 +54,16 @@ class Decoder(Generic[Array, Matrix, Cache]):
         weights: Weights,
         kernels: Kernels[Array, Matrix, Cache],
         max_positions: int,
+        collectives: Collectives[Array] | None = None,
     ) -> None:
+        """With `collectives`, this is one rank's shard, and every rank must make the same calls."""
         self.config = config
         self.kernels = kernels
         self.max_positions = max_positions
-        loader = Loader(config, weights, kernels, max_positions)
+        loader = Loader(config, weights, kernels, max_positions, collectives)
+        self.shard = loader.shard
         # Load the largest tensors first, while there is most memory for packing's temporary copy.
-        self._embedding, self._head = _load_embedding_and_head(loader)
+        self._vocabulary = EmbeddingAndHead(loader)
         per_layer = config.per_layer_input
         per_layer_embeddings = PerLayerEmbeddings(loader, per_layer) if per_layer else None
         layers = [Layer(loader, index) for index in range(config.layers)]
@@ -73,7 +77,7 @@ class Decoder(Generic[Array, Matrix, Cache]):
     def logits(self, hidden: Array, rows: Array) -> torch.Tensor:
         """Apply the output head to the given rows of `hidden`."""
         kernels, cap = self.kernels, self.config.logit_soft_cap
-        logits = kernels.linear(kernels.take_rows(hidden, rows), self._head)
+        logits = self._vocabulary.logits(kernels.take_rows(hidden, rows))
         return kernels.to_torch(kernels.soft_cap(logits, cap) if cap else logits)
 
     def hidden_states(
@@ -90,22 +94,9 @@ class Decoder(Generic[Array, Matrix, Cache]):
         embeddings), which replace the token embeddings from that row on.
         """
         kernels, config = self.kernels, self.config
-        hidden = kernels.embed(batch.token_ids, self._embedding)
+        hidden = self._vocabulary.embed(batch.token_ids)
         if config.embedding_scale != 1:
             kernels.to_torch(hidden).mul_(config.embedding_scale)
         for first_row, rows in image_rows:
             kernels.to_torch(hidden)[first_row : first_row + len(rows)] = rows
         return self._run_layers(hidden, batch, cache, on_layer_stored)
-
-
-def _load_embedding_and_head(loader: Loader[Array, Matrix, Cache]) -> tuple[Matrix, Matrix]:
-    config, weights, pack = loader.config, loader.weights, loader.kernels.pack
-    shape = (config.vocab_size, config.hidden_size)
-    embedding = weights.read("embed_tokens.weight", *shape)
-    packed = pack(embedding, None)
-    if not config.tied_embeddings:
-        del embedding
-        return packed, pack(weights.read("lm_head.weight", *shape), None)
-    # As in transformers, a stored head that differs is used even if the config says to tie it.
-    head = weights.read("lm_head.weight", *shape) if weights.has("lm_head.weight") else embedding
-    return packed, packed if head is embedding or head.equal(embedding) else pack(head, None)

@@ -10,6 +10,8 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 
 from phasesplit.core.errors import StartupError
+from phasesplit.core.sharding import Shard
+from phasesplit.kernels.quantized_weight import Weight
 
 # Families, and releases of transformers, give the same tensors different names. Each pattern is
 # replaced in turn.
@@ -39,20 +41,36 @@ class Weights(Protocol):
         """Whether an optional tensor is stored."""
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
-        """Return the tensor with this `canonical_name`, which must have this shape."""
+        """Return the tensor with this `canonical_name`, which must have this shape.
+
+        It may be mapped from its file, so that only the parts that are used are read.
+        """
+
+    def read_matrix(self, name: str, *shape: int, transposed: bool = False) -> Weight:
+        """Like `read`, for [outputs, inputs] or [experts, outputs, inputs], which may be quantized.
+
+        If `transposed`, an unquantized checkpoint stores it with the last two dimensions swapped.
+        """
+        if transposed:
+            return self.read(name, *shape[:-2], shape[-1], shape[-2]).mT
+        return self.read(name, *shape)
 
     def add_to_digest(self, prefixes: tuple[str, ...]) -> None:
         """Include the tensors with these prefixes in the digest, even if they are never read."""
 
-    def digest(self) -> str:
-        """Return a hash of every tensor read so far. Workers must agree on it."""
+    def digest(self) -> int:
+        """Return this rank's term of a checksum of every tensor read so far.
+
+        The ranks' terms add up to the same number at any degree. Workers must agree on it.
+        """
 
 
-class FileWeights:
-    """Weights from safetensors files."""
+class FileWeights(Weights):
+    """Weights from safetensors files. For the digest, each tensor is hashed by one rank."""
 
-    def __init__(self, files: list[Path]) -> None:
-        self._hash = xxhash.xxh3_64()
+    def __init__(self, files: list[Path], shard: Shard | None = None) -> None:
+        self._shard = shard or Shard()
+        self._hashes: dict[str, int] = {}
         self._locations: dict[str, tuple[Path, str]] = {}
         for file in files:
             try:
@@ -65,10 +83,10 @@ class FileWeights:
                     f"Delete {file.resolve()} and download it again."
                 ) from None
         self._threads = ThreadPoolExecutor(_READ_AHEAD_THREADS, "weights")
-        self._hashes_ahead: dict[str, Future[bytes]] = {}
+        self._hashes_ahead: dict[str, Future[int]] = {}
         self._unread_layers: dict[str, list[str]] = {}
         for name in self._locations:
-            if layer := _LAYER.match(name):
+            if (layer := _LAYER.match(name)) and self._hashes_here(name):
                 self._unread_layers.setdefault(layer[0], []).append(name)
 
     def has(self, name: str) -> bool:
@@ -91,27 +109,32 @@ class FileWeights:
                 raise StartupError(
                     f"The weights lack {prefix}*. Check that they match config.json."
                 )
-            for name in names:
-                self._load(name)
+            self._hashes |= {name: self._hash(name) for name in names}
 
-    def digest(self) -> str:
-        return self._hash.hexdigest()
+    def digest(self) -> int:
+        return sum(self._hashes.values())
 
     def _load(self, name: str) -> torch.Tensor:
         self._read_ahead(name)
-        if hashing := self._hashes_ahead.pop(name, None):
-            self._hash.update(hashing.result())
-            return self._map(name)
-        self._hash.update(_hash_of(tensor := self._map(name)))
-        return tensor
+        if name not in self._hashes and self._hashes_here(name):
+            ahead = self._hashes_ahead.pop(name, None)
+            self._hashes[name] = ahead.result() if ahead else self._hash(name)
+        return self._map(name)
 
     def _read_ahead(self, name: str) -> None:
         """Hash the next layer's tensors on other threads, which brings them into the page cache."""
         if layer := _LAYER.match(name):
             for each in self._unread_layers.pop(f"layers.{int(layer[1]) + 1}.", ()):
-                self._hashes_ahead[each] = self._threads.submit(
-                    lambda n: _hash_of(self._map(n)), each
-                )
+                self._hashes_ahead[each] = self._threads.submit(self._hash, each)
+
+    def _hashes_here(self, name: str) -> bool:
+        return xxhash.xxh32_intdigest(name.encode()) % self._shard.degree == self._shard.rank
+
+    def _hash(self, name: str) -> int:
+        tensor_hash = xxhash.xxh3_64(name.encode())
+        data = self._map(name).reshape(-1).view(torch.uint8)
+        tensor_hash.update(data.numpy().data)  # Releases the GIL.
+        return tensor_hash.intdigest()
 
     def _map(self, name: str) -> torch.Tensor:
         file, stored_name = self._locations[name]
@@ -121,17 +144,12 @@ class FileWeights:
         return tensor
 
 
-def _hash_of(tensor: torch.Tensor) -> bytes:
-    tensor_hash = xxhash.xxh3_64()
-    tensor_hash.update(tensor.reshape(-1).view(torch.uint8).numpy().data)  # Releases the GIL.
-    return tensor_hash.digest()
-
-
-class DummyWeights:
+class DummyWeights(Weights):
     """Random weights that are the same in every worker on the same kind of device."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, shard: Shard | None = None) -> None:
         self._device = device
+        self._is_first_rank = not (shard and shard.rank)
 
     def has(self, name: str) -> bool:
         return False
@@ -148,5 +166,5 @@ class DummyWeights:
     def add_to_digest(self, prefixes: tuple[str, ...]) -> None:
         pass
 
-    def digest(self) -> str:
-        return f"dummy on {self._device.type}"
+    def digest(self) -> int:
+        return xxhash.xxh3_64_intdigest(self._device.type.encode()) if self._is_first_rank else 0

@@ -12,7 +12,7 @@ from phasesplit.kernels.cpu.backend import CpuKernels
 from phasesplit.kernels.reference import ReferenceKernels
 from phasesplit.model.config import read_config
 from phasesplit.model.decoder import Decoder
-from phasesplit.model.weights import canonical_name
+from phasesplit.model.weights import Weights, canonical_name
 from tests.support.cluster import FixedSplit
 from tests.support.models.back_ends import assert_same_logits
 from tests.support.models.checkpoints import (
@@ -43,7 +43,7 @@ PARAMETERS_B = {
 }
 
 
-class ShapesOnly:
+class ShapesOnly(Weights):
     """`Weights` that hold no data, and remove each tensor from `shapes` when it is read."""
 
     def __init__(self, shapes):

@@ -271,6 +271,7 @@ def _experts_results(inputs: _Inputs, config: ExpertsConfig) -> Results:
     # remainders, which decide how rows are padded and aligned.
     sizes = inputs.config.hidden_size, config.intermediate_size
     hidden, inner = (min(size, 128 + size % 64) for size in sizes)
-    experts = Experts(count, matrix(2 * inner, hidden), matrix(hidden, inner), config.activation)
+    gate_up, down = matrix(2 * inner, hidden), matrix(hidden, inner)
+    experts: Experts[Any, Any] = Experts(count, gate_up, down, config.activation)
     x = inputs.as_activations(inputs.random_factor(inputs.tokens, hidden))
     yield "experts", to_torch(kernels.run_experts(x, weights, ids, experts))

@@ -118,7 +118,7 @@ def _build(
     keep_freed_memory()
     fingerprint = {
         **config.fingerprint(),
-        "weights": weights.digest(),
+        "weights": f"{weights.digest() % 2**64:016x}",
         "dtype": str(settings.dtype_for(config)),
         "quantization": str(settings.quantization),
         "max_model_len": str(max_model_len),

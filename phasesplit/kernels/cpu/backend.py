@@ -22,6 +22,7 @@ from phasesplit.kernels.cpu.parallel.thread_pool import ThreadPool
 from phasesplit.kernels.cpu.primitives import aligned_empty
 from phasesplit.kernels.cpu.tile import TILE_COLUMNS
 from phasesplit.kernels.interface import Batch, DeltaNet, Experts, LayerStack
+from phasesplit.kernels.quantized_weight import Weight, dequantize
 
 Parameters = ParamSpec("Parameters")
 
@@ -104,11 +105,11 @@ class CpuKernels:
     def to_torch(self, array: Array) -> torch.Tensor:
         return torch.from_numpy(array)
 
-    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None) -> PackedMatrix:
-        return self._packer.pack(weight, bias)
+    def pack(self, weight: Weight, bias: torch.Tensor | None) -> PackedMatrix:
+        return self._packer.pack(dequantize(weight), bias)
 
-    def pack_experts(self, weight: torch.Tensor, bias: torch.Tensor | None) -> PackedMatrix:
-        return self._packer.pack(weight, bias)
+    def pack_experts(self, weight: Weight, bias: torch.Tensor | None) -> PackedMatrix:
+        return self.pack(weight, bias)
 
     def new_cache(self, layout: KvLayout, blocks: int, state_slots: int = 0) -> CpuCache:
         return CpuCache(layout, blocks, state_slots, self.dtype)
@@ -203,7 +204,7 @@ class CpuKernels:
         return self._experts.route(logits, top_k, renormalize)
 
     def run_experts(
-        self, x: Array, weights: Array, expert_ids: Array, experts: Experts[PackedMatrix]
+        self, x: Array, weights: Array, expert_ids: Array, experts: Experts[Array, PackedMatrix]
     ) -> Array:
         return self._experts.run(x, weights, expert_ids, experts)
 

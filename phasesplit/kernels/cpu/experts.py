@@ -55,7 +55,9 @@ class ExpertKernels:
         self.launch(route, grid, logits, experts, top_k, renormalize, weights, ids)
         return weights, ids
 
-    def run(self, x: Array, weights: Array, ids: Array, experts: Experts[PackedMatrix]) -> Array:
+    def run(
+        self, x: Array, weights: Array, ids: Array, experts: Experts[Array, PackedMatrix]
+    ) -> Array:
         (tokens, top_k), count = ids.shape, experts.count
         rows = self.empty(tokens, top_k, dtype=np.int32)
         groups = self.empty(1 + count * _GROUP_FIELDS, dtype=np.int32)
@@ -66,11 +68,13 @@ class ExpertKernels:
         grouped = self.empty(tokens * top_k, inputs.shape[1], dtype=inputs.dtype)
         self.launch(copy_rows, Grid(x, TASK_ROWS), inputs, inputs.shape[1], rows, top_k, grouped)
         grouped = self._multiply(grouped, groups, experts.gate_up, count)
-        grouped = self.product_inputs(self.gate(grouped, experts.activation), experts.down)
+        grouped = experts.before_down(self.gate(grouped, experts.activation))
+        grouped = self.product_inputs(grouped, experts.down)
         grouped = self._multiply(grouped, groups, experts.down, count)
 
-        out = self.empty(*x.shape)
-        self.launch(combine, Grid(x, TASK_ROWS), grouped, x.shape[1], rows, weights, top_k, out)
+        width = experts.down.outputs
+        out = self.empty(tokens, width)
+        self.launch(combine, Grid(x, TASK_ROWS), grouped, width, rows, weights, top_k, out)
         return out
 
     def _multiply(self, x: Array, groups: Array, matrix: PackedMatrix, experts: int) -> Array:

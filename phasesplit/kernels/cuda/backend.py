@@ -84,7 +84,7 @@ class CudaKernels(ReferenceKernels):
         return route(logits, top_k, renormalize)
 
     def run_experts(
-        self, x: Tensor, weights: Tensor, expert_ids: Tensor, experts: Experts[TorchMatrix]
+        self, x: Tensor, weights: Tensor, expert_ids: Tensor, experts: Experts[Tensor, TorchMatrix]
     ) -> Tensor:
         return run_experts(x, weights, expert_ids, experts, self.gate)
 

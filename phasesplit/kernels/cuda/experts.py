@@ -40,7 +40,7 @@ def run_experts(
     x: Tensor,
     weights: Tensor,
     ids: Tensor,
-    experts: Experts[TorchMatrix],
+    experts: Experts[Tensor, TorchMatrix],
     gate: Callable[[Tensor, GatedActivation], Tensor],
 ) -> Tensor:
     (tokens, top_k), count = ids.shape, experts.count

@@ -5,9 +5,11 @@ from typing import Generic
 
 import torch
 
+from phasesplit.core.sharding import as_slice, scaled, split_kv_heads, split_query_heads
 from phasesplit.kernels.interface import Array, Batch, Cache, Matrix
 from phasesplit.model.layer_config import AttentionConfig
-from phasesplit.model.layers.loader import Loader
+from phasesplit.model.layers.loader import Loader, Projection
+from phasesplit.model.layers.output_projection import OutputProjection
 from phasesplit.model.rope import Rope
 
 
@@ -18,11 +20,14 @@ class Attention(Generic[Array, Matrix, Cache]):
         self._kernels, self._config, self._layer = loader.kernels, config, layer
         self._eps = loader.config.norm_eps
         self._kv_layer = layer if config.kv_source is None else config.kv_source
-        prefix, hidden = f"layers.{layer}.self_attn", loader.config.hidden_size
+        prefix, (rank, degree) = f"layers.{layer}.self_attn", loader.shard
         size, from_torch = config.head_size, loader.kernels.from_torch
-        self._qkv, self._gate = _load_projections(loader, config, prefix)
-        outputs = {f"{prefix}.o_proj": hidden}
-        self._out = loader.matrix(outputs, config.heads * size, config.out_bias)
+        heads_by_rank = split_query_heads(config.heads, config.kv_heads, degree)
+        heads, kv_heads = heads_by_rank[rank], split_kv_heads(config.kv_heads, degree)[rank]
+        self._query_width = len(heads) * size
+        self._qkv, self._gate = _load_projections(loader, config, prefix, heads, kv_heads)
+        parts = [scaled(each, size) for each in heads_by_rank]
+        self._out = OutputProjection(loader, f"{prefix}.o_proj", parts, config.out_bias)
         self._rope: Array = loader.position_table(rope_table, config.rope, size)
         self._qk_norm: Array | None = None
         self._query_scales: Array | None = None
@@ -30,16 +35,15 @@ class Attention(Generic[Array, Matrix, Cache]):
         # The kernels scale scores by 1 / sqrt(head size), so any other factor goes on the queries.
         gain = 1.0 if config.score_scale is None else config.score_scale * size**0.5
         if config.qk_norm:
-            rows = [loader.norm_weight(f"{prefix}.q_norm", size) * gain] * config.heads
+            rows = [loader.norm_weight(f"{prefix}.q_norm", size) * gain] * len(heads)
             if config.kv_projections:
-                rows += [loader.norm_weight(f"{prefix}.k_norm", size)] * config.kv_heads
-                rows += [torch.ones_like(rows[0])] * (config.kv_heads * config.value_norm)
-            gains = _in_rotary_order(torch.stack(rows).flatten(), config)
-            self._qk_norm, gain = from_torch(gains.view(-1, size)), 1.0
+                rows += [loader.norm_weight(f"{prefix}.k_norm", size)] * len(kv_heads)
+                rows += [torch.ones_like(rows[0])] * (len(kv_heads) * config.value_norm)
+            self._qk_norm, gain = from_torch(torch.stack(rows)[:, _rotary_order(config)]), 1.0
         if gain != 1 or config.rope.query_scale_beta:
             self._query_scales = loader.position_table(query_scale_table, config.rope, gain)
         if config.sinks:
-            sinks = loader.weights.read(f"{prefix}.sinks", config.heads)
+            sinks = loader.weights.read(f"{prefix}.sinks", config.heads)[as_slice(heads)]
             self._sinks = from_torch(sinks.to(torch.float32, copy=True))
 
     def __call__(
@@ -50,58 +54,57 @@ class Attention(Generic[Array, Matrix, Cache]):
         if self._qk_norm is not None:
             qkv = kernels.norm_slices(qkv, self._qk_norm, self._eps)
         if self._query_scales is not None:
-            width = config.heads * config.head_size
-            qkv = kernels.scale_queries(qkv, width, self._query_scales, batch)
+            qkv = kernels.scale_queries(qkv, self._query_width, self._query_scales, batch)
         rotate = kernels.rotate_and_store if config.kv_projections else kernels.rotate_queries
         queries = rotate(qkv, self._rope, batch, cache, layer)
         on_layer_stored(self._layer)
         attended = kernels.attend(queries, batch, cache, layer, config.window, self._sinks)
         if self._gate is not None:
             attended = kernels.sigmoid_gate(attended, kernels.linear(x, self._gate))
-        return kernels.linear(attended, self._out)
+        return self._out(attended)
 
 
 def _load_projections(
-    loader: Loader[Array, Matrix, Cache], config: AttentionConfig, prefix: str
+    loader: Loader[Array, Matrix, Cache],
+    config: AttentionConfig,
+    prefix: str,
+    heads: range,
+    kv_heads: range,
 ) -> tuple[Matrix, Matrix | None]:
     """Return the merged QKV matrix, which has only Q if the KV is shared, and the output gate's."""
+    size = config.head_size
+    rotary, in_order = _rotary_order(config), torch.arange(size)
 
-    def read(suffix: str, *columns: int) -> list[torch.Tensor]:
-        def part(name: str, heads: int) -> torch.Tensor:
-            rows = heads * config.head_size
-            return loader.weights.read(f"{prefix}.{name}_proj.{suffix}", rows, *columns)
+    def part(name: str, dimensions: torch.Tensor) -> Projection:
+        """Take these dimensions of each of this rank's heads."""
+        stored, own, stride = config.kv_heads, kv_heads, size
+        if name == "q":  # Each head's gate is stored after its query.
+            stored, own, stride = config.heads, heads, size * (1 + config.output_gate)
+        rows = torch.arange(own.start, own.stop)[:, None] * stride + dimensions
+        return Projection(f"{prefix}.{name}_proj", stored * stride, rows.flatten())
 
-        # Each head's gate is stored after its query.
-        stored = part("q", config.heads * (1 + config.output_gate))
-        by_head = stored.view(config.heads, -1, config.head_size, *columns)
-        query, *gate = (each.flatten(0, 1) for each in by_head.unbind(1))
-        kv = [part(name, config.kv_heads) for name in config.kv_projections]
-        rotated = [_in_rotary_order(each, config) for each in (query, *kv[:1])]
-        return [torch.cat(rotated + kv[-1:]), *gate]
+    def merge(*parts: Projection) -> Matrix:
+        return loader.matrix(*parts, inputs=loader.config.hidden_size, has_bias=config.qkv_bias)
 
-    weights = read("weight", loader.config.hidden_size)
-    biases = read("bias") if config.qkv_bias else [None] * len(weights)
-    qkv, *gate = map(loader.kernels.pack, weights, biases)
-    return qkv, gate[0] if gate else None
+    names = config.kv_projections
+    kv = [part("k", rotary), part(names[-1], in_order)] if names else []
+    gate = merge(part("q", size + in_order)) if config.output_gate else None
+    return merge(part("q", rotary), *kv), gate
 
 
-def _in_rotary_order(rows: torch.Tensor, config: AttentionConfig) -> torch.Tensor:
-    """Reorder each head's rows so that RoPE's pairs are half a head apart, as the kernels expect.
+def _rotary_order(config: AttentionConfig) -> torch.Tensor:
+    """Order a head's dimensions so that RoPE's pairs are half a head apart, as the kernels expect.
 
     Partial RoPE pairs dimensions within the start of a head. Scores are the same in any order that
     queries and keys share.
     """
     size, pairs = config.head_size, config.rope.rotated_pairs(config.head_size)
-    if 2 * pairs == size or config.rope.kind == "proportional":
-        return rows
+    if config.rope.kind == "proportional":
+        return torch.arange(size)
     middle = size // 2 + pairs
-    order = [
-        *range(pairs),
-        *range(2 * pairs, middle),
-        *range(pairs, 2 * pairs),
-        *range(middle, size),
-    ]
-    return rows.view(-1, size, *rows.shape[1:])[:, order].flatten(0, 1)
+    return torch.tensor(
+        [*range(pairs), *range(2 * pairs, middle), *range(pairs, 2 * pairs), *range(middle, size)]
+    )
 
 
 def rope_table(rope: Rope, size: int, positions: int) -> torch.Tensor:

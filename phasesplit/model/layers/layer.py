@@ -18,6 +18,7 @@ class Layer(Generic[Array, Matrix, Cache]):
         model, prefix = loader.config, f"layers.{index}"
         config = model.layer_configs[index]
         self._kernels, self._eps = loader.kernels, model.norm_eps
+        self._index, self._is_sharded = index, loader.shard.degree > 1
 
         def norm(name: str, *slices: int) -> Array:
             weight = loader.norm_weight(f"{prefix}.{name}_layernorm", model.hidden_size)
@@ -56,7 +57,12 @@ class Layer(Generic[Array, Matrix, Cache]):
         """Return the last block's output and the residual, if any. The next norm adds the two."""
         add, add_norm, eps = self._kernels.add, self._kernels.add_norm, self._eps
         hidden, residual = add_norm(hidden, residual, self._attention_norm, eps)
-        hidden = self._attention(hidden, batch, cache, on_layer_stored)
+        if self._is_sharded:
+            # Only after the block's collective is it certain that every rank has stored its heads.
+            hidden = self._attention(hidden, batch, cache, lambda layer: None)
+            on_layer_stored(self._index)
+        else:
+            hidden = self._attention(hidden, batch, cache, on_layer_stored)
         hidden = self._normed(hidden, self._attention_out_norm)
         hidden, residual = add_norm(hidden, residual, self._mlp_norm, eps)
         hidden = self._mlp(hidden)

@@ -1,13 +1,24 @@
-"""Loads tensors into a back end's format, for the blocks of a layer."""
+"""Loads one rank's shard of the tensors into a back end's format, for the blocks of a layer."""
 
 from collections.abc import Callable, Hashable
-from typing import Generic
+from typing import Generic, NamedTuple
 
 import torch
 
-from phasesplit.kernels.interface import Array, Cache, Kernels, Matrix
+from phasesplit.core.sharding import Shard, as_slice
+from phasesplit.kernels.interface import Array, Cache, Collectives, Kernels, Matrix
+from phasesplit.kernels.quantized_weight import Weight, concat_rows, select_rows
 from phasesplit.model.config import ModelConfig
 from phasesplit.model.weights import Weights
+
+
+class Projection(NamedTuple):
+    """A linear layer of the checkpoint."""
+
+    name: str
+    outputs: int
+    own_rows: range | torch.Tensor | None = None
+    """The outputs that this rank computes, in order. None is all of them."""
 
 
 class Loader(Generic[Array, Matrix, Cache]):
@@ -17,25 +28,28 @@ class Loader(Generic[Array, Matrix, Cache]):
         weights: Weights,
         kernels: Kernels[Array, Matrix, Cache],
         max_positions: int,
+        collectives: Collectives[Array] | None = None,
     ) -> None:
         self.config = config
         self.weights = weights
         self.kernels = kernels
         self.max_positions = max_positions
+        self.collectives = collectives
+        self.shard = collectives.shard if collectives else Shard()
         self._tables: dict[Hashable, Array] = {}
 
-    def matrix(self, outputs: dict[str, int], inputs: int, has_bias: bool = False) -> Matrix:
-        """Load projections that share an input, such as Q, K and V, as one merged matrix.
-
-        `outputs` maps each projection's name to its output size.
-        """
-
-        def merged(suffix: str, *columns: int) -> torch.Tensor:
-            read = self.weights.read
-            parts = [read(f"{name}.{suffix}", rows, *columns) for name, rows in outputs.items()]
-            return torch.cat(parts) if len(parts) > 1 else parts[0]
-
-        return self.kernels.pack(merged("weight", inputs), merged("bias") if has_bias else None)
+    def matrix(self, *projections: Projection, inputs: int, has_bias: bool = False) -> Matrix:
+        """Load projections that share an input, such as Q, K and V, as one merged matrix."""
+        weights: list[Weight] = []
+        biases: list[torch.Tensor] = []
+        for name, outputs, own_rows in projections:
+            own = range(outputs) if own_rows is None else own_rows
+            rows = as_slice(own) if isinstance(own, range) else own
+            weight = self.weights.read_matrix(f"{name}.weight", outputs, inputs)
+            weights.append(select_rows(weight, rows))
+            if has_bias:
+                biases.append(self.weights.read(f"{name}.bias", outputs)[rows])
+        return self.kernels.pack(concat_rows(weights), torch.cat(biases) if has_bias else None)
 
     def norm_weight(self, name: str, size: int) -> torch.Tensor:
         return self.weights.read(f"{name}.weight", size).float() + self.config.norm_offset

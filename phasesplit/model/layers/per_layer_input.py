@@ -2,9 +2,11 @@
 
 from typing import Generic
 
+from phasesplit.core.sharding import split_columns
 from phasesplit.kernels.interface import Array, Batch, Cache, Matrix
+from phasesplit.kernels.quantized_weight import select_columns
 from phasesplit.model.layer_config import PerLayerInputConfig
-from phasesplit.model.layers.loader import Loader
+from phasesplit.model.layers.loader import Loader, Projection
 
 
 class PerLayerEmbeddings(Generic[Array, Matrix, Cache]):
@@ -13,8 +15,14 @@ class PerLayerEmbeddings(Generic[Array, Matrix, Cache]):
     def __init__(self, loader: Loader[Array, Matrix, Cache], config: PerLayerInputConfig) -> None:
         model, self._kernels = loader.config, loader.kernels
         width = model.layers * config.size
-        self._table = loader.matrix({"embed_tokens_per_layer": config.vocab_size}, width)
-        self._projection = loader.matrix({"per_layer_model_projection": width}, model.hidden_size)
+        # The table is about half of such a model, so each rank holds only some of its columns.
+        self._collectives = loader.collectives
+        self._parts = split_columns(width, loader.shard.degree)
+        shape, own = (config.vocab_size, width), self._parts[loader.shard.rank]
+        table = loader.weights.read_matrix("embed_tokens_per_layer.weight", *shape)
+        self._table = loader.kernels.pack(select_columns(table, own), None)
+        projection = Projection("per_layer_model_projection", width)
+        self._projection = loader.matrix(projection, inputs=model.hidden_size)
         # The formula is (norm(projection / sqrt(hidden size)) + table row * sqrt(size)) / sqrt(2).
         # Its factors move into the norm's epsilon and weights, and one factor on the sum.
         gains = loader.norm_weight("per_layer_projection_norm", config.size) * config.size**-0.5
@@ -25,7 +33,10 @@ class PerLayerEmbeddings(Generic[Array, Matrix, Cache]):
         kernels = self._kernels
         projected = kernels.linear(embeddings, self._projection)
         projected = kernels.norm_slices(projected, self._norm, self._eps)
-        return kernels.add(projected, kernels.embed(batch.token_ids, self._table), self._scale)
+        rows = kernels.embed(batch.token_ids, self._table)
+        if self._collectives:
+            rows = self._collectives.all_gather(rows, self._parts)
+        return kernels.add(projected, rows, self._scale)
 
 
 class PerLayerInput(Generic[Array, Matrix, Cache]):
@@ -37,8 +48,10 @@ class PerLayerInput(Generic[Array, Matrix, Cache]):
         self._kernels, self._activation = loader.kernels, config.activation
         self._eps, self._first_column = loader.config.norm_eps, layer * config.size
         prefix, hidden = f"layers.{layer}", loader.config.hidden_size
-        self._gate = loader.matrix({f"{prefix}.per_layer_input_gate": config.size}, hidden)
-        self._out = loader.matrix({f"{prefix}.per_layer_projection": hidden}, config.size)
+        gate = Projection(f"{prefix}.per_layer_input_gate", config.size)
+        self._gate = loader.matrix(gate, inputs=hidden)
+        out = Projection(f"{prefix}.per_layer_projection", hidden)
+        self._out = loader.matrix(out, inputs=config.size)
         gains = loader.norm_weight(f"{prefix}.post_per_layer_input_norm", hidden)
         self._norm = loader.kernels.from_torch(gains[None])
 
