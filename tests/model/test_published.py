@@ -47,13 +47,14 @@ class ShapesOnly(Weights):
     """`Weights` that hold no data, and remove each tensor from `shapes` when it is read."""
 
     def __init__(self, shapes):
-        self.shapes = shapes
+        self.shapes, self._stored = shapes, dict(shapes)
 
     def has(self, name):
         return name in self.shapes
 
     def read(self, name, *shape):
-        assert self.shapes.pop(name) == shape, name
+        assert self._stored[name] == shape, name
+        self.shapes.pop(name, None)
         return torch.empty(shape, device="meta")
 
 
