@@ -66,7 +66,7 @@ class KvReceiver:
         began_s, storing_s = self._last_frame_s, 0.0
         while (frame := self._next_frame(reader)).kind != Kind.TRAILER:
             if frame.kind != Kind.WAITING:
-                self._coverage.add(frame)
+                self._coverage.add_frame(frame)
                 self._engine.staging.write(
                     frame.region, self._slots[frame.region.group], frame.payload
                 )

@@ -32,7 +32,7 @@ class DecodeService:
         """Fetch the KV that this worker's own prefix cache lacks."""
         scheduler, layout = self._engine.scheduler, self._engine.staging.layout
         regions = _missing_regions(layout, sequence)
-        kv_bytes = sum(each.num_rows * layout.groups[each.group].row_bytes for each in regions)
+        kv_bytes = sum(each.size_bytes(layout.groups) for each in regions)
         most_layers = max(len(each.layers) for each in regions)
         stripes = min(1 + kv_bytes // STRIPE_BYTES, MAX_STRIPES, most_layers)
         try:
@@ -65,7 +65,7 @@ class DecodeService:
 
 def _missing_regions(layout: KvLayout, sequence: Sequence) -> list[KvRegion]:
     regions = []
-    for group, (layers, _, kv_heads) in enumerate(layout.groups):
+    for group, (layers, _, kv_heads, _) in enumerate(layout.groups):
         rows = layout.rows_to_resume(group, sequence.num_prefill_tokens)
         if group < len(sequence.fetch_starts):  # A recurrent state is always fetched whole.
             rows = range(sequence.fetch_starts[group], rows.stop)

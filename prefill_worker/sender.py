@@ -69,13 +69,11 @@ class KvSender:
         frames = [
             frame
             for region in regions
-            for frame in frame_regions(region, staging.frame_rows(region.group))
+            for frame in frame_regions(region, staging.frame_rows(region))
         ]
         for frame in sorted(frames, key=lambda each: groups[each.group].layers[each.layers[-1]]):
             self._until(partial(self._is_stored, frame))
-            data = self._writer.reserve(
-                PREFIX_BYTES + frame.num_rows * groups[frame.group].row_bytes
-            )
+            data = self._writer.reserve(PREFIX_BYTES + frame.size_bytes(groups))
             staging.read(frame, slots[frame.group], data[PREFIX_BYTES:])
             write_prefix(data, Kind.ROWS, frame, sequence.job.attempt_id)
             self._writer.send()

@@ -1,10 +1,12 @@
 """What each layer of a model caches, and where that lies in a worker's memory.
 
 A page is the KV of one block in one layer. The pool is a few tensors, called planes here, each with
-room for one page of every block. They are vLLM's shared KV cache tensors.
- The layers of a group have different planes, and different groups use the same
-planes for their own blocks. So any block can serve any group. With one kind of layer there is one
-group, and a plane for each layer.
+room for one page of every block. They are vLLM's shared KV cache tensors. The layers of a group
+have different planes, and different groups use the same planes for their own blocks. So any block
+can serve any group. With one kind of layer there is one group, and a plane for each layer.
+
+A tensor-parallel rank stores only its own heads. The groups are the same at every degree, so all
+ranks share one block table, and workers of any degree can exchange KV.
 """
 
 import math
@@ -13,12 +15,10 @@ from typing import NamedTuple
 
 from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.cache_rules import CacheRules
+from phasesplit.core.sharding import Shard, split_kv_heads
 
-STATE_ROW_FLOATS = 256
-"""A recurrent state is stored and sent as rows of this many floats, as KV is as rows of tokens."""
 STATE_STRIP_COLUMNS = 32
 """A state's matrices are stored in strips this wide, which kernels update independently."""
-_STATE_ROW_BYTES = 4 * STATE_ROW_FLOATS
 _MAX_WASTE = 0.1
 """Groups are as few as they can be while each kind of layer leaves this share of planes unused."""
 
@@ -37,9 +37,17 @@ class KvSpec(NamedTuple):
 
 
 class StateSpec(NamedTuple):
-    """A recurrent layer, whose state for one sequence is this many float32 values."""
+    """A recurrent layer. One sequence's state is a series of float32 sections, each [heads, size].
 
-    floats: int
+    It is sent as rows, as KV is. A row has `piece_floats` values of each head.
+    """
+
+    heads: int
+    section_sizes: tuple[int, ...]
+
+    @property
+    def piece_floats(self) -> int:
+        return math.gcd(*self.section_sizes)
 
 
 LayerSpec = KvSpec | StateSpec | None
@@ -48,9 +56,17 @@ LayerSpec = KvSpec | StateSpec | None
 
 class LayerGroup(NamedTuple):
     layers: tuple[int, ...]
-    row_bytes: int
+    head_bytes: int
+    """The size of one head's part of a row."""
     kv_heads: int = 1
-    """A recurrent state counts as one head."""
+    """The heads of the whole model."""
+    own_heads: range = range(1)
+    """The heads that this rank holds."""
+
+    @property
+    def row_bytes(self) -> int:
+        """The size of a row on this rank."""
+        return len(self.own_heads) * self.head_bytes
 
 
 class LayerPlace(NamedTuple):
@@ -64,40 +80,59 @@ class LayerPlace(NamedTuple):
 
 
 class KvLayout:
-    def __init__(self, specs: Sequence[LayerSpec], value_bytes: int) -> None:
-        """`specs` has an item for each layer, and `value_bytes` is the size of the KV's dtype."""
-        self.num_layers = len(specs)
+    def __init__(
+        self, specs: Sequence[LayerSpec], value_bytes: int, shard: Shard | None = None
+    ) -> None:
+        """`specs` has an item for each layer of the whole model, and `value_bytes` is the size of
+        the KV's dtype. The attributes describe one rank's memory."""
+        self.num_layers, self.value_bytes = len(specs), value_bytes
+        self.shard = shard or Shard()
         kinds = sorted({each for each in specs if isinstance(each, KvSpec)}, key=_full_first)
         layers_of = {kind: [i for i, each in enumerate(specs) if each == kind] for kind in kinds}
-        self.plane_row_values = math.lcm(*(kind.row_values for kind in kinds))
+        whole_row_values = math.lcm(*(kind.row_values for kind in kinds))
+        pages_of = {kind: whole_row_values // kind.row_values for kind in kinds}
+        self.planes = _choose_planes([math.ceil(len(layers_of[k]) / pages_of[k]) for k in kinds])
+        own = {kind: kind._replace(kv_heads=len(self._own_heads(kind.kv_heads))) for kind in kinds}
+        needed = max(pages_of[kind] * own[kind].row_values for kind in kinds)
+        unit = math.lcm(*(each.row_values for each in own.values()))
+        self.plane_row_values = math.ceil(needed / unit) * unit
         """The values that a plane has for one token."""
-        self.planes = _choose_planes(
-            [math.ceil(len(layers_of[kind]) / self.pages_per_plane(kind)) for kind in kinds]
-        )
         self.block_bytes = self.planes * BLOCK_TOKENS * self.plane_row_values * value_bytes
         self.specs: list[KvSpec] = []
-        """The kind of layer in each group of attention layers."""
+        """The kind of layer in each group of attention layers, with this rank's number of heads."""
         self.groups: list[LayerGroup] = []
         """Those groups, and then one of all the recurrent layers, if there are any."""
         self.places: dict[int, LayerPlace] = {}
         for kind, layers in layers_of.items():
-            pages = self.pages_per_plane(kind)
+            pages = pages_of[kind]
             for first in range(0, len(layers), self.planes * pages):
                 members = tuple(layers[first : first + self.planes * pages])
                 for index, layer in enumerate(members):
-                    self.places[layer] = LayerPlace(kind, len(self.groups), *divmod(index, pages))
-                self.specs.append(kind)
-                self.groups.append(
-                    LayerGroup(members, kind.row_values * value_bytes, kind.kv_heads)
-                )
-        states = {i: each.floats for i, each in enumerate(specs) if isinstance(each, StateSpec)}
+                    plane, page = divmod(index, pages)
+                    self.places[layer] = LayerPlace(own[kind], len(self.groups), plane, page)
+                self.specs.append(own[kind])
+                self._add_group(members, 2 * kind.head_size * value_bytes, kind.kv_heads)
+        states = {i: each for i, each in enumerate(specs) if isinstance(each, StateSpec)}
         self.state_layers = tuple(states)
-        self.state_rows = math.ceil(max(states.values(), default=0) / STATE_ROW_FLOATS)
+        self.state_spec = StateSpec(0, ())
+        """Every recurrent layer's, with this rank's number of heads."""
+        self.state_rows = 0
         """The rows of one sequence's state in one layer."""
-        self.state_bytes = len(states) * self.state_rows * _STATE_ROW_BYTES
-        """The size of a state slot, which covers all the recurrent layers."""
         if states:
-            self.groups.append(LayerGroup(self.state_layers, _STATE_ROW_BYTES))
+            [state] = set(states.values())
+            self.state_spec = state._replace(heads=len(self._own_heads(state.heads)))
+            self.state_rows = sum(state.section_sizes) // state.piece_floats
+            self._add_group(self.state_layers, 4 * state.piece_floats, state.heads)
+        self.state_floats = self.state_spec.heads * sum(self.state_spec.section_sizes)
+        """The size of one sequence's state in one layer."""
+        self.state_bytes = 4 * len(states) * self.state_floats
+        """The size of a state slot, which covers all the recurrent layers."""
+
+    def _own_heads(self, heads: int) -> range:
+        return split_kv_heads(heads, self.shard.degree)[self.shard.rank]
+
+    def _add_group(self, layers: tuple[int, ...], head_bytes: int, heads: int) -> None:
+        self.groups.append(LayerGroup(layers, head_bytes, heads, self._own_heads(heads)))
 
     def pages_per_plane(self, spec: KvSpec) -> int:
         return self.plane_row_values // spec.row_values
@@ -113,10 +148,10 @@ class KvLayout:
         return range(self.rules().first_block(group, tokens) * BLOCK_TOKENS, tokens)
 
     def sequence_bytes(self, tokens: int) -> int:
-        """The size of those rows in all layers, which is what a hand-off moves."""
+        """The size of those rows in all layers and heads, which is what a hand-off moves."""
         return sum(
-            len(layers) * len(self.rows_to_resume(group, tokens)) * row_bytes
-            for group, (layers, row_bytes, _) in enumerate(self.groups)
+            len(layers) * len(self.rows_to_resume(group, tokens)) * kv_heads * head_bytes
+            for group, (layers, head_bytes, kv_heads, _) in enumerate(self.groups)
         )
 
 

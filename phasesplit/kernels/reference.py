@@ -42,8 +42,8 @@ class TorchCache(KvCache):
             rows = self.planes[plane].view(-1, 2, spec.kv_heads, spec.head_size)
             self.rows[layer] = rows[page * BLOCK_TOKENS :]
 
-    def _copy_kv(self, layer: int, slots: Tensor, rows: Tensor, store: bool) -> None:
-        copy_slots(self.rows[layer], slots, rows, store)
+    def _copy_kv(self, layer: int, slots: Tensor, rows: Tensor, store: bool, heads: slice) -> None:
+        copy_slots(self.rows[layer][:, :, heads], slots, rows, store)
 
 
 class ReferenceKernels:

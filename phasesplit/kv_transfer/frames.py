@@ -2,13 +2,14 @@
 
 A frame is 64 bytes and a payload. The 64 bytes are little-endian: a 64-bit checksum of all that
 follows it, then as 32-bit numbers the kind, the layer group, the layers in that group (start, stop,
-step) and the tokens (start, stop), and then padding. The checksum is seeded with the attempt's id,
-so a frame of another attempt fails it.
+step), the tokens (start, stop) and the heads (start, stop), and then padding. The checksum is
+seeded with the attempt's id, so a frame of another attempt fails it.
 
-A row is the KV of one token in one layer. Recurrent layers send their state as rows of a fixed
-size, which are numbered as if they were tokens.
+A row is the KV of one token in one layer, for the frame's heads. Recurrent layers send their state
+as rows too, which are numbered as if they were tokens.
 """
 
+import itertools
 import math
 import struct
 from collections.abc import Iterator, Sequence
@@ -20,14 +21,14 @@ import xxhash
 from phasesplit.core.errors import PhasesplitError
 from phasesplit.core.kv_layout import LayerGroup
 
-LAYOUT = "layers, tokens, keys then values, heads, head size; frame version 2"
+LAYOUT = "layers, tokens, keys then values, heads, head size; frame version 3"
 """Part of the model's fingerprint, so that workers with different formats refuse each other."""
 FRAME_BYTES = 2 << 20
 """The payload size at which Python's gRPC is quickest. A GPU uses the maximum."""
 MAX_FRAME_BYTES = 4 << 20
 
 _CHECKSUM = struct.Struct("<Q")
-_FIELDS = struct.Struct("<7I28x")  # The padding starts the payload on a cache line.
+_FIELDS = struct.Struct("<9I20x")  # The padding starts the payload on a cache line.
 PREFIX_BYTES = _CHECKSUM.size + _FIELDS.size
 
 
@@ -54,11 +55,14 @@ class KvRegion(NamedTuple):
     """Indexes into the group's layers."""
     tokens: range = range(0)
     heads: range = range(0)
-    """The KV heads that a request asks for. Both workers hold all, so it must cover them all."""
+    """Numbered as in the whole model, whichever rank holds them."""
 
     @property
     def num_rows(self) -> int:
         return len(self.layers) * len(self.tokens)
+
+    def size_bytes(self, groups: Sequence[LayerGroup]) -> int:
+        return self.num_rows * len(self.heads) * groups[self.group].head_bytes
 
 
 class Frame(NamedTuple):
@@ -74,9 +78,9 @@ class Frame(NamedTuple):
 
 def write_prefix(data: memoryview, kind: Kind, region: KvRegion, attempt_id: int) -> None:
     """Complete a frame whose payload is already in place."""
-    group, layers, tokens, _ = region
+    group, layers, tokens, heads = region
     numbers = (kind, group, layers.start, layers.stop, layers.step, tokens.start, tokens.stop)
-    _FIELDS.pack_into(data, _CHECKSUM.size, *numbers)
+    _FIELDS.pack_into(data, _CHECKSUM.size, *numbers, heads.start, heads.stop)
     _CHECKSUM.pack_into(data, 0, _checksum(data, attempt_id))
 
 
@@ -88,7 +92,7 @@ def decode_frame(data: memoryview | bytes, attempt_id: int) -> Frame:
         raise TransferError("a frame failed its checksum")
     kind, group, *numbers = _FIELDS.unpack_from(view, _CHECKSUM.size)
     try:
-        region = KvRegion(group, range(*numbers[:3]), range(*numbers[3:]))
+        region = KvRegion(group, range(*numbers[:3]), range(*numbers[3:5]), range(*numbers[5:]))
         return Frame(Kind(kind), view[PREFIX_BYTES:], region)
     except ValueError as error:
         raise TransferError(f"a frame is malformed: {error}") from None
@@ -102,35 +106,45 @@ def _checksum(frame: memoryview, attempt_id: int) -> int:
 
 def frame_regions(region: KvRegion, frame_rows: int) -> Iterator[KvRegion]:
     """Cut a region into frames of up to `frame_rows` rows, in the order of computation."""
-    group, layers, tokens, _ = region
+    group, layers, tokens, heads = region
     pieces = math.ceil(len(tokens) / frame_rows)
     frame_tokens = math.ceil(len(tokens) / pieces)
     frame_layers = frame_rows // frame_tokens
     for layer in range(0, len(layers), frame_layers):
         for token in range(0, len(tokens), frame_tokens):
             own_layers = layers[layer : layer + frame_layers]
-            yield KvRegion(group, own_layers, tokens[token : token + frame_tokens])
+            yield KvRegion(group, own_layers, tokens[token : token + frame_tokens], heads)
 
 
 class Coverage:
-    """Checks that ROWS frames cover what was asked for, each row exactly once."""
+    """Checks that regions cover what was asked for: each head of each row exactly once."""
 
-    def __init__(self, regions: Sequence[KvRegion], groups: Sequence[LayerGroup]) -> None:
+    def __init__(self, wanted: Sequence[KvRegion], groups: Sequence[LayerGroup]) -> None:
+        self._groups = groups
         self._missing = {
-            (group, layer): tokens for group, layers, tokens, _ in regions for layer in layers
+            (group, layer, head): tokens
+            for group, layers, tokens, heads in wanted
+            for layer in layers
+            for head in heads
         }
-        self._row_bytes = {group: groups[group].row_bytes for group, *_ in regions}
 
-    def add(self, frame: Frame) -> None:
-        (group, layers, tokens, _), size = frame.region, len(frame.payload)
-        expected = frame.region.num_rows * self._row_bytes.get(group, 0)
+    def add_frame(self, frame: Frame) -> None:
+        region, size = frame.region, len(frame.payload)
+        expected = region.size_bytes(self._groups) if region.group < len(self._groups) else 0
         if size != expected or not 0 < size <= MAX_FRAME_BYTES:
             raise TransferError(f"a frame holds {size} bytes of KV, and its range takes {expected}")
-        for layer in layers:
-            missing = self._missing.get((group, layer), range(0))
+        self.add(region)
+
+    def add(self, region: KvRegion) -> None:
+        """A head's tokens must come in order."""
+        group, layers, tokens, heads = region
+        for layer, head in itertools.product(layers, heads):
+            missing = self._missing.get((group, layer, head), range(0))
             if missing[: len(tokens)] != tokens:
-                raise TransferError(f"a frame of layer {layer} is missing, repeated or unexpected")
-            self._missing[group, layer] = missing[len(tokens) :]
+                raise TransferError(
+                    f"a frame of layer {layer}, head {head} is missing, repeated or unexpected"
+                )
+            self._missing[group, layer, head] = missing[len(tokens) :]
 
     def check_complete(self) -> None:
         if any(self._missing.values()):

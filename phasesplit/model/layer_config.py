@@ -77,8 +77,10 @@ class DeltaNetConfig:
         return rows * hidden_size + self.conv_taps * self.conv_channels
 
     def cached(self, max_tokens: int) -> StateSpec:
-        matrices = self.value_heads * self.key_size * self.value_size
-        return StateSpec((self.conv_taps - 1) * self.conv_channels + matrices)
+        """A head here is a key head, with its value heads. `DeltaNet` describes the sections."""
+        values = self.value_heads // self.key_heads * self.value_size
+        history = (self.key_size, self.key_size, values) * (self.conv_taps - 1)
+        return StateSpec(self.key_heads, (*history, self.key_size * values))
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,9 @@ async def measure(
         max_model_len=runner.decoder.max_positions,
         step_tokens=scheduler.step_tokens,
         kv_tokens=total_blocks // rules.num_groups * BLOCK_TOKENS,
-        kv_token_bytes=sum(len(each.layers) * each.row_bytes for each in attention_groups),
+        kv_token_bytes=sum(
+            len(each.layers) * each.kv_heads * each.head_bytes for each in attention_groups
+        ),
         prompt_steps=list(prefills),
         stream_steps=list(decodes),
         kv_windows=rules.windows,
@@ -129,7 +131,8 @@ def fill_cache(engine: Engine, blocks: int) -> None:
     unrealistically fast.
     """
     cache, device = engine.runner.cache, engine.runner.runtime.device
-    for group, (layers, row_bytes, _) in enumerate(cache.layout.groups[: len(cache.page_strides)]):
+    for group, each in enumerate(cache.layout.groups[: len(cache.page_strides)]):
+        layers, row_bytes = each.layers, each.row_bytes
         dtype = engine.runner.kernels.dtype
         rows = torch.randn(_FILLED_BLOCKS * BLOCK_TOKENS, row_bytes // dtype.itemsize).to(
             device, dtype

@@ -47,8 +47,8 @@ class TrackedCache(TorchCache):
     def regions(self, layers, slots):
         return [(self, layer, slot) for layer in layers for slot in slots.tolist()]
 
-    def copy(self, layers, slots, rows, store):
-        work, regions = partial(super().copy, layers, slots, rows, store), self.regions
+    def copy(self, layers, slots, rows, store, *heads):
+        work, regions = partial(super().copy, layers, slots, rows, store, *heads), self.regions
         if store:
             self._launch("scatter", work, [slots, rows], (), lambda: ((), regions(layers, slots)))
         else:

@@ -47,7 +47,7 @@ def test_groups_are_few_and_waste_at_most_a_tenth(full, sliding, planes, groups)
 
 
 def test_layers_of_different_sizes_never_overlap_within_a_block():
-    specs = [KvSpec(4, 32, 16), KvSpec(4, 32, 16), StateSpec(300), KvSpec(1, 64), None] * 4
+    specs = [KvSpec(4, 32, 16), KvSpec(4, 32, 16), StateSpec(3, (20, 80)), KvSpec(1, 64), None] * 4
     layout = KvLayout(specs, 2)
     spans = [
         (group, plane, value)
@@ -56,7 +56,7 @@ def test_layers_of_different_sizes_never_overlap_within_a_block():
     ]
     assert len(set(spans)) == len(spans) == 4 * (2 * 256 + 128)
     assert all(p < layout.planes and v < layout.plane_row_values for _, p, v in spans)
-    assert layout.state_bytes == 4 * 512 * 4  # 300 floats take two rows of 256.
+    assert layout.state_bytes == 4 * 300 * 4
 
 
 @pytest.mark.parametrize("tokens", [4096, 4096 + 15, 4096 + 30])

@@ -51,7 +51,7 @@ FAULTS = {
 
 
 def fetch(worker, attempt_id, end_token, heads=None, group=0):
-    ((layers, _, kv_heads),) = worker.engine.staging.layout.groups
+    ((layers, _, kv_heads, _),) = worker.engine.staging.layout.groups
     region = KvRegion(group, range(len(layers)), range(end_token), range(heads or kv_heads))
     request = KvRequest(attempt_id, [region]).encode()
     with grpc.insecure_channel(f"127.0.0.1:{worker.port}") as channel:

@@ -80,13 +80,13 @@ def test_frames_with_valid_checksums_are_accepted_only_within_the_requested_rang
     @settings(MANY, derandomize=True)
     @given(st.lists(frame_fields(), min_size=1, max_size=4))
     def check(frames):
-        coverage = Coverage([KvRegion(0, range(2), range(4))], [LayerGroup((0, 1), 4)])
+        coverage = Coverage([KvRegion(0, range(2), range(4), range(1))], [LayerGroup((0, 1), 4)])
         for numbers, size in frames:
-            rest = struct.pack("<7I28x", numbers[0], 0, *numbers[1:]) + bytes(size)
+            rest = struct.pack("<9I20x", numbers[0], 0, *numbers[1:], 0, 1) + bytes(size)
             checksum = struct.pack("<Q", xxhash.xxh3_64_intdigest(rest, 7))
             try:
                 frame = decode_frame(checksum + rest, 7)
-                coverage.add(frame)
+                coverage.add_frame(frame)
             except TransferError:
                 outcomes["refused"] += 1
                 continue

@@ -36,8 +36,10 @@ class KvStaging:
         """Allocate memory for frames, which the device can copy to and from in one step."""
         return self._runtime.host_buffer(size_bytes).numpy().data
 
-    def frame_rows(self, group: int) -> int:
-        return max(1, self._runtime.frame_bytes // self.layout.groups[group].row_bytes)
+    def frame_rows(self, region: KvRegion) -> int:
+        """The rows of this region's heads that fill a frame."""
+        row_bytes = len(region.heads) * self.layout.groups[region.group].head_bytes
+        return max(1, self._runtime.frame_bytes // row_bytes)
 
     def slots_of(self, blocks: Sequence[int], state_slot: int, group: int) -> Ints:
         """Return the cache slot of each of a sequence's rows in a layer group."""
@@ -49,37 +51,40 @@ class KvStaging:
 
     def read(self, region: KvRegion, slots: Ints, payload: memoryview) -> None:
         """Fill a frame's payload. The device must have finished storing the region."""
-        layers, slots, out = self._select(region, slots, payload)
+        layers, slots, heads, out = self._select(region, slots, payload)
         if not self._runtime.staging_buffers:
-            return self._cache.copy_on_host(layers, slots, out, store=False)
+            return self._cache.copy_on_host(layers, slots, out, False, heads)
         with self._buffers(out) as (host, device):
 
             def copy_out() -> None:
-                self._cache.copy(layers, upload(slots, device.device), device, store=False)
+                self._cache.copy(layers, upload(slots, device.device), device, False, heads)
                 host.copy_(device, non_blocking=device.is_cuda)
 
             self._runtime.copy.submit(copy_out).result()
             _copy_unless_same(host.numpy(), out)
 
     def write(self, region: KvRegion, slots: Ints, payload: memoryview | bytes) -> None:
-        layers, slots, rows = self._select(region, slots, payload)
+        layers, slots, heads, rows = self._select(region, slots, payload)
         if not self._runtime.staging_buffers:
-            return self._cache.copy_on_host(layers, slots, rows, store=True)
+            return self._cache.copy_on_host(layers, slots, rows, True, heads)
         with self._buffers(rows) as (host, device):
 
             def copy_in() -> None:
                 device.copy_(host, non_blocking=device.is_cuda)
-                self._cache.copy(layers, upload(slots, device.device), device, store=True)
+                self._cache.copy(layers, upload(slots, device.device), device, True, heads)
 
             _copy_unless_same(rows, host.numpy())
             self._runtime.copy.submit(copy_in).result()
 
     def _select(
         self, region: KvRegion, slots: Ints, payload: memoryview | bytes
-    ) -> tuple[tuple[int, ...], Ints, Bytes]:
-        group, layers, tokens, _ = region
+    ) -> tuple[tuple[int, ...], Ints, slice, Bytes]:
+        group, layers, tokens, heads = region
         own_layers = self.layout.groups[group].layers[layers.start : layers.stop : layers.step]
-        return own_layers, slots[tokens.start : tokens.stop], np.frombuffer(payload, np.uint8)
+        first_head = self.layout.groups[group].own_heads.start
+        own_heads = slice(heads.start - first_head, heads.stop - first_head)
+        own_slots = slots[tokens.start : tokens.stop]
+        return own_layers, own_slots, own_heads, np.frombuffer(payload, np.uint8)
 
     @contextmanager
     def _buffers(self, payload: Bytes) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:

@@ -216,9 +216,9 @@ def _delta_net_results(inputs: _Inputs, config: DeltaNetConfig) -> Results:
     )
     spec, slots = config.cached(0), inputs.arrays.state_slots
     cache = kernels.new_cache(KvLayout([spec, KvSpec(1, 16)], 4), 1, 2 * len(slots))
-    states = cache.states[0].fill_(torch.nan)[:, : spec.floats]
+    states = cache.states[0].fill_(torch.nan)
     for source in slots[slots[:, 0] >= 0, 0]:
-        states[source] = random(spec.floats)
+        states[source] = random(states.shape[1])
     projected = activations(channels + 2 * heads)
     yield "convolution", to_torch(kernels.convolve(projected, net, batch, cache, 0))
     # The recurrence is stable only for keys with a length of about 1 or less.

@@ -23,7 +23,7 @@ from phasesplit.kernels.cpu.primitives import (
     prefetch,
     store_vector,
 )
-from phasesplit.kernels.kv_cache import KvCache
+from phasesplit.kernels.kv_cache import ALL_HEADS, KvCache
 
 Bytes = NDArray[np.uint8]
 Words = NDArray[np.uint32]
@@ -52,7 +52,8 @@ class CpuCache(KvCache):
         super().__init__(layout, state_slots, torch.device("cpu"))
         # Each head's panels are consecutive, which attention reads fastest. But layers of different
         # shapes can share a plane only if each page is in one piece.
-        by_head = len({spec[:2] for spec in layout.specs}) == 1
+        shapes = {(*spec[:2], layout.pages_per_plane(spec)) for spec in layout.specs}
+        by_head = shapes == {(*layout.specs[0][:2], 1)}
         if not by_head and any(spec.head_size % LANES for spec in layout.specs):
             raise StartupError(
                 f"Head sizes that differ between layers must be multiples of {LANES}. "
@@ -79,16 +80,23 @@ class CpuCache(KvCache):
             for layer, (keys, values, kv_heads, head_stride) in self.pages.items()
         }
 
-    def copy_on_host(self, layers: Sequence[int], slots: Ints, rows: Bytes, store: bool) -> None:
+    def copy_on_host(
+        self, layers: Sequence[int], slots: Ints, rows: Bytes, store: bool, heads: slice = ALL_HEADS
+    ) -> None:
         """This makes no tensors, which would hold the GIL for much of a frame's time."""
         if layers[0] in self.states:
-            return super().copy_on_host(layers, slots, rows, store)
+            return super().copy_on_host(layers, slots, rows, store, heads)
         for layer, part in zip(layers, rows.reshape(len(layers), -1), strict=True):
             part.flags.writeable = False  # Otherwise numba would compile the kernel for both.
-            copy_rows(*self._words[layer], slots, part, store)
+            keys, values, kv_heads, head_stride = self._words[layer]
+            first, end, _ = heads.indices(kv_heads)
+            keys, values = keys[first * head_stride :], values[first * head_stride :]
+            copy_rows(keys, values, end - first, head_stride, slots, part, store)
 
-    def _copy_kv(self, layer: int, slots: torch.Tensor, rows: torch.Tensor, store: bool) -> None:
-        self.copy_on_host([layer], slots.numpy(), rows.numpy(), store)
+    def _copy_kv(
+        self, layer: int, slots: torch.Tensor, rows: torch.Tensor, store: bool, heads: slice
+    ) -> None:
+        self.copy_on_host([layer], slots.numpy(), rows.numpy(), store, heads)
 
 
 @kernel

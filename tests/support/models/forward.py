@@ -95,7 +95,8 @@ class Forward:
         return torch.cat(parts).cpu()
 
     def _copy(self, group, slots, store):
-        (layers, row_bytes, _), device = self.layout.groups[group], self.kernels.device
+        layers, row_bytes = self.layout.groups[group].layers, self.layout.groups[group].row_bytes
+        device = self.kernels.device
         rows = torch.full(
             (len(layers) * len(slots) * row_bytes,), 0xFF, dtype=torch.uint8, device=device
         )
