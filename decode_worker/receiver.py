@@ -4,10 +4,10 @@ import asyncio
 import time
 from typing import NamedTuple
 
-from phasesplit.core.fingerprint import differences
+from phasesplit.core.fingerprint import Fingerprint, differences
 from phasesplit.core.sampling import SampledToken
-from phasesplit.engine.engine import Engine
-from phasesplit.engine.scheduling.sequence import Sequence
+from phasesplit.engine.execution.inputs import Ints
+from phasesplit.engine.execution.staging import KvStaging
 from phasesplit.kv_transfer.frames import Coverage, Frame, Kind, TransferError, decode_frame
 from phasesplit.kv_transfer.threads import run_in_thread
 from phasesplit.kv_transfer.transport import FrameReader, KvRequest, KvTransport
@@ -23,32 +23,36 @@ class SenderUnreachable(TransferError):
 
 
 class Received(NamedTuple):
-    first_token: SampledToken
+    first_token: SampledToken | None
+    """Only the sender's rank 0 has it."""
+    size_bytes: int
     transport: str
     took_s: float
     """The stream's time, less the time that the sender waited for the prefill."""
 
 
 class KvReceiver:
-    def __init__(self, engine: Engine, sequence: Sequence, request: KvRequest) -> None:
-        self._engine, self._request = engine, request
-        self._address = sequence.job.kv_source
-        staging = engine.staging
-        self._slots = {
-            group: staging.slots_of(sequence.blocks, sequence.state_slot, group)
-            for group, *_ in request.regions
-        }
+    def __init__(
+        self,
+        staging: KvStaging,
+        fingerprint: Fingerprint,
+        request: KvRequest,
+        slots: dict[int, Ints],
+    ) -> None:
+        """`slots` has each layer group's cache slots, by row."""
+        self._staging, self._fingerprint = staging, fingerprint
+        self._request, self._slots = request, slots
         self._coverage = Coverage(request.regions, staging.layout.groups)
         self._last_frame_s = time.monotonic()
         self._has_header = False
 
-    async def receive(self, transport: KvTransport) -> Received:
+    async def receive(self, transport: KvTransport, address: str) -> Received:
         """Return once all the requested regions are in the cache."""
         try:
             async with asyncio.timeout(None) as timeout:
                 watching = asyncio.create_task(self._expire_on_stall(timeout))
                 try:
-                    async with transport.fetch(self._address, self._request) as reader:
+                    async with transport.fetch(address, self._request) as reader:
                         return await run_in_thread(lambda: self._read_all(reader), reader.abort)
                 finally:
                     watching.cancel()
@@ -67,14 +71,15 @@ class KvReceiver:
         while (frame := self._next_frame(reader)).kind != Kind.TRAILER:
             if frame.kind != Kind.WAITING:
                 self._coverage.add_frame(frame)
-                self._engine.staging.write(
-                    frame.region, self._slots[frame.region.group], frame.payload
-                )
+                self._staging.write(frame.region, self._slots[frame.region.group], frame.payload)
                 storing_s += time.monotonic() - self._last_frame_s
         self._coverage.check_complete()
         trailer = KvTrailer.FromString(bytes(frame.payload))
         took_s = max(self._last_frame_s - began_s - trailer.waited_s, storing_s)
-        return Received(decode_sampled(trailer.first_token), reader.transport, took_s)
+        first = decode_sampled(trailer.first_token) if trailer.HasField("first_token") else None
+        groups = self._staging.layout.groups
+        size_bytes = sum(region.size_bytes(groups) for region in self._request.regions)
+        return Received(first, size_bytes, reader.transport, took_s)
 
     def _next_frame(self, reader: FrameReader) -> Frame:
         data = reader.read()
@@ -86,5 +91,5 @@ class KvReceiver:
         if frame.kind != Kind.HEADER:
             raise TransferError("the stream has no header")
         theirs = KvHeader.FromString(bytes(frame.payload)).fingerprint
-        if mismatch := differences(self._engine.fingerprint, theirs):
+        if mismatch := differences(self._fingerprint, theirs):
             raise TransferError(f"the sender runs another model: {mismatch}")

@@ -1,79 +1,48 @@
 """Fetches a job's KV from its prefill worker, and then lets the engine decode it."""
 
 import asyncio
-import logging
 
-from decode_worker.receiver import KvReceiver, Received, SenderUnreachable
+from decode_worker.fetcher import KvFetch, KvFetcher
+from decode_worker.receiver import Received
 from phasesplit.core.events import EndReason, KvLink
-from phasesplit.core.kv_layout import KvLayout
-from phasesplit.core.topology import allowed_cpus
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.scheduling.sequence import Sequence
-from phasesplit.kv_transfer.frames import KvRegion, TransferError
-from phasesplit.kv_transfer.transport import KvRequest, KvTransport
-
-MAX_STRIPES = min(4, max(1, len(allowed_cpus()) // 2))
-"""More streams than this would only compete for the cores."""
-STRIPE_BYTES = 8 << 20
-"""A transfer gets one more parallel stream, or stripe, for each of these.
-
-One connection cannot keep up with a GPU's prefill.
-"""
-
-_log = logging.getLogger(__name__)
+from phasesplit.kv_transfer.transport import KvTransport
 
 
 class DecodeService:
     def __init__(self, engine: Engine, transport: KvTransport) -> None:
         self._engine = engine
-        self._transport = transport
+        self._fetcher = KvFetcher(engine.staging, engine.fingerprint, transport)
 
     async def fetch_kv(self, sequence: Sequence) -> None:
-        """Fetch the KV that this worker's own prefix cache lacks."""
-        scheduler, layout = self._engine.scheduler, self._engine.staging.layout
-        regions = _missing_regions(layout, sequence)
-        kv_bytes = sum(each.size_bytes(layout.groups) for each in regions)
-        most_layers = max(len(each.layers) for each in regions)
-        stripes = min(1 + kv_bytes // STRIPE_BYTES, MAX_STRIPES, most_layers)
+        """Have every rank fetch its heads of the KV that this worker's own prefix cache lacks."""
+        scheduler, fetch = self._engine.scheduler, self._describe_fetch(sequence)
         try:
             async with asyncio.TaskGroup() as group:
-                fetches = [
-                    group.create_task(self._fetch(sequence, _stripe_of(regions, stripe, stripes)))
-                    for stripe in range(stripes)
-                ]
+                ranks = [group.create_task(self._fetcher.fetch(fetch))]
+                for link in self._engine.followers.links:
+                    ranks.append(group.create_task(link.call("fetch_kv", fetch)))
         except ExceptionGroup as failures:
             # Whatever went wrong, the job must end, or its request would wait for ever.
             error = failures.exceptions[0]
             scheduler.end(sequence, EndReason.TRANSFER_FAILED, str(error) or type(error).__name__)
-            if not isinstance(error, TransferError):
-                _log.exception("Fetching KV failed")
-        else:
-            slowest = max((each.result() for each in fetches), key=lambda each: each.took_s)
-            link = KvLink(sequence.job.kv_source, slowest.transport, slowest.took_s)
-            scheduler.receive_kv(sequence, slowest.first_token, kv_bytes, link)
+            return
+        streams: list[Received] = [stream for rank in ranks for stream in rank.result()]
+        slowest = max(streams, key=lambda each: each.took_s)
+        kv_link = KvLink(sequence.job.kv_source, slowest.transport, slowest.took_s)
+        first_token = next(each.first_token for each in streams if each.first_token)
+        scheduler.receive_kv(sequence, first_token, sum(s.size_bytes for s in streams), kv_link)
 
-    async def _fetch(self, sequence: Sequence, regions: list[KvRegion]) -> Received:
-        request = KvRequest(sequence.job.attempt_id, regions)
-        try:
-            return await KvReceiver(self._engine, sequence, request).receive(self._transport)
-        except SenderUnreachable:
-            raise
-        except TransferError:
-            # The sender still holds the KV, so a second fetch costs far less than a second prefill.
-            return await KvReceiver(self._engine, sequence, request).receive(self._transport)
-
-
-def _missing_regions(layout: KvLayout, sequence: Sequence) -> list[KvRegion]:
-    regions = []
-    for group, (layers, _, kv_heads, _) in enumerate(layout.groups):
-        rows = layout.rows_to_resume(group, sequence.num_prefill_tokens)
-        if group < len(sequence.fetch_starts):  # A recurrent state is always fetched whole.
-            rows = range(sequence.fetch_starts[group], rows.stop)
-        regions.append(KvRegion(group, range(len(layers)), rows, range(kv_heads)))
-    return regions
-
-
-def _stripe_of(regions: list[KvRegion], stripe: int, stripes: int) -> list[KvRegion]:
-    """Layers go to stripes round-robin, so every stripe has work from the start."""
-    parts = (each._replace(layers=each.layers[stripe::stripes]) for each in regions)
-    return [part for part in parts if part.layers]
+    def _describe_fetch(self, sequence: Sequence) -> KvFetch:
+        job, layout = sequence.job, self._engine.staging.layout
+        rows = [
+            layout.rows_to_resume(group, sequence.num_prefill_tokens)
+            for group in range(len(layout.groups))
+        ]
+        # A recurrent state has no entry here. It is always fetched whole.
+        for group, start in enumerate(sequence.fetch_starts):
+            rows[group] = range(start, rows[group].stop)
+        host = job.kv_source.rpartition(":")[0]
+        senders = [job.kv_source, *(f"{host}:{port}" for port in job.kv_follower_ports)]
+        return KvFetch(job.attempt_id, senders, rows, sequence.blocks, sequence.state_slot)

@@ -17,7 +17,10 @@ from decode_worker.service import DecodeService
 from phasesplit.core.errors import first_line
 from phasesplit.core.machine import allow_many_files, tune_for_many_streams
 from phasesplit.engine.engine import Engine
-from phasesplit.engine.settings import KvTransportChoice
+from phasesplit.engine.execution.staging import KvStaging
+from phasesplit.engine.settings import EngineSettings, KvTransportChoice
+from phasesplit.engine.startup.loading import load_engine
+from phasesplit.engine.startup.rank import MakeBackend
 from phasesplit.engine.watchdog import EngineHung
 from phasesplit.kv_transfer.direct.transport import DirectTransport
 from phasesplit.kv_transfer.grpc_transport import GrpcTransport
@@ -41,6 +44,28 @@ _log = logging.getLogger(__name__)
 LinkContext = grpc.aio.ServicerContext[worker_pb2.Commands, worker_pb2.WorkerMessage]
 
 
+def start_engine(
+    model: str, settings: EngineSettings, make_backend: MakeBackend | None = None
+) -> Engine:
+    """Load a worker's engine, with a process for each further rank.
+
+    Those end when the calling thread does.
+    """
+    return load_engine(model, settings, make_backend, follower_module="phasesplit_app.follower")
+
+
+def open_kv_server(
+    host: str, port: int, access: WorkerAccess, choice: KvTransportChoice, staging: KvStaging
+) -> tuple[grpc.aio.Server, int, KvTransport]:
+    """Return one rank's gRPC server, which has not started, its port and its KV transport."""
+    keys = KeySet(access.secrets, "The cluster secret is missing or wrong.")
+    interceptor = AuthInterceptor(keys if access.secrets else None)
+    server, port = open_server(host, port, [interceptor], access.identity)
+    if choice is KvTransportChoice.DIRECT:
+        return server, port, DirectTransport(server, host, access, staging.new_buffer)
+    return server, port, GrpcTransport(server, access)
+
+
 class Worker:
     def __init__(
         self,
@@ -53,14 +78,11 @@ class Worker:
         self.engine = engine
         self._incarnation = secrets.randbits(63)
         self._link_tasks: list[asyncio.Task[None]] = []
-        keys = KeySet(access.secrets, "The cluster secret is missing or wrong.")
-        interceptor = AuthInterceptor(keys if access.secrets else None)
-        self._server, self.port = open_server(host, port, [interceptor], access.identity)
-        self._transport: KvTransport
-        if kv_transport is KvTransportChoice.DIRECT:
-            self._transport = DirectTransport(self._server, host, access, engine.staging.new_buffer)
-        else:
-            self._transport = GrpcTransport(self._server, access)
+        self._server, self.port, self._transport = open_kv_server(
+            host, port, access, kv_transport, engine.staging
+        )
+        serving = (host, port, access, kv_transport, engine.fingerprint)
+        self._follower_ports: list[int] = engine.followers.ask("serve", *serving)
         self._transport.serve(PrefillService(engine).send_kv)
         self._decode = DecodeService(engine, self._transport)
         worker_pb2_grpc.add_WorkerServicer_to_server(self, self._server)  # type: ignore[arg-type]
@@ -68,12 +90,14 @@ class Worker:
     async def run(self) -> None:
         """Serve until cancelled, or until the engine fails."""
         sys.setswitchinterval(GIL_TURN_S)
-        await self._server.start()
         try:
+            await self._server.start()
             await self.engine.run()
         finally:
             await self._server.stop(None)
             await self._transport.close()
+            # Last, because a step that this interrupts ends with wrong values.
+            self.engine.followers.close()
 
     async def run_or_exit(self) -> None:
         """End the process if the engine fails, so that whatever runs it starts a fresh one."""
@@ -149,4 +173,5 @@ class Worker:
             max_model_len=self.engine.runner.decoder.max_positions,
             warm_up_cost_model=self.engine.warm_up_cost_model,
             borrowable_cores_ratio=threads.maximum() / threads.guaranteed() - 1,
+            follower_ports=self._follower_ports,
         )

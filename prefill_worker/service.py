@@ -1,64 +1,64 @@
 """Answers a decode worker's fetch of the KV of a prefill-only job."""
 
-import asyncio
-from weakref import WeakKeyDictionary
+from functools import partial
+from weakref import WeakKeyDictionary, WeakSet
 
-from phasesplit.core.kv_layout import KvLayout
 from phasesplit.engine.engine import Engine
+from phasesplit.engine.parallel.link import RankLink
 from phasesplit.engine.scheduling.sequence import Sequence, Step
-from phasesplit.kv_transfer.frames import KvRegion
-from phasesplit.kv_transfer.threads import run_in_thread
-from phasesplit.kv_transfer.transport import FrameWriter, KvNotHeld, KvRequest, RegionOutOfRange
+from phasesplit.kv_transfer.transport import FrameWriter, KvNotHeld, KvRequest
 from prefill_worker.progress import LayerProgress
-from prefill_worker.sender import KvSender
+from prefill_worker.sender import KvSender, wait_for_send
 
 
 class PrefillService:
+    """It sends rank 0's heads. `FollowerPrefillService` is its counterpart on the other ranks."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._progress: WeakKeyDictionary[Sequence, LayerProgress] = WeakKeyDictionary()
+        self._sent_by_followers: WeakSet[Sequence] = WeakSet()
         engine.on_kv_stored = self._on_kv_stored
+        for link in engine.followers.links:
+            link.handlers["kv_requested"] = partial(self._let_follower_send, link)
 
     async def send_kv(self, request: KvRequest, writer: FrameWriter) -> None:
-        engine = self._engine
-        sequence = engine.scheduler.sequences.get(request.attempt_id)
-        if sequence is None or sequence.ended or not sequence.job.prefill_only:
+        if not (sequence := self._held_sequence(request.attempt_id)):
             raise KvNotHeld("the attempt's KV is not held here")
-        for region in request.regions:
-            _check_region(region, engine.staging.layout, sequence.num_prefill_tokens)
-        sender = KvSender(engine, sequence, self._progress_of(sequence), writer)
-        transfer = engine.start_transfer(
-            sequence, run_in_thread(lambda: sender.send(request), sender.abort)
-        )
-        try:
-            await asyncio.wait([transfer])
-        finally:
-            transfer.cancel()
-        if transfer.cancelled():
-            raise KvNotHeld("the attempt was cancelled")
-        transfer.result()
+        engine, progress = self._engine, self._progress_of(sequence)
+        sender = KvSender(engine.staging, engine.fingerprint, sequence, progress, writer)
+        await wait_for_send(engine.start_transfer(sequence, sender.send(request)))
+
+    def _let_follower_send(self, link: RankLink, stream_id: int, attempt_id: int) -> None:
+        if not (sequence := self._held_sequence(attempt_id)):
+            return link.notify("kv_gone", stream_id)
+        self._sent_by_followers.add(sequence)
+        link.notify("kv_stored", *self._state_of(sequence))
+        transfer = self._engine.start_transfer(sequence, link.call("send_kv", stream_id))
+        # In case it is cancelled before it has begun.
+        transfer.add_done_callback(lambda _: link.notify("kv_gone", stream_id))
+
+    def _held_sequence(self, attempt_id: int) -> Sequence | None:
+        sequence = self._engine.scheduler.sequences.get(attempt_id)
+        return sequence if sequence and sequence.job.prefill_only and not sequence.ended else None
 
     def _on_kv_stored(self, step: Step, last_layer: int) -> None:
         for chunk in step:
-            if chunk.sequence.job.prefill_only:
-                self._progress_of(chunk.sequence).advance(last_layer, chunk.end)
+            if (sequence := chunk.sequence).job.prefill_only:
+                self._progress_of(sequence).advance(last_layer, chunk.end)
+                if sequence in self._sent_by_followers:
+                    self._engine.followers.notify("kv_stored", *self._state_of(sequence))
+
+    def _state_of(self, sequence: Sequence) -> tuple[object, ...]:
+        """What a follower's sender needs to know."""
+        return (
+            sequence.job.attempt_id,
+            self._progress_of(sequence).num_computed_tokens,
+            sequence.num_prefill_tokens,
+            sequence.blocks,
+            sequence.state_slot,
+        )
 
     def _progress_of(self, sequence: Sequence) -> LayerProgress:
         new = LayerProgress(self._engine.staging.layout.num_layers, sequence.num_computed_tokens)
         return self._progress.setdefault(sequence, new)
-
-
-def _check_region(region: KvRegion, layout: KvLayout, prompt_tokens: int) -> None:
-    group, layers, tokens, heads = region
-    if group >= len(layout.groups):
-        raise RegionOutOfRange(
-            f"the model has {len(layout.groups)} layer groups, and no group {group}"
-        )
-    num_layers, held = len(layout.groups[group].layers), layout.rows_to_resume(group, prompt_tokens)
-    has_tokens = tokens.step == 1 and held.start <= tokens.start <= tokens.stop <= held.stop
-    if not (layers and layers[-1] < num_layers and has_tokens):
-        raise RegionOutOfRange(
-            f"group {group} has {num_layers} layers of the tokens {held.start} to {held.stop}"
-        )
-    if heads != range(kv_heads := layout.groups[group].kv_heads):
-        raise RegionOutOfRange(f"a transfer must cover all {kv_heads} KV heads")

@@ -94,3 +94,8 @@ def first_line(error: BaseException) -> str:
     """The first line of a library's error, short enough to quote in one of our messages."""
     line = (str(error).strip() or type(error).__name__).splitlines()[0][:300]
     return line if line.endswith(".") else f"{line}."
+
+
+def first_exception(error: BaseException) -> BaseException:
+    """The first exception in a group, which may be nested."""
+    return first_exception(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -37,6 +37,8 @@ class Job:
     """In a migration: an attempt at the same request on this worker, whose blocks it shares."""
     tiles: Sequence[Tile] = ()
     """The prompt's image tiles, in order. The files follow in an `Images` command."""
+    kv_follower_ports: Sequence[int] = ()
+    """If `kv_source` is tensor-parallel: the ports of its ranks after the first, on its host."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ from pathlib import Path, PurePath
 
 import psutil
 
+from phasesplit.core.sharding import Shard, split_evenly
+
 _ROOT = Path("/")
 
 
@@ -29,11 +31,20 @@ def usable_cores() -> int:
 
 def numa_node_cores() -> int:
     """The most allowed physical cores that one NUMA node has."""
-    nodes: dict[str, set[int]] = {}
-    for cpu in allowed_cpus():
-        node = "".join(link.name for link in _cpu_folder(cpu).glob("node[0-9]*"))
-        nodes.setdefault(node, set()).add(cpu)
-    return max(map(_count_cores, nodes.values()))
+    return max(map(_count_cores, _numa_nodes()))
+
+
+def numa_cpus_for(shard: Shard) -> set[int]:
+    """The allowed CPUs of the NUMA nodes that one rank should use.
+
+    Ranks have equal work, so they are bound only if they divide evenly among the nodes.
+    """
+    nodes, (rank, degree) = _numa_nodes(), shard
+    if degree % len(nodes) == 0:
+        return nodes[rank * len(nodes) // degree]
+    is_even = len(nodes) % degree == 0
+    own = split_evenly(len(nodes), degree)[rank] if is_even else range(len(nodes))
+    return set().union(*(nodes[node] for node in own))
 
 
 def free_memory_bytes() -> int:
@@ -47,6 +58,14 @@ def free_memory_bytes() -> int:
             names = ("anon", "shmem") if "anon" in stat else ("total_rss", "total_shmem")
             free_bytes = min(free_bytes, int(limit[0]) - sum(stat.get(name, 0) for name in names))
     return free_bytes
+
+
+def _numa_nodes() -> list[set[int]]:
+    nodes: dict[str, set[int]] = {}
+    for cpu in sorted(allowed_cpus()):
+        node = "".join(link.name for link in _cpu_folder(cpu).glob("node[0-9]*"))
+        nodes.setdefault(node, set()).add(cpu)
+    return list(nodes.values())
 
 
 def _count_cores(cpus: frozenset[int] | set[int]) -> int:

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from llguidance import LLTokenizer
 
 from phasesplit.core.blocks import BLOCK_TOKENS
-from phasesplit.core.errors import first_line
+from phasesplit.core.errors import first_exception, first_line
 from phasesplit.core.events import Cancel, Command, EndReason, Release, Report
 from phasesplit.core.fingerprint import Fingerprint
 from phasesplit.engine.execution.model_runner import ModelRunner, PendingStep
@@ -67,6 +67,7 @@ class Engine:
         """`thread` is the one thread that launches steps."""
         self.scheduler = scheduler
         self.runner = runner
+        self.followers = runner.followers
         self.staging = KvStaging(runner.cache, runner.runtime)
         self.fingerprint = fingerprint
         self.on_kv_stored: Callable[[Step, int], None] = lambda step, last_layer: None
@@ -92,7 +93,8 @@ class Engine:
         tokens = kv.pool.total_blocks // kv.rules.num_groups * BLOCK_TOKENS
         dtype, quantization = self.fingerprint["dtype"], self.fingerprint["quantization"]
         weights = dtype if quantization == Quantization.NONE else quantization
-        return f"{weights} on {kernels.device}, with KV for {tokens:,} tokens"
+        ranks = f" in {self.followers.degree} ranks" if self.followers else ""
+        return f"{weights} on {kernels.device}{ranks}, with KV for {tokens:,} tokens"
 
     def apply(self, command: Command) -> Sequence | None:
         """Carry out one of the router's commands. Return the new sequence, if it admitted one."""
@@ -151,11 +153,12 @@ class Engine:
             thread_id = await asyncio.wrap_future(self._step_thread.submit(threading.get_ident))
             async with asyncio.TaskGroup() as group:
                 group.create_task(self.watchdog.watch(thread_id))
+                group.create_task(self.followers.watch())
                 group.create_task(self._run_steps())
                 if self._images:
                     group.create_task(self._images.watch())
         except BaseExceptionGroup as failures:
-            raise failures.exceptions[0] from None
+            raise first_exception(failures) from None
         finally:
             self._step_thread.shutdown(wait=False)
 
@@ -212,7 +215,7 @@ class Engine:
         if self._is_encoding_images:
             count -= count // 2  # The encoder has the other half.
         self._step_thread_counts.add(count)
-        self.runner.kernels.use_threads(count)
+        self.runner.use_threads(count)
 
     def _count_image_threads(self) -> int:
         count = self.threads.available()

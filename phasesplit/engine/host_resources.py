@@ -54,7 +54,11 @@ class HostResources(ThreadBudget):
     the file, and the lock ends with the process.
     """
 
-    def __init__(self, fixed_threads: int | None = None, folder: Path | None = None) -> None:
+    def __init__(
+        self, fixed_threads: int | None = None, folder: Path | None = None, ranks: int = 1
+    ) -> None:
+        """Thread counts are for each of the worker's `ranks`, which divide its share equally."""
+        self._ranks = ranks
         self._folder = folder or Path(tempfile.gettempdir(), f"phasesplit-workers-{os.getuid()}")
         self._cores, self._node_cores = usable_cores(), numa_node_cores()
         self._folder.mkdir(mode=0o700, exist_ok=True)
@@ -62,7 +66,7 @@ class HostResources(ThreadBudget):
         cpus = " ".join(map(str, allowed_cpus()))
         with os.fdopen(descriptor, "r+b", buffering=0) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
-            file.write(_HEADER.pack(True, fixed_threads or 0, 0) + cpus.encode())
+            file.write(_HEADER.pack(True, (fixed_threads or 0) * ranks, 0) + cpus.encode())
             # The mapping keeps the file open, and so locked.
             self._own = _mapped(Path(f"{name}.worker"), descriptor, mmap.ACCESS_WRITE)
         # Named only once it is locked, or another worker could take it for a dead one's.
@@ -98,11 +102,11 @@ class HostResources(ThreadBudget):
 
     def _share_among(self, workers: list[_Worker]) -> int:
         if fixed_threads := self._own.header[_FIXED_THREADS]:
-            return fixed_threads
+            return fixed_threads // self._ranks
         cores = self._cores - sum(each.header[_FIXED_THREADS] for each in workers)
         sharing = [each.name for each in workers if not each.header[_FIXED_THREADS]]
         share, left_over = divmod(cores, len(sharing))
-        return max(1, share + (sharing.index(self._own.name) < left_over))
+        return max(1, (share + (sharing.index(self._own.name) < left_over)) // self._ranks)
 
     def _overlapping_workers(self) -> list[_Worker]:
         """The workers that may run on any of this one's CPUs, in an order that all agree on."""

@@ -7,9 +7,10 @@ from phasesplit.core.errors import StartupError
 from phasesplit.core.machine import format_bytes
 from phasesplit.core.topology import free_memory_bytes
 from phasesplit.model.config import ModelConfig
+from phasesplit.model.layer_config import AttentionConfig
 
 WORKER_OVERHEAD_BYTES = 700_000_000
-"""The memory that a CPU worker needs in addition to its weights and its KV pool."""
+"""The memory that each rank of a CPU worker needs in addition to its weights and its KV pool."""
 
 
 class Dtype(StrEnum):
@@ -42,7 +43,7 @@ class KvTransportChoice(StrEnum):
 @dataclass(frozen=True)
 class EngineSettings:
     device: str = "auto"
-    """"auto", or any device name that torch knows."""
+    """"auto", a device name that torch knows, or such a name for each rank, with commas."""
     dtype: Dtype = Dtype.AUTO
     quantization: Quantization = Quantization.NONE
     kernels: KernelChoice = KernelChoice.AUTO
@@ -53,8 +54,33 @@ class EngineSettings:
     """The token budget of one step, as vLLM's `max_num_batched_tokens`."""
     threads: int | None = None
     kv_transport: KvTransportChoice = KvTransportChoice.GRPC
+    tensor_parallel: int = 1
+    """The number of ranks in the worker. `threads` is for each of them."""
     memory_share: float = 1.0
     """The part of the device's memory that is this engine's, when several share it."""
+
+    @property
+    def devices(self) -> list[str]:
+        return self.device.replace(",", " ").split() or [self.device]
+
+    @property
+    def ranks_share_a_device(self) -> bool:
+        return len(set(self.devices)) < len(self.devices)
+
+    def check_degree(self, config: ModelConfig) -> None:
+        degree = self.tensor_parallel
+        if len(self.devices) not in (1, degree):
+            raise StartupError(
+                f"--device names {len(self.devices)} devices, and the tensor-parallel degree is "
+                f"{degree}. Name one for each rank, or only the first."
+            )
+        blocks = [layer.attention for layer in config.layer_configs]
+        most = min(b.heads if isinstance(b, AttentionConfig) else b.key_heads for b in blocks)
+        if degree > most:
+            raise StartupError(
+                f"The tensor-parallel degree is {degree}, but a layer of this model has only "
+                f"{most} heads to divide among the ranks. Use at most {most}."
+            )
 
     def dtype_for(self, config: ModelConfig) -> Dtype:
         """Default to the checkpoint's own 16-bit type, or to bfloat16 if it is wider."""
@@ -77,7 +103,7 @@ class EngineSettings:
 
     def check_host_memory(self, config: ModelConfig, workers: int = 1) -> int:
         """Raise unless this many CPU workers fit in memory. Return how many would fit."""
-        worker_bytes = self.weights_bytes(config) + WORKER_OVERHEAD_BYTES
+        worker_bytes = self.weights_bytes(config) + self.tensor_parallel * WORKER_OVERHEAD_BYTES
         if (needed_bytes := workers * worker_bytes) > (free_bytes := free_memory_bytes()):
             raise StartupError(
                 f"Too little memory: {workers} worker(s) need {format_bytes(needed_bytes)} for "

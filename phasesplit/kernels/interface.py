@@ -110,6 +110,9 @@ class Collectives(Protocol[Array]):
     def all_reduce(self, x: Array) -> Array:
         """Sum `x` over the ranks. It is not called if `is_exact`."""
 
+    def release(self) -> None:
+        """From another thread: stop waiting for ranks that are gone."""
+
 
 LayerStack = Callable[[Array, Batch[Array], Cache, Callable[[int], None]], Array]
 """Takes embeddings, the batch, the cache and `on_layer_stored`, and returns hidden states."""

@@ -61,7 +61,7 @@ class Decoder(Generic[Array, Matrix, Cache]):
         self.kernels = kernels
         self.max_positions = max_positions
         loader = Loader(config, weights, kernels, max_positions, collectives)
-        self.shard = loader.shard
+        self.shard, self.collectives = loader.shard, collectives
         # Load the largest tensors first, while there is most memory for packing's temporary copy.
         self._vocabulary = EmbeddingAndHead(loader)
         per_layer = config.per_layer_input

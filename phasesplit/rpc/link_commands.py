@@ -100,6 +100,7 @@ class CommandDecoder:
         values |= {name: read(job) for name, read in _SHAREABLE.items()}
         values |= {name: self._slots[slot] for name, slot in job.load_from_slot.items()}
         self._slots |= {slot: values[name] for name, slot in job.store_in_slot.items()}
+        values["kv_follower_ports"] = tuple(job.kv_follower_ports)
         values["generated_ids"] = list(job.generated_ids)
         values["prompt_logprobs"] = _field_or_none(job, "prompt_logprobs")
         sampling = SamplingParams(**{name: values.pop(name) for name in _SAMPLING_FIELDS})

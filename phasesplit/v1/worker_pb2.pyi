@@ -139,6 +139,7 @@ class Job(google.protobuf.message.Message):
     OPTIONS_FIELD_NUMBER: builtins.int
     PREFILL_ONLY_FIELD_NUMBER: builtins.int
     KV_SOURCE_FIELD_NUMBER: builtins.int
+    KV_FOLLOWER_PORTS_FIELD_NUMBER: builtins.int
     GRAMMAR_FIELD_NUMBER: builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
     CACHE_SCOPE_FIELD_NUMBER: builtins.int
@@ -175,6 +176,10 @@ class Job(google.protobuf.message.Message):
         """Validated, with every default filled in and EOS among the stop tokens."""
 
     @property
+    def kv_follower_ports(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """That worker's Hello.follower_ports."""
+
+    @property
     def tiles(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tile]: ...
     @property
     def store_in_slot(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
@@ -194,6 +199,7 @@ class Job(google.protobuf.message.Message):
         options: phasesplit.v1.inference_pb2.Options | None = ...,
         prefill_only: builtins.bool = ...,
         kv_source: builtins.str = ...,
+        kv_follower_ports: collections.abc.Iterable[builtins.int] | None = ...,
         grammar: builtins.str = ...,
         prompt_logprobs: builtins.int | None = ...,
         cache_scope: builtins.bytes = ...,
@@ -205,7 +211,7 @@ class Job(google.protobuf.message.Message):
         load_from_slot: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_donor_id", b"_donor_id", "_prompt_logprobs", b"_prompt_logprobs", "donor_id", b"donor_id", "options", b"options", "prompt_logprobs", b"prompt_logprobs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_donor_id", b"_donor_id", "_prompt_logprobs", b"_prompt_logprobs", "cache_scope", b"cache_scope", "donor_id", b"donor_id", "generated_ids", b"generated_ids", "grammar", b"grammar", "is_redundant_copy", b"is_redundant_copy", "kv_source", b"kv_source", "load_from_slot", b"load_from_slot", "options", b"options", "prefill_only", b"prefill_only", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "store_in_slot", b"store_in_slot", "tenant", b"tenant", "tiles", b"tiles"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_donor_id", b"_donor_id", "_prompt_logprobs", b"_prompt_logprobs", "cache_scope", b"cache_scope", "donor_id", b"donor_id", "generated_ids", b"generated_ids", "grammar", b"grammar", "is_redundant_copy", b"is_redundant_copy", "kv_follower_ports", b"kv_follower_ports", "kv_source", b"kv_source", "load_from_slot", b"load_from_slot", "options", b"options", "prefill_only", b"prefill_only", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "store_in_slot", b"store_in_slot", "tenant", b"tenant", "tiles", b"tiles"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_donor_id", b"_donor_id"]) -> typing.Literal["donor_id"] | None: ...
     @typing.overload
@@ -332,6 +338,7 @@ class Hello(google.protobuf.message.Message):
     HAS_ROUTER_FIELD_NUMBER: builtins.int
     STEP_TOKENS_FIELD_NUMBER: builtins.int
     CACHE_RULES_FIELD_NUMBER: builtins.int
+    FOLLOWER_PORTS_FIELD_NUMBER: builtins.int
     pid: builtins.int
     total_blocks: builtins.int
     max_sequences: builtins.int
@@ -354,6 +361,10 @@ class Hello(google.protobuf.message.Message):
 
     @property
     def cache_rules(self) -> global___CacheRules: ...
+    @property
+    def follower_ports(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """With tensor parallelism: where each rank after the first serves its KV heads, on the same host."""
+
     def __init__(
         self,
         *,
@@ -368,9 +379,10 @@ class Hello(google.protobuf.message.Message):
         has_router: builtins.bool = ...,
         step_tokens: builtins.int = ...,
         cache_rules: global___CacheRules | None = ...,
+        follower_ports: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["cache_rules", b"cache_rules"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["borrowable_cores_ratio", b"borrowable_cores_ratio", "cache_rules", b"cache_rules", "fingerprint", b"fingerprint", "has_router", b"has_router", "incarnation", b"incarnation", "max_model_len", b"max_model_len", "max_sequences", b"max_sequences", "pid", b"pid", "step_tokens", b"step_tokens", "total_blocks", b"total_blocks", "warm_up_cost_model", b"warm_up_cost_model"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["borrowable_cores_ratio", b"borrowable_cores_ratio", "cache_rules", b"cache_rules", "fingerprint", b"fingerprint", "follower_ports", b"follower_ports", "has_router", b"has_router", "incarnation", b"incarnation", "max_model_len", b"max_model_len", "max_sequences", b"max_sequences", "pid", b"pid", "step_tokens", b"step_tokens", "total_blocks", b"total_blocks", "warm_up_cost_model", b"warm_up_cost_model"]) -> None: ...
 
 global___Hello = Hello
 
@@ -802,7 +814,9 @@ class KvTrailer(google.protobuf.message.Message):
     waited_s: builtins.float
     """How long the sender waited for the prefill."""
     @property
-    def first_token(self) -> global___SampledToken: ...
+    def first_token(self) -> global___SampledToken:
+        """Only from rank 0."""
+
     def __init__(
         self,
         *,

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
+from phasesplit.core.sharding import MAX_DEGREE
 from phasesplit.engine.settings import (
     Dtype,
     EngineSettings,
@@ -68,7 +69,7 @@ def _engine_settings(
         _engine(
             min=1,
             max=1024,
-            help="A fixed number of CPU threads for each worker.",
+            help="A fixed number of CPU threads for each worker, or for each of its ranks.",
             show_default="its share of the cores, plus those of idle workers",
         ),
     ] = None,
@@ -76,6 +77,10 @@ def _engine_settings(
         KvTransportChoice,
         _engine(help="direct moves KV through shared memory or TCP sockets, not gRPC."),
     ] = KvTransportChoice.GRPC,
+    tensor_parallel: Annotated[
+        int,
+        _engine(min=1, max=MAX_DEGREE, help="Shard each worker over this many GPUs or processes."),
+    ] = 1,
 ) -> EngineSettings:
     return EngineSettings(
         device,
@@ -88,6 +93,7 @@ def _engine_settings(
         step_tokens,
         threads,
         kv_transport,
+        tensor_parallel=tensor_parallel,
     )
 
 

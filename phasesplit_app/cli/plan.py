@@ -1,6 +1,8 @@
 """`phasesplit profile` and `phasesplit plan`."""
 
 import asyncio
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,6 +21,7 @@ from phasesplit_app.loadtest.slo import SloPreset, SloSpec
 from phasesplit_app.loadtest.workloads.arrivals import Arrivals
 from phasesplit_app.loadtest.workloads.workload import Workload
 from phasesplit_app.planner import summary
+from phasesplit_app.planner.degrees import search_degrees
 from phasesplit_app.planner.plan import Plan, check_fits
 from phasesplit_app.planner.processes import simulation_pool
 from phasesplit_app.planner.search import MAX_MACHINES, Candidate, Search, SearchResult
@@ -41,12 +44,12 @@ def profile(
     """Time one worker's steps on this machine, for `plan`."""
     check_outputs([output])
     with stage(f"Loading {model}"):
-        from phasesplit.engine.startup.loading import load_engine
         from phasesplit_app.planner.profiler import measure
+        from phasesplit_app.worker import start_engine
 
-        engine = load_engine(model, settings)
+        engine = start_engine(model, settings)
     say(engine.describe())
-    with progress_line() as show:
+    with progress_line() as show, closing(engine.followers):
         measured = asyncio.run(measure(model, engine, settings, context_tokens, rounds, show))
     write_output(output, measured.as_json())
     say(f"The profile of one worker on {measured.hardware} is in {output}.")
@@ -97,16 +100,24 @@ def plan(
         scenario = replace(scenario, slo=with_splitwise_slo(slo, workload, fleet.reference))
     elif fleet.reference is not fleet.prefill:
         raise BadParameter("--reference-hardware is for --objective splitwise.")
-    result = Plan(scenario, _search(scenario, machines, budget, rate), rate)
+    # A number of machines says nothing about their size, so only costs can compare degrees.
+    alternatives = () if machines else fleet.alternatives
+    search = partial(_search, machines, budget, rate)
+    result = Plan(*search_degrees(scenario, alternatives, search, is_for_rate=bool(rate)), rate)
     _present(result, json, report)
     if result.recommended is None:
         raise Exit(SLO_MISSED)
 
 
 def _search(
-    scenario: Scenario, machines: int | None, budget: float | None, rate: float | None
+    machines: int | None,
+    budget: float | None,
+    rate: float | None,
+    scenario: Scenario,
+    unsplit_pools: Sequence[int],
 ) -> SearchResult:
-
+    if (degrees := [each.tensor_parallel for each in scenario.hardware]) != [1, 1]:
+        say("With tensor-parallel degrees of {} for prefill and {} for decode:".format(*degrees))
     with simulation_pool(scenario) as simulate, progress_line() as show:
 
         def shown(layout: Layout, rate: float) -> Trial:
@@ -117,7 +128,7 @@ def _search(
             found = f"{candidate.rate:g} requests/s" if candidate.rate else "missed the SLO"
             say(f"Simulated {candidate.layout.name}: {found}", style="dim")
 
-        search = Search(scenario, shown, on_candidate)
+        search = Search(scenario, shown, on_candidate, unsplit_pools)
         if rate:
             return search.for_rate(rate)
         return search.with_budget(budget) if budget else search.with_machines(machines or 0)

@@ -23,6 +23,8 @@ class Fleet(NamedTuple):
     reference: Hardware
     """The machine whose idle latencies are the baseline for slowdowns."""
     files: list[Path | None]
+    alternatives: tuple[list[Hardware], list[Hardware]]
+    """Each pool's machine at the other tensor-parallel degrees that the plan may choose."""
 
 
 def read_fleet(
@@ -30,7 +32,18 @@ def read_fleet(
     model: Annotated[str | None, _machine(help="Use the CSV's rows for this model.")] = None,
     hardware: Annotated[str | None, _machine(help="Use the CSV's rows for this GPU.")] = None,
     tensor_parallel: Annotated[
-        int | None, _machine(min=1, help="Use the CSV's rows for this degree.", show_default="8")
+        int | None,
+        _machine(
+            min=1,
+            help="Use the CSV's rows for this degree.",
+            show_default="8 with --machines, and otherwise each pool's best",
+        ),
+    ] = None,
+    prefill_tensor_parallel: Annotated[
+        int | None, _machine(min=1, help="The same, for prefill machines only.")
+    ] = None,
+    decode_tensor_parallel: Annotated[
+        int | None, _machine(min=1, help="The same, for decode machines only.")
     ] = None,
     decode_profile: Annotated[Path | None, _machine(help="Decode machines' own --profile.")] = None,
     decode_hardware: Annotated[str | None, _machine(help="Decode machines' --hardware.")] = None,
@@ -50,29 +63,42 @@ def read_fleet(
         if kv_cache_tokens:
             flag = {"--kv-cache-tokens": str(kv_cache_tokens)}
             changes["engine_flags"] = machine.engine_flags | flag
-        machine = replace(machine, **{name: value for name, value in changes.items() if value})
+        return replace(machine, **{name: value for name, value in changes.items() if value})
+
+    def pool(machines: list[Hardware], price: float | None) -> list[Hardware]:
+        """The first is the default. `price` is for it, and others' prices are in proportion."""
+        machine = override(machines[0], price)
         if not (machine.kv_tokens and machine.kv_token_bytes):
             raise BadParameter(
                 f"The memory of {machine.model} on {machine.name} is not known. "
                 "Give --kv-cache-tokens and --kv-token-bytes."
             )
-        return machine
+        if kv_cache_tokens:
+            return [machine]
+        gpu_price = machine.price_per_hour / machine.tensor_parallel
+        others = (override(each, gpu_price * each.tensor_parallel) for each in machines[1:])
+        return [machine, *(each for each in others if each.kv_tokens)]
 
-    prefill = decode = override(_read(profile, model, hardware, tensor_parallel), machine_price)
-    if decode_profile or decode_hardware:
-        machine = _read(decode_profile or profile, prefill.model, decode_hardware, tensor_parallel)
-        decode = override(machine, decode_machine_price or machine_price)
+    degree = prefill_tensor_parallel or tensor_parallel
+    prefills = decodes = pool(machines := _read(profile, model, hardware, degree), machine_price)
+    decode_degree, model = decode_tensor_parallel or tensor_parallel, prefills[0].model
+    if decode_profile or decode_hardware or decode_degree != degree:
+        gpu = decode_hardware or (None if decode_profile else hardware)
+        machines = _read(decode_profile or profile, model, gpu, decode_degree)
+        ratio = machines[0].tensor_parallel / prefills[0].tensor_parallel
+        decodes = pool(machines, decode_machine_price or (machine_price and machine_price * ratio))
     elif decode_machine_price:
-        decode = override(prefill, decode_machine_price)
-    reference = prefill
+        decodes = pool(machines, decode_machine_price)
+    reference = prefills[0]
     if reference_hardware:
-        reference = _read(profile, prefill.model, reference_hardware, tensor_parallel)
-    return Fleet(prefill, decode, reference, [profile, decode_profile])
+        reference = _read(profile, model, reference_hardware, degree)[0]
+    files = [profile, decode_profile]
+    return Fleet(prefills[0], decodes[0], reference, files, (prefills[1:], decodes[1:]))
 
 
 def _read(
     path: Path, model: str | None, hardware: str | None, tensor_parallel: int | None
-) -> Hardware:
+) -> list[Hardware]:
     from phasesplit_app.planner.profile_file import is_profile, read_profile
     from phasesplit_app.planner.timing_table import read_table
 
@@ -80,7 +106,8 @@ def _read(
         return read_table(path, model, hardware, tensor_parallel)
     machine = read_profile(path).as_hardware()
     asked = {"model": model, "hardware": hardware, "--tensor-parallel": tensor_parallel}
-    for (what, wanted), has in zip(asked.items(), (machine.model, machine.name, 1), strict=True):
+    profiled = (machine.model, machine.name, machine.tensor_parallel)
+    for (what, wanted), has in zip(asked.items(), profiled, strict=True):
         if wanted and str(wanted).casefold() != str(has).casefold():
             raise FileError(path, None, f"it has no {what} {wanted!r}. It has {has}.")
-    return machine
+    return [machine]

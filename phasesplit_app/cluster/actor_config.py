@@ -1,8 +1,10 @@
 """The settings that every actor is started with."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from phasesplit.engine.settings import EngineSettings
+from router.scheduling.cluster_state import Role
 from router.settings import RouterSettings
 
 STARTUP_TIMEOUT_S = 900
@@ -24,3 +26,8 @@ class ActorConfig:
     startup_timeout_s: float = STARTUP_TIMEOUT_S
     """How long a worker may wait for a node with free resources."""
     hub_token: str | None = field(default=None, repr=False)
+    pool_engines: Mapping[Role, EngineSettings] = field(default_factory=dict)
+    """These replace `engine` for the workers that start in a role."""
+
+    def for_pool(self, role: Role) -> "ActorConfig":
+        return replace(self, engine=self.pool_engines.get(role, self.engine))

@@ -85,6 +85,8 @@ class _Actor:
 
 
 class WorkerActor(_Actor):
+    """Rank 0. It holds the resources of all ranks, so Ray places and restarts them as one."""
+
     _address = ""
 
     async def address(self) -> str:
@@ -95,11 +97,10 @@ class WorkerActor(_Actor):
         """Load the model and start serving, unless already done. Return the worker's address."""
         if not self._address:
             # Imported here, so that only workers load torch.
-            from phasesplit.engine.startup.loading import load_engine
-            from phasesplit_app.worker import Worker
+            from phasesplit_app.worker import Worker, start_engine
 
             config, (host, _) = self._config, await self.node()
-            engine = load_engine(config.model, config.engine)
+            engine = start_engine(config.model, config.engine)
             worker = Worker(engine, host, 0, config.router.workers, config.engine.kv_transport)
             self._run_in_background(worker.run_or_exit())
             self._address = join_address(host, worker.port)

@@ -23,7 +23,7 @@ class ActorPlacement(Protocol):
     router_resources: ActorResources
     max_workers: int
 
-    async def worker_resources(self, role: Role) -> ActorResources:
+    async def worker_resources(self, role: Role, ranks: int) -> ActorResources:
         """Wait until the role's pool has a node, and return the resources for one more worker."""
 
     def pending_reason(self, role: Role, resources: ActorResources | None) -> str:
@@ -31,7 +31,10 @@ class ActorPlacement(Protocol):
 
 
 class LocalPlacement:
-    """One machine. Workers that `scale` adds later get the smallest of the initial shares."""
+    """One machine. Workers that `scale` adds later get the smallest of the initial shares.
+
+    `resources` is for the workers that are not sharded over GPUs. The others take whole GPUs.
+    """
 
     router_resources = ActorResources("cpu")
 
@@ -39,8 +42,11 @@ class LocalPlacement:
         self.max_workers = max_workers
         self._initial = iter(resources)
         self._smallest = resources[0]
+        self._on_gpus = bool(resources[0].gpus)
 
-    async def worker_resources(self, role: Role) -> ActorResources:
+    async def worker_resources(self, role: Role, ranks: int) -> ActorResources:
+        if ranks > 1 and self._on_gpus:
+            return ActorResources("cuda", gpus=ranks)
         return next(self._initial, self._smallest)
 
     def pending_reason(self, role: Role, resources: ActorResources | None) -> str:
@@ -57,7 +63,7 @@ class ClusterPlacement:
     def __init__(self, device: str) -> None:
         self._device = device
 
-    async def worker_resources(self, role: Role) -> ActorResources:
+    async def worker_resources(self, role: Role, ranks: int) -> ActorResources:
         import ray
 
         marker = POOL_RESOURCES.get(role)
@@ -70,7 +76,7 @@ class ClusterPlacement:
                 await demand
             finally:
                 ray.cancel(demand)
-        return cluster_resources(marker, _nodes(), self._device)
+        return cluster_resources(marker, _nodes(), self._device, ranks)
 
     def pending_reason(self, role: Role, resources: ActorResources | None) -> str:
         marker = POOL_RESOURCES.get(role)
@@ -78,7 +84,7 @@ class ClusterPlacement:
             missing = f"no node has the resource {marker or 'CPU'!r}"
         else:
             where = f"with the resource {marker!r} " if marker else ""
-            missing = f"no node {where}has {'1 GPU and ' if resources.gpus else ''}1 CPU free"
+            missing = f"no node {where}has {resources.describe()} free"
         return f"{missing}; {_autoscaler_status()}"
 
     def _has_node(self, marker: str) -> bool:

@@ -25,12 +25,19 @@ class ActorResources:
     custom: Resources = field(default_factory=dict)
     """Ray custom resources, which select the nodes that the actor may run on."""
 
+    def describe(self) -> str:
+        counts = {"GPU": self.gpus, "CPU": self.cpus}
+        return " and ".join(f"{n:g} {name}{'s' * (n != 1)}" for name, n in counts.items() if n)
 
-def embedded_resources(workers: int, gpus: int, device: str) -> list[ActorResources]:
+
+def embedded_resources(
+    workers: int, gpus: int, device: str, sharded: Sequence[int] = ()
+) -> list[ActorResources]:
     """Divide one machine among its workers. Those with the smallest share come first.
 
     With more workers than GPUs, as few workers as possible share. For example, 3 workers on 2 GPUs
-    get 0.5, 0.5 and 1.
+    get 0.5, 0.5 and 1. `sharded` has the degree of each of the workers that is tensor-parallel.
+    Those never share a GPU, and on GPUs they are left out of the result.
     """
     if device == "cuda" and not gpus:
         raise StartupError(
@@ -40,6 +47,14 @@ def embedded_resources(workers: int, gpus: int, device: str) -> list[ActorResour
     if not _wants_gpu(device, gpus > 0):
         device = "cpu" if device == "auto" else device
         return [ActorResources(device, memory_share=1 / workers)] * workers
+    if (needed := sum(sharded) + (workers > len(sharded))) > gpus:
+        raise StartupError(
+            f"These workers need {needed} GPUs, and this machine has {gpus}. A tensor-parallel "
+            "worker needs a GPU for each rank. Use fewer workers or a lower degree."
+        )
+    workers, gpus = workers - len(sharded), gpus - sum(sharded)
+    if not workers:
+        return [ActorResources("cuda", gpus=1)]
     per_gpu = math.ceil(workers / gpus)
     unshared = workers if per_gpu == 1 else (gpus * per_gpu - workers) // (per_gpu - 1)
     # Ray counts in units of 1/10,000. Round down, or the last worker would not fit.
@@ -48,14 +63,25 @@ def embedded_resources(workers: int, gpus: int, device: str) -> list[ActorResour
 
 
 def cluster_resources(
-    marker: str | None, nodes: Sequence[Resources], device: str
+    marker: str | None, nodes: Sequence[Resources], device: str, ranks: int = 1
 ) -> ActorResources:
     """Return a worker's resources on the nodes that have `marker`. GPUs are never shared."""
     custom = {marker: MARKER_AMOUNT} if marker else {}
     pool = [node for node in nodes if not marker or node.get(marker)]
     if _wants_gpu(device, any(node.get("GPU") for node in pool)):
-        return ActorResources("cuda", gpus=1, cpus=1, custom=custom)
-    return ActorResources("cpu" if device == "auto" else device, cpus=1, custom=custom)
+        needs = ActorResources("cuda", gpus=ranks, cpus=ranks, custom=custom)
+    else:
+        needs = ActorResources("cpu" if device == "auto" else device, cpus=ranks, custom=custom)
+    sizes = [ActorResources(device, node.get("GPU", 0), int(node.get("CPU", 0))) for node in pool]
+    fits = any(size.gpus >= needs.gpus and size.cpus >= needs.cpus for size in sizes)
+    if ranks > 1 and sizes and not fits:
+        largest = max(sizes, key=lambda size: (size.gpus, size.cpus)).describe()
+        where = f" with the resource {marker!r}" if marker else ""
+        raise StartupError(
+            f"needs {needs.describe()} on one node for its {ranks} ranks, and the largest "
+            f"node{where} has {largest}. Lower the tensor-parallel degree, or use larger nodes."
+        )
+    return needs
 
 
 def _wants_gpu(device: str, has_gpus: bool) -> bool:

@@ -37,7 +37,7 @@ class WorkerSupervisor:
     ) -> None:
         self.spec = WorkerSpec(name, role, address="")
         self._placement = placement
-        self._config = config
+        self._config = config.for_pool(role)
         self._resources: ActorResources | None = None
         self.task = asyncio.create_task(self._supervise())
 
@@ -61,7 +61,8 @@ class WorkerSupervisor:
     async def _run_one_actor(self) -> None:
         """Create an actor and keep it serving. Raises StartupError if it cannot start."""
         if self._resources is None:
-            request = self._placement.worker_resources(self.spec.role)
+            ranks = self._config.engine.tensor_parallel
+            request = self._placement.worker_resources(self.spec.role, ranks)
             self._resources = await self._wait_for_node(request, quiet_s=0)
         actor = spawn(WorkerActor, self._resources, self._config)
         try:

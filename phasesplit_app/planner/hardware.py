@@ -38,6 +38,10 @@ class Hardware:
     max_sequences: int = MAX_SEQUENCES
 
     @property
+    def description(self) -> str:
+        return f"{self.tensor_parallel} x " * (self.tensor_parallel > 1) + self.name
+
+    @property
     def capacity_tokens(self) -> int:
         """The longest request that its KV pool holds. With windows, it exceeds `kv_tokens`."""
         if not any(self.kv_windows):

@@ -17,6 +17,8 @@ from router.scheduling.policies import PolicyName
 
 FORMAT_VERSION = 1
 
+_POOL_FLAGS = ("--tensor-parallel", "--step-tokens", "--kv-cache-tokens")
+"""The engine flags that `serve` also takes for each pool."""
 _MAX_EXTRAPOLATION = 2
 """Warn if contexts or batches exceed the profiled range by this factor."""
 _STEADY_STATE_REQUESTS = 10
@@ -62,12 +64,8 @@ class Plan:
         return choice if choice.rate else None
 
     @property
-    def tensor_parallel(self) -> int:
-        return max(machine.tensor_parallel for machine in self.scenario.hardware)
-
-    @property
     def serve_command(self) -> str | None:
-        if self.recommended is None or self.tensor_parallel > 1:
+        if self.recommended is None:
             return None
         scenario, layout = self.scenario, self.recommended.layout
         flags: dict[str, object] = {"--prefill": layout.prefill, "--decode": layout.decode}
@@ -79,6 +77,9 @@ class Plan:
             flags |= {flag: f"{time_s:g}" for flag, time_s in targets if time_s}
         machine, differing = scenario.pools(layout)[0][2], self._differing_flags(layout)
         flags |= dict(pair for pair in machine.engine_flags.items() if pair[0] not in differing)
+        for role, _, each in scenario.pools(layout):
+            own = (flag for flag in differing if flag in _POOL_FLAGS and flag in each.engine_flags)
+            flags |= {f"--{role}-{flag[2:]}": each.engine_flags[flag] for flag in own}
         if not layout.chunked:
             flags["--step-tokens"] = scenario.step_tokens(layout, machine)
         if (load := self.router_load) and load.frontends:
@@ -93,10 +94,10 @@ class Plan:
     @property
     def node_counts(self) -> dict[str, int] | None:
         """Nodes of each type in cluster.yaml. Mixed workers can run on either type."""
-        if self.recommended is None or self.tensor_parallel > 1:
+        if self.recommended is None:
             return None
         counts = list(self.recommended.layout[:2])
-        counts[self.recommended.layout.mixed_pool] += self.recommended.layout.mixed
+        counts[self.recommended.layout.mixed_pool == 1] += self.recommended.layout.mixed
         return dict(zip(("prefill", "decode"), counts, strict=True))
 
     def cost_per_million(self, candidate: Candidate, with_prompts: bool = True) -> float | None:
@@ -142,10 +143,13 @@ class Plan:
             )
         if shown.rate and not (shown.miss or self.asked_rate):
             yield "The SLO was met at every rate that was tried, so no limit was found."
-        if self.serve_command and (differing := self._differing_flags(shown.layout)):
+        differing = [
+            flag for flag in self._differing_flags(shown.layout) if flag not in _POOL_FLAGS
+        ]
+        if self.serve_command and differing:
             yield (
                 f"The profiles differ in {', '.join(differing)}, which the command omits: `serve` "
-                "gives all workers the same flags. Use `phasesplit worker` to set them separately."
+                "gives all workers the same values. Use `phasesplit worker` to set them separately."
             )
         if (load := self.router_load) and load.frontends:
             yield (
@@ -206,6 +210,9 @@ class Plan:
             "rate": candidate.rate,
             "policy": self.scenario.policy_for(layout),
             "hardware": {str(role): each.name for role, _, each in self.scenario.pools(layout)},
+            "tensor_parallel": {
+                str(role): each.tensor_parallel for role, _, each in self.scenario.pools(layout)
+            },
             "price_per_hour": candidate.price_per_hour,
             "cost_per_million_tokens": self.cost_per_million(candidate),
             "cost_per_million_output_tokens": self.cost_per_million(candidate, with_prompts=False),

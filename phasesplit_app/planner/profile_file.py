@@ -7,6 +7,7 @@ from typing import Annotated
 from pydantic import Field
 from pydantic_core import to_json
 
+from phasesplit.core.sharding import MAX_DEGREE
 from phasesplit.core.step_io import MAX_SEQUENCES
 from phasesplit.model.config import MAX_LAYERS
 from phasesplit_app.files.lines import text_lines
@@ -49,12 +50,14 @@ class Profile:
     state_bytes: Annotated[int, Field(ge=0, le=1 << 40)] = 0
     """The size of one sequence's recurrent state."""
     max_sequences: Annotated[int, Field(ge=1, le=MAX_SEQUENCES)] = MAX_SEQUENCES
+    tensor_parallel: Annotated[int, Field(ge=1, le=MAX_DEGREE)] = 1
 
     def as_json(self) -> bytes:
         return to_json({"format_version": FORMAT_VERSION, **vars(self)})
 
     def as_hardware(self) -> Hardware:
         prefills, decodes = (map(Sample._make, s) for s in (self.prompt_steps, self.stream_steps))
+        flags = dict(zip(self.engine_flags[::2], self.engine_flags[1::2], strict=False))
         return Hardware(
             self.hardware,
             self.model,
@@ -63,11 +66,12 @@ class Profile:
             self.step_tokens,
             self.kv_tokens,
             self.kv_token_bytes,
-            _GPU_LINK_BYTES_PER_S if self.on_gpu else _CPU_LINK_BYTES_PER_S,
-            price_per_hour=1,
+            _GPU_LINK_BYTES_PER_S * self.tensor_parallel if self.on_gpu else _CPU_LINK_BYTES_PER_S,
+            price_per_hour=self.tensor_parallel,
+            tensor_parallel=self.tensor_parallel,
             max_model_len=self.max_model_len,
             serve_model=self.model,
-            engine_flags=dict(zip(self.engine_flags[::2], self.engine_flags[1::2], strict=False)),
+            engine_flags=flags,
             kv_windows=tuple(sorted(self.kv_windows)),
             state_bytes=self.state_bytes,
             max_sequences=self.max_sequences,

@@ -13,19 +13,18 @@ from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.cache_rules import CacheRules
 from phasesplit.core.errors import StartupError
 from phasesplit.core.events import Job, Token
+from phasesplit.core.kv_layout import KvLayout
 from phasesplit.core.sampling import SampledToken, SamplingParams
 from phasesplit.engine.engine import Engine
-from phasesplit.engine.execution.inputs import slots_of
 from phasesplit.engine.host_resources import ThreadBudget
 from phasesplit.engine.settings import EngineSettings
-from phasesplit.engine.startup.warm_up import random_ids
+from phasesplit.engine.startup.warm_up import fill_with_noise, random_ids
 from phasesplit_app.planner.profile_file import Profile
 from phasesplit_app.planner.step_times import Sample
 
 _DECODE_BATCH_SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)
 _SHORT_TOKENS, _DECODE_STEPS = 48, 4
 _MIN_CONTEXT_TOKENS = 256
-_FILLED_BLOCKS = 64
 
 
 class _Case(NamedTuple):
@@ -67,7 +66,7 @@ async def measure(
         for case in cases
         if case.blocks(rules) <= total_blocks and case.num_decodes <= scheduler.max_sequences
     ]
-    fill_cache(engine, max(case.blocks(rules) for case in cases))
+    fill_with_noise(runner, max(case.blocks(rules) for case in cases))
     prefills: list[Sample] = []
     decodes: list[Sample] = []
     # A plan is for a fully loaded machine, so the worker must not borrow idle cores.
@@ -84,7 +83,11 @@ async def measure(
             show_progress(f"Timed {done + 1} of {len(cases) * rounds} steps")
     finally:
         running.cancel()
-    device, layout = runner.runtime.device, runner.cache.layout
+    device, specs = (
+        runner.runtime.device,
+        runner.decoder.config.layer_specs(runner.decoder.max_positions),
+    )
+    layout = KvLayout(specs, runner.cache.layout.value_bytes)  # Of all ranks together.
     attention_groups = layout.groups[: rules.num_groups]
     if device.type == "cpu":
         settings = replace(settings, threads=engine.threads.guaranteed())
@@ -97,14 +100,13 @@ async def measure(
         max_model_len=runner.decoder.max_positions,
         step_tokens=scheduler.step_tokens,
         kv_tokens=total_blocks // rules.num_groups * BLOCK_TOKENS,
-        kv_token_bytes=sum(
-            len(each.layers) * each.kv_heads * each.head_bytes for each in attention_groups
-        ),
+        kv_token_bytes=sum(len(each.layers) * each.row_bytes for each in attention_groups),
         prompt_steps=list(prefills),
         stream_steps=list(decodes),
         kv_windows=rules.windows,
         state_bytes=layout.state_bytes,
         max_sequences=scheduler.max_sequences,
+        tensor_parallel=settings.tensor_parallel,
     )
 
 
@@ -122,27 +124,6 @@ def _cases(step_tokens: int, context_tokens: int) -> list[_Case]:
         *(_Case(count, _SHORT_TOKENS) for count in counts),
         *(_Case(count, tokens) for count, tokens in long_contexts.items() if count in counts),
     ]
-
-
-def fill_cache(engine: Engine, blocks: int) -> None:
-    """Write random values into the KV cache.
-
-    Cases do not compute their contexts, and reading pages that were never written would be
-    unrealistically fast.
-    """
-    cache, device = engine.runner.cache, engine.runner.runtime.device
-    for group, each in enumerate(cache.layout.groups[: len(cache.page_strides)]):
-        layers, row_bytes = each.layers, each.row_bytes
-        dtype = engine.runner.kernels.dtype
-        rows = torch.randn(_FILLED_BLOCKS * BLOCK_TOKENS, row_bytes // dtype.itemsize).to(
-            device, dtype
-        )
-        all_slots = torch.from_numpy(slots_of(range(blocks), [cache.page_strides[group]]))
-        for slots in all_slots.to(device).split(len(rows)):
-            for layer in layers:
-                cache.copy(
-                    [layer], slots, rows[: len(slots)].flatten().view(torch.uint8), store=True
-                )
 
 
 async def _time(engine: Engine, case: _Case) -> Sample:
@@ -179,7 +160,7 @@ def _flags_of(settings: EngineSettings) -> list[str]:
     """Return the command-line flags for the settings that differ from the defaults."""
     flags = []
     # Omit --load-format and the GPU's index: they apply to this measurement, not to a deployment.
-    settings = replace(settings, device=settings.device.partition(":")[0])
+    settings = replace(settings, device=settings.devices[0].partition(":")[0])
     for each in fields(settings):
         if (value := getattr(settings, each.name)) != each.default and each.name != "load_format":
             flags += [f"--{each.name.replace('_', '-')}", str(value)]

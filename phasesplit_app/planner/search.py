@@ -4,7 +4,7 @@ Trials run in parallel, but the result never depends on which one finishes first
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.pool import ThreadPool
@@ -62,11 +62,16 @@ class SearchResult:
 
 class Search:
     def __init__(
-        self, scenario: Scenario, simulate: Simulate, on_candidate: Callable[[Candidate], None]
+        self,
+        scenario: Scenario,
+        simulate: Simulate,
+        on_candidate: Callable[[Candidate], None],
+        unsplit_pools: Sequence[int] = (0,),
     ) -> None:
+        """Unsplit serving is simulated on the hardware of each of `unsplit_pools`."""
         self._scenario, self._simulate, self._on_candidate = scenario, simulate, on_candidate
         self._prices = [each.price_per_hour for each in scenario.hardware]
-        self._distinct_pools = range(1 + (scenario.hardware[0] is not scenario.hardware[1]))
+        self._unsplit_pools = unsplit_pools
         self._work_s = [_work_s(scenario, each) for each in scenario.hardware]
 
     def with_machines(self, machines: int) -> SearchResult:
@@ -147,7 +152,7 @@ class Search:
             return score(candidate), -price, -candidate.trial.limiting_check.ratio
 
         first = min(max(round(guess), 1), most)
-        baselines = [(pool, chunked) for chunked in (True, False) for pool in self._distinct_pools]
+        baselines = [(pool, chunked) for chunked in (True, False) for pool in self._unsplit_pools]
         with ThreadPool(len(baselines) + len(_FIRST_SPLITS) + 2) as threads:
             unsplits = threads.starmap_async(unsplit, baselines, 1)
             found = {(peak := first): split(first, None)}

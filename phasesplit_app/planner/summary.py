@@ -21,11 +21,10 @@ def settings_table(plan: Plan) -> Table:
         ("Policy when split", scenario.policy),
     ]
     for pool, machine in zip(("Prefill", "Decode"), scenario.hardware, strict=True):
-        name = f"{machine.tensor_parallel} x " * (machine.tensor_parallel > 1) + machine.name
         kv = f"KV for {machine.kv_tokens:,} tokens of {format_bytes(machine.kv_token_bytes)}"
         link = f"{machine.link_bytes_per_s / 1e9:g} GB/s link"
         price = f"{format_cost(machine.price_per_hour)} per hour"
-        rows.append((f"{pool} machine", f"{name}, {kv}, {link}, {price}"))
+        rows.append((f"{pool} machine", f"{machine.description}, {kv}, {link}, {price}"))
     if load := plan.router_load:
         alone, most = load.max_gpus_one_process, load.max_gpus_with_frontends
         limit = f"{alone:,} GPUs or CPU workers as one process, {most:,} with --frontends"
@@ -44,13 +43,14 @@ def splits_table(plan: Plan) -> Table:
 
 def _table(plan: Plan, title: str, candidates: list[Candidate]) -> Table:
     first, second = plan.scenario.hardware
+    has_choice = first is not second or bool(plan.scenario.unsplit_hardware)
 
     def row(candidate: Candidate) -> list[str]:
         layout, cost = candidate.layout, plan.cost_per_million(candidate)
-        machine = plan.scenario.hardware[layout.mixed_pool]
+        machine = plan.scenario.mixed_hardware(layout)
         limit = candidate.miss if candidate.rate else candidate.trial
         return [
-            layout.name + f", on {machine.name}" * (first is not second and layout.mixed > 0),
+            layout.name + f", on {machine.description}" * (has_choice and layout.mixed > 0),
             f"{candidate.rate:.4g}" if candidate.rate else "missed",
             format_cost(candidate.price_per_hour),
             format_cost(cost) if cost else "-",
@@ -83,9 +83,6 @@ def verdict(plan: Plan) -> list[str]:
         lines.append("The link is the bottleneck: instant KV transfer would gain over 10%.")
     if best.rate and abs((mean := best.trial.mean_prefill_workers) - best.layout.prefill) >= 1:
         lines.append(f"The policy changes workers' roles: on average, {mean:.0f} did prefill.")
-    if plan.tensor_parallel > 1:
-        gpus = f"{plan.tensor_parallel} GPUs per worker"
-        lines.append(f"This cannot be served yet: it needs {gpus}, and a worker can use only one.")
     return lines
 
 
@@ -94,4 +91,11 @@ def instructions(plan: Plan) -> list[str]:
         return []
     heading = "# On a cluster, set these in cluster.yaml's available_node_types:"
     counts = (f"#   {k}: min_workers and max_workers of {n}" for k, n in plan.node_counts.items())
-    return [plan.serve_command, "", heading, *counts]
+    lines = [plan.serve_command, "", heading, *counts]
+    assert plan.recommended
+    for role, _, machine in plan.scenario.pools(plan.recommended.layout):
+        if (gpus := machine.tensor_parallel) > 1:
+            lines.append(
+                f"# Each {role} worker counts as a node here, and needs {gpus} GPUs on it."
+            )
+    return lines

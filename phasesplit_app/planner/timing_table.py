@@ -3,6 +3,7 @@
 See github.com/Mutinifni/splitwise-sim.
 """
 
+import contextlib
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -33,7 +34,8 @@ _STEP_TOKENS = 2048
 
 def read_table(
     path: Path, model: str | None, hardware: str | None, tensor_parallel: int | None
-) -> Hardware:
+) -> list[Hardware]:
+    """Return the machine of this degree. With no degree, return the default and then the others."""
     rows = []
     for row in read_rows(path, _COLUMNS):
         for name in _COLUMNS:
@@ -54,8 +56,16 @@ def read_table(
         degrees = " or ".join(map(str, sorted(by_degree)))
         problem = f"it has {model} on {hardware} with --tensor-parallel {degrees}, and not {gpus}."
         raise FileError(path, None, problem)
+    machines = [_machine(path, model, hardware, gpus, by_degree.pop(gpus))]
+    for other, own_rows in () if tensor_parallel else sorted(by_degree.items()):
+        with contextlib.suppress(FileError):  # Only the chosen degree's rows must be usable.
+            machines.append(_machine(path, model, hardware, other, own_rows))
+    return machines
+
+
+def _machine(path: Path, model: str, hardware: str, gpus: int, rows: list[TableRow]) -> Hardware:
     prefills, decodes, context_tokens = [], [], 0
-    for row in by_degree[gpus]:
+    for row in rows:
         tokens, batch, new_tokens = (row.count(name, MAX_TOKENS) for name in _SIZES)
         prefill_s, token_s = (row.number(name, 1e-3, 1e7) / 1000 for name in _TIMES)
         prefills.append(Sample(batch * tokens, batch * tokens**2 / 2, prefill_s))
@@ -78,6 +88,7 @@ def read_table(
         gpus * _GPU_LINK_BYTES_PER_S,
         next(prices, 1),
         gpus,
+        engine_flags={"--tensor-parallel": str(gpus)} if gpus > 1 else {},
     )
 
 

@@ -32,7 +32,8 @@ class Layout(NamedTuple):
     decode: int = 0
     mixed: int = 0
     mixed_pool: int = 0
-    """Whose hardware the mixed workers use: 0 for the prefill pool's, 1 for the decode pool's."""
+    """Whose hardware the mixed workers use: 0 for the prefill pool's, 1 for the decode pool's, and
+    from 2 on, an item of `Scenario.unsplit_hardware`."""
     chunked: bool = True
     instant_link: bool = False
     """Simulate KV transfer as free, to find out whether the link is the bottleneck."""
@@ -74,6 +75,8 @@ class Scenario:
     policy: PolicyName
     hardware: tuple[Hardware, Hardware]
     """(prefill machines, decode machines)."""
+    unsplit_hardware: tuple[Hardware, ...] = ()
+    """Further machine types, on which only unsplit serving runs."""
 
     @property
     def router_slo(self) -> Slo:
@@ -86,9 +89,12 @@ class Scenario:
             itl_s = itl_s or float(f"{typical.tpot_s * SPLITWISE_SLOWDOWNS['tpot_s'][1]:.3g}")
         return Slo(ttft_s or 0, itl_s or 0)
 
+    def mixed_hardware(self, layout: Layout) -> Hardware:
+        return (*self.hardware, *self.unsplit_hardware)[layout.mixed_pool]
+
     def pools(self, layout: Layout) -> list[tuple[Role, int, Hardware]]:
         """Return (role, number of workers, hardware) for each pool that is not empty."""
-        by_role = (*self.hardware, self.hardware[layout.mixed_pool])
+        by_role = (*self.hardware, self.mixed_hardware(layout))
         return [pool for pool in zip(Role, layout[:3], by_role, strict=True) if pool[1]]
 
     def price_per_hour(self, layout: Layout) -> float:

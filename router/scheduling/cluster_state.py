@@ -77,6 +77,8 @@ class WorkerState:
     limits: StepLimits = field(default_factory=StepLimits)
     borrowable_cores_ratio: float = 0.0
     """The CPU cores that it may borrow from idle workers, as a multiple of its own."""
+    follower_ports: tuple[int, ...] = ()
+    """Where its tensor-parallel ranks after the first serve their KV heads."""
     draining: bool = False
     reported: WorkerLoad = field(default_factory=WorkerLoad)
     reservations: dict[int, WorkerLoad] = field(default_factory=dict)

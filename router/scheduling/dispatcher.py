@@ -298,6 +298,7 @@ class Dispatcher:
             tenant=request.tenant,
             donor_id=attempt.donor_id if worker is attempt.prefill else None,
             tiles=request.tiles,
+            kv_follower_ports=() if worker is attempt.prefill else attempt.prefill.follower_ports,
         )
         attempt.assigned_workers.append(worker)
         self._send(worker.name, job)

@@ -149,6 +149,7 @@ class WorkerConnection:
             name, self.spec.role, self.spec.address, *sizes, cost_model, step_tokens, rules
         )
         self.worker.borrowable_cores_ratio = self.hello.borrowable_cores_ratio
+        self.worker.follower_ports = tuple(self.hello.follower_ports)
         self.worker.draining = self.empty_at_s is not None
         loops = (self._write(call), self._read(messages), self._watch_heartbeat())
         self._must_reconnect.clear()

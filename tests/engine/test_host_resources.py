@@ -69,7 +69,7 @@ def test_an_engine_borrows_while_its_neighbour_idles_and_gives_back_within_a_lay
 ):
     neighbour, counts, prompt = worker(range(2)), [], random_prompt(40)
     monkeypatch.setattr(
-        "phasesplit.engine.startup.loading.HostResources", lambda _: worker(range(2))
+        "phasesplit.engine.startup.loading.HostResources", lambda *_, **__: worker(range(2))
     )
     with Cluster(tiny, 0, 0, 1, threads=None) as cluster:
         engine = cluster.workers["mixed-0"].engine

@@ -10,7 +10,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from decode_worker import receiver
-from decode_worker.service import MAX_STRIPES
+from decode_worker.fetcher import MAX_STRIPES
 from phasesplit import InvalidRequest
 from phasesplit.core.errors import StartupError
 from phasesplit.engine.execution.runtime import Runtime
@@ -165,8 +165,8 @@ def test_fetching_a_released_attempt_or_beyond_its_tokens_is_an_error(split):
     (attempt_id,) = eventually(lambda: list(prefill.engine.scheduler.sequences))
     with pytest.raises(grpc.RpcError) as beyond:
         list(fetch(prefill, attempt_id, len(PROMPT) + 1))
-    with pytest.raises(grpc.RpcError, match="must cover all 2 KV heads"):
-        list(fetch(prefill, attempt_id, len(PROMPT), heads=1))
+    with pytest.raises(grpc.RpcError, match="holds the KV heads 0 to 1"):
+        list(fetch(prefill, attempt_id, len(PROMPT), heads=3))
     with pytest.raises(grpc.RpcError, match="1 layer groups, and no group 1"):
         list(fetch(prefill, attempt_id, len(PROMPT), group=1))
     split.gates["prefill-0"].open()

@@ -13,9 +13,8 @@ from urllib.request import Request, urlopen
 
 from phasesplit import Client
 from phasesplit.engine.settings import Dtype, EngineSettings
-from phasesplit.engine.startup.loading import load_engine
 from phasesplit.rpc.credentials import CallerAccess, WorkerAccess
-from phasesplit_app.worker import Worker
+from phasesplit_app.worker import Worker, start_engine
 from router.scheduling.cluster_state import Role, Slo
 from router.scheduling.policies import PolicyName
 from router.settings import Ports, RouterSettings
@@ -89,7 +88,7 @@ class Cluster:
         **settings,
     ):
         """The defaults are the product's. `backend()` makes each worker's kernels and runtime."""
-        self._backend = backend or (lambda: None)
+        self._backend = backend
         self.model = str(model)
         self.access, self.specs = workers or WorkerAccess(), {}
         routing = RouterSettings(
@@ -133,7 +132,7 @@ class Cluster:
     def add_worker(self, name, model=None, access=None, port=0, **settings):
         """Start a worker in the role that its name begins with."""
         settings = replace(self.settings, **settings)
-        engine = load_engine(str(model or self.model), settings, self._backend())
+        engine = start_engine(str(model or self.model), settings, self._backend)
 
         async def start():
             worker = Worker(engine, "127.0.0.1", port, access or self.access, settings.kv_transport)

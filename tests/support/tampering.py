@@ -15,12 +15,12 @@ from tests.support.cluster import event_loop, run
 def tampering(cluster, tamper, name="prefill-0"):
     """`tamper(frame, data, attempt_id)` returns what to send for a ROWS frame, and may await."""
 
-    def new_sender(engine, sequence, progress, writer):
-        if engine is target:
+    def new_sender(staging, fingerprint, sequence, progress, writer):
+        if staging is target:
             writer = _TamperingWriter(writer, tamper, sequence.job.attempt_id)
-        return KvSender(engine, sequence, progress, writer)
+        return KvSender(staging, fingerprint, sequence, progress, writer)
 
-    target = cluster.workers[name].engine
+    target = cluster.workers[name].engine.staging
     with patch("prefill_worker.service.KvSender", new_sender):
         yield
 

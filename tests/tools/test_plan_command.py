@@ -167,7 +167,7 @@ def test_a_profile_that_cannot_be_used_says_why(tmp_path, changes, message):
 )
 def test_a_table_gives_its_own_times_however_it_is_saved(table, text):
     table.write_text(text)
-    kind = read_table(table, None, "h100-80gb", None)
+    kind = read_table(table, None, "h100-80gb", None)[0]
     assert kind.step_times.step_s(StepWork(1, 32 * 512, 32 * 512**2 / 2, 0, 0)) == pytest.approx(
         1.6005
     )

@@ -22,8 +22,10 @@ class Backend(NamedTuple):
     sampler: Sampler = sample
 
 
-def choose_backend(settings: EngineSettings, dtype: torch.dtype, head_size: int) -> Backend:
-    name = _device_name(settings.device)
+def choose_backend(
+    settings: EngineSettings, dtype: torch.dtype, head_size: int, rank: int = 0
+) -> Backend:
+    name = _device_of_rank(settings, rank)
     tuned = settings.kernels != KernelChoice.REFERENCE
     quantized = settings.quantization != Quantization.NONE
     if quantized and not (tuned and name.startswith("cpu")):
@@ -33,7 +35,9 @@ def choose_backend(settings: EngineSettings, dtype: torch.dtype, head_size: int)
             "Leave it out, or pass --device cpu and --kernels auto."
         )
     device = _open_device(name)
-    runtime = CudaRuntime(device, graphs=tuned) if device.type == "cuda" else Runtime(device)
+    # Ranks on one GPU use gloo, whose collectives cannot be captured in a graph.
+    graphs = tuned and not settings.ranks_share_a_device
+    runtime = CudaRuntime(device, graphs) if device.type == "cuda" else Runtime(device)
     if not tuned:
         return Backend(ReferenceKernels(device, dtype), runtime)
     if device.type == "cuda":
@@ -43,6 +47,23 @@ def choose_backend(settings: EngineSettings, dtype: torch.dtype, head_size: int)
 
         return Backend(CpuKernels(dtype, quantized=quantized), runtime)
     raise StartupError(f"There are no tuned kernels for {device}. {_USE_REFERENCE}")
+
+
+def _device_of_rank(settings: EngineSettings, rank: int) -> str:
+    """Unless each has its own name, the ranks take consecutive GPUs."""
+    names, degree = settings.devices, settings.tensor_parallel
+    if len(names) > 1:
+        return names[rank]
+    kind, _, index = (name := _device_name(names[0])).partition(":")
+    if degree == 1 or kind != "cuda" or not (index or "0").isdecimal():
+        return name
+    first, gpus = int(index or 0), torch.cuda.device_count()
+    if 0 < gpus < first + degree:
+        raise StartupError(
+            f"A tensor-parallel degree of {degree} needs the GPUs {first} to {first + degree - 1}, "
+            f"and this worker sees {gpus}. Lower the degree, or check CUDA_VISIBLE_DEVICES."
+        )
+    return f"cuda:{first + rank}"
 
 
 def _device_name(asked: str) -> str:

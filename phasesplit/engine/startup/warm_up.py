@@ -4,6 +4,8 @@ import random
 import time
 from typing import Any
 
+import torch
+
 from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.cache_rules import NO_BLOCK
 from phasesplit.core.events import Job
@@ -11,13 +13,16 @@ from phasesplit.core.kv_layout import KvLayout
 from phasesplit.core.sampling import SamplingParams
 from phasesplit.core.step_cost import StepCostModel
 from phasesplit.engine.execution.backends import Backend
+from phasesplit.engine.execution.inputs import slots_of
 from phasesplit.engine.execution.model_runner import ModelRunner
+from phasesplit.engine.parallel.followers import Followers
 from phasesplit.engine.scheduling.scheduler import Scheduler
 from phasesplit.engine.scheduling.sequence import inputs_of
 from phasesplit.model.config import ModelConfig
 from phasesplit.model.decoder import Decoder
 
 _ROUNDS = 4
+_NOISE_BLOCKS = 64
 _ENOUGH_S = 1.0
 _FLOOR_PREFILL_TOKENS = 32  # On a GPU, these take about as long to compute as one token.
 
@@ -27,8 +32,29 @@ def random_ids(config: ModelConfig, tokens: int, seed: int = 0) -> list[int]:
     return random.Random(seed).choices(range(config.vocab_size), k=tokens)
 
 
+def fill_with_noise(runner: ModelRunner, blocks: int) -> None:
+    """Write random values into the KV cache, for timing steps whose contexts are not computed.
+
+    Reading pages that were never written would be unrealistically fast.
+    """
+    runner.followers.tell("fill_with_noise", blocks)
+    cache, device, dtype = runner.cache, runner.runtime.device, runner.kernels.dtype
+    for stride, group in zip(cache.page_strides, cache.layout.groups, strict=False):
+        rows = torch.randn(_NOISE_BLOCKS * BLOCK_TOKENS, group.row_bytes // dtype.itemsize)
+        rows = rows.to(device, dtype).view(torch.uint8)
+        all_slots = torch.from_numpy(slots_of(range(blocks), [stride]))
+        for slots in all_slots.to(device).split(len(rows)):
+            for layer in group.layers:
+                cache.copy([layer], slots, rows[: len(slots)].flatten(), store=True)
+
+
 def run_largest_step(
-    decoder: Decoder[Any, Any, Any], backend: Backend, layout: KvLayout, tokens: int, sequences: int
+    decoder: Decoder[Any, Any, Any],
+    backend: Backend,
+    layout: KvLayout,
+    tokens: int,
+    sequences: int,
+    followers: Followers,
 ) -> None:
     """Run a step of this many tokens and sequences, with the options that take the most memory."""
     sequences = min(tokens, sequences)
@@ -41,7 +67,8 @@ def run_largest_step(
         scheduler.admit(Job(attempt_id, [0] * length, [], sampling))
     # The results are discarded, so all sequences write one state slot. One each would not fit.
     chunks = [each._replace(state_slots=(NO_BLOCK, 0)) for each in inputs_of(scheduler.plan())]
-    ModelRunner(decoder, backend, layout, blocks, 1).launch(chunks, lambda layer: None).result()
+    runner = ModelRunner(decoder, backend, layout, blocks, 1, followers)
+    runner.launch(chunks, lambda layer: None).result()
 
 
 def measure_cost_model(

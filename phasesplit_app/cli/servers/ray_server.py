@@ -16,6 +16,7 @@ from phasesplit.model.config import read_config
 from phasesplit.rpc.credentials import API_KEY_VARIABLE, CallerAccess, WorkerAccess
 from phasesplit_app.cli import access, options
 from phasesplit_app.cli.groups import Group
+from phasesplit_app.cli.servers.pool_options import PoolFlags
 from phasesplit_app.cli.signals import SignalHandler, interrupt_on_stop_signals
 from phasesplit_app.cli.terminal import describe_reply, say, stage
 from phasesplit_app.cluster import placement
@@ -52,6 +53,7 @@ class RayServer:
     callers: CallerAccess
     workers: WorkerAccess
     allow_no_key: bool
+    pool_engines: Mapping[Role, EngineSettings]
 
     def run(self, routing: RouterSettings, on_ready: OnReady) -> None:
         """Start or join Ray, start the actors, and run `on_ready` until it ends or is stopped."""
@@ -59,11 +61,12 @@ class RayServer:
         access.require_key(routing.host, has_key, API_KEY_VARIABLE, self.allow_no_key)
         routing = replace(routing, callers=self.callers, workers=self.workers)
         config = ActorConfig(self.model, self.model, self.engine, routing, self.startup_timeout_s)
+        config = replace(config, pool_engines=self.pool_engines)
         interrupt_on_stop_signals()
         if address := placement.cluster_address(self.ray_address):
             ray_session = _join_cluster(config, address)
         else:
-            ray_session = _start_local_ray(config, sum(self.sizes.values()))
+            ray_session = _start_local_ray(config, self.sizes)
         with ray_session as (actor_placement, config):
             signals = SignalHandler()
             signals.run(partial(self._start, actor_placement, config, on_ready, signals))
@@ -97,6 +100,7 @@ def _server(
     mixed: Annotated[int, _size(help="The number of workers that do both phases.")] = 0,
     *,
     engine: options.Engine,
+    pool_changes: PoolFlags,
     ray_address: Annotated[
         str | None, _cluster(help="Join a Ray cluster: auto or HOST:PORT. Not needed in a job.")
     ] = None,
@@ -114,8 +118,9 @@ def _server(
         )
     # Workers always require a cluster secret. If none was given, generate one.
     workers = replace(workers, secrets=workers.secrets or (secrets.token_urlsafe(32),))
+    pools = {role: replace(engine, **changes) for role, changes in pool_changes.items()}
     return RayServer(
-        model, sizes, engine, ray_address, startup_timeout, callers, workers, allow_no_key
+        model, sizes, engine, ray_address, startup_timeout, callers, workers, allow_no_key, pools
     )
 
 
@@ -123,18 +128,23 @@ RayServerFlags = Annotated[RayServer, Group(_server)]
 
 
 @contextlib.contextmanager
-def _start_local_ray(config: ActorConfig, workers: int) -> _RaySession:
+def _start_local_ray(config: ActorConfig, sizes: Mapping[Role, int]) -> _RaySession:
     """Start a private Ray on this machine, and download the weights once for all workers."""
-    engine = config.engine
+    engines = [config.for_pool(role).engine for role, size in sizes.items() for _ in range(size)]
+    engine, workers = max(engines, key=lambda each: each.tensor_parallel), len(engines)
+    sharded = [each.tensor_parallel for each in engines if each.tensor_parallel > 1]
     config.router.ports.check_free(config.router.host)
     folder = source.locate(config.model)
     model_config = read_config(folder)
-    engine.context_tokens(model_config)  # Reject a bad --max-model-len before starting Ray.
+    # Reject bad flags before starting Ray.
+    engine.context_tokens(model_config)
+    engine.check_degree(model_config)
     say("Starting Ray ...")
     with embedded_ray(actors=min(workers + config.router.frontends, 16) + 1) as gpus:
-        resources = embedded_resources(workers, gpus, engine.device)
+        resources = embedded_resources(workers, gpus, engine.device, sharded)
         if resources[0].gpus:
-            max_workers = max(workers, gpus)
+            spare_gpus = max(0, gpus - sum(each.tensor_parallel for each in engines))
+            max_workers = workers + spare_gpus // engine.tensor_parallel
         else:
             max_workers = engine.check_host_memory(model_config, workers)
         if engine.load_format != LoadFormat.DUMMY:

@@ -45,12 +45,14 @@ def worker(
 ) -> None:
     """Run one worker without Ray. The router's flags decide whether it prefills or decodes."""
     access.require_key(host, bool(workers.secrets), CLUSTER_SECRET_VARIABLE, allow_no_key)
-    check_port_free(host, port)
+    for rank in range(settings.tensor_parallel if port else 1):
+        if port + rank > 65535:
+            raise StartupError(f"Rank {rank} would use port {port + rank}. The limit is 65535.")
+        check_port_free(host, port + rank)
     with stage(f"Loading {model}"):
-        from phasesplit.engine.startup.loading import load_engine
-        from phasesplit_app.worker import Worker
+        from phasesplit_app.worker import Worker, start_engine
 
-        engine = load_engine(model, replace(settings, memory_share=memory_share))
+        engine = start_engine(model, replace(settings, memory_share=memory_share))
     say(engine.describe())
 
     async def run() -> None:
