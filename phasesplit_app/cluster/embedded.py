@@ -10,6 +10,7 @@ import site
 import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent import futures
 from pathlib import Path
 
 import psutil
@@ -56,20 +57,27 @@ def embedded_ray(actors: int) -> Iterator[int]:
     if sys.platform == "linux":
         # Adopt Ray's orphaned processes, so that `_kill_descendants` can find them.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    try:
-        ray.init(
+    # On the main thread, Ray would install a SIGTERM handler, and a signal could interrupt it
+    # anywhere: the signal might be lost, or Ray be left unable to stop. Ray's processes end with
+    # the thread that started them, so it stays.
+    with futures.ThreadPoolExecutor(1, "ray-init") as thread:
+        starting = thread.submit(
+            ray.init,
             address="local",
             num_cpus=actors,  # Ray pre-starts this many processes.
             include_dashboard=False,
             object_store_memory=_OBJECT_STORE_BYTES,
             logging_level=logging.ERROR,
         )
-        yield int(ray.cluster_resources().get("GPU", 0))
-    finally:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, signal.SIG_IGN)
-        ray.shutdown(wait_for_processes=True)
-        _kill_descendants()
+        try:
+            starting.result()
+            yield int(ray.cluster_resources().get("GPU", 0))
+        finally:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, signal.SIG_IGN)
+            futures.wait([starting])
+            ray.shutdown(wait_for_processes=True)
+            _kill_descendants()
 
 
 def _create_auth_token(path: Path) -> None:
@@ -87,7 +95,7 @@ def _create_auth_token(path: Path) -> None:
 
 
 def _kill_descendants() -> None:
-    """Ray's own shutdown misses processes if it is interrupted while it starts."""
+    """Ray's own shutdown misses processes that were still starting."""
     for _ in range(3):  # A process may have started a child just before it was killed.
         descendants = psutil.Process().children(recursive=True)
         for process in descendants:

@@ -44,7 +44,7 @@ def own(actor):
 async def main():
     cluster = placement.ClusterPlacement("auto")
     config = ActorConfig("", "", EngineSettings(), None)
-    resources = [await cluster.worker_resources(role) for role in ("prefill", "prefill", "decode")]
+    resources = [await cluster.worker_resources(role, 1) for role in ("prefill", "prefill", "decode")]
     actors = [spawn(WorkerActor, each, config) for each in resources]
     print(json.dumps([await actor.__ray_call__.remote(own) for actor in actors]))
 
