@@ -44,7 +44,7 @@ def own(actor):
 async def main():
     cluster = placement.ClusterPlacement("auto")
     config = ActorConfig("", "", EngineSettings(), None)
-    resources = [await cluster.worker_resources(role, 1) for role in ("prefill", "prefill", "decode")]
+    resources = [await cluster.worker_resources(*worker) for worker in json.loads(sys.argv[2])]
     actors = [spawn(WorkerActor, each, config) for each in resources]
     print(json.dumps([await actor.__ray_call__.remote(own) for actor in actors]))
 
@@ -62,6 +62,17 @@ class RayCluster:
         ray = Path(sys.executable).with_name("ray")
         line = [ray, "job", command, "--address", self._dashboard, *map(str, arguments)]
         return subprocess.check_output(line, cwd=ROOT, env=self.environment, text=True)
+
+    def address_of(self, job):
+        """Wait for a job's ready line."""
+
+        def ready_line():
+            log = self.job("logs", job)
+            assert not re.search("^(error:|Traceback)", log, re.M), log
+            time.sleep(2)
+            return re.search(r"^ready grpc=(\S+)", log, re.M)
+
+        return eventually(ready_line, timeout_s=200)[1]
 
     def node_of(self, process):
         ancestors = {parent.pid for parent in process.parents()}
@@ -129,14 +140,7 @@ def test_a_job_serves_scales_drains_recovers_and_stops_gracefully(ray_cluster, t
     ray_cluster.job(
         "submit", *submit, "--working-dir", ".", "--", "python", "-m", "phasesplit_app", *serve
     )
-
-    def ready_line():
-        log = ray_cluster.job("logs", "it")
-        assert not re.search("^(error:|Traceback)", log, re.M), log
-        time.sleep(2)
-        return re.search(r"^ready grpc=(\S+)", log, re.M)
-
-    address = eventually(ready_line, timeout_s=200)[1]
+    address = ray_cluster.address_of("it")
 
     def admin(*arguments):
         return phasesplit(*arguments, "--address", address, *keys[2:])
@@ -211,9 +215,46 @@ def test_a_batch_runs_as_a_job(ray_cluster, tiny, tmp_path):
 
 
 def test_a_worker_gets_a_gpu_only_if_its_pool_has_gpus(ray_cluster):
-    program = [sys.executable, "-c", ASK_FOR_GPUS, ray_cluster.gcs]
-    *prefill, decode = json.loads(subprocess.check_output(program, env=ray_cluster.environment))
+    def devices(*workers):
+        program = [sys.executable, "-c", ASK_FOR_GPUS, ray_cluster.gcs, json.dumps(workers)]
+        return json.loads(subprocess.check_output(program, env=ray_cluster.environment))
+
+    *prefill, decode = devices(("prefill", 1), ("prefill", 1), ("decode", 1))
     assert (sorted(prefill), decode) == ([["cuda", "0"], ["cuda", "1"]], ["cpu", None])
+    [(device, visible)] = devices(("prefill", 2))
+    assert (device, sorted(visible.split(","))) == ("cuda", ["0", "1"])
+
+
+@pytest.mark.timeout(600)
+def test_a_job_places_each_group_of_ranks_on_its_pool_and_restarts_it_whole(ray_cluster, tiny):
+    serve = ("serve", tiny, "--port", 0, "--device", "cpu", "--dtype", "float32")
+    serve += ("--policy", "static", "--tensor-parallel", 2, "--prefill-kv-cache-tokens", 1024)
+    submit = ("--submission-id", "ranks", "--no-wait", "--working-dir", ".")
+    ray_cluster.job("submit", *submit, "--", "python", "-m", "phasesplit_app", *serve)
+    prompt = random_prompt(40)
+    with Client(ray_cluster.address_of("ranks")) as client:
+
+        def ranks_of(name):
+            [pid] = (each.pid for each in client.status().workers if each.name == name)
+            return [leader := psutil.Process(pid), *leader.children()]
+
+        prefill, decode = ranks_of("prefill-0"), ranks_of("decode-0")
+        assert list(map(ray_cluster.node_of, prefill + decode)) == 2 * ["prefill"] + 2 * ["decode"]
+        blocks = {each.name: each.total_blocks for each in client.status().workers}
+        assert blocks["prefill-0"] == 1024 // 16 < blocks["decode-0"]
+        decode[1].kill()
+        eventually(lambda: not is_alive(decode[0]))
+        assert client.generate(prompt, max_tokens=9, **GREEDY).token_ids == tiny.greedy(prompt, 9)
+        assert len(restarted := ranks_of("decode-0")) == 2
+    ray_cluster.job("stop", "ranks")
+    eventually(lambda: not any(map(is_alive, prefill + restarted)))
+
+
+def test_ranks_that_fit_on_no_node_are_refused_at_once(ray_cluster, tiny):
+    joined = ("--ray-address", ray_cluster.gcs, "--port", 0, "--prefill-tensor-parallel", 4)
+    result = phasesplit("serve", tiny, *joined, env=ray_cluster.environment)
+    sizes = "needs 4 GPUs and 4 CPUs on one node .* 'prefill' has 2 GPUs and 2 CPUs"
+    assert_short_error(result, f"prefill-0 {sizes}")
 
 
 def test_a_pool_that_no_node_can_hold_is_reported_and_then_fails(ray_cluster, tiny):

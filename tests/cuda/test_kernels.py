@@ -130,7 +130,7 @@ def test_other_families_have_transformers_logits(tmp_path, name):
 @pytest.mark.skipif(HAS_GPU, reason="test_on_gpu.py does this for real")
 def test_a_tiny_model_generates_transformers_tokens_through_the_kernels(tiny, monkeypatch):
     # The tests above have done the start-up check, which is slow in the interpreter.
-    monkeypatch.setattr("phasesplit.engine.startup.loading.check_kernels", lambda *_: None)
+    monkeypatch.setattr("phasesplit.engine.startup.rank.check_kernels", lambda *_: None)
 
     def backend():
         return Backend(kernels_for(torch.float32), GpuLikeRuntime(), CudaSampler())

@@ -53,19 +53,23 @@ def refusal(*arguments):
     return str(raised.value)
 
 
+def flags_given(command):
+    """What `serve` reads from a command line."""
+    name, *words = shlex.split(command)
+    return typer.main.get_command(app).commands[words[0]].make_context(name, words[1:]).params
+
+
 def test_a_profile_of_a_real_engine_gives_a_plan_whose_command_serve_accepts(tiny, tmp_path):
     flags = ("--device", "cpu", "--dtype", "float32", "--threads", 1, "--kv-cache-tokens", 2048)
     done = phasesplit("profile", tiny, *flags, "--rounds", 1, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     saved = json.loads((path := tmp_path / "profile.json").read_text())
-    added = {"kv_windows", "state_bytes", "max_sequences"}
+    added = {"kv_windows", "state_bytes", "max_sequences", "tensor_parallel"}
     assert saved.keys() == json.loads(SAVED.read_text()).keys() | added
     # 3 layers, keys and values, 2 heads of 16, and 4 bytes.
     assert (saved["kv_token_bytes"], saved["kv_tokens"]) == (3 * 2 * 2 * 16 * 4, 2048)
     done = phasesplit("plan", "--profile", path, *SMALL, "--ttft", 60, "--rate", 0.1, "--json", "-")
-    name, *words = shlex.split(json.loads(done.stdout)["serve_command"])
-    serve = typer.main.get_command(app).commands[words[0]]
-    given = serve.make_context(name, words[1:]).params
+    given = flags_given(json.loads(done.stdout)["serve_command"])
     wanted = {"model": str(tiny), "prefill": 0, "mixed": 1, "ttft": 60, "kv_cache_tokens": 2048}
     assert {name: given[name] for name in wanted} == wanted
 
@@ -88,17 +92,35 @@ def test_one_seed_gives_one_plan_and_another_seed_another():
     assert "Simulated 3 unsplit, chunked prefill" in plans[0].stderr
 
 
-def test_tensor_parallelism_gets_a_plan_and_a_report_but_no_command(table, tmp_path):
-    kinds = ("--hardware", "H100-80GB", "--decode-hardware", "a100-80gb")
+def test_tensor_parallelism_gets_a_plan_a_report_and_a_command(table, tmp_path):
+    kinds = ("--hardware", "H100-80GB", "--decode-hardware", "a100-80gb", "--tensor-parallel", 8)
     outputs = ("--json", saved := tmp_path / "p.json", "--report", page := tmp_path / "p.html")
     done = phasesplit("plan", "--profile", table, *kinds, *SMALL, "--budget", 60, *outputs)
-    assert "cannot be served yet: it needs 8 GPUs" in done.stdout
-    assert "phasesplit serve" not in done.stdout + page.read_text()
     plan = json.loads(saved.read_text())
-    assert (plan["serve_command"], plan["best"]["price_per_hour"]) == (None, 38 + 17.6)
+    assert plan["serve_command"] in done.stdout
+    assert flags_given(plan["serve_command"])["tensor_parallel"] == 8
+    assert plan["best"]["price_per_hour"] == 38 + 17.6
     (svg,) = re.findall(r'base64,([^"]+)', page.read_text())
     texts = set(ElementTree.fromstring(base64.b64decode(svg)).itertext())
     assert {"Simulated goodput", "best: 1 prefill + 1 decode"} <= texts
+
+
+def test_a_plan_finds_each_pool_s_degree(table):
+    """Here 8 GPUs prefill no faster than 4, and only 8 decode within the ITL target."""
+    rows = [
+        f"llama2-70b,h100-80gb,512,{batch},128,{400 * batch},{token_ms + batch / 8},{gpus}"
+        for gpus, token_ms in ((4, 60), (8, 30))
+        for batch in (1, 32)
+    ]
+    table.write_text("\n".join([HEADER, *rows]))
+    workload = ("--prompt-tokens", 512, "--output-tokens", 8, "--requests", 60, "--rate", 12)
+    slo = ("--ttft", 3, "--token-gap", 0.05, "--policy", "static")
+    done = phasesplit("plan", "--profile", table, *workload, *slo, "--json", "-")
+    plan = json.loads(done.stdout)
+    assert plan["recommended"]["tensor_parallel"] == {"prefill": 4, "decode": 8}
+    given = flags_given(plan["serve_command"])
+    assert (given["prefill_tensor_parallel"], given["decode_tensor_parallel"]) == (4, 8)
+    assert plan["best"]["price_per_hour"] == 19 * given["prefill"] + 38 * given["decode"]
 
 
 def test_names_are_escaped_and_extrapolation_gives_a_warning(tmp_path):
