@@ -7,7 +7,7 @@ STUBS_OUT ?= .
 USE ?= $(BIN)/python
 NEEDS := $(if $(filter $(BIN)/python,$(USE)),install)
 
-.PHONY: install serve test fuzz lint check-cuda check-models check-agents bench bench-limits bench-peers bench-router bench-balance bench-splitting bench-planner bench-policies bench-reliability bench-harness bench-cuda stubs check-stubs
+.PHONY: install serve test fuzz lint check-cuda check-models check-agents bench bench-limits bench-peers bench-router bench-balance bench-splitting bench-planner bench-tensor-parallel bench-policies bench-reliability bench-harness bench-cuda stubs check-stubs
 
 install: .venv/installed
 
@@ -55,6 +55,9 @@ bench: install
 
 bench-peers bench-router bench-balance bench-splitting bench-planner bench-reliability: bench-%: install
 	$(BIN)/python -m benchmarks.$* --model $(MODEL) $(ARGS)
+
+bench-tensor-parallel: install
+	$(BIN)/python -m benchmarks.tensor_parallel --model HuggingFaceTB/SmolLM2-360M-Instruct $(ARGS)
 
 bench-harness bench-limits bench-policies: bench-%: install
 	$(BIN)/python -m benchmarks.$* $(ARGS)

@@ -245,7 +245,8 @@ def test_a_job_places_each_group_of_ranks_on_its_pool_and_restarts_it_whole(ray_
         decode[1].kill()
         eventually(lambda: not is_alive(decode[0]))
         assert client.generate(prompt, max_tokens=9, **GREEDY).token_ids == tiny.greedy(prompt, 9)
-        assert len(restarted := ranks_of("decode-0")) == 2
+        restarted = ranks_of("decode-0")
+        assert len(restarted) == 2
     ray_cluster.job("stop", "ranks")
     eventually(lambda: not any(map(is_alive, prefill + restarted)))
 

@@ -31,12 +31,13 @@ class TorchCollectives:
         )
 
     def all_gather(self, x: Tensor, parts: Sequence[range]) -> Tensor:
-        # Every rank must send the same shape.
-        rows, width = len(x), max(map(len, parts))
+        if not len(x):  # A step may sample no row.
+            return x.new_empty(0, parts[-1].stop)
+        width = max(map(len, parts))  # Every rank must send the same shape.
         padded = functional.pad(x, (0, width - x.shape[1])) if x.shape[1] < width else x
-        gathered = x.new_empty(len(parts) * rows, width)
-        distributed.all_gather_into_tensor(gathered, padded.contiguous())
-        by_rank = zip(gathered.split(rows), parts, strict=True)
+        gathered = [x.new_empty(len(x), width) for _ in parts]
+        distributed.all_gather(gathered, padded.contiguous())
+        by_rank = zip(gathered, parts, strict=True)
         return torch.cat([columns[:, : len(part)] for columns, part in by_rank], dim=1)
 
     def all_reduce(self, x: Tensor) -> Tensor:
