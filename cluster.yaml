@@ -2,6 +2,7 @@
 # Run `ray up cluster.yaml` from the root of this checkout. docs/cluster.md has the full steps.
 # This file passes Ray's schema check, but has not been launched on a cloud. Check prices and
 # quotas first.
+# For Llama-3-70B, use each line marked "70B:" in place of the line above it.
 cluster_name: phasesplit
 max_workers: 12
 idle_timeout_minutes: 5
@@ -31,13 +32,15 @@ available_node_types:
           Ebs: {VolumeSize: 300, VolumeType: gp3}
 
   # Prefill is compute-bound, so each node has one H100. The `prefill` resource only labels the
-  # pool. A node runs one worker per GPU.
+  # pool. A worker takes one GPU for each of its tensor-parallel ranks.
   prefill:
     min_workers: 0
     max_workers: 4
     resources: {CPU: 16, GPU: 1, prefill: 1}
+    # 70B: resources: {CPU: 192, GPU: 8, prefill: 1}
     node_config:
       InstanceType: p5.4xlarge
+      # 70B: InstanceType: p5.48xlarge
       ImageId: *image
       BlockDeviceMappings: *disk
 
@@ -46,8 +49,10 @@ available_node_types:
     min_workers: 0
     max_workers: 8
     resources: {CPU: 16, GPU: 1, decode: 1}
+    # 70B: resources: {CPU: 96, GPU: 8, decode: 1}
     node_config:
       InstanceType: g6e.4xlarge
+      # 70B: InstanceType: p4de.24xlarge
       ImageId: *image
       BlockDeviceMappings: *disk
 

@@ -95,7 +95,5 @@ def instructions(plan: Plan) -> list[str]:
     assert plan.recommended
     for role, _, machine in plan.scenario.pools(plan.recommended.layout):
         if (gpus := machine.tensor_parallel) > 1:
-            lines.append(
-                f"# Each {role} worker counts as a node here, and needs {gpus} GPUs on it."
-            )
+            lines.append(f"# These counts assume one {role} worker on a node of {gpus} GPUs.")
     return lines

@@ -1,5 +1,6 @@
 """cluster.yaml, checked without calling a cloud."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -7,14 +8,17 @@ import yaml
 from jsonschema import ValidationError
 from ray.autoscaler._private.util import prepare_config, validate_config
 
+from phasesplit.core.errors import StartupError
 from phasesplit_app.cli.options import DRAIN_TIMEOUT_S
 from phasesplit_app.cluster.placement import POOL_RESOURCES
-from phasesplit_app.cluster.resources import cluster_resources
+from phasesplit_app.cluster.resources import cluster_resources, embedded_resources
+
+TEXT = (Path(__file__).parents[2] / "cluster.yaml").read_text()
 
 
 @pytest.fixture
 def config():
-    return yaml.safe_load((Path(__file__).parents[2] / "cluster.yaml").read_text())
+    return yaml.safe_load(TEXT)
 
 
 def test_cluster_file_passes_ray_validation(config):
@@ -30,6 +34,24 @@ def test_worker_resources_fit_only_the_nodes_of_their_own_pool(config, marker):
     asked = {"CPU": resources.cpus, "GPU": resources.gpus, **resources.custom}
     fitting = [name for name, has in types.items() if all(has.get(k, 0) >= asked[k] for k in asked)]
     assert (fitting, resources.gpus) == ([marker], 1)
+
+
+@pytest.mark.parametrize(("marker", "ranks"), [("prefill", 4), ("decode", 8)])
+def test_only_the_lines_for_70b_give_room_for_its_ranks(config, marker, ranks):
+    def nodes(config):
+        return [each["resources"] for each in config["available_node_types"].values()]
+
+    edited = yaml.safe_load(re.sub(r".*\n( +)# 70B: ", r"\1", TEXT))
+    assert cluster_resources(marker, nodes(edited), "auto", ranks).gpus == ranks
+    validate_config(prepare_config(edited))
+    with pytest.raises(StartupError, match=f"needs {ranks} GPUs .* has 1 GPU and 16 CPUs"):
+        cluster_resources(marker, nodes(config), "auto", ranks)
+
+
+def test_on_one_machine_sharded_workers_take_whole_gpus_and_the_others_share_the_rest():
+    assert [each.gpus for each in embedded_resources(3, 5, "auto", sharded=[4])] == [0.5, 0.5]
+    with pytest.raises(StartupError, match="need 5 GPUs, and this machine has 4"):
+        embedded_resources(2, 4, "auto", sharded=[4])
 
 
 def test_cluster_file_installs_this_checkout_and_allows_time_to_drain(config):

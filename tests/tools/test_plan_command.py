@@ -6,6 +6,7 @@ import json
 import re
 import shlex
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -105,19 +106,21 @@ def test_tensor_parallelism_gets_a_plan_a_report_and_a_command(table, tmp_path):
     assert {"Simulated goodput", "best: 1 prefill + 1 decode"} <= texts
 
 
-def test_a_plan_finds_each_pool_s_degree(table):
-    """Here 8 GPUs prefill no faster than 4, and only 8 decode within the ITL target."""
+def test_a_plan_finds_each_pool_s_degree(table, monkeypatch):
+    """Here 8 GPUs prefill more slowly than 4, and only 8 decode within the ITL target."""
     rows = [
-        f"llama2-70b,h100-80gb,512,{batch},128,{400 * batch},{token_ms + batch / 8},{gpus}"
-        for gpus, token_ms in ((4, 60), (8, 30))
+        f"llama2-70b,h100-80gb,512,{batch},128,{prompt_ms * batch},{token_ms + batch / 8},{gpus}"
+        for gpus, prompt_ms, token_ms in ((4, 200, 300), (8, 900, 30))
         for batch in (1, 32)
     ]
     table.write_text("\n".join([HEADER, *rows]))
-    workload = ("--prompt-tokens", 512, "--output-tokens", 8, "--requests", 60, "--rate", 12)
-    slo = ("--ttft", 3, "--token-gap", 0.05, "--policy", "static")
-    done = phasesplit("plan", "--profile", table, *workload, *slo, "--json", "-")
-    plan = json.loads(done.stdout)
+    monkeypatch.setattr("phasesplit_app.cli.plan.simulation_pool", lambda s: nullcontext(s.run))
+    workload = ("--prompt-tokens", 512, "--output-tokens", 3, "--requests", 16, "--rate", 2)
+    slo = ("--ttft", 3, "--token-gap", 0.1, "--policy", "static", "--json", table.parent / "p.json")
+    CliRunner().invoke(app, list(map(str, ["plan", "--profile", table, *workload, *slo])))
+    plan = json.loads((table.parent / "p.json").read_text())
     assert plan["recommended"]["tensor_parallel"] == {"prefill": 4, "decode": 8}
+    assert plan["unsplit"]["tensor_parallel"] == {"mixed": 8}
     given = flags_given(plan["serve_command"])
     assert (given["prefill_tensor_parallel"], given["decode_tensor_parallel"]) == (4, 8)
     assert plan["best"]["price_per_hour"] == 19 * given["prefill"] + 38 * given["decode"]
