@@ -12,7 +12,7 @@ from prefill_worker.sender import KvSender, wait_for_send
 
 
 class PrefillService:
-    """It sends rank 0's heads. `FollowerPrefillService` is its counterpart on the other ranks."""
+    """The sending end on rank 0. `FollowerPrefillService` is its counterpart on other ranks."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine

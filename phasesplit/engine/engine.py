@@ -152,7 +152,7 @@ class Engine:
         try:
             thread_id = await asyncio.wrap_future(self._step_thread.submit(threading.get_ident))
             async with asyncio.TaskGroup() as group:
-                group.create_task(self.watchdog.watch(thread_id))
+                group.create_task(self.watchdog.watch(thread_id, self.followers.cpu_time_s))
                 group.create_task(self.followers.watch())
                 group.create_task(self._run_steps())
                 if self._images:

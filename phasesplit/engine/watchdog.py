@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 
 from phasesplit.core.errors import PhasesplitError
 
@@ -26,14 +27,14 @@ class Watchdog:
         """Record that a layer has finished. Any thread may call this."""
         self._has_advanced = True
 
-    async def watch(self, thread_id: int) -> None:
-        """Raise `EngineHung` when the engine hangs."""
+    async def watch(self, thread_id: int, other_cpu_s: Callable[[], float] = lambda: 0.0) -> None:
+        """Raise `EngineHung` when the engine hangs. `other_cpu_s` is its other ranks' CPU time."""
         cpu_clock = time.pthread_getcpuclockid(thread_id)
         # Count checks instead of reading the clock, so that time spent suspended is not a hang.
         stuck_s = asleep_s = cpu_s = 0.0
         while asleep_s < HUNG_AFTER_S and stuck_s < COMPUTING_ALLOWANCE_S:
             await asyncio.sleep(_CHECK_EVERY_S)
-            earlier_cpu_s, cpu_s = cpu_s, time.clock_gettime(cpu_clock)
+            earlier_cpu_s, cpu_s = cpu_s, time.clock_gettime(cpu_clock) + other_cpu_s()
             is_stuck, self._has_advanced = self.is_busy and not self._has_advanced, False
             is_asleep = cpu_s - earlier_cpu_s < _WORKING_CPU_SHARE * _CHECK_EVERY_S
             stuck_s = stuck_s + _CHECK_EVERY_S if is_stuck else 0

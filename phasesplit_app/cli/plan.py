@@ -101,7 +101,7 @@ def plan(
     elif fleet.reference is not fleet.prefill:
         raise BadParameter("--reference-hardware is for --objective splitwise.")
     # A number of machines says nothing about their size, so only costs can compare degrees.
-    alternatives = () if machines else fleet.alternatives
+    alternatives = ([], []) if machines else fleet.alternatives
     search = partial(_search, machines, budget, rate)
     result = Plan(*search_degrees(scenario, alternatives, search, is_for_rate=bool(rate)), rate)
     _present(result, json, report)

@@ -66,7 +66,7 @@ def read_fleet(
         return replace(machine, **{name: value for name, value in changes.items() if value})
 
     def pool(machines: list[Hardware], price: float | None) -> list[Hardware]:
-        """The first is the default. `price` is for it, and others' prices are in proportion."""
+        """The first is the default. The others' prices and links are in proportion to it."""
         machine = override(machines[0], price)
         if not (machine.kv_tokens and machine.kv_token_bytes):
             raise BadParameter(
@@ -75,8 +75,11 @@ def read_fleet(
             )
         if kv_cache_tokens:
             return [machine]
-        gpu_price = machine.price_per_hour / machine.tensor_parallel
-        others = (override(each, gpu_price * each.tensor_parallel) for each in machines[1:])
+        others = []
+        for other in machines[1:]:
+            ratio = other.tensor_parallel / machine.tensor_parallel
+            other = override(other, machine.price_per_hour * ratio)
+            others.append(replace(other, link_bytes_per_s=machine.link_bytes_per_s * ratio))
         return [machine, *(each for each in others if each.kv_tokens)]
 
     degree = prefill_tensor_parallel or tensor_parallel

@@ -147,7 +147,7 @@ class RouterActor(_Actor):
         self,
         specs: Sequence[WorkerSpec],
         sizes: Mapping[Role, int] | None,
-        max_workers: int,
+        max_ranks: int,
         applied_request_id: str,
     ) -> RouterState | None:
         """Give the router the full list of workers, and return its state.
@@ -156,7 +156,7 @@ class RouterActor(_Actor):
         """
         if self._router is None:
             return None
-        self._sizes, self._max_workers = sizes, max_workers  # `sizes` is None during start-up.
+        self._sizes, self._max_ranks = sizes, max_ranks  # `sizes` is None during start-up.
         registry = self._router.registry
         await registry.update(specs)
         if applied_request_id == self._request_id:
@@ -183,9 +183,11 @@ class RouterActor(_Actor):
         sizes = {**(self._requested_sizes or self._sizes), **changes}
         if phase := missing_phase(sizes):
             raise InvalidRequest(f"These sizes would leave no worker to {phase}.")
-        if (workers := sum(sizes.values())) > self._max_workers:
+        degrees = {role: self._config.for_pool(role).engine.tensor_parallel for role in sizes}
+        if (ranks := sum(size * degrees[role] for role, size in sizes.items())) > self._max_ranks:
+            unit = "ranks" if max(degrees.values()) > 1 else "workers"
             raise InvalidRequest(
-                f"These sizes need {workers} workers, but there is room for {self._max_workers}."
+                f"These sizes need {ranks} {unit}, but there is room for {self._max_ranks}."
             )
         self._requested_sizes, self._request_id = sizes, secrets.token_hex(8)
         return sizes

@@ -137,7 +137,7 @@ class Deployment:
         """Send the router the list of workers, first starting it again if Ray has restarted it."""
         specs = [worker.spec for worker in self._workers.values()]
         sizes = self._sizes if self._serving else None
-        args = (specs, sizes, self._placement.max_workers, self._applied_request_id)
+        args = (specs, sizes, self._placement.max_ranks, self._applied_request_id)
         name, router = self._router_name, self._router
         while not (state := await restart_if_hung(name, router, router.sync.remote(*args))):
             await router.ensure_started.remote(self._endpoints)

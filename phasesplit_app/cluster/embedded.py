@@ -20,6 +20,8 @@ from phasesplit.core.machine import cache_folder, cache_home
 # No tensor goes through Ray, so its object store gets about the least that it accepts.
 _OBJECT_STORE_BYTES = 80 << 20
 _PR_SET_CHILD_SUBREAPER = 36
+_START_TIMEOUT_S = 30
+"""After a stop signal, how long Ray may take to finish starting."""
 
 
 def offline_environment() -> dict[str, str]:
@@ -73,9 +75,11 @@ def embedded_ray(actors: int) -> Iterator[int]:
             starting.result()
             yield int(ray.cluster_resources().get("GPU", 0))
         finally:
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 signal.signal(number, signal.SIG_IGN)
-            futures.wait([starting])
+            if not futures.wait([starting], _START_TIMEOUT_S).done:
+                _kill_descendants()
+                os._exit(1)  # An orderly exit would wait for that thread.
             ray.shutdown(wait_for_processes=True)
             _kill_descendants()
 

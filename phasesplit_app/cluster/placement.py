@@ -21,7 +21,8 @@ class ActorPlacement(Protocol):
     """Decides which resources each actor requests from Ray."""
 
     router_resources: ActorResources
-    max_workers: int
+    max_ranks: int
+    """The most that `scale` may ask for. A worker that is not sharded counts as one."""
 
     async def worker_resources(self, role: Role, ranks: int) -> ActorResources:
         """Wait until the role's pool has a node, and return the resources for one more worker."""
@@ -38,8 +39,8 @@ class LocalPlacement:
 
     router_resources = ActorResources("cpu")
 
-    def __init__(self, resources: list[ActorResources], max_workers: int) -> None:
-        self.max_workers = max_workers
+    def __init__(self, resources: list[ActorResources], max_ranks: int) -> None:
+        self.max_ranks = max_ranks
         self._initial = iter(resources)
         self._smallest = resources[0]
         self._on_gpus = bool(resources[0].gpus)
@@ -58,7 +59,7 @@ class ClusterPlacement:
 
     # On the head, so that the router's address survives its restart.
     router_resources = ActorResources("cpu", custom={_HEAD_RESOURCE: MARKER_AMOUNT})
-    max_workers = MAX_WORKERS
+    max_ranks = MAX_WORKERS
 
     def __init__(self, device: str) -> None:
         self._device = device

@@ -97,7 +97,7 @@ class Plan:
         if self.recommended is None:
             return None
         counts = list(self.recommended.layout[:2])
-        counts[self.recommended.layout.mixed_pool == 1] += self.recommended.layout.mixed
+        counts[self.recommended.layout.mixed_pool] += self.recommended.layout.mixed
         return dict(zip(("prefill", "decode"), counts, strict=True))
 
     def cost_per_million(self, candidate: Candidate, with_prompts: bool = True) -> float | None:

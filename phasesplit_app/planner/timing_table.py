@@ -51,7 +51,9 @@ def read_table(
     by_degree = defaultdict(list)
     for row in rows:
         by_degree[row.count("tensor_parallel", 1024)].append(row)
-    gpus = tensor_parallel or (DEFAULT_TENSOR_PARALLEL if len(by_degree) > 1 else min(by_degree))
+    gpus = tensor_parallel or DEFAULT_TENSOR_PARALLEL
+    if not tensor_parallel and gpus not in by_degree:
+        gpus = max(by_degree)
     if gpus not in by_degree:
         degrees = " or ".join(map(str, sorted(by_degree)))
         problem = f"it has {model} on {hardware} with --tensor-parallel {degrees}, and not {gpus}."

@@ -32,11 +32,12 @@ class Layout(NamedTuple):
     decode: int = 0
     mixed: int = 0
     mixed_pool: int = 0
-    """Whose hardware the mixed workers use: 0 for the prefill pool's, 1 for the decode pool's, and
-    from 2 on, an item of `Scenario.unsplit_hardware`."""
+    """Whose hardware the mixed workers use: 0 for the prefill pool's, 1 for the decode pool's."""
     chunked: bool = True
     instant_link: bool = False
     """Simulate KV transfer as free, to find out whether the link is the bottleneck."""
+    mixed_variant: int | None = None
+    """If the mixed workers have another degree than that pool: an index of `unsplit_hardware`."""
 
     @property
     def name(self) -> str:
@@ -90,7 +91,9 @@ class Scenario:
         return Slo(ttft_s or 0, itl_s or 0)
 
     def mixed_hardware(self, layout: Layout) -> Hardware:
-        return (*self.hardware, *self.unsplit_hardware)[layout.mixed_pool]
+        if layout.mixed_variant is None:
+            return self.hardware[layout.mixed_pool]
+        return self.unsplit_hardware[layout.mixed_variant]
 
     def pools(self, layout: Layout) -> list[tuple[Role, int, Hardware]]:
         """Return (role, number of workers, hardware) for each pool that is not empty."""

@@ -44,12 +44,13 @@ def assert_transformers_tokens(cluster, model, lengths, tokens):
     streams = [cluster.client.stream(prompt, max_tokens=tokens, **GREEDY) for prompt in prompts]
     replies = [[token for chunk in each for token in chunk.token_ids] for each in streams]
     assert replies == [model.greedy(prompt, tokens) for prompt in prompts]
+    # A refused transfer would be recovered from, with the same tokens.
+    assert not any(each.reply.route.recoveries for each in streams)
 
 
 @pytest.mark.skipif(GPUS > 0, reason="the tests below do this for real")
 @pytest.mark.parametrize("model", ["experts with biases"], indirect=True)
-def test_the_interpreted_kernels_over_gloo(model, monkeypatch):
-    monkeypatch.setattr("phasesplit.engine.watchdog.HUNG_AFTER_S", 120)  # gloo sleeps as it waits.
+def test_the_interpreted_kernels_over_gloo(model):
     # The kernels come from `interpreted`. This setting only skips their slow start-up check.
     settings = {"kernels": KernelChoice.REFERENCE, "tensor_parallel": 2, "step_tokens": 16}
     with Cluster(model, 0, 0, 1, backend=interpreted, max_model_len=32, **settings) as cluster:

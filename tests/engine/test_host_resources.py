@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 from phasesplit.core import topology
+from phasesplit.core.sharding import Shard
 from phasesplit.core.step_cost import StepCostModel, StepWork
 from phasesplit.engine import host_resources
 from phasesplit.engine.host_resources import HostResources
@@ -16,11 +17,11 @@ from tests.support.models.checkpoints import random_prompt
 
 @pytest.fixture
 def worker(tmp_path, monkeypatch):
-    def start(cpus, fixed_threads=None, node_cores=1000):
+    def start(cpus, fixed_threads=None, node_cores=1000, ranks=1):
         monkeypatch.setattr(host_resources, "allowed_cpus", lambda: cpus)
         monkeypatch.setattr(host_resources, "usable_cores", lambda: len(cpus))
         monkeypatch.setattr(host_resources, "numa_node_cores", lambda: node_cores)
-        return HostResources(fixed_threads, tmp_path)
+        return HostResources(fixed_threads, tmp_path, ranks)
 
     monkeypatch.setattr(host_resources, "_RESCAN_EVERY_S", 0)
     return start
@@ -53,6 +54,21 @@ def test_a_worker_with_fixed_threads_lends_and_never_borrows(worker):
     fixed.set_busy(False)
     other.set_busy(False)
     assert (fixed.available(), other.available()) == (3, 8)
+
+
+def test_a_worker_s_ranks_divide_its_cores(worker):
+    sharded, fixed = worker(range(16), ranks=4), worker(range(16), fixed_threads=2, ranks=2)
+    assert (sharded.available(), fixed.available()) == (3, 2)
+
+
+@pytest.mark.parametrize(
+    ("degree", "expected"),
+    [(2, [{0, 1}, {2, 3}]), (4, [{0}, {1}, {2}, {3}]), (8, [{0}, {0}, {1}]), (3, [{0, 1, 2, 3}])],
+)
+def test_ranks_are_bound_to_numa_nodes_if_they_divide_evenly(monkeypatch, degree, expected):
+    monkeypatch.setattr(topology, "_numa_nodes", lambda: [{0}, {1}, {2}, {3}])
+    bound = [topology.numa_cpus_for(Shard(rank, degree)) for rank in range(len(expected))]
+    assert bound == expected
 
 
 def test_borrowing_stops_at_one_numa_node(worker):

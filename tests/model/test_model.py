@@ -176,7 +176,8 @@ def test_dummy_weights_need_only_a_config(tiny, tmp_path):
     with pytest.raises(StartupError, match=r"no model\.safetensors.*--load-format dummy"):
         load_engine(str(tmp_path), EngineSettings("cpu"))
     engine = load_engine(str(tmp_path), EngineSettings("cpu", load_format=LoadFormat.DUMMY))
-    assert engine.fingerprint["weights"].startswith("dummy")
+    real = load_engine(str(tiny), EngineSettings("cpu"))
+    assert engine.fingerprint["weights"] != real.fingerprint["weights"]
 
 
 def test_the_fingerprint_depends_on_the_tensors_and_not_on_sharding(tiny, tmp_path, copy):

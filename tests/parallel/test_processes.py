@@ -1,15 +1,21 @@
 """Tensor-parallel workers with a real process for each follower."""
 
+import json
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import psutil
 import pytest
+import torch
 
 from phasesplit import Client
 from phasesplit.core.errors import StartupError
+from phasesplit.engine.execution.backends import Backend
+from phasesplit.engine.execution.runtime import Runtime
 from phasesplit.engine.settings import EngineSettings
+from phasesplit.kernels.cpu.backend import CpuKernels
 from phasesplit_app.worker import start_engine
 from tests.support.cluster import FixedSplit, eventually
 from tests.support.models.checkpoints import (
@@ -39,7 +45,7 @@ def _shared_ranks(hybrid):
     """Degree 2 to 3: heads do not divide evenly, and there are fewer KV heads than ranks."""
     with FixedSplit(hybrid, 0, 0, step_tokens=32, prefix_cache=True) as cluster:
         cluster.add_worker("prefill-0", tensor_parallel=2)
-        cluster.add_worker("decode-0", tensor_parallel=3)
+        cluster.add_worker("decode-0", tensor_parallel=3, kv_cache_tokens=1280)
         eventually(lambda: len(cluster.dispatcher.cluster.workers) == 2)
         yield cluster
 
@@ -50,10 +56,41 @@ def sharded(_shared_ranks):
     eventually(_shared_ranks.is_idle)
 
 
-def test_concurrent_replies_are_those_of_single_ranks(hybrid, sharded):
+@pytest.fixture(scope="module")
+def single(hybrid):
+    with FixedSplit(hybrid) as cluster:
+        yield cluster
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"echo": True}, {"n": 3}, {"structured_outputs": {"regex": "[a-f ]{30}"}}],
+    ids=["prompt logprobs", "choices", "a grammar"],
+)
+def test_options_give_the_replies_of_single_ranks(single, sharded, options):
+    body = {"prompt": random_prompt(50, seed=2), "seed": 1, "logprobs": 3, "max_tokens": 12}
+
+    def choices(cluster):
+        status, _, text = cluster.http("/v1/completions", body | options)
+        assert status == 200, text
+        return json.loads(text)["choices"]
+
+    assert choices(sharded) == choices(single)
+
+
+def test_preempted_requests_keep_their_tokens(hybrid, sharded):
+    """The decode worker's pool holds each of these replies, but not all of them at once."""
+    prompts = [random_prompt(100, seed) for seed in range(10, 16)]
+    streams = [sharded.client.stream(each, max_tokens=200, **GREEDY) for each in prompts]
+    replies = [[token for chunk in each for token in chunk.token_ids] for each in streams]
+    assert any(each.reply.route.recoveries for each in streams), "nothing was preempted"
+    alone = [sharded.client.generate(each, max_tokens=200, **GREEDY) for each in prompts]
+    assert replies == [each.token_ids for each in alone]
+
+
+def test_concurrent_replies_are_those_of_single_ranks(single, sharded):
     prompts = [random_prompt(length) for length in (1, 16, 33, 90, 200)] * 2
-    with FixedSplit(hybrid) as single:
-        expected = [single.client.generate(prompt, **SAMPLED) for prompt in prompts]
+    expected = [single.client.generate(prompt, **SAMPLED) for prompt in prompts]
     with ThreadPoolExecutor(5) as pool:
         replies = list(pool.map(lambda each: sharded.client.generate(each, **SAMPLED), prompts))
     for reply, reference in zip(replies, expected, strict=True):
@@ -84,11 +121,14 @@ def test_graphs_staging_and_overlapped_steps_work_across_ranks(tiny):
     with FixedSplit(tiny, 1, 0, backend=gpu_like, step_tokens=32) as cluster:
         cluster.add_worker("decode-0", tensor_parallel=2)
         eventually(lambda: len(cluster.dispatcher.cluster.workers) == 2)
-        with ThreadPoolExecutor(3) as pool:
-            replies = pool.map(
-                lambda p: cluster.client.generate(p, max_tokens=20, **GREEDY), prompts
-            )
-            assert [each.token_ids for each in replies] == [tiny.greedy(p, 20) for p in prompts]
+        streams = [cluster.client.stream(each, max_tokens=20, **GREEDY) for each in prompts]
+        # With overlapped steps, a grammar splits a step into a forward pass and its sampling.
+        constrained = cluster.client.generate(prompts[0], regex="[a-c]{12}", temperature=0)
+        assert re.fullmatch("[a-c]{12}", constrained.text)
+        for stream, prompt in zip(streams, prompts, strict=True):
+            list(stream)
+            assert stream.reply.token_ids == tiny.greedy(prompt, 20)
+            assert stream.reply.route.recoveries == 0
 
 
 @pytest.mark.parametrize(
@@ -126,14 +166,15 @@ def test_a_lost_rank_ends_its_whole_worker_and_costs_no_token(tiny, rank, fault,
         assert "Traceback" not in group.log
 
 
-def only_for_rank_0():
+def failing_in_a_follower_s_warm_up():
+    backend = Backend(CpuKernels(torch.float32), Runtime(torch.device("cpu")))
     if "phasesplit_app.follower" in psutil.Process().cmdline():
-        raise StartupError("This device is broken.")
-    return gpu_like()
+        backend.runtime.compute = Mock(submit=Mock(side_effect=StartupError("It is broken.")))
+    return backend
 
 
-def test_a_follower_s_start_up_error_is_the_worker_s(tiny):
-    before = set(psutil.Process().children())
-    with pytest.raises(StartupError, match=r"^Rank 1: This device is broken\.$"):
-        start_engine(str(tiny), EngineSettings("cpu", tensor_parallel=2), only_for_rank_0)
+def test_a_follower_s_start_up_error_ends_a_rank_0_that_waits_for_it(tiny):
+    before, settings = set(psutil.Process().children()), EngineSettings("cpu", tensor_parallel=2)
+    with pytest.raises(StartupError, match=r"^Rank 1: It is broken\.$"):
+        start_engine(str(tiny), settings, failing_in_a_follower_s_warm_up)
     assert set(psutil.Process().children()) <= before

@@ -1,5 +1,6 @@
-"""Sharded logits are one rank's, bit for bit, also after KV has moved between unlike degrees."""
+"""Sharded logits are one rank's, bit for bit, also after KV has moved between degrees."""
 
+import time
 from functools import cache
 
 import numpy as np
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from phasesplit.core.errors import StartupError
 from phasesplit.core.sharding import split_columns, split_kv_heads, split_query_heads
 from phasesplit.engine.settings import Dtype, EngineSettings
-from phasesplit.kv_transfer.frames import Kind, TransferError, decode_frame
+from phasesplit.kv_transfer.frames import Kind, KvRegion, TransferError, decode_frame
 from phasesplit.model import source
 from phasesplit.model.config import read_config
 from tests.support.models.checkpoints import FAMILIES, random_prompt, write_checkpoint
@@ -129,6 +130,23 @@ def test_streams_that_leave_out_or_repeat_layers_refuse_the_transfer(
     monkeypatch.setattr("decode_worker.fetcher._stripes_of", one_group_each)
     with pytest.raises(TransferError, match=message):
         decode.fetch_from(prefill, PROMPT_TOKENS)
+
+
+def test_rank_0_reports_a_layer_only_once_a_slower_rank_has_stored_it(tiny):
+    ranks, seen = ThreadRanks(tiny.folder, 2), []
+    ranks.fill_with_nan()
+    slower = ranks.stagings[1]
+    slots, rows = slower.slots_of(ranks.blocks, 0, 0), np.empty(PROMPT_TOKENS * 32, np.float32)
+
+    def on_layer_stored(rank, layer):
+        if rank == 1:
+            return time.sleep(0.1)
+        region = KvRegion(0, range(layer, layer + 1), range(PROMPT_TOKENS), range(1, 2))
+        slower.read(region, slots, rows.data)
+        seen.append(np.isfinite(rows).all())
+
+    ranks.logits(TOKENS[:PROMPT_TOKENS], on_layer_stored=on_layer_stored)
+    assert seen == [True] * 3
 
 
 def test_each_head_moves_once_for_each_rank_that_holds_it(tiny):

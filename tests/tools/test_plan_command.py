@@ -156,7 +156,7 @@ def test_an_unreachable_slo_exits_with_status_3():
         (("--machines", 2, "--reference-hardware", "a100-80gb"), "is for --objective"),
         (("--machines", 2, "--requests", 1), "needs several requests"),
         (("--machines", 2, "--rate", 1), "Give exactly one of"),
-        (("--budget", 50), "one machine for each pool costs 76"),
+        (("--budget", 30), "one machine for each pool costs 76"),
         (("--rate", 1e6), "The limit is 2,000"),
     ],
 )

@@ -63,7 +63,7 @@ class ModelRunner:
         followers: Followers | None = None,
     ) -> None:
         self.followers = followers or Followers()
-        self.followers.tell("new_runner", blocks, state_slots)
+        self.followers.ask("new_runner", blocks, state_slots)
         self.decoder = decoder
         self.kernels, self.runtime, self._sampler = backend
         self.cache = self.kernels.new_cache(layout, blocks + 1, state_slots)

@@ -11,7 +11,7 @@ from phasesplit.core.sharding import Shard
 
 
 class TorchCollectives:
-    """It uses torch's default process group, so a process can hold only one at a time."""
+    """Collectives on torch's default process group, of which a process has only one."""
 
     is_exact = False
 
@@ -45,4 +45,4 @@ class TorchCollectives:
         return x
 
     def release(self) -> None:
-        """gloo fails a collective by itself when a rank exits."""
+        """gloo fails a collective by itself when a rank exits, and NCCL cannot be released."""

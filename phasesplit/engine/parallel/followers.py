@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import pickle
 import socket
@@ -12,11 +13,17 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple
 
+import psutil
+
 from phasesplit.core.errors import StartupError
 from phasesplit.engine.parallel.link import RankLink, encode
 from phasesplit.engine.watchdog import HUNG_AFTER_S, EngineHung
 
 _CHECK_EVERY_S = 0.25
+_GIVE_UP_AFTER_S = 30.0
+"""How long start-up may go on after a follower has exited."""
+
+_log = logging.getLogger(__name__)
 
 
 class _Follower(NamedTuple):
@@ -31,7 +38,10 @@ class RankLost(EngineHung, StartupError):
 
 
 class Followers:
-    """Commands run on a follower's main thread, in order. A worker of one rank has no followers."""
+    """The processes of a worker's ranks after the first. A worker of one rank has none.
+
+    Commands run on a follower's main thread, in order.
+    """
 
     def __init__(self, degree: int = 1, module: str = "") -> None:
         """Each runs `module` with its rank, rank 0's pid, and three inherited file descriptors."""
@@ -39,7 +49,7 @@ class Followers:
         self.on_close: Callable[[], None] = lambda: None
         """Must make a collective that waits for a follower return."""
         self.shared_memory = -1
-        """A file that every rank has open, for the CPU's collectives."""
+        """A file that every rank has open, through which the collectives connect."""
         if degree > 1:
             if sys.platform != "linux":
                 raise StartupError("Tensor parallelism needs Linux.")
@@ -89,8 +99,12 @@ class Followers:
 
         def release_if_one_exits() -> None:
             while not has_started.wait(_CHECK_EVERY_S):
-                if any(each.process.poll() is not None for each in self._all):
-                    return self.on_close()
+                if exited := self._exited():
+                    self.on_close()
+                    # Nothing can interrupt NCCL, or ranks that are connecting.
+                    if not has_started.wait(_GIVE_UP_AFTER_S):
+                        _log.error("The worker is exiting: %s", self._failure_of(exited[0]))
+                        os._exit(1)
 
         if self._all:
             threading.Thread(target=release_if_one_exits, name="followers", daemon=True).start()
@@ -99,7 +113,7 @@ class Followers:
             self.ask("ping")
         except BaseException as error:
             # A collective's own error would only say that a connection was closed.
-            exited = [each for each in self._all if each.process.poll() is not None]
+            exited = self._exited()
             is_known = isinstance(error, StartupError | KeyboardInterrupt)
             cause = self._failure_of(exited[0]) if exited and not is_known else error
             self.close()
@@ -114,6 +128,12 @@ class Followers:
                 group.create_task(self._serve_link(each))
                 group.create_task(self._ping(each))
 
+    def cpu_time_s(self) -> float:
+        """The CPU time that the followers have used. Rank 0 sleeps while it waits for them."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return sum(sum(psutil.Process(each.process.pid).cpu_times()[:2]) for each in self._all)
+        return 0.0
+
     def close(self) -> None:
         for each in self._all:
             each.process.kill()
@@ -123,6 +143,9 @@ class Followers:
         if self.shared_memory >= 0:
             os.close(self.shared_memory)
             self.shared_memory = -1
+
+    def _exited(self) -> list[_Follower]:
+        return [each for each in self._all if each.process.poll() is not None]
 
     def _start(self, rank: int, module: str) -> _Follower:
         (commands, their_commands), (link, their_link) = Pipe(), socket.socketpair()

@@ -12,7 +12,7 @@ from phasesplit.engine.startup.warm_up import fill_with_noise
 
 
 class Follower:
-    """A command that returns something other than None is answered."""
+    """One rank after the first. A command that returns something other than None is answered."""
 
     def __init__(self, index: int, shared_memory: int) -> None:
         self._index, self._shared_memory = index, shared_memory
@@ -26,8 +26,8 @@ class Follower:
         self._rank = Rank(folder, settings, self._index, make_backend)
         return True
 
-    def connect(self, store_path: str) -> bool:
-        self._rank.connect(self._shared_memory, store_path)
+    def connect(self) -> bool:
+        self._rank.connect(self._shared_memory)
         return True
 
     def load(self, threads: int) -> int:
@@ -43,11 +43,12 @@ class Follower:
     def use_threads(self, threads: int) -> None:
         self._rank.backend.kernels.use_threads(threads)
 
-    def new_runner(self, blocks: int, state_slots: int) -> None:
+    def new_runner(self, blocks: int, state_slots: int) -> bool:
         rank = self._rank
         layout = rank.layout_of(self._index)
         with rank.explaining_out_of_memory():
             self.runner = ModelRunner(rank.decoder, rank.backend, layout, blocks, state_slots)
+        return True
 
     def capture_graphs(self, step_tokens: int) -> None:
         with self._rank.explaining_out_of_memory():

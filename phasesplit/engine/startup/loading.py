@@ -1,9 +1,7 @@
 """Builds an engine from a model and an operator's settings."""
 
-import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import TypeVar
 
 from phasesplit.core.machine import keep_freed_memory
@@ -48,10 +46,9 @@ def load_engine(
             source.fetch_weights(model, folder)
         if followers:
             followers.ask("open", folder, settings, make_backend)
-            with tempfile.TemporaryDirectory() as private:
-                followers.tell("connect", store_path := str(Path(private, "store")))
-                rank.connect(followers.shared_memory, store_path)
-                followers.answers()
+            followers.tell("connect")
+            rank.connect(followers.shared_memory)
+            followers.answers()
             assert rank.collectives
             followers.on_close = rank.collectives.release
         followers.tell("load", threads.guaranteed())

@@ -32,7 +32,10 @@ MakeBackend = Callable[[], Backend]
 
 
 class Rank:
-    """Each step can fail on one rank alone, so rank 0 hears from the others between steps."""
+    """One rank's device, collectives and shard of the model.
+
+    They are set up in steps, so that rank 0 hears of another rank's failure before it waits for it.
+    """
 
     def __init__(
         self, folder: Path, settings: EngineSettings, rank: int, make_backend: MakeBackend | None
@@ -58,7 +61,7 @@ class Rank:
         specs = self.config.layer_specs(self.max_model_len)
         return KvLayout(specs, self.backend.kernels.dtype.itemsize, self.shard._replace(rank=rank))
 
-    def connect(self, shared_memory: int, store_path: str) -> None:
+    def connect(self, shared_memory: int) -> None:
         """Set up the collectives. All ranks must call this at the same time."""
         kernels, device = self.backend.kernels, self.backend.runtime.device
         if self.on_cpu:
@@ -74,6 +77,7 @@ class Rank:
             from phasesplit.engine.parallel.collectives import TorchCollectives
 
             use_nccl = device.type == "cuda" and not self.settings.ranks_share_a_device
+            store_path = f"/proc/self/fd/{shared_memory}"
             self.collectives = TorchCollectives(self.shard, device, use_nccl, store_path)
 
     def load(self, threads: int) -> None:

@@ -132,7 +132,8 @@ def _start_local_ray(config: ActorConfig, sizes: Mapping[Role, int]) -> _RaySess
     """Start a private Ray on this machine, and download the weights once for all workers."""
     engines = [config.for_pool(role).engine for role, size in sizes.items() for _ in range(size)]
     engine, workers = max(engines, key=lambda each: each.tensor_parallel), len(engines)
-    sharded = [each.tensor_parallel for each in engines if each.tensor_parallel > 1]
+    degrees = [each.tensor_parallel for each in engines]
+    sharded = [degree for degree in degrees if degree > 1]
     config.router.ports.check_free(config.router.host)
     folder = source.locate(config.model)
     model_config = read_config(folder)
@@ -143,14 +144,16 @@ def _start_local_ray(config: ActorConfig, sizes: Mapping[Role, int]) -> _RaySess
     with embedded_ray(actors=min(workers + config.router.frontends, 16) + 1) as gpus:
         resources = embedded_resources(workers, gpus, engine.device, sharded)
         if resources[0].gpus:
-            spare_gpus = max(0, gpus - sum(each.tensor_parallel for each in engines))
-            max_workers = workers + spare_gpus // engine.tensor_parallel
+            max_ranks = gpus
         else:
-            max_workers = engine.check_host_memory(model_config, workers)
+            max_ranks = engine.check_host_memory(model_config, workers) * min(degrees)
         if engine.load_format != LoadFormat.DUMMY:
             with stage(f"Fetching the weights of {config.model}"):
                 source.fetch_weights(config.model, folder)
-        yield placement.LocalPlacement(resources, max_workers), replace(config, model=str(folder))
+        yield (
+            placement.LocalPlacement(resources, max(max_ranks, sum(degrees))),
+            replace(config, model=str(folder)),
+        )
 
 
 @contextlib.contextmanager

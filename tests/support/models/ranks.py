@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from queue import SimpleQueue
 from types import SimpleNamespace
 
@@ -28,7 +29,8 @@ STATE_SLOT = 1
 
 
 class ThreadRanks:
-    """They hold one sequence. Their caches start as NaN, so no missing head goes unnoticed."""
+    """They hold one sequence. Their caches are filled with NaN before a transfer, so
+    no missing head goes unnoticed."""
 
     def __init__(self, folder, degree, dtype=Dtype.FLOAT32, **settings):
         settings = EngineSettings("cpu", dtype, tensor_parallel=degree, **settings)
@@ -37,7 +39,7 @@ class ThreadRanks:
         self.runners = []
         for index, rank in enumerate(self.ranks):
             if degree > 1:
-                rank.connect(memory, "")
+                rank.connect(memory)
             rank.load(threads=1)
             layout = rank.layout_of(index)
             count = blocks_for(MAX_TOKENS) * layout.rules().num_groups
@@ -51,7 +53,7 @@ class ThreadRanks:
     def digest(self):
         return sum(rank.weights.digest() for rank in self.ranks)
 
-    def logits(self, token_ids, start=0):
+    def logits(self, token_ids, start=0, on_layer_stored=lambda rank, layer: None):
         """Compute these tokens, and return the logits after each, which all ranks must agree on."""
         end, groups = start + len(token_ids), self.layout.rules().num_groups
         blocks, slots = self.blocks[: blocks_for(end) * groups], (STATE_SLOT if start else -1, 1)
@@ -59,7 +61,8 @@ class ThreadRanks:
 
         def run(runner):
             try:
-                forward, _ = runner.launch_forward([chunk], lambda layer: None)
+                on_layer = partial(on_layer_stored, runner.decoder.shard.rank)
+                forward, _ = runner.launch_forward([chunk], on_layer)
                 return runner.logits(forward.hidden, range(len(token_ids)))
             except BaseException:
                 for rank in self.ranks:
@@ -73,7 +76,7 @@ class ThreadRanks:
 
     def fetch_from(self, source, tokens, tamper=lambda frame: frame):
         """Take over the sequence that `source` has computed. Return the bytes that moved."""
-        self._fill_with_nan()
+        self.fill_with_nan()
         rows = [self.layout.rows_to_resume(g, tokens) for g in range(len(self.layout.groups))]
         fetch = KvFetch(7, range(len(source.ranks)), rows, self.blocks, STATE_SLOT)
         transport = _QueueTransport(source, tokens, tamper)
@@ -84,7 +87,7 @@ class ThreadRanks:
 
         return sum(stream.size_bytes for rank in asyncio.run(fetch_all()) for stream in rank)
 
-    def _fill_with_nan(self):
+    def fill_with_nan(self):
         for staging, runner in zip(self.stagings, self.runners, strict=True):
             for index, group in enumerate(staging.layout.groups):
                 slots = torch.from_numpy(staging.slots_of(self.blocks, STATE_SLOT, index))
