@@ -22,6 +22,13 @@ class Dtype(StrEnum):
 class Quantization(StrEnum):
     NONE = "none"
     INT8 = "int8"
+    INT4 = "int4"
+    FP8 = "fp8"
+
+
+class KvCacheDtype(StrEnum):
+    AUTO = "auto"
+    FP8 = "fp8"
 
 
 class LoadFormat(StrEnum):
@@ -53,6 +60,7 @@ class EngineSettings:
     """The token budget of one step, as vLLM's `max_num_batched_tokens`."""
     threads: int | None = None
     kv_transport: KvTransportChoice = KvTransportChoice.GRPC
+    kv_cache_dtype: KvCacheDtype = KvCacheDtype.AUTO
     memory_share: float = 1.0
     """The part of the device's memory that is this engine's, when several share it."""
 

@@ -11,6 +11,7 @@ from phasesplit.engine.settings import (
     Dtype,
     EngineSettings,
     KernelChoice,
+    KvCacheDtype,
     KvTransportChoice,
     LoadFormat,
     Quantization,
@@ -39,8 +40,11 @@ def _engine_settings(
     ] = "auto",
     dtype: Annotated[Dtype, _engine(help="For weights and KV. auto is 16-bit.")] = Dtype.AUTO,
     quantization: Annotated[
-        Quantization, _engine(help="int8 quantizes the weights at load time. CPU only.")
+        Quantization, _engine(help="Quantize the weights at load time.")
     ] = Quantization.NONE,
+    kv_cache_dtype: Annotated[
+        KvCacheDtype, _engine(help="fp8 halves the KV's memory and transfer.")
+    ] = KvCacheDtype.AUTO,
     kernels: Annotated[
         KernelChoice, _engine(help="reference is plain torch, and slower.")
     ] = KernelChoice.AUTO,
@@ -88,6 +92,7 @@ def _engine_settings(
         step_tokens,
         threads,
         kv_transport,
+        kv_cache_dtype,
     )
 
 

@@ -9,7 +9,7 @@ import torch
 from phasesplit.core.errors import StartupError, first_line
 from phasesplit.engine.execution.runtime import CudaRuntime, Runtime
 from phasesplit.engine.execution.sampler import Sampler, sample
-from phasesplit.engine.settings import EngineSettings, KernelChoice, Quantization
+from phasesplit.engine.settings import EngineSettings, KernelChoice
 from phasesplit.kernels.interface import Kernels
 from phasesplit.kernels.reference import ReferenceKernels
 
@@ -25,13 +25,6 @@ class Backend(NamedTuple):
 def choose_backend(settings: EngineSettings, dtype: torch.dtype, head_size: int) -> Backend:
     name = _device_name(settings.device)
     tuned = settings.kernels != KernelChoice.REFERENCE
-    quantized = settings.quantization != Quantization.NONE
-    if quantized and not (tuned and name.startswith("cpu")):
-        raise StartupError(
-            f"--quantization {settings.quantization} runs only on the tuned CPU kernels, and this "
-            f"worker has {f'the device {name!r}' if tuned else '--kernels reference'}. "
-            "Leave it out, or pass --device cpu and --kernels auto."
-        )
     device = _open_device(name)
     runtime = CudaRuntime(device, graphs=tuned) if device.type == "cuda" else Runtime(device)
     if not tuned:
@@ -41,7 +34,7 @@ def choose_backend(settings: EngineSettings, dtype: torch.dtype, head_size: int)
     if device.type == "cpu":
         from phasesplit.kernels.cpu.backend import CpuKernels  # Only this path needs numba.
 
-        return Backend(CpuKernels(dtype, quantized=quantized), runtime)
+        return Backend(CpuKernels(dtype), runtime)
     raise StartupError(f"There are no tuned kernels for {device}. {_USE_REFERENCE}")
 
 

@@ -19,7 +19,13 @@ from phasesplit.engine.execution.model_runner import ModelRunner
 from phasesplit.engine.execution.sampler import sample
 from phasesplit.engine.host_resources import HostResources, ThreadBudget
 from phasesplit.engine.scheduling.scheduler import Scheduler
-from phasesplit.engine.settings import EngineSettings, KernelChoice, LoadFormat
+from phasesplit.engine.settings import (
+    EngineSettings,
+    KernelChoice,
+    KvCacheDtype,
+    LoadFormat,
+    Quantization,
+)
 from phasesplit.engine.startup.kernel_check import GPU_SPANS, SPANS, check_kernels
 from phasesplit.engine.startup.kv_sizing import host_pool_bytes, size_pool
 from phasesplit.engine.startup.sampler_check import check_sampler
@@ -28,9 +34,11 @@ from phasesplit.kv_transfer.frames import LAYOUT
 from phasesplit.model import source
 from phasesplit.model.config import ModelConfig, read_config
 from phasesplit.model.decoder import Decoder
+from phasesplit.model.formats import open_weights
+from phasesplit.model.formats.on_load import quantize_on_load
 from phasesplit.model.vision import VisionEncoder
 from phasesplit.model.vocabulary import load_vocabulary
-from phasesplit.model.weights import DummyWeights, FileWeights, Weights
+from phasesplit.model.weights import DummyWeights, Weights
 
 Result = TypeVar("Result")
 
@@ -76,7 +84,9 @@ def _build(
     if settings.load_format == LoadFormat.DUMMY:
         weights = DummyWeights(runtime.device)
     else:
-        weights = FileWeights(source.fetch_weights(model, folder))
+        weights = open_weights(model, folder)
+    if settings.quantization != Quantization.NONE:
+        weights = quantize_on_load(weights, settings.quantization)
     if settings.kernels != KernelChoice.REFERENCE:
         _compile_and_check(backend, config)
     kernels.use_threads(threads.available())
@@ -92,7 +102,8 @@ def _build(
             kernels.activation_dtype,
             cpu_kernels_dtype=kernels.dtype if is_tuned_cpu else None,
         )
-    layout = KvLayout(config.layer_specs(max_model_len), kernels.dtype.itemsize)
+    value_bytes = 1 if settings.kv_cache_dtype == KvCacheDtype.FP8 else kernels.dtype.itemsize
+    layout = KvLayout(config.layer_specs(max_model_len), value_bytes)
     step_tokens = settings.step_tokens or runtime.default_step_tokens
     # On a CPU the largest step would take seconds, and its memory fits in the pool's margin.
     largest_tokens = 1 if on_cpu else step_tokens
@@ -121,6 +132,7 @@ def _build(
         "weights": f"{weights.digest() % 2**64:016x}",
         "dtype": str(settings.dtype_for(config)),
         "quantization": str(settings.quantization),
+        "kv_cache_dtype": str(settings.kv_cache_dtype),
         "max_model_len": str(max_model_len),
         "kv_layout": LAYOUT,
     }

@@ -12,19 +12,22 @@ from phasesplit.engine.scheduling.sequence import ScheduledChunk, Sequence, inpu
 from phasesplit.model import source
 from phasesplit.model.config import read_config
 from phasesplit.model.decoder import Decoder
-from phasesplit.model.weights import FileWeights
+from phasesplit.model.formats import open_weights
+from phasesplit.model.formats.on_load import quantize_on_load
 
 MAX_PROMPTS = 32
 
 
 class Forward:
-    def __init__(self, model, kernels, blocks=128):
+    def __init__(self, model, kernels, blocks=128, quantization=None, kv_value_bytes=None):
         folder = source.locate(str(model))
         config = read_config(folder)
-        weights = FileWeights(source.fetch_weights(str(model), folder))
+        weights = open_weights(str(model), folder)
+        weights = quantize_on_load(weights, quantization) if quantization else weights
         self.kernels = kernels
         self.decoder = Decoder(config, weights, kernels, config.max_positions)
-        self.layout = KvLayout(config.layer_specs(config.max_positions), kernels.dtype.itemsize)
+        value_bytes = kv_value_bytes or kernels.dtype.itemsize
+        self.layout = KvLayout(config.layer_specs(config.max_positions), value_bytes)
         self._groups = self.layout.rules().num_groups
         self._blocks = blocks * self._groups
         self.cache = kernels.new_cache(self.layout, self._blocks, 2 * MAX_PROMPTS)
