@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
 from phasesplit.core.errors import ContextLengthExceeded, InvalidRequest, StartupError
 from phasesplit.core.images import Tile
-from phasesplit.model.source import TOKENIZER_FILES, read_json
+from phasesplit.model.source import GGUF_LINK, TOKENIZER_FILES, read_json
 from phasesplit.model.vision_config import VisionConfig
 from router.inputs.chat.conversation import Conversation
 from router.inputs.chat.template import ChatTemplate
@@ -59,13 +59,7 @@ class PromptEncoder:
         """`chat_template` is the source of a template to use instead of the model's."""
         try:
             with _torch_hidden():
-                from transformers import AutoTokenizer  # Slow, and not every model has one.
-
-                # With mistral-common installed, transformers would prefer that to tokenizer.json,
-                # and it has neither a chat template nor a streaming decoder.
-                loaded = AutoTokenizer.from_pretrained(
-                    folder, trust_remote_code=False, mistral_format=False
-                )
+                loaded = _load_tokenizer(folder)
                 self.tokenizer: Tokenizer = loaded.backend_tokenizer
                 self._images = vision and ImageLayout(folder, vision, self.tokenizer)
             if vision and (path := folder / "chat_template.json").exists():
@@ -147,6 +141,19 @@ def load_encoder(
     if chat_template:
         raise StartupError(f"--chat-template needs a tokenizer, and {folder} has none.")
     return None
+
+
+def _load_tokenizer(folder: Path) -> Any:
+    import transformers  # Slow, and not every model has a tokenizer.
+
+    if (folder / GGUF_LINK).is_symlink():
+        # For some model types, AutoTokenizer would replace the file's rules with the type's own.
+        return transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    # With mistral-common installed, transformers would prefer that to tokenizer.json, and it has
+    # neither a chat template nor a streaming decoder.
+    return transformers.AutoTokenizer.from_pretrained(
+        folder, trust_remote_code=False, mistral_format=False
+    )
 
 
 def _missing_converter(folder: Path) -> str:

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 from tokenizers import Tokenizer
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from benchmarks.baselines import llama_cpp
 from phasesplit.kernels.reference import ReferenceKernels
@@ -92,10 +92,16 @@ def test_smollm2_as_q4_k_m_gives_the_logits_of_llama_cpps_dequantization(smollm,
 @pytest.mark.parametrize("family", GGUF_FAMILIES)
 def test_llama_cpps_converter_and_quantizer_keep_the_logits(family, tmp_path):
     # The converter accepts only tokenizers that it knows, and K-quants need rows of 256.
-    sizes = {"vocab_size": 49_152, "hidden_size": 256, "intermediate_size": 256}
+    if (
+        family == "qwen2"
+    ):  # transformers gives this model type Qwen's rules, whatever the files say.
+        vocabulary = read_header(Path(LLAMA_CPP, "models/ggml-vocab-qwen2.gguf"))
+        tokenizer = convert_tokenizer(vocabulary).tokenizer
+    else:
+        tokenizer = Tokenizer.from_file(str(source.locate(REAL_MODEL) / "tokenizer.json"))
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
+    sizes = {"vocab_size": tokenizer.get_vocab_size(), "hidden_size": 256, "intermediate_size": 256}
     checkpoint = write_checkpoint(tmp_path, **GGUF_FAMILIES[family], **sizes, initializer_range=0.1)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(source.locate(REAL_MODEL) / name, tmp_path)
     path, prompt = tmp_path / "model.gguf", random_prompt(70)
     converter = [sys.executable, Path(LLAMA_CPP, "convert_hf_to_gguf.py"), tmp_path]
     subprocess.run([*converter, "--outtype", "f32", "--outfile", path], check=True)
@@ -115,6 +121,8 @@ def test_published_vocabularies_give_the_ids_recorded_from_their_own_tokenizers(
     tokenizer = convert_tokenizer(read_header(path)).tokenizer
     texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     for text, line in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):
-        ids = tokenizer.encode(text, add_special_tokens=False).ids
+        # SentencePiece adds a space even before a space. Like transformers, we do not.
+        prefix = " " if name == "llama-spm" and text.startswith(" ") else ""
+        ids = tokenizer.encode(prefix + text, add_special_tokens=False).ids
         assert ids == [int(each) for each in line.split()], text
         assert tokenizer.decode(ids) == text

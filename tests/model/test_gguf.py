@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 import torch
 from tokenizers import Tokenizer
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 from phasesplit.core.errors import StartupError
 from phasesplit.core.sharding import Shard
@@ -30,6 +30,7 @@ from phasesplit.model.formats.gguf import blocks
 from phasesplit.model.formats.gguf.header import QUANTIZED_TYPES, Header
 from phasesplit.model.formats.gguf.tokenizer import convert_tokenizer
 from phasesplit.model.vocabulary import load_vocabulary
+from router.inputs.prompts import PromptEncoder
 from tests.support.models.checkpoints import (
     BOS,
     EOS,
@@ -91,6 +92,9 @@ def test_each_architecture_gives_transformers_logits(family, tmp_path):
 
     checkpoint = write_checkpoint(tmp_path, **GGUF_FAMILIES[family])
     assert_same_logits(path := tmp_path / "model.gguf", write_gguf(checkpoint, path, type_of))
+    # For some model types, transformers would rather use its own tokenizer class.
+    encoder, text = PromptEncoder(source.locate(str(path)), None), "the thing is 12"
+    assert encoder.encode_text(text, 99) == sentencepiece_tokenizer().encode(text).ids
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [(Type.F16, "float16"), (Type.BF16, "bfloat16")])
@@ -173,7 +177,7 @@ def test_a_file_on_the_hub_is_downloaded_and_pinned(file, tmp_path, monkeypatch)
 
 def test_a_sentencepiece_vocabulary_gives_the_original_ids_and_template(file):
     folder, original = source.locate(str(file)), sentencepiece_tokenizer()
-    loaded = AutoTokenizer.from_pretrained(folder)
+    loaded = PreTrainedTokenizerFast.from_pretrained(folder)
     for text in ("the thing is an\nanswer", "é  🦀 and</s>then"):
         assert loaded.backend_tokenizer.encode(text).ids == original.encode(text).ids
     assert loaded.decode(loaded.encode("the é"), skip_special_tokens=True) == "the é"

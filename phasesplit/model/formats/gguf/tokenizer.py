@@ -119,7 +119,7 @@ def convert_tokenizer(header: Header) -> ConvertedTokenizer | None:
     )
     stops = {ids[role] for role in ("eos", "eot", "eom") if role in ids}
     stops |= {id_ for id_ in special if tokens[id_] in _STOP_TOKENS}
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", **named, **_chat_templates(header)}
+    config = named | _chat_templates(header)
     return ConvertedTokenizer(tokenizer, config, sorted(stops))
 
 
@@ -146,7 +146,7 @@ def _byte_level(header: Header, tokens: list[str], rule: _SplitRule) -> Tokenize
         if len(merge) != 2 or "".join(merge) not in vocabulary:
             raise damaged(header.path, f"the merge {' '.join(merge)!r:.60} gives no token")
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=rule.ignore_merges))
-    steps = [pre_tokenizers.Digits(individual_digits=True)] if rule.single_digits else []
+    steps: list[Any] = [pre_tokenizers.Digits(individual_digits=True)] if rule.single_digits else []
     if rule.words:
         steps.append(pre_tokenizers.Split(Regex(f"{rule.words}|{_WHITESPACE}"), "isolated"))
     steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not rule.words))
@@ -174,6 +174,7 @@ def _sentencepiece(
     tokenizer = Tokenizer(model)
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if header.get("tokenizer.ggml.add_space_prefix", bool, True):
+        # As in transformers, and unlike llama.cpp, a leading space does not get a second one.
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, "always", split=False)
         steps.append(decoders.Strip(" ", 1))
     else:
