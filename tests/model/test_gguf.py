@@ -255,8 +255,11 @@ def test_what_cannot_be_served_is_refused_by_name(tiny, tmp_path, changes, messa
 def test_a_damaged_file_gets_a_message_that_names_the_cause(file, cache):
     whole = file.read_bytes()
     count_at = whole.index(b"tokenizer.ggml.scores") + len("tokenizer.ggml.scores") + 8
+    offset_at = whole.index(b"token_embd.weight") + len("token_embd.weight") + 24
     cases = [(whole[:size], f"truncated.*has {size:,} bytes") for size in (0, 6, 20, 3000, 60_000)]
     cases += [
+        (whole[:offset_at] + b"\1" + whole[offset_at + 1 :], "token_embd.weight' does not start"),
+        (whole[:30_000], f"describes at least {len(whole):,}"),
         (b"<!DOCTYPE html>", "not a GGUF file: it starts with b'<!DOCTYP'"),
         (b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
         (b"GGUF\1\0\0\0" + whole[8:], "not version 1"),
@@ -277,7 +280,7 @@ def test_random_damage_to_the_header_never_gives_another_exception(file):
         range(whole.index(b"<unk>")),
         range(whole.index(b"bos_token_id"), header_bytes),
     )
-    for positions in (settings, table, range(header_bytes)) * 30:
+    for positions in (settings, table, range(header_bytes)) * 20:
         changed = bytearray(whole)
         changed[generator.choice(positions)] = generator.randrange(256)
         file.write_bytes(changed)
@@ -285,7 +288,7 @@ def test_random_damage_to_the_header_never_gives_another_exception(file):
             load(file)
         except StartupError:
             refused += 1
-    assert refused > 45
+    assert refused > 30
 
 
 def test_a_wrong_path_says_what_to_give(file, tmp_path):

@@ -1,12 +1,13 @@
 """Reads and checks a GGUF file's header: its metadata and its table of tensors."""
 
+import math
 import struct
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from gguf import GGMLQuantizationType, GGUFReader, GGUFValueType, ReaderField
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFValueType, ReaderField
 
 from phasesplit.core.errors import StartupError, first_line
 
@@ -73,9 +74,14 @@ def read_header(path: Path) -> Header:
         )
         for each in reader.tensors
     }
+    end = int(reader.data_offset)
     for name, info in tensors.items():
         if not info.shape or not info.size_bytes:
             raise damaged(path, f"the tensor {name!r} is empty")
+        # llama.cpp requires this too. It shows damage to an offset, a shape or a type.
+        if info.offset_bytes != end + -end % int(reader.alignment):
+            raise damaged(path, f"the tensor {name!r} does not start where the one before it ends")
+        end = info.offset_bytes + info.size_bytes
     return Header(path, metadata, tensors)
 
 
@@ -138,11 +144,15 @@ class _Reader(GGUFReader):
         """Refuse unsupported types here, since the library fails on those newer than itself."""
         names = {each.value: each.name for each in GGMLQuantizationType}
         supported = FLOAT_TYPES + QUANTIZED_TYPES
+        end = 0
         for field in fields:
-            *_, (type_id,), _ = field.parts
+            *_, shape, (type_id,), (offset,) = field.parts
             if (name := names.get(int(type_id), f"number {type_id}")) not in supported:
                 raise StartupError(
                     f"{self.data.filename} stores {field.name!r} in the type {name}, which is not "
                     f"supported. Use a file with only {', '.join(supported)}."
                 )
+            block_weights, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[name]]
+            end = max(end, int(offset) + math.prod(shape.tolist()) // block_weights * block_bytes)
+        self._check_end(int(start_offs) + end)  # So that the message has the whole file's size.
         super()._build_tensors(start_offs, fields)
