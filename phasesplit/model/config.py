@@ -12,7 +12,17 @@ from phasesplit.core.fingerprint import Fingerprint
 from phasesplit.core.kv_layout import LayerSpec
 from phasesplit.model.families import FAMILIES, Family, family_of
 from phasesplit.model.hf_config import HfConfig
-from phasesplit.model.layer_config import AttentionConfig, LayerConfig, PerLayerInputConfig
+from phasesplit.model.layer_config import (
+    AttentionConfig,
+    ExpertsConfig,
+    LayerConfig,
+    PerLayerInputConfig,
+)
+from phasesplit.model.quantization_config import (
+    CONFIG_KEYS,
+    CheckpointQuantization,
+    read_quantization,
+)
 from phasesplit.model.source import read_json
 from phasesplit.model.vision_config import VisionConfig, read_vision
 
@@ -39,7 +49,8 @@ class ModelConfig:
     tied_embeddings: bool
     vision: VisionConfig | None
     stored_dtype: str
-    """The dtype of the checkpoint's weights."""
+    """The dtype of the checkpoint's unquantized weights."""
+    checkpoint_quantization: CheckpointQuantization | None = None
     output_norms: bool = False
     """The outputs of attention and the MLP are normalized before the residual add (Gemma 3)."""
     norm_offset: float = 0.0
@@ -92,6 +103,18 @@ class ModelConfig:
         """`parameters` without the experts that a token skips. Step time follows this count."""
         return self._count_parameters(active=True)
 
+    @property
+    def quantized_parameters(self) -> int:
+        """About how many of `parameters` the checkpoint stores quantized. Embeddings rarely are."""
+        if not self.checkpoint_quantization:
+            return 0
+        if self.checkpoint_quantization.experts_only:
+            experts = _expert_blocks(self.layer_configs)
+            return sum(block.parameters(self.hidden_size, False) for block in experts)
+        per_layer = self.per_layer_input
+        tables = self.layers * per_layer.vocab_size * per_layer.size if per_layer else 0
+        return self.parameters - self._embedding_parameters() - tables
+
     def layer_specs(self, max_tokens: int) -> list[LayerSpec]:
         """What each layer caches, for sequences of up to this many tokens."""
         return [layer.attention.cached(max_tokens) for layer in self.layer_configs]
@@ -121,8 +144,11 @@ class ModelConfig:
             for block in (each.attention, each.mlp, each.parallel_experts, self.per_layer_input)
             if block
         ]
-        embeddings = self.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2)
-        return embeddings + sum(block.parameters(self.hidden_size, active) for block in blocks)
+        in_layers = sum(block.parameters(self.hidden_size, active) for block in blocks)
+        return self._embedding_parameters() + in_layers
+
+    def _embedding_parameters(self) -> int:
+        return self.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2)
 
 
 @dataclass(frozen=True)
@@ -146,11 +172,6 @@ def read_config(folder: Path) -> ModelConfig:
 
 def _parse_config(family: Family, top_level: HfConfig) -> ModelConfig:
     family, raw = _text_model(family, top_level) if family.text_types else (family, top_level)
-    if "quantization_config" in raw:
-        raise StartupError(
-            "Quantized checkpoints are not supported, only bfloat16, float16 and float32. "
-            "Use the unquantized model. On a CPU, --quantization int8 quantizes it at load time."
-        )
     layers = tuple(
         LayerConfig(
             family.attention(raw, index),
@@ -170,10 +191,16 @@ def _parse_config(family: Family, top_level: HfConfig) -> ModelConfig:
         "tied_embeddings": bool(raw.get("tie_word_embeddings")),
         "vision": read_vision(top_level),
         "stored_dtype": str(raw.get("dtype", raw.get("torch_dtype", "float32"))),
+        "checkpoint_quantization": read_quantization(raw, _expert_blocks(layers)),
         **family.model(raw),
     }
     raw.refuse_unread(family.without_effect)
     return ModelConfig(**fields)
+
+
+def _expert_blocks(layers: tuple[LayerConfig, ...]) -> list[ExpertsConfig]:
+    blocks = (block for layer in layers for block in (layer.mlp, layer.parallel_experts))
+    return [block for block in blocks if isinstance(block, ExpertsConfig)]
 
 
 def _check_attention(raw: HfConfig, layers: tuple[LayerConfig, ...]) -> list[AttentionConfig]:
@@ -202,7 +229,7 @@ def _text_model(family: Family, top_level: HfConfig) -> tuple[Family, HfConfig]:
         raise StartupError(
             f"{family.name} is supported only with a {' or '.join(kinds)} decoder, not {kind!r}."
         )
-    shared = ("tie_word_embeddings", "dtype", "torch_dtype", "quantization_config")
+    shared = ("tie_word_embeddings", "dtype", "torch_dtype", *CONFIG_KEYS)
     outer = {name: top_level[name] for name in shared if name in top_level}
     return FAMILIES[kind], HfConfig(top_level.path, nested | outer, FAMILIES[kind].defaults)
 

@@ -1,6 +1,7 @@
 """Reads a model's tensors one at a time, so that loading never holds two copies of the model."""
 
 import re
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Protocol
@@ -21,9 +22,11 @@ _RENAMES = {
     r"\.mlp\.(gate|router\.layer)\.": ".mlp.router.",
     r"\.mlp\.input_linear\.weight$": ".mlp.experts.gate_up_proj",
     r"\.mlp\.output_linear\.weight$": ".mlp.experts.down_proj",
-    r"\.w1\.weight$": ".gate_proj.weight",
-    r"\.w2\.weight$": ".down_proj.weight",
-    r"\.w3\.weight$": ".up_proj.weight",
+    r"\.mlp\.input_linear\.": ".mlp.experts.gate_up_proj.",  # Its scales, if it is quantized.
+    r"\.mlp\.output_linear\.": ".mlp.experts.down_proj.",
+    r"\.w1\.": ".gate_proj.",
+    r"\.w2\.": ".down_proj.",
+    r"\.w3\.": ".up_proj.",
 }
 _LAYER = re.compile(r"layers\.(\d+)\.")
 _READ_AHEAD_THREADS = 4
@@ -36,6 +39,25 @@ def canonical_name(name: str) -> str:
     return name
 
 
+def is_unquantized(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.itemsize > 1
+
+
+def wrong_shape(name: str, found: Sequence[int], *expected: tuple[int, ...]) -> StartupError:
+    return StartupError(
+        f"{name} has the shape {tuple(found)}, but config.json implies "
+        f"{' or '.join(map(str, expected))}. Check that the two come from the same model."
+    )
+
+
+def wrong_dtype(name: str, found: torch.Tensor, expected: torch.dtype | str) -> StartupError:
+    stored, wanted = (str(each).removeprefix("torch.") for each in (found.dtype, expected))
+    return StartupError(
+        f"{name} is stored as {stored}, but must be {wanted}. "
+        "Check that config.json's quantization_config describes these weights."
+    )
+
+
 class Weights(Protocol):
     def has(self, name: str) -> bool:
         """Whether an optional tensor is stored."""
@@ -43,7 +65,8 @@ class Weights(Protocol):
     def read(self, name: str, *shape: int) -> torch.Tensor:
         """Return the tensor with this `canonical_name`, which must have this shape.
 
-        It may be mapped from its file, so that only the parts that are used are read.
+        It may be mapped from its file, so that only the parts that are used are read. A quantized
+        tensor is returned dequantized.
         """
 
     def read_matrix(self, name: str, *shape: int, transposed: bool = False) -> Weight:
@@ -93,15 +116,26 @@ class FileWeights(Weights):
         return name in self._locations
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
-        if name not in self._locations:
-            raise StartupError(f"The weights lack {name}. Check that they match config.json.")
-        tensor = self._load(name)
+        tensor = self.read_stored(name)
+        if not is_unquantized(tensor):
+            raise wrong_dtype(name, tensor, "bfloat16, float16 or float32")
         if tensor.shape != shape:
-            raise StartupError(
-                f"{name} has the shape {tuple(tensor.shape)}, but config.json implies {shape}. "
-                "Check that the two come from the same model."
-            )
+            raise wrong_shape(name, tensor.shape, shape)
         return tensor
+
+    def read_stored(self, name: str) -> torch.Tensor:
+        """Return a tensor of any dtype and shape, and add it to the digest."""
+        if name not in self._locations:
+            module = name.removesuffix(".weight")
+            is_packed = self.has(f"{module}.qweight") or self.has(f"{module}.weight_packed")
+            advice = "It is quantized, but config.json has no quantization_config that says how."
+            advice = advice if is_packed else "Check that they match config.json."
+            raise StartupError(f"The weights lack {name}. {advice}")
+        self._read_ahead(name)
+        if name not in self._hashes and self._hashes_here(name):
+            ahead = self._hashes_ahead.pop(name, None)
+            self._hashes[name] = ahead.result() if ahead else self._hash(name)
+        return self._map(name)
 
     def add_to_digest(self, prefixes: tuple[str, ...]) -> None:
         for prefix in prefixes:
@@ -109,17 +143,11 @@ class FileWeights(Weights):
                 raise StartupError(
                     f"The weights lack {prefix}*. Check that they match config.json."
                 )
-            self._hashes |= {name: self._hash(name) for name in names}
+            if self._shard.rank == 0:  # So the sum is the same whether or not the others call this.
+                self._hashes |= {name: self._hash(name) for name in names}
 
     def digest(self) -> int:
         return sum(self._hashes.values())
-
-    def _load(self, name: str) -> torch.Tensor:
-        self._read_ahead(name)
-        if name not in self._hashes and self._hashes_here(name):
-            ahead = self._hashes_ahead.pop(name, None)
-            self._hashes[name] = ahead.result() if ahead else self._hash(name)
-        return self._map(name)
 
     def _read_ahead(self, name: str) -> None:
         """Hash the next layer's tensors on other threads, which brings them into the page cache."""
