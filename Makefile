@@ -2,12 +2,13 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
 STUBS_OUT ?= .
+FORMATS_PIP := .venv-formats/bin/python -m pip install --quiet --no-deps
 
 # On a machine that has everything already and no network: make check-cuda USE=python3
 USE ?= $(BIN)/python
 NEEDS := $(if $(filter $(BIN)/python,$(USE)),install)
 
-.PHONY: install serve test fuzz lint check-cuda check-models check-agents bench bench-limits bench-peers bench-router bench-balance bench-splitting bench-planner bench-policies bench-reliability bench-harness bench-cuda stubs check-stubs
+.PHONY: install serve test fuzz lint check-cuda check-models check-agents check-formats bench bench-limits bench-peers bench-router bench-balance bench-splitting bench-planner bench-policies bench-reliability bench-harness bench-cuda stubs check-stubs
 
 install: .venv/installed
 
@@ -46,6 +47,20 @@ check-models: $(NEEDS)
 
 check-agents: $(NEEDS) .venv-agents/installed
 	$(USE) -m pytest tests/agents $(ARGS)
+
+# The quantization tools share the server's torch and transformers, and pin other versions of them.
+# So they are installed without dependencies, into an environment that can also import from .venv.
+.venv-formats/installed: tests/formats_by_tool/requirements.txt | $(NEEDS)
+	$(USE) -m venv .venv-formats
+	$(USE) -c 'import site; print(*site.getsitepackages(), sep="\n")' \
+		> "$$(echo .venv-formats/lib/python*/site-packages)/server.pth"
+	$(FORMATS_PIP) --upgrade setuptools wheel
+	$(FORMATS_PIP) --no-build-isolation --requirement $<
+	$(FORMATS_PIP) --upgrade --target .venv-formats/older compressed-tensors==0.13.0
+	touch $@
+
+check-formats: $(NEEDS) .venv-formats/installed
+	$(USE) -m pytest tests/formats_by_tool $(ARGS)
 
 bench-cuda: $(NEEDS)
 	$(USE) -m benchmarks.gpu $(ARGS)

@@ -101,7 +101,7 @@ def select_columns(weight: Weight, columns: range) -> Weight:
     if isinstance(weight, torch.Tensor) or weight.input_order is not None:
         return dequantize(weight)[..., columns.start : columns.stop]
     codes = weight.codes[..., columns.start : columns.stop].clone()
-    if weight.scales.shape[-1] == 1:
+    if weight.scales.shape[-1] == 1 and columns:
         return replace(weight, codes=codes, group_size=len(columns))
     size = math.gcd(weight.group_size, columns.start)
     weight = weight.with_group_size(size)

@@ -86,7 +86,7 @@ class _Settings:
             )
 
     def group(self, default: int | None = None) -> tuple[int, int]:
-        size = self.values.get("group_size", default)
+        size: Any = self.values.get("group_size", default)
         if size != -1 and not _is_size(size):
             raise self._refusal("group_size", size, "a positive integer or -1")
         return _PER_CHANNEL if size == -1 else (1, size)
@@ -149,15 +149,13 @@ def _awq(settings: _Settings) -> list[Scheme]:
         settings.one_of(key, ["gemm"], "gemm")
     if settings.values.get("backend") == "llm-awq":
         settings.refuse("backend", "llm-awq's packing")
-    return _with_overrides(settings, [4], symmetric=False, act_order=False)
+    return _with_overrides(settings, [4])
 
 
 def _gptq(settings: _Settings) -> list[Scheme]:
     _gptq_format(settings)
     settings.refuse("is_marlin_format", "Marlin's packing")
-    # With static groups, the columns are quantized in activation order but keep their own groups.
-    act_order = settings.values.get("desc_act") and not settings.values.get("static_groups")
-    return _with_overrides(settings, [4, 8], settings.values.get("sym", True), act_order)
+    return _with_overrides(settings, [4, 8])
 
 
 def _gptq_format(settings: _Settings) -> str:
@@ -165,19 +163,20 @@ def _gptq_format(settings: _Settings) -> str:
     return settings.one_of(key, ["gptq", "gptq_v2"], "gptq")
 
 
-def _with_overrides(
-    settings: _Settings, widths: list[int], symmetric: bool, act_order: Any
-) -> list[Scheme]:
+def _with_overrides(settings: _Settings, widths: list[int]) -> list[Scheme]:
     """An AWQ or GPTQ config's scheme, and those that GPTQModel's `dynamic` gives some modules."""
     settings.one_of("pack_dtype", ["int32"], "int32")
     settings.refuse("rotation", "rotations")
     settings.refuse("adapter", "an adapter")
-    schemes = []
-    for changes in ({}, *settings.values.get("dynamic", {}).values()):
+    schemes, is_gptq = [], settings.method == "gptq"
+    for changes in [None, *settings.values.get("dynamic", {}).values()]:
         own = _Settings(settings.method, settings.values | (changes or {}))
         bits, block = own.one_of("bits", widths), own.group(default=128)
-        reorders = bool((changes or {}).get("desc_act", act_order)) and block != _PER_CHANNEL
-        schemes.append(Scheme(f"int{bits}", block, bool(symmetric), reorders))
+        # With static groups, columns are quantized in activation order but keep their own groups.
+        reorders = own.values.get("desc_act") and not own.values.get("static_groups")
+        act_order = is_gptq and bool(reorders) and block != _PER_CHANNEL
+        symmetric = is_gptq and bool(own.values.get("sym", True))
+        schemes.append(Scheme(f"int{bits}", block, symmetric, act_order))
     return schemes
 
 

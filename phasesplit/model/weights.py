@@ -20,10 +20,8 @@ _RENAMES = {
     r"^((model|language_model|text_model|vision_tower|vision_model)\.)*": "",
     r"\.block_sparse_moe\.": ".mlp.",
     r"\.mlp\.(gate|router\.layer)\.": ".mlp.router.",
-    r"\.mlp\.input_linear\.weight$": ".mlp.experts.gate_up_proj",
-    r"\.mlp\.output_linear\.weight$": ".mlp.experts.down_proj",
-    r"\.mlp\.input_linear\.": ".mlp.experts.gate_up_proj.",  # Its scales, if it is quantized.
-    r"\.mlp\.output_linear\.": ".mlp.experts.down_proj.",
+    r"\.mlp\.input_linear(\.weight\b)?": ".mlp.experts.gate_up_proj",
+    r"\.mlp\.output_linear(\.weight\b)?": ".mlp.experts.down_proj",
     r"\.w1\.": ".gate_proj.",
     r"\.w2\.": ".down_proj.",
     r"\.w3\.": ".up_proj.",
