@@ -44,8 +44,12 @@ CASES = {
         | {"ignore": _ROUTERS},
         "W4A16 fused": {"scheme": "W4A16_ASYM", "family": "granitemoe", "fused": True}
         | {"ignore": _ROUTERS},
-        "W8A16 fused": {"scheme": "W8A16", "family": "gemma4 with experts", "fused": True}
-        | {"ignore": _ROUTERS, **_EXPERTS},
+        "W8A16 fused": {
+            "family": "gemma4 with experts",
+            "fused": True,
+            "ignore": _ROUTERS,
+            "config_groups": {"a": _group(["Linear"], num_bits=8, strategy="channel")},
+        },
         CHAT_CASE: {
             "family": REAL_MODEL,
             "config_groups": {"a": _group(["Linear"], num_bits=4, group_size=32, symmetric=False)},

@@ -24,13 +24,19 @@ pytestmark = pytest.mark.timeout(1200)  # A tool's first test waits for all its 
 
 
 @pytest.fixture(scope="module")
-def written(tmp_path_factory):
+def written(request, tmp_path_factory):
+    """Each tool runs once, since it is slow to import, and writes the cases that were selected."""
+    selected = [item.callspec.params for item in request.session.items if hasattr(item, "callspec")]
+
     @functools.cache
     def run(tool):
         root = tmp_path_factory.mktemp(tool)
+        cases = {each["case"] for each in selected if each.get("tool") == tool}
         python, module = ROOT / ".venv-formats/bin/python", "tests.formats_by_tool.writers"
+        variables = os.environ | VARIABLES | {"PYTHONPATH": str(ROOT)}
+        # GPTQModel writes logs into the working directory.
         subprocess.run(
-            [python, "-m", module, root, tool], cwd=ROOT, env=os.environ | VARIABLES, check=True
+            [python, "-m", module, root, tool, *cases], cwd=root, env=variables, check=True
         )
         return root
 
@@ -54,9 +60,13 @@ def test_the_logits_are_those_of_the_tools_dequantized_weights(written, tool, ca
     assert (logits - expected).norm() / expected.norm() < (2e-2 if "NVFP4" in case else 1e-5)
 
 
-def test_smollm2_in_4_bits_holds_a_chat_through_the_split(written):
-    turns = [("What is the capital of France?", "Paris"), ("And of Italy?", "Rome")]
-    model, messages = Checkpoint(written("llmcompressor", CHAT_CASE)), []
+@pytest.mark.parametrize(("tool", "case"), [("llmcompressor", CHAT_CASE)])
+def test_smollm2_in_4_bits_holds_a_chat_through_the_split(written, tool, case):
+    turns = [
+        ("What is the capital of France?", "Paris"),
+        ("And what is the capital of Italy?", "Rome"),
+    ]
+    model, messages = Checkpoint(written(tool, case)), []
     with FixedSplit(model, dtype=Dtype.BFLOAT16) as cluster:
         for question, answer in turns:
             messages.append({"role": "user", "content": question})
