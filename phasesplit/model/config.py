@@ -108,6 +108,8 @@ class ModelConfig:
         """About how many of `parameters` the checkpoint stores quantized. Embeddings rarely are."""
         if not self.checkpoint_quantization:
             return 0
+        if self.checkpoint_quantization.method == "gguf":  # Its bits are the mean of every tensor.
+            return self.parameters
         if self.checkpoint_quantization.experts_only:
             experts = _expert_blocks(self.layer_configs)
             return sum(block.parameters(self.hidden_size, False) for block in experts)

@@ -113,6 +113,9 @@ def read_quantization(
         return None
     is_bitsandbytes = given.get("load_in_4bit") or given.get("load_in_8bit")  # Once unnamed.
     method = given.get("quant_method", "bitsandbytes" if is_bitsandbytes else None)
+    if method == "gguf":  # Written by `formats.gguf`. The file gives each tensor's own type.
+        name = f"gguf {'+'.join(given['types'])}"
+        return CheckpointQuantization(name, float(given["bits_per_weight"]), method)
     if (read := _METHODS.get(str(method).lower())) is None:
         raise StartupError(
             f"Quantized checkpoints with the quant_method {method!r} are not supported. Use one "

@@ -93,20 +93,24 @@ class FileWeights(Weights):
         self._shard = shard or Shard()
         self._hashes: dict[str, int] = {}
         self._locations: dict[str, tuple[Path, str]] = {}
+        self._threads = ThreadPoolExecutor(_READ_AHEAD_THREADS, "weights")
+        self._hashes_ahead: dict[str, Future[int]] = {}
+        self._unread_layers: dict[str, list[str]] = {}
         for file in files:
             try:
                 with safe_open(file, "pt") as tensors:
                     names = tensors.keys()
-                    self._locations |= {canonical_name(name): (file, name) for name in names}
+                    self._add_tensors({canonical_name(name): (file, name) for name in names})
             except (SafetensorError, OSError) as error:
                 raise StartupError(
                     f"{file} is truncated or damaged ({error}). "
                     f"Delete {file.resolve()} and download it again."
                 ) from None
-        self._threads = ThreadPoolExecutor(_READ_AHEAD_THREADS, "weights")
-        self._hashes_ahead: dict[str, Future[int]] = {}
-        self._unread_layers: dict[str, list[str]] = {}
-        for name in self._locations:
+
+    def _add_tensors(self, locations: dict[str, tuple[Path, str]]) -> None:
+        """`locations` has each tensor's file and its name there."""
+        self._locations |= locations
+        for name in locations:
             if (layer := _LAYER.match(name)) and self._hashes_here(name):
                 self._unread_layers.setdefault(layer[0], []).append(name)
 

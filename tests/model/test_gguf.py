@@ -114,6 +114,14 @@ def test_a_mix_of_k_quants_gives_transformers_logits(tmp_path):
     assert_same_logits(path, write_gguf(write_checkpoint(tmp_path, **sizes), path, type_of))
 
 
+def test_the_config_summarizes_the_types(file):
+    config = read_config(source.locate(str(file)))
+    assert config.checkpoint_quantization.name == "gguf Q4_0"
+    loaded_bytes = config.quantized_parameters * config.checkpoint_quantization.bits_per_weight / 8
+    stored_bytes = sum(tensor.n_bytes for tensor in gguf.GGUFReader(file).tensors)
+    assert loaded_bytes == pytest.approx(stored_bytes, rel=0.03)
+
+
 def test_the_digest_covers_every_tensor_at_any_degree(file):
     whole = load(file).digest()
     assert sum(load(file, Shard(rank, 3)).digest() for rank in range(3)) == whole

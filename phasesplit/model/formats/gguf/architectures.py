@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from phasesplit.model.formats.gguf.header import FLOAT_TYPES, Header, damaged
+from phasesplit.model.formats.gguf.header import QUANTIZED_TYPES, Header, damaged
 from phasesplit.model.layer_config import FULL, SLIDING
 from phasesplit.model.rope import Rope
 
@@ -230,7 +230,7 @@ def convert_config(header: Header) -> Config:
         "rms_norm_eps": settings.optional("attention.layer_norm_rms_epsilon"),
         "rope_parameters": _rope(settings, head_size),
         "tie_word_embeddings": "lm_head.weight" not in names,
-        "dtype": _dtype(header, architecture),
+        **_storage(header, architecture),
     }
     config |= architecture.differences(settings, config)
     settings.refuse_unread()
@@ -240,13 +240,19 @@ def convert_config(header: Header) -> Config:
     return config
 
 
-def _dtype(header: Header, architecture: Architecture) -> str:
-    """Run in float16 only if the weights are, and never Gemma, whose activations overflow it."""
+def _storage(header: Header, architecture: Architecture) -> Config:
+    """The dtype to run in, and a summary of the quantized types for estimates of memory."""
     sizes: Counter[str] = Counter()
     for info in header.tensors.values():
         sizes[info.type] += math.prod(info.shape)
-    is_half = max(sizes, key=sizes.__getitem__) == "F16" and sizes.keys() <= set(FLOAT_TYPES)
-    return "float16" if is_half and architecture.model_type != "gemma3_text" else "bfloat16"
+    by_size = [name for name, _ in sizes.most_common()]
+    if quantized := [name for name in by_size if name in QUANTIZED_TYPES]:
+        bits = sum(QUANTIZED_TYPES.get(name, 16) * size for name, size in sizes.items())
+        summary = {"types": quantized, "bits_per_weight": bits / sizes.total()}
+        return {"dtype": "bfloat16", "quantization_config": {"quant_method": "gguf", **summary}}
+    # Gemma's activations overflow float16.
+    is_half = by_size[0] == "F16" and architecture.model_type != "gemma3_text"
+    return {"dtype": "float16" if is_half else "bfloat16"}
 
 
 def _rope(settings: _Settings, head_size: int) -> Config:

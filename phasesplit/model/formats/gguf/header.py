@@ -14,10 +14,11 @@ from phasesplit.core.errors import StartupError, first_line
 Value = TypeVar("Value")
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
-QUANTIZED_TYPES = (
-    *("Q8_0", "Q5_0", "Q5_1", "Q4_0", "Q4_1"),
-    *("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "MXFP4"),
-)
+QUANTIZED_TYPES = {
+    **{"Q8_0": 8.5, "Q5_0": 8.5, "Q5_1": 9, "Q4_0": 4.5, "Q4_1": 5},
+    **{"Q2_K": 6, "Q3_K": 5, "Q4_K": 5, "Q5_K": 9, "Q6_K": 9, "MXFP4": 4.5},
+}
+"""Each type's loaded bits per weight: a code of 4 or 8, and 16 for a group's scale or offset."""
 _LENGTH = struct.Struct("<Q")
 _MAX_ARRAY_ITEMS = 2**24
 """Far more than any vocabulary. A damaged length would otherwise be followed through the file."""
@@ -143,7 +144,7 @@ class _Reader(GGUFReader):
     def _build_tensors(self, start_offs: int, fields: list[ReaderField]) -> None:
         """Refuse unsupported types here, since the library fails on those newer than itself."""
         names = {each.value: each.name for each in GGMLQuantizationType}
-        supported = FLOAT_TYPES + QUANTIZED_TYPES
+        supported = (*FLOAT_TYPES, *QUANTIZED_TYPES)
         end = 0
         for field in fields:
             *_, shape, (type_id,), (offset,) = field.parts

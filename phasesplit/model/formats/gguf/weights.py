@@ -26,7 +26,7 @@ class GgufWeights(FileWeights):
         self._file, self._tensors, self._head_size = file, header.tensors, head_size
         self._architecture, self._names = architecture_of(header), tensor_names(header)
         super().__init__([], shard)
-        self._locations |= {name: (file, stored) for name, stored in self._names.items()}
+        self._add_tensors({name: (file, stored) for name, stored in self._names.items()})
 
     def has(self, name: str) -> bool:
         return name.replace(_GATE_UP, "gate_proj") in self._names
@@ -59,7 +59,7 @@ class GgufWeights(FileWeights):
         if info.shape != shape:
             cause = f"{stored} has the shape {info.shape}, but the metadata implies {shape}"
             raise damaged(self._file, cause)
-        data = self._load(name)
+        data = self.read_stored(name)
         if self._architecture.adjacent_rope_pairs and _ROTATED.search(name):
             # Blocks never span rows, so rows can be reordered while they are still packed.
             rows = torch.arange(len(data)).view(-1, self._head_size // 2, 2).mT.flatten()
