@@ -34,8 +34,8 @@ def _fields(packed: Array, bits: int, run: int) -> Array:
     """Split bytes into fields. Each `run` bytes give their lowest fields, then the next, and on."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
     shifted = packed.reshape(len(packed), -1, 1, run) >> shifts
-    fields: Array = (shifted & np.uint8(2**bits - 1)).view(np.int8)
-    return fields.reshape(len(packed), -1)
+    fields: Array = (shifted & np.uint8(2**bits - 1)).view(np.int8).reshape(len(packed), -1)
+    return fields
 
 
 def _five_bits(packed: Array) -> Array:
