@@ -34,13 +34,13 @@ def _fields(packed: Array, bits: int, run: int) -> Array:
     """Split bytes into fields. Each `run` bytes give their lowest fields, then the next, and on."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
     shifted = packed.reshape(len(packed), -1, 1, run) >> shifts
-    fields: Array = (shifted & np.uint8(2**bits - 1)).view(np.int8).reshape(len(packed), -1)
-    return fields
+    return (shifted & np.uint8(2**bits - 1)).view(np.int8).reshape(len(packed), -1)
 
 
 def _five_bits(packed: Array) -> Array:
     high = np.unpackbits(packed[:, :4], axis=1, bitorder="little").view(np.int8)
-    return _fields(packed[:, 4:], 4, 16) | high << 4
+    codes: Array = _fields(packed[:, 4:], 4, 16) | high << 4
+    return codes
 
 
 def _unsigned_int4(codes: Array, scales: Array, offsets: Array) -> _Unpacked:
