@@ -23,6 +23,13 @@ class Dtype(StrEnum):
 class Quantization(StrEnum):
     NONE = "none"
     INT8 = "int8"
+    INT4 = "int4"
+    FP8 = "fp8"
+
+
+class KvCacheDtype(StrEnum):
+    AUTO = "auto"
+    FP8 = "fp8"
 
 
 class LoadFormat(StrEnum):
@@ -54,6 +61,7 @@ class EngineSettings:
     """The token budget of one step, as vLLM's `max_num_batched_tokens`."""
     threads: int | None = None
     kv_transport: KvTransportChoice = KvTransportChoice.GRPC
+    kv_cache_dtype: KvCacheDtype = KvCacheDtype.AUTO
     tensor_parallel: int = 1
     """The number of ranks in the worker. `threads` is for each of them."""
     memory_share: float = 1.0

@@ -9,7 +9,7 @@ import torch
 from phasesplit.core.errors import StartupError, first_line
 from phasesplit.engine.execution.runtime import CudaRuntime, Runtime
 from phasesplit.engine.execution.sampler import Sampler, sample
-from phasesplit.engine.settings import EngineSettings, KernelChoice, Quantization
+from phasesplit.engine.settings import EngineSettings, KernelChoice
 from phasesplit.kernels.interface import Kernels
 from phasesplit.kernels.reference import ReferenceKernels
 
@@ -27,13 +27,6 @@ def choose_backend(
 ) -> Backend:
     name = _device_of_rank(settings, rank)
     tuned = settings.kernels != KernelChoice.REFERENCE
-    quantized = settings.quantization != Quantization.NONE
-    if quantized and not (tuned and name.startswith("cpu")):
-        raise StartupError(
-            f"--quantization {settings.quantization} runs only on the tuned CPU kernels, and this "
-            f"worker has {f'the device {name!r}' if tuned else '--kernels reference'}. "
-            "Leave it out, or pass --device cpu and --kernels auto."
-        )
     device = _open_device(name)
     # Ranks on one GPU use gloo, whose collectives cannot be captured in a graph.
     graphs = tuned and not settings.ranks_share_a_device
@@ -45,7 +38,7 @@ def choose_backend(
     if device.type == "cpu":
         from phasesplit.kernels.cpu.backend import CpuKernels  # Only this path needs numba.
 
-        return Backend(CpuKernels(dtype, quantized=quantized), runtime)
+        return Backend(CpuKernels(dtype), runtime)
     raise StartupError(f"There are no tuned kernels for {device}. {_USE_REFERENCE}")
 
 

@@ -17,15 +17,23 @@ from phasesplit.core.sharding import Shard, split_kv_heads, split_query_heads
 from phasesplit.core.topology import numa_cpus_for
 from phasesplit.engine.execution.backends import Backend, choose_backend
 from phasesplit.engine.execution.sampler import sample
-from phasesplit.engine.settings import EngineSettings, KernelChoice, LoadFormat
+from phasesplit.engine.settings import (
+    EngineSettings,
+    KernelChoice,
+    KvCacheDtype,
+    LoadFormat,
+    Quantization,
+)
 from phasesplit.engine.startup.kernel_check import GPU_SPANS, SPANS, check_kernels
 from phasesplit.engine.startup.sampler_check import check_sampler
 from phasesplit.kernels.interface import Collectives
-from phasesplit.model import source
 from phasesplit.model.config import ModelConfig, read_config
 from phasesplit.model.decoder import Decoder
+from phasesplit.model.formats import open_weights
+from phasesplit.model.formats.dummy import open_dummy
+from phasesplit.model.formats.on_load import quantize_on_load
 from phasesplit.model.layer_config import AttentionConfig, LayerConfig
-from phasesplit.model.weights import DummyWeights, FileWeights, Weights
+from phasesplit.model.weights import Weights
 
 MakeBackend = Callable[[], Backend]
 """Tests use it to override the settings' choice. It is pickled for followers."""
@@ -59,7 +67,9 @@ class Rank:
 
     def layout_of(self, rank: int) -> KvLayout:
         specs = self.config.layer_specs(self.max_model_len)
-        return KvLayout(specs, self.backend.kernels.dtype.itemsize, self.shard._replace(rank=rank))
+        is_fp8 = self.settings.kv_cache_dtype == KvCacheDtype.FP8
+        value_bytes = 1 if is_fp8 else self.backend.kernels.dtype.itemsize
+        return KvLayout(specs, value_bytes, self.shard._replace(rank=rank))
 
     def connect(self, shared_memory: int) -> None:
         """Set up the collectives. All ranks must call this at the same time."""
@@ -81,19 +91,24 @@ class Rank:
             self.collectives = TorchCollectives(self.shard, device, use_nccl, store_path)
 
     def load(self, threads: int) -> None:
-        kernels, runtime, _ = self.backend
-        self.weights: Weights
-        if self.settings.load_format == LoadFormat.DUMMY:
-            self.weights = DummyWeights(runtime.device, self.shard)
-        else:
-            files = source.fetch_weights(str(self.folder), self.folder)
-            self.weights = FileWeights(files, self.shard)
+        kernels = self.backend.kernels
+        self.weights = self._open_weights()
         if self.settings.kernels != KernelChoice.REFERENCE:
             _compile_and_check(self.backend, _with_own_heads(self.config, self.shard))
         kernels.use_threads(threads)
         self.decoder = Decoder(
             self.config, self.weights, kernels, self.max_model_len, self.collectives
         )
+
+    def _open_weights(self) -> Weights:
+        weights: Weights
+        if self.settings.load_format == LoadFormat.DUMMY:
+            device = self.backend.runtime.device
+            weights = open_dummy(self.config.checkpoint_quantization, device, self.shard)
+        else:
+            weights = open_weights(str(self.folder), self.folder, self.shard)
+        method = self.settings.quantization
+        return weights if method == Quantization.NONE else quantize_on_load(weights, method)
 
     def free_bytes(self) -> int:
         """What is left for this rank's KV pool."""
