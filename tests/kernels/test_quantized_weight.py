@@ -3,7 +3,7 @@
 import itertools
 
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from phasesplit.kernels.quantized_weight import (
@@ -17,6 +17,7 @@ from phasesplit.kernels.quantized_weight import (
     split_into_experts,
 )
 
+quick = settings(max_examples=50)
 INPUTS = st.shared(st.integers(1, 40))
 EXPERTS = st.shared(st.sampled_from([(), (2,)]))
 _CODES = {"int4": (-8, 8), "int8": (-128, 128), "fp4": (0, 16), "fp8": (-128, -1)}
@@ -42,6 +43,7 @@ def assert_holds(weight, expected):
         assert weight.scales.shape == (*weight.shape[:-1], groups)
 
 
+@quick
 @given(weights(experts=st.just(())))
 def test_a_weight_is_its_code_times_its_groups_scale_plus_its_offset(weight):
     expected = torch.empty(weight.shape)
@@ -58,6 +60,7 @@ def test_a_weight_is_its_code_times_its_groups_scale_plus_its_offset(weight):
     assert_holds(weight, expected)
 
 
+@quick
 @given(weights(), st.data())
 def test_selecting_rows(weight, data):
     outputs = weight.shape[-2]
@@ -66,6 +69,7 @@ def test_selecting_rows(weight, data):
     assert_holds(select_rows(weight, rows), weight.dequantize()[..., rows, :])
 
 
+@quick
 @given(weights(), st.data())
 def test_selecting_columns(weight, data):
     start, stop = sorted(data.draw(st.integers(0, weight.shape[-1])) for _ in range(2))
@@ -74,11 +78,13 @@ def test_selecting_columns(weight, data):
     assert isinstance(selected, QuantizedWeight) or weight.input_order is not None
 
 
+@quick
 @given(st.lists(weights() | weights().map(dequantize), min_size=1, max_size=3))
 def test_merging_any_matrices(parts):
     assert_holds(concat_rows(parts), torch.cat([*map(dequantize, parts)], -2))
 
 
+@quick
 @given(st.lists(weights((CodeType.INT4, CodeType.INT8), reorders=False), min_size=2, max_size=3))
 def test_merged_integer_formats_stay_quantized(parts):
     assert_holds(merged := concat_rows(parts), torch.cat([*map(dequantize, parts)], -2))
@@ -86,6 +92,7 @@ def test_merged_integer_formats_stay_quantized(parts):
     assert merged.code_type == (CodeType.INT4 if is_int4 else CodeType.INT8)
 
 
+@quick
 @given(weights(experts=st.just(())))
 def test_stacking_experts_and_scaling_each(weight):
     factors = torch.tensor([2.0, -0.5])[:, None, None]

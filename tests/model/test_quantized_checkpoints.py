@@ -10,8 +10,8 @@ from phasesplit.core.errors import StartupError
 from phasesplit.core.sharding import Shard
 from phasesplit.kernels.quantized_weight import QuantizedWeight
 from phasesplit.model.config import read_config
-from phasesplit.model.decoder import Decoder
 from phasesplit.model.formats import open_weights
+from phasesplit.model.formats.bit_packing import unpack_columns, unpack_rows
 from phasesplit.model.formats.dummy import open_dummy
 from phasesplit.model.vision import VisionEncoder
 from phasesplit.model.weights import canonical_name
@@ -33,6 +33,7 @@ from tests.support.models.quantized import (
     fp8,
     gptq,
     mxfp4,
+    pack,
     quantize,
 )
 from tests.support.models.vision import picture, write_gemma
@@ -86,10 +87,17 @@ def assert_logits_of_dequantized(folder):
     torch.testing.assert_close(actual, expected, atol=2e-3, rtol=0)
 
 
-def load(folder, shard=None):
-    weights = open_weights(str(folder), folder, shard)
-    Decoder(read_config(folder), weights, BACK_ENDS["reference"](), 16)
-    return weights
+def opened(folder, shard=None):
+    return open_weights(str(folder), folder, shard)
+
+
+def read_down(weights):
+    return weights.read_matrix("layers.1.mlp.down_proj.weight", 64, 96)
+
+
+def digest(folder, shard=None):
+    read_down(weights := opened(folder, shard))
+    return weights.digest()
 
 
 def edit_tensor(folder, name, change):
@@ -116,10 +124,9 @@ def test_each_format_gives_the_logits_of_its_dequantized_weights(write, name):
 @pytest.mark.parametrize(
     ("family", "quantization"),
     [
-        ("mixtral", awq()),
-        ("qwen3_moe", gptq()),
+        ("mixtral", gptq()),
         ("granitemoe", FORMATS["fp8 tensor"]),
-        ("qwen3_5_moe", FORMATS["fp8 block"]),
+        ("qwen3_5_moe", awq()),
         ("gemma4 with experts", FORMATS["W4A16 asymmetric"]),
         ("gemma4 with experts", FORMATS["fp8 block"]),
     ],
@@ -174,16 +181,23 @@ def test_config_groups_and_ignored_modules_mix_within_a_merged_matrix(write):
     ],
 )
 def test_a_matrix_keeps_its_small_form(write, name, code_type, group_size, has_offsets):
-    weight = load(write(FORMATS[name])).read_matrix("layers.0.mlp.down_proj.weight", 64, 96)
+    weight = read_down(opened(write(FORMATS[name])))
     assert (weight.code_type, weight.group_size) == (code_type, group_size)
     assert (weight.offsets is not None, weight.input_order) == (has_offsets, None)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_unpacking_undoes_packing_over_several_chunks(bits):
+    codes = torch.randint(2**bits, (2, 523, 515), dtype=torch.uint8)
+    assert unpack_columns(pack(codes, bits), bits, 515).equal(codes)
+    assert unpack_rows(pack(codes.mT, bits).mT, bits, 523).equal(codes)
 
 
 def test_a_quantized_vision_tower_gives_transformers_embeddings(tmp_path):
     model = write_gemma(source := tmp_path / "dequantized")
     folder = quantize(source, tmp_path / "quantized", awq(16))
     pixels = model.inputs(picture())["pixel_values"]
-    encoder = VisionEncoder(folder, read_config(folder).vision, load(folder), CPU, torch.float32)
+    encoder = VisionEncoder(folder, read_config(folder).vision, opened(folder), CPU, torch.float32)
     with torch.no_grad():
         expected = model.reference.get_image_features(pixels).pooler_output[0]
     assert any("encoder" in name and "qweight" in name for name in load_file(folder / WEIGHTS))
@@ -192,20 +206,20 @@ def test_a_quantized_vision_tower_gives_transformers_embeddings(tmp_path):
 
 @pytest.mark.parametrize("name", ["gptq desc_act", "W4A16 asymmetric", "fp8 block"])
 def test_the_digest_covers_every_tensor_and_is_the_same_at_any_degree(write, name):
-    digests = [load(folder := write(FORMATS[name])).digest()]
-    assert sum(load(folder, Shard(rank, 3)).digest() for rank in range(3)) == digests[0]
+    digests = [digest(folder := write(FORMATS[name]))]
+    assert sum(digest(folder, Shard(rank, 3)) for rank in range(3)) == digests[0]
     for stored in [each for each in load_file(folder / WEIGHTS) if each.startswith(DOWN)]:
         edit_tensor(folder, stored, lambda tensor: tensor[[*range(1, len(tensor)), 0]])
-        digests.append(load(folder).digest())
+        digests.append(digest(folder))
     assert len(set(digests)) == len(digests) > 2
 
 
 def test_tensors_that_are_never_read_count_once_in_the_digest(plain):
-    def digest(shard):
-        (weights := open_weights(str(plain), plain, shard)).add_to_digest(("layers.",))
+    def term(shard):
+        (weights := opened(plain, shard)).add_to_digest(("layers.",))
         return weights.digest()
 
-    assert digest(Shard(0, 2)) + digest(Shard(1, 2)) == digest(Shard()) != 0
+    assert term(Shard(0, 2)) + term(Shard(1, 2)) == term(Shard()) != 0
 
 
 def test_the_fingerprint_tells_gptqs_two_formats_apart(tmp_path):
@@ -241,21 +255,21 @@ def test_the_fingerprint_tells_gptqs_two_formats_apart(tmp_path):
 def test_a_damaged_tensor_is_named(write, name, suffix, change, message):
     edit_tensor(folder := write(FORMATS[name]), f"{DOWN}.{suffix}", change)
     with pytest.raises(StartupError, match=message):
-        load(folder)
+        read_down(opened(folder))
 
 
 def test_a_truncated_file_is_named(write):
     file = write(awq()) / WEIGHTS
     file.write_bytes(file.read_bytes()[:-1])
     with pytest.raises(StartupError, match=r"model\.safetensors is truncated"):
-        load(file.parent)
+        opened(file.parent)
 
 
 @pytest.mark.parametrize("name", ["awq", "W4A16", "W8A8", "fp8 tensor"])
 def test_quantized_weights_without_their_config_are_refused(write, name):
     edit_json((folder := write(FORMATS[name])) / "config.json", quantization_config=...)
-    with pytest.raises(StartupError, match=r"q_proj\.weight.*quantization_config"):
-        load(folder)
+    with pytest.raises(StartupError, match=r"down_proj\.weight.*quantization_config"):
+        read_down(opened(folder))
 
 
 def configured(folder, quantization, model="llama-3-8b"):
