@@ -125,8 +125,6 @@ class Kernels(Protocol[Array, Matrix, Cache]):
     dtype: torch.dtype
     """The dtype of the weights and the KV cache."""
     activation_dtype: torch.dtype
-    quantized: bool
-    """Matrix products round their weights and inputs to int8."""
 
     def use_threads(self, threads: int) -> None: ...
 

@@ -14,7 +14,8 @@ COMPILE = """
 import sys
 import numba
 import numpy as np
-from phasesplit.kernels.cpu import jit, linear
+from phasesplit.kernels.cpu import jit
+from phasesplit.kernels.cpu.products import linear
 from phasesplit.kernels.cpu.parallel import launch
 
 assert jit.HAS_BF16_DOT and jit.HAS_INT8_DOT

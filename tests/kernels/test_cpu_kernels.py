@@ -8,11 +8,12 @@ from transformers.activations import ACT2FN
 
 from phasesplit.core.activations import Activation
 from phasesplit.engine.startup.kernel_check import check_kernels
-from phasesplit.kernels.cpu import jit, linear
+from phasesplit.kernels.cpu import jit
 from phasesplit.kernels.cpu.attention import MAX_SPLIT_SEGMENTS, SEGMENT_TOKENS
 from phasesplit.kernels.cpu.backend import CpuKernels
 from phasesplit.kernels.cpu.parallel.launch import Grid, encode
 from phasesplit.kernels.cpu.parallel.thread_pool import ThreadPool
+from phasesplit.kernels.cpu.products import linear
 from phasesplit.model.config import read_config
 from tests.support.models.checkpoints import random_prompt, write_checkpoint
 from tests.support.models.configs import reshaped

@@ -35,8 +35,6 @@ SPANS = ((16, 1), (278, 1), (0, 17), (134, 131))
 GPU_SPANS = (SPANS, ((2500, 1), (3, 1), (2100, 9)))
 """A GPU is also checked on long contexts, which are split and fill its pipelines."""
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
-_QUANTIZED_EXPERTS_TOLERANCE = 4e-2
-"""With int8, the activations between an expert's two products cannot be made exact."""
 
 
 def check_kernels(
@@ -49,8 +47,7 @@ def check_kernels(
     for (name, actual), (_, expected) in zip(*results, strict=True):
         # By row, so that a single wrong token cannot hide among the right ones.
         errors = (actual.cpu().float() - expected).norm(dim=1) / expected.norm(dim=1)
-        is_rounded = kernels.quantized and name == "experts"
-        limit = _QUANTIZED_EXPERTS_TOLERANCE if is_rounded else _TOLERANCES[kernels.dtype]
+        limit = _TOLERANCES[kernels.dtype]
         if not (error := errors.max().item()) <= limit:
             raise StartupError(
                 f"The {name} kernel is wrong on {kernels.device}: its relative error against the "

@@ -12,9 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from phasesplit.core.activations import GatedActivation
-from phasesplit.kernels.cpu import linear
 from phasesplit.kernels.cpu.jit import Floats, Ints, Pointer, Stored, kernel
-from phasesplit.kernels.cpu.packing import PackedMatrix
 from phasesplit.kernels.cpu.parallel.launch import Array, Grid, Task
 from phasesplit.kernels.cpu.pointwise import TASK_ROWS
 from phasesplit.kernels.cpu.primitives import (
@@ -25,6 +23,9 @@ from phasesplit.kernels.cpu.primitives import (
     reduce_max,
     reduce_sum,
 )
+from phasesplit.kernels.cpu.products import linear
+from phasesplit.kernels.cpu.products.launcher import ProductKernels
+from phasesplit.kernels.cpu.products.packing import PackedMatrix
 from phasesplit.kernels.cpu.tile import TILE_COLUMNS
 from phasesplit.kernels.interface import Experts
 
@@ -40,48 +41,50 @@ _multiply_amx = kernel(linear.multiply_amx)
 
 @dataclass(frozen=True)
 class ExpertKernels:
-    """Launches this module's kernels. The fields are the back end's methods."""
+    """Launches this module's kernels."""
 
-    empty: Callable[..., Array]
-    launch: Callable[..., None]
-    product_inputs: Callable[[Array, PackedMatrix], Array]
+    products: ProductKernels
     gate: Callable[[Array, GatedActivation], Array]
-    uses_amx: bool
 
     def route(self, logits: Array, top_k: int, renormalize: bool) -> tuple[Array, Array]:
         tokens, experts = logits.shape
-        weights, ids = self.empty(tokens, top_k), self.empty(tokens, top_k, dtype=np.int32)
+        weights, ids = (
+            self.products.empty(tokens, top_k),
+            self.products.empty(tokens, top_k, dtype=np.int32),
+        )
         grid = Grid(logits, TASK_ROWS, scratch_floats=experts)
-        self.launch(route, grid, logits, experts, top_k, renormalize, weights, ids)
+        self.products.launch(route, grid, logits, experts, top_k, renormalize, weights, ids)
         return weights, ids
 
     def run(
         self, x: Array, weights: Array, ids: Array, experts: Experts[Array, PackedMatrix]
     ) -> Array:
         (tokens, top_k), count = ids.shape, experts.count
-        rows = self.empty(tokens, top_k, dtype=np.int32)
-        groups = self.empty(1 + count * _GROUP_FIELDS, dtype=np.int32)
+        rows = self.products.empty(tokens, top_k, dtype=np.int32)
+        groups = self.products.empty(1 + count * _GROUP_FIELDS, dtype=np.int32)
         grid = Grid(ids, _ALL_ROWS, scratch_floats=count)
-        self.launch(group_by_expert, grid, ids, top_k, count, rows, groups)
+        self.products.launch(group_by_expert, grid, ids, top_k, count, rows, groups)
 
-        inputs = self.product_inputs(x, experts.gate_up)
-        grouped = self.empty(tokens * top_k, inputs.shape[1], dtype=inputs.dtype)
-        self.launch(copy_rows, Grid(x, TASK_ROWS), inputs, inputs.shape[1], rows, top_k, grouped)
+        inputs = self.products.inputs(x, experts.gate_up)
+        grouped = self.products.empty(tokens * top_k, inputs.shape[1], dtype=inputs.dtype)
+        self.products.launch(
+            copy_rows, Grid(x, TASK_ROWS), inputs, inputs.shape[1], rows, top_k, grouped
+        )
         grouped = self._multiply(grouped, groups, experts.gate_up, count)
         grouped = experts.before_down(self.gate(grouped, experts.activation))
-        grouped = self.product_inputs(grouped, experts.down)
+        grouped = self.products.inputs(grouped, experts.down)
         grouped = self._multiply(grouped, groups, experts.down, count)
 
         width = experts.down.outputs
-        out = self.empty(tokens, width)
-        self.launch(combine, Grid(x, TASK_ROWS), grouped, width, rows, weights, top_k, out)
+        out = self.products.empty(tokens, width)
+        self.products.launch(combine, Grid(x, TASK_ROWS), grouped, width, rows, weights, top_k, out)
         return out
 
     def _multiply(self, x: Array, groups: Array, matrix: PackedMatrix, experts: int) -> Array:
-        out = self.empty(len(x), matrix.outputs)
+        out = self.products.empty(len(x), matrix.outputs)
         tasks = min(experts * -(-matrix.outputs // TILE_COLUMNS), _MAX_PRODUCT_TASKS)
-        self.launch(
-            multiply_groups_amx if self.uses_amx else multiply_groups,
+        self.products.launch(
+            multiply_groups_amx if self.products.uses_amx else multiply_groups,
             Grid(x, _ALL_ROWS, tasks, linear.SCRATCH_FLOATS),
             tasks,
             groups,

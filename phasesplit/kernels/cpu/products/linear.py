@@ -3,10 +3,10 @@
 from numba import types
 
 from phasesplit.kernels.cpu import amx
-from phasesplit.kernels.cpu.int8 import Int8Product
 from phasesplit.kernels.cpu.jit import Floats, Ints, Pointer, Stored, kernel
 from phasesplit.kernels.cpu.parallel.launch import Task
 from phasesplit.kernels.cpu.primitives import at, depths_in_word, put, widen
+from phasesplit.kernels.cpu.products.int8 import Int8Product
 from phasesplit.kernels.cpu.tile import (
     STRIP_COLUMNS,
     TILE_COLUMNS,

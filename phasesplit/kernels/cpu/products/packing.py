@@ -7,13 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
-from phasesplit.kernels.cpu import int8
 from phasesplit.kernels.cpu.jit import Floats, Stored, as_stored
 from phasesplit.kernels.cpu.tile import STRIP_COLUMNS, TILE_COLUMNS
+from phasesplit.kernels.quantized_weight import Weight, dequantize
 
 _REGION_BYTES = 256 << 20
-# Quantize this many strips at a time, so that a large matrix is never copied whole to float32.
-_QUANTIZED_STRIPS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,37 +30,25 @@ class PackedMatrix:
 class Packer:
     """Packs matrices back to back in huge pages, because every step reads all of them."""
 
-    def __init__(self, dtype: torch.dtype, quantized: bool, depth_multiple: int = 1) -> None:
+    def __init__(self, dtype: torch.dtype, depth_multiple: int = 1) -> None:
         self._depth_multiple = depth_multiple
-        self._quantized = quantized
-        self._dtype = torch.uint8 if quantized else dtype
+        self._dtype = dtype
         self._unused = torch.empty(0, dtype=self._dtype)
 
-    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None) -> PackedMatrix:
+    def pack(self, weight: Weight, bias: torch.Tensor | None) -> PackedMatrix:
         """`weight` is [outputs, inputs], or [experts, outputs, inputs]."""
+        weight = dequantize(weight)
         outputs, inputs = weight.shape[-2:]
-        depths = int8.GROUP if self._quantized else 4 // self._dtype.itemsize
+        depths = 4 // self._dtype.itemsize
         padding = (0, -inputs % max(depths, self._depth_multiple), 0, -outputs % TILE_COLUMNS)
         if any(padding):
             weight = functional.pad(weight, padding)
         weight = weight.flatten(end_dim=-2)
-        if self._quantized:
-            strips = self._quantize(weight)
-        else:
-            source = weight.reshape(-1, STRIP_COLUMNS, weight.shape[1] // depths, depths)
-            source = source.transpose(1, 2)
-            strips = as_stored(self._allocate(source.shape).copy_(source))
+        source = weight.reshape(-1, STRIP_COLUMNS, weight.shape[1] // depths, depths)
+        source = source.transpose(1, 2)
+        strips = as_stored(self._allocate(source.shape).copy_(source))
         offsets = None if bias is None else bias.to(torch.float32, copy=True).contiguous().numpy()
         return PackedMatrix(strips, outputs, inputs, weight.shape[1], offsets)
-
-    def _quantize(self, weight: torch.Tensor) -> Stored:
-        outputs, inputs = weight.shape
-        steps = inputs // int8.GROUP * int8.WEIGHT_WORDS
-        strips = self._allocate(torch.Size((outputs // STRIP_COLUMNS, steps, STRIP_COLUMNS, 4)))
-        parts = weight.split(_QUANTIZED_STRIPS * STRIP_COLUMNS)
-        for target, rows in zip(strips.split(_QUANTIZED_STRIPS), parts, strict=True):
-            target.numpy()[:] = int8.as_strips(rows.float().contiguous().numpy())
-        return strips.numpy()
 
     def _allocate(self, shape: torch.Size) -> torch.Tensor:
         elements = shape.numel()

@@ -1,0 +1,1 @@
+"""Matrix products against weights: packing at load time, and the kernels that read the result."""
