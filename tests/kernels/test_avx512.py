@@ -41,9 +41,8 @@ def test_the_kernel_tests_pass_with_the_instructions_emulated(tmp_path):
         "-p",
         plugin,
         "tests/kernels/test_cpu_kernels.py",
-        "tests/kernels/test_int8.py",
     ]
-    arguments += ["-k", "dot or rounded"]
+    arguments += ["-k", "dot"]
     summary = python(*arguments, XDG_CACHE_HOME=str(tmp_path)).splitlines()[-1]
     assert "passed" in summary
     assert "skipped" not in summary

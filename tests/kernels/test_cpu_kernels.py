@@ -26,13 +26,10 @@ VARIANTS = {
     "bf16 dot": (torch.bfloat16, True),
     "amx": (torch.bfloat16, True),
 }
-with_int8 = pytest.mark.parametrize("kernels", [*VARIANTS, "int8"], indirect=True)
 
 
 @pytest.fixture(params=VARIANTS)
 def kernels(request):
-    if request.param == "int8":
-        return CpuKernels(torch.bfloat16, quantized=True)
     dtype, bf16_dot = VARIANTS[request.param]
     if bf16_dot and not jit.HAS_BF16_DOT:
         pytest.skip("no AVX-512 bf16 on this processor; test_avx512.py emulates it")
@@ -62,9 +59,16 @@ def test_products_of_small_integers_are_exact(kernels, outputs, inputs):
         assert np.array_equal(kernels.linear(x.float().numpy(), matrix), x @ weight.T)
 
 
-@with_int8
 def test_logits_and_kv_are_bit_identical_in_any_batch_chunk_or_threads(kernels, checkpoint):
-    forward = Forward(checkpoint, kernels)
+    assert_batch_invariant(Forward(checkpoint, kernels))
+
+
+def test_a_quantized_model_is_bit_identical_in_any_batch_chunk_or_threads(checkpoint):
+    assert_batch_invariant(Forward(checkpoint, CpuKernels(torch.bfloat16), quantization="int4"))
+
+
+def assert_batch_invariant(forward):
+    kernels = forward.kernels
     prompts = [random_prompt(length) for length in (131, 1, 16, 17, 47)]
     alone = [forward.run([prompt])[0] for prompt in prompts]
     # A chunk of one token is decoding.

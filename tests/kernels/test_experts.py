@@ -16,7 +16,6 @@ from tests.support.models.forward import Forward
 FORMATS = {
     "float32": lambda: CpuKernels(torch.float32),
     "bfloat16": lambda: CpuKernels(torch.bfloat16),
-    "int8": lambda: CpuKernels(torch.bfloat16, quantized=True),
 }
 
 
@@ -40,9 +39,11 @@ def test_the_kernels_match_the_reference(gpt_oss, weights, shape):
     check_kernels(FORMATS[weights](), reshaped(read_config(gpt_oss.folder), window=0, **shape))
 
 
-@pytest.mark.parametrize("weights", FORMATS)
-def test_results_are_bit_identical_in_any_batch_chunk_size_and_thread_count(gpt_oss, weights):
-    forward = Forward(gpt_oss, FORMATS[weights]())
+@pytest.mark.parametrize(
+    ("weights", "quantization"), [("float32", None), ("bfloat16", None), ("bfloat16", "int4")]
+)
+def test_results_are_bit_identical_in_any_batch_chunk_and_threads(gpt_oss, weights, quantization):
+    forward = Forward(gpt_oss, FORMATS[weights](), quantization=quantization)
     # The long prompt spans two attention segments, and both together need a second recording.
     prompts = [random_prompt(length) for length in (270, 9, 250)]
     ((logits, kv),) = forward.run(prompts[:1])

@@ -91,7 +91,8 @@ def test_bfloat16_logits_are_within_one_and_a_half_times_transformers_error(real
 def test_int8_keeps_transformers_likeliest_tokens_and_distribution(real, tokenizer):
     prompt = tokenizer.encode(STORY + " ".join(QUESTIONS[:5] + TEXTS[:10]))
     exact = real.logits(prompt).log_softmax(1)
-    ours = Forward(real, CpuKernels(torch.bfloat16, quantized=True)).logits(prompt).log_softmax(1)
+    ours = Forward(real, CpuKernels(torch.bfloat16), quantization="int8").logits(prompt)
+    ours = ours.log_softmax(1)
     # A divergence of 0.01 is 1% of perplexity on the model's own text.
     assert (exact.exp() * (exact - ours)).sum(1).mean() < 0.01
     assert (exact.argmax(1) == ours.argmax(1)).float().mean() > 0.9

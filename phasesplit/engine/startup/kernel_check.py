@@ -1,6 +1,6 @@
 """Compares a back end's kernels with the reference, on the real device and the model's shapes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -42,11 +42,17 @@ def check_kernels(
     config: ModelConfig,
     spans: tuple[tuple[int, int], ...] = SPANS,
 ) -> None:
-    reference = ReferenceKernels(torch.device("cpu"), torch.float32)
-    results = (kernel_results(each, config, spans) for each in (kernels, reference))
+    compare_with_reference(kernels, lambda each: kernel_results(each, config, spans))
+
+
+def compare_with_reference(
+    kernels: Kernels[Any, Any, Any], results_of: Callable[[Kernels[Any, Any, Any]], Results]
+) -> None:
+    results = map(results_of, (kernels, ReferenceKernels(torch.device("cpu"), torch.float32)))
     for (name, actual), (_, expected) in zip(*results, strict=True):
         # By row, so that a single wrong token cannot hide among the right ones.
-        errors = (actual.cpu().float() - expected).norm(dim=1) / expected.norm(dim=1)
+        sizes = expected.norm(dim=1).clamp(min=1e-20)  # A padding token's embedding may be zero.
+        errors = (actual.cpu().float() - expected).norm(dim=1) / sizes
         limit = _TOLERANCES[kernels.dtype]
         if not (error := errors.max().item()) <= limit:
             raise StartupError(
@@ -105,12 +111,6 @@ class _Inputs:
         # Every dtype holds these values exactly.
         return torch.randint(-64, 65, shape, generator=self.generator, dtype=torch.int8) / 32
 
-    def random_factor(self, *shape: int) -> torch.Tensor:
-        """An operand of a matrix product. Its maximum makes int8 exact too."""
-        values = self.random(*shape)
-        values[..., ::16] = 127 / 32
-        return values
-
     def as_activations(self, values: torch.Tensor) -> Any:
         return self.kernels.from_torch(values.to(self.kernels.activation_dtype))
 
@@ -121,9 +121,8 @@ class _Inputs:
 def _shared_results(inputs: _Inputs) -> Results:
     kernels, config, activations = inputs.kernels, inputs.config, inputs.activations
     hidden, eps, to_torch = config.hidden_size, config.norm_eps, kernels.to_torch
-    weight = inputs.random_factor(80, hidden)
-    weight /= 2 ** ((torch.arange(80)[:, None] + torch.arange(hidden) // 64) % 3)  # Varied scales.
-    x = inputs.as_activations(inputs.random_factor(inputs.tokens, hidden))
+    weight = inputs.random(80, hidden)
+    x = activations(hidden)
     yield "matrix product", to_torch(kernels.linear(x, kernels.pack(weight, None)))
     gain = kernels.from_torch(inputs.random(hidden))
     normed, total = kernels.add_norm(activations(hidden), activations(hidden), gain, eps)
@@ -261,8 +260,7 @@ def _experts_results(inputs: _Inputs, config: ExpertsConfig) -> Results:
 
     def matrix(outputs: int, depth: int) -> Any:
         bias = inputs.random(count, outputs) if config.bias else None
-        signs = inputs.random(count, outputs, 1).sign()  # Or the maximums make all outputs alike.
-        return kernels.pack_experts(inputs.random_factor(count, outputs, depth) * signs / 64, bias)
+        return kernels.pack_experts(inputs.random(count, outputs, depth) / 64, bias)
 
     # A whole layer of experts can take gigabytes, so these are narrower. The sizes keep their
     # remainders, which decide how rows are padded and aligned.
@@ -270,5 +268,5 @@ def _experts_results(inputs: _Inputs, config: ExpertsConfig) -> Results:
     hidden, inner = (min(size, 128 + size % 64) for size in sizes)
     gate_up, down = matrix(2 * inner, hidden), matrix(hidden, inner)
     experts: Experts[Any, Any] = Experts(count, gate_up, down, config.activation)
-    x = inputs.as_activations(inputs.random_factor(inputs.tokens, hidden))
+    x = inputs.activations(hidden)
     yield "experts", to_torch(kernels.run_experts(x, weights, ids, experts))

@@ -12,18 +12,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from phasesplit.core.activations import GatedActivation
-from phasesplit.kernels.cpu.jit import Floats, Ints, Pointer, Stored, kernel
-from phasesplit.kernels.cpu.parallel.launch import Array, Grid, Task
+from phasesplit.kernels.cpu.jit import Floats, Ints, Stored
+from phasesplit.kernels.cpu.parallel import launch
+from phasesplit.kernels.cpu.parallel.launch import Array, Grid, Launches, Task, call_kernel
 from phasesplit.kernels.cpu.pointwise import TASK_ROWS
 from phasesplit.kernels.cpu.primitives import (
     at,
-    depths_in_word,
     exp,
     pointer_to,
     reduce_max,
     reduce_sum,
 )
-from phasesplit.kernels.cpu.products import linear
 from phasesplit.kernels.cpu.products.launcher import ProductKernels
 from phasesplit.kernels.cpu.products.packing import PackedMatrix
 from phasesplit.kernels.cpu.tile import TILE_COLUMNS
@@ -34,9 +33,6 @@ _ALL_ROWS = 1 << 40
 _MAX_PRODUCT_TASKS = 512
 # The table of groups starts with their count. Then it has these fields for each chosen expert.
 _EXPERT, _FIRST_ROW, _END_ROW, _GROUP_FIELDS = range(4)
-
-_multiply = kernel(linear.multiply)
-_multiply_amx = kernel(linear.multiply_amx)
 
 
 @dataclass(frozen=True)
@@ -83,20 +79,11 @@ class ExpertKernels:
     def _multiply(self, x: Array, groups: Array, matrix: PackedMatrix, experts: int) -> Array:
         out = self.products.empty(len(x), matrix.outputs)
         tasks = min(experts * -(-matrix.outputs // TILE_COLUMNS), _MAX_PRODUCT_TASKS)
-        self.products.launch(
-            multiply_groups_amx if self.products.uses_amx else multiply_groups,
-            Grid(x, _ALL_ROWS, tasks, linear.SCRATCH_FLOATS),
-            tasks,
-            groups,
-            x,
-            x.shape[1],
-            matrix.strips,
-            matrix.strips.shape[1],
-            out if matrix.bias is None else matrix.bias,
-            matrix.bias is not None,
-            out,
-            matrix.outputs,
-        )
+        function, grid, arguments = self.products.product(x, matrix, out)
+        product = launch.encode(function, grid, arguments)
+        all_rows = Grid(x, _ALL_ROWS, tasks, grid.scratch_floats)
+        sizes = grid.task_rows, grid.columns
+        self.products.launch(multiply_groups, all_rows, tasks, groups, product, *sizes)
         return out
 
 
@@ -161,69 +148,21 @@ def copy_rows(task: Task, x: Stored, width: int, rows: Ints, top_k: int, out: St
 
 
 def multiply_groups(
-    task: Task,
-    tasks: int,
-    groups: Ints,
-    x: Stored,
-    x_stride: int,
-    weights: Stored,
-    steps: int,
-    bias: Floats,
-    has_bias: bool,
-    out: Floats,
-    outputs: int,
+    task: Task, tasks: int, groups: Ints, product: Launches, task_rows: int, tiles: int
 ) -> None:
-    """`linear.multiply` for each group, with its expert's weights."""
-    for item in _items_of(task, tasks, groups, outputs):
-        part, own, own_bias = _locate(task, item, groups, weights, steps, bias, outputs)
-        _multiply(part, x, x_stride, own, steps, own_bias, has_bias, out, outputs)
+    """Run `product`, the launch of any matrix product, on each group with its expert's weights.
 
-
-def multiply_groups_amx(
-    task: Task,
-    tasks: int,
-    groups: Ints,
-    x: Stored,
-    x_stride: int,
-    weights: Stored,
-    steps: int,
-    bias: Floats,
-    has_bias: bool,
-    out: Floats,
-    outputs: int,
-) -> None:
-    for item in _items_of(task, tasks, groups, outputs):
-        part, own, own_bias = _locate(task, item, groups, weights, steps, bias, outputs)
-        _multiply_amx(part, x, x_stride, own, steps, own_bias, has_bias, out, outputs)
-
-
-@kernel
-def _items_of(task: Task, tasks: int, groups: Pointer, outputs: int) -> range:
-    """A task's share of the work items. An item is one group's rows by TILE_COLUMNS outputs.
-
-    The grid is fixed, and the number of items is not. Spreading them evenly over the tasks gives
-    each thread an equal range of them, whichever experts were chosen.
+    A work item is one group's rows by one of its expert's `tiles`. The grid is fixed, and the number
+    of items is not. Spreading them evenly over the tasks gives each thread an equal range of them,
+    whichever experts were chosen.
     """
-    items = groups[0] * -(-outputs // TILE_COLUMNS)
-    return range(task.column * items // tasks, (task.column + 1) * items // tasks)
-
-
-@kernel
-def _locate(
-    task: Task,
-    item: int,
-    groups: Pointer,
-    weights: Pointer,
-    steps: int,
-    bias: Pointer,
-    outputs: int,
-) -> tuple[Task, Pointer, Pointer]:
-    """Return a work item as a task of `linear.multiply`, and its expert's weights and bias."""
-    tiles = -(-outputs // TILE_COLUMNS)
-    group = at(groups, 1 + item // tiles * _GROUP_FIELDS)
-    part = Task(np.int64(group[_FIRST_ROW]), np.int64(group[_END_ROW]), item % tiles, task.scratch)  # type: ignore[arg-type]
-    expert_weights = tiles * TILE_COLUMNS * steps * depths_in_word(weights)
-    return part, at(weights, group[_EXPERT] * expert_weights), at(bias, group[_EXPERT] * outputs)
+    items = groups[0] * tiles
+    for item in range(task.column * items // tasks, (task.column + 1) * items // tasks):
+        group = at(groups, 1 + item // tiles * _GROUP_FIELDS)
+        column = group[_EXPERT] * tiles + item % tiles
+        for first_row in range(np.int64(group[_FIRST_ROW]), group[_END_ROW], task_rows):
+            end_row = min(first_row + task_rows, group[_END_ROW])
+            call_kernel(product, Task(first_row, end_row, column, task.scratch))
 
 
 def combine(

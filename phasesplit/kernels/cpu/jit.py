@@ -26,7 +26,9 @@ STORED_AS = {torch.float32: torch.float32, torch.bfloat16: torch.uint16, torch.f
 
 _features = numba.config.CPU_FEATURES
 _FEATURES = (codegen.get_host_cpu_features() if _features is None else _features).split(",")
+HAS_AVX2 = "+avx2" in _FEATURES
 HAS_AVX512 = "+avx512f" in _FEATURES
+HAS_AVX512_BYTES = "+avx512bw" in _FEATURES
 HAS_BF16_DOT = "+avx512bf16" in _FEATURES
 HAS_INT8_DOT = "+avx512vnni" in _FEATURES
 HAS_AMX = HAS_BF16_DOT and "+amx-bf16" in _FEATURES
@@ -67,6 +69,11 @@ def intrinsic(definition: Callable[..., Any], prefer_literal: bool = False) -> C
     """Make a function that emits LLVM IR callable from kernels."""
     wrap = numba.extending.intrinsic(prefer_literal=prefer_literal)
     return cast(Callable[..., Any], wrap(definition))
+
+
+def literal_intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
+    """An `intrinsic` whose constant arguments have a `literal_value` at compile time."""
+    return intrinsic(definition, prefer_literal=True)
 
 
 def as_stored(tensor: torch.Tensor) -> Stored:

@@ -52,6 +52,11 @@ def splat(builder: Any, scalar: Any, lanes: int) -> Any:
     return builder.shuffle_vector(builder.insert_element(empty, scalar, I32(0)), empty, zeros)
 
 
+def slice_vector(builder: Any, vector: Any, first: int, count: int) -> Any:
+    lanes = ir.VectorType(I32, count)(list(range(first, first + count)))
+    return builder.shuffle_vector(vector, vector, lanes)
+
+
 def prefetch(builder: Any, pointer: Any) -> None:
     """Start to read a line into the second-level cache. Any address is safe."""
     address = builder.bitcast(pointer, cgutils.voidptr_t)

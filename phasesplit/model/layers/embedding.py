@@ -6,7 +6,7 @@ import torch
 
 from phasesplit.core.sharding import as_slice, scaled, split_columns
 from phasesplit.kernels.interface import Array, Cache, Matrix
-from phasesplit.kernels.quantized_weight import Weight, select_rows
+from phasesplit.kernels.quantized_weight import QuantizedWeight, Weight, select_rows
 from phasesplit.model.layers.loader import Loader
 
 
@@ -52,5 +52,10 @@ class EmbeddingAndHead(Generic[Array, Matrix, Cache]):
         return self._collectives.all_gather(own, self._parts) if self._collectives else own
 
 
-def _are_equal(a: Weight, b: Weight) -> bool:
-    return isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) and a.equal(b)
+def _are_equal(a: object, b: object) -> bool:
+    """Compare two weights, or two fields of quantized ones."""
+    if isinstance(a, QuantizedWeight) and isinstance(b, QuantizedWeight):
+        return all(map(_are_equal, vars(a).values(), vars(b).values()))
+    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+        return a.equal(b)
+    return type(a) is type(b) and a == b

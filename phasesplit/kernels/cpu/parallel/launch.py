@@ -113,11 +113,11 @@ def run_task(launch: Pointer, index: int, scratch: Pointer) -> None:
     row_block, column = divmod(index, launch[_COLUMNS])
     first_row = row_block * launch[_TASK_ROWS]
     end_row = min(first_row + launch[_TASK_ROWS], launch[ROWS])
-    _call_kernel(launch, Task(first_row, end_row, column, scratch))
+    call_kernel(launch, Task(first_row, end_row, column, scratch))
 
 
 @intrinsic
-def _call_kernel(typing: Any, launch: Any, task: Any) -> Any:
+def call_kernel(typing: Any, launch: Any, task: Any) -> Any:
     """Pass every argument word, whatever the kernel's signature.
 
     Linux's calling conventions place floats and integers independently, and the caller removes

@@ -1,12 +1,9 @@
 """Matrix products (GEMM) against weights that `packing` laid out in strips at load time."""
 
-from numba import types
-
 from phasesplit.kernels.cpu import amx
 from phasesplit.kernels.cpu.jit import Floats, Ints, Pointer, Stored, kernel
 from phasesplit.kernels.cpu.parallel.launch import Task
-from phasesplit.kernels.cpu.primitives import at, depths_in_word, put, widen
-from phasesplit.kernels.cpu.products.int8 import Int8Product
+from phasesplit.kernels.cpu.primitives import LANES, at, depths_in_word, put, widen, widen_vector
 from phasesplit.kernels.cpu.tile import (
     STRIP_COLUMNS,
     TILE_COLUMNS,
@@ -25,7 +22,7 @@ _AMX_PREFETCH_DISTANCE_WEIGHTS = 4096
 Such a task reads its strip only once, so it prefetches within that strip: 4096 weights are 8 KiB,
 or two iterations of `amx.multiply`. The value has not been tuned.
 """
-_multiply_tile = as_function(lambda weight: Int8Product if weight == types.uint8 else Product)
+_multiply_tile = as_function(lambda _: Product)
 
 
 def multiply(
@@ -40,8 +37,7 @@ def multiply(
     outputs: int,
 ) -> None:
     """Compute one task's block of out = x W + bias: up to TASK_ROWS rows by TILE_COLUMNS."""
-    first_column = task.column * TILE_COLUMNS
-    columns = min(TILE_COLUMNS, outputs - first_column)
+    first_column, columns, bias = locate(task, bias, outputs)
     tile_weights = TILE_COLUMNS * steps * depths_in_word(weights)
     # A tile is always stored whole, so one that overhangs `out` or needs a bias goes through
     # scratch.
@@ -61,9 +57,7 @@ def multiply(
             tile_weights,
         )
         if not is_direct:
-            _copy_tile(
-                task.scratch, rows, columns, at(bias, first_column), has_bias, target, outputs
-            )
+            copy_tile(task.scratch, rows, columns, bias, has_bias, target, outputs)
 
 
 def multiply_amx(
@@ -78,9 +72,8 @@ def multiply_amx(
     outputs: int,
 ) -> None:
     """The same as `multiply`, with AMX instructions."""
-    first_column, depth = task.column * TILE_COLUMNS, 2 * steps
-    columns = min(TILE_COLUMNS, outputs - first_column)
-    strip = at(weights, first_column * depth)
+    (first_column, columns, bias), depth = locate(task, bias, outputs), 2 * steps
+    strip = at(weights, task.column * TILE_COLUMNS * depth)
     is_direct = columns == TILE_COLUMNS and not has_bias
     # With several row tiles, each prefetches an equal part of the next strip, so that memory stays
     # busy. A strip has TILE_COLUMNS cache lines for every 32 depths.
@@ -104,17 +97,30 @@ def multiply_amx(
             lines,
         )
         if not is_direct:
-            _copy_tile(
-                task.scratch, rows, columns, at(bias, first_column), has_bias, target, outputs
-            )
+            copy_tile(task.scratch, rows, columns, bias, has_bias, target, outputs)
 
 
 @kernel
-def _copy_tile(
+def locate(task: Task, bias: Pointer, outputs: int) -> tuple[int, int, Pointer]:
+    """Return a task's first output, its number of outputs, and their bias.
+
+    A layer's experts follow one another, so a task's column also chooses the expert.
+    """
+    expert, tile = divmod(task.column, -(-outputs // TILE_COLUMNS))
+    first = tile * TILE_COLUMNS
+    return first, min(TILE_COLUMNS, outputs - first), at(bias, expert * outputs + first)
+
+
+@kernel
+def copy_tile(
     tile: Pointer, rows: int, columns: int, bias: Pointer, has_bias: bool, out: Pointer, stride: int
 ) -> None:
     for row in range(rows):
         sums, target = at(tile, row * TILE_COLUMNS), at(out, row * stride)
+        if columns == TILE_COLUMNS and not has_bias:
+            for index in range(0, TILE_COLUMNS, LANES):
+                widen_vector(at(sums, index), at(target, index))
+            continue
         for index in range(columns):
             target[index] = sums[index] + bias[index] if has_bias else sums[index]
 
@@ -127,6 +133,13 @@ def convert_rows(task: Task, x: Floats, width: int, out: Stored, padded_width: i
             put(target, index, source[index])
         for index in range(width, padded_width):
             target[index] = 0
+
+
+def take_columns(task: Task, x: Floats, order: Ints, width: int, out: Floats) -> None:
+    for row in range(task.first_row, task.end_row):
+        source, target = at(x, row * width), at(out, row * width)
+        for index in range(width):
+            target[index] = source[order[index]]
 
 
 def unpack_rows(
