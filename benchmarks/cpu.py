@@ -6,7 +6,7 @@ import os
 import tempfile
 from collections.abc import Callable
 
-from benchmarks.sections import lending, threads, transfer
+from benchmarks.sections import lending, quantized, threads, transfer
 from benchmarks.sections.one_core import decode_bandwidth_use
 from benchmarks.support.processes import FIXED_SPLIT, peak_bytes, running
 from phasesplit import AsyncClient
@@ -60,6 +60,8 @@ def measure_memory(model: str) -> None:
 def main() -> None:
     sections: dict[str, Callable[[], str | None]] = {
         "threads": lambda: threads.compare_threads(model, rounds, arguments.openvino),
+        "quantized": lambda: quantized.compare_speed(model, rounds, arguments.openvino),
+        "perplexity": lambda: quantized.compare_perplexity(model, arguments.fp8_kv),
         "serial": lambda: threads.serial_fraction(model, rounds),
         "busy": lambda: threads.beside_a_busy_process(model, rounds),
         "serve": lambda: threads.through_serve(model, rounds),
@@ -74,6 +76,7 @@ def main() -> None:
     parser.add_argument("--model", required=True)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--openvino", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--fp8-kv", action="store_true", help="add FP8 KV to the perplexities")
     parser.add_argument("--only", nargs="+", choices=list(sections), default=list(sections))
     arguments = parser.parse_args()
     model, rounds = arguments.model, arguments.rounds

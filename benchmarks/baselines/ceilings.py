@@ -1,6 +1,7 @@
-"""One core's peak memory bandwidth and bfloat16 arithmetic throughput."""
+"""Peak memory bandwidth, and one core's bfloat16 arithmetic throughput."""
 
 import timeit
+from concurrent.futures import ThreadPoolExecutor
 
 import numba
 import numpy as np
@@ -22,14 +23,18 @@ def _touch_every_line(streams: np.ndarray) -> int:
     return total
 
 
-def read_bytes_per_s() -> float:
+def read_bytes_per_s(threads: int = 1) -> float:
     """Take the best of several numbers of parallel streams: one alone cannot saturate memory."""
     memory = np.ones(_MEMORY_BYTES // 8, np.int64)  # NumPy asks for huge pages.
     rates = []
-    for count in (1, 2, 3, 4, 6, 8, 12):
-        streams = memory[: len(memory) // 4099 // count * 4099 * count].reshape(count, -1)
-        took_s = timeit.repeat(lambda rows=streams: _touch_every_line(rows), number=1, repeat=5)
-        rates.append(streams.nbytes / min(took_s))
+    with ThreadPoolExecutor(threads) as pool:
+        for count in (1, 2, 3, 4, 6, 8, 12):
+            total = 4099 * count * threads
+            parts = memory[: len(memory) // total * total].reshape(threads, count, -1)
+            took_s = timeit.repeat(
+                lambda own=parts: list(pool.map(_touch_every_line, own)), number=1, repeat=5
+            )
+            rates.append(parts.nbytes / min(took_s))
     return max(rates)
 
 

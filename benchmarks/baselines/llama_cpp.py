@@ -54,9 +54,28 @@ def weights(model: str, kind: str = "BF16") -> Path:
     return path
 
 
+def rounded(name: str, tensor: torch.Tensor, kind: str) -> torch.Tensor:
+    """Return the float32 values that a tensor of a dense model has in a GGUF file of this kind."""
+    if tensor.ndim == 1:
+        return tensor.float()
+    stored_as = _stored_type(name, kind)
+    return torch.from_numpy(
+        gguf.dequantize(gguf.quantize(tensor.float().numpy(), stored_as), stored_as)
+    )
+
+
+def _stored_type(name: str, kind: str) -> gguf.GGMLQuantizationType:
+    """For Q4_0, llama-quantize gives the head Q6_K, or Q8_0 if 256 does not divide its width.
+
+    Tied embeddings are the head. Here both always have Q8_0, since `gguf` cannot write Q6_K.
+    """
+    is_vocabulary = name.startswith(("token_embd.", "output.", "model.embed_tokens.", "lm_head."))
+    return gguf.GGMLQuantizationType["Q8_0" if kind == "Q4_0" and is_vocabulary else kind]
+
+
 def _write_gguf(model: str, folder: Path, path: Path, kind: str) -> None:
     """Convert a Llama or a Granite MoE."""
-    stored_as, raw = gguf.GGMLQuantizationType[kind], source.read_json(folder / "config.json")
+    raw = source.read_json(folder / "config.json")
     config, architecture = read_config(folder), _ARCHITECTURES[raw["model_type"]]
     writer = gguf.GGUFWriter(path, raw["model_type"])
     writer.add_vocab_size(config.vocab_size)
@@ -82,6 +101,7 @@ def _write_gguf(model: str, folder: Path, path: Path, kind: str) -> None:
         if tensor.ndim == 1 or "ffn_gate_inp" in name:
             writer.add_tensor(name, tensor.float().numpy())
         else:
+            stored_as = _stored_type(name, kind)
             converted = gguf.quantize(tensor.float().numpy(), stored_as)
             writer.add_tensor(name, converted, raw_dtype=stored_as)
     writer.write_header_to_file()

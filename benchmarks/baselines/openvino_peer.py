@@ -34,13 +34,13 @@ def install() -> None:
     installed.touch()
 
 
-def weights(model: str) -> Path:
-    """Export the model with 16-bit weights, once."""
+def weights(model: str, kind: str = "fp16") -> Path:
+    """Export the model with weights of this `--weight-format`, once."""
     install()
     source.fetch_weights(model, folder := source.locate(model))
-    if not (path := _FOLDER / "models" / Path(model).name).exists():
+    if not (path := _FOLDER / "models" / f"{Path(model).name}-{kind}").exists():
         unfinished = path.with_name(f"{path.name}.part")
-        options = ("--task", "text-generation-with-past", "--weight-format", "fp16")
+        options = ("--task", "text-generation-with-past", "--weight-format", kind)
         export = ("export", "openvino", "--model", folder, *options, unfinished)
         subprocess.run(_offline("optimum-cli", *export), check=True, stdout=sys.stderr)
         unfinished.rename(path)

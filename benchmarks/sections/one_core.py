@@ -1,6 +1,5 @@
 """The engine on one core: against baselines and the core's limits, and how its costs scale."""
 
-import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,11 +7,9 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from multiprocessing import get_context
 from pathlib import Path
-from pydoc_data.topics import topics
-from statistics import fmean, median
+from statistics import median
 
 import torch
-from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
 from benchmarks.baselines import ceilings, llama_cpp
@@ -26,7 +23,6 @@ from phasesplit.model.config import ModelConfig, read_config
 
 PROMPT_TOKENS, STEPS, STREAMS = 512, 32, 16
 MEASURES = (f"Prefill of {PROMPT_TOKENS}", "Decode, 1 stream", f"Decode, {STREAMS} streams")
-_PASSAGES = 8
 _RATIOS = (
     ("phasesplit, bf16", "llama.cpp, BF16"),
     ("phasesplit, int8", "llama.cpp, Q8_0"),
@@ -55,7 +51,8 @@ def compare_engines(model: str, rounds: int, with_transformers: bool) -> str:
     rates: dict[str, list[list[float]]] = defaultdict(list)
     limits = []
     with on_cores(1), ExitStack() as stack:
-        bf16, int8 = (stack.enter_context(closing(_ours(model, each))) for each in Quantization)
+        methods = Quantization.NONE, Quantization.INT8
+        bf16, int8 = (stack.enter_context(closing(_ours(model, each))) for each in methods)
         engines: dict[str, TimedEngine] = {"phasesplit, bf16": bf16, "phasesplit, int8": int8}
         for kind in ("BF16", "Q8_0"):
             for flash, attention in ((True, "flash"), (False, "plain")):
@@ -72,7 +69,6 @@ def compare_engines(model: str, rounds: int, with_transformers: bool) -> str:
             for name, engine in engines.items():
                 rates[name].append(tokens_per_s(engine))
             engines.pop("transformers", None)  # Too slow to be worth more than one round.
-        exact, quantized = (_perplexity(each, source.locate(model)) for each in (bf16, int8))
     read_gb, gflop = zip(*limits, strict=True)
     config = read_config(source.locate(model))
     step_gb = step_bytes(config) / 1e9
@@ -82,8 +78,7 @@ def compare_engines(model: str, rounds: int, with_transformers: bool) -> str:
         f"{_rate_table(rates)}\n\nThe core reads {summarize(read_gb, 1)} GB/s, and one stream in "
         f"bf16 uses {decode * step_gb / median(read_gb):.0%} of that. Its best in-cache matmul "
         f"reaches {summarize(gflop)} GFLOP/s, and prefill reaches "
-        f"{prefill_gflop / median(gflop):.0%} of that. Perplexity is {exact:.3f} "
-        f"in bf16 and {quantized:.3f} in int8 ({quantized / exact - 1:+.2%})."
+        f"{prefill_gflop / median(gflop):.0%} of that."
     )
 
 
@@ -120,14 +115,6 @@ def _rate_table(rates: dict[str, list[list[float]]]) -> str:
     return table(rows)
 
 
-def _perplexity(engine: PhasesplitEngine, folder: Path) -> float:
-    """Measure perplexity on the start of the longest topics in Python's built-in help."""
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    texts = sorted(topics.values(), key=len)[-_PASSAGES:]
-    prompts = [tokenizer.encode(text).ids[:PROMPT_TOKENS] for text in texts]
-    return math.exp(-fmean(each for prompt in prompts for each in engine.logprobs(prompt)))
-
-
 def scaling(model: str) -> str:
     config = read_config(source.locate(model))
     rows = [["Growth", "Time", "Arithmetic", "Peak memory, MB", "KV, MB"]]
@@ -161,9 +148,10 @@ def _costs(model: str, config: ModelConfig, sizes: list[tuple[int, int]]) -> lis
     return costs
 
 
-def step_bytes(config: ModelConfig) -> int:
-    """Return the bytes that a decode step of one stream reads, in bf16."""
-    return 2 * config.active_parameters + _kv_bytes(config, PROMPT_TOKENS + STEPS // 2)
+def step_bytes(config: ModelConfig, weight_bits: float = 16) -> float:
+    """Return the bytes that a decode step of one stream reads, with KV in bf16."""
+    weights_bytes = config.active_parameters * weight_bits / 8
+    return weights_bytes + _kv_bytes(config, PROMPT_TOKENS + STEPS // 2)
 
 
 def prefill_flop(config: ModelConfig) -> float:

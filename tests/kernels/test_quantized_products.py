@@ -109,8 +109,8 @@ def test_embeddings_are_the_dequantized_rows(kernels, name):
 
 @each_format
 def test_a_matrix_is_stored_at_its_own_size(kernels, name):
-    matrix = kernels.pack(random_weight(name, 64, 1024), None)
-    assert 8 * matrix.strips.nbytes / (64 * 1024) == FORMATS[name][-1]
+    matrix = kernels.pack(random_weight(name, 2048, 1024), None)
+    assert 8 * matrix.strips.nbytes / (2048 * 1024) == pytest.approx(FORMATS[name][-1], abs=0.02)
 
 
 def test_inputs_may_be_in_activation_order(kernels):

@@ -1,22 +1,28 @@
 """How a quantized matrix and its inputs lie in memory.
 
 A block is 16, 32 or 64 consecutive depths, and a product applies its scales once for each block. A
-group is one or more blocks whose weights share a scale. The weights of a tile's 64 outputs are one
-sequence, which has for each group:
+group is one or more blocks whose weights share a scale. A step of one panel is a cache line, with a
+word for each output: byte i has depth i, and a 4-bit type has depth 4 + i in that byte's high half.
+An FP8 line has the 16 outputs of each of four depths in turn.
 
-- the 64 scales, and then the 64 offsets if there are any;
-- for each step, 64 words of codes. Byte i of a word has depth i, and a 4-bit type has depth 4 + i
-  in that byte's high half. FP8 has a byte where the others have a word.
+A core reads eight sequences from memory faster than one, so the codes are spread over eight
+streams. Blocks are numbered through the whole matrix, tile by tile. The even ones have their four
+panels in streams 0 to 3, and the odd ones in streams 4 to 7. After the streams come the headers:
+for each tile and group, 64 scales, and then 64 offsets if there are any.
 """
 
+import os
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from phasesplit.kernels.cpu.products.byte_dot import ByteDot, dot_for
-from phasesplit.kernels.cpu.tile import TILE_COLUMNS
+from phasesplit.kernels.cpu.tile import TILE_COLUMNS, TILE_PANELS
 from phasesplit.kernels.quantized_weight import CodeType
 
+STREAM_SETS = int(os.environ.get("Q_SETS", 2))
+STREAMS = STREAM_SETS * TILE_PANELS
+LINE_BYTES = 64
 MIN_BLOCK_SIZE, MAX_BLOCK_SIZE = 16, 64
 WHOLE_ROW_SHIFT = 30
 """The `group_shift` of a matrix with one group in each row."""
@@ -60,8 +66,9 @@ class BlockFormat(NamedTuple):
         return 4 if self.code_type in (CodeType.INT4, CodeType.FP4) else 8
 
     @property
-    def depths_in_step(self) -> int:
-        return 32 // self.code_bits if self.quantizes_inputs else 1
+    def steps(self) -> int:
+        """The steps in a block."""
+        return self.block_size * self.code_bits // 32
 
     @property
     def dot(self) -> ByteDot:
@@ -86,8 +93,9 @@ class BlockFormat(NamedTuple):
         return self.block_size
 
     @property
-    def block_bytes(self) -> int:
-        return TILE_COLUMNS * self.block_size * self.code_bits // 8
+    def run_bytes(self) -> int:
+        """The size of one panel of a block."""
+        return self.steps * LINE_BYTES
 
     @property
     def stored_scale_dtype(self) -> np.dtype[Any]:
@@ -98,11 +106,7 @@ class BlockFormat(NamedTuple):
         """The size of a group's scales and offsets."""
         return TILE_COLUMNS * self.stored_scale_dtype.itemsize * (1 + self.has_offsets)
 
-    @property
-    def mean_block_bytes(self) -> int:
-        """The size of a block with its share of the header."""
-        return self.block_bytes + (self.header_bytes >> self.group_shift)
-
-    def tile_bytes(self, inputs: int) -> int:
-        groups, blocks = -(-inputs // self.group_size), -(-inputs // self.block_size)
-        return groups * self.header_bytes + blocks * self.block_bytes
+    def stream_bytes(self, blocks: int) -> int:
+        """The distance between streams. As an odd multiple of 512, it spreads them over a cache."""
+        size_bytes = -(-blocks // STREAM_SETS) * self.run_bytes
+        return size_bytes + (512 - size_bytes) % 1024

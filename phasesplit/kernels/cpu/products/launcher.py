@@ -34,7 +34,7 @@ class ProductKernels:
 
     def embed(self, token_ids: Array, table: PackedMatrix, max_tokens: int) -> Array:
         out, form = self.empty(max_tokens, table.inputs), table.format
-        grid, size = Grid(token_ids, TASK_ROWS), table.strips.shape[1]
+        grid, size = Grid(token_ids, TASK_ROWS), table.stride
         if not form:
             self.launch(linear.unpack_rows, grid, token_ids, table.strips, size, out, table.inputs)
             return out
@@ -46,8 +46,9 @@ class ProductKernels:
             size,
             code_values(form),
             form.code_bits,
-            form.depths_in_step,
-            form.group_size,
+            not form.quantizes_inputs,
+            form.block_size,
+            form.group_shift,
             form.has_offsets,
             out,
             table.inputs,
@@ -88,7 +89,7 @@ class ProductKernels:
         else:
             function = linear.multiply_amx if self.uses_amx else linear.multiply
             grid = Grid(x, linear.TASK_ROWS, columns, linear.SCRATCH_FLOATS)
-        weights = matrix.strips, matrix.strips.shape[1]
+        weights = matrix.strips, matrix.stride
         bias = (_NO_BIAS, False) if matrix.bias is None else (matrix.bias, True)
         return ProductLaunch(function, grid, (x, x.shape[1], *weights, *bias, out, matrix.outputs))
 

@@ -1,11 +1,8 @@
 """Packs weights into strips of output columns, so that a product reads memory sequentially."""
 
 import contextlib
-import math
 import mmap
 from dataclasses import dataclass
-from itertools import product
-from operator import itemgetter
 
 import torch
 from torch.nn import functional
@@ -17,18 +14,18 @@ from phasesplit.kernels.cpu.tile import STRIP_COLUMNS, TILE_COLUMNS
 from phasesplit.kernels.quantized_weight import QuantizedWeight, Weight, dequantize
 
 _REGION_BYTES = 256 << 20
-_TILES_AT_ONCE = 8
-"""A quantized matrix is rearranged in parts, which stay in the processor's cache."""
 
 
 @dataclass(frozen=True, slots=True)
 class PackedMatrix:
     strips: Stored
-    """[strips, steps, outputs per strip, depths per word], or [tiles, bytes] if quantized.
+    """[strips, steps, outputs per strip, depths per word], or the bytes of `format`.
 
     Outputs are padded to whole tiles. The matrices of a layer's experts follow one another, each
     padded by itself.
     """
+    stride: int
+    """The steps in a strip, or the bytes in a stream if there is a `format`."""
     outputs: int
     inputs: int
     padded_inputs: int
@@ -62,24 +59,18 @@ class Packer:
         source = source.transpose(1, 2)
         strips = self._allocate(source.numel() * self._dtype.itemsize).view(self._dtype)
         strips = strips.view(source.shape).copy_(source)
-        return PackedMatrix(as_stored(strips), outputs, inputs, weight.shape[-1], bias)
+        return PackedMatrix(
+            as_stored(strips), source.shape[1], outputs, inputs, weight.shape[-1], bias
+        )
 
     def _pack_quantized(
         self, weight: QuantizedWeight, form: BlockFormat, bias: Floats | None
     ) -> PackedMatrix:
-        if len(weight.shape) == 2:
-            weight = weight.map(lambda each: each[None])
-        experts, outputs, inputs = weight.shape
-        shape = (experts, -(-outputs // TILE_COLUMNS), form.tile_bytes(inputs))
-        tiles = self._allocate(math.prod(shape)).view(shape)
-        for expert, first in product(range(experts), range(0, shape[1], _TILES_AT_ONCE)):
-            rows = slice(first * TILE_COLUMNS, (first + _TILES_AT_ONCE) * TILE_COLUMNS)
-            part = weight.map(itemgetter((expert, rows)))
-            quantized_packing.write_tiles(part, form, tiles[expert, first : first + _TILES_AT_ONCE])
+        strips, stream_bytes = quantized_packing.write(weight, form, self._allocate)
+        outputs, inputs = weight.shape[-2:]
         order = None if weight.input_order is None else weight.input_order.int().numpy().copy()
-        padded_inputs = inputs + -inputs % form.block_size
-        strips = tiles.flatten(end_dim=1).numpy()
-        return PackedMatrix(strips, outputs, inputs, padded_inputs, bias, form, order)
+        sizes = stream_bytes, outputs, inputs, inputs + -inputs % form.block_size
+        return PackedMatrix(strips.numpy(), *sizes, bias, form, order)
 
     def _allocate(self, size_bytes: int) -> torch.Tensor:
         if size_bytes > len(self._unused):

@@ -26,7 +26,6 @@ from phasesplit.kernels.cpu.primitives import (
     WORDS,
     at,
     call,
-    depths_in_word,
     load_vector,
     pointer_to,
     prefetch,
@@ -39,18 +38,19 @@ from phasesplit.kernels.cpu.products.block_format import (
     INPUT_SCALE,
     INPUT_START,
     INPUT_SUM,
+    LINE_BYTES,
+    STREAM_SETS,
+    STREAMS,
     BlockFormat,
 )
 from phasesplit.kernels.cpu.products.byte_dot import INTEGER_BIAS
 from phasesplit.kernels.cpu.products.quantized_tile import TILE_ROWS, accumulate
-from phasesplit.kernels.cpu.tile import TILE_COLUMNS
+from phasesplit.kernels.cpu.tile import TILE_COLUMNS, TILE_PANELS
 
 TASK_ROWS = int(os.environ.get("Q_TASK", 96))
 SCRATCH_FLOATS = TASK_ROWS * TILE_COLUMNS
 _CHUNK_BYTES = int(os.environ.get("Q_CHUNK", 20 << 10))
 """The most weights that all of a task's rows use before the next. They stay in the L1 cache."""
-_PREFETCH_DISTANCE_BYTES = int(os.environ.get("Q_DIST", 4096))
-"""How far ahead a task with a single row tile prefetches, as in decode."""
 
 Kernel = Callable[..., None]
 
@@ -63,16 +63,17 @@ def _specialized(function: Kernel, name: str) -> Kernel:
 
 @functools.cache
 def multiply_kernel(form: BlockFormat) -> Kernel:
-    name, input_words = form.name, form.input_words
-    block_bytes, mean_block_bytes = form.block_bytes, form.mean_block_bytes
-    vectors_per_block, max_chunk_blocks = block_bytes // 64, _CHUNK_BYTES // block_bytes
+    name, input_words, run_bytes = form.name, form.input_words, form.run_bytes
+    group_shift, header_bytes = form.group_shift, form.header_bytes
+    max_chunk_blocks = _CHUNK_BYTES // (TILE_PANELS * run_bytes)
+    pf = int(os.environ.get("Q_PF", 1))
 
     def multiply(
         task: Task,
         x: Stored,
         x_stride: int,
         weights: Stored,
-        tile_bytes: int,
+        stream_bytes: int,
         bias: Floats,
         has_bias: bool,
         out: Floats,
@@ -80,15 +81,15 @@ def multiply_kernel(form: BlockFormat) -> Kernel:
     ) -> None:
         """The same as `linear.multiply`, for quantized weights."""
         first_column, columns, bias = linear.locate(task, bias, outputs)
-        tile, blocks = at(weights, task.column * tile_bytes), x_stride // input_words
-        task_rows = task.end_row - task.first_row
-        row_tiles = -(-task_rows // TILE_ROWS)
-        chunks = -(-blocks // max_chunk_blocks) if row_tiles > 1 else 1
-        # Each row tile prefetches an equal part of the next chunk, so that memory stays busy.
-        stride = -(-mean_block_bytes // (vectors_per_block * row_tiles))
+        blocks, task_rows = x_stride // input_words, task.end_row - task.first_row
+        groups = ((blocks - 1) >> group_shift) + 1
+        headers = at(weights, STREAMS * stream_bytes + task.column * groups * header_bytes)
+        chunks = -(-blocks // max_chunk_blocks) if task_rows > TILE_ROWS else 1
         for chunk in range(chunks):
             first_block, end_block = chunk * blocks // chunks, (chunk + 1) * blocks // chunks
-            ahead = end_block * mean_block_bytes if row_tiles > 1 else _PREFETCH_DISTANCE_BYTES
+            chunk_bytes = (
+                -(-min(end_block - first_block, max_chunk_blocks) // STREAM_SETS) * run_bytes
+            )
             for first in range(0, task_rows, TILE_ROWS):
                 rows, row = min(TILE_ROWS, task_rows - first), task.first_row + first
                 sums = at(task.scratch, first * TILE_COLUMNS)
@@ -99,11 +100,21 @@ def multiply_kernel(form: BlockFormat) -> Kernel:
                 if chunk == chunks - 1:
                     for index in range(rows):
                         _prefetch_columns(at(target, index * outputs))
-                own, later = at(x, row * x_stride), at(tile, ahead)
                 accumulate(
-                    name, sums, own, x_stride, rows, tile, first_block, end_block, later, stride
+                    name,
+                    sums,
+                    at(x, row * x_stride),
+                    x_stride,
+                    rows,
+                    weights,
+                    stream_bytes,
+                    headers,
+                    task.column * blocks,
+                    first_block,
+                    end_block,
+                    # Each row tile prefetches one panel of the next chunk, so memory stays busy.
+                    chunk_bytes + first // TILE_ROWS * pf % TILE_PANELS * stream_bytes,
                 )
-                ahead += (end_block - first_block) * vectors_per_block * stride
                 if chunk == chunks - 1:
                     linear.copy_tile(sums, rows, columns, bias, has_bias, target, outputs)
 
@@ -178,33 +189,33 @@ def unpack_rows(
     task: Task,
     row_ids: Ints,
     weights: Stored,
-    tile_bytes: int,
+    stream_bytes: int,
     code_values: Floats,
     code_bits: int,
-    depths_in_step: int,
-    group_size: int,
+    is_fp8: bool,
+    block_size: int,
+    group_shift: int,
     has_offsets: bool,
     out: Floats,
     inputs: int,
 ) -> None:
     """Dequantize rows of the original matrix. `weights` has the dtype of the scales."""
-    header_bytes = TILE_COLUMNS * (1 + has_offsets) * 4 // depths_in_word(weights)
-    group_bytes = header_bytes + TILE_COLUMNS * group_size * code_bits // 8
-    run, mask = min(depths_in_step, 4), (1 << code_bits) - 1
+    streams, blocks = pointer_to(np.uint8, weights), -(-inputs // block_size)
+    headers = pointer_to(weights, at(streams, STREAMS * stream_bytes))
+    groups, header_size = ((blocks - 1) >> group_shift) + 1, TILE_COLUMNS * (1 + has_offsets)
+    step_shift, mask = 3 if code_bits == 4 else 2, (1 << code_bits) - 1
+    lane_stride, depth_stride = (1, LANES) if is_fp8 else (4, 1)
+    run_bytes = (block_size >> step_shift) * LINE_BYTES
     for index in range(task.first_row, task.end_row):
         tile, column = divmod(row_ids[index], TILE_COLUMNS)
-        header, target = (
-            at(pointer_to(np.uint8, weights), tile * tile_bytes),
-            at(out, index * inputs),
-        )
-        for first in range(0, inputs, group_size):
-            scales, codes = pointer_to(weights, header), at(header, header_bytes + column * run)
-            scale = widen(scales[column])
-            offset = widen(scales[TILE_COLUMNS + column]) if has_offsets else np.float32(0)
-            end = min(first + group_size, inputs)
-            for step in range(first, end, depths_in_step):
-                for depth in range(min(depths_in_step, end - step)):
-                    code = codes[depth & 3] >> (depth & 4) & mask
-                    target[step + depth] = code_values[code] * scale + offset
-                codes = at(codes, TILE_COLUMNS * run)
-            header = at(header, group_bytes)
+        for block in range(blocks):
+            header = at(headers, (tile * groups + (block >> group_shift)) * header_size + column)
+            scale = widen(header[0])
+            offset = widen(header[TILE_COLUMNS]) if has_offsets else np.float32(0)
+            run, stream_set = divmod(tile * blocks + block, STREAM_SETS)
+            stream = at(streams, (stream_set * TILE_PANELS + column // LANES) * stream_bytes)
+            codes = at(stream, run * run_bytes + column % LANES * lane_stride)
+            target = at(out, index * inputs + block * block_size)
+            for depth in range(min(block_size, inputs - block * block_size)):
+                byte = codes[(depth >> step_shift) * LINE_BYTES + (depth & 3) * depth_stride]
+                target[depth] = code_values[byte >> (depth & code_bits & 4) & mask] * scale + offset

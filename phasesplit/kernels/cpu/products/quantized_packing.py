@@ -2,24 +2,32 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from itertools import product
+from operator import itemgetter
 
 import torch
 from torch.nn import functional
 
 from phasesplit.kernels.cpu.jit import Floats
+from phasesplit.kernels.cpu.primitives import LANES
 from phasesplit.kernels.cpu.products.block_format import (
     DOUBLED_FP4,
     MAX_BLOCK_SIZE,
     MIN_BLOCK_SIZE,
+    STREAM_SETS,
+    STREAMS,
     WHOLE_ROW_SHIFT,
     BlockFormat,
 )
-from phasesplit.kernels.cpu.tile import TILE_COLUMNS
+from phasesplit.kernels.cpu.tile import TILE_COLUMNS, TILE_PANELS
 from phasesplit.kernels.quantized_weight import CodeType, QuantizedWeight
 
 _VALUE_FACTORS = {CodeType.FP4: 2.0, CodeType.FP8: 2.0**-8}
 """The kernels read a code as its value times this, so its scale is divided by it."""
+_OUTPUTS_AT_ONCE = 8 * TILE_COLUMNS
+"""A matrix is rearranged in parts, so that it is never copied whole."""
 _MIN_SCALE = 2.0**-100
 """Smaller scales become 0, because arithmetic on subnormal numbers is slow."""
 
@@ -53,30 +61,52 @@ def prepare(weight: QuantizedWeight) -> tuple[QuantizedWeight, BlockFormat] | No
     return replace(weight, scales=scales), form
 
 
-def write_tiles(weight: QuantizedWeight, form: BlockFormat, tiles: torch.Tensor) -> None:
-    """Store a prepared [outputs, inputs] weight in uint8 [tiles, bytes in a tile]."""
-    (outputs, inputs), groups = weight.shape, weight.scales.shape[-1]
-    group_size = min(form.group_size, inputs + -inputs % form.block_size)
+def write(
+    weight: QuantizedWeight, form: BlockFormat, allocate: Callable[[int], torch.Tensor]
+) -> tuple[torch.Tensor, int]:
+    """Store a prepared weight in bytes from `allocate`. Return them, and the bytes in a stream."""
+    if len(weight.shape) == 2:
+        weight = weight.map(lambda each: each[None])
+    (experts, outputs, inputs), groups = weight.shape, weight.scales.shape[-1]
+    tiles, blocks = experts * -(-outputs // TILE_COLUMNS), -(-inputs // form.block_size)
+    stream_bytes = form.stream_bytes(tiles * blocks)
+    memory = allocate(STREAMS * stream_bytes + tiles * groups * form.header_bytes)
+    streams = memory[: STREAMS * stream_bytes].view(STREAM_SETS, TILE_PANELS, stream_bytes)
+    headers = memory[STREAMS * stream_bytes :].view(tiles, -1)
+    tile = 0
+    for expert, first in product(range(experts), range(0, outputs, _OUTPUTS_AT_ONCE)):
+        part = weight.map(itemgetter((expert, slice(first, first + _OUTPUTS_AT_ONCE))))
+        own_headers, runs = _headers(part, form), _runs(part.codes, form)
+        headers[tile : tile + len(own_headers)] = own_headers
+        for index in range(STREAM_SETS):
+            first_run, stream_set = divmod(tile * blocks + index, STREAM_SETS)
+            own, start = runs[:, index::STREAM_SETS], first_run * form.run_bytes
+            streams[stream_set, :, start : start + own[0].numel()].view(own.shape).copy_(own)
+        tile += len(own_headers)
+    return memory, stream_bytes
 
-    def by_tile(tensor: torch.Tensor, width: int) -> torch.Tensor:
-        """Pad with zeros, and return [tiles, groups, outputs in a tile, a group's width]."""
-        padding = (0, groups * width - tensor.shape[1], 0, -outputs % TILE_COLUMNS)
-        padded = functional.pad(tensor, padding) if any(padding) else tensor
-        return padded.reshape(-1, TILE_COLUMNS, groups, width).transpose(1, 2)
 
-    codes = by_tile(weight.codes.view(torch.uint8), group_size)
+def _headers(weight: QuantizedWeight, form: BlockFormat) -> torch.Tensor:
+    """Return uint8 [tiles, bytes]."""
+    numbers = torch.stack([each for each in (weight.scales, weight.offsets) if each is not None])
+    numbers = functional.pad(numbers, (0, 0, 0, -weight.shape[0] % TILE_COLUMNS))
+    by_tile = numbers.to(getattr(torch, form.scale_dtype)).unflatten(1, (-1, TILE_COLUMNS))
+    return by_tile.permute(1, 3, 0, 2).contiguous().flatten(1).view(torch.uint8)
+
+
+def _runs(codes: torch.Tensor, form: BlockFormat) -> torch.Tensor:
+    """Return uint8 [panels in a tile, blocks of all the tiles, bytes]."""
+    outputs, inputs = codes.shape
+    padding = (0, -inputs % form.block_size, 0, -outputs % TILE_COLUMNS)
+    codes = functional.pad(codes, padding).contiguous().view(torch.uint8)
     if form.code_type != CodeType.FP4:
         codes = codes + form.zero_point  # Wraps around.
-    codes = codes.contiguous()
-    if form.code_bits == 4:
-        words = codes.view(torch.int32)
-        codes = words[..., 0::2] | words[..., 1::2] << 4
-    elif form.depths_in_step == 4:
+    if form.quantizes_inputs:
         codes = codes.view(torch.int32)
-    numbers = [each for each in (weight.scales, weight.offsets) if each is not None]
-    parts = [by_tile(each, 1).to(getattr(torch, form.scale_dtype)) for each in numbers] + [codes]
-    stored = torch.cat([part.mT.contiguous().flatten(2).view(torch.uint8) for part in parts], 2)
-    tiles.copy_(stored.flatten(1)[:, : tiles.shape[1]])  # The last group may have fewer blocks.
+    if form.code_bits == 4:
+        codes = codes[:, 0::2] | codes[:, 1::2] << 4
+    by_panel = codes.view(-1, TILE_PANELS, LANES, codes.shape[1]).permute(1, 0, 3, 2).contiguous()
+    return by_panel.view(TILE_PANELS, -1).view(torch.uint8).view(TILE_PANELS, -1, form.run_bytes)
 
 
 @functools.cache

@@ -27,7 +27,6 @@ from phasesplit.kernels.cpu.primitives import (
     load_vector,
     load_widened,
     prefetch,
-    slice_vector,
     store_vector,
 )
 from phasesplit.kernels.cpu.products import byte_dot
@@ -37,12 +36,26 @@ from phasesplit.kernels.cpu.products.block_format import (
     INPUT_SCALE,
     INPUT_START,
     INPUT_SUM,
+    LINE_BYTES,
+    STREAM_SETS,
     BlockFormat,
 )
+from phasesplit.kernels.cpu.products.byte_dot import BYTES
 from phasesplit.kernels.cpu.tile import TILE_COLUMNS, TILE_PANELS
 from phasesplit.kernels.quantized_weight import CodeType
 
 TILE_ROWS = int(os.environ.get("Q_ROWS", 6))
+_HEADER_PREFETCH_DISTANCE_BYTES = 1024
+
+
+def _opaque(builder: Any, count: int) -> Any:
+    """Hide a loop's length. LLVM would unroll it, and its new order would spill accumulators."""
+    return builder.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [I64(count)], side_effect=False)
+
+
+def _forget_loads(builder: Any) -> None:
+    """Make LLVM load values again. There are no registers to keep them, so they would spill."""
+    builder.fence("acq_rel", "singlethread")
 
 
 def _panels_at_once(rows: int) -> int:
@@ -66,16 +79,18 @@ class QuantizedProduct:
     a_stride: Any
     rows: Any
     b: Any
+    stream_bytes: Any
+    headers: Any
+    """Those of the tile."""
+    tile_start: Any
+    """The number of the tile's first block in the whole matrix."""
     first_block: Any
     end_block: Any
-    ahead: Any
-    """Where to start prefetching."""
-    ahead_stride: Any
-    """The bytes by which prefetching advances for each vector of B that is read."""
+    lookahead_bytes: Any
+    """The offset from each line of the first panel to the line to prefetch."""
 
     def emit(self) -> None:
         builder = self.builder
-        self._ahead = cgutils.alloca_once_value(builder, self.ahead)
         blocks = self.first_block, self.end_block, I64(1)
         for rows in range(1, TILE_ROWS + 1):
             width = _panels_at_once(rows)
@@ -91,19 +106,18 @@ class QuantizedProduct:
 
     def _block(self, block: Any, rows: int, first_panel: Any, width: int) -> None:
         builder, form = self.builder, self.format
-        group, scale_bytes = (
-            builder.lshr(block, I64(form.group_shift)),
-            form.stored_scale_dtype.itemsize,
+        number, scale_bytes = builder.add(self.tile_start, block), form.stored_scale_dtype.itemsize
+        group = builder.lshr(block, I64(form.group_shift))
+        header = self._at(
+            self.headers, (group, form.header_bytes), (first_panel, LANES * scale_bytes)
         )
-        group_bytes = form.header_bytes + (form.block_bytes << form.group_shift)
-        header = self._at(self.b, (group, group_bytes), (first_panel, LANES * scale_bytes))
-        steps = form.block_size // form.depths_in_step
-        step_bytes = form.block_bytes // steps
+        prefetch(builder, self._at(header, (I64(1), _HEADER_PREFETCH_DISTANCE_BYTES)))
+        stream_set = builder.urem(number, I64(STREAM_SETS))
+        stream = builder.add(builder.mul(stream_set, I64(TILE_PANELS)), first_panel)
         codes = self._at(
             self.b,
-            (builder.add(group, I64(1)), form.header_bytes),
-            (block, form.block_bytes),
-            (first_panel, step_bytes // TILE_PANELS),
+            (builder.mul(stream, self.stream_bytes), 1),
+            (builder.udiv(number, I64(STREAM_SETS)), form.run_bytes),
         )
         inputs = [
             self._at(self.a, (self.a_stride, row), (block, form.input_words)) for row in range(rows)
@@ -112,58 +126,54 @@ class QuantizedProduct:
             [cgutils.alloca_once_value(builder, start) for _ in range(width)]
             for start in map(self._start, inputs)
         ]
-        with cgutils.for_range(builder, I64(steps)) as loop:
-            self._step(loop.index, self._at(codes, (loop.index, step_bytes)), inputs, totals)
+        with cgutils.for_range(builder, _opaque(builder, form.steps)) as loop:
+            line = self._at(codes, (loop.index, LINE_BYTES))
+            for k in range(
+                int(os.environ.get("Q_PF", 1)) if rows > int(os.environ.get("Q_NOPF", 3)) else 0
+            ):
+                prefetch(builder, self._at(line, (self.lookahead_bytes, 1), (self.stream_bytes, k)))
+            lines = [self._at(line, (self.stream_bytes, panel)) for panel in range(width)]
+            self._step(loop.index, lines, inputs, totals)
 
         stored = numba.from_dtype(form.stored_scale_dtype)
-        columns = [
-            [
+        for panel in range(width):
+            scales, offsets = (
                 load_widened(
                     builder, self._at(header, (I64(first + panel * LANES), scale_bytes)), stored
                 )
                 for first in (0, TILE_COLUMNS * form.has_offsets)
-            ]
-            for panel in range(width)
-        ]
-        for row, own in enumerate(totals):
-            factors = self._factors(inputs[row])
-            for panel, (total, (scales, offsets)) in enumerate(zip(own, columns, strict=True)):
+            )
+            for row, own in enumerate(totals):
                 index = I64(row * TILE_COLUMNS + panel * LANES)
                 target = self._at(self.sums, (first_panel, LANES), (index, 1))
-                old = load_vector(builder, target, F32)
-                new = self._add_scaled(old, builder.load(total), scales, offsets, factors)
+                old, total = load_vector(builder, target, F32), builder.load(own[panel])
+                new = self._add_scaled(old, total, scales, offsets, self._factors(inputs[row]))
                 store_vector(builder, new, target)
 
     def _start(self, inputs: Any) -> Any:
         return self._input_word(inputs, INPUT_START, I32)
 
-    def _step(self, step: Any, codes: Any, inputs: list[Any], totals: list[list[Any]]) -> None:
+    def _step(
+        self, step: Any, lines: list[Any], inputs: list[Any], totals: list[list[Any]]
+    ) -> None:
         builder, form = self.builder, self.format
-        parts, panels = 8 // form.code_bits, range(len(totals[0]))
-        for _ in panels:
-            self._prefetch()
+        parts = 8 // form.code_bits
         for part in range(parts):
-            words = [
-                load_vector(builder, self._at(codes, (I64(p), 4 * LANES)), I32) for p in panels
-            ]
-            columns = [self._unsigned(each, part) for each in words]
+            _forget_loads(builder)
+            columns = [self._unsigned(load_vector(builder, line, I32), part) for line in lines]
             for row, own in zip(inputs, totals, strict=True):
                 factor = load_splat(builder, self._at(row, (step, parts), (I64(part), 1)), I32)
                 for column, total in zip(columns, own, strict=True):
                     builder.store(form.dot.add(builder, builder.load(total), column, factor), total)
-
-    def _prefetch(self) -> None:
-        ahead = self.builder.load(self._ahead)
-        if os.environ.get("Q_PF", "1") == "1":
-            prefetch(self.builder, ahead)
-        self.builder.store(self.builder.gep(ahead, [self.ahead_stride]), self._ahead)
 
     def _unsigned(self, words: Any, part: int) -> Any:
         """Return four depths of each word as bytes: the integers plus the format's zero point."""
         builder, form = self.builder, self.format
         if form.code_bits == 8:
             return words
-        codes = builder.and_(builder.lshr(words, WORDS(4 * part)), WORDS(0x0F0F0F0F))
+        pairs = builder.bitcast(words, BYTES)
+        halves = builder.lshr(pairs, BYTES(4)) if part else builder.and_(pairs, BYTES(15))
+        codes = builder.bitcast(halves, WORDS)
         if form.code_type == CodeType.INT4:
             return codes
         return byte_dot.look_up(builder, [form.zero_point + x for x in DOUBLED_FP4], codes)
@@ -199,21 +209,24 @@ class Fp8Product(QuantizedProduct):
     def _start(self, inputs: Any) -> Any:
         return VECTOR(None)
 
-    def _step(self, step: Any, codes: Any, inputs: list[Any], totals: list[list[Any]]) -> None:
-        builder, count = self.builder, LANES * len(totals[0])
-        self._prefetch()
-        stored, halves = (ir.VectorType(ir.IntType(bits), count) for bits in (8, 16))
-        loaded = builder.load(builder.bitcast(codes, stored.as_pointer()), align=1, typ=stored)
-        # With a zero after the sign, the bits are those of a float16 that is 256 times smaller.
-        bits = builder.and_(builder.shl(builder.sext(loaded, halves), halves(7)), halves(~0x4000))
-        columns = [
-            emit_widen(builder, slice_vector(builder, bits, first, LANES), types.int16)
-            for first in range(0, count, LANES)
-        ]
-        for row, own in zip(inputs, totals, strict=True):
-            factor = load_splat(builder, self._at(row, (step, 1)), F32)
-            for column, total in zip(columns, own, strict=True):
-                builder.store(self._multiply_add(factor, column, builder.load(total)), total)
+    def _step(
+        self, step: Any, lines: list[Any], inputs: list[Any], totals: list[list[Any]]
+    ) -> None:
+        builder = self.builder
+        with cgutils.for_range(builder, _opaque(builder, 4)) as depth:
+            _forget_loads(builder)
+            columns = [self._widened(self._at(line, (depth.index, LANES))) for line in lines]
+            for row, own in zip(inputs, totals, strict=True):
+                factor = load_splat(builder, self._at(row, (step, 4), (depth.index, 1)), F32)
+                for column, total in zip(columns, own, strict=True):
+                    builder.store(self._multiply_add(factor, column, builder.load(total)), total)
+
+    def _widened(self, source: Any) -> Any:
+        """With a zero after its sign, an FP8's bits are those of a float16 256 times smaller."""
+        builder, halves = self.builder, ir.VectorType(ir.IntType(16), LANES)
+        codes = builder.sext(load_vector(builder, source, ir.IntType(8)), halves)
+        bits = builder.and_(builder.shl(codes, halves(7)), halves(~0x4000))
+        return emit_widen(builder, bits, types.int16)
 
     def _factors(self, inputs: Any) -> list[Any]:
         return []
@@ -233,10 +246,12 @@ def accumulate(
     a_stride: Any,
     rows: Any,
     b: Any,
+    stream_bytes: Any,
+    headers: Any,
+    tile_start: Any,
     first_block: Any,
     end_block: Any,
-    ahead: Any,
-    ahead_stride: Any,
+    lookahead_bytes: Any,
 ) -> Any:
     form = BlockFormat.from_name(format_name.literal_value)
 
@@ -245,4 +260,4 @@ def accumulate(
         kind(builder, form, *args[1:]).emit()
 
     size = types.int64
-    return types.void(format_name, sums, a, size, size, b, size, size, ahead, size), emit
+    return types.void(format_name, sums, a, size, size, b, size, headers, *[size] * 4), emit
