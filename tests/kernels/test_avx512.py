@@ -11,17 +11,22 @@ import pytest
 from phasesplit.kernels.cpu import jit
 
 COMPILE = """
-import sys
 import numba
 import numpy as np
 from phasesplit.kernels.cpu import jit
-from phasesplit.kernels.cpu.products import linear
 from phasesplit.kernels.cpu.parallel import launch
+from phasesplit.kernels.cpu.products import linear, quantized
+from phasesplit.kernels.cpu.products.block_format import BlockFormat
 
 assert jit.HAS_BF16_DOT and jit.HAS_INT8_DOT
-rows, weights, floats = map(np.dtype, [*sys.argv[1:], "float32"])
-signature = launch.signature_for([rows, int, weights, int, floats, bool, floats, int])
-print(numba.cfunc(signature, error_model="numpy")(linear.multiply)._library.get_asm_str())
+for function, *types in [
+    (linear.multiply, "uint16", "uint16"),
+    (quantized.multiply_kernel(BlockFormat("int8", 64, 0, "bfloat16", False)), "int32", "uint8"),
+    (quantized.multiply_kernel(BlockFormat("int4", 32, 0, "float16", False)), "int32", "uint8"),
+]:
+    rows, weights, floats = map(np.dtype, [*types, "float32"])
+    signature = launch.signature_for([rows, int, weights, int, floats, bool, floats, int])
+    print(numba.cfunc(signature, error_model="numpy")(function)._library.get_asm_str(), "END")
 """
 
 
@@ -49,31 +54,37 @@ def test_the_kernel_tests_pass_with_the_instructions_emulated(tmp_path):
 
 
 @pytest.mark.skipif(not jit.HAS_AVX512, reason="the other tests take that path already")
-def test_products_are_right_without_avx512_too(tmp_path):
-    files = ["tests/kernels/test_cpu_kernels.py", "tests/kernels/test_int8.py"]
-    avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
-    arguments = ["-m", "pytest", *files, "-k", "small_integers or rounded"]
-    assert "passed" in python(*arguments, XDG_CACHE_HOME=str(tmp_path), **avx2).splitlines()[-1]
+@pytest.mark.parametrize(
+    ("processor", "features", "tests"),
+    [
+        ("haswell", "+avx2,+fma,+f16c", "(small_integers or rounded_inputs) and not Q6_K"),
+        ("skylake-avx512", "+avx2,+avx512f,+avx512bw", "rounded_inputs and (int8 or MXFP4)"),
+        ("ivybridge", "+avx,+f16c", "rounded_inputs and MXFP4"),
+    ],
+    ids=["AVX2", "AVX-512 without VNNI", "portable"],
+)
+def test_products_are_right_on_older_processors_too(tmp_path, processor, features, tests):
+    files = ["tests/kernels/test_cpu_kernels.py", "tests/kernels/test_quantized_products.py"]
+    target = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features}
+    output = python("-m", "pytest", *files, "-k", tests, XDG_CACHE_HOME=str(tmp_path), **target)
+    assert "passed" in output.splitlines()[-1]
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="LLVM here has no x86 target")
-@pytest.mark.parametrize(
-    ("instruction", "types"),
-    [("vdpbf16ps", ("uint16", "uint16")), ("vpdpbusd", ("int32", "uint8"))],
-)
-def test_the_full_tile_compiles_to_24_dot_products_in_registers(tmp_path, instruction, types):
-    assembly = python(
+def test_the_full_tiles_compile_to_24_dot_products_in_registers(tmp_path):
+    *listings, _ = python(
         "-c",
         COMPILE,
-        *types,
         XDG_CACHE_HOME=str(tmp_path),
         NUMBA_CPU_NAME="cooperlake",
         NUMBA_CPU_FEATURES="+avx512f,+avx512bf16,+avx512vnni",
-    )
+    ).split("END")
 
     def registers(loop):
-        return len(set(re.findall(rf"{instruction}\s.*, (%zmm\d+)$", loop, flags=re.M)))
+        return len(set(re.findall(r"(?:vdpbf16ps|vpdpbusd)\s.*, (%zmm\d+)$", loop, flags=re.M)))
 
-    loop = max(re.split(r"^\.LBB\w+:|^\s+j\w+\s", assembly, flags=re.M), key=registers)
-    assert registers(loop) == 24
-    assert not re.search(r"%zmm.*\(%r[sb]p\)|\(%rsp\).*%zmm", loop), "sums spill to the stack"
+    assert len(listings) == 3
+    for assembly in listings:
+        loop = max(re.split(r"^\.LBB\w+:|^\s+j\w+\s", assembly, flags=re.M), key=registers)
+        assert registers(loop) == 24
+        assert not re.search(r"%zmm.*\(%r[sb]p\)|\(%rsp\).*%zmm", loop), "sums spill to the stack"

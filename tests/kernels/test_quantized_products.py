@@ -130,6 +130,11 @@ def test_other_group_sizes_are_divided_or_dequantized(kernels, group_size, stays
     assert bool(matrix.format) == stays_quantized
 
 
+def test_a_matrix_may_have_no_outputs(kernels):
+    matrix = kernels.pack(select_rows(random_weight("Q4_0", 8, 64), slice(0)), None)
+    assert kernels.linear(np.ones((3, 64), np.float32), matrix).shape == (3, 0)
+
+
 def test_zeros_and_a_huge_activation_do_not_affect_other_blocks(kernels):
     weight, (x, rounded) = random_weight("int8", 64, 192), random_inputs(1, 192)
     x[0, :64], x[0, 64], weight.codes[:, 64:128], rounded[0, :128] = 0, 1e6, 0, 0

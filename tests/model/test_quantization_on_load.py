@@ -85,7 +85,7 @@ def test_sensitive_matrices_keep_more_bits(name, code_type):
 
 def test_a_quantized_checkpoint_is_refused():
     weights = quantize_on_load(quantize_on_load(DummyWeights(CPU), "fp8"), "int4")
-    with pytest.raises(StartupError, match="int4 needs an unquantized .* up.weight is in fp8"):
+    with pytest.raises(StartupError, match=r"int4 needs an unquantized .* up\.weight is in fp8"):
         weights.read_matrix("up.weight", 4, 64)
 
 

@@ -152,9 +152,9 @@ def multiply_groups(
 ) -> None:
     """Run `product`, the launch of any matrix product, on each group with its expert's weights.
 
-    A work item is one group's rows by one of its expert's `tiles`. The grid is fixed, and the number
-    of items is not. Spreading them evenly over the tasks gives each thread an equal range of them,
-    whichever experts were chosen.
+    A work item is one group's rows by one of its expert's `tiles`. The grid is fixed, and the
+    number of items is not. Spreading them evenly over the tasks gives each thread an equal range of
+    them, whichever experts were chosen.
     """
     items = groups[0] * tiles
     for item in range(task.column * items // tasks, (task.column + 1) * items // tasks):

@@ -63,6 +63,11 @@ def prefetch(builder: Any, pointer: Any) -> None:
     call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
 
 
+def forget_loads(builder: Any) -> None:
+    """Make LLVM load values again. There are no registers to keep them, so they would spill."""
+    builder.fence("acq_rel", "singlethread")
+
+
 def emit_widen(builder: Any, value: Any, stored: Any) -> Any:
     """Turn a stored number, or a vector of them, into float32."""
     if stored == types.float32:

@@ -21,6 +21,7 @@ from phasesplit.kernels.cpu.primitives import (
     LANES,
     VECTOR,
     call,
+    forget_loads,
     load_depth,
     load_splat,
     load_vector,
@@ -42,7 +43,7 @@ memory, and a core reads four sequences faster than one.
 _MEMORY_BOUND_ROWS = 4 if jit.HAS_AVX512 else 1
 
 
-def _panels_at_once(rows: int) -> int:
+def panels_at_once(rows: int) -> int:
     """How many panels a tile of `rows` rows spans.
 
     With AVX2, 3 rows of 2 panels would leave no register for A, and the sums would spill.
@@ -83,7 +84,7 @@ class Product:
         builder = self.builder
         for rows in range(1, TILE_ROWS + 1):
             with builder.if_then(builder.icmp_signed("==", self.rows, I64(rows))):
-                wide = _panels_at_once(rows)
+                wide = panels_at_once(rows)
                 whole = builder.and_(self.panels, I64(-wide))
                 self._tiles(rows, wide, I64(0), whole)
                 if wide > 1:
@@ -115,6 +116,8 @@ class Product:
         # If A is bfloat16, use the dot-product instruction, which handles two depths at once.
         paired = self.a_type == types.uint16
         for part in range(1 if paired else self.depth_per_step):
+            if part and len(sums) == TILE_ROWS and not jit.HAS_AVX512:
+                forget_loads(builder)
             columns = [
                 load_vector(builder, source, I32) if paired else self._widened(source, part)
                 for source in sources

@@ -11,7 +11,6 @@ panels in streams 0 to 3, and the odd ones in streams 4 to 7. After the streams 
 for each tile and group, 64 scales, and then 64 offsets if there are any.
 """
 
-import os
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +19,7 @@ from phasesplit.kernels.cpu.products.byte_dot import ByteDot, dot_for
 from phasesplit.kernels.cpu.tile import TILE_COLUMNS, TILE_PANELS
 from phasesplit.kernels.quantized_weight import CodeType
 
-STREAM_SETS = int(os.environ.get("Q_SETS", 2))
+STREAM_SETS = 2
 STREAMS = STREAM_SETS * TILE_PANELS
 LINE_BYTES = 64
 MIN_BLOCK_SIZE, MAX_BLOCK_SIZE = 16, 64

@@ -6,7 +6,6 @@ batch-invariant.
 """
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -47,10 +46,13 @@ from phasesplit.kernels.cpu.products.byte_dot import INTEGER_BIAS
 from phasesplit.kernels.cpu.products.quantized_tile import TILE_ROWS, accumulate
 from phasesplit.kernels.cpu.tile import TILE_COLUMNS, TILE_PANELS
 
-TASK_ROWS = int(os.environ.get("Q_TASK", 96))
-SCRATCH_FLOATS = TASK_ROWS * TILE_COLUMNS
-_CHUNK_BYTES = int(os.environ.get("Q_CHUNK", 20 << 10))
+TASK_ROWS = 16 * TILE_ROWS
+_CHUNK_BYTES = 16 << 10
 """The most weights that all of a task's rows use before the next. They stay in the L1 cache."""
+SCRATCH_FLOATS = TASK_ROWS * TILE_COLUMNS + _CHUNK_BYTES
+"""The sums, and a chunk of FP8 weights in float32."""
+_INPUT_PREFETCH_DISTANCE_FLOATS = 1024
+"""A block is a long chain of instructions, so the processor does not read far enough by itself."""
 
 Kernel = Callable[..., None]
 
@@ -66,7 +68,6 @@ def multiply_kernel(form: BlockFormat) -> Kernel:
     name, input_words, run_bytes = form.name, form.input_words, form.run_bytes
     group_shift, header_bytes = form.group_shift, form.header_bytes
     max_chunk_blocks = _CHUNK_BYTES // (TILE_PANELS * run_bytes)
-    pf = int(os.environ.get("Q_PF", 1))
 
     def multiply(
         task: Task,
@@ -84,7 +85,7 @@ def multiply_kernel(form: BlockFormat) -> Kernel:
         blocks, task_rows = x_stride // input_words, task.end_row - task.first_row
         groups = ((blocks - 1) >> group_shift) + 1
         headers = at(weights, STREAMS * stream_bytes + task.column * groups * header_bytes)
-        chunks = -(-blocks // max_chunk_blocks) if task_rows > TILE_ROWS else 1
+        chunks = -(-blocks // max_chunk_blocks) if task_rows >= TILE_ROWS else 1
         for chunk in range(chunks):
             first_block, end_block = chunk * blocks // chunks, (chunk + 1) * blocks // chunks
             chunk_bytes = (
@@ -113,7 +114,9 @@ def multiply_kernel(form: BlockFormat) -> Kernel:
                     first_block,
                     end_block,
                     # Each row tile prefetches one panel of the next chunk, so memory stays busy.
-                    chunk_bytes + first // TILE_ROWS * pf % TILE_PANELS * stream_bytes,
+                    chunk_bytes + first // TILE_ROWS % TILE_PANELS * stream_bytes,
+                    first // TILE_ROWS,
+                    at(task.scratch, TASK_ROWS * TILE_COLUMNS),
                 )
                 if chunk == chunks - 1:
                     linear.copy_tile(sums, rows, columns, bias, has_bias, target, outputs)
@@ -159,6 +162,8 @@ def _quantize_block(typing: Any, format_name: Any, source: Any, target: Any) -> 
         _, floats, words = args
         firsts = range(0, form.block_size, LANES)
         values = [load_vector(builder, builder.gep(floats, [I64(each)]), F32) for each in firsts]
+        for first in firsts:
+            prefetch(builder, builder.gep(floats, [I64(first + _INPUT_PREFETCH_DISTANCE_FLOATS)]))
         # Magnitudes sort as their bits do. A NaN sorts last, so it reaches the scale.
         bits = [builder.and_(builder.bitcast(each, WORDS), WORDS(0x7FFFFFFF)) for each in values]
         tiny = builder.bitcast(VECTOR([1e-20] * LANES), WORDS)

@@ -42,7 +42,8 @@ def prepare(weight: QuantizedWeight) -> tuple[QuantizedWeight, BlockFormat] | No
         block_size = min(group_size, largest_block)
         group_shift = (group_size // block_size).bit_length() - 1
         weight = weight.with_group_size(group_size)
-    if block_size < MIN_BLOCK_SIZE or (code_type == CodeType.FP8 and has_offsets):
+    is_empty = not weight.codes.numel()  # A tensor-parallel rank may have none of a small matrix.
+    if is_empty or block_size < MIN_BLOCK_SIZE or (code_type == CodeType.FP8 and has_offsets):
         return None
 
     scales = weight.scales / _VALUE_FACTORS.get(code_type, 1.0)
@@ -90,7 +91,7 @@ def _headers(weight: QuantizedWeight, form: BlockFormat) -> torch.Tensor:
     """Return uint8 [tiles, bytes]."""
     numbers = torch.stack([each for each in (weight.scales, weight.offsets) if each is not None])
     numbers = functional.pad(numbers, (0, 0, 0, -weight.shape[0] % TILE_COLUMNS))
-    by_tile = numbers.to(getattr(torch, form.scale_dtype)).unflatten(1, (-1, TILE_COLUMNS))
+    by_tile = torch.unflatten(numbers.to(getattr(torch, form.scale_dtype)), 1, (-1, TILE_COLUMNS))
     return by_tile.permute(1, 3, 0, 2).contiguous().flatten(1).view(torch.uint8)
 
 

@@ -4,7 +4,8 @@ Within a block, integer codes give an exact integer sum. That sum is scaled and 
 in order of depth, so an output depends on neither the other rows nor the other columns.
 """
 
-import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,7 @@ from phasesplit.kernels.cpu.primitives import (
     WORDS,
     call,
     emit_widen,
+    forget_loads,
     load_splat,
     load_vector,
     load_widened,
@@ -41,27 +43,19 @@ from phasesplit.kernels.cpu.products.block_format import (
     BlockFormat,
 )
 from phasesplit.kernels.cpu.products.byte_dot import BYTES
-from phasesplit.kernels.cpu.tile import TILE_COLUMNS, TILE_PANELS
+from phasesplit.kernels.cpu.tile import TILE_COLUMNS, TILE_PANELS, panels_at_once
 from phasesplit.kernels.quantized_weight import CodeType
 
-TILE_ROWS = int(os.environ.get("Q_ROWS", 6))
+TILE_ROWS = 6 if jit.HAS_AVX512 else 5
+"""With AVX2, a sixth row would leave too few registers to unpack the weights."""
+_MEMORY_BOUND_ROWS = 3
+"""For so few rows, the hardware prefetcher alone is faster."""
 _HEADER_PREFETCH_DISTANCE_BYTES = 1024
 
 
 def _opaque(builder: Any, count: int) -> Any:
     """Hide a loop's length. LLVM would unroll it, and its new order would spill accumulators."""
     return builder.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [I64(count)], side_effect=False)
-
-
-def _forget_loads(builder: Any) -> None:
-    """Make LLVM load values again. There are no registers to keep them, so they would spill."""
-    builder.fence("acq_rel", "singlethread")
-
-
-def _panels_at_once(rows: int) -> int:
-    if jit.HAS_AVX512:
-        return 4 if rows <= int(os.environ.get("Q_WIDE", 6)) else 2
-    return 2 if rows <= 2 else 1
 
 
 @dataclass
@@ -74,7 +68,7 @@ class QuantizedProduct:
     builder: Any
     format: BlockFormat
     sums: Any
-    """float32 [rows, TILE_COLUMNS]. They stay in memory, because accumulators fill the registers."""
+    """float32 [rows, TILE_COLUMNS]. They stay in memory, as accumulators fill the registers."""
     a: Any
     a_stride: Any
     rows: Any
@@ -88,12 +82,15 @@ class QuantizedProduct:
     end_block: Any
     lookahead_bytes: Any
     """The offset from each line of the first panel to the line to prefetch."""
+    row_tile: Any
+    shared: Any
+    """Floats that row tile 0 may write for the later ones: one for each weight in the blocks."""
 
     def emit(self) -> None:
         builder = self.builder
         blocks = self.first_block, self.end_block, I64(1)
         for rows in range(1, TILE_ROWS + 1):
-            width = _panels_at_once(rows)
+            width = panels_at_once(rows)
             with (
                 builder.if_then(builder.icmp_signed("==", self.rows, I64(rows))),
                 cgutils.for_range_slice(builder, *blocks) as (block, _),
@@ -126,14 +123,7 @@ class QuantizedProduct:
             [cgutils.alloca_once_value(builder, start) for _ in range(width)]
             for start in map(self._start, inputs)
         ]
-        with cgutils.for_range(builder, _opaque(builder, form.steps)) as loop:
-            line = self._at(codes, (loop.index, LINE_BYTES))
-            for k in range(
-                int(os.environ.get("Q_PF", 1)) if rows > int(os.environ.get("Q_NOPF", 3)) else 0
-            ):
-                prefetch(builder, self._at(line, (self.lookahead_bytes, 1), (self.stream_bytes, k)))
-            lines = [self._at(line, (self.stream_bytes, panel)) for panel in range(width)]
-            self._step(loop.index, lines, inputs, totals)
+        self._multiply(block, first_panel, codes, inputs, totals)
 
         stored = numba.from_dtype(form.stored_scale_dtype)
         for panel in range(width):
@@ -153,18 +143,29 @@ class QuantizedProduct:
     def _start(self, inputs: Any) -> Any:
         return self._input_word(inputs, INPUT_START, I32)
 
-    def _step(
-        self, step: Any, lines: list[Any], inputs: list[Any], totals: list[list[Any]]
+    def _multiply(
+        self, block: Any, first_panel: Any, codes: Any, inputs: list[Any], totals: list[list[Any]]
     ) -> None:
         builder, form = self.builder, self.format
         parts = 8 // form.code_bits
-        for part in range(parts):
-            _forget_loads(builder)
-            columns = [self._unsigned(load_vector(builder, line, I32), part) for line in lines]
-            for row, own in zip(inputs, totals, strict=True):
-                factor = load_splat(builder, self._at(row, (step, parts), (I64(part), 1)), I32)
-                for column, total in zip(columns, own, strict=True):
-                    builder.store(form.dot.add(builder, builder.load(total), column, factor), total)
+        with self._steps(codes, totals) as (step, lines):
+            for part in range(parts):
+                forget_loads(builder)
+                columns = [self._unsigned(load_vector(builder, line, I32), part) for line in lines]
+                for row, own in zip(inputs, totals, strict=True):
+                    factor = load_splat(builder, self._at(row, (step, parts), (I64(part), 1)), I32)
+                    for column, total in zip(columns, own, strict=True):
+                        new = form.dot.add(builder, builder.load(total), column, factor)
+                        builder.store(new, total)
+
+    @contextmanager
+    def _steps(self, codes: Any, totals: list[list[Any]]) -> Iterator[tuple[Any, list[Any]]]:
+        """Loop over a block's steps, with the address of each panel's line."""
+        with cgutils.for_range(self.builder, _opaque(self.builder, self.format.steps)) as loop:
+            line, panels = self._at(codes, (loop.index, LINE_BYTES)), range(len(totals[0]))
+            if len(totals) > _MEMORY_BOUND_ROWS:
+                prefetch(self.builder, self._at(line, (self.lookahead_bytes, 1)))
+            yield loop.index, [self._at(line, (self.stream_bytes, panel)) for panel in panels]
 
     def _unsigned(self, words: Any, part: int) -> Any:
         """Return four depths of each word as bytes: the integers plus the format's zero point."""
@@ -209,17 +210,54 @@ class Fp8Product(QuantizedProduct):
     def _start(self, inputs: Any) -> Any:
         return VECTOR(None)
 
-    def _step(
-        self, step: Any, lines: list[Any], inputs: list[Any], totals: list[list[Any]]
+    def _multiply(
+        self, block: Any, first_panel: Any, codes: Any, inputs: list[Any], totals: list[list[Any]]
+    ) -> None:
+        """Widening costs nearly as much as a full tile's products, so full tiles share it."""
+        builder, size = self.builder, self.format.block_size
+        if len(totals) < TILE_ROWS:
+            with self._depths(codes, totals) as (depth, columns):
+                self._add_depth(depth, columns, inputs, totals)
+            return
+        own_block = builder.sub(block, self.first_block), size * TILE_COLUMNS
+        shared = self._at(self.shared, own_block, (first_panel, LANES))
+
+        def panels_at(depth: Any) -> list[Any]:
+            row = self._at(shared, (depth, TILE_COLUMNS))
+            return [self._at(row, (I64(panel), LANES)) for panel in range(len(totals[0]))]
+
+        with (
+            builder.if_then(builder.icmp_signed("==", self.row_tile, I64(0))),
+            self._depths(codes, totals) as (depth, columns),
+        ):
+            for column, target in zip(columns, panels_at(depth), strict=True):
+                store_vector(builder, column, target)
+        with self._steps(codes, totals) as (step, _), self._depths_of(step) as (depth, _):
+            columns = [load_vector(builder, source, F32) for source in panels_at(depth)]
+            self._add_depth(depth, columns, inputs, totals)
+
+    @contextmanager
+    def _depths(self, codes: Any, totals: list[list[Any]]) -> Iterator[tuple[Any, list[Any]]]:
+        """Loop over a block's depths, with each panel's weights in float32."""
+        with self._steps(codes, totals) as (step, lines), self._depths_of(step) as (depth, index):
+            yield depth, [self._widened(self._at(line, (index, LANES))) for line in lines]
+
+    @contextmanager
+    def _depths_of(self, step: Any) -> Iterator[tuple[Any, Any]]:
+        """Loop over a step's depths, as positions in the block and in the step."""
+        builder = self.builder
+        with cgutils.for_range(builder, _opaque(builder, 4)) as loop:
+            forget_loads(builder)
+            yield builder.add(builder.mul(step, I64(4)), loop.index), loop.index
+
+    def _add_depth(
+        self, depth: Any, columns: list[Any], inputs: list[Any], totals: list[list[Any]]
     ) -> None:
         builder = self.builder
-        with cgutils.for_range(builder, _opaque(builder, 4)) as depth:
-            _forget_loads(builder)
-            columns = [self._widened(self._at(line, (depth.index, LANES))) for line in lines]
-            for row, own in zip(inputs, totals, strict=True):
-                factor = load_splat(builder, self._at(row, (step, 4), (depth.index, 1)), F32)
-                for column, total in zip(columns, own, strict=True):
-                    builder.store(self._multiply_add(factor, column, builder.load(total)), total)
+        for row, own in zip(inputs, totals, strict=True):
+            factor = load_splat(builder, self._at(row, (depth, 1)), F32)
+            for column, total in zip(columns, own, strict=True):
+                builder.store(self._multiply_add(factor, column, builder.load(total)), total)
 
     def _widened(self, source: Any) -> Any:
         """With a zero after its sign, an FP8's bits are those of a float16 256 times smaller."""
@@ -252,6 +290,8 @@ def accumulate(
     first_block: Any,
     end_block: Any,
     lookahead_bytes: Any,
+    row_tile: Any,
+    shared: Any,
 ) -> Any:
     form = BlockFormat.from_name(format_name.literal_value)
 
@@ -260,4 +300,4 @@ def accumulate(
         kind(builder, form, *args[1:]).emit()
 
     size = types.int64
-    return types.void(format_name, sums, a, size, size, b, size, headers, *[size] * 4), emit
+    return types.void(format_name, sums, a, size, size, b, size, headers, *[size] * 5, shared), emit
