@@ -22,6 +22,15 @@ class TorchMatrix(NamedTuple):
     weight: Tensor
     bias: Tensor | None
 
+    @classmethod
+    def copy_of(
+        cls, weight: Tensor, bias: Tensor | None, device: torch.device, dtype: torch.dtype
+    ) -> "TorchMatrix":
+        def copy(tensor: Tensor) -> Tensor:
+            return tensor.to(device, dtype, copy=True).contiguous()
+
+        return cls(copy(weight), None if bias is None else copy(bias))
+
 
 class TorchCache(KvCache):
     def __init__(
@@ -46,7 +55,9 @@ class TorchCache(KvCache):
         copy_slots(self.rows[layer], slots, rows, store)
 
 
-class ReferenceKernels:
+class TorchKernels:
+    """The operations that take no weight matrix. The CUDA back end inherits some of them."""
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = self.activation_dtype = dtype
@@ -61,29 +72,14 @@ class ReferenceKernels:
     def to_torch(self, array: Tensor) -> Tensor:
         return array
 
-    def pack(self, weight: Weight, bias: Tensor | None) -> TorchMatrix:
-        def copy_of(tensor: Tensor) -> Tensor:
-            return tensor.to(self.device, self.dtype, copy=True).contiguous()
-
-        return TorchMatrix(copy_of(dequantize(weight)), None if bias is None else copy_of(bias))
-
-    def pack_experts(self, weight: Weight, bias: Tensor | None) -> TorchMatrix:
-        return self.pack(weight, bias)
-
     def new_cache(self, layout: KvLayout, blocks: int, state_slots: int = 0) -> TorchCache:
         return TorchCache(layout, blocks, state_slots, self.device, self.dtype)
 
     def record(self, layers: LayerStack[Tensor, TorchCache]) -> LayerStack[Tensor, TorchCache]:
         return layers
 
-    def embed(self, token_ids: Tensor, table: TorchMatrix) -> Tensor:
-        return table.weight.index_select(0, token_ids)
-
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x.index_select(0, rows)
-
-    def linear(self, x: Tensor, matrix: TorchMatrix) -> Tensor:
-        return functional.linear(x, matrix.weight, matrix.bias)
 
     def add_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
@@ -135,20 +131,6 @@ class ReferenceKernels:
         chosen, ids = logits.float().topk(top_k)
         weights = chosen.softmax(1) if renormalize else logits.float().softmax(1).gather(1, ids)
         return weights, ids.int()
-
-    def run_experts(
-        self, x: Tensor, weights: Tensor, expert_ids: Tensor, experts: Experts[Tensor, TorchMatrix]
-    ) -> Tensor:
-        def linear(rows: Tensor, matrix: TorchMatrix, expert: int) -> Tensor:
-            bias = None if matrix.bias is None else matrix.bias[expert]
-            return functional.linear(rows, matrix.weight[expert], bias)
-
-        out = torch.zeros_like(x, dtype=torch.float32)
-        for expert in expert_ids.unique().tolist():
-            tokens, choices = torch.where(expert_ids == expert)
-            gated = self.gate(linear(x[tokens], experts.gate_up, expert), experts.activation)
-            out[tokens] += linear(gated, experts.down, expert) * weights[tokens, choices, None]
-        return out.to(x.dtype)
 
     def scale_queries(
         self, qkv: Tensor, width: int, scales: Tensor, batch: Batch[Tensor]
@@ -238,6 +220,34 @@ class ReferenceKernels:
                 state.addcmul_(keys[token], delta)
                 out[token] = (queries[token] * state).sum(2).flatten()
         return out
+
+
+class ReferenceKernels(TorchKernels):
+    def pack(self, weight: Weight, bias: Tensor | None) -> TorchMatrix:
+        return TorchMatrix.copy_of(dequantize(weight), bias, self.device, self.dtype)
+
+    def pack_experts(self, weight: Weight, bias: Tensor | None) -> TorchMatrix:
+        return self.pack(weight, bias)
+
+    def embed(self, token_ids: Tensor, table: TorchMatrix) -> Tensor:
+        return table.weight.index_select(0, token_ids)
+
+    def linear(self, x: Tensor, matrix: TorchMatrix) -> Tensor:
+        return functional.linear(x, matrix.weight, matrix.bias)
+
+    def run_experts(
+        self, x: Tensor, weights: Tensor, expert_ids: Tensor, experts: Experts[Tensor, TorchMatrix]
+    ) -> Tensor:
+        def linear(rows: Tensor, matrix: TorchMatrix, expert: int) -> Tensor:
+            bias = None if matrix.bias is None else matrix.bias[expert]
+            return functional.linear(rows, matrix.weight[expert], bias)
+
+        out = torch.zeros_like(x, dtype=torch.float32)
+        for expert in expert_ids.unique().tolist():
+            tokens, choices = torch.where(expert_ids == expert)
+            gated = self.gate(linear(x[tokens], experts.gate_up, expert), experts.activation)
+            out[tokens] += linear(gated, experts.down, expert) * weights[tokens, choices, None]
+        return out.to(x.dtype)
 
 
 def _states(batch: Batch[Tensor], states: Tensor) -> Iterator[tuple[slice, Tensor]]:

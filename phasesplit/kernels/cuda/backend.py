@@ -1,17 +1,22 @@
-"""The `Kernels` interface for GPUs. GEMMs, lookups and the soft cap come from the reference."""
+"""The `Kernels` interface for GPUs. It inherits unquantized GEMMs and a few other operations."""
 
 from dataclasses import dataclass
 
 import torch
+import triton
 from torch import Tensor
+from torch.nn import functional
 from triton import cdiv, next_power_of_2
 
 from phasesplit.core.activations import Activation, GatedActivation, gate_coefficients
 from phasesplit.core.kv_layout import STATE_STRIP_COLUMNS, KvSpec
-from phasesplit.kernels.cuda import attention, delta_net, pointwise
-from phasesplit.kernels.cuda.experts import route, run_experts
+from phasesplit.kernels.cuda import attention, delta_net, pointwise, quantized_matrix
+from phasesplit.kernels.cuda.experts import CudaMatrix, route, run_experts
+from phasesplit.kernels.cuda.quantized_linear import QuantizedLinear, embed
+from phasesplit.kernels.cuda.quantized_matrix import QuantizedMatrix
 from phasesplit.kernels.interface import Batch, DeltaNet, Experts
-from phasesplit.kernels.reference import ReferenceKernels, TorchCache, TorchMatrix
+from phasesplit.kernels.quantized_weight import QuantizedWeight, Weight
+from phasesplit.kernels.reference import TorchCache, TorchKernels, TorchMatrix
 
 MAX_HEAD_SIZE = 512
 _MAX_SEQUENCES = 256
@@ -30,13 +35,37 @@ class Gpu:
     capability: int = 90
 
 
-class CudaKernels(ReferenceKernels):
+class CudaKernels(TorchKernels):
     def __init__(self, device: torch.device, dtype: torch.dtype, gpu: Gpu) -> None:
         super().__init__(device, dtype)
         self._gpu = gpu
         self._finished_splits = torch.zeros(
             _MAX_SEQUENCES * _MAX_KV_HEADS, dtype=torch.int32, device=device
         )
+        self._quantized_linear = QuantizedLinear(
+            gpu.multiprocessors, gpu.capability, self._finished_splits
+        )
+
+    def pack(self, weight: Weight, bias: Tensor | None) -> CudaMatrix:
+        matrix = self.pack_experts(weight, bias)
+        if isinstance(matrix, QuantizedMatrix) and not triton.knobs.runtime.interpret:
+            self._quantized_linear.warm_up(matrix, self.dtype)
+        return matrix
+
+    def pack_experts(self, weight: Weight, bias: Tensor | None) -> CudaMatrix:
+        if isinstance(weight, QuantizedWeight):
+            return quantized_matrix.pack(weight, bias, self.device, self.dtype)
+        return TorchMatrix.copy_of(weight, bias, self.device, self.dtype)
+
+    def embed(self, token_ids: Tensor, table: CudaMatrix) -> Tensor:
+        if isinstance(table, QuantizedMatrix):
+            return embed(token_ids, table, self.dtype)
+        return table.weight.index_select(0, token_ids)
+
+    def linear(self, x: Tensor, matrix: CudaMatrix) -> Tensor:
+        if isinstance(matrix, QuantizedMatrix):
+            return self._quantized_linear(x, matrix)
+        return functional.linear(x, matrix.weight, matrix.bias)
 
     def add_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
@@ -84,7 +113,7 @@ class CudaKernels(ReferenceKernels):
         return route(logits, top_k, renormalize)
 
     def run_experts(
-        self, x: Tensor, weights: Tensor, expert_ids: Tensor, experts: Experts[Tensor, TorchMatrix]
+        self, x: Tensor, weights: Tensor, expert_ids: Tensor, experts: Experts[Tensor, CudaMatrix]
     ) -> Tensor:
         return run_experts(x, weights, expert_ids, experts, self.gate)
 

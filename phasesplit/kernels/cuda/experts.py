@@ -17,12 +17,15 @@ from triton import cdiv, next_power_of_2
 
 from phasesplit.core.activations import GatedActivation
 from phasesplit.kernels.cuda.attention import find_owner
+from phasesplit.kernels.cuda.quantized_matrix import QuantizedMatrix, multiply_tile
 from phasesplit.kernels.interface import Experts
 from phasesplit.kernels.reference import TorchMatrix
 
 _FEW_TOKENS = 64
 """Up to this many tokens, an expert has few rows, and the product uses the shortest tile."""
 _BLOCK = 1024
+
+CudaMatrix = TorchMatrix | QuantizedMatrix
 
 
 def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
@@ -40,7 +43,7 @@ def run_experts(
     x: Tensor,
     weights: Tensor,
     ids: Tensor,
-    experts: Experts[Tensor, TorchMatrix],
+    experts: Experts[Tensor, CudaMatrix],
     gate: Callable[[Tensor, GatedActivation], Tensor],
 ) -> Tensor:
     (tokens, top_k), count = ids.shape, experts.count
@@ -48,8 +51,15 @@ def run_experts(
     lists, lengths = ids.new_empty(count, tokens), ids.new_empty(count)
     list_choices[(count,)](ids, lists, lengths, tokens, top_k, _BLOCK)
 
-    def multiply(rows: Tensor, choices_per_row: int, matrix: TorchMatrix) -> Tensor:
-        _, outputs, inputs = matrix.weight.shape
+    def multiply(rows: Tensor, choices_per_row: int, matrix: CudaMatrix) -> Tensor:
+        inputs, block_inputs = rows.shape[1], 128 // rows.itemsize
+        if isinstance(matrix, QuantizedMatrix):
+            # With few rows, a deeper tile keeps enough of the smaller weights' bytes in flight.
+            arguments = matrix.kernel_arguments(block_inputs * (2 if tokens <= _FEW_TOKENS else 1))
+            rows, outputs = matrix.in_column_order(rows), matrix.outputs
+        else:
+            arguments = {"weight": matrix.weight, "BLOCK_INPUTS": block_inputs}
+            outputs = matrix.weight.shape[1]
         choices, block_rows = tokens * top_k, 16 if tokens <= _FEW_TOKENS else 64
         block_outputs = 64 if tokens <= _FEW_TOKENS else 128
         out = rows.new_empty(choices, outputs)
@@ -57,7 +67,6 @@ def run_experts(
         row_tiles = min(choices, choices // block_rows + count)
         multiply_groups[cdiv(outputs, block_outputs), row_tiles](
             rows,
-            matrix.weight,
             matrix.bias,
             out,
             lists,
@@ -70,7 +79,7 @@ def run_experts(
             BLOCK_EXPERTS=next_power_of_2(count),
             BLOCK_ROWS=block_rows,
             BLOCK_OUTPUTS=block_outputs,
-            BLOCK_INPUTS=128 // rows.itemsize,
+            **arguments,
             num_warps=4,
             num_stages=3,
         )
@@ -141,7 +150,6 @@ def list_choices(
 @triton.jit(do_not_specialize=["tokens"])
 def multiply_groups(
     x: tl.tensor,
-    weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     lists: tl.tensor,
@@ -149,16 +157,26 @@ def multiply_groups(
     tokens: tl.tensor,
     inputs: tl.tensor,
     outputs: tl.tensor,
+    weight: tl.tensor,
     EXPERTS: tl.constexpr,
     CHOICES_PER_ROW: tl.constexpr,
     BLOCK_EXPERTS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
+    row_scales: tl.tensor = None,
+    scales: tl.tensor = None,
+    offsets: tl.tensor = None,
+    row_bytes: tl.tensor = None,
+    all_rows: tl.tensor = None,
+    CODE_TYPE: tl.constexpr = None,
+    GROUP_SIZE: tl.constexpr = None,
+    RUN: tl.constexpr = None,
 ) -> None:
     """out[choice] = its expert's weight times x[choice // CHOICES_PER_ROW], plus the bias if any.
 
-    Each program computes one tile of one expert's choices. Programs with no work exit.
+    Each program computes one tile of one expert's choices. Programs with no work exit. The
+    optional arguments are those of a `QuantizedMatrix`.
     """
     experts = tl.arange(0, BLOCK_EXPERTS)
     all_lengths = tl.load(lengths + experts, experts < EXPERTS, 0)
@@ -170,15 +188,23 @@ def multiply_groups(
         columns = tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
         in_bounds = columns < outputs
         weight_rows = expert.to(tl.int64) * outputs + columns
-        depths = tl.arange(0, BLOCK_INPUTS)
-        a = x + (choices // CHOICES_PER_ROW)[:, None] * inputs + depths[None, :]
-        b = weight + weight_rows[None, :] * inputs + depths[:, None]
-        acc = tl.zeros((BLOCK_ROWS, BLOCK_OUTPUTS), tl.float32)
-        for first in range(0, inputs, BLOCK_INPUTS):
-            in_depth = depths < inputs - first
-            rows = tl.load(a + first, is_real[:, None] & in_depth[None, :], 0)
-            weights = tl.load(b + first, in_depth[:, None] & in_bounds[None, :], 0)
-            acc = tl.dot(rows, weights, acc, input_precision="ieee")
+        x_rows = x + choices // CHOICES_PER_ROW * inputs
+        if CODE_TYPE is None:
+            depths = tl.arange(0, BLOCK_INPUTS)
+            a = x_rows[:, None] + depths[None, :]
+            b = weight + weight_rows[None, :] * inputs + depths[:, None]
+            acc = tl.zeros((BLOCK_ROWS, BLOCK_OUTPUTS), tl.float32)
+            for first in range(0, inputs, BLOCK_INPUTS):
+                in_depth = depths < inputs - first
+                rows = tl.load(a + first, is_real[:, None] & in_depth[None, :], 0)
+                weights = tl.load(b + first, in_depth[:, None] & in_bounds[None, :], 0)
+                acc = tl.dot(rows, weights, acc, input_precision="ieee")
+        else:
+            acc = multiply_tile(
+                x_rows, is_real, inputs, 0, inputs,
+                weight, row_scales, scales, offsets, row_bytes, all_rows, weight_rows, in_bounds,
+                CODE_TYPE, GROUP_SIZE, RUN, BLOCK_INPUTS,
+            )  # fmt: skip
         if bias is not None:
             acc += tl.load(bias + weight_rows, in_bounds, 0).to(tl.float32)[None, :]
         targets = out + choices[:, None] * outputs + columns[None, :]

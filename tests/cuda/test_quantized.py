@@ -1,0 +1,177 @@
+"""The kernels for quantized weights against the reference: on a GPU, or else interpreted."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from phasesplit.core.activations import Activation
+from phasesplit.kernels.cuda import quantized_linear
+from phasesplit.kernels.cuda.backend import CudaKernels, Gpu
+from phasesplit.kernels.cuda.small_floats import encode_fp8
+from phasesplit.kernels.interface import Experts
+from phasesplit.kernels.quantized_weight import CodeType, QuantizedWeight
+from phasesplit.kernels.reference import ReferenceKernels
+from tests.cuda.quantized import FORMS
+from tests.cuda.test_host_work import META, operations  # noqa: F401
+from tests.cuda.test_kernels import DEVICE, HAS_GPU, kernels_for
+
+TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3}
+if HAS_GPU:
+    TOLERANCES[torch.bfloat16] = 1.5e-2
+every_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="there is no GPU")
+
+
+def random(*shape):
+    """Values that every dtype holds exactly."""
+    return torch.randint(-64, 65, shape, generator=torch.Generator().manual_seed(1)) / 32
+
+
+def error_of(actual, expected):
+    """The relative error of the worst row."""
+    return ((actual.cpu().float() - expected).norm(dim=1) / expected.norm(dim=1)).max()
+
+
+def weight_only_kernels(dtype):
+    return CudaKernels(DEVICE, dtype, Gpu(capability=80))
+
+
+@every_dtype
+@pytest.mark.parametrize("form", FORMS)
+def test_a_split_product_and_a_lookup(form, dtype):
+    kernels, weight, bias = kernels_for(dtype), FORMS[form].random(70, 555), random(70)
+    matrix, x, ids = kernels.pack(weight, bias), random(3, 555), torch.tensor([69, 0, 7, 7])
+    actual = kernels.linear(x.to(DEVICE, dtype), matrix)
+    assert error_of(actual, x @ weight.dequantize().T + bias) < TOLERANCES[dtype]
+    rows = kernels.embed(ids.to(DEVICE, torch.int32), matrix)
+    assert error_of(rows, weight.dequantize()[ids]) < TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize("dtype", list(TOLERANCES)[1:], ids=str)
+@pytest.mark.parametrize("form", FORMS if HAS_GPU else ["gptq", "fp8-rows"])
+def test_every_method_twice_over(form, dtype, monkeypatch):
+    monkeypatch.setattr(quantized_linear, "_SCRATCH_BYTES", 100_000)  # Two slices.
+    kernels, weight, bias = weight_only_kernels(dtype), FORMS[form].random(130, 520), random(130)
+    matrix = kernels.pack(weight, bias)
+    # A repeat shows whether the splits' counters were reset.
+    for tokens in (16, 1, 65, 513):
+        x = random(tokens, 520)
+        actual = kernels.linear(x.to(DEVICE, dtype), matrix)
+        assert error_of(actual, x @ weight.dequantize().T + bias) < TOLERANCES[dtype], tokens
+
+
+@every_dtype
+@pytest.mark.parametrize("code_type", CodeType)
+def test_every_code_has_its_exact_value(code_type, dtype):
+    form, kernels = FORMS["fp8-rows"]._replace(code_type=code_type), kernels_for(dtype)
+    codes = form.random(1, 4000).codes.unique()[None]
+    weight = QuantizedWeight(code_type, codes, torch.ones(1, 1), codes.shape[1])
+    row = kernels.embed(torch.zeros(1, device=DEVICE).int(), kernels.pack(weight, None))
+    assert codes.shape[1] in (16, 254, 256)
+    assert row.tolist() == weight.dequantize().tolist()
+
+
+@pytest.mark.parametrize("factor", [0, 1e-4])
+def test_scales_below_float16s_range(factor):
+    kernels, weight = kernels_for(torch.float16), FORMS["fp8-blocks"].random(16, 256)
+    weight, x = replace(weight, scales=weight.scales * factor), random(2, 256) * 1024
+    actual = kernels.linear(x.to(DEVICE).half(), kernels.pack(weight, None))
+    expected = x @ weight.dequantize().T
+    torch.testing.assert_close(actual.cpu().float(), expected, rtol=0, atol=2 * factor)
+
+
+@pytest.mark.parametrize(("form", "bits"), [("q4_0", 4.5), ("gptq", 4.25), ("fp8-rows", 8)])
+def test_a_matrix_takes_its_formats_bits_and_a_scale_for_each_row(form, bits):
+    matrix = kernels_for(torch.float16).pack(FORMS[form].random(32, 1024), None)
+    tensors = matrix.codes, matrix.scales, matrix.offsets, matrix.row_scales
+    size_bytes = sum(each.untyped_storage().nbytes() for each in tensors if each is not None)
+    assert size_bytes == 32 * (1024 * bits / 8 + 4)
+
+
+@pytest.mark.parametrize("dtype", list(TOLERANCES)[1:], ids=str)
+@pytest.mark.parametrize(
+    ("tokens", "gate_up", "down"), [(5, "mxfp4", "gptq"), (66, "q6_k", None), (2, None, "fp8-rows")]
+)
+def test_experts_whose_matrices_have_different_forms(tokens, gate_up, down, dtype):
+    def matrix(kernels, form, *shape):
+        weight = FORMS[form].random(3, *shape) if form else random(3, *shape) / 16
+        return kernels.pack_experts(weight, random(3, shape[0]))
+
+    def run(kernels):
+        x, logits = random(tokens, 136), torch.rand(tokens, 3, generator=torch.manual_seed(0))
+        matrices = matrix(kernels, gate_up, 80, 136), matrix(kernels, down, 136, 40)
+        routing = kernels.route(logits.to(kernels.device), 2, True)
+        experts = Experts(3, *matrices, Activation.SILU)
+        return kernels.run_experts(x.to(kernels.device, kernels.dtype), *routing, experts)
+
+    expected = run(ReferenceKernels(torch.device("cpu"), torch.float32))
+    assert error_of(run(kernels_for(dtype)), expected) < TOLERANCES[dtype]
+
+
+@triton.jit
+def encode(x, out, COUNT: tl.constexpr):
+    places = tl.arange(0, COUNT)
+    tl.store(out + places, encode_fp8(tl.load(x + places)))
+
+
+def test_fp8_rounds_as_torch_does_and_saturates():
+    # Every bfloat16, which includes every tie, and the float32 numbers on each side of it.
+    bits = (torch.arange(-(2**15), 2**15)[:, None] * 2**16 + torch.tensor([0, 1, 2**16 - 1, 99])).int()
+    x = bits.view(torch.float32).flatten().nan_to_num(0, torch.inf, -torch.inf)
+    out = torch.empty(len(x), dtype=torch.uint8, device=DEVICE)
+    for part, codes in zip(x.to(DEVICE).split(4096), out.split(4096), strict=True):
+        encode[(1,)](part, codes, 4096)
+    assert torch.equal(out.cpu(), x.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8))
+
+
+@pytest.mark.skipif(HAS_GPU and torch.cuda.get_device_capability() < (8, 9), reason="it lacks FP8")
+def test_the_fp8_product_gives_each_token_a_scale():
+    dtype = torch.bfloat16 if HAS_GPU else torch.float16
+    weight, bias = FORMS["fp8-rows"].random(48, 200), random(48) / 64
+    x = random(5, 200) * torch.tensor([1, 1024, 1 / 64, 0, 1])[:, None]
+    matrix = kernels_for(dtype).pack(weight, bias)
+    actual = quantized_linear.multiply_in_fp8(x.to(DEVICE, dtype), matrix)
+    scales = x.abs().amax(1, keepdim=True).clamp(min=1e-9) / 448
+    rounded = (x / scales).to(torch.float8_e4m3fn).float() * scales
+    assert error_of(actual, rounded @ weight.dequantize().T + bias) < TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize(
+    ("capability", "form", "outputs", "tokens", "expected"),
+    [
+        (89, "fp8-rows", 32, 65, True),
+        (90, "fp8-rows", 32, 999, True),
+        (86, "fp8-rows", 32, 65, False),
+        (90, "fp8-rows", 32, 64, False),
+        (90, "fp8-rows", 40, 65, False),
+        (90, "fp8-blocks", 32, 65, False),
+    ],
+)
+def test_which_products_use_fp8_tensor_cores(capability, form, outputs, tokens, expected, operations):
+    kernels = CudaKernels(META, torch.bfloat16, Gpu(capability=capability))
+    matrix = kernels.pack(FORMS[form].random(outputs, 200), random(outputs))
+    with operations:  # On `meta`, torch checks the shapes, and nothing can wait for the device.
+        out = kernels.linear(torch.empty(tokens, 200, dtype=torch.bfloat16, device=META), matrix)
+    assert out.shape == (tokens, outputs)
+    assert bool(operations.counts[torch.ops.aten._scaled_mm.default]) == expected
+
+
+@needs_gpu
+@pytest.mark.parametrize("tokens", [1, 64, 300, 600])
+@pytest.mark.parametrize("form", FORMS)
+def test_a_cuda_graph_replays_a_full_size_product_on_new_inputs(form, tokens):
+    major, minor = torch.cuda.get_device_capability()
+    kernels = CudaKernels(DEVICE, torch.bfloat16, Gpu(capability=10 * major + minor))
+    weight, x = FORMS[form].random(4096, 4096), random(tokens, 4096)
+    matrix, inputs = kernels.pack(weight, None), torch.zeros_like(x).to(DEVICE, torch.bfloat16)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = kernels.linear(inputs, matrix)
+    inputs.copy_(x)
+    for _ in range(3):
+        graph.replay()
+        assert torch.equal(out, kernels.linear(inputs, matrix))
+    # FP8 activations have three bits of mantissa.
+    assert error_of(out, x @ weight.dequantize().T) < (4e-2 if form == "fp8-rows" else 1.5e-2)
