@@ -46,3 +46,8 @@ FORMS = {
     "groups-of-21": Form(CodeType.INT4, 21, offsets=True),
     "groups-of-192": Form(CodeType.INT4, 192),
 }
+
+
+def error_of(actual, expected):
+    """The relative error of the worst row."""
+    return ((actual.cpu().float() - expected).norm(dim=1) / expected.norm(dim=1)).max()

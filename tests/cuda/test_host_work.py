@@ -26,6 +26,7 @@ from phasesplit.kernels.cuda.backend import CudaKernels, Gpu
 from phasesplit.kernels.reference import ReferenceKernels
 from phasesplit.model.config import read_config
 from phasesplit.model.decoder import Decoder
+from tests.cuda.quantized import FORMS
 from tests.cuda.test_kernels import CONFIGS
 
 META = torch.device("meta")
@@ -163,3 +164,25 @@ def test_a_sampler_that_works_row_by_row_is_noticed(operations):
     runner, options = meta_runner(False, sampler=sample), OPTIONS["penalties"]
     few, more = (run_steps(runner, operations, rows, options).total() for rows in (2, 4))
     assert more > few
+
+
+@pytest.mark.parametrize(
+    ("capability", "form", "outputs", "tokens", "expected"),
+    [
+        (89, "fp8-rows", 32, 65, True),
+        (90, "fp8-rows", 32, 999, True),
+        (86, "fp8-rows", 32, 65, False),
+        (90, "fp8-rows", 32, 64, False),
+        (90, "fp8-rows", 40, 65, False),
+        (90, "fp8-blocks", 32, 65, False),
+    ],
+)
+def test_which_products_use_fp8_tensor_cores(
+    capability, form, outputs, tokens, expected, operations
+):
+    kernels = CudaKernels(META, torch.bfloat16, Gpu(capability=capability))
+    matrix = kernels.pack(FORMS[form].random(outputs, 200), torch.ones(outputs))
+    with operations:  # On `meta`, torch checks the shapes, and nothing can wait for the device.
+        out = kernels.linear(torch.empty(tokens, 200, dtype=torch.bfloat16, device=META), matrix)
+    assert out.shape == (tokens, outputs)
+    assert bool(operations.counts[torch.ops.aten._scaled_mm.default]) == expected

@@ -9,10 +9,12 @@ from phasesplit import Client
 from phasesplit.core.errors import StartupError
 from phasesplit.core.events import Job, Token
 from phasesplit.core.sampling import SamplingParams
+from phasesplit.engine.execution.backends import choose_backend
 from phasesplit.engine.scheduling.scheduler import Scheduler
 from phasesplit.engine.scheduling.sequence import inputs_of
 from phasesplit.engine.settings import Dtype, EngineSettings, KernelChoice, LoadFormat
 from phasesplit.engine.startup.loading import load_engine
+from tests.cuda.quantized import FORMS, error_of
 from tests.support.models.checkpoints import random_prompt, write_checkpoint
 from tests.support.processes import Server
 
@@ -103,3 +105,21 @@ def test_requests_split_between_two_processes_on_one_card(model):
                 replies = list(pool.map(lambda prompt: client.generate(prompt, **options), PROMPTS))
     assert [reply.token_ids for reply in replies] == [model.greedy(each, 20) for each in PROMPTS]
     assert all(reply.route.kv_bytes and not reply.route.recoveries for reply in replies)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_graph_replays_a_full_size_quantized_product_on_new_inputs(form):
+    kernels = choose_backend(EngineSettings("cuda"), torch.bfloat16, 128).kernels
+    weight = FORMS[form].random(4096, 4096)
+    matrix, dequantized = kernels.pack(weight, None), weight.dequantize().cuda()
+    for tokens in (1, 64, 300, 600):
+        x = torch.zeros(tokens, 4096, dtype=torch.bfloat16, device="cuda")
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            out = kernels.linear(x, matrix)
+        for _ in range(3):
+            x.normal_()
+            graph.replay()
+            assert torch.equal(out, kernels.linear(x, matrix))
+        # On FP8 tensor cores, activations keep three bits of mantissa.
+        limit = 4e-2 if form == "fp8-rows" else 1.5e-2
+        assert error_of(out, (x.float() @ dequantized.T).cpu()) < limit, tokens

@@ -14,15 +14,13 @@ from phasesplit.kernels.cuda.small_floats import encode_fp8
 from phasesplit.kernels.interface import Experts
 from phasesplit.kernels.quantized_weight import CodeType, QuantizedWeight
 from phasesplit.kernels.reference import ReferenceKernels
-from tests.cuda.quantized import FORMS
-from tests.cuda.test_host_work import META, operations  # noqa: F401
+from tests.cuda.quantized import FORMS, error_of
 from tests.cuda.test_kernels import DEVICE, HAS_GPU, kernels_for
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3}
 if HAS_GPU:
     TOLERANCES[torch.bfloat16] = 1.5e-2
 every_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="there is no GPU")
 
 
 def random(*shape):
@@ -30,12 +28,8 @@ def random(*shape):
     return torch.randint(-64, 65, shape, generator=torch.Generator().manual_seed(1)) / 32
 
 
-def error_of(actual, expected):
-    """The relative error of the worst row."""
-    return ((actual.cpu().float() - expected).norm(dim=1) / expected.norm(dim=1)).max()
-
-
-def weight_only_kernels(dtype):
+def ampere_kernels(dtype):
+    """These order 4-bit codes differently from `kernels_for`, and have no FP8 tensor cores."""
     return CudaKernels(DEVICE, dtype, Gpu(capability=80))
 
 
@@ -54,7 +48,7 @@ def test_a_split_product_and_a_lookup(form, dtype):
 @pytest.mark.parametrize("form", FORMS if HAS_GPU else ["gptq", "fp8-rows"])
 def test_every_method_twice_over(form, dtype, monkeypatch):
     monkeypatch.setattr(quantized_linear, "_SCRATCH_BYTES", 100_000)  # Two slices.
-    kernels, weight, bias = weight_only_kernels(dtype), FORMS[form].random(130, 520), random(130)
+    kernels, weight, bias = ampere_kernels(dtype), FORMS[form].random(130, 520), random(130)
     matrix = kernels.pack(weight, bias)
     # A repeat shows whether the splits' counters were reset.
     for tokens in (16, 1, 65, 513):
@@ -119,7 +113,9 @@ def encode(x, out, COUNT: tl.constexpr):
 
 def test_fp8_rounds_as_torch_does_and_saturates():
     # Every bfloat16, which includes every tie, and the float32 numbers on each side of it.
-    bits = (torch.arange(-(2**15), 2**15)[:, None] * 2**16 + torch.tensor([0, 1, 2**16 - 1, 99])).int()
+    bits = (
+        torch.arange(-(2**15), 2**15)[:, None] * 2**16 + torch.tensor([0, 1, 2**16 - 1, 99])
+    ).int()
     x = bits.view(torch.float32).flatten().nan_to_num(0, torch.inf, -torch.inf)
     out = torch.empty(len(x), dtype=torch.uint8, device=DEVICE)
     for part, codes in zip(x.to(DEVICE).split(4096), out.split(4096), strict=True):
@@ -137,41 +133,3 @@ def test_the_fp8_product_gives_each_token_a_scale():
     scales = x.abs().amax(1, keepdim=True).clamp(min=1e-9) / 448
     rounded = (x / scales).to(torch.float8_e4m3fn).float() * scales
     assert error_of(actual, rounded @ weight.dequantize().T + bias) < TOLERANCES[dtype]
-
-
-@pytest.mark.parametrize(
-    ("capability", "form", "outputs", "tokens", "expected"),
-    [
-        (89, "fp8-rows", 32, 65, True),
-        (90, "fp8-rows", 32, 999, True),
-        (86, "fp8-rows", 32, 65, False),
-        (90, "fp8-rows", 32, 64, False),
-        (90, "fp8-rows", 40, 65, False),
-        (90, "fp8-blocks", 32, 65, False),
-    ],
-)
-def test_which_products_use_fp8_tensor_cores(capability, form, outputs, tokens, expected, operations):
-    kernels = CudaKernels(META, torch.bfloat16, Gpu(capability=capability))
-    matrix = kernels.pack(FORMS[form].random(outputs, 200), random(outputs))
-    with operations:  # On `meta`, torch checks the shapes, and nothing can wait for the device.
-        out = kernels.linear(torch.empty(tokens, 200, dtype=torch.bfloat16, device=META), matrix)
-    assert out.shape == (tokens, outputs)
-    assert bool(operations.counts[torch.ops.aten._scaled_mm.default]) == expected
-
-
-@needs_gpu
-@pytest.mark.parametrize("tokens", [1, 64, 300, 600])
-@pytest.mark.parametrize("form", FORMS)
-def test_a_cuda_graph_replays_a_full_size_product_on_new_inputs(form, tokens):
-    major, minor = torch.cuda.get_device_capability()
-    kernels = CudaKernels(DEVICE, torch.bfloat16, Gpu(capability=10 * major + minor))
-    weight, x = FORMS[form].random(4096, 4096), random(tokens, 4096)
-    matrix, inputs = kernels.pack(weight, None), torch.zeros_like(x).to(DEVICE, torch.bfloat16)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        out = kernels.linear(inputs, matrix)
-    inputs.copy_(x)
-    for _ in range(3):
-        graph.replay()
-        assert torch.equal(out, kernels.linear(inputs, matrix))
-    # FP8 activations have three bits of mantissa.
-    assert error_of(out, x @ weight.dequantize().T) < (4e-2 if form == "fp8-rows" else 1.5e-2)

@@ -54,7 +54,9 @@ class CudaKernels(TorchKernels):
 
     def pack_experts(self, weight: Weight, bias: Tensor | None) -> CudaMatrix:
         if isinstance(weight, QuantizedWeight):
-            return quantized_matrix.pack(weight, bias, self.device, self.dtype)
+            return quantized_matrix.pack(
+                weight, bias, self.device, self.dtype, self._gpu.capability
+            )
         return TorchMatrix.copy_of(weight, bias, self.device, self.dtype)
 
     def embed(self, token_ids: Tensor, table: CudaMatrix) -> Tensor:

@@ -167,11 +167,11 @@ def multiply_groups(
     row_scales: tl.tensor = None,
     scales: tl.tensor = None,
     offsets: tl.tensor = None,
-    row_bytes: tl.tensor = None,
+    row_stride: tl.tensor = None,
     all_rows: tl.tensor = None,
     CODE_TYPE: tl.constexpr = None,
     GROUP_SIZE: tl.constexpr = None,
-    RUN: tl.constexpr = None,
+    THREAD_COLUMNS: tl.constexpr = None,
 ) -> None:
     """out[choice] = its expert's weight times x[choice // CHOICES_PER_ROW], plus the bias if any.
 
@@ -202,8 +202,8 @@ def multiply_groups(
         else:
             acc = multiply_tile(
                 x_rows, is_real, inputs, 0, inputs,
-                weight, row_scales, scales, offsets, row_bytes, all_rows, weight_rows, in_bounds,
-                CODE_TYPE, GROUP_SIZE, RUN, BLOCK_INPUTS,
+                weight, row_scales, scales, offsets, row_stride, all_rows, weight_rows, in_bounds,
+                CODE_TYPE, GROUP_SIZE, THREAD_COLUMNS, BLOCK_INPUTS,
             )  # fmt: skip
         if bias is not None:
             acc += tl.load(bias + weight_rows, in_bounds, 0).to(tl.float32)[None, :]

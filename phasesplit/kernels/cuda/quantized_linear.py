@@ -41,8 +41,12 @@ class _Tile(NamedTuple):
 
 
 _TILES = (
-    _Tile(max_tokens=16, rows=16, outputs=64, input_bytes=256, warps=4, stages=4, programs_per_sm=4),
-    _Tile(max_tokens=512, rows=64, outputs=128, input_bytes=128, warps=4, stages=3, programs_per_sm=2),
+    _Tile(
+        max_tokens=16, rows=16, outputs=64, input_bytes=256, warps=4, stages=4, programs_per_sm=4
+    ),
+    _Tile(
+        max_tokens=512, rows=64, outputs=128, input_bytes=128, warps=4, stages=3, programs_per_sm=2
+    ),
 )
 _MAX_WEIGHT_ONLY_FP8_TOKENS = 64
 _MAX_SPLITS = 8
@@ -172,11 +176,11 @@ def multiply_quantized(
     row_scales: tl.tensor,
     scales: tl.tensor,
     offsets: tl.tensor,
-    row_bytes: tl.tensor,
+    row_stride: tl.tensor,
     all_rows: tl.tensor,
     CODE_TYPE: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
-    RUN: tl.constexpr,
+    THREAD_COLUMNS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
@@ -191,8 +195,8 @@ def multiply_quantized(
     is_real, in_bounds, start = rows < tokens, columns < outputs, split * split_inputs
     acc = multiply_tile(
         x + rows * inputs, is_real, inputs, start, tl.minimum(start + split_inputs, inputs),
-        weight, row_scales, scales, offsets, row_bytes, all_rows, columns, in_bounds,
-        CODE_TYPE, GROUP_SIZE, RUN, BLOCK_INPUTS,
+        weight, row_scales, scales, offsets, row_stride, all_rows, columns, in_bounds,
+        CODE_TYPE, GROUP_SIZE, THREAD_COLUMNS, BLOCK_INPUTS,
     )  # fmt: skip
     if bias is not None:
         acc += tl.load(bias + columns, in_bounds & (split == 0), 0).to(tl.float32)[None, :]
@@ -224,11 +228,11 @@ def dequantize_rows(
     row_scales: tl.tensor,
     scales: tl.tensor,
     offsets: tl.tensor,
-    row_bytes: tl.tensor,
+    row_stride: tl.tensor,
     all_rows: tl.tensor,
     CODE_TYPE: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
-    RUN: tl.constexpr,
+    THREAD_COLUMNS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
 ) -> None:
@@ -237,8 +241,8 @@ def dequantize_rows(
     is_real, first = places < count, tl.program_id(1) * BLOCK_INPUTS
     rows = first_row + places if ids is None else tl.load(ids + places, is_real, 0)
     tile = load_tile(
-        weight, scales, offsets, row_bytes, all_rows, rows, is_real, first, out.dtype.element_ty,
-        CODE_TYPE, GROUP_SIZE, RUN, BLOCK_INPUTS,
+        weight, scales, offsets, row_stride, all_rows, rows, is_real, first, out.dtype.element_ty,
+        CODE_TYPE, GROUP_SIZE, THREAD_COLUMNS, BLOCK_INPUTS,
     )  # fmt: skip
     tile = tile.to(tl.float32) * tl.load(row_scales + rows, is_real, 0)[:, None]
     columns = first + tl.arange(0, BLOCK_INPUTS)[None, :]

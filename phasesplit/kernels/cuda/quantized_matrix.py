@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 from triton import cdiv
 
-from phasesplit.kernels.cuda.small_floats import as_bits, decode_fp4, decode_fp8
+from phasesplit.kernels.cuda.small_floats import decode_fp8
 from phasesplit.kernels.quantized_weight import CodeType, QuantizedWeight
 
 PADDED_INPUTS_MULTIPLE = 128
@@ -31,7 +30,9 @@ class QuantizedMatrix(NamedTuple):
     outputs: int
     inputs: int
     codes: Tensor
-    """int8, [rows, bytes]. Of two 4-bit codes, the first is the low half of their byte."""
+    """[rows, padded inputs] of int8, or for 4-bit codes [rows, padded inputs / 8] of int32."""
+    thread_columns: int
+    """How many consecutive columns one thread gives to a tensor core. It orders 4-bit codes."""
     row_scales: Tensor
     group_size: int
     scales: Tensor | None
@@ -55,26 +56,31 @@ class QuantizedMatrix(NamedTuple):
             "row_scales": self.row_scales,
             "scales": self.scales,
             "offsets": self.offsets,
-            "row_bytes": self.codes.shape[1],
+            "row_stride": self.codes.shape[1],
             "all_rows": len(self.codes),
             "CODE_TYPE": self.code_type.value,
             "GROUP_SIZE": self.group_size,
-            "RUN": math.gcd(self.group_size, block_inputs),
+            "THREAD_COLUMNS": self.thread_columns,
             "BLOCK_INPUTS": block_inputs,
         }
 
 
 def pack(
-    weight: QuantizedWeight, bias: Tensor | None, device: torch.device, dtype: torch.dtype
+    weight: QuantizedWeight,
+    bias: Tensor | None,
+    device: torch.device,
+    dtype: torch.dtype,
+    capability: int,
 ) -> QuantizedMatrix:
     outputs, inputs = weight.shape[-2:]
     weight = weight.map(lambda each: each.to(device).flatten(0, -2))
     codes = functional.pad(weight.codes, (0, -inputs % PADDED_INPUTS_MULTIPLE))
     padded_inputs, is_grouped = codes.shape[1], weight.scales.shape[1] > 1
+    thread_columns = 2 if capability == 90 else 4  # As Triton chooses. Any value is correct.
     if weight.code_type == CodeType.INT4:
         codes += 8
     if weight.code_type in (CodeType.INT4, CodeType.FP4):
-        codes = codes[:, 0::2] | (codes[:, 1::2] << 4)
+        codes = _pack_words(codes, thread_columns)
 
     row_scales, group_size, scales, offsets = weight.scales[:, 0].clone(), 0, None, None
     if is_grouped or weight.offsets is not None:
@@ -96,6 +102,7 @@ def pack(
         outputs,
         inputs,
         codes.contiguous(),
+        thread_columns,
         row_scales.contiguous(),
         group_size,
         scales,
@@ -105,15 +112,55 @@ def pack(
     )
 
 
-@triton.jit
-def _decode_int4(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Return codes - 8, for codes from 0 to 15, without the slow conversion instruction.
+def _pack_words(codes: Tensor, thread_columns: int) -> Tensor:
+    """Pack each run of 32 codes into four words, so that a word has what one thread multiplies.
 
-    From 2 ** (mantissa bits) on, consecutive floats are consecutive integers.
+    Four threads take turns along a row, `thread_columns` at a time. So a thread has four pairs of
+    adjacent columns, and pair `i` is the bits from `4 * i` of both halves of its word. As in
+    Marlin, a tile then goes to the tensor cores with no exchange between threads.
     """
+    by_turn = codes.view(len(codes), -1, 8 // thread_columns, 4, thread_columns)
+    pairs = by_turn.transpose(2, 3).reshape(len(codes), -1, 4, 2)
+    octets = torch.stack([pairs[:, :, i] | (pairs[:, :, i + 1] << 4) for i in (0, 2)], dim=-1)
+    return octets.flatten(1).view(torch.int32)
+
+
+@triton.jit
+def _decode_pair(words: tl.tensor, CODE_TYPE: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """Decode the low four bits of both halves of each word at once, as a new last dimension."""
     MANTISSA_BITS: tl.constexpr = dtype.fp_mantissa_width
-    bits = as_bits(codes, dtype) | ((dtype.exponent_bias + MANTISSA_BITS) << MANTISSA_BITS)
-    return bits.to(dtype, bitcast=True) - tl.full((), (1 << MANTISSA_BITS) + 8, dtype)
+    if CODE_TYPE == "int4":
+        # From 2 ** MANTISSA_BITS on, consecutive floats are consecutive integers.
+        POWER: tl.constexpr = (dtype.exponent_bias + MANTISSA_BITS) << MANTISSA_BITS
+        bits = (words & 0x000F000F) | (POWER * 0x00010001)
+    else:
+        bits = ((words & 0x00070007) << (MANTISSA_BITS - 1)) | ((words & 0x00080008) << 12)
+    pair = tl.join(bits.to(tl.int16), (bits >> 16).to(tl.int16)).to(dtype, bitcast=True)
+    if CODE_TYPE == "int4":
+        pair -= tl.full((), (1 << MANTISSA_BITS) + 8, dtype)
+    else:
+        pair *= tl.full((), 2.0 ** (dtype.exponent_bias - 1), dtype)  # E2M1's bias is 1.
+    return pair
+
+
+@triton.jit
+def _decode_words(
+    words: tl.tensor, CODE_TYPE: tl.constexpr, THREAD_COLUMNS: tl.constexpr, dtype: tl.constexpr
+) -> tl.tensor:
+    """The inverse of `_pack_words`. Its joins and its permutation only rename registers."""
+    HALF: tl.constexpr = tl.float16 if dtype == tl.float32 else dtype
+    runs = tl.reshape(words, (words.shape[0], words.shape[1] // 4, 4))
+    even = tl.join(_decode_pair(runs, CODE_TYPE, HALF), _decode_pair(runs >> 8, CODE_TYPE, HALF))
+    odd = tl.join(
+        _decode_pair(runs >> 4, CODE_TYPE, HALF), _decode_pair(runs >> 12, CODE_TYPE, HALF)
+    )
+    # [row, run, word, half of the word, high bit of the pair's index, its low bit]
+    values = tl.join(even, odd)
+    if THREAD_COLUMNS == 2:
+        values = tl.permute(values, (0, 1, 4, 5, 2, 3))
+    else:
+        values = tl.permute(values, (0, 1, 4, 2, 5, 3))
+    return tl.reshape(values, (words.shape[0], 8 * words.shape[1])).to(dtype)
 
 
 @triton.jit
@@ -121,7 +168,7 @@ def load_tile(
     weight: tl.tensor,
     scales: tl.tensor,
     offsets: tl.tensor,
-    row_bytes: tl.tensor,
+    row_stride: tl.tensor,
     all_rows: tl.tensor,
     rows: tl.tensor,
     in_bounds: tl.tensor,
@@ -129,27 +176,26 @@ def load_tile(
     dtype: tl.constexpr,
     CODE_TYPE: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
-    RUN: tl.constexpr,
+    THREAD_COLUMNS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
 ) -> tl.tensor:
-    """Dequantize BLOCK_INPUTS columns of `rows`, from column `first`, but for the row scales.
-
-    RUN divides both GROUP_SIZE and BLOCK_INPUTS, so each run of that many columns has one scale.
-    """
-    CODES_PER_BYTE: tl.constexpr = 2 if CODE_TYPE == "int4" or CODE_TYPE == "fp4" else 1  # noqa: PLR1714
-    start = tl.multiple_of(first // CODES_PER_BYTE, BLOCK_INPUTS // CODES_PER_BYTE)
-    columns = start + tl.arange(0, BLOCK_INPUTS // CODES_PER_BYTE)
-    sources = weight + rows.to(tl.int64)[:, None] * row_bytes + columns[None, :]
+    """Dequantize BLOCK_INPUTS columns of `rows`, from column `first`, but for the row scales."""
+    PACKING: tl.constexpr = 8 if weight.dtype.element_ty == tl.int32 else 1
+    start = tl.multiple_of(first // PACKING, BLOCK_INPUTS // PACKING)
+    columns = start + tl.arange(0, BLOCK_INPUTS // PACKING)
+    sources = weight + rows.to(tl.int64)[:, None] * row_stride + columns[None, :]
     codes = tl.load(sources, in_bounds[:, None], 0)
-    if CODE_TYPE == "int4":
-        tile = tl.interleave(_decode_int4(codes & 15, dtype), _decode_int4((codes >> 4) & 15, dtype))
-    elif CODE_TYPE == "fp4":
-        tile = tl.interleave(decode_fp4((codes << 4) >> 4, dtype), decode_fp4(codes >> 4, dtype))
+    if PACKING > 1:
+        tile = _decode_words(codes, CODE_TYPE, THREAD_COLUMNS, dtype)
     elif CODE_TYPE == "fp8":
         tile = decode_fp8(codes, dtype)
     else:
-        tile = codes.to(dtype)
+        # Faster than the conversion instruction. Near 3 * 2 ** 22, floats are one apart.
+        floats = (codes.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True)
+        tile = (floats - 3.0 * 2**22).to(dtype)
     if scales is not None:
+        # The largest power of two, up to 32, that divides a group. Each run has one scale.
+        RUN: tl.constexpr = (GROUP_SIZE | 32) & -(GROUP_SIZE | 32)
         groups = (first + RUN * tl.arange(0, BLOCK_INPUTS // RUN)) // GROUP_SIZE
         places = rows[:, None] + groups[None, :] * all_rows
         runs = tl.reshape(tile, (rows.shape[0], BLOCK_INPUTS // RUN, RUN))
@@ -171,13 +217,13 @@ def multiply_tile(
     row_scales: tl.tensor,
     scales: tl.tensor,
     offsets: tl.tensor,
-    row_bytes: tl.tensor,
+    row_stride: tl.tensor,
     all_rows: tl.tensor,
     rows: tl.tensor,
     in_bounds: tl.tensor,
     CODE_TYPE: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
-    RUN: tl.constexpr,
+    THREAD_COLUMNS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
 ) -> tl.tensor:
     """Return float32 [`x_rows`, the matrix's `rows`]: their products over columns [start, end).
@@ -190,8 +236,8 @@ def multiply_tile(
         depths = tl.multiple_of(first, BLOCK_INPUTS) + tl.arange(0, BLOCK_INPUTS)[:, None]
         x = tl.load(x_rows[None, :] + depths, is_real[None, :] & (depths < inputs), 0)
         tile = load_tile(
-            weight, scales, offsets, row_bytes, all_rows, rows, in_bounds, first, x.dtype,
-            CODE_TYPE, GROUP_SIZE, RUN, BLOCK_INPUTS,
+            weight, scales, offsets, row_stride, all_rows, rows, in_bounds, first, x.dtype,
+            CODE_TYPE, GROUP_SIZE, THREAD_COLUMNS, BLOCK_INPUTS,
         )  # fmt: skip
         acc = tl.dot(tile, x, acc, input_precision="ieee")
     return tl.trans(acc * tl.load(row_scales + rows, in_bounds, 0)[:, None])

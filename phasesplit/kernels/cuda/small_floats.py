@@ -15,42 +15,16 @@ FP8_MAX = tl.constexpr(fp8.FP8_MAX)
 
 
 @triton.jit
-def as_bits(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Extend integers to the width of the float type `dtype`."""
-    return codes.to(tl.int32 if dtype == tl.float32 else tl.int16)
-
-
-@triton.jit
-def _decode(
-    codes: tl.tensor, EXPONENT_BITS: tl.constexpr, MANTISSA_BITS: tl.constexpr, dtype: tl.constexpr
-) -> tl.tensor:
-    """Decode floats that are given as signed integers, whose sign bit is the float's.
-
-    The exponent and mantissa move to their places in `dtype`, and a product corrects the exponent's
-    bias. That is exact for subnormal numbers too.
-    """
-    SHIFT: tl.constexpr = dtype.fp_mantissa_width - MANTISSA_BITS
-    MAGNITUDE: tl.constexpr = ((1 << (EXPONENT_BITS + MANTISSA_BITS)) - 1) << SHIFT
-    SIGN: tl.constexpr = -(1 << (dtype.primitive_bitwidth - 1))
-    BIAS: tl.constexpr = (1 << (EXPONENT_BITS - 1)) - 1
-    bits = (as_bits(codes, dtype) << SHIFT) & (SIGN | MAGNITUDE)
-    return bits.to(dtype, bitcast=True) * tl.full((), 2.0 ** (dtype.exponent_bias - BIAS), dtype)
-
-
-@triton.jit
-def decode_fp4(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """`codes` are sign-extended from four bits."""
-    return _decode(codes, 2, 1, dtype)
-
-
-@triton.jit
 def decode_fp8(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """`codes` are bytes. The two codes of NaN may give any value."""
     if cuda_capability_geq(8, 9):
-        values = codes.to(tl.float8e4nv, bitcast=True).to(dtype)
+        halves = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:
-        values = _decode(codes.to(tl.int8, bitcast=True), 4, 3, dtype)
-    return values
+        # Move the fields to their places in a float16, and correct the exponent's bias.
+        bits = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 7) & ~0x4000
+        halves = bits.to(tl.float16, bitcast=True) * 256.0
+    # The instruction that converts float16 straight to bfloat16 is slower than these two.
+    return halves if dtype == tl.float16 else halves.to(tl.float32).to(dtype)
 
 
 @triton.jit
