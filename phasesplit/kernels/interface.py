@@ -123,7 +123,7 @@ class Kernels(Protocol[Array, Matrix, Cache]):
 
     device: torch.device
     dtype: torch.dtype
-    """The dtype of the weights and the KV cache."""
+    """The dtype of unquantized weights and KV."""
     activation_dtype: torch.dtype
 
     def use_threads(self, threads: int) -> None: ...

@@ -18,6 +18,10 @@ class KvCache(ABC):
     Kernels address pages, so a block table holds each block's id times its group's `page_strides`.
     A slot holds one token, and slot `s` is in page `s // BLOCK_TOKENS`.
 
+    If the layout's values take one byte, they are FP8 (E4M3) with no scale. They are rounded once,
+    as they are stored, and attention reads only the cache. So it does not matter where a token's KV
+    was computed. Recurrent state is always float32.
+
     `copy` uses the same format on every back end: a flat uint8 tensor on the cache's device, with
     the bytes of [layers, tokens, 2 (keys, values), KV heads, head size]. For recurrent layers it is
     [layers, rows, heads, `StateSpec.piece_floats`], and a slot is one of those rows. `heads` limits
@@ -74,6 +78,11 @@ class KvCache(ABC):
     def _copy_kv(
         self, layer: int, slots: torch.Tensor, rows: torch.Tensor, store: bool, heads: slice
     ) -> None: ...
+
+
+def stored_dtype(layout: KvLayout, dtype: torch.dtype) -> torch.dtype:
+    """The dtype of the KV pool's tensors, for a model in `dtype`. FP8 is kept as bytes."""
+    return torch.uint8 if layout.value_bytes == 1 else dtype
 
 
 def copy_slots(table: torch.Tensor, slots: torch.Tensor, rows: torch.Tensor, store: bool) -> None:

@@ -10,8 +10,9 @@ from torch.nn import functional
 from phasesplit.core.activations import Activation, ClampedSwiglu, GatedActivation
 from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
 from phasesplit.core.kv_layout import STATE_STRIP_COLUMNS, KvLayout
+from phasesplit.kernels.fp8 import decode_fp8, encode_fp8
 from phasesplit.kernels.interface import Batch, DeltaNet, Experts, LayerStack
-from phasesplit.kernels.kv_cache import KvCache, copy_slots
+from phasesplit.kernels.kv_cache import KvCache, copy_slots, stored_dtype
 from phasesplit.kernels.quantized_weight import Weight, dequantize
 
 # Given a mask, torch may materialize all the scores, so queries go in slices of this many scores.
@@ -44,6 +45,8 @@ class TorchCache(KvCache):
         super().__init__(layout, state_slots, device)
         self.page_strides = tuple(map(layout.pages_per_plane, layout.specs))
         plane_values = blocks * BLOCK_TOKENS * layout.plane_row_values
+        dtype = stored_dtype(layout, dtype)
+        self.is_fp8 = dtype == torch.uint8
         self.planes = torch.empty((layout.planes, plane_values), dtype=dtype, device=device)
         self.rows: dict[int, Tensor] = {}
         """By layer: [slots, 2 (keys, values), KV heads, head size]."""
@@ -61,7 +64,6 @@ class TorchKernels:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = self.activation_dtype = dtype
-        self.quantized = False
 
     def use_threads(self, threads: int) -> None:
         torch.set_num_threads(threads)
@@ -145,7 +147,7 @@ class TorchKernels:
         heads: Tensor = qkv.unflatten(1, (-1, head_size))
         _rotate(heads[:, :-kv_heads], rope[batch.positions, None])
         rows = heads[:, -2 * kv_heads :].unflatten(1, (2, kv_heads))
-        cache.rows[layer][batch.slots[group]] = rows
+        cache.rows[layer][batch.slots[group]] = encode_fp8(rows) if cache.is_fp8 else rows
         return heads[:, : -2 * kv_heads]
 
     def rotate_queries(
@@ -173,6 +175,7 @@ class TorchKernels:
             first_block = max(0, position + 1 - window) // BLOCK_TOKENS if window else 0
             tokens = torch.arange(first_block * BLOCK_TOKENS, length, device=self.device)
             context = blocks[tables[sequence, first_block : blocks_for(length)]].flatten(0, 1)
+            context = decode_fp8(context, self.dtype) if cache.is_fp8 else context
             keys, values = context[: len(tokens)].permute(1, 2, 0, 3)
             end, max_rows = starts[sequence + 1], max(1, _MAX_SCORES // (length * out.shape[1]))
             for first in range(starts[sequence], end, max_rows):

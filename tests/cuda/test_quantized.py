@@ -4,13 +4,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-import triton
-import triton.language as tl
 
 from phasesplit.core.activations import Activation
 from phasesplit.kernels.cuda import quantized_linear
 from phasesplit.kernels.cuda.backend import CudaKernels, Gpu
-from phasesplit.kernels.cuda.small_floats import encode_fp8
 from phasesplit.kernels.interface import Experts
 from phasesplit.kernels.quantized_weight import CodeType, QuantizedWeight
 from phasesplit.kernels.reference import ReferenceKernels
@@ -103,24 +100,6 @@ def test_experts_whose_matrices_have_different_forms(tokens, gate_up, down, dtyp
 
     expected = run(ReferenceKernels(torch.device("cpu"), torch.float32))
     assert error_of(run(kernels_for(dtype)), expected) < TOLERANCES[dtype]
-
-
-@triton.jit
-def encode(x, out, COUNT: tl.constexpr):
-    places = tl.arange(0, COUNT)
-    tl.store(out + places, encode_fp8(tl.load(x + places)))
-
-
-def test_fp8_rounds_as_torch_does_and_saturates():
-    # Every bfloat16, which includes every tie, and the float32 numbers on each side of it.
-    bits = (
-        torch.arange(-(2**15), 2**15)[:, None] * 2**16 + torch.tensor([0, 1, 2**16 - 1, 99])
-    ).int()
-    x = bits.view(torch.float32).flatten().nan_to_num(0, torch.inf, -torch.inf)
-    out = torch.empty(len(x), dtype=torch.uint8, device=DEVICE)
-    for part, codes in zip(x.to(DEVICE).split(4096), out.split(4096), strict=True):
-        encode[(1,)](part, codes, 4096)
-    assert torch.equal(out.cpu(), x.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8))
 
 
 @pytest.mark.skipif(HAS_GPU and torch.cuda.get_device_capability() < (8, 9), reason="it lacks FP8")

@@ -10,9 +10,10 @@ arithmetic. So threads can share one long context, and prefill and decode stay b
 """
 
 import numpy as np
+from numba import types
 
 from phasesplit.core.blocks import BLOCK_TOKENS
-from phasesplit.kernels.cpu import amx
+from phasesplit.kernels.cpu import amx, fp8_kv
 from phasesplit.kernels.cpu.cache import padded
 from phasesplit.kernels.cpu.jit import Floats, Ints, Pointer, Stored, kernel
 from phasesplit.kernels.cpu.parallel.launch import Task
@@ -26,7 +27,6 @@ from phasesplit.kernels.cpu.primitives import (
     pointer_to,
     reduce_max,
     reduce_sum,
-    widen_vector,
 )
 from phasesplit.kernels.cpu.tile import (
     TILE_ROWS,
@@ -44,7 +44,7 @@ _TASK_TOKENS = 48
 """The most query tokens in one prefill task."""
 _MAX_TILE_ROWS = max(TILE_ROWS, amx.TILE_ROWS)
 _WIDENING_ROWS = 4 * TILE_ROWS
-"""With at least this many rows, convert a segment's values to float32 once, not once per tile."""
+"""With at least this many rows, widen a segment's values and FP8 keys once, not once per tile."""
 # Exponentials are computed EXP_RUN at a time, and may write past the end of a row of scores. This
 # padding allows for that, and also avoids a power-of-two stride.
 _SCORES_STRIDE = SEGMENT_TOKENS + EXP_RUN
@@ -57,8 +57,12 @@ _TOKEN, _FIRST_SPLIT, _END_SPLIT, _MERGE_FIELDS = range(4)
 # A partial's last two floats, as offsets from its end.
 _MAX_SCORE, _WEIGHT_SUM = -2, -1
 
-_multiply_keys = as_function(lambda _: PagedKeysProduct)
-_multiply_values = as_function(lambda _: PagedValuesProduct)
+_multiply_keys = as_function(
+    lambda stored: fp8_kv.Fp8KeysProduct if stored == types.uint8 else PagedKeysProduct
+)
+_multiply_values = as_function(
+    lambda stored: fp8_kv.Fp8ValuesProduct if stored == types.uint8 else PagedValuesProduct
+)
 _multiply_panels = as_function(lambda _: PanelProduct)
 
 
@@ -102,7 +106,8 @@ def partial_floats(size: int) -> int:
 
 def scratch_floats(group: int, size: int) -> int:
     partials = (_MAX_TILE_ROWS + _TASK_TOKENS * group) * partial_floats(size)
-    return _MAX_TILE_ROWS * _SCORES_STRIDE + SEGMENT_TOKENS * padded(size) + partials
+    widened = 2 * SEGMENT_TOKENS * padded(size) + _SEGMENT_BLOCKS
+    return _MAX_TILE_ROWS * _SCORES_STRIDE + partials + widened
 
 
 def attend(
@@ -134,6 +139,11 @@ def attend(
     wide_values = at(scores, _MAX_TILE_ROWS * _SCORES_STRIDE)
     partials = at(wide_values, SEGMENT_TOKENS * value_size)
     merged = at(partials, _MAX_TILE_ROWS * stride)
+    # For FP8 only: a segment's keys in the queries' dtype, and for AMX its values in bfloat16, with
+    # a block table for both.
+    wide_table = pointer_to(np.int32, at(merged, _TASK_TOKENS * group * stride))
+    wide_keys = pointer_to(queries, at(wide_table, _SEGMENT_BLOCKS))
+    bf16_values = pointer_to(np.uint16, at(wide_keys, SEGMENT_TOKENS * size))
     if split >= 0:
         merged = at(splits, (split * kv_heads + head) * group * stride)
     for row in range(rows):
@@ -147,6 +157,10 @@ def attend(
     values = at(values, head * head_stride * BLOCK_TOKENS * value_size)
     queries = at(queries, (head * tokens + first_token) * group * size)
     widens_values = rows >= _WIDENING_ROWS and not use_amx
+    is_fp8 = depths_in_word(keys) == fp8_kv.DEPTHS_IN_WORD
+    widens_keys = is_fp8 and (rows >= _WIDENING_ROWS or depths_in_word(queries) > 1)
+    for block in range(_SEGMENT_BLOCKS if is_fp8 and use_amx else 0):
+        wide_table[block] = block
     max_tile_rows, configured_rows = amx.TILE_ROWS if use_amx else TILE_ROWS, 0
 
     oldest, end = (
@@ -162,8 +176,17 @@ def attend(
         # Below, positions are relative to `origin`, the start of this segment's visible part.
         segment_length = min(SEGMENT_TOKENS - origin % SEGMENT_TOKENS, end - origin)
         table = at(tables, item[_TABLE] + origin // BLOCK_TOKENS)
+        blocks = -(-segment_length // BLOCK_TOKENS)
+        if widens_keys:
+            fp8_kv.widen_keys(keys, table, blocks, size, wide_keys, values)
         if widens_values:
             _widen_values(values, table, segment_length, value_size, wide_values)
+        amx_keys, amx_values = pointer_to(np.uint16, keys), pointer_to(np.uint16, values)
+        amx_table = table
+        if is_fp8 and use_amx:
+            fp8_kv.widen_value_rows(values, table, blocks, size, bf16_values)
+            amx_keys, amx_values = pointer_to(np.uint16, wide_keys), bf16_values
+            amx_table = wide_table
         is_packed = False
         for first_row in range(0, rows, max_tile_rows):
             tile_rows = min(max_tile_rows, rows - first_row)
@@ -176,8 +199,14 @@ def attend(
                 if tile_rows != configured_rows:
                     amx.configure(configured_rows := tile_rows)
                 amx.multiply_keys(
-                    scores, _SCORES_STRIDE, tile_queries, size, keys, table, key_blocks, values,
-                    not is_packed,
+                    scores, _SCORES_STRIDE, tile_queries, size, amx_keys, amx_table, key_blocks,
+                    amx_values, not is_packed,
+                )  # fmt: skip
+            elif widens_keys:
+                steps = size // depths_in_word(wide_keys)
+                _multiply_panels(
+                    scores, _SCORES_STRIDE, tile_queries, size, tile_rows, wide_keys, key_blocks,
+                    steps, steps,
                 )  # fmt: skip
             else:
                 _multiply_keys(
@@ -195,8 +224,8 @@ def attend(
                 pairs = pointer_to(np.uint16, wide_values)
                 if not is_packed:
                     amx.pack_values(
-                        pointer_to(np.uint16, values), table, segment_length, size, pairs,
-                        SEGMENT_TOKENS, next_keys, next_table,
+                        amx_values, amx_table, segment_length, size, pairs, SEGMENT_TOKENS,
+                        next_keys, next_table,
                     )  # fmt: skip
                     is_packed = True
                 _multiply_values_amx(partials, stride, scores, tile_rows, pairs, size, length)
@@ -253,7 +282,7 @@ def _widen_values(values: Pointer, table: Pointer, length: int, size: int, out: 
         slot = table[token // BLOCK_TOKENS] * BLOCK_TOKENS + token % BLOCK_TOKENS
         for first in range(0, size, LANES):
             target = at(out, first * SEGMENT_TOKENS + token * LANES)
-            widen_vector(at(values, slot * size + first), target)
+            fp8_kv.widen_kv_vector(at(values, slot * size + first), target)
 
 
 @kernel

@@ -23,7 +23,7 @@ from phasesplit.kernels.cpu.primitives import (
     prefetch,
     store_vector,
 )
-from phasesplit.kernels.kv_cache import ALL_HEADS, KvCache
+from phasesplit.kernels.kv_cache import ALL_HEADS, KvCache, stored_dtype
 
 Bytes = NDArray[np.uint8]
 Words = NDArray[np.uint32]
@@ -59,14 +59,21 @@ class CpuCache(KvCache):
                 f"Head sizes that differ between layers must be multiples of {LANES}. "
                 "Use --kernels reference."
             )
+        dtype = stored_dtype(layout, dtype)
+        depths = 4 // dtype.itemsize
+        if uneven := [spec.head_size for spec in layout.specs if spec.head_size % depths]:
+            raise StartupError(
+                f"With this KV cache dtype, head sizes must be multiples of {depths}, and this "
+                f"model has {uneven[0]}. Use --kernels reference."
+            )
         self.page_strides = tuple(
             1 if by_head else layout.pages_per_plane(spec) * spec.kv_heads for spec in layout.specs
         )
-        size, depths = layout.specs[0].head_size, 4 // dtype.itemsize
+        size = layout.specs[0].head_size
         plane_keys = blocks * BLOCK_TOKENS * layout.plane_row_values // 2
-        keys = as_stored(torch.empty((layout.planes, plane_keys), dtype=dtype))
+        keys = _empty((layout.planes, plane_keys), dtype)
         plane_values = plane_keys // size * padded(size)
-        values = as_stored(torch.empty((layout.planes, plane_values), dtype=dtype))
+        values = _empty((layout.planes, plane_values), dtype)
         self.pages: dict[int, LayerPages] = {}
         for layer, ((kv_heads, size, _), _, plane, page) in layout.places.items():
             self.pages[layer] = LayerPages(
@@ -97,6 +104,11 @@ class CpuCache(KvCache):
         self, layer: int, slots: torch.Tensor, rows: torch.Tensor, store: bool, heads: slice
     ) -> None:
         self.copy_on_host([layer], slots.numpy(), rows.numpy(), store, heads)
+
+
+def _empty(shape: tuple[int, int], dtype: torch.dtype) -> Stored:
+    memory = torch.empty(shape, dtype=dtype)
+    return memory.numpy() if dtype == torch.uint8 else as_stored(memory)
 
 
 @kernel

@@ -6,6 +6,7 @@ import numpy as np
 
 from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.kernels.cpu.cache import padded
+from phasesplit.kernels.cpu.fp8_kv import put_kv
 from phasesplit.kernels.cpu.jit import Floats, Ints, Pointer, Stored, kernel
 from phasesplit.kernels.cpu.parallel.launch import Task
 from phasesplit.kernels.cpu.primitives import (
@@ -13,7 +14,6 @@ from phasesplit.kernels.cpu.primitives import (
     at,
     exp,
     pointer_to,
-    put,
     reduce_sum,
     reduce_sum_squares,
 )
@@ -158,12 +158,12 @@ def _rotate(source: Pointer, cos: Pointer, pairs: int, half: int, target: Pointe
     """Rotate the first `pairs` of a head's pairs, which are `half` apart, and copy the others."""
     sin = at(cos, pairs)
     for low in range(pairs):
-        put(target, low, source[low] * cos[low] - source[low + half] * sin[low])
+        put_kv(target, low, source[low] * cos[low] - source[low + half] * sin[low])
     for low in range(pairs):
-        put(target, low + half, source[low + half] * cos[low] + source[low] * sin[low])
+        put_kv(target, low + half, source[low + half] * cos[low] + source[low] * sin[low])
     for low in range(pairs, half):
-        put(target, low, source[low])
-        put(target, low + half, source[low + half])
+        put_kv(target, low, source[low])
+        put_kv(target, low + half, source[low + half])
 
 
 def rotate_and_store(
@@ -207,4 +207,4 @@ def rotate_and_store(
         source = at(row, (heads + kv_heads + head) * size)
         value = at(values, (panel * BLOCK_TOKENS + offset) * padded(size))
         for index in range(size):
-            put(value, index, source[index])
+            put_kv(value, index, source[index])

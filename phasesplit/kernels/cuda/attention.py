@@ -2,7 +2,8 @@
 
 The queries are the first HEADS of the ROW_HEADS heads in each row of `qkv`. The cache is [slots,
 2 (keys, values), KV_HEADS, HEAD_DIM]. Offsets into it are 64-bit, because one layer can exceed
-2 ** 31 elements. BLOCK_* parameters are Triton tile sizes, and are unrelated to KV blocks.
+2 ** 31 elements. BLOCK_* parameters are Triton tile sizes, and are unrelated to KV blocks. A
+cache of bytes is FP8, and is decoded to the queries' dtype before each product.
 
 Each program finds its own part of the batch from the sequence lengths on the device. So the grid
 depends only on upper bounds, and can be captured in a CUDA graph. Programs with no work exit.
@@ -16,12 +17,19 @@ import triton
 import triton.language as tl
 
 from phasesplit.core.blocks import BLOCK_TOKENS
+from phasesplit.kernels.cuda.fp8 import decode_fp8
 
 _BLOCK_TOKENS = tl.constexpr(BLOCK_TOKENS)
 # Finite, so that a row which has seen no key yet gives 0 and not NaN.
 _MIN_SCORE = tl.constexpr(-1e30)
 # Scores are in base 2, because exp2 is faster than exp.
 _LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _load_kv(sources: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    stored = tl.load(sources, mask, 0)
+    return decode_fp8(stored, dtype) if stored.dtype == tl.uint8 else stored
 
 
 @triton.jit
@@ -58,7 +66,7 @@ def _online_softmax(
             blocks = tl.load(table + tokens // _BLOCK_TOKENS)
         slots = blocks.to(tl.int64) * _BLOCK_TOKENS + tokens % _BLOCK_TOKENS
         rows = head_keys + slots[:, None] * (2 * KV_HEADS * HEAD_DIM) + dims
-        keys = tl.load(rows, loaded, 0)
+        keys = _load_kv(rows, loaded, queries.dtype)
         # "ieee" matters only in float32, where the default would round to 10 bits.
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         scores *= HEAD_DIM**-0.5 * _LOG2_E
@@ -70,7 +78,7 @@ def _online_softmax(
         new_max = tl.maximum(max_score, tl.max(scores, 1))
         rescale = tl.exp2(max_score - new_max)
         weights = tl.exp2(scores - new_max[:, None])
-        values = tl.load(rows + KV_HEADS * HEAD_DIM, loaded, 0)
+        values = _load_kv(rows + KV_HEADS * HEAD_DIM, loaded, queries.dtype)
         acc = tl.dot(
             weights.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee"
         )

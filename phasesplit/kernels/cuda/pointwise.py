@@ -5,6 +5,8 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from phasesplit.kernels.cuda.fp8 import encode_fp8
+
 
 @triton.jit
 def add_norm(
@@ -166,5 +168,7 @@ def rotate_and_store(
     tl.store(source + PAIRS, new_high, in_bounds & (heads < HEADS))
     slot = tl.load(slots + token).to(tl.int64)
     target = cache + (slot * (2 * KV_HEADS) + heads - HEADS) * (2 * PAIRS) + pairs
+    if cache.dtype.element_ty == tl.uint8:
+        new_low, new_high = encode_fp8(new_low), encode_fp8(new_high)
     tl.store(target, new_low, in_bounds & (heads >= HEADS))
     tl.store(target + PAIRS, new_high, in_bounds & (heads >= HEADS))

@@ -25,7 +25,7 @@ from phasesplit.kernels.cuda.quantized_matrix import (
     load_tile,
     multiply_tile,
 )
-from phasesplit.kernels.cuda.small_floats import FP8_MAX, encode_fp8
+from phasesplit.kernels.cuda.fp8 import FP8_MAX, encode_fp8
 from phasesplit.kernels.quantized_weight import CodeType
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 from triton import cdiv
 
-from phasesplit.kernels.cuda.small_floats import decode_fp8
+from phasesplit.kernels.cuda.fp8 import decode_fp8
 from phasesplit.kernels.quantized_weight import CodeType, QuantizedWeight
 
 PADDED_INPUTS_MULTIPLE = 128

@@ -1,7 +1,4 @@
-"""Conversions of FP8 (E4M3) and FP4 (E2M1) numbers in Triton, which keeps them as integers.
-
-Triton has no FP4 type, and no E4M3 type before compute capability 8.9.
-"""
+"""Conversions of FP8 (E4M3) numbers, kept as bytes because Triton lacks the type before sm_89."""
 
 from __future__ import annotations
 
