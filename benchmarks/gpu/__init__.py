@@ -1,1 +1,1 @@
-"""`make bench-cuda`: step times against the GPU's roofline, KV transfer, and a load test."""
+"""`make bench-cuda`: step times against the roofline, quantized kernels, KV transfer and load."""

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from benchmarks import gpu
-from benchmarks.gpu import host, serving, steps
+from benchmarks.gpu import host, quantized, serving, steps
 from benchmarks.gpu.limits import measure_limits
 from benchmarks.gpu.model import TINY_SHAPE, read_shape, write_model
 from benchmarks.support.tables import table
 from phasesplit.model.config import read_config
 
-_PARTS = ("host", "steps", "transformers", "hand-off", "load")
+_PARTS = ("host", "steps", "transformers", "quantized", "hand-off", "load")
 _LARGE_CARD_BYTES = 70e9
 
 
@@ -75,6 +75,9 @@ def main() -> None:
         model = write_model(shape, Path(scratch, "model"))
         if parts & {"steps", "transformers"}:
             compare_steps(model, devices[0], "transformers" in parts)
+        if "quantized" in parts:
+            comparison = _in_subprocess(quantized.compare_quantized, model, devices[0])
+            print(comparison, end="\n\n", flush=True)
         # The load test uses the direct transport, which is the one that the manual advises on GPUs.
         for transport, own_parts in (("grpc", {"hand-off"}), ("direct", {"hand-off", "load"})):
             if not (own_parts := own_parts & parts):
