@@ -65,6 +65,14 @@ def test_every_code_has_its_exact_value(code_type, dtype):
     assert row.tolist() == weight.dequantize().tolist()
 
 
+@pytest.mark.parametrize(("outputs", "inputs"), [(0, 32), (8, 0)])
+def test_an_empty_matrix_gives_its_bias(outputs, inputs):
+    kernels, weight = kernels_for(torch.float32), FORMS["q4_0"].random(outputs, inputs)
+    matrix = kernels.pack(weight, torch.ones(outputs))
+    out = kernels.linear(torch.ones(2, inputs, device=DEVICE), matrix)
+    assert out.tolist() == [[1] * outputs] * 2
+
+
 @pytest.mark.parametrize("factor", [0, 1e-4])
 def test_scales_below_float16s_range(factor):
     kernels, weight = kernels_for(torch.float16), FORMS["fp8-blocks"].random(16, 256)

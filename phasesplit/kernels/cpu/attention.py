@@ -105,6 +105,7 @@ def partial_floats(size: int) -> int:
 
 
 def scratch_floats(group: int, size: int) -> int:
+    """Room for scores, partials, and one segment's widened keys and values with their table."""
     partials = (_MAX_TILE_ROWS + _TASK_TOKENS * group) * partial_floats(size)
     widened = 2 * SEGMENT_TOKENS * padded(size) + _SEGMENT_BLOCKS
     return _MAX_TILE_ROWS * _SCORES_STRIDE + partials + widened

@@ -128,7 +128,7 @@ def put_kv(pointer: Pointer, index: int, value: np.float32) -> None:
 @overload(put_kv, strict=False)
 def _put_kv(pointer: Any, index: Any, value: Any) -> Any:
     store = _put_fp8 if pointer.dtype == types.uint8 else put
-    return lambda pointer, index, value: store(pointer, index, value)  # noqa: PLW0108
+    return lambda pointer, index, value: store(pointer, index, value)
 
 
 def widen_kv_vector(source: Pointer, target: Pointer) -> None:
@@ -138,7 +138,7 @@ def widen_kv_vector(source: Pointer, target: Pointer) -> None:
 @overload(widen_kv_vector, strict=False)
 def _widen_kv_vector(source: Any, target: Any) -> Any:
     widen = _widen_fp8_vector if source.dtype == types.uint8 else widen_vector
-    return lambda source, target: widen(source, target)  # noqa: PLW0108
+    return lambda source, target: widen(source, target)
 
 
 @kernel

@@ -15,7 +15,7 @@ from phasesplit.kernels.cuda.experts import CudaMatrix, route, run_experts
 from phasesplit.kernels.cuda.quantized_linear import QuantizedLinear, embed
 from phasesplit.kernels.cuda.quantized_matrix import QuantizedMatrix
 from phasesplit.kernels.interface import Batch, DeltaNet, Experts
-from phasesplit.kernels.quantized_weight import QuantizedWeight, Weight
+from phasesplit.kernels.quantized_weight import QuantizedWeight, Weight, dequantize
 from phasesplit.kernels.reference import TorchCache, TorchKernels, TorchMatrix
 
 MAX_HEAD_SIZE = 512
@@ -39,6 +39,7 @@ class CudaKernels(TorchKernels):
     def __init__(self, device: torch.device, dtype: torch.dtype, gpu: Gpu) -> None:
         super().__init__(device, dtype)
         self._gpu = gpu
+        # Counters for kernels whose last split merges the others. They are zero between launches.
         self._finished_splits = torch.zeros(
             _MAX_SEQUENCES * _MAX_KV_HEADS, dtype=torch.int32, device=device
         )
@@ -53,11 +54,12 @@ class CudaKernels(TorchKernels):
         return matrix
 
     def pack_experts(self, weight: Weight, bias: Tensor | None) -> CudaMatrix:
-        if isinstance(weight, QuantizedWeight):
+        # A tensor-parallel rank's part of a small matrix may be empty.
+        if isinstance(weight, QuantizedWeight) and weight.codes.numel():
             return quantized_matrix.pack(
                 weight, bias, self.device, self.dtype, self._gpu.capability
             )
-        return TorchMatrix.copy_of(weight, bias, self.device, self.dtype)
+        return TorchMatrix.copy_of(dequantize(weight), bias, self.device, self.dtype)
 
     def embed(self, token_ids: Tensor, table: CudaMatrix) -> Tensor:
         if isinstance(table, QuantizedMatrix):

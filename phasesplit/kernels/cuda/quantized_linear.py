@@ -19,13 +19,13 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv
 
+from phasesplit.kernels.cuda.fp8 import FP8_MAX, encode_fp8
 from phasesplit.kernels.cuda.quantized_matrix import (
     PADDED_INPUTS_MULTIPLE,
     QuantizedMatrix,
     load_tile,
     multiply_tile,
 )
-from phasesplit.kernels.cuda.fp8 import FP8_MAX, encode_fp8
 from phasesplit.kernels.quantized_weight import CodeType
 
 

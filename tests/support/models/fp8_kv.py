@@ -51,7 +51,7 @@ def run_attention(kernels, contexts, qkv, heads, window=0):
 
 
 def random_step(spans, heads, kv_heads, size):
-    """Inputs for `run_attention` that every dtype holds. Some are subnormal, or too large, in FP8."""
+    """Inputs for `run_attention` that every dtype holds. In FP8, some are subnormal or too big."""
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape):
