@@ -77,6 +77,9 @@ class MetaWeights:
     def read(self, name, *shape):
         return torch.empty(shape, device=META)
 
+    def read_matrix(self, name, *shape, transposed=False):
+        return self.read(name, *shape)
+
 
 @pytest.fixture
 def operations(monkeypatch):

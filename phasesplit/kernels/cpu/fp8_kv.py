@@ -125,7 +125,6 @@ def put_kv(pointer: Pointer, index: int, value: np.float32) -> None:
     """`put`, for FP8 too. Only kernels can call it."""
 
 
-@overload(put_kv, strict=False)
 def _put_kv(pointer: Any, index: Any, value: Any) -> Any:
     store = _put_fp8 if pointer.dtype == types.uint8 else put
     return lambda pointer, index, value: store(pointer, index, value)
@@ -135,10 +134,14 @@ def widen_kv_vector(source: Pointer, target: Pointer) -> None:
     """`widen_vector`, for FP8 too. Only kernels can call it."""
 
 
-@overload(widen_kv_vector, strict=False)
 def _widen_kv_vector(source: Any, target: Any) -> Any:
     widen = _widen_fp8_vector if source.dtype == types.uint8 else widen_vector
     return lambda source, target: widen(source, target)
+
+
+# Not strict, because numba would otherwise require the lambdas to have the same annotations.
+overload(put_kv, strict=False)(_put_kv)
+overload(widen_kv_vector, strict=False)(_widen_kv_vector)
 
 
 @kernel
