@@ -10,8 +10,9 @@ from torch.nn import functional
 from phasesplit.core.activations import Activation, ClampedSwiglu, GatedActivation
 from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
 from phasesplit.core.kv_layout import STATE_STRIP_COLUMNS, KvLayout
+from phasesplit.kernels.fp8 import decode_fp8, encode_fp8
 from phasesplit.kernels.interface import Batch, DeltaNet, Experts, LayerStack
-from phasesplit.kernels.kv_cache import KvCache, copy_slots
+from phasesplit.kernels.kv_cache import KvCache, copy_slots, stored_dtype
 from phasesplit.kernels.quantized_weight import Weight, dequantize
 
 # Given a mask, torch may materialize all the scores, so queries go in slices of this many scores.
@@ -21,6 +22,15 @@ _MAX_SCORES = 1 << 24
 class TorchMatrix(NamedTuple):
     weight: Tensor
     bias: Tensor | None
+
+    @classmethod
+    def copy_of(
+        cls, weight: Tensor, bias: Tensor | None, device: torch.device, dtype: torch.dtype
+    ) -> "TorchMatrix":
+        def copy(tensor: Tensor) -> Tensor:
+            return tensor.to(device, dtype, copy=True).contiguous()
+
+        return cls(copy(weight), None if bias is None else copy(bias))
 
 
 class TorchCache(KvCache):
@@ -35,6 +45,8 @@ class TorchCache(KvCache):
         super().__init__(layout, state_slots, device)
         self.page_strides = tuple(map(layout.pages_per_plane, layout.specs))
         plane_values = blocks * BLOCK_TOKENS * layout.plane_row_values
+        dtype = stored_dtype(layout, dtype)
+        self.is_fp8 = dtype == torch.uint8
         self.planes = torch.empty((layout.planes, plane_values), dtype=dtype, device=device)
         self.rows: dict[int, Tensor] = {}
         """By layer: [slots, 2 (keys, values), KV heads, head size]."""
@@ -46,11 +58,12 @@ class TorchCache(KvCache):
         copy_slots(self.rows[layer][:, :, heads], slots, rows, store)
 
 
-class ReferenceKernels:
+class TorchKernels:
+    """The operations that take no weight matrix. The CUDA back end inherits some of them."""
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = self.activation_dtype = dtype
-        self.quantized = False
 
     def use_threads(self, threads: int) -> None:
         torch.set_num_threads(threads)
@@ -61,29 +74,14 @@ class ReferenceKernels:
     def to_torch(self, array: Tensor) -> Tensor:
         return array
 
-    def pack(self, weight: Weight, bias: Tensor | None) -> TorchMatrix:
-        def copy_of(tensor: Tensor) -> Tensor:
-            return tensor.to(self.device, self.dtype, copy=True).contiguous()
-
-        return TorchMatrix(copy_of(dequantize(weight)), None if bias is None else copy_of(bias))
-
-    def pack_experts(self, weight: Weight, bias: Tensor | None) -> TorchMatrix:
-        return self.pack(weight, bias)
-
     def new_cache(self, layout: KvLayout, blocks: int, state_slots: int = 0) -> TorchCache:
         return TorchCache(layout, blocks, state_slots, self.device, self.dtype)
 
     def record(self, layers: LayerStack[Tensor, TorchCache]) -> LayerStack[Tensor, TorchCache]:
         return layers
 
-    def embed(self, token_ids: Tensor, table: TorchMatrix) -> Tensor:
-        return table.weight.index_select(0, token_ids)
-
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x.index_select(0, rows)
-
-    def linear(self, x: Tensor, matrix: TorchMatrix) -> Tensor:
-        return functional.linear(x, matrix.weight, matrix.bias)
 
     def add_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
@@ -136,20 +134,6 @@ class ReferenceKernels:
         weights = chosen.softmax(1) if renormalize else logits.float().softmax(1).gather(1, ids)
         return weights, ids.int()
 
-    def run_experts(
-        self, x: Tensor, weights: Tensor, expert_ids: Tensor, experts: Experts[Tensor, TorchMatrix]
-    ) -> Tensor:
-        def linear(rows: Tensor, matrix: TorchMatrix, expert: int) -> Tensor:
-            bias = None if matrix.bias is None else matrix.bias[expert]
-            return functional.linear(rows, matrix.weight[expert], bias)
-
-        out = torch.zeros_like(x, dtype=torch.float32)
-        for expert in expert_ids.unique().tolist():
-            tokens, choices = torch.where(expert_ids == expert)
-            gated = self.gate(linear(x[tokens], experts.gate_up, expert), experts.activation)
-            out[tokens] += linear(gated, experts.down, expert) * weights[tokens, choices, None]
-        return out.to(x.dtype)
-
     def scale_queries(
         self, qkv: Tensor, width: int, scales: Tensor, batch: Batch[Tensor]
     ) -> Tensor:
@@ -163,7 +147,7 @@ class ReferenceKernels:
         heads: Tensor = qkv.unflatten(1, (-1, head_size))
         _rotate(heads[:, :-kv_heads], rope[batch.positions, None])
         rows = heads[:, -2 * kv_heads :].unflatten(1, (2, kv_heads))
-        cache.rows[layer][batch.slots[group]] = rows
+        cache.rows[layer][batch.slots[group]] = encode_fp8(rows) if cache.is_fp8 else rows
         return heads[:, : -2 * kv_heads]
 
     def rotate_queries(
@@ -191,6 +175,7 @@ class ReferenceKernels:
             first_block = max(0, position + 1 - window) // BLOCK_TOKENS if window else 0
             tokens = torch.arange(first_block * BLOCK_TOKENS, length, device=self.device)
             context = blocks[tables[sequence, first_block : blocks_for(length)]].flatten(0, 1)
+            context = decode_fp8(context, self.dtype) if cache.is_fp8 else context
             keys, values = context[: len(tokens)].permute(1, 2, 0, 3)
             end, max_rows = starts[sequence + 1], max(1, _MAX_SCORES // (length * out.shape[1]))
             for first in range(starts[sequence], end, max_rows):
@@ -238,6 +223,34 @@ class ReferenceKernels:
                 state.addcmul_(keys[token], delta)
                 out[token] = (queries[token] * state).sum(2).flatten()
         return out
+
+
+class ReferenceKernels(TorchKernels):
+    def pack(self, weight: Weight, bias: Tensor | None) -> TorchMatrix:
+        return TorchMatrix.copy_of(dequantize(weight), bias, self.device, self.dtype)
+
+    def pack_experts(self, weight: Weight, bias: Tensor | None) -> TorchMatrix:
+        return self.pack(weight, bias)
+
+    def embed(self, token_ids: Tensor, table: TorchMatrix) -> Tensor:
+        return table.weight.index_select(0, token_ids)
+
+    def linear(self, x: Tensor, matrix: TorchMatrix) -> Tensor:
+        return functional.linear(x, matrix.weight, matrix.bias)
+
+    def run_experts(
+        self, x: Tensor, weights: Tensor, expert_ids: Tensor, experts: Experts[Tensor, TorchMatrix]
+    ) -> Tensor:
+        def linear(rows: Tensor, matrix: TorchMatrix, expert: int) -> Tensor:
+            bias = None if matrix.bias is None else matrix.bias[expert]
+            return functional.linear(rows, matrix.weight[expert], bias)
+
+        out = torch.zeros_like(x, dtype=torch.float32)
+        for expert in expert_ids.unique().tolist():
+            tokens, choices = torch.where(expert_ids == expert)
+            gated = self.gate(linear(x[tokens], experts.gate_up, expert), experts.activation)
+            out[tokens] += linear(gated, experts.down, expert) * weights[tokens, choices, None]
+        return out.to(x.dtype)
 
 
 def _states(batch: Batch[Tensor], states: Tensor) -> Iterator[tuple[slice, Tensor]]:
