@@ -66,7 +66,7 @@ def measure_host_time() -> str:
         tempfile.TemporaryDirectory() as scratch,
         patch.multiple(sampling, _penalize_and_mask=_StubKernel(1), _choose=_StubKernel(2)),
     ):
-        engine = load_engine(write_model(_SHAPE, Path(scratch, "model")), settings, backend)
+        engine = load_engine(write_model(_SHAPE, Path(scratch, "model")), settings, lambda: backend)
         times_s = time_cases(engine, _CASES, _ROUNDS)
     first_s = times_s[_CASES[0].label]
     rows = [(label, f"{s * 1e3:.2f}", f"{s / first_s:.2f}") for label, s in times_s.items()]

@@ -21,8 +21,8 @@ from phasesplit.core.sampling import SampledToken, SamplingParams
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.settings import Dtype, EngineSettings, LoadFormat
 from phasesplit.engine.startup.loading import load_engine
+from phasesplit.engine.startup.warm_up import fill_with_noise
 from phasesplit.rpc.worker_messages import encode_report
-from phasesplit_app.planner.profiler import fill_cache
 from phasesplit_app.worker import GIL_TURN_S
 from router.inputs.grammars import grammar_of
 from router.inputs.options import RequestOptions
@@ -79,7 +79,7 @@ def time_phasesplit(model: str, device: str) -> dict[str, float]:
     settings = EngineSettings(device, Dtype.BFLOAT16, load_format=LoadFormat.DUMMY)
     engine = load_engine(model, settings)
     # Decode cases skip their prefill, so the cache is given random values to read.
-    fill_cache(engine, engine.scheduler.pool.total_blocks)
+    fill_with_noise(engine.runner, engine.scheduler.pool.total_blocks)
     return time_cases(engine, CASES, _ROUNDS)
 
 

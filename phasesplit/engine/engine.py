@@ -30,7 +30,6 @@ from phasesplit.engine.scheduling.batching import work_of
 from phasesplit.engine.scheduling.scheduler import Scheduler
 from phasesplit.engine.scheduling.sequence import Sequence, Step, inputs_of
 from phasesplit.engine.scheduling.thread_scaling import ThreadScaling
-from phasesplit.engine.settings import Quantization
 from phasesplit.engine.watchdog import Watchdog
 from phasesplit.model.vision import VisionEncoder
 
@@ -89,12 +88,12 @@ class Engine:
         self._has_report = asyncio.Event()
 
     def describe(self) -> str:
-        kernels, kv = self.runner.kernels, self.scheduler.kv
-        tokens = kv.pool.total_blocks // kv.rules.num_groups * BLOCK_TOKENS
-        dtype, quantization = self.fingerprint["dtype"], self.fingerprint["quantization"]
-        weights = dtype if quantization == Quantization.NONE else quantization
+        kernels, cache = self.runner.kernels, self.scheduler.kv
+        tokens = cache.pool.total_blocks // cache.rules.num_groups * BLOCK_TOKENS
+        weights = self.fingerprint["weight_format"]
+        kv = "FP8 KV" if self.staging.layout.value_bytes == 1 else "KV"
         ranks = f" in {self.followers.degree} ranks" if self.followers else ""
-        return f"{weights} on {kernels.device}{ranks}, with KV for {tokens:,} tokens"
+        return f"{weights} on {kernels.device}{ranks}, with {kv} for {tokens:,} tokens"
 
     def apply(self, command: Command) -> Sequence | None:
         """Carry out one of the router's commands. Return the new sequence, if it admitted one."""

@@ -27,6 +27,10 @@ class Quantization(StrEnum):
     FP8 = "fp8"
 
 
+_BITS_PER_WEIGHT = {Quantization.INT8: 8.25, Quantization.INT4: 5.0, Quantization.FP8: 8.1}
+"""With the scales. For int4 this allows for the embeddings, which are in int8."""
+
+
 class KvCacheDtype(StrEnum):
     AUTO = "auto"
     FP8 = "fp8"
@@ -75,7 +79,14 @@ class EngineSettings:
     def ranks_share_a_device(self) -> bool:
         return len(set(self.devices)) < len(self.devices)
 
-    def check_degree(self, config: ModelConfig) -> None:
+    def check_model(self, config: ModelConfig) -> None:
+        """Raise if these settings cannot run this model. It needs only the config."""
+        self.context_tokens(config)
+        if (stored := config.checkpoint_quantization) and self.quantization != Quantization.NONE:
+            raise StartupError(
+                f"--quantization {self.quantization} needs an unquantized checkpoint, and this one "
+                f"is already quantized ({stored.name}). Leave the flag out."
+            )
         degree = self.tensor_parallel
         if len(self.devices) not in (1, degree):
             raise StartupError(
@@ -97,9 +108,19 @@ class EngineSettings:
         return Dtype.FLOAT16 if config.stored_dtype == Dtype.FLOAT16 else Dtype.BFLOAT16
 
     def weights_bytes(self, config: ModelConfig) -> int:
-        if self.quantization == Quantization.INT8:
-            return config.parameters * 17 // 16  # Each 64 weights have a scale of 4 bytes.
-        return config.parameters * (4 if self.dtype_for(config) == Dtype.FLOAT32 else 2)
+        quantized, bits = config.parameters, _BITS_PER_WEIGHT.get(self.quantization, 0)
+        if stored := config.checkpoint_quantization:
+            quantized, bits = config.quantized_parameters, stored.bits_per_weight
+        unquantized = config.parameters - (quantized if bits else 0)
+        value_bytes = 4 if self.dtype_for(config) == Dtype.FLOAT32 else 2
+        return int(quantized * bits / 8) + unquantized * value_bytes
+
+    def weights_name(self, config: ModelConfig) -> str:
+        """The form of the weights, for people to read."""
+        if config.checkpoint_quantization:
+            return config.checkpoint_quantization.name
+        is_quantized = self.quantization != Quantization.NONE
+        return self.quantization if is_quantized else self.dtype_for(config)
 
     def context_tokens(self, config: ModelConfig) -> int:
         if (self.max_model_len or 0) > config.max_positions:

@@ -7,6 +7,7 @@ from typing import Generic
 import torch
 
 from phasesplit.kernels.interface import Array, Batch, Cache, Collectives, Kernels, Matrix
+from phasesplit.kernels.quantized_weight import Weight
 from phasesplit.model.config import ModelConfig
 from phasesplit.model.layers.embedding import EmbeddingAndHead
 from phasesplit.model.layers.layer import Layer
@@ -55,12 +56,16 @@ class Decoder(Generic[Array, Matrix, Cache]):
         kernels: Kernels[Array, Matrix, Cache],
         max_positions: int,
         collectives: Collectives[Array] | None = None,
+        on_matrix: Callable[[Weight], None] = lambda weight: None,
     ) -> None:
-        """With `collectives`, this is one rank's shard, and every rank must make the same calls."""
+        """With `collectives`, this is one rank's shard, and every rank must make the same calls.
+
+        `on_matrix` sees each matrix just before it is packed.
+        """
         self.config = config
         self.kernels = kernels
         self.max_positions = max_positions
-        loader = Loader(config, weights, kernels, max_positions, collectives)
+        loader = Loader(config, weights, kernels, max_positions, collectives, on_matrix)
         self.shard, self.collectives = loader.shard, collectives
         # Load the largest tensors first, while there is most memory for packing's temporary copy.
         self._vocabulary = EmbeddingAndHead(loader)

@@ -26,7 +26,9 @@ _engine = partial(Option, rich_help_panel="Engine")
 _port = partial(Option, min=0, max=65535)
 _router = partial(Option, rich_help_panel="Router")
 
-Model = Annotated[str, Argument(help="A Hugging Face hub name, or a folder.", show_default=False)]
+Model = Annotated[
+    str, Argument(help="A Hugging Face hub name, a folder or a .gguf file.", show_default=False)
+]
 Host = Annotated[str, Option(help="The address to listen on.")]
 Port = Annotated[int, _port(help="The gRPC port. 0 picks a free one.")]
 DrainTimeout = Annotated[

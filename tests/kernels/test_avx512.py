@@ -46,6 +46,7 @@ def test_the_kernel_tests_pass_with_the_instructions_emulated(tmp_path):
         "-p",
         plugin,
         "tests/kernels/test_cpu_kernels.py",
+        "tests/kernels/test_fp8_kv.py",
     ]
     arguments += ["-k", "dot"]
     summary = python(*arguments, XDG_CACHE_HOME=str(tmp_path)).splitlines()[-1]

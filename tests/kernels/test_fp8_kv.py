@@ -5,9 +5,11 @@ import torch
 
 from phasesplit.core.errors import StartupError
 from phasesplit.core.kv_layout import KvLayout, KvSpec
+from phasesplit.engine.startup.kernel_check import check_kernels
 from phasesplit.kernels.cpu import jit
 from phasesplit.kernels.cpu.backend import CpuKernels
 from phasesplit.kernels.reference import ReferenceKernels
+from phasesplit.model.config import read_config
 from tests.support.models.checkpoints import random_prompt, write_checkpoint
 from tests.support.models.forward import Forward
 from tests.support.models.fp8_kv import (
@@ -78,6 +80,14 @@ def test_logits_and_kv_are_bit_identical_in_any_batch_chunk_or_threads(kernels, 
         kernels.use_threads(threads)
         for actual, own in zip(forward.run(prompts, chunk_tokens), alone, strict=True):
             assert all(map(torch.equal, actual, own))
+
+
+def test_the_start_up_check_covers_fp8(kernels, tiny, monkeypatch):
+    config = read_config(tiny.folder)
+    check_kernels(kernels, config, fp8_kv=True)
+    monkeypatch.setattr("phasesplit.kernels.reference.decode_fp8", lambda x, dtype: x.to(dtype))
+    with pytest.raises(StartupError, match="The attention kernel is wrong"):
+        check_kernels(kernels, config, fp8_kv=True)
 
 
 def test_a_head_that_is_not_whole_words_is_refused():

@@ -85,6 +85,11 @@ def chat(cluster, model, *content, **options):
     return reply
 
 
+def test_images_reach_every_rank(gemma):
+    with Cluster(gemma, 0, 0, 1, tensor_parallel=2) as cluster:
+        chat(cluster, gemma, picture(40, 30), "the and")
+
+
 def record_slices(worker):
     slices, launch = [], worker.engine.runner.launch
 

@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 from phasesplit.core.errors import StartupError
 from phasesplit.engine.settings import Quantization
 from phasesplit.engine.startup.quantized_check import (
+    QuantizedSamples,
     check_quantized_products,
-    sampling_quantized_weights,
 )
 from phasesplit.kernels.cpu.backend import CpuKernels
 from phasesplit.kernels.quantized_weight import CodeType
@@ -92,8 +92,8 @@ def test_a_quantized_checkpoint_is_refused():
 @pytest.mark.parametrize("method", ["int8", "int4", "fp8"])
 def test_the_cpu_kernels_pass_the_check_and_follow_the_reference(gpt_oss, method):
     kernels, prompt = CpuKernels(torch.float32), random_prompt(40)
-    with sampling_quantized_weights(kernels) as samples:
-        forward = Forward(gpt_oss, kernels, quantization=method)
+    samples = QuantizedSamples()
+    forward = Forward(gpt_oss, kernels, quantization=method, on_matrix=samples.add)
     kinds = {(each.code_type, len(each.shape)) for each in samples}
     assert kinds == {("int8", 2), (method, 2), (method, 3)}
     check_quantized_products(kernels, samples)

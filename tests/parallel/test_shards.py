@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 
 from phasesplit.core.errors import StartupError
 from phasesplit.core.sharding import split_columns, split_kv_heads, split_query_heads
-from phasesplit.engine.settings import Dtype, EngineSettings
+from phasesplit.engine.settings import Dtype, EngineSettings, KvCacheDtype, Quantization
 from phasesplit.kv_transfer.frames import Kind, KvRegion, TransferError, decode_frame
 from phasesplit.model import source
 from phasesplit.model.config import read_config
+from tests.support.models import quantized
 from tests.support.models.checkpoints import FAMILIES, random_prompt, write_checkpoint
 from tests.support.models.ranks import ThreadRanks
 
@@ -62,6 +63,24 @@ def check_every_pair(folder, **settings):
 def test_logits_do_not_depend_on_either_degree(tmp_path, name):
     model = write_checkpoint(tmp_path, **MODELS[name])
     torch.testing.assert_close(check_every_pair(tmp_path), model.logits(TOKENS), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "stored_as", "settings"),
+    [
+        ("dense, with biases", quantized.gptq(symmetric=False, act_order=True), {}),
+        ("experts", quantized.awq(group=8), {"kv_cache_dtype": KvCacheDtype.FP8}),
+        ("hybrid", None, {"quantization": Quantization.INT4}),
+        ("shared KV", None, {"quantization": Quantization.INT8}),
+    ],
+    ids=["GPTQ", "AWQ and FP8 KV", "int4", "int8"],
+)
+def test_quantized_logits_do_not_depend_on_either_degree(tmp_path, name, stored_as, settings):
+    folder = write_checkpoint(tmp_path / "plain", **MODELS[name]).folder
+    if stored_as:
+        quantized.quantize(folder, tmp_path / "quantized", stored_as)
+        folder = tmp_path / "quantized"
+    assert check_every_pair(folder, **settings).isfinite().all()
 
 
 def test_smollm2_s_logits_do_not_depend_on_either_degree():
@@ -182,4 +201,4 @@ def test_columns_are_split_almost_evenly(columns, degree):
 )
 def test_a_degree_that_cannot_work_is_refused(tiny, settings, message):
     with pytest.raises(StartupError, match=message):
-        EngineSettings(**settings).check_degree(read_config(tiny.folder))
+        EngineSettings(**settings).check_model(read_config(tiny.folder))

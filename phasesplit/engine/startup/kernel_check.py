@@ -14,6 +14,7 @@ from phasesplit.core.kv_layout import KvLayout, KvSpec
 from phasesplit.core.step_io import ChunkInput
 from phasesplit.engine.execution.inputs import build_batch, slots_of
 from phasesplit.engine.execution.runtime import upload
+from phasesplit.kernels.fp8 import decode_fp8, encode_fp8
 from phasesplit.kernels.interface import DeltaNet, Experts, Kernels
 from phasesplit.kernels.reference import ReferenceKernels
 from phasesplit.model.config import ModelConfig
@@ -41,8 +42,9 @@ def check_kernels(
     kernels: Kernels[Any, Any, Any],
     config: ModelConfig,
     spans: tuple[tuple[int, int], ...] = SPANS,
+    fp8_kv: bool = False,
 ) -> None:
-    compare_with_reference(kernels, lambda each: kernel_results(each, config, spans))
+    compare_with_reference(kernels, lambda each: kernel_results(each, config, spans, fp8_kv))
 
 
 def compare_with_reference(
@@ -63,7 +65,10 @@ def compare_with_reference(
 
 
 def kernel_results(
-    kernels: Kernels[Any, Any, Any], config: ModelConfig, spans: tuple[tuple[int, int], ...]
+    kernels: Kernels[Any, Any, Any],
+    config: ModelConfig,
+    spans: tuple[tuple[int, int], ...],
+    fp8_kv: bool = False,
 ) -> Results:
     """Run every kernel that the model uses, once for each distinct block."""
     inputs = _Inputs(kernels, config, spans)
@@ -72,7 +77,7 @@ def kernel_results(
         if isinstance(attention, DeltaNetConfig):
             yield from _delta_net_results(inputs, attention)
         else:
-            yield from _attention_results(inputs, attention)
+            yield from _attention_results(inputs, attention, fp8_kv)
     mlps = (mlp for layer in config.layer_configs for mlp in (layer.mlp, layer.parallel_experts))
     for mlp in dict.fromkeys(filter(None, mlps)):
         yield from _mlp_results(inputs, mlp)
@@ -157,7 +162,7 @@ def _per_layer_input_results(inputs: _Inputs, config: PerLayerInputConfig) -> Re
     )
 
 
-def _attention_results(inputs: _Inputs, config: AttentionConfig) -> Results:
+def _attention_results(inputs: _Inputs, config: AttentionConfig, fp8_kv: bool) -> Results:
     kernels, batch, step, random = inputs.kernels, inputs.batch, inputs.step, inputs.random
     device, to_torch, size = kernels.device, kernels.to_torch, config.head_size
     query_width, kv_width = config.heads * size, 2 * config.kv_heads * size
@@ -173,21 +178,23 @@ def _attention_results(inputs: _Inputs, config: AttentionConfig) -> Results:
         scaled = kernels.scale_queries(inputs.activations(qkv_width), query_width, scales, batch)
         yield "query scale", to_torch(scaled)
 
-    layout = KvLayout([KvSpec(config.kv_heads, size)], kernels.dtype.itemsize)
+    layout = KvLayout([KvSpec(config.kv_heads, size)], 1 if fp8_kv else kernels.dtype.itemsize)
     cache = kernels.new_cache(layout, inputs.blocks)
     stored = torch.full((inputs.blocks * BLOCK_TOKENS, kv_width), torch.nan)
     for chunk in step:
         cached = chunk.start if own_kv_heads else chunk.end
         stored[slots_of(chunk.blocks)[:cached]] = random(cached, kv_width)
-    stored = stored.to(device, kernels.dtype)
+    stored = encode_fp8(stored).to(device) if fp8_kv else stored.to(device, kernels.dtype)
     every_slot = torch.arange(len(stored), dtype=torch.int32, device=device)
     cache.copy([0], every_slot, stored.view(-1).view(torch.uint8), store=True)
-    rope = kernels.from_torch(rope_table(config.rope, size, positions))
+    angles = rope_table(config.rope, size, positions)
+    # With FP8, a coarse table makes RoPE exact in float32, so that every back end rounds alike.
+    rope = kernels.from_torch((angles * 32).round() / 32 if fp8_kv else angles)
     rotate = kernels.rotate_and_store if own_kv_heads else kernels.rotate_queries
     queries = rotate(inputs.activations(qkv_width), rope, batch, cache, 0)
     written, slots = stored[: inputs.tokens], upload(inputs.arrays.slots[0], device)
     cache.copy([0], slots, written.view(-1).view(torch.uint8), store=False)
-    yield "RoPE and cache write", written
+    yield "RoPE and cache write", decode_fp8(written, torch.float32) if fp8_kv else written
     # Large enough to take a real share of the softmax from a long context.
     sinks = kernels.from_torch(random(config.heads) + 3) if config.sinks else None
     yield "attention", to_torch(kernels.attend(queries, batch, cache, 0, config.window, sinks))

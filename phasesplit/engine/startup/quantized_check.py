@@ -4,8 +4,7 @@ A model may mix formats, and merging matrices can make new ones. So the formats 
 the matrices are packed.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -16,34 +15,24 @@ from phasesplit.kernels.interface import Experts, Kernels
 from phasesplit.kernels.quantized_weight import QuantizedWeight, Weight
 
 _SAMPLE_OUTPUTS, _SAMPLE_EXPERTS = 80, 2
-_TOKENS = (1, 7, 131)
+_TOKENS = (1, 7, 131, 513)
 """Decode and prefill may use different kernels."""
 
 
-@contextmanager
-def sampling_quantized_weights(
-    kernels: Kernels[Any, Any, Any],
-) -> Iterator[Iterable[QuantizedWeight]]:
-    """Collect a few rows of each kind of quantized matrix that `kernels` packs in the body."""
-    samples: dict[Hashable, QuantizedWeight] = {}
+class QuantizedSamples:
+    """A few rows of each kind of quantized matrix in a model."""
 
-    def sampling(pack: Callable[..., Any]) -> Callable[..., Any]:
-        def pack_and_sample(weight: Weight, bias: torch.Tensor | None) -> Any:
-            if isinstance(weight, QuantizedWeight):
-                experts = (slice(_SAMPLE_EXPERTS),) * (len(weight.shape) - 2)
-                sample = weight.map(lambda each: each[*experts, :_SAMPLE_OUTPUTS].clone())
-                samples.setdefault(_kind(sample), sample)
-            return pack(weight, bias)
+    def __init__(self) -> None:
+        self._by_kind: dict[Hashable, QuantizedWeight] = {}
 
-        return pack_and_sample
+    def add(self, weight: Weight) -> None:
+        if isinstance(weight, QuantizedWeight):
+            experts = (slice(_SAMPLE_EXPERTS),) * (len(weight.shape) - 2)
+            sample = weight.map(lambda each: each[*experts, :_SAMPLE_OUTPUTS].clone())
+            self._by_kind.setdefault(_kind(sample), sample)
 
-    methods = {name: sampling(getattr(kernels, name)) for name in ("pack", "pack_experts")}
-    vars(kernels).update(methods)
-    try:
-        yield samples.values()
-    finally:
-        for name in methods:
-            delattr(kernels, name)
+    def __iter__(self) -> Iterator[QuantizedWeight]:
+        return iter(self._by_kind.values())
 
 
 def _kind(weight: QuantizedWeight) -> Hashable:

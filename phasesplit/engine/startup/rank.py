@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 
@@ -25,6 +25,7 @@ from phasesplit.engine.settings import (
     Quantization,
 )
 from phasesplit.engine.startup.kernel_check import GPU_SPANS, SPANS, check_kernels
+from phasesplit.engine.startup.quantized_check import QuantizedSamples, check_quantized_products
 from phasesplit.engine.startup.sampler_check import check_sampler
 from phasesplit.kernels.interface import Collectives
 from phasesplit.model.config import ModelConfig, read_config
@@ -37,6 +38,11 @@ from phasesplit.model.weights import Weights
 
 MakeBackend = Callable[[], Backend]
 """Tests use it to override the settings' choice. It is pickled for followers."""
+
+
+@runtime_checkable
+class _HasOwnCollectives(Protocol):
+    def new_collectives(self, shard: Shard, shared_memory: int) -> Collectives[Any]: ...
 
 
 class Rank:
@@ -52,7 +58,7 @@ class Rank:
         self.shard = Shard(rank, settings.tensor_parallel)
         self.config = config = read_config(folder)
         self.max_model_len = settings.context_tokens(config)
-        settings.check_degree(config)
+        settings.check_model(config)
         dtype = getattr(torch, settings.dtype_for(config))
         self.backend = (
             make_backend()
@@ -77,12 +83,8 @@ class Rank:
         if self.on_cpu:
             # Before the weights are loaded, so that their memory is on this rank's own node.
             os.sched_setaffinity(0, numa_cpus_for(self.shard))
-        if hasattr(kernels, "_launch"):
-            # Only the tuned CPU kernels need numba.
-            from phasesplit.kernels.cpu.parallel.collectives import SharedMemoryCollectives
-
-            methods = kernels._empty, kernels._launch  # type: ignore[attr-defined]
-            self.collectives = SharedMemoryCollectives(self.shard, shared_memory, *methods)
+        if isinstance(kernels, _HasOwnCollectives):
+            self.collectives = kernels.new_collectives(self.shard, shared_memory)
         else:
             from phasesplit.engine.parallel.collectives import TorchCollectives
 
@@ -93,12 +95,17 @@ class Rank:
     def load(self, threads: int) -> None:
         kernels = self.backend.kernels
         self.weights = self._open_weights()
-        if self.settings.kernels != KernelChoice.REFERENCE:
-            _compile_and_check(self.backend, _with_own_heads(self.config, self.shard))
+        is_tuned, samples = self.settings.kernels != KernelChoice.REFERENCE, QuantizedSamples()
+        if is_tuned:
+            fp8_kv = self.settings.kv_cache_dtype == KvCacheDtype.FP8
+            _compile_and_check(self.backend, _with_own_heads(self.config, self.shard), fp8_kv)
         kernels.use_threads(threads)
         self.decoder = Decoder(
-            self.config, self.weights, kernels, self.max_model_len, self.collectives
+            self.config, self.weights, kernels, self.max_model_len, self.collectives, samples.add
         )
+        if is_tuned:
+            with _explaining_compiler_errors(kernels.device):
+                check_quantized_products(kernels, samples)
 
     def _open_weights(self) -> Weights:
         weights: Weights
@@ -142,19 +149,25 @@ def _with_own_heads(config: ModelConfig, shard: Shard) -> ModelConfig:
     return replace(config, layer_configs=tuple(map(of_layer, config.layer_configs)))
 
 
-def _compile_and_check(backend: Backend, config: ModelConfig) -> None:
+def _compile_and_check(backend: Backend, config: ModelConfig, fp8_kv: bool) -> None:
     kernels, runtime, sampler = backend
-    try:
+    with _explaining_compiler_errors(runtime.device):
         kernels.use_threads(2)  # So that the CPU's thread team is compiled and checked too.
         for spans in (SPANS,) if kernels.device.type == "cpu" else GPU_SPANS:
-            check_kernels(kernels, config, spans)
+            check_kernels(kernels, config, spans, fp8_kv)
         if sampler is not sample:
             check_sampler(sampler, runtime.device, kernels.dtype, config.vocab_size)
+
+
+@contextlib.contextmanager
+def _explaining_compiler_errors(device: torch.device) -> Iterator[None]:
+    try:
+        yield
     except (StartupError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # Compilers and drivers raise many kinds.
         raise StartupError(
-            f"The kernels cannot run on {runtime.device}: {_root_cause(error)} "
+            f"The kernels cannot run on {device}: {_root_cause(error)} "
             "--kernels reference runs without them, more slowly."
         ) from error
 

@@ -18,6 +18,7 @@ from phasesplit.engine.execution.model_runner import ModelRunner
 from phasesplit.engine.parallel.followers import Followers
 from phasesplit.engine.scheduling.scheduler import Scheduler
 from phasesplit.engine.scheduling.sequence import inputs_of
+from phasesplit.kernels.fp8 import encode_fp8
 from phasesplit.model.config import ModelConfig
 from phasesplit.model.decoder import Decoder
 
@@ -40,8 +41,10 @@ def fill_with_noise(runner: ModelRunner, blocks: int) -> None:
     runner.followers.tell("fill_with_noise", blocks)
     cache, device, dtype = runner.cache, runner.runtime.device, runner.kernels.dtype
     for stride, group in zip(cache.page_strides, cache.layout.groups, strict=False):
-        rows = torch.randn(_NOISE_BLOCKS * BLOCK_TOKENS, group.row_bytes // dtype.itemsize)
-        rows = rows.to(device, dtype).view(torch.uint8)
+        value_bytes = cache.layout.value_bytes
+        noise = torch.randn(_NOISE_BLOCKS * BLOCK_TOKENS, group.row_bytes // value_bytes)
+        rows = (encode_fp8(noise) if value_bytes == 1 else noise.to(dtype)).view(torch.uint8)
+        rows = rows.to(device)
         all_slots = torch.from_numpy(slots_of(range(blocks), [stride]))
         for slots in all_slots.to(device).split(len(rows)):
             for layer in group.layers:

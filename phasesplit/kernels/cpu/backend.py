@@ -9,11 +9,13 @@ from numpy.typing import DTypeLike
 
 from phasesplit.core.activations import Activation, GatedActivation, gate_coefficients
 from phasesplit.core.kv_layout import STATE_STRIP_COLUMNS, KvLayout
+from phasesplit.core.sharding import Shard
 from phasesplit.kernels.cpu import amx, attention, delta_net, pointwise
 from phasesplit.kernels.cpu.cache import CpuCache
 from phasesplit.kernels.cpu.experts import ExpertKernels
 from phasesplit.kernels.cpu.jit import HAS_BF16_DOT
 from phasesplit.kernels.cpu.parallel import launch
+from phasesplit.kernels.cpu.parallel.collectives import SharedMemoryCollectives
 from phasesplit.kernels.cpu.parallel.launch import Argument, Array, Grid, Task
 from phasesplit.kernels.cpu.parallel.recording import Recorder
 from phasesplit.kernels.cpu.parallel.thread_pool import ThreadPool
@@ -71,6 +73,9 @@ class CpuKernels:
 
     def new_cache(self, layout: KvLayout, blocks: int, state_slots: int = 0) -> CpuCache:
         return CpuCache(layout, blocks, state_slots, self.dtype)
+
+    def new_collectives(self, shard: Shard, shared_memory: int) -> SharedMemoryCollectives:
+        return SharedMemoryCollectives(shard, shared_memory, self.empty, self.launch)
 
     def record(self, layers: LayerStack[Array, CpuCache]) -> LayerStack[Array, CpuCache]:
         return RecordedLayers(self, layers)

@@ -12,7 +12,7 @@ from phasesplit.model.layers.loader import Loader
 
 class EmbeddingAndHead(Generic[Array, Matrix, Cache]):
     def __init__(self, loader: Loader[Array, Matrix, Cache]) -> None:
-        config, weights, pack = loader.config, loader.weights, loader.kernels.pack
+        config, weights, pack = loader.config, loader.weights, loader.pack
         self._kernels, self._collectives = loader.kernels, loader.collectives
         self._parts = split_columns(config.vocab_size, loader.shard.degree)
         self._own = self._parts[loader.shard.rank]

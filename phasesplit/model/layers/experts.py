@@ -88,7 +88,7 @@ class _RoutedExperts(Generic[Array, Matrix, Cache]):
     ) -> None:
         """`output_scales` has a factor for each expert, to be folded into its down projection."""
         self._kernels, self._config = loader.kernels, config
-        weights, count, pack = loader.weights, config.experts, loader.kernels.pack_experts
+        weights, count, pack = loader.weights, config.experts, loader.pack
         hidden, inner = loader.config.hidden_size, config.intermediate_size
         parts = split_columns(inner, loader.shard.degree)
         own = parts[loader.shard.rank]

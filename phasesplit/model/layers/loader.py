@@ -29,7 +29,9 @@ class Loader(Generic[Array, Matrix, Cache]):
         kernels: Kernels[Array, Matrix, Cache],
         max_positions: int,
         collectives: Collectives[Array] | None = None,
+        on_matrix: Callable[[Weight], None] = lambda weight: None,
     ) -> None:
+        self._on_matrix = on_matrix
         self.config = config
         self.weights = weights
         self.kernels = kernels
@@ -49,7 +51,13 @@ class Loader(Generic[Array, Matrix, Cache]):
             weights.append(select_rows(weight, rows))
             if has_bias:
                 biases.append(self.weights.read(f"{name}.bias", outputs)[rows])
-        return self.kernels.pack(concat_rows(weights), torch.cat(biases) if has_bias else None)
+        return self.pack(concat_rows(weights), torch.cat(biases) if has_bias else None)
+
+    def pack(self, weight: Weight, bias: torch.Tensor | None) -> Matrix:
+        """Put one matrix, or that of every expert, into the back end's format."""
+        self._on_matrix(weight)
+        is_experts = len(weight.shape) == 3
+        return (self.kernels.pack_experts if is_experts else self.kernels.pack)(weight, bias)
 
     def norm_weight(self, name: str, size: int) -> torch.Tensor:
         return self.weights.read(f"{name}.weight", size).float() + self.config.norm_offset

@@ -72,7 +72,7 @@ class OutputProjection(Generic[Array, Matrix, Cache]):
         # In GPTQ's activation order, a quantization group has inputs from every rank.
         is_reordered = not isinstance(weight, torch.Tensor) and weight.input_order is not None
         sharding = OutputSharding(loader.collectives, input_parts, hidden, is_reordered)
-        self._matrix = loader.kernels.pack(sharding.own_weight(weight), sharding.own_bias(bias))
+        self._matrix = loader.pack(sharding.own_weight(weight), sharding.own_bias(bias))
         self._sharding = sharding
 
     def __call__(self, x: Array) -> Array:

@@ -20,7 +20,7 @@ class PerLayerEmbeddings(Generic[Array, Matrix, Cache]):
         self._parts = split_columns(width, loader.shard.degree)
         shape, own = (config.vocab_size, width), self._parts[loader.shard.rank]
         table = loader.weights.read_matrix("embed_tokens_per_layer.weight", *shape)
-        self._table = loader.kernels.pack(select_columns(table, own), None)
+        self._table = loader.pack(select_columns(table, own), None)
         projection = Projection("per_layer_model_projection", width)
         self._projection = loader.matrix(projection, inputs=model.hidden_size)
         # The formula is (norm(projection / sqrt(hidden size)) + table row * sqrt(size)) / sqrt(2).

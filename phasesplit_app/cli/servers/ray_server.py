@@ -137,9 +137,7 @@ def _start_local_ray(config: ActorConfig, sizes: Mapping[Role, int]) -> _RaySess
     config.router.ports.check_free(config.router.host)
     folder = source.locate(config.model)
     model_config = read_config(folder)
-    # Reject bad flags before starting Ray.
-    engine.context_tokens(model_config)
-    engine.check_degree(model_config)
+    engine.check_model(model_config)  # Reject bad flags before starting Ray.
     say("Starting Ray ...")
     with embedded_ray(actors=min(workers + config.router.frontends, 16) + 1) as gpus:
         resources = embedded_resources(workers, gpus, engine.device, sharded)

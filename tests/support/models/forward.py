@@ -19,13 +19,15 @@ MAX_PROMPTS = 32
 
 
 class Forward:
-    def __init__(self, model, kernels, blocks=128, quantization=None, kv_value_bytes=None):
+    def __init__(
+        self, model, kernels, blocks=128, quantization=None, kv_value_bytes=None, **decoder
+    ):
         folder = source.locate(str(model))
         config = read_config(folder)
         weights = open_weights(str(model), folder)
         weights = quantize_on_load(weights, quantization) if quantization else weights
         self.kernels = kernels
-        self.decoder = Decoder(config, weights, kernels, config.max_positions)
+        self.decoder = Decoder(config, weights, kernels, config.max_positions, **decoder)
         value_bytes = kv_value_bytes or kernels.dtype.itemsize
         self.layout = KvLayout(config.layer_specs(config.max_positions), value_bytes)
         self._groups = self.layout.rules().num_groups
