@@ -104,8 +104,12 @@ class Collectives(Protocol[Array]):
     is_exact: bool
     """Results must not depend on the degree, so no sum may be split among the ranks."""
 
-    def all_gather(self, x: Array, parts: Sequence[range]) -> Array:
-        """Put the ranks' columns side by side. `parts` has each rank's place in the result."""
+    def all_gather(self, x: Array, parts: Sequence[range], in_place: bool = False) -> Array:
+        """Put the ranks' columns side by side. `parts` has each rank's place in the result.
+
+        With `in_place`, the result may be memory that the ranks share, which saves a copy. It must
+        then only be read, and only until the next collective, which must not be `in_place`.
+        """
 
     def all_reduce(self, x: Array) -> Array:
         """Sum `x` over the ranks. It is not called if `is_exact`."""

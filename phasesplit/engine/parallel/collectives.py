@@ -30,7 +30,7 @@ class TorchCollectives:
             device_id=device if use_nccl else None,
         )
 
-    def all_gather(self, x: Tensor, parts: Sequence[range]) -> Tensor:
+    def all_gather(self, x: Tensor, parts: Sequence[range], in_place: bool = False) -> Tensor:
         if not len(x):  # A step may sample no row.
             return x.new_empty(0, parts[-1].stop)
         width = max(map(len, parts))  # Every rank must send the same shape.

@@ -46,7 +46,7 @@ class OutputSharding(Generic[Array]):
         """Turn this rank's columns into the inputs that its part of the weight needs."""
         if not self._collectives or self._is_row_parallel:
             return x
-        return self._collectives.all_gather(x, self._input_parts)
+        return self._collectives.all_gather(x, self._input_parts, in_place=True)
 
     def after(self, x: Array) -> Array:
         """Turn this rank's part of the product into the whole."""

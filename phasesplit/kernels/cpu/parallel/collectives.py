@@ -1,8 +1,9 @@
 """All-gather between the processes of a CPU worker, through shared memory.
 
-It is three kernels, so it is recorded and replayed with the rest of a step: each rank writes its
-columns to a shared buffer, all wait at a barrier, and each copies the whole result out. There are
-two buffers, used in turn, so a rank may write the next result while another still reads this one.
+It is made of kernels, so it is recorded and replayed with the rest of a step: each rank writes its
+columns to a shared buffer, all wait at a barrier, and each copies the whole result out. Two buffers
+are used in turn, so a rank may write the next result while another still reads this one. A third is
+for results that are read in place.
 """
 
 import ctypes
@@ -47,7 +48,7 @@ class SharedMemoryCollectives:
         """`descriptor` is a file that all ranks share. The callables are the back end's methods."""
         self.shard = shard
         self._empty, self._launch = empty, launch
-        os.ftruncate(descriptor, size_bytes := 8 * _STATE_WORDS + 2 * 4 * _BUFFER_VALUES)
+        os.ftruncate(descriptor, size_bytes := 8 * _STATE_WORDS + 3 * 4 * _BUFFER_VALUES)
         memory = mmap.mmap(descriptor, size_bytes)
         self._state = np.frombuffer(memory, np.int64, _STATE_WORDS)
         self._buffers = np.frombuffer(memory, np.float32, offset=self._state.nbytes)
@@ -55,14 +56,18 @@ class SharedMemoryCollectives:
         self._libc, is_shared = ctypes.CDLL(None), 1
         self._libc.sem_init(self._own_semaphore, is_shared, 0)
 
-    def all_gather(self, x: Array, parts: Sequence[range]) -> Array:
+    def all_gather(self, x: Array, parts: Sequence[range], in_place: bool = False) -> Array:
         (rank, degree), width, state = self.shard, parts[-1].stop, self._state
         assert x.itemsize == self._buffers.itemsize
         assert len(x) * width <= _BUFFER_VALUES
-        buffers, out = self._buffers.view(x.dtype), self._empty(len(x), width, dtype=x.dtype)
+        first, count = (2, 1) if in_place else (0, 2)
+        buffers = self._buffers[first * _BUFFER_VALUES :].view(x.dtype)
         grid, own = Grid(x, _TASK_ROWS), parts[rank]
-        self._launch(publish, grid, state, rank, buffers, width, x, own.start, len(own))
+        self._launch(publish, grid, state, rank, buffers, count, width, x, own.start, len(own))
         self._launch(barrier, Grid(x, _ALL_ROWS), state, rank, degree)
+        if in_place:
+            return buffers[: len(x) * width].reshape(len(x), width)
+        out = self._empty(len(x), width, dtype=x.dtype)
         self._launch(collect, grid, state, rank, buffers, width, out)
         return out
 
@@ -85,12 +90,13 @@ def publish(
     state: State,
     rank: int,
     buffers: Stored,
+    buffer_count: int,
     width: int,
     x: Stored,
     first_column: int,
     columns: int,
 ) -> None:
-    buffer = at(buffers, _word(state, rank, _BARRIERS_PASSED)[0] % 2 * _BUFFER_VALUES)
+    buffer = at(buffers, _word(state, rank, _BARRIERS_PASSED)[0] % buffer_count * _BUFFER_VALUES)
     for row in range(task.first_row, task.end_row):
         source, target = at(x, row * columns), at(buffer, row * width + first_column)
         for index in range(columns):
