@@ -16,6 +16,7 @@ from phasesplit.v1.worker_pb2 import KvHeader, KvTrailer
 
 STALL_AFTER_S = 5.0
 """A live sender sends a frame every second, even while it has no KV."""
+_STALL_CHECKS = 20
 
 
 class SenderUnreachable(TransferError):
@@ -61,8 +62,13 @@ class KvReceiver:
             raise stall(f"no frame came for {STALL_AFTER_S:g} s") from None
 
     async def _expire_on_stall(self, timeout: asyncio.Timeout) -> None:
-        while (left_s := self._last_frame_s + STALL_AFTER_S - time.monotonic()) > 0:
-            await asyncio.sleep(left_s)
+        # Count checks instead of reading the clock. When this worker's own event loop is behind,
+        # its request may not even have left yet, and that is no fault of the sender.
+        silent_checks, seen_s = 0, self._last_frame_s
+        while silent_checks < _STALL_CHECKS:
+            await asyncio.sleep(STALL_AFTER_S / _STALL_CHECKS)
+            silent_checks = silent_checks + 1 if seen_s == self._last_frame_s else 0
+            seen_s = self._last_frame_s
         timeout.reschedule(0)
 
     def _read_all(self, reader: FrameReader) -> Received:

@@ -147,13 +147,6 @@ class KvLayout:
             return range(self.state_rows)
         return range(self.rules().first_block(group, tokens) * BLOCK_TOKENS, tokens)
 
-    def sequence_bytes(self, tokens: int) -> int:
-        """The size of those rows in all layers and heads, which is what a hand-off moves."""
-        return sum(
-            len(layers) * len(self.rows_to_resume(group, tokens)) * kv_heads * head_bytes
-            for group, (layers, head_bytes, kv_heads, _) in enumerate(self.groups)
-        )
-
 
 def _full_first(spec: KvSpec) -> tuple[int, KvSpec]:
     return spec.window, spec

@@ -111,6 +111,8 @@ class EngineSettings:
         quantized, bits = config.parameters, _BITS_PER_WEIGHT.get(self.quantization, 0)
         if stored := config.checkpoint_quantization:
             quantized, bits = config.quantized_parameters, stored.bits_per_weight
+        if self.kernels == KernelChoice.REFERENCE:  # They dequantize every matrix.
+            bits = 0
         unquantized = config.parameters - (quantized if bits else 0)
         value_bytes = 4 if self.dtype_for(config) == Dtype.FLOAT32 else 2
         return int(quantized * bits / 8) + unquantized * value_bytes

@@ -1,7 +1,8 @@
 """A quantized matrix between the checkpoint and a back end, in one form for every format.
 
 Loaders unpack a format into it without changing a value, and `Kernels.pack` stores it at its real
-size. So a new format needs a loader and no kernel. Only one matrix at a time is in this form.
+size. So a new format needs a loader and no kernel. Only the matrix that is being loaded, or one
+layer's experts, is in this form.
 """
 
 import math
@@ -113,6 +114,7 @@ def scale_rows(weight: Weight, factors: torch.Tensor) -> Weight:
     """`factors` is float32, and broadcasts against [outputs, 1]."""
     if isinstance(weight, torch.Tensor):
         return weight * factors
+    factors = factors.to(weight.scales.device)
     offsets = None if weight.offsets is None else weight.offsets * factors
     return replace(weight, scales=weight.scales * factors, offsets=offsets)
 

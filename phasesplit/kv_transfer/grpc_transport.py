@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import ctypes
-from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from queue import SimpleQueue
 from typing import Any
@@ -102,9 +101,8 @@ class GrpcTransport:
         self._server = server
         self._access = access
         self._pool: ConnectionPool[grpc.Channel] = ConnectionPool()
-        self._in_use: dict[str, grpc.Channel] = {}
-        self._fetches: Counter[str] = Counter()
-        """How many are under way on each of those channels."""
+        self._in_use: dict[str, tuple[grpc.Channel, int]] = {}
+        """The channels that are out of the pool, each with its number of fetches."""
 
     def serve(self, source: KvSource) -> None:
         async def answer(data: bytes, context: _Context) -> None:
@@ -141,16 +139,16 @@ class GrpcTransport:
     @contextlib.contextmanager
     def _shared_channel(self, address: str, key: str) -> Iterator[grpc.Channel]:
         """Each stripe has one connection for all transfers. One each would be slow in a burst."""
-        if key not in self._in_use:
-            self._in_use[key] = self._pool.take(key) or open_kv_channel(address, self._access)
-        self._fetches[key] += 1
+        channel, fetches = self._in_use.get(key) or (self._pool.take(key), 0)
+        channel = channel or open_kv_channel(address, self._access)
+        self._in_use[key] = channel, fetches + 1
         try:
-            yield self._in_use[key]
+            yield channel
         finally:
-            self._fetches[key] -= 1
-            if not self._fetches[key]:
-                del self._fetches[key]
-                self._pool.put(key, self._in_use.pop(key))
+            if fetches := self._in_use.pop(key)[1] - 1:
+                self._in_use[key] = channel, fetches
+            else:
+                self._pool.put(key, channel)
 
     async def close(self) -> None:
         self._pool.close()

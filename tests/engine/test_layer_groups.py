@@ -11,6 +11,7 @@ from phasesplit.core.sampling import SampledToken, SamplingParams
 from phasesplit.core.step_io import StepOutput
 from phasesplit.engine.scheduling.scheduler import Scheduler
 from phasesplit.model.config import read_config
+from tests.support.kv_sizes import hand_off_bytes
 
 GEMMA = read_config(Path(__file__).parents[2] / "configs" / "gemma-3-1b")
 HYBRID = CacheRules((0,), has_state=True)
@@ -70,7 +71,7 @@ def test_gemma_3_at_eight_windows_holds_and_moves_little_more_than_the_minimum(t
     decode.receive_kv(decode.admit(job), SampledToken(0), 0)
     for held_blocks in (prefill.pool.used_blocks, decode.pool.used_blocks):
         assert minimum_bytes <= held_blocks * layout.block_bytes <= 1.2 * minimum_bytes
-    assert minimum_bytes <= layout.sequence_bytes(tokens) <= 1.05 * minimum_bytes
+    assert minimum_bytes <= hand_off_bytes(layout, tokens) <= 1.05 * minimum_bytes
     # While it is computed, a prompt's windows also cover one step.
     assert peak_blocks <= prefill.kv.rules.blocks_needed(tokens)
     assert peak_blocks * layout.block_bytes <= 1.2 * (minimum_bytes + 22 * 512 * 2 * 256 * 2)

@@ -76,8 +76,8 @@ def test_blocks_unpack_to_the_librarys_values(name, monkeypatch):
     data = random_blocks((3, 5, 512), Type[name])
     weight = blocks.unpack(torch.from_numpy(data), name)
     expected = torch.from_numpy(gguf.dequantize(data, Type[name]))
-    # These two have 8 scales added to their offsets, which is rounded to float32.
-    error = 2e-7 * expected.abs().max() if name in ("Q4_1", "Q4_K") else 0
+    # These have a multiple of their scales added to their offsets, which is rounded to float32.
+    error = 2e-7 * expected.abs().max() if name in ("Q4_1", "Q5_1", "Q2_K", "Q4_K", "Q5_K") else 0
     torch.testing.assert_close(weight.dequantize(), expected, atol=error, rtol=0)
     is_small = weight.codes.min() >= -8 and weight.codes.max() <= 7
     assert (weight.code_type == CodeType.INT4) == is_small

@@ -140,3 +140,10 @@ def test_a_split_server_returns_the_logprobs_of_the_quantized_model(tiny):
         logits = Forward(tiny, CpuKernels(torch.float32), quantization=method).logits(tokens)
         expected = logits[len(prompt) - 1 : -1].log_softmax(1)[range(len(scores)), reply.token_ids]
         assert np.allclose(scores, expected, rtol=0, atol=1e-5) == bool(method)
+
+
+def test_the_check_accepts_a_row_that_is_too_small_for_float16():
+    weight = heavy_tailed(90, 96)
+    weight[5] *= 1e-6
+    sample = quantize(weight, CodeType.INT8)
+    check_quantized_products(ReferenceKernels(CPU, torch.float16), [sample])

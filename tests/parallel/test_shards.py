@@ -25,7 +25,7 @@ MODELS = {
     "dense, with biases": {"attention_bias": True, "mlp_bias": True},
     "3 KV heads": {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 144},
     "windowed": FAMILIES["gemma3"],
-    "experts": FAMILIES["mixtral"],
+    "experts": FAMILIES["mixtral"] | {"intermediate_size": 48},
     "fused experts and sinks": FAMILIES["gpt_oss"],
     "hybrid": FAMILIES["qwen3_5_moe"] | FOUR_KEY_HEADS,
     "unlike layers": FAMILIES["gemma4 with experts"],
@@ -69,7 +69,7 @@ def test_logits_do_not_depend_on_either_degree(tmp_path, name):
     ("name", "stored_as", "settings"),
     [
         ("dense, with biases", quantized.gptq(symmetric=False, act_order=True), {}),
-        ("experts", quantized.awq(group=8), {"kv_cache_dtype": KvCacheDtype.FP8}),
+        ("experts", quantized.awq(group=16), {"kv_cache_dtype": KvCacheDtype.FP8}),
         ("hybrid", None, {"quantization": Quantization.INT4}),
         ("shared KV", None, {"quantization": Quantization.INT8}),
     ],

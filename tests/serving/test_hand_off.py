@@ -14,7 +14,7 @@ from decode_worker.fetcher import MAX_STRIPES
 from phasesplit import InvalidRequest
 from phasesplit.core.errors import StartupError
 from phasesplit.engine.execution.runtime import Runtime
-from phasesplit.engine.settings import Dtype, Quantization
+from phasesplit.engine.settings import Dtype, KvCacheDtype, Quantization
 from phasesplit.kv_transfer.frames import FRAME_BYTES, Kind, KvRegion, decode_frame
 from phasesplit.kv_transfer.grpc_transport import KV_METHOD, KV_SERVICE
 from phasesplit.kv_transfer.transport import KvRequest
@@ -245,7 +245,9 @@ def test_leaving_at_any_stage_stops_the_work_and_frees_everything(tiny, stage):
         assert len(request.tokens) <= 1
 
 
-@pytest.mark.parametrize("field", ["weights", "dtype", "quantization", "rope", "max_model_len"])
+@pytest.mark.parametrize(
+    "field", ["weights", "dtype", "quantization", "kv_cache_dtype", "rope", "max_model_len"]
+)
 def test_a_worker_that_differs_is_refused_with_the_fields_name(tiny, tmp_path, field):
     model = shutil.copytree(tiny.folder, tmp_path / "model")
     if field == "weights":
@@ -255,6 +257,7 @@ def test_a_worker_that_differs_is_refused_with_the_fields_name(tiny, tmp_path, f
     elif field == "rope":
         edit_json(model / "config.json", rope_parameters={"rope_theta": 20_000})
     values = {"dtype": Dtype.FLOAT16, "quantization": Quantization.INT8, "max_model_len": 100}
+    values["kv_cache_dtype"] = KvCacheDtype.FP8
     with FixedSplit(tiny, prefill=1, decode=0, dtype=Dtype.BFLOAT16) as cluster:
         eventually(lambda: cluster.state_of("prefill-0").state == "ready")
         cluster.add_worker("decode-1", model, **{field: values[field]} if field in values else {})

@@ -25,6 +25,7 @@ from phasesplit_app.planner.timing_table import read_table
 from phasesplit_app.simulation.cluster import SimulatedCluster
 from phasesplit_app.simulation.machines import pools
 from router.scheduling.cluster_state import Slo
+from tests.support.kv_sizes import hand_off_bytes
 from tests.support.models.checkpoints import FAMILIES, edit_json, write_checkpoint
 from tests.support.processes import phasesplit
 
@@ -226,7 +227,7 @@ def test_a_model_with_windows_or_state_can_be_profiled_and_planned(tmp_path, nam
     layout = engine.runner.cache.layout
     assert machine.rules[:2] == layout.rules()[:2]
     # The simulated link is as fast as a CPU profile's default.
-    assert machine.link_s(0, 500, 500) * 1e9 == pytest.approx(layout.sequence_bytes(500))
+    assert machine.link_s(0, 500, 500) * 1e9 == pytest.approx(hand_off_bytes(layout, 500))
     cluster = SimulatedCluster(pools(1, 1, machine=machine), "static", Slo())
     (timeline,) = cluster.run([(0, list(range(300)), 20, b"")])
     assert len(timeline.token_times_s) == 20

@@ -53,7 +53,9 @@ def compare_with_reference(
     results = map(results_of, (kernels, ReferenceKernels(torch.device("cpu"), torch.float32)))
     for (name, actual), (_, expected) in zip(*results, strict=True):
         # By row, so that a single wrong token cannot hide among the right ones.
-        sizes = expected.norm(dim=1).clamp(min=1e-20)  # A padding token's embedding may be zero.
+        # A row of real weights may be zero, or too small for float16.
+        sizes = expected.norm(dim=1)
+        sizes = sizes.clamp(min=max(sizes.median().item() / 100, 1e-20))
         errors = (actual.cpu().float() - expected).norm(dim=1) / sizes
         limit = _TOLERANCES[kernels.dtype]
         if not (error := errors.max().item()) <= limit:

@@ -100,11 +100,11 @@ class Rank:
             fp8_kv = self.settings.kv_cache_dtype == KvCacheDtype.FP8
             _compile_and_check(self.backend, _with_own_heads(self.config, self.shard), fp8_kv)
         kernels.use_threads(threads)
-        self.decoder = Decoder(
-            self.config, self.weights, kernels, self.max_model_len, self.collectives, samples.add
-        )
-        if is_tuned:
-            with _explaining_compiler_errors(kernels.device):
+        # A GPU compiles a kind of quantized product as it packs the first such matrix.
+        with _explaining_compiler_errors(kernels.device) if is_tuned else contextlib.nullcontext():
+            shard = (self.max_model_len, self.collectives)
+            self.decoder = Decoder(self.config, self.weights, kernels, *shard, samples.add)
+            if is_tuned:
                 check_quantized_products(kernels, samples)
 
     def _open_weights(self) -> Weights:
@@ -163,7 +163,7 @@ def _compile_and_check(backend: Backend, config: ModelConfig, fp8_kv: bool) -> N
 def _explaining_compiler_errors(device: torch.device) -> Iterator[None]:
     try:
         yield
-    except (StartupError, torch.OutOfMemoryError):
+    except (StartupError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # Compilers and drivers raise many kinds.
         raise StartupError(

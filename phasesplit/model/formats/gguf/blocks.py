@@ -43,9 +43,13 @@ def _five_bits(packed: Array) -> Array:
     return codes
 
 
-def _unsigned_int4(codes: Array, scales: Array, offsets: Array) -> _Unpacked:
-    """Codes from 0 to 15 move down by 8 to fit INT4, and the offsets make up for it."""
-    return _Unpacked(codes - 8, scales, offsets + 8 * scales)
+def _centered(middle: int, codes: Array, scales: Array, offsets: Array) -> _Unpacked:
+    """Move unsigned codes down by `middle`, and make up for it in the offsets.
+
+    Four bits then fit INT4. And a GPU, which rounds scales to 16 bits, subtracts no two large
+    numbers that nearly cancel.
+    """
+    return _Unpacked(codes - middle, scales, offsets + middle * scales)
 
 
 def _scales_and_offsets(blocks: Array) -> tuple[Array, Array]:
@@ -65,7 +69,7 @@ def _q5_0(blocks: Array) -> _Unpacked:
 
 
 def _q5_1(blocks: Array) -> _Unpacked:
-    return _Unpacked(_five_bits(blocks[:, 4:]), _half(blocks, 0), _half(blocks, 2))
+    return _centered(16, _five_bits(blocks[:, 4:]), _half(blocks, 0), _half(blocks, 2))
 
 
 def _q4_0(blocks: Array) -> _Unpacked:
@@ -73,13 +77,13 @@ def _q4_0(blocks: Array) -> _Unpacked:
 
 
 def _q4_1(blocks: Array) -> _Unpacked:
-    return _unsigned_int4(_fields(blocks[:, 4:], 4, 16), _half(blocks, 0), _half(blocks, 2))
+    return _centered(8, _fields(blocks[:, 4:], 4, 16), _half(blocks, 0), _half(blocks, 2))
 
 
 def _q2_k(blocks: Array) -> _Unpacked:
     scales, minimums = np.hsplit(_fields(blocks[:, :16], 4, 16), 2)
     codes = _fields(blocks[:, 16:80], 2, 32)
-    return _Unpacked(codes, _half(blocks, 80) * scales, -_half(blocks, 82) * minimums)
+    return _centered(2, codes, _half(blocks, 80) * scales, -_half(blocks, 82) * minimums)
 
 
 def _q3_k(blocks: Array) -> _Unpacked:
@@ -89,12 +93,12 @@ def _q3_k(blocks: Array) -> _Unpacked:
 
 
 def _q4_k(blocks: Array) -> _Unpacked:
-    return _unsigned_int4(_fields(blocks[:, 16:], 4, 32), *_scales_and_offsets(blocks))
+    return _centered(8, _fields(blocks[:, 16:], 4, 32), *_scales_and_offsets(blocks))
 
 
 def _q5_k(blocks: Array) -> _Unpacked:
     codes = _fields(blocks[:, 48:], 4, 32) | _fields(blocks[:, 16:48], 1, 32) << 4
-    return _Unpacked(codes, *_scales_and_offsets(blocks))
+    return _centered(16, codes, *_scales_and_offsets(blocks))
 
 
 def _q6_k(blocks: Array) -> _Unpacked:

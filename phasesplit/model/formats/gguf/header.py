@@ -15,10 +15,11 @@ Value = TypeVar("Value")
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
 QUANTIZED_TYPES = {
-    **{"Q8_0": 8.5, "Q5_0": 8.5, "Q5_1": 9, "Q4_0": 4.5, "Q4_1": 5},
-    **{"Q2_K": 6, "Q3_K": 5, "Q4_K": 5, "Q5_K": 9, "Q6_K": 9, "MXFP4": 4.5},
+    **{"Q8_0": 8.5, "Q5_0": 8.5, "Q5_1": 10, "Q4_0": 4.5, "Q4_1": 6},
+    **{"Q2_K": 8, "Q3_K": 6, "Q4_K": 6, "Q5_K": 10, "Q6_K": 10, "MXFP4": 4.5},
 }
-"""Each type's loaded bits per weight: a code of 4 or 8, and 16 for a group's scale or offset."""
+"""Each type's bits per weight on a CPU: a code of 4 or 8, and its share of a group's scale and
+offset. Those take 32 bits each where 16 would not hold them exactly."""
 _LENGTH = struct.Struct("<Q")
 _MAX_ARRAY_ITEMS = 2**24
 """Far more than any vocabulary. A damaged length would otherwise be followed through the file."""
@@ -68,7 +69,7 @@ def read_header(path: Path) -> Header:
             f"describes at least {error.args[0]:,}. Download it again."
         ) from None
     except (ValueError, LookupError, ArithmeticError) as error:
-        raise damaged(path, first_line(error)) from None
+        raise damaged(path, repr(first_line(error).rstrip("."))) from None
     tensors = {
         each.name: TensorInfo(
             each.tensor_type.name, tuple(each.shape.tolist()[::-1]), each.data_offset, each.n_bytes
