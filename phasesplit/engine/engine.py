@@ -30,6 +30,7 @@ from phasesplit.engine.scheduling.batching import work_of
 from phasesplit.engine.scheduling.scheduler import Scheduler
 from phasesplit.engine.scheduling.sequence import Sequence, Step, inputs_of
 from phasesplit.engine.scheduling.thread_scaling import ThreadScaling
+from phasesplit.engine.settings import Quantization
 from phasesplit.engine.watchdog import Watchdog
 from phasesplit.model.vision import VisionEncoder
 
@@ -90,7 +91,9 @@ class Engine:
     def describe(self) -> str:
         kernels, cache = self.runner.kernels, self.scheduler.kv
         tokens = cache.pool.total_blocks // cache.rules.num_groups * BLOCK_TOKENS
-        weights = self.fingerprint["weight_format"]
+        dtype, method = self.fingerprint["dtype"], self.fingerprint["quantization"]
+        stored = self.runner.decoder.config.checkpoint_quantization
+        weights = stored.name if stored else dtype if method == Quantization.NONE else method
         kv = "FP8 KV" if self.staging.layout.value_bytes == 1 else "KV"
         ranks = f" in {self.followers.degree} ranks" if self.followers else ""
         return f"{weights} on {kernels.device}{ranks}, with {kv} for {tokens:,} tokens"

@@ -117,13 +117,6 @@ class EngineSettings:
         value_bytes = 4 if self.dtype_for(config) == Dtype.FLOAT32 else 2
         return int(quantized * bits / 8) + unquantized * value_bytes
 
-    def weights_name(self, config: ModelConfig) -> str:
-        """The form of the weights, for people to read."""
-        if config.checkpoint_quantization:
-            return config.checkpoint_quantization.name
-        is_quantized = self.quantization != Quantization.NONE
-        return self.quantization if is_quantized else self.dtype_for(config)
-
     def context_tokens(self, config: ModelConfig) -> int:
         if (self.max_model_len or 0) > config.max_positions:
             raise StartupError(

@@ -291,6 +291,7 @@ def test_random_damage_to_the_header_never_gives_another_exception(file):
     for positions in (settings, table, range(header_bytes)) * 20:
         changed = bytearray(whole)
         changed[generator.choice(positions)] = generator.randrange(256)
+        file.unlink()  # After a failed load, a thread may still be reading ahead in its mapping.
         file.write_bytes(changed)
         try:
             load(file)

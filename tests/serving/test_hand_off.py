@@ -210,11 +210,11 @@ def test_a_paused_receiver_holds_up_the_sender_and_nothing_is_freed_early(
         assert cluster.state_of("prefill-0").used_blocks == 125
         may_store.set()
         list(stream)
-    # Each stripe may have a full window, a frame at the receiver and two at the sender. A plain
-    # socket's window is the kernel's own, which may be tens of megabytes.
+    # Each stripe may have a full window, a frame that overlaps its end, and two frames at each end.
+    # A plain socket's window is the kernel's own, which may be tens of megabytes.
     if kv_transport != "socket":
-        most_bytes = MAX_STRIPES * (WINDOW_BYTES + 3 * FRAME_BYTES)
-        assert read_while_paused <= most_bytes < sum(read_bytes) / 3
+        most_bytes = MAX_STRIPES * (WINDOW_BYTES + 5 * FRAME_BYTES)
+        assert read_while_paused <= most_bytes < sum(read_bytes) / 1.5
     assert (stream.reply.token_ids, stream.reply.route.recoveries) == (wide.greedy(prompt, 4), 0)
 
 

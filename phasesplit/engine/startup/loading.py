@@ -89,7 +89,6 @@ def _build(rank: Rank, followers: Followers, threads: ThreadBudget, digest: int)
         "weights": f"{(digest + rank.weights.digest()) % 2**64:016x}",
         "dtype": str(settings.dtype_for(config)),
         "quantization": str(settings.quantization),
-        "weight_format": str(settings.weights_name(config)),
         "kv_cache_dtype": str(settings.kv_cache_dtype),
         "max_model_len": str(rank.max_model_len),
         "kv_layout": LAYOUT,
