@@ -37,7 +37,7 @@ def test_chats_and_texts_give_transformers_tokens_through_the_split_in_float32(f
 
 
 @pytest.mark.parametrize("quantization", Quantization)
-def test_it_holds_a_chat_in_bfloat16_and_int8(folder, quantization):
+def test_it_holds_a_chat_in_bfloat16_and_quantized(folder, quantization):
     settings = {"dtype": Dtype.BFLOAT16, "quantization": quantization, "prefix_cache": True}
     turns = [
         ("My name is Ada. What is the capital of France? Answer in one sentence.", "Paris"),
