@@ -44,10 +44,8 @@ class ExpertKernels:
 
     def route(self, logits: Array, top_k: int, renormalize: bool) -> tuple[Array, Array]:
         tokens, experts = logits.shape
-        weights, ids = (
-            self.products.empty(tokens, top_k),
-            self.products.empty(tokens, top_k, dtype=np.int32),
-        )
+        weights = self.products.empty(tokens, top_k)
+        ids = self.products.empty(tokens, top_k, dtype=np.int32)
         grid = Grid(logits, TASK_ROWS, scratch_floats=experts)
         self.products.launch(route, grid, logits, experts, top_k, renormalize, weights, ids)
         return weights, ids

@@ -57,10 +57,6 @@ class BlockFormat(NamedTuple):
         return cls(CodeType(code_type), *sizes, scale_dtype, has_offsets == "True")
 
     @property
-    def group_size(self) -> int:
-        return self.block_size << self.group_shift
-
-    @property
     def code_bits(self) -> int:
         return 4 if self.code_type in (CodeType.INT4, CodeType.FP4) else 8
 

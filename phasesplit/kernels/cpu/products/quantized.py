@@ -43,7 +43,7 @@ from phasesplit.kernels.cpu.products.block_format import (
     BlockFormat,
 )
 from phasesplit.kernels.cpu.products.byte_dot import INTEGER_BIAS
-from phasesplit.kernels.cpu.products.quantized_tile import TILE_ROWS, accumulate
+from phasesplit.kernels.cpu.products.quantized_tile import MEMORY_BOUND_ROWS, TILE_ROWS, accumulate
 from phasesplit.kernels.cpu.tile import TILE_COLUMNS, TILE_PANELS
 
 TASK_ROWS = 16 * TILE_ROWS
@@ -85,12 +85,10 @@ def multiply_kernel(form: BlockFormat) -> Kernel:
         blocks, task_rows = x_stride // input_words, task.end_row - task.first_row
         groups = ((blocks - 1) >> group_shift) + 1
         headers = at(weights, STREAMS * stream_bytes + task.column * groups * header_bytes)
-        chunks = -(-blocks // max_chunk_blocks) if task_rows >= TILE_ROWS else 1
+        chunks = -(-blocks // max_chunk_blocks) if task_rows > MEMORY_BOUND_ROWS else 1
         for chunk in range(chunks):
             first_block, end_block = chunk * blocks // chunks, (chunk + 1) * blocks // chunks
-            chunk_bytes = (
-                -(-min(end_block - first_block, max_chunk_blocks) // STREAM_SETS) * run_bytes
-            )
+            next_chunk_bytes = -(-(end_block - first_block) // STREAM_SETS) * run_bytes
             for first in range(0, task_rows, TILE_ROWS):
                 rows, row = min(TILE_ROWS, task_rows - first), task.first_row + first
                 sums = at(task.scratch, first * TILE_COLUMNS)
@@ -114,7 +112,7 @@ def multiply_kernel(form: BlockFormat) -> Kernel:
                     first_block,
                     end_block,
                     # Each row tile prefetches one panel of the next chunk, so memory stays busy.
-                    chunk_bytes + first // TILE_ROWS % TILE_PANELS * stream_bytes,
+                    next_chunk_bytes + first // TILE_ROWS % TILE_PANELS * stream_bytes,
                     first // TILE_ROWS,
                     at(task.scratch, TASK_ROWS * TILE_COLUMNS),
                 )

@@ -48,7 +48,7 @@ from phasesplit.kernels.quantized_weight import CodeType
 
 TILE_ROWS = 6 if jit.HAS_AVX512 else 5
 """With AVX2, a sixth row would leave too few registers to unpack the weights."""
-_MEMORY_BOUND_ROWS = 3
+MEMORY_BOUND_ROWS = 3
 """For so few rows, the hardware prefetcher alone is faster."""
 _HEADER_PREFETCH_DISTANCE_BYTES = 1024
 
@@ -91,13 +91,11 @@ class QuantizedProduct:
         blocks = self.first_block, self.end_block, I64(1)
         for rows in range(1, TILE_ROWS + 1):
             width = panels_at_once(rows)
+            panels = I64(0), I64(TILE_PANELS), I64(width)
             with (
                 builder.if_then(builder.icmp_signed("==", self.rows, I64(rows))),
                 cgutils.for_range_slice(builder, *blocks) as (block, _),
-                cgutils.for_range_slice(builder, I64(0), I64(TILE_PANELS), I64(width)) as (
-                    panel,
-                    _,
-                ),
+                cgutils.for_range_slice(builder, *panels) as (panel, _),
             ):
                 self._block(block, rows, panel, width)
 
@@ -137,7 +135,7 @@ class QuantizedProduct:
                 index = I64(row * TILE_COLUMNS + panel * LANES)
                 target = self._at(self.sums, (first_panel, LANES), (index, 1))
                 old, total = load_vector(builder, target, F32), builder.load(own[panel])
-                new = self._add_scaled(old, total, scales, offsets, self._factors(inputs[row]))
+                new = self._add_scaled(old, total, scales, offsets, inputs[row])
                 store_vector(builder, new, target)
 
     def _start(self, inputs: Any) -> Any:
@@ -163,7 +161,7 @@ class QuantizedProduct:
         """Loop over a block's steps, with the address of each panel's line."""
         with cgutils.for_range(self.builder, _opaque(self.builder, self.format.steps)) as loop:
             line, panels = self._at(codes, (loop.index, LINE_BYTES)), range(len(totals[0]))
-            if len(totals) > _MEMORY_BOUND_ROWS:
+            if len(totals) > MEMORY_BOUND_ROWS:
                 prefetch(self.builder, self._at(line, (self.lookahead_bytes, 1)))
             yield loop.index, [self._at(line, (self.stream_bytes, panel)) for panel in panels]
 
@@ -179,16 +177,12 @@ class QuantizedProduct:
             return codes
         return byte_dot.look_up(builder, [form.zero_point + x for x in DOUBLED_FP4], codes)
 
-    def _factors(self, inputs: Any) -> list[Any]:
-        return [self._input_word(inputs, word, F32) for word in (INPUT_SCALE, INPUT_SUM)]
-
-    def _add_scaled(
-        self, old: Any, total: Any, scales: Any, offsets: Any, factors: list[Any]
-    ) -> Any:
-        new = self._multiply_add(
-            self.format.dot.scaled(self.builder, total, scales), factors[0], old
-        )
-        return self._multiply_add(offsets, factors[1], new) if self.format.has_offsets else new
+    def _add_scaled(self, old: Any, total: Any, scales: Any, offsets: Any, inputs: Any) -> Any:
+        scaled = self.format.dot.scaled(self.builder, total, scales)
+        new = self._multiply_add(scaled, self._input_word(inputs, INPUT_SCALE, F32), old)
+        if self.format.has_offsets:
+            new = self._multiply_add(offsets, self._input_word(inputs, INPUT_SUM, F32), new)
+        return new
 
     def _input_word(self, inputs: Any, word: int, element: Any) -> Any:
         index = self.format.input_words - INPUT_EXTRA_WORDS + word
@@ -266,12 +260,7 @@ class Fp8Product(QuantizedProduct):
         bits = builder.and_(builder.shl(codes, halves(7)), halves(~0x4000))
         return emit_widen(builder, bits, types.int16)
 
-    def _factors(self, inputs: Any) -> list[Any]:
-        return []
-
-    def _add_scaled(
-        self, old: Any, total: Any, scales: Any, offsets: Any, factors: list[Any]
-    ) -> Any:
+    def _add_scaled(self, old: Any, total: Any, scales: Any, offsets: Any, inputs: Any) -> Any:
         return self._multiply_add(total, scales, old)
 
 
