@@ -9,7 +9,7 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 
-from decode_worker import service as decode_service
+from decode_worker import fetcher
 from phasesplit.core.step_cost import StepCostModel
 from phasesplit.engine import grammar_masks
 from phasesplit.engine.execution.runtime import CudaRuntime, Runtime
@@ -25,8 +25,8 @@ GREEDY = {"temperature": 0, "ignore_eos": True}
 @pytest.fixture(autouse=True)
 def _many_frames_and_stripes(monkeypatch):
     monkeypatch.setattr(Runtime, "frame_bytes", 4096)
-    monkeypatch.setattr(decode_service, "STRIPE_BYTES", 20_000)
-    monkeypatch.setattr(decode_service, "MAX_STRIPES", 4)
+    monkeypatch.setattr(fetcher, "STRIPE_BYTES", 20_000)
+    monkeypatch.setattr(fetcher, "MAX_STRIPES", 4)
 
 
 def together(cluster, requests):

@@ -3,12 +3,18 @@
 import pytest
 
 from phasesplit.engine.settings import Dtype, KvTransportChoice
-from tests.parallel.test_shards import MODELS
+from phasesplit.model import source
+from tests.parallel.test_shards import MODELS, check_every_pair
 from tests.support.cluster import FixedSplit, eventually
 from tests.support.models.checkpoints import random_prompt, write_checkpoint, write_tokenizer
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLED = {"temperature": 1, "seed": 3, "ignore_eos": True, "logprobs": 20, "max_tokens": 24}
+
+
+def test_smollm2_s_logits_do_not_depend_on_either_degree():
+    source.fetch_weights(SMOLLM2, folder := source.locate(SMOLLM2))
+    assert check_every_pair(folder, dtype=Dtype.BFLOAT16, max_model_len=128).isfinite().all()
 
 
 @pytest.mark.parametrize("name", ["dense, with biases", "windowed", "experts", "hybrid", SMOLLM2])

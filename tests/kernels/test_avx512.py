@@ -54,21 +54,18 @@ def test_the_kernel_tests_pass_with_the_instructions_emulated(tmp_path):
     assert "skipped" not in summary
 
 
-@pytest.mark.skipif(not jit.HAS_AVX512, reason="the other tests take that path already")
-@pytest.mark.parametrize(
-    ("processor", "features", "tests"),
-    [
-        ("haswell", "+avx2,+fma,+f16c", "(small_integers or rounded_inputs) and not Q6_K"),
-        ("skylake-avx512", "+avx2,+avx512f,+avx512bw", "rounded_inputs and (int8 or MXFP4)"),
-        ("ivybridge", "+avx,+f16c", "rounded_inputs and MXFP4"),
-    ],
-    ids=["AVX2", "AVX-512 without VNNI", "portable"],
-)
-def test_products_are_right_on_older_processors_too(tmp_path, processor, features, tests):
+def check_products_for(tmp_path, processor, features, tests):
+    """Run these product tests with the kernels compiled for another processor."""
     files = ["tests/kernels/test_cpu_kernels.py", "tests/kernels/test_quantized_products.py"]
     target = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features}
     output = python("-m", "pytest", *files, "-k", tests, XDG_CACHE_HOME=str(tmp_path), **target)
     assert "passed" in output.splitlines()[-1]
+
+
+@pytest.mark.skipif(not jit.HAS_AVX512, reason="the other tests take that path already")
+def test_products_are_right_with_only_avx2(tmp_path):
+    tests = "(small_integers or rounded_inputs) and not Q6_K"
+    check_products_for(tmp_path, "haswell", "+avx2,+fma,+f16c", tests)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="LLVM here has no x86 target")

@@ -60,7 +60,8 @@ def models(tmp_path_factory):
     ],
 )
 def test_results_are_bit_identical_in_any_batch_chunk_size_and_thread_count(models, name, weights):
-    forward = Forward(models[name], FORMATS[weights]())
+    dtype, method = ("bfloat16", weights) if weights == "int8" else (weights, None)
+    forward = Forward(models[name], FORMATS[dtype](), quantization=method)
     check_kernels(forward.kernels, forward.decoder.config)
     prompts = [random_prompt(length) for length in (70, 9, 50)]
     ((logits, cached),) = forward.run(prompts[:1])
@@ -76,7 +77,7 @@ def test_results_are_bit_identical_in_any_batch_chunk_size_and_thread_count(mode
 def test_int8_stays_close_to_transformers(models, name):
     prompt = random_prompt(40)
     actual, expected = (
-        Forward(models[name], FORMATS["int8"]()).logits(prompt),
+        Forward(models[name], FORMATS["bfloat16"](), quantization="int8").logits(prompt),
         models[name].logits(prompt),
     )
     # Large random weights amplify rounding. Unrelated logits would be off by more than 1.

@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 
 from phasesplit.core.errors import StartupError
 from phasesplit.core.sharding import split_columns, split_kv_heads, split_query_heads
-from phasesplit.engine.settings import Dtype, EngineSettings, KvCacheDtype, Quantization
+from phasesplit.engine.settings import EngineSettings, KvCacheDtype, Quantization
 from phasesplit.kv_transfer.frames import Kind, KvRegion, TransferError, decode_frame
-from phasesplit.model import source
 from phasesplit.model.config import read_config
 from tests.support.models import quantized
 from tests.support.models.checkpoints import FAMILIES, random_prompt, write_checkpoint
@@ -81,12 +80,6 @@ def test_quantized_logits_do_not_depend_on_either_degree(tmp_path, name, stored_
         quantized.quantize(folder, tmp_path / "quantized", stored_as)
         folder = tmp_path / "quantized"
     assert check_every_pair(folder, **settings).isfinite().all()
-
-
-def test_smollm2_s_logits_do_not_depend_on_either_degree():
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    source.fetch_weights(name, folder := source.locate(name))
-    assert check_every_pair(folder, dtype=Dtype.BFLOAT16, max_model_len=128).isfinite().all()
 
 
 @pytest.fixture

@@ -53,10 +53,12 @@ def load_engine(
             followers.on_close = rank.collectives.release
         followers.tell("load", threads.guaranteed())
         rank.load(threads.available())
-        return _build(rank, followers, threads, digest=sum(followers.answers()))
+        return _build(rank, followers, threads, host, digest=sum(followers.answers()))
 
 
-def _build(rank: Rank, followers: Followers, threads: ThreadBudget, digest: int) -> Engine:
+def _build(
+    rank: Rank, followers: Followers, threads: ThreadBudget, host: HostResources | None, digest: int
+) -> Engine:
     """`digest` is the followers' part of the weights' digest."""
     config, settings, backend, decoder = rank.config, rank.settings, rank.backend, rank.decoder
     (kernels, runtime, _), layout = backend, rank.layout_of(0)
@@ -73,7 +75,7 @@ def _build(rank: Rank, followers: Followers, threads: ThreadBudget, digest: int)
     # On a CPU the largest step would take seconds, and its memory fits in the pool's margin.
     largest = (1 if rank.on_cpu else step_tokens, MAX_SEQUENCES)
     on_thread(run_largest_step, decoder, backend, layout, *largest, followers)
-    pool = _choose_pool(rank, followers, threads, vision.needed_bytes if vision else 0)
+    pool = _choose_pool(rank, followers, host, vision.needed_bytes if vision else 0)
     # An image tile that attends both ways is computed whole, even if it exceeds the token budget.
     tile_tokens = config.vision.tile_tokens if config.vision and config.vision.bidirectional else 0
     rules = layout.rules(runtime.steps_in_flight * max(step_tokens, tile_tokens))
@@ -115,10 +117,9 @@ def _load_vision(rank: Rank) -> VisionEncoder | None:
 
 
 def _choose_pool(
-    rank: Rank, followers: Followers, threads: ThreadBudget, vision_bytes: int
+    rank: Rank, followers: Followers, host: HostResources | None, vision_bytes: int
 ) -> PoolSize:
     """The ranks share one block table, so the rank that has room for the fewest blocks decides."""
-    host = threads if isinstance(threads, HostResources) else None
     free_by_rank = [max(0, rank.free_bytes() - vision_bytes), *followers.ask("free_bytes")]
     pools = []
     for index, free_bytes in enumerate(free_by_rank):
