@@ -37,9 +37,7 @@ def search_degrees(
     best: tuple[Scenario, SearchResult] | None = None
 
     def is_worth_trying(other: Scenario) -> bool:
-        if not best or not best[1].best.rate:
-            return True
-        return any(map(operator.is_, other.hardware, best[0].hardware))
+        return not best or any(map(operator.is_, other.hardware, best[0].hardware))
 
     while indexes := [index for index, other in enumerate(untried) if is_worth_trying(other)]:
         other = untried.pop(indexes[0])
