@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from phasesplit.core.kv_layout import KvLayout
+from phasesplit.core.sharding import split_evenly
 from phasesplit.core.step_io import ChunkInput, SamplingRow, StepOutput
 from phasesplit.engine.execution.backends import Backend
 from phasesplit.engine.execution.cuda_graphs import DECODE_SIZES, StepGraphs
@@ -174,7 +175,7 @@ class ModelRunner:
             token_ids.index_copy_(0, to, self._last_sampled_ids.index_select(0, from_).int())
         if collectives := self.decoder.collectives:
             # Each rank gives one column, and all take rank 0's.
-            columns = [range(rank, rank + 1) for rank in range(collectives.shard.degree)]
+            columns = split_evenly(collectives.shard.degree, collectives.shard.degree)
             gathered = collectives.all_gather(self.kernels.from_torch(token_ids[:, None]), columns)
             token_ids.copy_(self.kernels.to_torch(gathered)[:, 0])
 

@@ -121,16 +121,15 @@ def _choose_pool(
 ) -> PoolSize:
     """The ranks share one block table, so the rank that has room for the fewest blocks decides."""
     free_by_rank = [max(0, rank.free_bytes() - vision_bytes), *followers.ask("free_bytes")]
-    pools = []
-    for index, free_bytes in enumerate(free_by_rank):
-        default_bytes = free_bytes
-        if host:
-            host_bytes = host_pool_bytes(free_memory_bytes(), host.pools())
-            default_bytes = min(host_bytes // followers.degree, free_bytes)
-        device = rank.backend.runtime.device
+    defaults_bytes = free_by_rank
+    if host:
+        share_bytes = host_pool_bytes(free_memory_bytes(), host.pools()) // followers.degree
+        defaults_bytes = [min(share_bytes, free_bytes) for free_bytes in free_by_rank]
+    wanted = (rank.settings.kv_cache_tokens, rank.max_model_len)
+    device, pools = rank.backend.runtime.device, []
+    for index, budget in enumerate(zip(defaults_bytes, free_by_rank, strict=True)):
         where = f"rank {index}'s {device.type}" if followers else device
-        wanted = (rank.settings.kv_cache_tokens, rank.max_model_len)
-        pools.append(size_pool(rank.layout_of(index), *wanted, default_bytes, free_bytes, where))
+        pools.append(size_pool(rank.layout_of(index), *wanted, *budget, where))
     blocks, max_sequences, sizes_bytes = zip(*pools, strict=True)
     if host:
         host.claim_pool(sum(sizes_bytes))

@@ -4,7 +4,7 @@ from typing import Generic
 
 import torch
 
-from phasesplit.core.sharding import as_slice, scaled, split_columns
+from phasesplit.core.sharding import as_slice, split_columns, split_evenly
 from phasesplit.kernels.interface import Array, Cache, Matrix
 from phasesplit.kernels.quantized_weight import QuantizedWeight, Weight, select_rows
 from phasesplit.model.layers.loader import Loader
@@ -41,7 +41,7 @@ class EmbeddingAndHead(Generic[Array, Matrix, Cache]):
         own_ids = (ids - self._own.start).clamp_(0, len(self._own) - 1)
         rows = kernels.embed(kernels.from_torch(own_ids), self._table)
         degree, width = len(self._parts), kernels.to_torch(rows).shape[1]
-        parts = [scaled(range(rank, rank + 1), width) for rank in range(degree)]
+        parts = split_evenly(degree * width, degree)
         candidates = kernels.to_torch(self._collectives.all_gather(rows, parts))
         owners = torch.bucketize(ids, self._part_starts, right=True)
         owners += torch.arange(0, len(ids) * degree, degree, device=ids.device)
