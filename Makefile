@@ -8,7 +8,7 @@ FORMATS_PIP := .venv-formats/bin/python -m pip install --quiet --no-deps
 USE ?= $(BIN)/python
 NEEDS := $(if $(filter $(BIN)/python,$(USE)),install)
 
-.PHONY: install serve test fuzz lint check-cuda check-models check-agents check-formats bench bench-limits bench-peers bench-router bench-balance bench-splitting bench-planner bench-tensor-parallel bench-policies bench-reliability bench-harness bench-cuda stubs check-stubs
+.PHONY: install serve test fuzz lint check-cuda check-models check-operations check-oldest check-deploy check-agents check-formats bench bench-limits bench-peers bench-router bench-balance bench-splitting bench-planner bench-tensor-parallel bench-policies bench-reliability bench-harness bench-speculation bench-kv-tier bench-autoscaling bench-cuda stubs check-stubs
 
 install: .venv/installed
 
@@ -39,6 +39,21 @@ check-cuda: $(NEEDS)
 check-models: $(NEEDS)
 	$(USE) -m pytest tests/full_size $(ARGS)
 
+check-operations: $(NEEDS)
+	$(USE) -m pytest tests/operations $(ARGS)
+
+check-oldest:
+	PYTHON=$(PYTHON) .ci/check-oldest $(ARGS)
+
+# docs/containers.md lists the other programs that check-deploy needs.
+.venv-deploy/installed:
+	npm install --prefix .venv-deploy --ignore-scripts --no-audit --no-fund \
+		@grafana/schema@13.2.3 dockerfile-utils@0.16.3 ts-json-schema-generator@2.4.0
+	touch $@
+
+check-deploy: $(NEEDS) .venv-deploy/installed
+	$(USE) -m pytest tests/deploy -rs $(ARGS)
+
 # The frameworks have their own environment, so that they never constrain the server's versions.
 .venv-agents/installed: tests/agents/requirements.txt
 	$(PYTHON) -m venv .venv-agents
@@ -68,13 +83,13 @@ bench-cuda: $(NEEDS)
 bench: install
 	$(BIN)/python -m benchmarks.cpu --model $(MODEL) $(ARGS)
 
-bench-peers bench-router bench-balance bench-splitting bench-planner bench-reliability: bench-%: install
+bench-peers bench-router bench-balance bench-splitting bench-planner bench-reliability bench-speculation bench-kv-tier: bench-%: install
 	$(BIN)/python -m benchmarks.$* --model $(MODEL) $(ARGS)
 
 bench-tensor-parallel: install
 	$(BIN)/python -m benchmarks.tensor_parallel --model HuggingFaceTB/SmolLM2-360M-Instruct $(ARGS)
 
-bench-harness bench-limits bench-policies: bench-%: install
+bench-harness bench-limits bench-policies bench-autoscaling: bench-%: install
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 # Stubs refuse a grpcio or protobuf older than their generator, so it is the oldest supported.

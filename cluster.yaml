@@ -2,6 +2,7 @@
 # Run `ray up cluster.yaml` from the root of this checkout. docs/cluster.md has the full steps.
 # This file passes Ray's schema check, but has not been launched on a cloud. Check prices and
 # quotas first.
+# The placement group must exist: docs/cluster.md creates it.
 # For Llama-3-70B, use each line marked "70B:" in place of the line above it.
 cluster_name: phasesplit
 max_workers: 12
@@ -10,6 +11,8 @@ idle_timeout_minutes: 5
 provider:
   type: aws
   region: us-west-2
+  # One zone, because AWS bills traffic between zones, and KV is 128 KiB a token for an 8B model.
+  availability_zone: us-west-2a
   cache_stopped_nodes: false
 
 auth:
@@ -31,16 +34,19 @@ available_node_types:
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 300, VolumeType: gp3}
 
-  # Prefill is compute-bound, so each node has one H100. The `prefill` resource only labels the
-  # pool. A worker takes one GPU for each of its tensor-parallel ranks.
+  # Each node has one L40S. Prefill is compute-bound, so an H100 suits it better, but p5.4xlarge
+  # is sold on demand in few regions. The `prefill` resource only labels the pool. A worker takes
+  # one GPU for each of its tensor-parallel ranks.
   prefill:
     min_workers: 0
     max_workers: 4
     resources: {CPU: 16, GPU: 1, prefill: 1}
     # 70B: resources: {CPU: 192, GPU: 8, prefill: 1}
     node_config:
-      InstanceType: p5.4xlarge
+      InstanceType: g6e.4xlarge
       # 70B: InstanceType: p5.48xlarge
+      # Outside a cluster placement group, EC2 limits each TCP connection to 5 Gbit/s.
+      Placement: &group {GroupName: phasesplit}
       ImageId: *image
       BlockDeviceMappings: *disk
 
@@ -53,18 +59,28 @@ available_node_types:
     node_config:
       InstanceType: g6e.4xlarge
       # 70B: InstanceType: p4de.24xlarge
+      Placement: *group
       ImageId: *image
       BlockDeviceMappings: *disk
 
-# This checkout is copied to every node, and installed there.
+# The package's sources are copied to every node, and installed there. They are listed one by one
+# because `ray up` hashes every file under a mount, even those that it does not copy, like .venv.
 file_mounts:
-  ~/phasesplit: .
-rsync_exclude: ["**/.git", "**/.git/**"]
-rsync_filter: [".gitignore"]
+  ~/phasesplit/pyproject.toml: pyproject.toml
+  ~/phasesplit/constraints.txt: constraints.txt
+  ~/phasesplit/README.md: README.md
+  ~/phasesplit/LICENSE: LICENSE
+  ~/phasesplit/phasesplit: phasesplit
+  ~/phasesplit/phasesplit_app: phasesplit_app
+  ~/phasesplit/router: router
+  ~/phasesplit/prefill_worker: prefill_worker
+  ~/phasesplit/decode_worker: decode_worker
+rsync_exclude: ["**/__pycache__"]
 
 setup_commands:
-  # Automatic updates at first boot hold apt's lock for a while, so wait for it.
-  - sudo apt-get -o DPkg::Lock::Timeout=600 update
+  # Automatic updates at first boot hold apt's locks for a while. `install` can wait for its lock,
+  # but `update` cannot, so it is retried for 10 minutes.
+  - for try in $(seq 120); do sudo apt-get update && break; [ $try = 120 ] && exit 1; sleep 5; done
   - sudo apt-get -o DPkg::Lock::Timeout=600 install --yes python3-venv python3-dev
   - python3 -m venv ~/venv
   - grep -q venv/bin ~/.bashrc || echo 'export PATH=~/venv/bin:$PATH' >> ~/.bashrc

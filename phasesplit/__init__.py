@@ -8,6 +8,7 @@ from phasesplit.client.async_client import AsyncClient, AsyncStream
 from phasesplit.client.replies import (
     Chunk,
     KvLinkStatus,
+    PoolStatus,
     Reply,
     Route,
     Status,
@@ -38,6 +39,7 @@ __all__ = [
     "Options",
     "Overloaded",
     "PhasesplitError",
+    "PoolStatus",
     "Reply",
     "Route",
     "Status",

@@ -21,6 +21,7 @@ from phasesplit.engine.execution.staging import KvStaging
 from phasesplit.engine.parallel.link import RankLink
 from phasesplit.engine.settings import KvTransportChoice
 from phasesplit.engine.startup.follower import Follower
+from phasesplit.engine.tier.block_copies import RankCopier
 from phasesplit.rpc.credentials import WorkerAccess
 from phasesplit_app.logs import configure_logging
 from phasesplit_app.worker import GIL_TURN_S, open_kv_server
@@ -56,6 +57,9 @@ class _ServingFollower(Follower):
             )
             transport.serve(FollowerPrefillService(self._link, staging, fingerprint).send_kv)
             self._link.handlers["fetch_kv"] = KvFetcher(staging, fingerprint, transport).fetch
+            copier = RankCopier(staging)
+            self._link.handlers["read_blocks"] = copier.read_blocks
+            self._link.handlers["write_blocks"] = copier.write_blocks
             await self._server.start()
             return own_port
 

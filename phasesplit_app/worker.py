@@ -12,6 +12,7 @@ import sys
 import time
 
 import grpc
+from grpc_health.v1 import health, health_pb2_grpc
 
 from decode_worker.service import DecodeService
 from phasesplit.core.errors import first_line
@@ -59,7 +60,8 @@ def open_kv_server(
 ) -> tuple[grpc.aio.Server, int, KvTransport]:
     """Return one rank's gRPC server, which has not started, its port and its KV transport."""
     keys = KeySet(access.secrets, "The cluster secret is missing or wrong.")
-    interceptor = AuthInterceptor(keys if access.secrets else None)
+    open_to_probes = {f"/{health.SERVICE_NAME}/": None}
+    interceptor = AuthInterceptor(keys if access.secrets else None, open_to_probes)
     server, port = open_server(host, port, [interceptor], access.identity)
     if choice is KvTransportChoice.DIRECT:
         return server, port, DirectTransport(server, host, access, staging.new_buffer)
@@ -86,6 +88,8 @@ class Worker:
         self._transport.serve(PrefillService(engine).send_kv)
         self._decode = DecodeService(engine, self._transport)
         worker_pb2_grpc.add_WorkerServicer_to_server(self, self._server)  # type: ignore[arg-type]
+        self._health = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
 
     async def run(self) -> None:
         """Serve until cancelled, or until the engine fails."""
@@ -110,13 +114,19 @@ class Worker:
             _log.error("The worker is exiting: %s", first_line(error), exc_info=not is_hung)
             os._exit(1)  # An orderly exit would wait for the engine's thread.
 
+    async def finish_requests(self, timeout_s: float) -> None:
+        """Report NOT_SERVING, and wait for the router to drain this worker and close the link."""
+        await self._health.enter_graceful_shutdown()
+        if self._link_tasks:
+            await asyncio.wait(self._link_tasks, timeout=timeout_s)
+
     async def Link(self, commands: object, context: LinkContext) -> None:
         await context.write(worker_pb2.WorkerMessage(hello=self._hello()))
         # A router that rejects the Hello hangs up, and must not displace the connected router.
         if not await context.read():
             return
         self._close_link()
-        self.engine.scheduler.kv.report_again()  # The cache outlives a router.
+        self.engine.scheduler.report_again()  # The cache outlives a router.
         tasks = self._link_tasks = [
             asyncio.create_task(self._handle_commands(context)),
             asyncio.create_task(self._report(context)),

@@ -1,6 +1,7 @@
 """Sends a prompt's KV layer by layer, just behind the forward pass that computes it."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -24,6 +25,8 @@ from phasesplit.v1.worker_pb2 import KvHeader, KvTrailer
 from prefill_worker.progress import LayerProgress
 
 WAITING_EVERY_S = 1.0
+
+_log = logging.getLogger(__name__)
 
 
 class HeldPrompt(Protocol):
@@ -63,7 +66,17 @@ class KvSender:
         for region in request.regions:
             _check_region(region, self._layout, self._sequence.num_prefill_tokens)
         self._attempt_id = request.attempt_id
+        began_s = time.monotonic()
         await run_in_thread(lambda: self._send(request), self._abort)
+        _log.debug(
+            "Rank %d sent KV of attempt %d in %.3f s, of which it waited %.3f s for the prefill",
+            *(
+                self._layout.shard.rank,
+                self._attempt_id,
+                time.monotonic() - began_s,
+                self._waited_s,
+            ),
+        )
 
     def _send(self, request: KvRequest) -> None:
         self._send_message(Kind.HEADER, KvHeader(fingerprint=self._fingerprint).SerializeToString())

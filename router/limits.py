@@ -26,6 +26,8 @@ MAX_STOP_CHARS = 1024
 MAX_STOP_TOKEN_IDS = 1024
 MAX_LOGIT_BIASES = 4096
 MAX_SALT_CHARS = 1024
+MAX_REQUEST_ID_CHARS = 128
+"""Of the caller's `X-Request-Id`. The log leaves out the rest."""
 
 # The size of a reply.
 MAX_ECHOED_VALUES = 2_000_000

@@ -5,10 +5,11 @@ itself. In a front end it is `link.client.RemoteScheduler`.
 """
 
 import asyncio
+import contextlib
 import logging
 import secrets
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -16,7 +17,7 @@ from google.protobuf.json_format import MessageToDict
 from prometheus_client import generate_latest
 from pydantic_core import to_json
 
-from phasesplit.core.errors import InvalidRequest, StartupError
+from phasesplit.core.errors import InvalidRequest, Overloaded, StartupError, Timeout
 from phasesplit.core.events import Command, WorkerLoad
 from phasesplit.model.config import read_config
 from phasesplit.v1.admin_pb2 import DrainRequest, DrainResponse, PoolSizes
@@ -30,10 +31,8 @@ from router.scheduling.placement import Reason
 from router.scheduling.policies import POLICIES, PolicyName
 from router.scheduling.request import Request
 from router.settings import RouterSettings
+from router.workers.pools import PoolControl
 from router.workers.registry import DRAIN_GRACE_S, WorkerRegistry
-
-Resize = Callable[[Mapping[Role, int]], Mapping[Role, int]]
-"""Takes new sizes for some pools, and returns the sizes of all."""
 
 TICK_S = 0.25
 NO_WORKER = "A phase has no worker."
@@ -98,12 +97,11 @@ class Scheduler(Protocol):
 
 
 class SchedulerService:
-    def __init__(
-        self, model: str, folder: Path, settings: RouterSettings, resize: Resize | None
-    ) -> None:
+    def __init__(self, model: str, folder: Path, settings: RouterSettings) -> None:
+        self.pools: PoolControl | None = None
+        """Set by `serve`. A router that was given a fixed list of workers has none."""
         self._model_name = settings.model_names[0] if settings.model_names else model
         self._config = read_config(folder)
-        self._resize = resize
         self._policy_name, policy = settings.policy, POLICIES[settings.policy]
         cluster = ClusterState(policy.allows_borrowing, settings.slo)
         # Attempt ids start at random, so that a restarted router does not reuse any.
@@ -133,6 +131,8 @@ class SchedulerService:
         """Call this every `TICK_S`."""
         self.registry.tick()
         self.dispatcher.tick()
+        if self.pools:
+            self.pools.tick(time.monotonic())
 
     async def wait_for_workers(self) -> None:
         """Wait for all workers, or for 5 s after there are enough to serve both phases."""
@@ -155,12 +155,31 @@ class SchedulerService:
             _log.info("The SLO is a TTFT of %.3g s and an ITL of %.3g s.", *cluster.slo)
 
     async def check_room(self, tenant: bytes, is_resumed: bool) -> None:
-        self.dispatcher.queue.check_room(tenant, is_resumed)
+        with self._metered(()):
+            self.dispatcher.queue.check_room(tenant, is_resumed)
 
     async def submit(self, submission: Submission) -> None:
         self.submit_now(submission)
 
     def submit_now(self, submission: Submission) -> None:
+        with self._metered(submission.requests):
+            self._queue_all(submission)
+
+    @contextlib.contextmanager
+    def _metered(self, requests: Sequence[Request]) -> Iterator[None]:
+        """Tell the autoscaler, if there is one, that these requests were admitted or refused."""
+        autoscaler = self.pools.autoscaler if self.pools else None
+        try:
+            yield
+        except (Overloaded, Timeout):
+            if autoscaler:
+                autoscaler.meter.record_refusal()
+            raise
+        if autoscaler:
+            for request in requests:
+                autoscaler.meter.record_arrival(request)
+
+    def _queue_all(self, submission: Submission) -> None:
         dispatcher, deadline_s = self.dispatcher, submission.deadline_s
         if not submission.is_admitted:
             dispatcher.queue.check_room(submission.tenant, submission.is_resumed)
@@ -176,15 +195,13 @@ class SchedulerService:
             raise
 
     async def scale(self, sizes: PoolSizes) -> PoolSizes:
-        if self._resize is None:
-            raise InvalidRequest(
-                "This router was given a fixed list of workers. "
-                "Only `phasesplit serve` can start and stop them."
-            )
-        resized = self._resize({Role(field.name): size for field, size in sizes.ListFields()})
+        changes = {Role(field.name): size for field, size in sizes.ListFields()}
+        resized = self._managed_pools().scale(changes)
         return PoolSizes(**{role.value: size for role, size in resized.items()})
 
     async def drain(self, request: DrainRequest) -> DrainResponse:
+        if request.restart:
+            return DrainResponse(restarting=self._restart(request))
         grace_s = request.grace_s if request.HasField("grace_s") else DRAIN_GRACE_S
         if not 0 <= grace_s <= _MAX_GRACE_S:
             raise InvalidRequest(f"The grace is {grace_s} s. It must be from 0 to {_MAX_GRACE_S}.")
@@ -192,6 +209,24 @@ class SchedulerService:
         while connection.state == "draining":
             await asyncio.sleep(0.05)
         return DrainResponse()
+
+    def _restart(self, request: DrainRequest) -> list[str]:
+        pools, registry = self._managed_pools(), self.registry
+        if request.undo or request.HasField("grace_s"):
+            raise InvalidRequest("`restart` cannot be combined with `undo` or `grace_s`.")
+        named = [registry.find(request.worker)] if request.worker else []
+        connections = named or registry.connections.values()
+        names = [each.spec.name for each in connections if not each.spec.leaving]
+        pools.restart(names)
+        return names
+
+    def _managed_pools(self) -> PoolControl:
+        if self.pools is None:
+            raise InvalidRequest(
+                "This router does not manage its workers. "
+                "Only `phasesplit serve` can start and stop them."
+            )
+        return self.pools
 
     async def get_status(self) -> StatusResponse:
         return self.status()
@@ -210,6 +245,7 @@ class SchedulerService:
             blocks = known.rules.blocks_needed(next_tokens) if known else 0
             worker["is_full"] = bool(known and not known.has_room(blocks, generates=True))
         totals = {"kv_bytes": self.dispatcher.kv_bytes, **self.call_metrics.snapshot()}
+        totals |= self.dispatcher.cluster.counts._asdict()
         return to_json({"now_s": time.monotonic(), **status, **totals}, inf_nan_mode="null")
 
     def status(self) -> StatusResponse:
@@ -234,6 +270,7 @@ class SchedulerService:
             )
             if state := connection.worker:
                 worker.role, worker.borrowed = state.role, bool(state.borrowed_for)
+                worker.tensor_parallel = len(state.follower_ports) + 1
                 worker.running, worker.used_blocks = state.load.sequences, state.load.blocks
                 worker.total_blocks, worker.cached_blocks = state.total_blocks, state.cached_blocks
                 worker.prompt_tokens, worker.cached_tokens = (
@@ -243,6 +280,8 @@ class SchedulerService:
         for sender, receiver, rate in cluster.kv_links():
             link = status.kv_links.add(sender=sender.name, receiver=receiver.name)
             link.transport, link.bytes_per_s = rate.transport, rate.bytes_per_s
+        if self.pools:
+            self.pools.add_to_status(status)
         return status
 
     def _send(self, worker_name: str, command: Command) -> None:

@@ -8,7 +8,8 @@ import asyncio
 from phasesplit.model import source
 from router.api.front_end import FrontEnd
 from router.link.client import RemoteScheduler
-from router.scheduler import Resize, SchedulerService
+from router.rate_limits import RateLimiter
+from router.scheduler import SchedulerService
 from router.settings import RouterSettings
 
 _POLL_S = 0.02
@@ -17,14 +18,13 @@ _POLL_S = 0.02
 class Router:
     """The default: the front end and the scheduler in one process, with no hop between them."""
 
-    def __init__(
-        self, model: str, settings: RouterSettings, name: str = "", resize: Resize | None = None
-    ) -> None:
+    def __init__(self, model: str, settings: RouterSettings, name: str = "") -> None:
         """`name` is the model's name in `status`, for when `model` is only a local folder."""
         folder = source.locate(model)
-        self.service = SchedulerService(name or model, folder, settings, resize)
+        self.service = SchedulerService(name or model, folder, settings)
         self.registry = self.service.registry
-        self.front_end = FrontEnd(name or model, folder, settings, self.service)
+        self.front_end = FrontEnd(name or model, folder, settings, self.service, RateLimiter())
+        self.set_keys = self.front_end.auth.set_keys
         self.ports = self.front_end.ports
         self.finish_requests = self.front_end.finish_requests
 
@@ -48,7 +48,10 @@ class FrontEndServer:
         self, model: str, settings: RouterSettings, name: str, own_name: str, socket_path: str
     ) -> None:
         self.scheduler = RemoteScheduler(own_name, socket_path, settings.log_requests)
-        self.front_end = FrontEnd(name or model, source.locate(model), settings, self.scheduler)
+        self.front_end = FrontEnd(
+            name or model, source.locate(model), settings, self.scheduler, self.scheduler
+        )
+        self.set_keys = self.front_end.auth.set_keys
         self.finish_requests = self.front_end.finish_requests
 
     async def run(self) -> None:

@@ -30,6 +30,7 @@ class PhasesplitEngine:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        engine.scheduler.speculator = None  # A step must be one token, as it is for the peers.
         self.peak_kv_tokens = 0
         self._runner = asyncio.Runner()
         self._running = self._runner.get_loop().create_task(engine.run())

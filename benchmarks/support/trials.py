@@ -19,9 +19,10 @@ from phasesplit_app.loadtest.goodput import goodput_bounds, next_probe
 from phasesplit_app.loadtest.records import Run
 from phasesplit_app.loadtest.result import Result, as_json, describe, read_result
 from phasesplit_app.loadtest.slo import SloSpec
-from phasesplit_app.loadtest.targets.interface import ServerUsage
+from phasesplit_app.loadtest.targets.interface import StreamedReply
 from phasesplit_app.loadtest.targets.openai_target import OpenAiTarget
 from phasesplit_app.loadtest.workloads.arrivals import Arrivals, OfferedLoad, Schedule
+from phasesplit_app.loadtest.workloads.conversations import HistoryFormat
 from phasesplit_app.loadtest.workloads.prompts import DEFAULT_VOCAB_SIZE
 from phasesplit_app.loadtest.workloads.workload import Workload, synthetic
 
@@ -159,16 +160,18 @@ class _Replicas:
     def __init__(self, urls: list[str]) -> None:
         self.url, self.model = urls[0], ""
         self.vocab_size: int | None = DEFAULT_VOCAB_SIZE
+        self.history_format = HistoryFormat.TEXT
         self._open = {OpenAiTarget(url): 0 for url in urls}
 
     async def connect(self) -> None:
         for target in self._open:
             await target.connect()
             self.model, self.vocab_size = target.model, target.vocab_size
+            self.history_format = target.history_format
 
     async def send(
         self, prompt: Prompt | Messages, output_tokens: int, on_tokens: Callable[[], None]
-    ) -> ServerUsage | None:
+    ) -> StreamedReply:
         target = min(self._open, key=self._open.__getitem__)
         self._open[target] += 1
         try:

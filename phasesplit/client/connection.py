@@ -1,4 +1,4 @@
-"""A client's connection settings: the address, the API key and TLS."""
+"""A client's connection settings: the address, the API key, TLS and the proxy."""
 
 import math
 import os
@@ -8,7 +8,7 @@ import grpc
 
 from phasesplit.client.requests import checked_timeout
 from phasesplit.core.errors import InvalidRequest, StartupError
-from phasesplit.rpc.channels import CHANNEL_OPTIONS
+from phasesplit.rpc.channels import CHANNEL_OPTIONS, uses_proxy
 from phasesplit.rpc.credentials import API_KEY_VARIABLE, bearer, read_authority, read_keys
 
 Tls = bool | str | os.PathLike[str]
@@ -26,6 +26,8 @@ class Connection:
         self.resume_for_s = math.inf if limit_s is None else limit_s
         # `has_answered` means that the server has replied at least once, so the address is right.
         self.has_answered = self.is_closed = False
+        proxy = {"grpc.enable_http_proxy": int(uses_proxy(address))}
+        self._options = list((dict(CHANNEL_OPTIONS) | proxy).items())
         self._credentials = None
         try:
             if api_key is None and os.environ.get(API_KEY_VARIABLE):
@@ -39,10 +41,10 @@ class Connection:
 
     def open(self) -> grpc.Channel:
         if self._credentials:
-            return grpc.secure_channel(self.address, self._credentials, CHANNEL_OPTIONS)
-        return grpc.insecure_channel(self.address, CHANNEL_OPTIONS)
+            return grpc.secure_channel(self.address, self._credentials, self._options)
+        return grpc.insecure_channel(self.address, self._options)
 
     def open_async(self) -> grpc.aio.Channel:
         if self._credentials:
-            return grpc.aio.secure_channel(self.address, self._credentials, CHANNEL_OPTIONS)
-        return grpc.aio.insecure_channel(self.address, CHANNEL_OPTIONS)
+            return grpc.aio.secure_channel(self.address, self._credentials, self._options)
+        return grpc.aio.insecure_channel(self.address, self._options)

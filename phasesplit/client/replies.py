@@ -120,6 +120,17 @@ class WorkerStatus:
     cached_blocks: int
     prompt_tokens: int
     cached_tokens: int
+    tensor_parallel: int = 0
+
+
+@dataclass(frozen=True)
+class PoolStatus:
+    """The number of workers that a pool should have, and the range in which it is autoscaled."""
+
+    name: str
+    size: int
+    min_size: int
+    max_size: int
 
 
 @dataclass(frozen=True)
@@ -148,6 +159,9 @@ class Status:
     split_share: float = 0.0
     split_summary: str = ""
     kv_links: tuple[KvLinkStatus, ...] = ()
+    pools: tuple[PoolStatus, ...] = ()
+    restart_pending: tuple[str, ...] = ()
+    restart_error: str = ""
 
 
 class ReplyBuilder:
@@ -211,7 +225,9 @@ class ReplyBuilder:
 def decode_status(message: inference_pb2.StatusResponse) -> Status:
     workers = [_from_proto(WorkerStatus, worker) for worker in message.workers]
     kv_links = tuple(_from_proto(KvLinkStatus, link) for link in message.kv_links)
-    return replace(_from_proto(Status, message), workers=workers, kv_links=kv_links)
+    pools = tuple(_from_proto(PoolStatus, pool) for pool in message.pools)
+    status = replace(_from_proto(Status, message), workers=workers, kv_links=kv_links)
+    return replace(status, pools=pools, restart_pending=tuple(message.restart_pending))
 
 
 def typed_error(error: grpc.RpcError, address: str) -> PhasesplitError:

@@ -80,6 +80,9 @@ class ResumableRequest:
         delay_s = min(_MIN_BACKOFF_S + self._total_backoff_s, _MAX_BACKOFF_S) * random.uniform(
             0.5, 1
         )
+        trailers: Any = error.trailing_metadata() or ()
+        if asked_ms := next((value for key, value in trailers if key == "retry-after-ms"), ""):
+            delay_s = max(delay_s, min(int(asked_ms) / 1000, connection.resume_for_s))
         self._total_backoff_s += delay_s
         remaining_s = self._remaining_s()
         return delay_s if remaining_s is None else min(delay_s, remaining_s)
@@ -90,11 +93,11 @@ class ResumableRequest:
 
     def _is_retryable(self, error: grpc.RpcError) -> bool:
         # A full queue refuses a new request, but a reply that has begun keeps trying.
+        trailers: Any = error.trailing_metadata() or ()
         if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
-            return self._num_starts > 0
+            return self._num_starts > 0 and all(key != "x-should-retry" for key, _ in trailers)
         # An address that has never answered is more likely wrong than restarting.
         is_outage = ERROR_OF.get(error.code()) is Unavailable and self._connection.has_answered
-        trailers: Any = error.trailing_metadata() or ()
         return is_outage and all(key != FINAL_KEY for key, _ in trailers)
 
     def _remaining_s(self) -> float | None:

@@ -15,7 +15,7 @@ class InvalidRequest(PhasesplitError):
 
 
 class Overloaded(PhasesplitError):
-    """The server's queue is full. Try again later."""
+    """The server's queue is full, or the API key is at its rate limit. Try again later."""
 
 
 class Unavailable(PhasesplitError):
@@ -54,6 +54,10 @@ class TooLarge(InvalidRequest):
     """The HTTP body is over a size limit."""
 
 
+class RateLimited(Overloaded):
+    """The call is over its API key's limit on requests or tokens per minute."""
+
+
 class CallerTooSlow(Timeout):
     """The caller took too long to send its request, or stopped reading its reply."""
 
@@ -77,6 +81,7 @@ ERROR_CODES: dict[type[PhasesplitError], ErrorCodes] = {
     WrongMethod: ErrorCodes("INVALID_ARGUMENT", 405, "method_not_allowed", "invalid"),
     TooLarge: ErrorCodes("INVALID_ARGUMENT", 413, "request_too_large", "invalid"),
     Overloaded: ErrorCodes("RESOURCE_EXHAUSTED", 429, "rate_limit_exceeded", "overloaded"),
+    RateLimited: ErrorCodes("RESOURCE_EXHAUSTED", 429, "rate_limit_exceeded", "rate_limited"),
     Unavailable: ErrorCodes("UNAVAILABLE", 503, "service_unavailable", "unavailable"),
     Timeout: ErrorCodes("DEADLINE_EXCEEDED", 504, None, "overloaded"),
     CallerTooSlow: ErrorCodes("DEADLINE_EXCEEDED", 408, "request_timeout", "cancelled"),

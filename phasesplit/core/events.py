@@ -4,6 +4,7 @@ These are plain values, so the simulators use them too. `rpc/link_commands.py` a
 `rpc/worker_messages.py` put them on the wire.
 """
 
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -144,6 +145,31 @@ class WorkerLoad(NamedTuple):
     """Those of them that are already decoding."""
 
 
+class WorkerCounts(NamedTuple):
+    """The work that speculation and the KV tier have saved or spent."""
+
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
+    kv_tier_loaded_tokens: int = 0
+
+    def plus(self, other: "WorkerCounts") -> "WorkerCounts":
+        return WorkerCounts._make(map(operator.add, self, other))
+
+
+NO_COUNTS = WorkerCounts()
+
+
+class TierReport(NamedTuple):
+    """The changes to a worker's KV tier."""
+
+    tier_id: str
+    """Equal for the workers that share the tier."""
+    load_token_s: float
+    """The time to load one token's KV."""
+    added_hashes: Sequence[int] = ()
+    removed_hashes: Sequence[int] = ()
+
+
 @dataclass(frozen=True)
 class Report:
     """The events since the last report, and the worker's state after them."""
@@ -160,3 +186,6 @@ class Report:
     removed_hashes: Sequence[int] = ()
     backlog_tokens: Mapping[int, int] = field(default_factory=dict)
     """Each job's part of `load.prefill_tokens`, by attempt id."""
+    counts: WorkerCounts = NO_COUNTS
+    """Since the last report."""
+    tier: TierReport | None = None

@@ -37,6 +37,7 @@ class StepWork(NamedTuple):
     prefill_pairs: float
     """The (query, key) pairs in the prefill chunks' attention."""
     num_decodes: int
+    """A draft token counts as one more, and its attention counts as prefill pairs."""
     decode_context_tokens: int
     """The sum of the decoding sequences' lengths."""
 
@@ -80,6 +81,10 @@ class StepCostModel(NamedTuple):
             + num_decodes * self.decode_sequence_s
             + decode_context_tokens * self.decode_context_token_s
         )
+
+    def draft_token_s(self, context_tokens: int) -> float:
+        """The time that one draft token adds to a step. Its sequence's KV is read anyway."""
+        return self.decode_sequence_s + self.prefill_pair_s * context_tokens
 
     def prefill_budget_s(self, limit_s: float, decode_s: float) -> float:
         """The time left for prefill in a step whose decodes take `decode_s`.

@@ -32,6 +32,8 @@ class SamplingRow(NamedTuple):
     token_mask: bytes = b""
     """One bit for each token that the grammar allows. Empty without a grammar."""
     sequence_id: int = 0
+    draft_tokens: int = 0
+    """How many of the tokens before this position are drafted, and may yet be rejected."""
 
     def earlier_ids(self) -> Sequence[int]:
         """All of the sequence's tokens but the last."""
@@ -56,8 +58,8 @@ class ChunkInput(NamedTuple):
     blocks: Sequence[int]
     """The block table, up to `end`: for every 16 tokens, a block of each layer group."""
     sequence_id: int = 0
-    sampling_row: SamplingRow | None = None
-    """Set if a token is sampled after the chunk."""
+    sampling_rows: Sequence[SamplingRow] = ()
+    """One for each of the chunk's last positions that is sampled from. A draft makes several."""
     images: Sequence[tuple[Tile, Any]] = ()
     """Each image tile that overlaps the chunk, with its embeddings."""
     scored_ids: Sequence[int] = ()
@@ -70,6 +72,6 @@ class ChunkInput(NamedTuple):
 
 class StepOutput(NamedTuple):
     tokens: Sequence[SampledToken]
-    """One for each chunk that samples, in order."""
+    """One for each of the chunks' sampling rows, in order."""
     prompt_scores: Mapping[int, bytes] = {}
     """Prompt logprobs by the chunk's index, in the format of `SampledToken.prompt_scores`."""

@@ -31,6 +31,10 @@ from phasesplit.engine.scheduling.scheduler import Scheduler
 from phasesplit.engine.scheduling.sequence import Sequence, Step, inputs_of
 from phasesplit.engine.scheduling.thread_scaling import ThreadScaling
 from phasesplit.engine.settings import Quantization
+from phasesplit.engine.tier.block_copies import BlockCopier
+from phasesplit.engine.tier.loader import TierLoader
+from phasesplit.engine.tier.saver import TierSaver
+from phasesplit.engine.tier.store import TierStore
 from phasesplit.engine.watchdog import Watchdog
 from phasesplit.model.vision import VisionEncoder
 
@@ -63,6 +67,7 @@ class Engine:
         vocabulary: LLTokenizer | None,
         vision: VisionEncoder | None,
         thread: ThreadPoolExecutor,
+        tier_store: TierStore | None = None,
     ) -> None:
         """`thread` is the one thread that launches steps."""
         self.scheduler = scheduler
@@ -79,10 +84,16 @@ class Engine:
         self._scaling = ThreadScaling(threads.guaranteed())
         self._step_thread_counts: set[int] = set()
         """The thread counts that the current step has run on."""
-        self._grammar_masks = GrammarMasks(vocabulary, self.abort, self._wake)
+        self._grammar_masks = GrammarMasks(vocabulary, self.abort, self._wake, scheduler.speculator)
         self._images = vision and ImageEncoding(
             vision, runner.runtime, self._count_image_threads, self.abort, self._wake
         )
+        self._loader: TierLoader | None = None
+        self._saver: TierSaver | None = None
+        if tier_store and scheduler.tier:
+            copier = BlockCopier(self.staging, self.followers.links)
+            self._loader = TierLoader(scheduler, tier_store, copier)
+            self._saver = TierSaver(scheduler.tier, tier_store, copier)
         self._transfers: dict[asyncio.Task[None], Sequence] = {}
         self._step_thread = thread
         self._has_work = asyncio.Event()
@@ -101,6 +112,8 @@ class Engine:
     def apply(self, command: Command) -> Sequence | None:
         """Carry out one of the router's commands. Return the new sequence, if it admitted one."""
         sequence = self.scheduler.apply(command)
+        if sequence and sequence.is_loading and self._loader:
+            self._loader.load(sequence)
         if sequence and sequence.job.sampling.grammar:
             self._grammar_masks.add(sequence)
         elif isinstance(command, Cancel | Release):
@@ -159,6 +172,9 @@ class Engine:
                 group.create_task(self._run_steps())
                 if self._images:
                     group.create_task(self._images.watch())
+                if self._loader and self._saver:
+                    group.create_task(self._loader.run(on_loaded=self._wake))
+                    group.create_task(self._saver.run())
         except BaseExceptionGroup as failures:
             raise first_exception(failures) from None
         finally:
@@ -173,6 +189,8 @@ class Engine:
             guaranteed = self.threads.guaranteed()
             scheduler.cost_model = self._scaling.for_guaranteed(scheduler.cost_model, guaranteed)
             step = scheduler.plan()
+            if self._saver:
+                self._saver.wake_if_unsaved()
             self._has_report.set()
             self.watchdog.is_busy = bool(step or in_flight)
             self.threads.set_busy(bool(step or in_flight or self._is_encoding_images))
@@ -183,7 +201,10 @@ class Engine:
             elif step:
                 pending = await self._launch(runner.launch, step, self._on_layer(step))
                 in_flight.append(_StepInFlight(step, pending))
-            if len(in_flight) >= (runner.runtime.steps_in_flight if step else 1):
+            if scheduler.speculator and scheduler.speculator.is_drafting:
+                while in_flight:
+                    await self._commit(in_flight.popleft())
+            elif len(in_flight) >= (runner.runtime.steps_in_flight if step else 1):
                 await self._commit(in_flight.popleft())
             elif not step:
                 await self._has_work.wait()

@@ -11,15 +11,18 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from llguidance import LLMatcher, LLTokenizer
 
 from phasesplit.core.errors import first_line
 from phasesplit.core.events import EndReason
+from phasesplit.engine.grammar_drafts import DraftRequest, GrammarDrafter
 from phasesplit.engine.grammar_threads import GrammarThreads
 from phasesplit.engine.scheduling.sequence import Sequence
+from phasesplit.engine.scheduling.speculation.draft import NO_DRAFT, Draft
+from phasesplit.engine.scheduling.speculation.speculator import Speculator
 from phasesplit.model.vocabulary import compile_grammar
 
 MASK_TIMEOUT_S = 120.0
@@ -48,10 +51,18 @@ class _Grammar:
 @dataclass
 class _SequenceState:
     grammar: _Grammar
+    drafter: GrammarDrafter | None
     matcher: LLMatcher | None = None
     is_copy: bool = False
     """`deep_copy` does not copy the lexer. Copies share its lock, its state limit and its errors.
     """
+
+
+class _Result(NamedTuple):
+    mask: bytes = b""
+    error: str = ""
+    """llguidance's."""
+    draft: Draft = NO_DRAFT
 
 
 class GrammarMasks:
@@ -60,7 +71,9 @@ class GrammarMasks:
         vocabulary: LLTokenizer | None,
         abort: Callable[[Sequence, EndReason, str], None],
         wake: Callable[[], None],
+        speculator: Speculator | None = None,
     ) -> None:
+        self._speculator = speculator
         self._vocabulary = vocabulary
         self._abort = abort
         self._wake = wake
@@ -74,7 +87,10 @@ class GrammarMasks:
     def add(self, sequence: Sequence) -> None:
         tenant, text = sequence.job.tenant, sequence.job.sampling.grammar
         grammar = self._grammars.setdefault((tenant, text), _Grammar(text))
-        self._states[sequence] = _SequenceState(grammar)
+        drafter = None
+        if self._speculator and self._vocabulary:
+            drafter = GrammarDrafter(self._vocabulary, sequence.job.sampling.stop_token_ids)
+        self._states[sequence] = _SequenceState(grammar, drafter)
 
     async def refresh(self, forward_done: Future[None] | None = None) -> None:
         """Start computing the masks that are due, and wait briefly for them.
@@ -104,7 +120,7 @@ class GrammarMasks:
         length = len(sequence.token_ids)
         try:
             async with asyncio.timeout(MASK_TIMEOUT_S):
-                mask, error = await self._compute_mask(sequence, length)
+                mask, error, draft = await self._compute_mask(sequence, length)
         except TimeoutError:
             detail = f"The reply's format took over {MASK_TIMEOUT_S:g} s for one token."
             self._abort(sequence, EndReason.FAILED, detail)
@@ -119,13 +135,14 @@ class GrammarMasks:
                 self._abort(sequence, EndReason.INVALID_GRAMMAR, detail)
             else:
                 sequence.token_mask, sequence.masked_length = mask, length
+                sequence.grammar_draft = draft
         del self._tasks[sequence]
         self._wake()
 
-    async def _compute_mask(self, sequence: Sequence, length: int) -> tuple[bytes, str]:
-        """Return the mask after the sequence's first `length` tokens, and llguidance's error."""
+    async def _compute_mask(self, sequence: Sequence, length: int) -> _Result:
+        """Return the mask and the draft that follow the sequence's first `length` tokens."""
         if self._vocabulary is None:
-            return b"", "this worker's copy of the model has no usable tokenizer.json"
+            return _Result(error="this worker's copy of the model has no usable tokenizer.json")
         state, tenant = self._states[sequence], sequence.job.tenant
         text, may_copy = state.grammar.text, True
         while True:
@@ -134,15 +151,23 @@ class GrammarMasks:
                 create = partial(_new_matcher, self._vocabulary, state.grammar, may_copy)
                 state.matcher, state.is_copy = await self._compiling.run(tenant, text, create)
             start = len(sequence.job.prompt_ids) if is_new else sequence.masked_length
-            advance = partial(_advance, state.matcher, list(sequence.token_ids[start:length]))
+            new_ids, request = list(sequence.token_ids[start:length]), self._draft_request(sequence)
+            advance = partial(_advance, state.matcher, new_ids, state.drafter, request)
             # Copies take turns, or one would wait for their lexer while it holds the GIL. So do a
             # grammar's first masks, which may be slow.
             key = text if state.is_copy or is_new else sequence
-            mask, error = await self._masking.run(tenant, key, advance)
-            if not (error and state.is_copy):
-                return mask, error
-            # Other sequences may have used up the shared lexer, so start again with its own.
-            state.matcher, state.grammar.template, may_copy = None, None, False
+            result = await self._masking.run(tenant, key, advance)
+            if not (result.error and (state.is_copy or state.drafter)):
+                return result
+            # Other sequences may have used up the shared lexer, or a draft may have broken the
+            # matcher. So start again with neither.
+            state.matcher, state.drafter, state.grammar.template, may_copy = None, None, None, False
+
+    def _draft_request(self, sequence: Sequence) -> DraftRequest | None:
+        speculator = self._speculator
+        if not (speculator and (max_tokens := speculator.max_draft_tokens(sequence)) > 0):
+            return None
+        return DraftRequest(speculator.propose(sequence), max_tokens, speculator.min_probability)
 
 
 def _new_matcher(
@@ -158,8 +183,18 @@ def _new_matcher(
     return template.deep_copy(), True
 
 
-def _advance(matcher: LLMatcher, token_ids: list[int]) -> tuple[bytes, str]:
+def _advance(
+    matcher: LLMatcher,
+    token_ids: list[int],
+    drafter: GrammarDrafter | None,
+    request: DraftRequest | None,
+) -> _Result:
     for start in range(0, len(token_ids) or 1, _REPLAY_TOKENS):
         matcher.consume_tokens(token_ids[start : start + _REPLAY_TOKENS])
         mask = matcher.compute_bitmask()
-    return mask, matcher.get_error()
+    draft = NO_DRAFT
+    if drafter:
+        drafter.observe(token_ids)
+        if request and not matcher.is_error():
+            draft = drafter.draft(matcher, mask, request)
+    return _Result(mask, matcher.get_error(), draft)

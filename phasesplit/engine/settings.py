@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from pathlib import Path
 
 from phasesplit.core.errors import StartupError
 from phasesplit.core.machine import format_bytes
@@ -11,6 +12,7 @@ from phasesplit.model.layer_config import AttentionConfig
 
 WORKER_OVERHEAD_BYTES = 700_000_000
 """The memory that each rank of a CPU worker needs in addition to its weights and its KV pool."""
+DEFAULT_KV_CACHE_DIR_GB = 20.0
 
 
 class Dtype(StrEnum):
@@ -70,6 +72,10 @@ class EngineSettings:
     """The number of ranks in the worker. `threads` is for each of them."""
     memory_share: float = 1.0
     """The part of the device's memory that is this engine's, when several share it."""
+    speculation: bool = True
+    kv_cache_dir: Path | None = None
+    """The folder of the KV tier, on the worker's host."""
+    kv_cache_dir_gb: float = DEFAULT_KV_CACHE_DIR_GB
 
     @property
     def devices(self) -> list[str]:

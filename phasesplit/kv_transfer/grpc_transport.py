@@ -109,15 +109,15 @@ class GrpcTransport:
             writer = _Writer(context)
             writing = asyncio.create_task(writer.write_frames())
             try:
-                await source(KvRequest.decode(data), writer)
+                try:
+                    await source(KvRequest.decode(data), writer)
+                except TransferError as error:
+                    context.set_code(_STATUS_CODES.get(type(error), grpc.StatusCode.ABORTED))
+                    context.set_details(str(error))
+                # Also after an error: gRPC cannot send the status during its first write, and the
+                # receiver would then wait until it saw a stall.
                 writer.finish()
                 await writing
-            except TransferError as error:
-                writing.cancel()
-                with contextlib.suppress(grpc.aio.InternalError):  # The receiver may have left.
-                    await context.abort(
-                        _STATUS_CODES.get(type(error), grpc.StatusCode.ABORTED), str(error)
-                    )
             finally:
                 writing.cancel()
 

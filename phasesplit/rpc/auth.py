@@ -1,7 +1,6 @@
 """Checks the key of every call on a server, before any of its messages is read."""
 
 import hashlib
-import hmac
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any
 
@@ -13,12 +12,14 @@ class KeySet:
 
     def __init__(self, keys: Iterable[str], refusal: str) -> None:
         self.refusal = refusal
-        self._digests = [digest(f"Bearer {key}") for key in keys]
+        self.replace(keys)
+
+    def replace(self, keys: Iterable[str]) -> None:
+        self._digests = {digest(f"Bearer {key}") for key in keys}
 
     def accepts(self, authorization: str) -> bool:
-        # Constant time: digests hide the keys' lengths, and `sum` does not stop at a match.
-        offered = digest(authorization)
-        return sum(hmac.compare_digest(offered, each) for each in self._digests) > 0
+        # Only digests are compared, so the time that this takes tells nothing about a key.
+        return digest(authorization) in self._digests
 
 
 class AuthInterceptor(grpc.aio.ServerInterceptor):
@@ -31,7 +32,7 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
         self,
         default: KeySet | None,
         by_prefix: Mapping[str, KeySet | None] | None = None,
-        on_refusal: Callable[[], None] = lambda: None,
+        on_refusal: Callable[[Mapping[str, str]], None] = lambda metadata: None,
     ) -> None:
         self._on_refusal = on_refusal
         self._keys_by_prefix = [*(by_prefix or {}).items(), ("", default)]
@@ -41,10 +42,10 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
     ) -> Any:
         method = handler_call_details.method
         keys = next(keys for prefix, keys in self._keys_by_prefix if method.startswith(prefix))
-        authorization = dict(handler_call_details.invocation_metadata).get("authorization", "")
-        if keys is None or keys.accepts(authorization):
+        metadata = dict(handler_call_details.invocation_metadata)
+        if keys is None or keys.accepts(metadata.get("authorization", "")):
             return await continuation(handler_call_details)
-        self._on_refusal()
+        self._on_refusal(metadata)
 
         async def refuse(requests: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, keys.refusal)

@@ -2,6 +2,7 @@
 
 import errno
 import ipaddress
+import os
 import socket
 from collections.abc import Sequence
 
@@ -64,7 +65,9 @@ def check_port_free(host: str, port: int, flag: str = "--port") -> None:
 def listen(host: str, port: int, flag: str) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family)
+        # With both stacks, "::" accepts IPv4 too, as it does for gRPC.
+        both = family == socket.AF_INET6 and socket.has_dualstack_ipv6()
+        return socket.create_server((host, port), family=family, dualstack_ipv6=both)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             advice = f"the port is in use. Stop what is using it, or choose another with {flag}"
@@ -78,6 +81,15 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def uses_proxy(address: str) -> bool:
+    """Whether a client goes through `grpc_proxy`. gRPC itself applies `no_grpc_proxy`.
+
+    Left to itself, gRPC would also use `https_proxy` and `http_proxy`, even for loopback.
+    """
+    host = address.rpartition("/")[2].rpartition(":")[0].strip("[]")
+    return bool(os.environ.get("grpc_proxy")) and not is_loopback(host)  # noqa: SIM112
 
 
 def open_worker_channel(address: str, access: WorkerAccess) -> grpc.aio.Channel:

@@ -1,12 +1,13 @@
 """Keys and certificates: where they are read from, and what they may look like."""
 
 import os
-import re
 import ssl
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from phasesplit.core.errors import StartupError
+from phasesplit.rpc.key_list import KeySettings, checked_key, parse_keys
 
 API_KEY_VARIABLE = "PHASESPLIT_API_KEY"
 ADMIN_KEY_VARIABLE = "PHASESPLIT_ADMIN_KEY"
@@ -14,7 +15,6 @@ CLUSTER_SECRET_VARIABLE = "PHASESPLIT_CLUSTER_SECRET"
 WORKER_TLS_NAME = "phasesplit-worker"
 """The name in every worker's certificate, since workers' addresses are not known in advance."""
 
-_KEY = re.compile(r"[!-~]{1,1024}")
 _MAX_FILE_BYTES = 1 << 20
 
 Metadata = tuple[tuple[str, str], ...]
@@ -35,6 +35,13 @@ class CallerAccess:
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     admin_keys: tuple[str, ...] = field(default=(), repr=False)
     identity: Identity | None = None
+    key_settings: Mapping[str, KeySettings] = field(default_factory=dict, repr=False)
+    """The name and rate limits of each API key. A key that is left out has none."""
+    api_key_file: Path | None = None
+    admin_key_file: Path | None = None
+    """Where the keys came from. Only the process that the user started can read these again."""
+    otel_variables: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """How calls are traced, which may include a collector's credentials. Empty if they are not."""
 
 
 @dataclass(frozen=True)
@@ -57,24 +64,22 @@ def bearer(key: str | None) -> Metadata:
     return (("authorization", f"Bearer {checked_key(key, 'The key')}"),) if key else ()
 
 
-def checked_key(key: str, source: str) -> str:
-    if not _KEY.fullmatch(key):
-        # Unlike other errors, this one must not show the value.
-        raise StartupError(f"{source} must be 1 to 1024 ASCII characters, with no spaces.")
-    return key
-
-
 def read_keys(variable: str, file: Path | None = None) -> tuple[str, ...]:
-    """Read keys from the file, or else the variable. Lines or commas separate them."""
+    """Read keys from the file, or else the variable."""
+    return tuple(read_keys_with_settings(variable, file))
+
+
+def read_keys_with_settings(variable: str, file: Path | None = None) -> dict[str, KeySettings]:
     if file is None and variable not in os.environ:
-        return ()
-    text = _read(file).decode("utf-8-sig", "replace") if file else os.environ[variable]
-    lines = (line for line in text.splitlines() if not line.lstrip().startswith("#"))
-    keys = [key for line in lines for part in line.split(",") if (key := part.strip())]
-    if not keys:
-        # A secret that failed to mount must not leave the server open.
-        raise StartupError(f"{file or variable} holds no key. Give it one, or leave it out.")
-    return tuple(checked_key(key, f"Each key in {file or variable}") for key in keys)
+        return {}
+    content = read_file(file) if file else os.fsencode(os.environ[variable])
+    allows_settings = variable not in (ADMIN_KEY_VARIABLE, CLUSTER_SECRET_VARIABLE)
+    return parse_keys(content, str(file or variable), allows_settings)
+
+
+def check_admin_keys(access: CallerAccess) -> None:
+    if set(access.api_keys) & set(access.admin_keys):
+        raise StartupError("The admin key is also an API key. The admin API needs one of its own.")
 
 
 def read_identity(certificate: Path | None, key: Path | None, flag: str) -> Identity | None:
@@ -82,7 +87,7 @@ def read_identity(certificate: Path | None, key: Path | None, flag: str) -> Iden
         return None
     if certificate is None or key is None:
         raise StartupError(f"{flag}-cert and {flag}-key go together.")
-    identity = Identity(_read(certificate), _read(key))
+    identity = Identity(read_file(certificate), read_file(key))
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
     except ssl.SSLError:
@@ -94,7 +99,7 @@ def read_identity(certificate: Path | None, key: Path | None, flag: str) -> Iden
 
 
 def read_authority(file: Path) -> bytes:
-    authority = _read(file)
+    authority = read_file(file)
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(file)
     except ssl.SSLError:
@@ -102,7 +107,7 @@ def read_authority(file: Path) -> bytes:
     return authority
 
 
-def _read(file: Path) -> bytes:
+def read_file(file: Path) -> bytes:
     try:
         with file.open("rb") as stream:
             content = stream.read(_MAX_FILE_BYTES + 1)

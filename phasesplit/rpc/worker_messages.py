@@ -22,6 +22,8 @@ def encode_report(report: events.Report) -> worker_pb2.Report:
         used_hashes=report.used_hashes,
         removed_hashes=report.removed_hashes,
         backlog_tokens=report.backlog_tokens,
+        counts=report.counts if any(report.counts) else (),
+        tier=worker_pb2.TierReport(**report.tier._asdict()) if report.tier else None,
     )
     packed: list[bytes] = []
     unpacked_ids: set[int] = set()  # Packed tokens are read first, so none may follow these events.
@@ -78,7 +80,13 @@ def decode_report(message: worker_pb2.Report) -> events.Report:
         message.used_hashes,
         message.removed_hashes,
         message.backlog_tokens,
+        events.WorkerCounts(*message.counts) if message.counts else events.NO_COUNTS,
+        _decode_tier(message.tier) if message.HasField("tier") else None,
     )
+
+
+def _decode_tier(message: worker_pb2.TierReport) -> events.TierReport:
+    return events.TierReport._make(getattr(message, name) for name in events.TierReport._fields)
 
 
 def _decode_event(event: worker_pb2.Event) -> events.Event:

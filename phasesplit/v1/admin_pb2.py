@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19phasesplit/v1/admin.proto\x12\rphasesplit.v1\"k\n\tPoolSizes\x12\x14\n\x07prefill\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x13\n\x06\x64\x65\x63ode\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x12\n\x05mixed\x18\x03 \x01(\rH\x02\x88\x01\x01\x42\n\n\x08_prefillB\t\n\x07_decodeB\x08\n\x06_mixed\"N\n\x0c\x44rainRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x14\n\x07grace_s\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x0c\n\x04undo\x18\x03 \x01(\x08\x42\n\n\x08_grace_s\"\x0f\n\rDrainResponse2\x88\x01\n\x05\x41\x64min\x12;\n\x05Scale\x12\x18.phasesplit.v1.PoolSizes\x1a\x18.phasesplit.v1.PoolSizes\x12\x42\n\x05\x44rain\x12\x1b.phasesplit.v1.DrainRequest\x1a\x1c.phasesplit.v1.DrainResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19phasesplit/v1/admin.proto\x12\rphasesplit.v1\"k\n\tPoolSizes\x12\x14\n\x07prefill\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x13\n\x06\x64\x65\x63ode\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x12\n\x05mixed\x18\x03 \x01(\rH\x02\x88\x01\x01\x42\n\n\x08_prefillB\t\n\x07_decodeB\x08\n\x06_mixed\"_\n\x0c\x44rainRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x14\n\x07grace_s\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x0c\n\x04undo\x18\x03 \x01(\x08\x12\x0f\n\x07restart\x18\x04 \x01(\x08\x42\n\n\x08_grace_s\"#\n\rDrainResponse\x12\x12\n\nrestarting\x18\x01 \x03(\t2\x88\x01\n\x05\x41\x64min\x12;\n\x05Scale\x12\x18.phasesplit.v1.PoolSizes\x1a\x18.phasesplit.v1.PoolSizes\x12\x42\n\x05\x44rain\x12\x1b.phasesplit.v1.DrainRequest\x1a\x1c.phasesplit.v1.DrainResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,9 +34,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_POOLSIZES']._serialized_start=44
   _globals['_POOLSIZES']._serialized_end=151
   _globals['_DRAINREQUEST']._serialized_start=153
-  _globals['_DRAINREQUEST']._serialized_end=231
-  _globals['_DRAINRESPONSE']._serialized_start=233
-  _globals['_DRAINRESPONSE']._serialized_end=248
-  _globals['_ADMIN']._serialized_start=251
-  _globals['_ADMIN']._serialized_end=387
+  _globals['_DRAINREQUEST']._serialized_end=248
+  _globals['_DRAINRESPONSE']._serialized_start=250
+  _globals['_DRAINRESPONSE']._serialized_end=285
+  _globals['_ADMIN']._serialized_start=288
+  _globals['_ADMIN']._serialized_end=424
 # @@protoc_insertion_point(module_scope)

@@ -4,7 +4,9 @@ isort:skip_file
 Resizing and maintenance. Calls carry the admin key as `authorization: Bearer KEY`."""
 
 import builtins
+import collections.abc
 import google.protobuf.descriptor
+import google.protobuf.internal.containers
 import google.protobuf.message
 import typing
 
@@ -47,21 +49,27 @@ class DrainRequest(google.protobuf.message.Message):
     WORKER_FIELD_NUMBER: builtins.int
     GRACE_S_FIELD_NUMBER: builtins.int
     UNDO_FIELD_NUMBER: builtins.int
+    RESTART_FIELD_NUMBER: builtins.int
     worker: builtins.str
     """The worker's name, from Inference.Status."""
     grace_s: builtins.float
     """How long its running requests may continue before they move to other workers. Default: 30."""
     undo: builtins.bool
     """Undo a drain: send requests to the worker again."""
+    restart: builtins.bool
+    """Replace the worker with a new one or, if none is named, each worker in turn. This cannot be
+    combined with `grace_s` or `undo`.
+    """
     def __init__(
         self,
         *,
         worker: builtins.str = ...,
         grace_s: builtins.float | None = ...,
         undo: builtins.bool = ...,
+        restart: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_grace_s", b"_grace_s", "grace_s", b"grace_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_grace_s", b"_grace_s", "grace_s", b"grace_s", "undo", b"undo", "worker", b"worker"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_grace_s", b"_grace_s", "grace_s", b"grace_s", "restart", b"restart", "undo", b"undo", "worker", b"worker"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_grace_s", b"_grace_s"]) -> typing.Literal["grace_s"] | None: ...
 
 global___DrainRequest = DrainRequest
@@ -70,8 +78,16 @@ global___DrainRequest = DrainRequest
 class DrainResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    RESTARTING_FIELD_NUMBER: builtins.int
+    @property
+    def restarting(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """With `restart`: the workers that will be replaced."""
+
     def __init__(
         self,
+        *,
+        restarting: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["restarting", b"restarting"]) -> None: ...
 
 global___DrainResponse = DrainResponse

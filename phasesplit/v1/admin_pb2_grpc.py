@@ -51,14 +51,16 @@ class AdminServicer(object):
 
     def Scale(self, request, context):
         """Sets the pools' sizes and returns at once. Inference.Status shows the change as it happens.
-        Surplus workers are drained first, and drained or failed ones are replaced.
+        Surplus workers are drained first, and drained or failed ones are replaced. For a pool that is
+        autoscaled, the size also becomes its minimum.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Drain(self, request, context):
-        """Stops sending requests to a worker, and returns when it has none left.
+        """Stops sending requests to a worker, and returns when it has none left. With `restart`, it
+        returns at once, and Inference.Status shows the progress.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -24,14 +24,17 @@ class AdminStub:
         phasesplit.v1.admin_pb2.PoolSizes,
     ]
     """Sets the pools' sizes and returns at once. Inference.Status shows the change as it happens.
-    Surplus workers are drained first, and drained or failed ones are replaced.
+    Surplus workers are drained first, and drained or failed ones are replaced. For a pool that is
+    autoscaled, the size also becomes its minimum.
     """
 
     Drain: grpc.UnaryUnaryMultiCallable[
         phasesplit.v1.admin_pb2.DrainRequest,
         phasesplit.v1.admin_pb2.DrainResponse,
     ]
-    """Stops sending requests to a worker, and returns when it has none left."""
+    """Stops sending requests to a worker, and returns when it has none left. With `restart`, it
+    returns at once, and Inference.Status shows the progress.
+    """
 
 class AdminAsyncStub:
     Scale: grpc.aio.UnaryUnaryMultiCallable[
@@ -39,14 +42,17 @@ class AdminAsyncStub:
         phasesplit.v1.admin_pb2.PoolSizes,
     ]
     """Sets the pools' sizes and returns at once. Inference.Status shows the change as it happens.
-    Surplus workers are drained first, and drained or failed ones are replaced.
+    Surplus workers are drained first, and drained or failed ones are replaced. For a pool that is
+    autoscaled, the size also becomes its minimum.
     """
 
     Drain: grpc.aio.UnaryUnaryMultiCallable[
         phasesplit.v1.admin_pb2.DrainRequest,
         phasesplit.v1.admin_pb2.DrainResponse,
     ]
-    """Stops sending requests to a worker, and returns when it has none left."""
+    """Stops sending requests to a worker, and returns when it has none left. With `restart`, it
+    returns at once, and Inference.Status shows the progress.
+    """
 
 class AdminServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
@@ -56,7 +62,8 @@ class AdminServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[phasesplit.v1.admin_pb2.PoolSizes, collections.abc.Awaitable[phasesplit.v1.admin_pb2.PoolSizes]]:
         """Sets the pools' sizes and returns at once. Inference.Status shows the change as it happens.
-        Surplus workers are drained first, and drained or failed ones are replaced.
+        Surplus workers are drained first, and drained or failed ones are replaced. For a pool that is
+        autoscaled, the size also becomes its minimum.
         """
 
     @abc.abstractmethod
@@ -65,6 +72,8 @@ class AdminServicer(metaclass=abc.ABCMeta):
         request: phasesplit.v1.admin_pb2.DrainRequest,
         context: _ServicerContext,
     ) -> typing.Union[phasesplit.v1.admin_pb2.DrainResponse, collections.abc.Awaitable[phasesplit.v1.admin_pb2.DrainResponse]]:
-        """Stops sending requests to a worker, and returns when it has none left."""
+        """Stops sending requests to a worker, and returns when it has none left. With `restart`, it
+        returns at once, and Inference.Status shows the progress.
+        """
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

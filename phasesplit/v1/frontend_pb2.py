@@ -27,7 +27,7 @@ from phasesplit.v1 import inference_pb2 as phasesplit_dot_v1_dot_inference__pb2
 from phasesplit.v1 import worker_pb2 as phasesplit_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cphasesplit/v1/frontend.proto\x12\rphasesplit.v1\x1a\x19phasesplit/v1/admin.proto\x1a\x1dphasesplit/v1/inference.proto\x1a\x1aphasesplit/v1/worker.proto\"C\n\x0f\x46rontEndMessage\x12\x30\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x1e.phasesplit.v1.FrontEndCommand\"\xd8\x02\n\x0f\x46rontEndCommand\x12\n\n\x02id\x18\x01 \x01(\x04\x12/\n\x06report\x18\x02 \x01(\x0b\x32\x1d.phasesplit.v1.FrontEndReportH\x00\x12\x10\n\x06\x66inish\x18\x03 \x01(\x08H\x00\x12\x10\n\x06\x63\x61ncel\x18\x04 \x01(\x08H\x00\x12\x0f\n\x05pause\x18\x05 \x01(\x08H\x00\x12\x10\n\x06resume\x18\x06 \x01(\x08H\x00\x12+\n\x06submit\x18\x07 \x01(\x0b\x32\x19.phasesplit.v1.SubmissionH\x00\x12\x10\n\x06status\x18\x08 \x01(\x08H\x00\x12\x11\n\x07metrics\x18\t \x01(\x08H\x00\x12\x0e\n\x04live\x18\n \x01(\x08H\x00\x12)\n\x05scale\x18\x0b \x01(\x0b\x32\x18.phasesplit.v1.PoolSizesH\x00\x12,\n\x05\x64rain\x18\x0c \x01(\x0b\x32\x1b.phasesplit.v1.DrainRequestH\x00\x42\x06\n\x04kind\"C\n\x0e\x46rontEndReport\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x63pu_s\x18\x02 \x01(\x01\x12\x14\n\x0c\x63\x61ll_metrics\x18\x03 \x01(\x0c\"\xe1\x01\n\nSubmission\x12\x0e\n\x06tenant\x18\x01 \x01(\x0c\x12%\n\x04jobs\x18\x02 \x01(\x0b\x32\x17.phasesplit.v1.Commands\x12\x31\n\x08requests\x18\x03 \x03(\x0b\x32\x1f.phasesplit.v1.SubmittedRequest\x12\x17\n\ndeadline_s\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x18\n\x10has_stop_strings\x18\x05 \x01(\x08\x12\x12\n\nis_resumed\x18\x06 \x01(\x08\x12\x13\n\x0bis_admitted\x18\x07 \x01(\x08\x42\r\n\x0b_deadline_s\"\xc4\x01\n\x10SubmittedRequest\x12\x15\n\rshares_prompt\x18\x01 \x01(\x08\x12\x14\n\x0cshort_hashes\x18\x02 \x03(\x06\x12\x13\n\x0bimage_files\x18\x03 \x03(\x0c\x12\x15\n\ris_open_ended\x18\x04 \x01(\x08\x12\x13\n\x0bnum_choices\x18\x05 \x01(\x05\x12\x10\n\x08priority\x18\x06 \x01(\x05\x12\x30\n\x08progress\x18\x07 \x01(\x0b\x32\x1e.phasesplit.v1.RequestProgress\"\x87\x02\n\x0fRequestProgress\x12\r\n\x05state\x18\x01 \x01(\x05\x12\x15\n\rstate_since_s\x18\x02 \x01(\x01\x12I\n\x0ftime_in_state_s\x18\x03 \x03(\x0b\x32\x30.phasesplit.v1.RequestProgress.TimeInStateSEntry\x12\x15\n\rcached_tokens\x18\x04 \x01(\x05\x12\x12\n\nrecoveries\x18\x05 \x01(\x05\x12#\n\x05route\x18\x06 \x01(\x0b\x32\x14.phasesplit.v1.Route\x1a\x33\n\x11TimeInStateSEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"A\n\x10SchedulerMessage\x12-\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x1d.phasesplit.v1.SchedulerEvent\"\xc5\x01\n\x0eSchedulerEvent\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x17\n\rpacked_tokens\x18\x02 \x01(\x0cH\x00\x12.\n\x06update\x18\x03 \x01(\x0b\x32\x1c.phasesplit.v1.RequestUpdateH\x00\x12\'\n\x06\x61nswer\x18\x04 \x01(\x0b\x32\x15.phasesplit.v1.AnswerH\x00\x12-\n\x07\x63luster\x18\x05 \x01(\x0b\x32\x1a.phasesplit.v1.ClusterInfoH\x00\x42\x06\n\x04kind\"\xbf\x01\n\rRequestUpdate\x12\x30\n\x08progress\x18\x01 \x01(\x0b\x32\x1e.phasesplit.v1.RequestProgress\x12*\n\x05token\x18\x02 \x01(\x0b\x32\x1b.phasesplit.v1.SampledToken\x12\x10\n\x08position\x18\x05 \x01(\x05\x12\x15\n\rfinish_reason\x18\x03 \x01(\t\x12\'\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x16.phasesplit.v1.Failure\"?\n\x06\x41nswer\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x12\'\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x16.phasesplit.v1.Failure\"(\n\x07\x46\x61ilure\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"k\n\x0b\x43lusterInfo\x12\x15\n\rmax_model_len\x18\x01 \x01(\x05\x12\x1c\n\x14peak_capacity_tokens\x18\x02 \x01(\x03\x12\x14\n\x0cmodel_digest\x18\x03 \x01(\t\x12\x11\n\tcan_serve\x18\x04 \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cphasesplit/v1/frontend.proto\x12\rphasesplit.v1\x1a\x19phasesplit/v1/admin.proto\x1a\x1dphasesplit/v1/inference.proto\x1a\x1aphasesplit/v1/worker.proto\"C\n\x0f\x46rontEndMessage\x12\x30\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x1e.phasesplit.v1.FrontEndCommand\"\xaa\x03\n\x0f\x46rontEndCommand\x12\n\n\x02id\x18\x01 \x01(\x04\x12/\n\x06report\x18\x02 \x01(\x0b\x32\x1d.phasesplit.v1.FrontEndReportH\x00\x12\x10\n\x06\x66inish\x18\x03 \x01(\x08H\x00\x12\x10\n\x06\x63\x61ncel\x18\x04 \x01(\x08H\x00\x12\x0f\n\x05pause\x18\x05 \x01(\x08H\x00\x12\x10\n\x06resume\x18\x06 \x01(\x08H\x00\x12\'\n\x06\x61\x64just\x18\r \x01(\x0b\x32\x15.phasesplit.v1.ChargeH\x00\x12+\n\x06submit\x18\x07 \x01(\x0b\x32\x19.phasesplit.v1.SubmissionH\x00\x12\x10\n\x06status\x18\x08 \x01(\x08H\x00\x12\x11\n\x07metrics\x18\t \x01(\x08H\x00\x12\x0e\n\x04live\x18\n \x01(\x08H\x00\x12)\n\x05scale\x18\x0b \x01(\x0b\x32\x18.phasesplit.v1.PoolSizesH\x00\x12,\n\x05\x64rain\x18\x0c \x01(\x0b\x32\x1b.phasesplit.v1.DrainRequestH\x00\x12\'\n\x06\x63harge\x18\x0e \x01(\x0b\x32\x15.phasesplit.v1.ChargeH\x00\x42\x06\n\x04kind\"C\n\x0e\x46rontEndReport\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x63pu_s\x18\x02 \x01(\x01\x12\x14\n\x0c\x63\x61ll_metrics\x18\x03 \x01(\x0c\"R\n\x06\x43harge\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03rpm\x18\x02 \x01(\x03\x12\x0b\n\x03tpm\x18\x03 \x01(\x03\x12\x10\n\x08requests\x18\x04 \x01(\x03\x12\x0e\n\x06tokens\x18\x05 \x01(\x03\"J\n\x07\x42\x61lance\x12\x13\n\x0bis_accepted\x18\x01 \x01(\x08\x12\x15\n\rused_requests\x18\x02 \x01(\x01\x12\x13\n\x0bused_tokens\x18\x03 \x01(\x01\"\xe1\x01\n\nSubmission\x12\x0e\n\x06tenant\x18\x01 \x01(\x0c\x12%\n\x04jobs\x18\x02 \x01(\x0b\x32\x17.phasesplit.v1.Commands\x12\x31\n\x08requests\x18\x03 \x03(\x0b\x32\x1f.phasesplit.v1.SubmittedRequest\x12\x17\n\ndeadline_s\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x18\n\x10has_stop_strings\x18\x05 \x01(\x08\x12\x12\n\nis_resumed\x18\x06 \x01(\x08\x12\x13\n\x0bis_admitted\x18\x07 \x01(\x08\x42\r\n\x0b_deadline_s\"\xc4\x01\n\x10SubmittedRequest\x12\x15\n\rshares_prompt\x18\x01 \x01(\x08\x12\x14\n\x0cshort_hashes\x18\x02 \x03(\x06\x12\x13\n\x0bimage_files\x18\x03 \x03(\x0c\x12\x15\n\ris_open_ended\x18\x04 \x01(\x08\x12\x13\n\x0bnum_choices\x18\x05 \x01(\x05\x12\x10\n\x08priority\x18\x06 \x01(\x05\x12\x30\n\x08progress\x18\x07 \x01(\x0b\x32\x1e.phasesplit.v1.RequestProgress\"\x87\x02\n\x0fRequestProgress\x12\r\n\x05state\x18\x01 \x01(\x05\x12\x15\n\rstate_since_s\x18\x02 \x01(\x01\x12I\n\x0ftime_in_state_s\x18\x03 \x03(\x0b\x32\x30.phasesplit.v1.RequestProgress.TimeInStateSEntry\x12\x15\n\rcached_tokens\x18\x04 \x01(\x05\x12\x12\n\nrecoveries\x18\x05 \x01(\x05\x12#\n\x05route\x18\x06 \x01(\x0b\x32\x14.phasesplit.v1.Route\x1a\x33\n\x11TimeInStateSEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"A\n\x10SchedulerMessage\x12-\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x1d.phasesplit.v1.SchedulerEvent\"\xc5\x01\n\x0eSchedulerEvent\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x17\n\rpacked_tokens\x18\x02 \x01(\x0cH\x00\x12.\n\x06update\x18\x03 \x01(\x0b\x32\x1c.phasesplit.v1.RequestUpdateH\x00\x12\'\n\x06\x61nswer\x18\x04 \x01(\x0b\x32\x15.phasesplit.v1.AnswerH\x00\x12-\n\x07\x63luster\x18\x05 \x01(\x0b\x32\x1a.phasesplit.v1.ClusterInfoH\x00\x42\x06\n\x04kind\"\xbf\x01\n\rRequestUpdate\x12\x30\n\x08progress\x18\x01 \x01(\x0b\x32\x1e.phasesplit.v1.RequestProgress\x12*\n\x05token\x18\x02 \x01(\x0b\x32\x1b.phasesplit.v1.SampledToken\x12\x10\n\x08position\x18\x05 \x01(\x05\x12\x15\n\rfinish_reason\x18\x03 \x01(\t\x12\'\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x16.phasesplit.v1.Failure\"?\n\x06\x41nswer\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x12\'\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x16.phasesplit.v1.Failure\"(\n\x07\x46\x61ilure\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"k\n\x0b\x43lusterInfo\x12\x15\n\rmax_model_len\x18\x01 \x01(\x05\x12\x1c\n\x14peak_capacity_tokens\x18\x02 \x01(\x03\x12\x14\n\x0cmodel_digest\x18\x03 \x01(\t\x12\x11\n\tcan_serve\x18\x04 \x01(\x08\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,27 +39,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_FRONTENDMESSAGE']._serialized_start=133
   _globals['_FRONTENDMESSAGE']._serialized_end=200
   _globals['_FRONTENDCOMMAND']._serialized_start=203
-  _globals['_FRONTENDCOMMAND']._serialized_end=547
-  _globals['_FRONTENDREPORT']._serialized_start=549
-  _globals['_FRONTENDREPORT']._serialized_end=616
-  _globals['_SUBMISSION']._serialized_start=619
-  _globals['_SUBMISSION']._serialized_end=844
-  _globals['_SUBMITTEDREQUEST']._serialized_start=847
-  _globals['_SUBMITTEDREQUEST']._serialized_end=1043
-  _globals['_REQUESTPROGRESS']._serialized_start=1046
-  _globals['_REQUESTPROGRESS']._serialized_end=1309
-  _globals['_REQUESTPROGRESS_TIMEINSTATESENTRY']._serialized_start=1258
-  _globals['_REQUESTPROGRESS_TIMEINSTATESENTRY']._serialized_end=1309
-  _globals['_SCHEDULERMESSAGE']._serialized_start=1311
-  _globals['_SCHEDULERMESSAGE']._serialized_end=1376
-  _globals['_SCHEDULEREVENT']._serialized_start=1379
-  _globals['_SCHEDULEREVENT']._serialized_end=1576
-  _globals['_REQUESTUPDATE']._serialized_start=1579
-  _globals['_REQUESTUPDATE']._serialized_end=1770
-  _globals['_ANSWER']._serialized_start=1772
-  _globals['_ANSWER']._serialized_end=1835
-  _globals['_FAILURE']._serialized_start=1837
-  _globals['_FAILURE']._serialized_end=1877
-  _globals['_CLUSTERINFO']._serialized_start=1879
-  _globals['_CLUSTERINFO']._serialized_end=1986
+  _globals['_FRONTENDCOMMAND']._serialized_end=629
+  _globals['_FRONTENDREPORT']._serialized_start=631
+  _globals['_FRONTENDREPORT']._serialized_end=698
+  _globals['_CHARGE']._serialized_start=700
+  _globals['_CHARGE']._serialized_end=782
+  _globals['_BALANCE']._serialized_start=784
+  _globals['_BALANCE']._serialized_end=858
+  _globals['_SUBMISSION']._serialized_start=861
+  _globals['_SUBMISSION']._serialized_end=1086
+  _globals['_SUBMITTEDREQUEST']._serialized_start=1089
+  _globals['_SUBMITTEDREQUEST']._serialized_end=1285
+  _globals['_REQUESTPROGRESS']._serialized_start=1288
+  _globals['_REQUESTPROGRESS']._serialized_end=1551
+  _globals['_REQUESTPROGRESS_TIMEINSTATESENTRY']._serialized_start=1500
+  _globals['_REQUESTPROGRESS_TIMEINSTATESENTRY']._serialized_end=1551
+  _globals['_SCHEDULERMESSAGE']._serialized_start=1553
+  _globals['_SCHEDULERMESSAGE']._serialized_end=1618
+  _globals['_SCHEDULEREVENT']._serialized_start=1621
+  _globals['_SCHEDULEREVENT']._serialized_end=1818
+  _globals['_REQUESTUPDATE']._serialized_start=1821
+  _globals['_REQUESTUPDATE']._serialized_end=2012
+  _globals['_ANSWER']._serialized_start=2014
+  _globals['_ANSWER']._serialized_end=2077
+  _globals['_FAILURE']._serialized_start=2079
+  _globals['_FAILURE']._serialized_end=2119
+  _globals['_CLUSTERINFO']._serialized_start=2121
+  _globals['_CLUSTERINFO']._serialized_end=2228
 # @@protoc_insertion_point(module_scope)

@@ -45,12 +45,14 @@ class FrontEndCommand(google.protobuf.message.Message):
     CANCEL_FIELD_NUMBER: builtins.int
     PAUSE_FIELD_NUMBER: builtins.int
     RESUME_FIELD_NUMBER: builtins.int
+    ADJUST_FIELD_NUMBER: builtins.int
     SUBMIT_FIELD_NUMBER: builtins.int
     STATUS_FIELD_NUMBER: builtins.int
     METRICS_FIELD_NUMBER: builtins.int
     LIVE_FIELD_NUMBER: builtins.int
     SCALE_FIELD_NUMBER: builtins.int
     DRAIN_FIELD_NUMBER: builtins.int
+    CHARGE_FIELD_NUMBER: builtins.int
     id: builtins.int
     """The request that it is about, or the id that its Answer will have. Never reused."""
     finish: builtins.bool
@@ -64,6 +66,10 @@ class FrontEndCommand(google.protobuf.message.Message):
     @property
     def report(self) -> global___FrontEndReport: ...
     @property
+    def adjust(self) -> global___Charge:
+        """As RateLimits.adjust in router/rate_limits.py. It has only `name` and `tokens`."""
+
+    @property
     def submit(self) -> global___Submission:
         """Each of these gets an Answer."""
 
@@ -71,6 +77,8 @@ class FrontEndCommand(google.protobuf.message.Message):
     def scale(self) -> phasesplit.v1.admin_pb2.PoolSizes: ...
     @property
     def drain(self) -> phasesplit.v1.admin_pb2.DrainRequest: ...
+    @property
+    def charge(self) -> global___Charge: ...
     def __init__(
         self,
         *,
@@ -80,16 +88,18 @@ class FrontEndCommand(google.protobuf.message.Message):
         cancel: builtins.bool = ...,
         pause: builtins.bool = ...,
         resume: builtins.bool = ...,
+        adjust: global___Charge | None = ...,
         submit: global___Submission | None = ...,
         status: builtins.bool = ...,
         metrics: builtins.bool = ...,
         live: builtins.bool = ...,
         scale: phasesplit.v1.admin_pb2.PoolSizes | None = ...,
         drain: phasesplit.v1.admin_pb2.DrainRequest | None = ...,
+        charge: global___Charge | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["cancel", b"cancel", "drain", b"drain", "finish", b"finish", "kind", b"kind", "live", b"live", "metrics", b"metrics", "pause", b"pause", "report", b"report", "resume", b"resume", "scale", b"scale", "status", b"status", "submit", b"submit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cancel", b"cancel", "drain", b"drain", "finish", b"finish", "id", b"id", "kind", b"kind", "live", b"live", "metrics", b"metrics", "pause", b"pause", "report", b"report", "resume", b"resume", "scale", b"scale", "status", b"status", "submit", b"submit"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["report", "finish", "cancel", "pause", "resume", "submit", "status", "metrics", "live", "scale", "drain"] | None: ...
+    def HasField(self, field_name: typing.Literal["adjust", b"adjust", "cancel", b"cancel", "charge", b"charge", "drain", b"drain", "finish", b"finish", "kind", b"kind", "live", b"live", "metrics", b"metrics", "pause", b"pause", "report", b"report", "resume", b"resume", "scale", b"scale", "status", b"status", "submit", b"submit"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["adjust", b"adjust", "cancel", b"cancel", "charge", b"charge", "drain", b"drain", "finish", b"finish", "id", b"id", "kind", b"kind", "live", b"live", "metrics", b"metrics", "pause", b"pause", "report", b"report", "resume", b"resume", "scale", b"scale", "status", b"status", "submit", b"submit"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["report", "finish", "cancel", "pause", "resume", "adjust", "submit", "status", "metrics", "live", "scale", "drain", "charge"] | None: ...
 
 global___FrontEndCommand = FrontEndCommand
 
@@ -116,6 +126,58 @@ class FrontEndReport(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["call_metrics", b"call_metrics", "cpu_s", b"cpu_s", "name", b"name"]) -> None: ...
 
 global___FrontEndReport = FrontEndReport
+
+@typing.final
+class Charge(google.protobuf.message.Message):
+    """Requests and tokens to count against the rate limits of a named API key."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    RPM_FIELD_NUMBER: builtins.int
+    TPM_FIELD_NUMBER: builtins.int
+    REQUESTS_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    rpm: builtins.int
+    tpm: builtins.int
+    requests: builtins.int
+    tokens: builtins.int
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        rpm: builtins.int = ...,
+        tpm: builtins.int = ...,
+        requests: builtins.int = ...,
+        tokens: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "requests", b"requests", "rpm", b"rpm", "tokens", b"tokens", "tpm", b"tpm"]) -> None: ...
+
+global___Charge = Charge
+
+@typing.final
+class Balance(google.protobuf.message.Message):
+    """As in router/rate_limits.py."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    IS_ACCEPTED_FIELD_NUMBER: builtins.int
+    USED_REQUESTS_FIELD_NUMBER: builtins.int
+    USED_TOKENS_FIELD_NUMBER: builtins.int
+    is_accepted: builtins.bool
+    used_requests: builtins.float
+    used_tokens: builtins.float
+    def __init__(
+        self,
+        *,
+        is_accepted: builtins.bool = ...,
+        used_requests: builtins.float = ...,
+        used_tokens: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_accepted", b"is_accepted", "used_requests", b"used_requests", "used_tokens", b"used_tokens"]) -> None: ...
+
+global___Balance = Balance
 
 @typing.final
 class Submission(google.protobuf.message.Message):
@@ -350,7 +412,9 @@ class Answer(google.protobuf.message.Message):
     BODY_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
     body: builtins.bytes
-    """A serialized StatusResponse, PoolSizes or DrainResponse, or the body of /metrics or /live."""
+    """A serialized StatusResponse, PoolSizes, DrainResponse or Balance, or the body of /metrics
+    or /live.
+    """
     @property
     def failure(self) -> global___Failure: ...
     def __init__(

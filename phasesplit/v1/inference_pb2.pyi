@@ -709,6 +709,9 @@ class StatusResponse(google.protobuf.message.Message):
     SPLIT_SHARE_FIELD_NUMBER: builtins.int
     SPLIT_SUMMARY_FIELD_NUMBER: builtins.int
     KV_LINKS_FIELD_NUMBER: builtins.int
+    POOLS_FIELD_NUMBER: builtins.int
+    RESTART_PENDING_FIELD_NUMBER: builtins.int
+    RESTART_ERROR_FIELD_NUMBER: builtins.int
     model: builtins.str
     queued: builtins.int
     """The number of requests in the router's queue."""
@@ -731,11 +734,21 @@ class StatusResponse(google.protobuf.message.Message):
     """
     split_summary: builtins.str
     """Human-readable: that share, and why the rest was not split. Empty with no recent request."""
+    restart_error: builtins.str
+    """Human-readable: why the last rolling restart stopped early, if it did."""
     @property
     def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WorkerStatus]: ...
     @property
     def kv_links(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___KvLinkStatus]:
         """Each pair of workers between which KV has moved."""
+
+    @property
+    def pools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PoolStatus]:
+        """Empty while the server starts, and on a router that was given a fixed list of workers."""
+
+    @property
+    def restart_pending(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The workers that a rolling restart has yet to replace."""
 
     def __init__(
         self,
@@ -752,10 +765,40 @@ class StatusResponse(google.protobuf.message.Message):
         split_share: builtins.float = ...,
         split_summary: builtins.str = ...,
         kv_links: collections.abc.Iterable[global___KvLinkStatus] | None = ...,
+        pools: collections.abc.Iterable[global___PoolStatus] | None = ...,
+        restart_pending: collections.abc.Iterable[builtins.str] | None = ...,
+        restart_error: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["kv_links", b"kv_links", "model", b"model", "pending_prompt_tokens", b"pending_prompt_tokens", "policy", b"policy", "predicted_wait_s", b"predicted_wait_s", "queued", b"queued", "split_share", b"split_share", "split_summary", b"split_summary", "token_gap_s", b"token_gap_s", "ttft_s", b"ttft_s", "vocab_size", b"vocab_size", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["kv_links", b"kv_links", "model", b"model", "pending_prompt_tokens", b"pending_prompt_tokens", "policy", b"policy", "pools", b"pools", "predicted_wait_s", b"predicted_wait_s", "queued", b"queued", "restart_error", b"restart_error", "restart_pending", b"restart_pending", "split_share", b"split_share", "split_summary", b"split_summary", "token_gap_s", b"token_gap_s", "ttft_s", b"ttft_s", "vocab_size", b"vocab_size", "workers", b"workers"]) -> None: ...
 
 global___StatusResponse = StatusResponse
+
+@typing.final
+class PoolStatus(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    MIN_SIZE_FIELD_NUMBER: builtins.int
+    MAX_SIZE_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """"prefill", "decode" or "mixed"."""
+    size: builtins.int
+    """The number of workers that it should have. Some may still be starting."""
+    min_size: builtins.int
+    """The range in which it is autoscaled. Both equal `size` if it is not."""
+    max_size: builtins.int
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        size: builtins.int = ...,
+        min_size: builtins.int = ...,
+        max_size: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["max_size", b"max_size", "min_size", b"min_size", "name", b"name", "size", b"size"]) -> None: ...
+
+global___PoolStatus = PoolStatus
 
 @typing.final
 class KvLinkStatus(google.protobuf.message.Message):
@@ -802,6 +845,7 @@ class WorkerStatus(google.protobuf.message.Message):
     CACHED_BLOCKS_FIELD_NUMBER: builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
+    TENSOR_PARALLEL_FIELD_NUMBER: builtins.int
     name: builtins.str
     role: builtins.str
     """"prefill", "decode" or "mixed". A policy may change it."""
@@ -826,6 +870,8 @@ class WorkerStatus(google.protobuf.message.Message):
     cache.
     """
     cached_tokens: builtins.int
+    tensor_parallel: builtins.int
+    """Its tensor-parallel degree, or 0 while it is not connected."""
     def __init__(
         self,
         *,
@@ -843,7 +889,8 @@ class WorkerStatus(google.protobuf.message.Message):
         cached_blocks: builtins.int = ...,
         prompt_tokens: builtins.int = ...,
         cached_tokens: builtins.int = ...,
+        tensor_parallel: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "borrowed", b"borrowed", "cached_blocks", b"cached_blocks", "cached_tokens", b"cached_tokens", "detail", b"detail", "name", b"name", "pid", b"pid", "pool", b"pool", "prompt_tokens", b"prompt_tokens", "role", b"role", "running", b"running", "state", b"state", "total_blocks", b"total_blocks", "used_blocks", b"used_blocks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "borrowed", b"borrowed", "cached_blocks", b"cached_blocks", "cached_tokens", b"cached_tokens", "detail", b"detail", "name", b"name", "pid", b"pid", "pool", b"pool", "prompt_tokens", b"prompt_tokens", "role", b"role", "running", b"running", "state", b"state", "tensor_parallel", b"tensor_parallel", "total_blocks", b"total_blocks", "used_blocks", b"used_blocks"]) -> None: ...
 
 global___WorkerStatus = WorkerStatus

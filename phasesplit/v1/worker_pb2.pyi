@@ -442,6 +442,8 @@ class Report(google.protobuf.message.Message):
     USED_HASHES_FIELD_NUMBER: builtins.int
     REMOVED_HASHES_FIELD_NUMBER: builtins.int
     BACKLOG_TOKENS_FIELD_NUMBER: builtins.int
+    COUNTS_FIELD_NUMBER: builtins.int
+    TIER_FIELD_NUMBER: builtins.int
     PACKED_TOKENS_FIELD_NUMBER: builtins.int
     cached_blocks: builtins.int
     packed_tokens: builtins.bytes
@@ -468,6 +470,12 @@ class Report(google.protobuf.message.Message):
     def backlog_tokens(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]:
         """Each job's part of load.prefill_tokens, by attempt id."""
 
+    @property
+    def counts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The fields of WorkerCounts in phasesplit/core/events.py, since the last report. Empty if all 0."""
+
+    @property
+    def tier(self) -> global___TierReport: ...
     def __init__(
         self,
         *,
@@ -479,12 +487,42 @@ class Report(google.protobuf.message.Message):
         used_hashes: collections.abc.Iterable[builtins.int] | None = ...,
         removed_hashes: collections.abc.Iterable[builtins.int] | None = ...,
         backlog_tokens: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
+        counts: collections.abc.Iterable[builtins.int] | None = ...,
+        tier: global___TierReport | None = ...,
         packed_tokens: builtins.bytes = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["load", b"load"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["backlog_tokens", b"backlog_tokens", "cached_blocks", b"cached_blocks", "cost_model", b"cost_model", "events", b"events", "idle_hashes", b"idle_hashes", "load", b"load", "packed_tokens", b"packed_tokens", "removed_hashes", b"removed_hashes", "used_hashes", b"used_hashes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["load", b"load", "tier", b"tier"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["backlog_tokens", b"backlog_tokens", "cached_blocks", b"cached_blocks", "cost_model", b"cost_model", "counts", b"counts", "events", b"events", "idle_hashes", b"idle_hashes", "load", b"load", "packed_tokens", b"packed_tokens", "removed_hashes", b"removed_hashes", "tier", b"tier", "used_hashes", b"used_hashes"]) -> None: ...
 
 global___Report = Report
+
+@typing.final
+class TierReport(google.protobuf.message.Message):
+    """As in phasesplit/core/events.py."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TIER_ID_FIELD_NUMBER: builtins.int
+    LOAD_TOKEN_S_FIELD_NUMBER: builtins.int
+    ADDED_HASHES_FIELD_NUMBER: builtins.int
+    REMOVED_HASHES_FIELD_NUMBER: builtins.int
+    tier_id: builtins.str
+    load_token_s: builtins.float
+    @property
+    def added_hashes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def removed_hashes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        tier_id: builtins.str = ...,
+        load_token_s: builtins.float = ...,
+        added_hashes: collections.abc.Iterable[builtins.int] | None = ...,
+        removed_hashes: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["added_hashes", b"added_hashes", "load_token_s", b"load_token_s", "removed_hashes", b"removed_hashes", "tier_id", b"tier_id"]) -> None: ...
+
+global___TierReport = TierReport
 
 @typing.final
 class WorkerLoad(google.protobuf.message.Message):

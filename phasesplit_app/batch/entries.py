@@ -91,11 +91,10 @@ def _parse_into(entry: Entry, record: dict[str, Any], seen: sqlite3.Connection) 
     if type(custom_id) not in (str, int) or not 0 < len(str(custom_id)) <= MAX_CUSTOM_ID_CHARS:
         raise wrong("custom_id", f"text of 1 to {MAX_CUSTOM_ID_CHARS} characters")
     entry.custom_id = custom_id
-    insert_if_new = (
-        "INSERT INTO ids VALUES (?, ?) ON CONFLICT DO UPDATE SET line = line RETURNING line"
-    )
-    (first_line,) = seen.execute(insert_if_new, (str(custom_id), entry.line)).fetchone()
-    if first_line != entry.line:
+    # Not an upsert with RETURNING, which needs SQLite 3.35. RHEL 9 has 3.34.
+    key = str(custom_id)
+    if not seen.execute("INSERT OR IGNORE INTO ids VALUES (?, ?)", (key, entry.line)).rowcount:
+        (first_line,) = seen.execute("SELECT line FROM ids WHERE id = ?", (key,)).fetchone()
         raise ValueError(f"line {first_line} has the same custom_id.")
     if str(fields.get("method") or "POST").strip().upper() != "POST":
         raise wrong("method", "POST")

@@ -1,4 +1,4 @@
-"""The flags for API keys and TLS.
+"""The flags for API keys, TLS and the tracing of calls.
 
 Secrets come from files or environment variables, never from a flag's value, because any process on
 the machine can read a command line.
@@ -21,11 +21,14 @@ from phasesplit.rpc.credentials import (
     WORKER_TLS_NAME,
     CallerAccess,
     WorkerAccess,
+    check_admin_keys,
     read_authority,
     read_identity,
     read_keys,
+    read_keys_with_settings,
 )
 from phasesplit_app.cli.groups import Group
+from router.tracing.settings import read_otel_variables
 
 _access = partial(Option, rich_help_panel="Access", show_default=False)
 
@@ -42,6 +45,15 @@ _SecretFile = Annotated[
     Path | None, _access(help=f"A file with the cluster secret. Or set {CLUSTER_SECRET_VARIABLE}.")
 ]
 _WorkerCa = Annotated[Path | None, _access(help="The CA that signed the workers' certificate.")]
+_TracesEndpoint = Annotated[
+    str | None,
+    Option(
+        metavar="URL",
+        help="Send a trace of each call to this OpenTelemetry collector.",
+        rich_help_panel="Router",
+        show_default=False,
+    ),
+]
 _Address = Annotated[str, Option(metavar="HOST:PORT", help="The server's gRPC address.")]
 _Tls = Annotated[bool, _access("--tls", help="Use TLS, and trust the public CAs.")]
 _TlsCa = Annotated[Path | None, _access(help="Use TLS, and trust the CA in this PEM file.")]
@@ -61,13 +73,21 @@ def _api_access(
     admin_key_file: _AdminKeyFile = None,
     tls_cert: Annotated[Path | None, _access(help="The router's certificate, in PEM.")] = None,
     tls_key: Annotated[Path | None, _access(help="The private key of --tls-cert.")] = None,
+    otlp_traces_endpoint: _TracesEndpoint = None,
 ) -> CallerAccess:
-    """The keys and the certificate that protect the router's public APIs."""
-    api_keys = read_keys(API_KEY_VARIABLE, api_key_file)
-    admin_keys = read_keys(ADMIN_KEY_VARIABLE, admin_key_file)
-    if set(api_keys) & set(admin_keys):
-        raise StartupError("The admin key is also an API key. The admin API needs one of its own.")
-    return CallerAccess(api_keys, admin_keys, read_identity(tls_cert, tls_key, "--tls"))
+    """The keys and the certificate that protect the router's APIs, and where calls are traced."""
+    api_keys = read_keys_with_settings(API_KEY_VARIABLE, api_key_file)
+    access = CallerAccess(
+        tuple(api_keys),
+        read_keys(ADMIN_KEY_VARIABLE, admin_key_file),
+        read_identity(tls_cert, tls_key, "--tls"),
+        api_keys,
+        api_key_file,
+        admin_key_file,
+        read_otel_variables(otlp_traces_endpoint),
+    )
+    check_admin_keys(access)
+    return access
 
 
 def _router_to_worker_access(

@@ -1,5 +1,6 @@
 """The flags that `loadtest` and `plan` share: the workload, its arrivals and the SLO."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,10 +10,19 @@ from typer import BadParameter, Option
 
 from phasesplit_app.cli.groups import Group
 from phasesplit_app.loadtest.workloads.arrivals import BURSTINESS, Arrivals, OfferedLoad, Schedule
+from phasesplit_app.loadtest.workloads.conversations import as_conversations
+from phasesplit_app.loadtest.workloads.edits import EditKind, edit_workload
 from phasesplit_app.loadtest.workloads.presets import Preset, preset_workload
-from phasesplit_app.loadtest.workloads.workload import MAX_REQUESTS, MAX_TOKENS, Workload, synthetic
+from phasesplit_app.loadtest.workloads.workload import (
+    MAX_REQUESTS,
+    MAX_TOKENS,
+    Conversations,
+    Workload,
+    synthetic,
+)
 
 _DEFAULT_REQUESTS, _PROMPT_TOKENS, _OUTPUT_TOKENS = 100, 512, 128
+_MESSAGE_TOKENS, _THINK_TIME_S, _MAX_TURNS = 64, 1.0, 10_000
 _SMALLEST, _LARGEST = 1e-6, 1e6
 
 
@@ -20,6 +30,10 @@ def positive(value: float | None) -> float | None:
     if value is not None and not _SMALLEST <= value <= _LARGEST:  # NaN fails this too.
         raise BadParameter(f"{value} is not between {_SMALLEST:f} and {_LARGEST:,.0f}.")
     return value
+
+
+def _zero_or_positive(value: float | None) -> float | None:
+    return value and positive(value)
 
 
 _workload = partial(Option, rich_help_panel="Workload")
@@ -36,14 +50,57 @@ ItlLimit = Annotated[float | None, _limit(help="Limit on p99 inter-token latency
 ReportPath = Annotated[Path | None, output_option(help="Write an HTML report to this file.")]
 
 
-def chosen_workload(default_count: int, samples_traces: bool = False) -> Group:
+def _chosen_conversations(hidden: bool) -> Group:
+    option = partial(Option, rich_help_panel="Conversations", hidden=hidden)
+    count = partial(option, min=1, metavar="N")
+
+    def build(
+        turns: Annotated[
+            int | None, count(min=2, max=_MAX_TURNS, help="Send conversations of this many turns.")
+        ] = None,
+        conversations: Annotated[
+            int | None, count(max=MAX_REQUESTS, help="Keep this many conversations live.")
+        ] = None,
+        message_tokens: Annotated[
+            int | None,
+            count(max=MAX_TOKENS, help="Length of each later message.", show_default="64"),
+        ] = None,
+        think_time: Annotated[
+            float | None,
+            option(
+                callback=_zero_or_positive,
+                help="Seconds from a reply's end to the next turn.",
+                show_default="1",
+            ),
+        ] = None,
+    ) -> Conversations | None:
+        if turns:
+            think_time_s = _THINK_TIME_S if think_time is None else think_time
+            message_tokens = message_tokens or _MESSAGE_TOKENS
+            return Conversations(turns, message_tokens, think_time_s, conversations)
+        if conversations or message_tokens or think_time is not None:
+            raise BadParameter("--conversations, --message-tokens and --think-time need --turns.")
+        return None
+
+    return Group(build)
+
+
+def chosen_workload(
+    default_count: int, samples_traces: bool = False, has_server: bool = False
+) -> Group:
+    """Without `has_server`, the workloads that depend on real replies are hidden and refused."""
     shown = f"{'a sample of' if samples_traces else 'a whole trace, or'} {default_count}"
 
     def build(
+        *,
         trace: Annotated[
-            Path | None, _workload(help="Azure CSV, Mooncake JSONL, or JSONL of real prompts.")
+            Path | None, _workload(help="A file of lengths, or of real prompts.")
         ] = None,
         preset: Annotated[Preset | None, _workload(help="Use an Azure trace's lengths.")] = None,
+        edit: Annotated[
+            EditKind | None,
+            _workload(help="Have texts repeated with a small change.", hidden=not has_server),
+        ] = None,
         prompt_tokens: Annotated[
             int | None, _tokens(help="Length of synthetic prompts.", show_default="512")
         ] = None,
@@ -62,8 +119,18 @@ def chosen_workload(default_count: int, samples_traces: bool = False) -> Group:
         skip_longer_than: Annotated[
             int | None, _tokens(help="Skip requests whose prompt plus output exceeds this.")
         ] = None,
-        seed: Annotated[int, _workload(help="Seed for lengths and arrival times.")] = 0,
+        seed: Annotated[int, _workload(help="Seed for lengths, texts and arrival times.")] = 0,
+        shape: Annotated[Conversations | None, _chosen_conversations(hidden=not has_server)] = None,
     ) -> Workload:
+        if (shape or edit) and not has_server:
+            flag = "--turns" if shape else "--edit"
+            raise BadParameter(f"{flag} needs a server's replies, so only `loadtest` takes it.")
+        if edit and (trace or preset or shared_prefix_tokens):
+            raise BadParameter("--edit takes no --trace, --preset or --shared-prefix-tokens.")
+        if shape and (trace or preset or edit or skip_longer_than):
+            raise BadParameter("--turns takes no --trace, --preset, --edit or --skip-longer-than.")
+        if shape and (prompt_scale, output_scale) != (1, 1):
+            raise BadParameter("With --turns, give lengths in tokens instead of scaling them.")
         if sum(map(bool, (trace, preset, prompt_tokens or shared_prefix_tokens))) > 1:
             raise BadParameter("Choose one of --trace, --preset and --prompt-tokens.")
         if trace:
@@ -76,15 +143,25 @@ def chosen_workload(default_count: int, samples_traces: bool = False) -> Group:
                 workload = workload.sampled(default_count)
         elif preset:
             workload = preset_workload(preset, requests or default_count, seed)
+        elif edit:
+            lengths = (prompt_tokens or _PROMPT_TOKENS, output_tokens)
+            workload = edit_workload(edit, requests or default_count, *lengths, seed)
         else:
             sizes = (prompt_tokens or _PROMPT_TOKENS, output_tokens or _OUTPUT_TOKENS)
-            workload = synthetic(requests or default_count, *sizes, shared_prefix_tokens)
+            count = _default_turns(shape, default_count) if shape else default_count
+            workload = synthetic(requests or count, *sizes, shared_prefix_tokens)
+            workload = as_conversations(workload, shape) if shape else workload
         if output_tokens and (trace or preset) and not workload.has_real_prompts:
             raise BadParameter("This workload has its own output lengths. Use --output-scale.")
         workload = replace(workload.scaled(prompt_scale, output_scale), seed=seed, file=trace)
         return workload.without_longer_than(skip_longer_than) if skip_longer_than else workload
 
     return Group(build)
+
+
+def _default_turns(shape: Conversations, at_least: int) -> int:
+    """Count the turns of whole conversations: one for each live user, or else `at_least` turns."""
+    return min(MAX_REQUESTS, shape.turns * (shape.live or math.ceil(at_least / shape.turns)))
 
 
 _burstiness = partial(_positive, min=0.01, max=20, show_default=f"{BURSTINESS:g}")
@@ -104,7 +181,7 @@ def _check_burstiness(arrivals: Arrivals | None, burstiness: float | None) -> No
 
 
 def _load(
-    workload: Annotated[Workload, chosen_workload(_DEFAULT_REQUESTS)],
+    workload: Annotated[Workload, chosen_workload(_DEFAULT_REQUESTS, has_server=True)],
     rate: Annotated[
         float | None, _positive(help="Requests per second.", show_default="a trace's own, or 1")
     ] = None,
@@ -118,10 +195,15 @@ def _load(
     ] = None,
 ) -> OfferedLoad:
     _check_burstiness(arrivals, burstiness)
-    if concurrency and not (rate or arrivals):
+    live = workload.conversations.live if workload.conversations else None
+    if (concurrency or live) and not (rate or arrivals):
         if time_scale != 1:
-            raise BadParameter("--time-scale has no effect with --concurrency alone.")
-        return OfferedLoad(workload, None, None, concurrency)
+            flag = "--concurrency" if concurrency else "--conversations"
+            raise BadParameter(f"--time-scale has no effect with {flag} alone.")
+        if concurrency and workload.conversations and not live:
+            shape = replace(workload.conversations, live=min(concurrency, len(workload.items)))
+            workload = as_conversations(workload, shape)
+        return OfferedLoad(workload, None, None, concurrency or live)
     if arrivals is None:
         is_timed = workload.items[0].arrival_s is not None
         arrivals = Arrivals.REPLAY if is_timed and not rate else Arrivals.POISSON

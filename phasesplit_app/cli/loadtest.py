@@ -27,10 +27,15 @@ from phasesplit_app.cli.load_options import (
 )
 from phasesplit_app.cli.signals import INTERRUPTED
 from phasesplit_app.cli.terminal import say, show_table, stage
-from phasesplit_app.files.outputs import STANDARD_OUTPUT, check_outputs, write_output
-from phasesplit_app.loadtest.reporting import summary
+from phasesplit_app.files.outputs import (
+    STANDARD_OUTPUT,
+    check_outputs,
+    independent_outputs,
+    write_output,
+)
+from phasesplit_app.loadtest.reporting import comparison, summary
 from phasesplit_app.loadtest.reporting.progress import progress_display
-from phasesplit_app.loadtest.result import Result, as_json, read_result
+from phasesplit_app.loadtest.result import Result, as_json, describe, description_json, read_result
 from phasesplit_app.loadtest.session import LoadTest
 from phasesplit_app.loadtest.slo import SloPreset, SloSpec
 from phasesplit_app.loadtest.targets.interface import Target
@@ -107,12 +112,10 @@ def loadtest(
     report: ReportPath = None,
     label: Annotated[str | None, output_option(help="This test's name in reports.")] = None,
     price_per_hour: Annotated[
-        float | None, output_option(callback=positive, help="Hourly cost of the whole deployment.")
+        float | None, output_option(callback=positive, help="The deployment's cost, in $ per hour.")
     ] = None,
 ) -> None:
     """Measure a server's latency and goodput: the highest request rate that meets an SLO."""
-    from phasesplit_app.loadtest.result import Result, describe, description_json
-
     check_outputs([json, report], [load.workload.file])
     description, to_stderr = describe(load), STANDARD_OUTPUT in (json, report)
     if dry_run:
@@ -156,16 +159,24 @@ def report(
     results: Annotated[list[Path], Argument(help="Files from `loadtest --json`.")],
     output: Annotated[Path | None, Option(help="Write an HTML report here.")] = None,
 ) -> None:
-    """Compare saved load tests, as a table and in one report."""
-
+    """Compare saved load tests, with a verdict, as a table and in one report."""
     check_outputs([output], results)
     loaded = [read_result(path) for path in results]
-    show_table(*summary.comparison_table(loaded), to_stderr=output == STANDARD_OUTPUT)
+    try:
+        _show_comparison(loaded, to_stderr=output == STANDARD_OUTPUT)
+    finally:  # Save the report even if standard output fails.
+        if output:
+            write_output(output, _html_report(loaded))
+            say(f"The report is in {output}.")
+
+
+def _show_comparison(loaded: list[Result], to_stderr: bool) -> None:
+    show_table(*summary.comparison_table(loaded), to_stderr)
+    finding, *details = comparison.overall_verdict(loaded)
+    show_table([finding], [[line] for line in details], to_stderr)
     warnings = [f"{each.label}: {text}" for each in loaded for text in summary.all_warnings(each)]
-    for warning in filter(None, [summary.comparison_warning(loaded), *warnings]):
+    for warning in filter(None, [comparison.fairness_warning(loaded), *warnings]):
         say(f"warning: {warning}", style="yellow")
-    if output:
-        _write_report(output, loaded)
 
 
 async def _measure(test: LoadTest, measure_idle: bool) -> bool:
@@ -188,23 +199,22 @@ async def _measure(test: LoadTest, measure_idle: bool) -> bool:
 
 
 def _present(result: Result, json: Path | None, report: Path | None) -> None:
-
-    try:
+    with independent_outputs() as write:
         if json:
-            write_output(json, as_json(result))
-    finally:  # Show the metrics even if saving them fails.
-        to_stderr = STANDARD_OUTPUT in (json, report)
-        for table in summary.result_tables(result):
-            show_table(*table, to_stderr)
-        show_table([summary.verdict(result)], [], to_stderr)
-        for warning in summary.all_warnings(result):
-            say(f"warning: {warning}", style="yellow")
-    if report:
-        _write_report(report, [result])
+            write(json, as_json(result))
+        try:
+            to_stderr = STANDARD_OUTPUT in (json, report)
+            for table in summary.result_tables(result):
+                show_table(*table, to_stderr)
+            show_table([summary.verdict(result)], [], to_stderr)
+            for warning in summary.all_warnings(result):
+                say(f"warning: {warning}", style="yellow")
+        finally:  # Save the report even if stdout is closed or full.
+            if report and write(report, _html_report([result])):
+                say(f"The report is in {report}.")
 
 
-def _write_report(path: Path, results: list[Result]) -> None:
+def _html_report(results: list[Result]) -> bytes:
     from phasesplit_app.loadtest.reporting.report import render_report
 
-    write_output(path, render_report(results).encode(errors="replace"))
-    say(f"The report is in {path}.")
+    return render_report(results).encode(errors="replace")

@@ -8,6 +8,7 @@ import typer
 
 from phasesplit.core.errors import PhasesplitError
 from phasesplit_app.cli import admin, generate, loadtest, plan, status
+from phasesplit_app.cli.config.command import ConfiguredCommand, with_config
 from phasesplit_app.cli.groups import with_groups
 from phasesplit_app.cli.servers import batch, serve, standalone
 from phasesplit_app.cli.terminal import say
@@ -43,6 +44,7 @@ for command in (
     status.status,
     batch.batch,
     admin.scale,
+    admin.restart,
     admin.drain,
     loadtest.loadtest,
     loadtest.report,
@@ -51,7 +53,7 @@ for command in (
     standalone.worker,
     standalone.router,
 ):
-    app.command()(with_groups(command))
+    app.command(cls=ConfiguredCommand)(with_groups(with_config(command)))
 
 
 def main() -> None:

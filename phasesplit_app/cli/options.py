@@ -9,6 +9,7 @@ from typer import Argument, BadParameter, Option
 
 from phasesplit.core.sharding import MAX_DEGREE
 from phasesplit.engine.settings import (
+    DEFAULT_KV_CACHE_DIR_GB,
     Dtype,
     EngineSettings,
     KernelChoice,
@@ -35,6 +36,15 @@ DrainTimeout = Annotated[
     float, _router(min=0, max=86_400, help="Seconds for requests to finish after SIGTERM.")
 ]
 DRAIN_TIMEOUT_S = 60.0
+
+
+def _check_gigabytes(value: float) -> float:
+    if not 0 <= value <= 1e6:  # NaN fails this too.
+        raise BadParameter(f"Must be from 0 to 1000000 GB, not {value}.")
+    return value
+
+
+_tier_size = partial(_engine, callback=_check_gigabytes, metavar="GB")
 
 
 def _engine_settings(
@@ -87,6 +97,16 @@ def _engine_settings(
         int,
         _engine(min=1, max=MAX_DEGREE, help="Shard each worker over this many GPUs or processes."),
     ] = 1,
+    speculation: Annotated[
+        bool, _engine(help="Speculative decoding, with drafts from the request's own tokens.")
+    ] = True,
+    kv_cache_dir: Annotated[
+        Path | None,
+        _engine(metavar="DIR", help="Also keep the prefix cache in this folder, on each host."),
+    ] = None,
+    kv_cache_dir_gb: Annotated[
+        float, _tier_size(help="The most that --kv-cache-dir holds.")
+    ] = DEFAULT_KV_CACHE_DIR_GB,
 ) -> EngineSettings:
     return EngineSettings(
         device,
@@ -101,6 +121,9 @@ def _engine_settings(
         kv_transport,
         kv_cache_dtype,
         tensor_parallel=tensor_parallel,
+        speculation=speculation,
+        kv_cache_dir=kv_cache_dir and kv_cache_dir.expanduser().absolute(),
+        kv_cache_dir_gb=kv_cache_dir_gb,
     )
 
 

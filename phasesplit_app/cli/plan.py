@@ -1,7 +1,6 @@
 """`phasesplit profile` and `phasesplit plan`."""
 
 import asyncio
-from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -12,23 +11,28 @@ from typer import BadParameter, Exit, Option
 
 from phasesplit_app.cli import load_options, options
 from phasesplit_app.cli.groups import Group
-from phasesplit_app.cli.load_options import chosen_workload, output_option, positive, slo_option
+from phasesplit_app.cli.load_options import output_option, positive, slo_option
 from phasesplit_app.cli.loadtest import SLO_MISSED
-from phasesplit_app.cli.plan_options import Fleet, read_fleet
+from phasesplit_app.cli.plan_options import Fleet, WorkloadSource, read_fleet, workload_source
 from phasesplit_app.cli.terminal import progress_line, say, show_table, stage, write_result
-from phasesplit_app.files.outputs import STANDARD_OUTPUT, check_outputs, write_output
+from phasesplit_app.files.outputs import (
+    STANDARD_OUTPUT,
+    check_outputs,
+    independent_outputs,
+    write_output,
+)
 from phasesplit_app.loadtest.slo import SloPreset, SloSpec
 from phasesplit_app.loadtest.workloads.arrivals import Arrivals
 from phasesplit_app.loadtest.workloads.workload import Workload
 from phasesplit_app.planner import summary
 from phasesplit_app.planner.degrees import search_degrees
+from phasesplit_app.planner.first_guess import trial_size
+from phasesplit_app.planner.hardware import Hardware
 from phasesplit_app.planner.plan import Plan, check_fits
 from phasesplit_app.planner.processes import simulation_pool
-from phasesplit_app.planner.search import MAX_MACHINES, Candidate, Search, SearchResult
+from phasesplit_app.planner.search import MAX_MACHINES, Candidate, Question, SearchResult
 from phasesplit_app.planner.trial import Layout, Scenario, Trial, with_splitwise_slo
 from router.scheduling.policies import PolicyName
-
-_DEFAULT_REQUESTS = 3000
 
 _question = partial(Option, rich_help_panel="Question")
 
@@ -44,7 +48,7 @@ def profile(
     """Time one worker's steps on this machine, for `plan`."""
     check_outputs([output])
     with stage(f"Loading {model}"):
-        from phasesplit_app.planner.profiler import measure
+        from phasesplit_app.planner.timings.profiler import measure
         from phasesplit_app.worker import start_engine
 
         engine = start_engine(model, settings)
@@ -71,7 +75,7 @@ def plan(
     ] = None,
     policy: Annotated[PolicyName, _question(help="The split's policy.")] = PolicyName.ADAPTIVE,
     fleet: Annotated[Fleet, Group(read_fleet)],
-    workload: Annotated[Workload, chosen_workload(_DEFAULT_REQUESTS, samples_traces=True)],
+    source: Annotated[WorkloadSource, workload_source()],
     arrivals: Annotated[
         Arrivals,
         Option(rich_help_panel="Arrivals", help="replay uses a trace's own times, scaled."),
@@ -90,54 +94,65 @@ def plan(
 
     if sum(map(bool, (machines, budget, rate))) != 1:
         raise BadParameter("Give exactly one of --machines N, --budget COST and --rate R.")
+    workload, question = source.default, Question(machines, budget, rate)
     check_outputs([json, report], [workload.file, *fleet.files])
-    if not (schedule := load_options.schedule_of(workload, arrivals, burstiness)).natural_rate:
-        raise BadParameter("A plan needs several requests that arrive at different times.")
-    slo = SloSpec(ttft, token_gap)
-    scenario = Scenario(workload, schedule, slo, policy, (fleet.prefill, fleet.decode))
-    check_fits(scenario)
-    if objective or not slo:
-        scenario = replace(scenario, slo=with_splitwise_slo(slo, workload, fleet.reference))
-    elif fleet.reference is not fleet.prefill:
+    if fleet.reference is not fleet.prefill and (ttft or token_gap) and not objective:
         raise BadParameter("--reference-hardware is for --objective splitwise.")
+
+    def scenario_of(workload: Workload) -> Scenario:
+        if not (schedule := load_options.schedule_of(workload, arrivals, burstiness)).natural_rate:
+            raise BadParameter("A plan needs several requests that arrive at different times.")
+        slo = SloSpec(ttft, token_gap)
+        scenario = Scenario(workload, schedule, slo, policy, (fleet.prefill, fleet.decode))
+        check_fits(scenario)
+        if objective or not slo:
+            return replace(scenario, slo=with_splitwise_slo(slo, workload, fleet.reference))
+        return scenario
+
+    scenario = scenario_of(workload)
+    size = trial_size(scenario, question.guessed_rate(scenario))
+    if size.workload_requests and not source.has_fixed_length:
+        longer = source.extended_to(size.workload_requests, arrivals)
+        scenario = replace(scenario_of(longer), size=size)
     # A number of machines says nothing about their size, so only costs can compare degrees.
     alternatives = ([], []) if machines else fleet.alternatives
-    search = partial(_search, machines, budget, rate)
-    result = Plan(*search_degrees(scenario, alternatives, search, is_for_rate=bool(rate)), rate)
+    result = Plan(*_search(question, scenario, alternatives), rate)
     _present(result, json, report)
     if result.recommended is None:
         raise Exit(SLO_MISSED)
 
 
 def _search(
-    machines: int | None,
-    budget: float | None,
-    rate: float | None,
-    scenario: Scenario,
-    unsplit_pools: Sequence[int],
-) -> SearchResult:
-    if (degrees := [each.tensor_parallel for each in scenario.hardware]) != [1, 1]:
-        say("With tensor-parallel degrees of {} for prefill and {} for decode:".format(*degrees))
+    question: Question, scenario: Scenario, alternatives: tuple[list[Hardware], list[Hardware]]
+) -> tuple[Scenario, SearchResult]:
+    def name_of(scenario: Scenario, layout: Layout) -> str:
+        machines = dict.fromkeys(each.description for _, _, each in scenario.pools(layout))
+        return layout.name + f" on {' and '.join(machines)}" * any(alternatives)
+
+    def on_candidate(scenario: Scenario, candidate: Candidate) -> None:
+        found = f"{candidate.rate:g} requests/s" if candidate.rate else "missed the SLO"
+        say(f"Simulated {name_of(scenario, candidate.layout)}: {found}", style="dim")
+
     with simulation_pool(scenario) as simulate, progress_line() as show:
 
-        def shown(layout: Layout, rate: float) -> Trial:
-            show(f"Simulating {layout.name} at {rate:g} requests/s")
-            return simulate(layout, rate)
+        def shown(scenario: Scenario, layout: Layout, rate: float) -> Trial:
+            show(f"Simulating {name_of(scenario, layout)} at {rate:g} requests/s")
+            return simulate(scenario, layout, rate)
 
-        def on_candidate(candidate: Candidate) -> None:
-            found = f"{candidate.rate:g} requests/s" if candidate.rate else "missed the SLO"
-            say(f"Simulated {candidate.layout.name}: {found}", style="dim")
-
-        search = Search(scenario, shown, on_candidate, unsplit_pools)
-        if rate:
-            return search.for_rate(rate)
-        return search.with_budget(budget) if budget else search.with_machines(machines or 0)
+        search_of = partial(question.search, simulate=shown, on_candidate=on_candidate)
+        return search_degrees(scenario, alternatives, search_of)
 
 
 def _present(result: Plan, json: Path | None, report: Path | None) -> None:
+    try:
+        _show(result, to_stderr=STANDARD_OUTPUT in (json, report))
+    finally:  # Save it even if standard output fails.
+        _save(result, json, report)
 
-    to_stderr = STANDARD_OUTPUT in (json, report)
-    for table in (summary.settings_table(result), summary.answer_table(result)):
+
+def _show(result: Plan, to_stderr: bool) -> None:
+    latencies = summary.latency_table if result.recommended else summary.slo_table
+    for table in (summary.settings_table(result), summary.answer_table(result), latencies(result)):
         show_table(*table, to_stderr)
     instructions = summary.instructions(result)
     text = "\n".join([*summary.verdict(result), *[""] * bool(instructions), *instructions])
@@ -147,10 +162,14 @@ def _present(result: Plan, json: Path | None, report: Path | None) -> None:
         write_result(f"{text}\n")
     for warning in result.warnings():
         say(f"warning: {warning}", style="yellow")
-    if json:
-        write_output(json, result.as_json())
-    if report:
-        from phasesplit_app.planner.report import render_plan
 
-        write_output(report, render_plan(result).encode(errors="replace"))
-        say(f"The report is in {report}.")
+
+def _save(result: Plan, json: Path | None, report: Path | None) -> None:
+    with independent_outputs() as write:
+        if json:
+            write(json, result.as_json())
+        if report:
+            from phasesplit_app.planner.report import render_plan
+
+            if write(report, render_plan(result).encode(errors="replace")):
+                say(f"The report is in {report}.")

@@ -1,5 +1,6 @@
-"""The flags that describe a plan's machines."""
+"""The flags that describe a plan's machines and its workload."""
 
+import inspect
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -7,13 +8,57 @@ from typing import Annotated, Any, NamedTuple
 
 from typer import BadParameter, Option
 
-from phasesplit_app.cli.load_options import positive
+from phasesplit.engine.settings import EngineSettings, KvCacheDtype, Quantization
+from phasesplit_app.cli.groups import Group
+from phasesplit_app.cli.load_options import chosen_workload, positive
 from phasesplit_app.files.lines import FileError
+from phasesplit_app.loadtest.workloads.arrivals import Arrivals
+from phasesplit_app.loadtest.workloads.workload import MAX_REQUESTS, Workload
 from phasesplit_app.planner.hardware import MAX_KV_TOKENS, Hardware
+from phasesplit_app.planner.timings.gpus import GPUS
+from phasesplit_app.planner.trial_size import DEFAULT_REQUESTS, MAX_CHOSEN_REQUESTS
 
 _machine = partial(Option, rich_help_panel="Machines")
 _amount = partial(_machine, callback=positive, show_default="see docs/planning.md")
 _size = partial(_machine, min=1, max=MAX_KV_TOKENS, metavar="N", show_default="the profile's")
+
+
+class WorkloadSource(NamedTuple):
+    """The workload's flags, so that it can be built again with more requests."""
+
+    flags: dict[str, Any]
+    default: Workload
+
+    @property
+    def has_fixed_length(self) -> bool:
+        return bool(self.flags["requests"])
+
+    def extended_to(self, requests: int, arrivals: Arrivals) -> Workload:
+        """A trace that is too short is repeated, unless its own arrival times are needed."""
+        workload: Workload = chosen_workload(requests, samples_traces=True).build(**self.flags)
+        if len(workload.items) + workload.left_out < requests and arrivals != Arrivals.REPLAY:
+            return workload.repeated_to(requests)
+        return workload
+
+
+def workload_source() -> Group:
+    """The workload flags of `loadtest`, with another default for --requests."""
+    build = chosen_workload(DEFAULT_REQUESTS, samples_traces=True).build
+
+    def source(**flags: Any) -> WorkloadSource:
+        return WorkloadSource(flags, build(**flags))
+
+    requests = Option(
+        min=1,
+        max=MAX_REQUESTS,
+        help="How many requests.",
+        show_default=f"as needed, up to {MAX_CHOSEN_REQUESTS}",
+        rich_help_panel="Workload",
+    )
+    flags = dict(inspect.signature(build).parameters)
+    flags["requests"] = flags["requests"].replace(annotation=Annotated[int | None, requests])
+    source.__signature__ = inspect.Signature(list(flags.values()))  # type: ignore[attr-defined]
+    return Group(source)
 
 
 class Fleet(NamedTuple):
@@ -28,16 +73,28 @@ class Fleet(NamedTuple):
 
 
 def read_fleet(
-    profile: Annotated[Path, _machine(help="From `phasesplit profile`, or a CSV of timings.")],
-    model: Annotated[str | None, _machine(help="Use the CSV's rows for this model.")] = None,
-    hardware: Annotated[str | None, _machine(help="Use the CSV's rows for this GPU.")] = None,
+    profile: Annotated[
+        Path | None,
+        _machine(
+            help="From `phasesplit profile`, or a CSV of timings.",
+            show_default="estimate from --model and --hardware",
+        ),
+    ] = None,
+    model: Annotated[
+        str | None, _machine(help="A hub name or a folder. With a CSV, the rows to use.")
+    ] = None,
+    hardware: Annotated[
+        str | None, _machine(help=f"One of {', '.join(GPUS)}. With a CSV, the rows to use.")
+    ] = None,
+    quantization: Annotated[
+        Quantization, _machine(help="As for `serve`. Only without --profile.")
+    ] = Quantization.NONE,
+    kv_cache_dtype: Annotated[
+        KvCacheDtype, _machine(help="As for `serve`. Only without --profile.")
+    ] = KvCacheDtype.AUTO,
     tensor_parallel: Annotated[
         int | None,
-        _machine(
-            min=1,
-            help="Use the CSV's rows for this degree.",
-            show_default="8 with --machines, and otherwise each pool's best",
-        ),
+        _machine(min=1, help="GPUs in each machine.", show_default="see docs/planning.md"),
     ] = None,
     prefill_tensor_parallel: Annotated[
         int | None, _machine(min=1, help="The same, for prefill machines only.")
@@ -56,10 +113,19 @@ def read_fleet(
     kv_cache_tokens: Annotated[int | None, _size(help="KV cache size of each worker.")] = None,
     kv_token_bytes: Annotated[int | None, _size(help="KV bytes per token, all layers.")] = None,
 ) -> Fleet:
+    settings = EngineSettings(quantization=quantization, kv_cache_dtype=kv_cache_dtype)
+    if profile and settings != EngineSettings():
+        raise BadParameter(
+            "--quantization and --kv-cache-dtype are for estimates. With --profile, give them to "
+            "`phasesplit profile` instead."
+        )
+    read = partial(_read, settings)
+
     def override(machine: Hardware, price: float | None) -> Hardware:
         link_bytes_per_s = link_gb_per_s and link_gb_per_s * 1e9
         changes: dict[str, Any] = {"price_per_hour": price, "link_bytes_per_s": link_bytes_per_s}
         changes |= {"kv_tokens": kv_cache_tokens, "kv_token_bytes": kv_token_bytes}
+        changes["price_is_known"] = bool(price)
         if kv_cache_tokens:
             flag = {"--kv-cache-tokens": str(kv_cache_tokens)}
             changes["engine_flags"] = machine.engine_flags | flag
@@ -79,32 +145,44 @@ def read_fleet(
         for other in machines[1:]:
             ratio = other.tensor_parallel / machine.tensor_parallel
             other = override(other, machine.price_per_hour * ratio)
+            other = replace(other, price_is_known=machine.price_is_known)
             others.append(replace(other, link_bytes_per_s=machine.link_bytes_per_s * ratio))
         return [machine, *(each for each in others if each.kv_tokens)]
 
     degree = prefill_tensor_parallel or tensor_parallel
-    prefills = decodes = pool(machines := _read(profile, model, hardware, degree), machine_price)
+    prefills = decodes = pool(machines := read(profile, model, hardware, degree), machine_price)
     decode_degree, model = decode_tensor_parallel or tensor_parallel, prefills[0].model
     if decode_profile or decode_hardware or decode_degree != degree:
         gpu = decode_hardware or (None if decode_profile else hardware)
-        machines = _read(decode_profile or profile, model, gpu, decode_degree)
+        machines = read(decode_profile or profile, model, gpu, decode_degree)
         ratio = machines[0].tensor_parallel / prefills[0].tensor_parallel
         decodes = pool(machines, decode_machine_price or (machine_price and machine_price * ratio))
     elif decode_machine_price:
         decodes = pool(machines, decode_machine_price)
     reference = prefills[0]
     if reference_hardware:
-        reference = _read(profile, model, reference_hardware, degree)[0]
+        reference = read(profile, model, reference_hardware, degree)[0]
     files = [profile, decode_profile]
     return Fleet(prefills[0], decodes[0], reference, files, (prefills[1:], decodes[1:]))
 
 
 def _read(
-    path: Path, model: str | None, hardware: str | None, tensor_parallel: int | None
+    settings: EngineSettings,
+    path: Path | None,
+    model: str | None,
+    hardware: str | None,
+    tensor_parallel: int | None,
 ) -> list[Hardware]:
-    from phasesplit_app.planner.profile_file import is_profile, read_profile
-    from phasesplit_app.planner.timing_table import read_table
+    from phasesplit_app.planner.timings.estimate import estimate_machines
+    from phasesplit_app.planner.timings.profile_file import is_profile, read_profile
+    from phasesplit_app.planner.timings.timing_table import read_table
 
+    if path is None:
+        if not (model and hardware):
+            raise BadParameter(
+                f"Give --profile FILE, or --model and a --hardware of {', '.join(GPUS)}."
+            )
+        return estimate_machines(model, hardware, tensor_parallel, settings)
     if not is_profile(path):
         return read_table(path, model, hardware, tensor_parallel)
     machine = read_profile(path).as_hardware()

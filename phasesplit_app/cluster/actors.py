@@ -7,28 +7,30 @@ same call starts the service the first time and after each restart.
 import asyncio
 import logging
 import os
-import secrets
 import socket
 import tempfile
+import time
 from collections.abc import Coroutine, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import psutil
 import ray
 
 from phasesplit import Reply
-from phasesplit.core.errors import InvalidRequest, Unavailable
 from phasesplit.core.machine import collect_rarely, tune_for_many_streams
 from phasesplit.rpc.channels import join_address
+from phasesplit.rpc.credentials import CallerAccess
 from phasesplit_app.cluster.actor_config import ActorConfig
-from phasesplit_app.cluster.resources import ActorResources
+from phasesplit_app.cluster.resources import NICENESS_VARIABLE, ActorResources
 from phasesplit_app.first_request import send_first_request
 from phasesplit_app.logs import configure_logging
 from router.link.framing import FOLDER_PREFIX, socket_in
 from router.scheduling.cluster_state import Role
 from router.settings import Ports
 from router.shared_ports import PortReservation
-from router.workers.spec import State, WorkerSpec, missing_phase
+from router.workers.pools import PoolControl, PoolPlan
+from router.workers.spec import State, WorkerSpec
 
 if TYPE_CHECKING:
     from router.link.server import SchedulerServer
@@ -45,30 +47,33 @@ class Endpoints(NamedTuple):
     """With front ends: the private folder of their link to the scheduler."""
 
 
+class Node(NamedTuple):
+    id: str
+    ip: str
+    description: str
+    """For messages."""
+
+
 @dataclass(frozen=True)
 class RouterState:
     """What the router reports to the deployment on each `sync`."""
 
     states: Mapping[str, State]
     """Each worker's state, by name."""
-    requested_sizes: Mapping[Role, int] | None
-    """New pool sizes from a `scale` call, until the deployment has applied them."""
-    request_id: str
-    """Identifies that call. The deployment sends it back, so a lost reply loses no resize."""
+    plan: PoolPlan | None
+    """What the pools should be. None during start-up."""
 
 
 class _Actor:
     def __init__(self, config: ActorConfig) -> None:
-        configure_logging()
+        configure_logging(config.log_level)
         collect_rarely()
         self._config = config
-        if config.hub_token:
-            os.environ["HF_TOKEN"] = config.hub_token
+        _warn_if_deprioritized()
 
-    async def node(self) -> tuple[str, str]:
-        """Return the IP address of the actor's node, and a description of it for messages."""
+    async def node(self) -> Node:
         ip, node_id = ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id()
-        return ip, f"{socket.gethostname()} ({ip}, node {node_id[:8]})"
+        return Node(node_id, ip, f"{socket.gethostname()} ({ip}, node {node_id[:8]})")
 
     def _run_in_background(self, service: Coroutine[Any, Any, None]) -> None:
         async def run() -> None:
@@ -93,13 +98,14 @@ class WorkerActor(_Actor):
         """Return the worker's address, or "" if Ray has restarted the actor since it started."""
         return self._address
 
-    async def ensure_started(self) -> str:
+    async def ensure_started(self, hub_token: str | None) -> str:
         """Load the model and start serving, unless already done. Return the worker's address."""
         if not self._address:
             # Imported here, so that only workers load torch.
             from phasesplit_app.worker import Worker, start_engine
 
-            config, (host, _) = self._config, await self.node()
+            _use_hub_token(hub_token)
+            config, host = self._config, (await self.node()).ip
             engine = start_engine(config.model, config.engine)
             worker = Worker(engine, host, 0, config.router.workers, config.engine.kv_transport)
             self._run_in_background(worker.run_or_exit())
@@ -111,15 +117,27 @@ class RouterActor(_Actor):
     """The whole router or, with `--frontends`, only its scheduler."""
 
     _router: "Router | SchedulerServer | None" = None
-    _sizes: Mapping[Role, int] | None = None
-    _requested_sizes: Mapping[Role, int] | None = None
-    _request_id = ""
 
-    async def ensure_started(self, endpoints: Endpoints) -> Endpoints:
+    async def set_keys(self, callers: CallerAccess) -> None:
+        """Not for a scheduler, which has no keys."""
+        if self._router:
+            self._whole.set_keys(callers)
+
+    async def ensure_started(
+        self, hub_token: str | None, endpoints: Endpoints, max_ranks: int, callers: CallerAccess
+    ) -> Endpoints:
         """Start the router, unless already done. Return where it listens."""
         if self._router is None:
-            start = self._start_scheduler if self._config.router.frontends else self._start_router
+            _use_hub_token(hub_token)
+            # The keys may have been reloaded since the constructor's arguments were fixed.
+            settings = replace(self._config.router, callers=callers)
+            config = self._config = replace(self._config, router=settings)
+            start = self._start_scheduler if config.router.frontends else self._start_router
             self._router, self._endpoints = start(endpoints)
+            service, ranks = self._router.service, {role: config.ranks_of(role) for role in Role}
+            service.pools = self._pools = PoolControl(
+                service.dispatcher.cluster, config.autoscale, ranks, max_ranks, time.monotonic()
+            )
             tune_for_many_streams()
             self._run_in_background(self._router.run())
         return self._endpoints
@@ -129,7 +147,7 @@ class RouterActor(_Actor):
 
         config = self._config
         settings = replace(config.router, ports=endpoints.ports)
-        self._whole = router = Router(config.model, settings, config.model_name, self._resize)
+        self._whole = router = Router(config.model, settings, config.model_name)
         return router, Endpoints(router.ports)
 
     def _start_scheduler(self, endpoints: Endpoints) -> tuple["SchedulerServer", Endpoints]:
@@ -139,30 +157,21 @@ class RouterActor(_Actor):
         self._reservation = PortReservation(config.router.host, ports, is_restart=bool(folder))
         folder = folder or tempfile.mkdtemp(prefix=FOLDER_PREFIX)
         scheduler = SchedulerServer(
-            config.model, config.router, config.model_name, socket_in(folder), self._resize
+            config.model, config.router, config.model_name, socket_in(folder)
         )
         return scheduler, Endpoints(self._reservation.ports, folder)
 
-    async def sync(
-        self,
-        specs: Sequence[WorkerSpec],
-        sizes: Mapping[Role, int] | None,
-        max_ranks: int,
-        applied_request_id: str,
-    ) -> RouterState | None:
-        """Give the router the full list of workers, and return its state.
+    async def sync(self, specs: Sequence[WorkerSpec], plan: PoolPlan | None) -> RouterState | None:
+        """Give the router the full list of workers and the plan in force, and return its state.
 
         Returns None if the router is not running, which means that Ray has restarted the actor.
         """
         if self._router is None:
             return None
-        self._sizes, self._max_ranks = sizes, max_ranks  # `sizes` is None during start-up.
         registry = self._router.registry
         await registry.update(specs)
-        if applied_request_id == self._request_id:
-            self._requested_sizes = None
         states = {name: link.state for name, link in registry.connections.items()}
-        return RouterState(states, self._requested_sizes, self._request_id)
+        return RouterState(states, self._pools.sync(plan))
 
     async def wait_until_ready(self) -> None:
         assert self._router
@@ -176,22 +185,6 @@ class RouterActor(_Actor):
         if self._router:
             await self._router.finish_requests(timeout_s)
 
-    def _resize(self, changes: Mapping[Role, int]) -> Mapping[Role, int]:
-        """Handle a `scale` call: validate the new sizes, and hold them for the next `sync`."""
-        if self._sizes is None:
-            raise Unavailable("The server is still starting. Scale it once it is ready.")
-        sizes = {**(self._requested_sizes or self._sizes), **changes}
-        if phase := missing_phase(sizes):
-            raise InvalidRequest(f"These sizes would leave no worker to {phase}.")
-        degrees = {role: self._config.for_pool(role).engine.tensor_parallel for role in sizes}
-        if (ranks := sum(size * degrees[role] for role, size in sizes.items())) > self._max_ranks:
-            unit = "ranks" if max(degrees.values()) > 1 else "workers"
-            raise InvalidRequest(
-                f"These sizes need {ranks} {unit}, but there is room for {self._max_ranks}."
-            )
-        self._requested_sizes, self._request_id = sizes, secrets.token_hex(8)
-        return sizes
-
 
 class FrontEndActor(_Actor):
     _server: "FrontEndServer | None" = None
@@ -199,12 +192,19 @@ class FrontEndActor(_Actor):
     async def is_started(self) -> bool:
         return self._server is not None
 
-    async def ensure_started(self, name: str, endpoints: Endpoints) -> None:
+    async def set_keys(self, callers: CallerAccess) -> None:
+        if self._server:
+            self._server.set_keys(callers)
+
+    async def ensure_started(
+        self, hub_token: str | None, name: str, endpoints: Endpoints, callers: CallerAccess
+    ) -> None:
         if self._server is None:
             from router.server import FrontEndServer
 
+            _use_hub_token(hub_token)
             config, path = self._config, socket_in(endpoints.socket_folder)
-            settings = replace(config.router, ports=endpoints.ports)
+            settings = replace(config.router, ports=endpoints.ports, callers=callers)
             self._server = FrontEndServer(config.model, settings, config.model_name, name, path)
             tune_for_many_streams()
             self._run_in_background(self._server.run())
@@ -226,6 +226,26 @@ def spawn(actor: type[_Actor], resources: ActorResources, config: ActorConfig) -
     """Create an actor that Ray restarts without limit, and return its handle."""
     engine = replace(config.engine, device=resources.device, memory_share=resources.memory_share)
     needs = {"num_cpus": resources.cpus, "num_gpus": resources.gpus}
+    environment = {"env_vars": dict(config.environment)} if config.environment else None
     remote: Any = ray.remote(actor)
-    remote = remote.options(**needs, resources=dict(resources.custom), max_restarts=-1)
+    remote = remote.options(
+        **needs, resources=dict(resources.custom), max_restarts=-1, runtime_env=environment
+    )
     return remote.remote(replace(config, engine=engine))
+
+
+def _use_hub_token(token: str | None) -> None:
+    if token:
+        os.environ["HF_TOKEN"] = token
+
+
+def _warn_if_deprioritized() -> None:
+    """Ray's default is nice 15, which a process may not undo. Any busy process then starves it."""
+    process = psutil.Process()
+    raylet = process.parent()
+    if raylet and process.nice() > raylet.nice():
+        _log.warning(
+            "Ray runs this process at nice %d, so other processes on %s can starve it. "
+            "Start Ray there with %s=0.",
+            *(process.nice(), socket.gethostname(), NICENESS_VARIABLE),
+        )

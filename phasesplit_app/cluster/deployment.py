@@ -1,11 +1,11 @@
 """Manages the actors of one server: starts them, resizes the pools and updates the router."""
 
 import asyncio
-import itertools
 import shutil
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 from ray.exceptions import RayError
@@ -17,9 +17,12 @@ from phasesplit_app.cluster.actor_config import ActorConfig
 from phasesplit_app.cluster.actors import Endpoints, RouterActor, RouterState, spawn
 from phasesplit_app.cluster.front_ends import FrontEndActors
 from phasesplit_app.cluster.placement import ActorPlacement
+from phasesplit_app.cluster.pools import WorkerPools
+from phasesplit_app.cluster.rolling_restart import RollingRestart
 from phasesplit_app.cluster.supervisor import WorkerSupervisor, restart_if_hung, translate_errors
 from router.scheduling.cluster_state import Role
-from router.workers.spec import State
+from router.scheduling.policies import POLICIES
+from router.workers.pools import PoolPlan
 
 _TICK_S = 0.25
 _ROUTER_TIMEOUT_S = 60.0
@@ -29,8 +32,8 @@ _CONNECT_TIMEOUT_S = 30.0
 class Deployment:
     """A reconciliation loop, in the `serve` process. Ray kills the actors when that process ends.
 
-    Each tick sends the router the full list of workers, and reads back their states and any new
-    pool sizes. So a restarted router or worker needs no special recovery path.
+    Each tick sends the router the full list of workers, and reads back their states and the plan
+    for the pools. So a restarted router or worker needs no special recovery path.
     """
 
     def __init__(
@@ -38,28 +41,32 @@ class Deployment:
     ) -> None:
         self._placement = placement
         self._log = log
-        # This copy goes to the workers and to a scheduler, which do not need the API keys.
+        # Workers and a scheduler need no API keys, and a whole router gets them when it starts.
         self._config = replace(config, router=replace(config.router, callers=CallerAccess()))
         resources, has_front_ends = placement.router_resources, bool(config.router.frontends)
-        self._router = spawn(RouterActor, resources, self._config if has_front_ends else config)
+        self._router = spawn(RouterActor, resources, self._config)
+        self._callers = CallerAccess() if has_front_ends else config.router.callers
+        """The latest keys for that actor."""
+        self._sent_callers = self._callers
         self._router_name = "scheduler" if has_front_ends else "router"
         self._front_ends = FrontEndActors(resources, config, log)
         self._endpoints = Endpoints(config.router.ports)
-        self._sizes: Mapping[Role, int] = {}
-        self._workers: dict[str, WorkerSupervisor] = {}
-        self._numbers = {role: itertools.count() for role in Role}
-        self._last_logged: dict[str, str] = {}
+        self._plan = PoolPlan({}, {})
+        self._pools = WorkerPools(partial(WorkerSupervisor, placement, self._config), log)
+        self._workers = self._pools.workers
+        may_borrow = POLICIES[config.router.policy].allows_borrowing
+        self._restart = RollingRestart(self._pools, self._has_room, may_borrow, log)
         self._serving = False
-        self._applied_request_id = ""
 
     async def start(self, sizes: Mapping[Role, int]) -> dict[str, str]:
         """Wait until every actor is up, and return the addresses for callers."""
-        self._resize(sizes, {})
+        self._plan = PoolPlan(sizes, min_sizes=sizes)
+        self._pools.resize(sizes)
         router = asyncio.create_task(self._start_router())
         try:
             while not (router.done() and router.result() and self._all_started()):
                 await asyncio.sleep(_TICK_S)
-                self._log_changes()
+                self._pools.log_changes(with_failures=False)
                 if router.done() and router.result():
                     # Sync during start-up too, so that `phasesplit status` shows pending workers.
                     await translate_errors("the head node", self._sync_router())
@@ -94,7 +101,7 @@ class Deployment:
         last_sync_s, last_error = time.monotonic(), ""
         while time.monotonic() - last_sync_s < _ROUTER_TIMEOUT_S:
             await asyncio.sleep(_TICK_S)
-            self._log_changes()
+            self._pools.log_changes(with_failures=True)
             self._front_ends.raise_if_failed()
             try:
                 async with asyncio.timeout(_ROUTER_TIMEOUT_S):
@@ -103,10 +110,7 @@ class Deployment:
                 last_error = first_line(getattr(error, "cause", None) or error)
                 continue  # Ray is restarting the router.
             last_sync_s = time.monotonic()
-            if router_state.requested_sizes is not None:
-                self._resize(router_state.requested_sizes, router_state.states)
-                self._applied_request_id = router_state.request_id
-            self._remove_drained(router_state.states)
+            self._reconcile(router_state)
         raise StartupError(f"The router has not answered for {_ROUTER_TIMEOUT_S:g} s: {last_error}")
 
     async def finish_requests(self, timeout_s: float) -> None:
@@ -115,6 +119,13 @@ class Deployment:
         elif self._serving:
             await self._router.finish_requests.remote(timeout_s)
 
+    def set_keys(self, callers: CallerAccess) -> None:
+        """Note reloaded keys. The loops that supervise the actors pass them on."""
+        if self._front_ends.actors:
+            self._front_ends.callers = callers
+        else:
+            self._callers = callers
+
     def close(self) -> None:
         """Remove the folder of the front ends' link, if it is on this machine."""
         if folder := self._endpoints.socket_folder:
@@ -122,9 +133,8 @@ class Deployment:
 
     async def _start_router(self) -> dict[str, str]:
         try:
-            ip, node = await translate_errors("the head node", self._router.node.remote())
-            call = self._router.ensure_started.remote(self._endpoints)
-            endpoints: Endpoints = await translate_errors(node, call)
+            _, ip, node = await translate_errors("the head node", self._router.node.remote())
+            endpoints = await translate_errors(node, self._ensure_router_started())
         except StartupError as error:
             raise StartupError(f"{self._router_name} {error}") from None
         self._endpoints = endpoints
@@ -133,15 +143,26 @@ class Deployment:
         host = self._config.router.host
         return endpoints.ports.on(ip if host in ("0.0.0.0", "::") else host)
 
+    async def _ensure_router_started(self) -> Endpoints:
+        arguments = (
+            await self._config.hub_token(),
+            self._endpoints,
+            self._placement.max_ranks,
+            self._callers,
+        )
+        return cast(Endpoints, await self._router.ensure_started.remote(*arguments))
+
     async def _sync_router(self) -> RouterState:
         """Send the router the list of workers, first starting it again if Ray has restarted it."""
         specs = [worker.spec for worker in self._workers.values()]
-        sizes = self._sizes if self._serving else None
-        args = (specs, sizes, self._placement.max_ranks, self._applied_request_id)
+        args = (specs, self._plan if self._serving else None)
         name, router = self._router_name, self._router
         while not (state := await restart_if_hung(name, router, router.sync.remote(*args))):
-            await router.ensure_started.remote(self._endpoints)
+            await self._ensure_router_started()
             self._log(f"{name} is up again")
+        if (callers := self._callers) is not self._sent_callers:
+            await restart_if_hung(name, router, router.set_keys.remote(callers))
+            self._sent_callers = callers
         for spec in specs:
             self._workers[spec.name].record_drain_state(spec.address, state.states[spec.name])
         return cast(RouterState, state)
@@ -149,35 +170,17 @@ class Deployment:
     def _all_started(self) -> bool:
         return all(worker.spec.address for worker in self._workers.values())
 
-    def _resize(self, sizes: Mapping[Role, int], states: Mapping[str, State]) -> None:
-        """Bring each pool to its size: mark surplus or unhealthy workers, and start new ones."""
-        self._sizes = sizes
-        for role, size in sizes.items():
-            pool = [name for name, worker in self._workers.items() if worker.spec.role == role]
-            healthy = [name for name in pool if states[name] in ("ready", "starting", "connecting")]
-            # Prefer to keep ready workers, and among those the oldest.
-            kept = sorted(healthy, key=lambda name: states[name] != "ready")[:size]
-            for name in pool:
-                self._workers[name].set_leaving(name not in kept)
-            for number in itertools.islice(self._numbers[role], size - len(kept)):
-                name = f"{role}-{number}"
-                self._workers[name] = WorkerSupervisor(name, role, self._placement, self._config)
+    def _reconcile(self, router_state: RouterState) -> None:
+        applied, plan = self._plan, router_state.plan or self._plan
+        self._pools.router_states = router_state.states
+        if plan.restart.number != applied.restart.number:
+            self._restart.begin(plan.restart)
+        if plan.resizes != applied.resizes:
+            self._restart.resize(plan.sizes)
+        self._pools.remove_drained()
+        self._restart.advance(time.monotonic())
+        self._plan = replace(plan, restart=self._restart.progress)
 
-    def _remove_drained(self, states: Mapping[str, State]) -> None:
-        """Stop each worker that is marked as leaving, once it has no requests left."""
-        for name, state in states.items():
-            if self._workers[name].spec.leaving and state not in ("ready", "draining"):
-                self._workers.pop(name).task.cancel()
-                self._last_logged.pop(name, None)
-                self._log(f"{name} has left")
-
-    def _log_changes(self) -> None:
-        for name, worker in self._workers.items():
-            if worker.task.done():
-                worker.task.result()  # The task ends only through a bug. Raise its exception.
-            spec = worker.spec
-            line = f"{name} is up" if spec.address else f"{name}: {spec.detail}"
-            if (spec.address or spec.detail) and line != self._last_logged.get(name):
-                self._last_logged[name] = line
-                if self._serving or not spec.failed:
-                    self._log(line)
+    def _has_room(self, role: Role) -> bool:
+        roles = [role, *(worker.spec.role for worker in self._workers.values())]
+        return sum(map(self._config.ranks_of, roles)) <= self._placement.max_ranks

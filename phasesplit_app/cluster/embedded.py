@@ -15,7 +15,9 @@ from pathlib import Path
 
 import psutil
 
+from phasesplit.core.errors import StartupError, first_line
 from phasesplit.core.machine import cache_folder, cache_home
+from phasesplit_app.cluster.resources import NICENESS_VARIABLE
 
 # No tensor goes through Ray, so its object store gets about the least that it accepts.
 _OBJECT_STORE_BYTES = 80 << 20
@@ -52,8 +54,8 @@ def embedded_ray(actors: int) -> Iterator[int]:
     assert "ray" not in sys.modules, "Ray reads these variables when it is imported"
     os.environ.update(offline_environment())
     _create_auth_token(Path.home() / ".ray" / "auth_token")
-    # By default Ray lowers its actors' priority so far that any busy process starves them.
-    os.environ.setdefault("RAY_worker_niceness", "0")
+    os.environ.setdefault("RAY_AUTH_MODE", "token")  # Ray has it from 2.52, and by default later.
+    os.environ.setdefault(NICENESS_VARIABLE, "0")
     import ray
 
     if sys.platform == "linux":
@@ -72,7 +74,8 @@ def embedded_ray(actors: int) -> Iterator[int]:
             logging_level=logging.ERROR,
         )
         try:
-            starting.result()
+            if error := starting.exception():
+                raise StartupError(f"Ray could not start: {first_line(error)}")
             yield int(ray.cluster_resources().get("GPU", 0))
         finally:
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -80,7 +83,7 @@ def embedded_ray(actors: int) -> Iterator[int]:
             if not futures.wait([starting], _START_TIMEOUT_S).done:
                 _kill_descendants()
                 os._exit(1)  # An orderly exit would wait for that thread.
-            ray.shutdown(wait_for_processes=True)
+            ray.shutdown()
             _kill_descendants()
 
 
@@ -99,7 +102,7 @@ def _create_auth_token(path: Path) -> None:
 
 
 def _kill_descendants() -> None:
-    """Ray's own shutdown misses processes that were still starting."""
+    """Ray's own shutdown misses processes that were still starting, and waits for none."""
     for _ in range(3):  # A process may have started a child just before it was killed.
         descendants = psutil.Process().children(recursive=True)
         for process in descendants:

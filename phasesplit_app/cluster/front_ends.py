@@ -31,6 +31,9 @@ class FrontEndActors:
         config = replace(config, router=replace(config.router, workers=WorkerAccess()))
         names = (f"frontend-{index}" for index in range(config.router.frontends))
         self.actors = {name: spawn(FrontEndActor, resources, config) for name in names}
+        self.callers = config.router.callers
+        """The latest keys. Each actor gets them at its next poll."""
+        self._config = config
         self._log = log
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -39,7 +42,7 @@ class FrontEndActors:
 
         async def start_one(name: str, actor: Any) -> None:
             try:
-                await translate_errors(node, actor.ensure_started.remote(name, endpoints))
+                await translate_errors(node, self._ensure_started(name, actor, endpoints))
             except StartupError as error:
                 raise StartupError(f"{name} {error}") from None
             self._log(f"{name} is up")
@@ -64,15 +67,23 @@ class FrontEndActors:
             if task.done() and not task.cancelled():
                 task.result()
 
+    async def _ensure_started(self, name: str, actor: Any, endpoints: Endpoints) -> None:
+        await actor.ensure_started.remote(
+            await self._config.hub_token(), name, endpoints, self.callers
+        )
+
     async def _supervise(self, name: str, actor: Any, endpoints: Endpoints) -> None:
-        last_error = ""
+        last_error, sent_callers = "", None
         while True:
             await asyncio.sleep(_POLL_INTERVAL_S)
             try:
                 if not await restart_if_hung(name, actor, actor.is_started.remote()):
-                    await actor.ensure_started.remote(name, endpoints)
+                    await self._ensure_started(name, actor, endpoints)
                     self._log(f"{name} is up again")
                     last_error = ""
+                if (callers := self.callers) is not sent_callers:
+                    await restart_if_hung(name, actor, actor.set_keys.remote(callers))
+                    sent_callers = callers
             except RayError as error:  # Ray is restarting it, or it failed to start.
                 if (cause := getattr(error, "cause", None)) and first_line(cause) != last_error:
                     _log.warning("%s cannot start: %s", name, last_error := first_line(cause))

@@ -4,10 +4,19 @@ import contextlib
 import logging
 import os
 import socket
+import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Protocol
 
 from phasesplit.core.errors import StartupError, first_line
+from phasesplit_app.cluster.node_shortage import (
+    NOT_STARTED,
+    LaunchHistory,
+    NodeUse,
+    Wait,
+    describe_shortage,
+)
 from phasesplit_app.cluster.resources import MARKER_AMOUNT, ActorResources, cluster_resources
 from router.scheduling.cluster_state import Role
 
@@ -23,12 +32,14 @@ class ActorPlacement(Protocol):
     router_resources: ActorResources
     max_ranks: int
     """The most that `scale` may ask for. A worker that is not sharded counts as one."""
+    occupied: dict[str, tuple[str, ActorResources]]
+    """Each running worker's node id and resources, by name. Its supervisor keeps the entry."""
 
     async def worker_resources(self, role: Role, ranks: int) -> ActorResources:
         """Wait until the role's pool has a node, and return the resources for one more worker."""
 
-    def pending_reason(self, role: Role, resources: ActorResources | None) -> str:
-        """Explain why Ray has not scheduled a worker yet."""
+    def explain_wait(self, role: Role, resources: ActorResources | None) -> Wait:
+        """Explain why Ray has not started a worker yet. This may block."""
 
 
 class LocalPlacement:
@@ -41,6 +52,7 @@ class LocalPlacement:
 
     def __init__(self, resources: list[ActorResources], max_ranks: int) -> None:
         self.max_ranks = max_ranks
+        self.occupied: dict[str, tuple[str, ActorResources]] = {}
         self._initial = iter(resources)
         self._smallest = resources[0]
         self._on_gpus = bool(resources[0].gpus)
@@ -50,8 +62,8 @@ class LocalPlacement:
             return ActorResources("cuda", gpus=ranks)
         return next(self._initial, self._smallest)
 
-    def pending_reason(self, role: Role, resources: ActorResources | None) -> str:
-        return "Ray has not started its process yet"
+    def explain_wait(self, role: Role, resources: ActorResources | None) -> Wait:
+        return Wait(NOT_STARTED)
 
 
 class ClusterPlacement:
@@ -61,7 +73,9 @@ class ClusterPlacement:
     router_resources = ActorResources("cpu", custom={_HEAD_RESOURCE: MARKER_AMOUNT})
     max_ranks = MAX_WORKERS
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, session_folder: Path) -> None:
+        self.occupied: dict[str, tuple[str, ActorResources]] = {}
+        self._launches = LaunchHistory(session_folder / "logs" / "monitor.log")
         self._device = device
 
     async def worker_resources(self, role: Role, ranks: int) -> ActorResources:
@@ -79,21 +93,56 @@ class ClusterPlacement:
                 ray.cancel(demand)
         return cluster_resources(marker, _nodes(), self._device, ranks)
 
-    def pending_reason(self, role: Role, resources: ActorResources | None) -> str:
-        marker = POOL_RESOURCES.get(role)
+    def explain_wait(self, role: Role, resources: ActorResources | None) -> Wait:
+        try:
+            return self._explain_wait(POOL_RESOURCES.get(role), resources)
+        except Exception as error:  # This is only a diagnostic, so it must not stop the server.
+            return Wait(f"{NOT_STARTED}, and does not say why ({first_line(error)})")
+
+    def _explain_wait(self, marker: str | None, resources: ActorResources | None) -> Wait:
         if resources is None or (marker and not self._has_node(marker)):
             missing = f"no node has the resource {marker or 'CPU'!r}"
         else:
             where = f"with the resource {marker!r} " if marker else ""
-            missing = f"no node {where}has {resources.describe()} free"
-        return f"{missing}; {_autoscaler_status()}"
+            missing = describe_shortage(resources, self._node_use(marker), where)
+        if not missing:
+            return Wait(NOT_STARTED)
+        launches = self._describe_launches(marker)
+        return launches._replace(reason=f"{missing}; {launches.reason}")
+
+    def _node_use(self, marker: str | None) -> list[NodeUse]:
+        import ray
+        from ray._private.state import available_resources_per_node  # No public call has this.
+
+        available, occupied = available_resources_per_node(), list(self.occupied.values())
+        return [
+            NodeUse(
+                node["Resources"],
+                available.get(node["NodeID"], {}),
+                [resources for node_id, resources in occupied if node_id == node["NodeID"]],
+            )
+            for node in ray.nodes()
+            if node["Alive"] and (not marker or node["Resources"].get(marker))
+        ]
+
+    def _describe_launches(self, marker: str | None) -> Wait:
+        import ray
+        from ray.autoscaler.v2.sdk import get_cluster_status
+
+        try:
+            status = get_cluster_status(ray.get_runtime_context().gcs_address)
+        except Exception:  # What is missing is worth saying without it.
+            return Wait("the autoscaler's state is unknown")
+        other_pools = set(POOL_RESOURCES.values()) - {marker} if marker else set()
+        return self._launches.describe(status, other_pools, time.monotonic())
 
     def _has_node(self, marker: str) -> bool:
         return any(node.get(marker) for node in _nodes())
 
 
 @contextlib.contextmanager
-def connect_to_ray(address: str) -> Iterator[None]:
+def connect_to_ray(address: str) -> Iterator[Path]:
+    """Join a cluster for the body of a `with`, and yield the folder of Ray's session."""
     import ray
 
     try:
@@ -101,13 +150,13 @@ def connect_to_ray(address: str) -> Iterator[None]:
             # Check the port first: Ray would retry a dead address for many minutes.
             host, _, port = address.rpartition(":")
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-        ray.init(address=address, logging_level=logging.ERROR)
+        context: Any = ray.init(address=address, logging_level=logging.ERROR)
     except (OSError, ValueError, OverflowError, RuntimeError) as error:
         raise StartupError(
             f"Cannot join the Ray cluster at {address}: {first_line(error)}"
         ) from None
     try:
-        yield
+        yield Path(context.address_info["session_dir"])
     finally:
         ray.shutdown()
 
@@ -142,24 +191,3 @@ def _nodes() -> list[dict[str, float]]:
     import ray
 
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
-
-
-def _autoscaler_status() -> str:
-    import ray
-    from ray.autoscaler.v2.sdk import get_cluster_status
-
-    try:
-        status = get_cluster_status(ray.get_runtime_context().gcs_address)
-    except Exception:  # This is only a diagnostic, so no failure here may stop the server.
-        return "the autoscaler's state is unknown"
-    return describe_autoscaler(status)
-
-
-def describe_autoscaler(status: Any) -> str:
-    coming = {each.ray_node_type_name for each in (*status.pending_launches, *status.pending_nodes)}
-    if coming:
-        return f"waiting for the autoscaler, which is adding {', '.join(sorted(coming))}"
-    if status.failed_launches:
-        failure = status.failed_launches[-1]
-        return f"the autoscaler could not add {failure.ray_node_type_name}: {failure.details}"
-    return "no autoscaler is adding one"

@@ -8,6 +8,8 @@ from phasesplit.core.errors import StartupError
 
 Resources = Mapping[str, float]
 
+NICENESS_VARIABLE = "RAY_worker_niceness"
+"""By default Ray lowers its actors' priority so far that any busy process starves them."""
 MARKER_AMOUNT = 0.001
 """How much of a pool's custom resource a worker requests.
 

@@ -12,7 +12,7 @@ from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from phasesplit.core.errors import StartupError, first_line
 from phasesplit_app.cluster.actor_config import ActorConfig
-from phasesplit_app.cluster.actors import WorkerActor, spawn
+from phasesplit_app.cluster.actors import Node, WorkerActor, spawn
 from phasesplit_app.cluster.placement import ActorPlacement
 from phasesplit_app.cluster.resources import ActorResources
 from router.scheduling.cluster_state import Role
@@ -25,6 +25,8 @@ _RETRY_AFTER_S = 15.0
 _HUNG_AFTER_S = 10
 # Ray needs a few seconds to start a process even on a free node, so report no shortage before this.
 _PROCESS_START_S = 8.0
+_NO_NODE_AFTER_S = 20.0
+"""Ray's autoscaler has begun to add a node by then, if it is going to."""
 
 _log = logging.getLogger(__name__)
 
@@ -33,16 +35,24 @@ class WorkerSupervisor:
     """Runs a task that supervises one worker, and publishes the worker's condition in `spec`."""
 
     def __init__(
-        self, name: str, role: Role, placement: ActorPlacement, config: ActorConfig
+        self,
+        placement: ActorPlacement,
+        config: ActorConfig,
+        name: str,
+        role: Role,
+        resources: ActorResources | None = None,
     ) -> None:
+        """`resources` are those of the worker that this one replaces, if any."""
         self.spec = WorkerSpec(name, role, address="")
         self._placement = placement
         self._config = config.for_pool(role)
-        self._resources: ActorResources | None = None
+        self.resources = resources
+        self.lacks_node = False
+        """It has waited a while for a node with room, and none is coming."""
         self.task = asyncio.create_task(self._supervise())
 
-    def set_leaving(self, leaving: bool) -> None:
-        self.spec = replace(self.spec, leaving=leaving)
+    def set_leaving(self, leaving: bool, makes_room: bool = False) -> None:
+        self.spec = replace(self.spec, leaving=leaving, makes_room=makes_room)
 
     def record_drain_state(self, address: str, state: State) -> None:
         """Remember whether the worker is drained, so that a restarted router keeps it so."""
@@ -60,14 +70,13 @@ class WorkerSupervisor:
 
     async def _run_one_actor(self) -> None:
         """Create an actor and keep it serving. Raises StartupError if it cannot start."""
-        if self._resources is None:
+        if self.resources is None:
             ranks = self._config.engine.tensor_parallel
             request = self._placement.worker_resources(self.spec.role, ranks)
-            self._resources = await self._wait_for_node(request, quiet_s=0)
-        actor = spawn(WorkerActor, self._resources, self._config)
+            self.resources = await self._wait_for_node(request, quiet_s=0)
+        actor = spawn(WorkerActor, self.resources, self._config)
         try:
-            placed = translate_errors("its node", actor.node.remote())
-            _, node = await self._wait_for_node(placed, _PROCESS_START_S)
+            node = await self._wait_for_process(actor.node.remote())
             self.spec = replace(self.spec, detail=f"loading on {node}", failed=False)
             while True:
                 try:
@@ -77,37 +86,49 @@ class WorkerSupervisor:
                         if not await translate_errors(node, ping):
                             raise ActorDied
                     else:
-                        address = await translate_errors(node, actor.ensure_started.remote())
+                        call = actor.ensure_started.remote(await self._config.hub_token())
+                        address = await translate_errors(node, call)
                         self.spec = replace(self.spec, address=address, detail="", drained=False)
                 except ActorDied:
                     if not self.spec.address:
                         raise
-                    _, node = await self._wait_for_restart(actor)
+                    self.spec = replace(self.spec, address="", detail="restarting")
+                    call = actor.node.options(max_task_retries=-1).remote()
+                    node = await self._wait_for_process(call)
                 await asyncio.sleep(_POLL_INTERVAL_S)
         finally:
             ray.kill(actor)
+            self._placement.occupied.pop(self.spec.name, None)
 
-    async def _wait_for_restart(self, actor: Any) -> tuple[str, str]:
-        self.spec = replace(self.spec, address="", detail="restarting")
-        call: Awaitable[tuple[str, str]] = actor.node.options(max_task_retries=-1).remote()
-        return await self._wait_for_node(translate_errors("its node", call), _PROCESS_START_S)
+    async def _wait_for_process(self, call: Awaitable[Node]) -> str:
+        """Wait until Ray has started the actor's process, and return a description of its node."""
+        assert self.resources
+        occupied, name = self._placement.occupied, self.spec.name
+        occupied.pop(name, None)
+        node = await self._wait_for_node(translate_errors("its node", call), _PROCESS_START_S)
+        occupied[name] = node.id, self.resources
+        return node.description
 
     async def _wait_for_node(self, call: Awaitable[Result], quiet_s: float) -> Result:
         """Await a call that needs a node. After `quiet_s`, publish why it is still pending."""
         timeout_s, role = self._config.startup_timeout_s, self.spec.role
-        deadline_s = time.monotonic() + timeout_s
+        began_s = time.monotonic()
         waiting = asyncio.ensure_future(call)
         try:
             await asyncio.wait([waiting], timeout=quiet_s or _POLL_INTERVAL_S)
             while not waiting.done():
-                why = await asyncio.to_thread(self._placement.pending_reason, role, self._resources)
-                if time.monotonic() >= deadline_s:
+                explain = self._placement.explain_wait
+                why, no_node_expected = await asyncio.to_thread(explain, role, self.resources)
+                waited_s = time.monotonic() - began_s
+                self.lacks_node = no_node_expected and waited_s >= min(_NO_NODE_AFTER_S, timeout_s)
+                if waited_s >= timeout_s:
                     raise StartupError(
                         f"found no place in {timeout_s:g} s: {why}. "
                         "Add such a node, ask for fewer workers, or raise --startup-timeout."
                     )
                 self.spec = replace(self.spec, detail=why, failed=False)
                 await asyncio.wait([waiting], timeout=_POLL_INTERVAL_S)
+            self.lacks_node = False
             return waiting.result()
         finally:
             waiting.cancel()

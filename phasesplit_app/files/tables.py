@@ -1,4 +1,4 @@
-"""Reads rows of named values from a CSV or JSON Lines file."""
+"""Reads rows of named values from a CSV file, a JSON Lines file or a JSON array."""
 
 import contextlib
 import csv
@@ -13,10 +13,12 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from phasesplit_app.files.lines import MAX_LINE_BYTES, FileError, text_lines
+from phasesplit_app.files.json_arrays import array_objects
+from phasesplit_app.files.lines import MAX_LINE_BYTES, FileError, text_lines, text_pieces
 
 MAX_TITLE_LINES = 50
 
+_ARRAY_START = re.compile(r"\s*\[\s*([]{]|$)")
 _GROUPED = re.compile(r"\d{1,3}([,.'\s])\d{3}(\1\d{3})*")
 """An integer with thousands separators, such as 1,234 or 1.234.567."""
 _MARKED = re.compile(r"(\d{1,3}([,.])\d{3}(?:\2\d{3})*)(?!\2)[,.](\d*)")
@@ -30,15 +32,22 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 
+def plain_keys(record: Mapping[str, Any]) -> dict[str, Any]:
+    return {plain_name(key): value for key, value in record.items()}
+
+
 @dataclass(frozen=True)
 class TableRow:
     path: Path
     line: int
     values: Mapping[str, Any]
     """Keyed by `plain_name` of the column."""
+    position: int | None = None
+    """Its place in a JSON array, from 1. A whole array is often on one line."""
 
     def error(self, problem: str) -> FileError:
-        return FileError(self.path, self.line, problem)
+        place = f"object {self.position}: " if self.position else ""
+        return FileError(self.path, self.line, place + problem)
 
     def find(self, names: Sequence[str]) -> str | None:
         """Return the first of these names under which the row has a value."""
@@ -55,17 +64,18 @@ class TableRow:
     def __getitem__(self, name: str) -> Any:
         return self.values[plain_name(name)]
 
-    def count(self, name: str, highest: int) -> int:
-        """Parse a whole number from 1 to `highest`."""
+    def count(self, name: str, highest: int, lowest: int = 1) -> int:
+        """Parse a whole number from `lowest` to `highest`."""
         text = str(self[name])
         # A count has no fraction, so a mark followed by three digits is a thousands separator.
         if isinstance(self[name], str) and _GROUPED.fullmatch(text):
             text = re.sub(r"\D", "", text)
-        number = float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else 0.0
-        if number.is_integer() and 1 <= number <= highest:
+        number = float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else -1.0
+        if number.is_integer() and lowest <= number <= highest:
             return int(number)
         shown = reprlib.repr(self[name])
-        raise self.error(f"{name} is {shown}. It must be a whole number from 1 to {highest:,}.")
+        expected = f"a whole number from {lowest} to {highest:,}"
+        raise self.error(f"{name} is {shown}. It must be {expected}.")
 
     def number(self, name: str, lowest: float, highest: float) -> float:
         """Parse a number with a decimal point or comma, and optional thousands separators."""
@@ -86,7 +96,15 @@ def read_rows(path: Path, known_names: Collection[str]) -> Iterator[TableRow]:
     Title lines are skipped: the table begins at the first JSON object, or at the CSV header, which
     is the line with the most `known_names`.
     """
-    lines, known = text_lines(path), set(map(plain_name, known_names))
+    pieces = text_pieces(path)
+    opening: list[str] = []
+    while len(opening) < MAX_TITLE_LINES and not "".join(opening[-1:]).strip():
+        opening.append(next(pieces, ""))
+    pieces = itertools.chain(filter(None, opening), pieces)
+    if _ARRAY_START.match(opening[-1]):
+        objects = enumerate(array_objects(path, pieces), 1)
+        return (TableRow(path, line, plain_keys(each), place) for place, (line, each) in objects)
+    lines, known = text_lines(path, pieces), set(map(plain_name, known_names))
     seen: list[str] = []
     header: tuple[int, list[str], str] | None = None
     most_known = 0
@@ -94,9 +112,8 @@ def read_rows(path: Path, known_names: Collection[str]) -> Iterator[TableRow]:
         seen.append(line)
         if not header and line.lstrip().startswith("{"):
             return _json_rows(path, number, itertools.chain([line], lines))
-        if not header and re.match(r"\s*\[\s*(\{|$)", line):
-            advice = "Put one record on each line, as `jq -c '.[]'` does"
-            raise FileError(path, number, f"this is one JSON array. {advice}.")
+        if not header and _ARRAY_START.match(line):
+            raise FileError(path, number, "a JSON array must begin the file. Remove what is above.")
         for separator in ",;\t|":
             names = [plain_name(cell) for cell in line.split(separator, 1000)]
             if len(known.intersection(names)) > most_known:
@@ -126,8 +143,7 @@ def json_object(path: Path, number: int, line: str) -> dict[str, Any]:
 def _json_rows(path: Path, first_number: int, lines: Iterator[str]) -> Iterator[TableRow]:
     for number, line in enumerate(lines, first_number):
         if line.strip():
-            record = json_object(path, number, line)
-            yield TableRow(path, number, {plain_name(key): record[key] for key in record})
+            yield TableRow(path, number, plain_keys(json_object(path, number, line)))
 
 
 def _csv_rows(

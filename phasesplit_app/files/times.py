@@ -55,13 +55,20 @@ def _without_thousands(
     others = (text for _, text in cells if not _GROUPED.fullmatch(text))
     if not grouped or not all(text.isdecimal() and len(text) < 4 for text in others):
         return cells
+    stripped = [(line, re.sub(r"\D", "", text)) for line, text in cells]
     if unit_s == 1e-3 or not all(_NUMBER.fullmatch(text) for _, text in grouped):
-        return [(line, re.sub(r"\D", "", text)) for line, text in cells]
+        return stripped
     line, text = grouped[0]
-    if "," in text:
+    # A point is a decimal mark, unless the times are in order only if it is not: 5, 45, 3.600.
+    if "," in text or (_is_ascending(path, stripped) and not _is_ascending(path, cells)):
         problem = f"the mark in the time {text!r} could be for thousands or for decimals."
         raise FileError(path, line, f"{problem} Write times as 1500 or 1.5.")
     return cells
+
+
+def _is_ascending(path: Path, cells: Sequence[tuple[int, str]]) -> bool:
+    numbers = [_number(path, *cell) for cell in cells]
+    return numbers == sorted(numbers)
 
 
 def _check_nothing_is_lost(

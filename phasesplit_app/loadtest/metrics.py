@@ -13,6 +13,9 @@ STAGES = tuple(field.name for field in fields(Timing))
 LATENCY_NAMES = {"ttft_s": "TTFT", "token_gap_s": "ITL", "tpot_s": "TPOT", "e2e_s": "End to end"}
 """Display names, by the key in saved results."""
 
+MAX_RATE_SHORTFALL = 0.1
+"""A run that falls further below its rate says nothing about that rate."""
+
 _BUSY_CPU_SHARE = 0.9
 _LATE_S = 0.02
 
@@ -46,6 +49,10 @@ class RunMetrics:
     tpot_s: Percentiles
     e2e_s: Percentiles
     stages: dict[str, Percentiles]
+    first_turn_ttft_s: Percentiles | None
+    later_turn_ttft_s: Percentiles | None
+    """These two are None unless the workload has conversations."""
+    tokens_per_chunk: float | None
     prefix_hit_rate: float | None
     cost_per_million_tokens: float | None
     cost_per_million_output_tokens: float | None
@@ -77,6 +84,10 @@ def metrics_of(run: Run, price_per_hour: float | None = None) -> RunMetrics:
     cached = [record.cached_tokens for record in good if record.cached_tokens is not None]
     timings = [record.timing for record in good if record.timing]
 
+    first_turns_s = percentiles(record.ttft_s for record in good if record.turn == 1)
+    later_turns_s = percentiles(record.ttft_s for record in good if record.turn > 1)
+    has_turns = any(record.turn for record in run.records)
+
     def cost_per_million(tokens: int) -> float | None:
         if price_per_hour is None or not tokens:
             return None
@@ -96,11 +107,18 @@ def metrics_of(run: Run, price_per_hour: float | None = None) -> RunMetrics:
             stage: percentiles(getattr(timing, stage) for timing in timings)
             for stage in (STAGES if timings else ())
         },
+        first_turn_ttft_s=first_turns_s if has_turns else None,
+        later_turn_ttft_s=later_turns_s if has_turns else None,
+        tokens_per_chunk=output_tokens / _chunks(good) if good else None,
         prefix_hit_rate=sum(cached) / prompt_tokens if cached and prompt_tokens else None,
         cost_per_million_tokens=cost_per_million(prompt_tokens + output_tokens),
         cost_per_million_output_tokens=cost_per_million(output_tokens),
         warnings=_failure_warnings(ended) + _harness_warnings(run) + _size_warnings(good),
     )
+
+
+def _chunks(records: list[RequestRecord]) -> int:
+    return sum(len(record.gaps_s) + 1 for record in records)
 
 
 def _failure_warnings(records: list[RequestRecord]) -> list[str]:
@@ -123,6 +141,12 @@ def _harness_warnings(run: Run) -> list[str]:
             f"{run.held_by_cap} requests were sent late, at the limit on open streams. "
             "Their latency includes that wait."
         )
+    if (shortfall := run.rate_shortfall or 0) > MAX_RATE_SHORTFALL:
+        warnings.append(
+            f"Requests were sent {shortfall:.0%} more slowly than the rate, because conversations "
+            "were still waiting for replies or thinking. Raise --conversations (without it, "
+            "--requests), or lower --think-time."
+        )
     if run.harness_cpu_share > _BUSY_CPU_SHARE or run.harness_delay_p99_s > _LATE_S:
         warnings.append(
             f"The load generator was a bottleneck: it used {run.harness_cpu_share:.0%} of a core "
@@ -144,12 +168,13 @@ def _size_warnings(records: list[RequestRecord]) -> list[str]:
             f"{short} replies were shorter than requested. "
             "Either the server does not support ignore_eos, or they reached its context limit."
         )
-    chunks = sum(len(record.gaps_s) + 1 for record in records)
-    tokens = sum(record.output_tokens for record in records)
-    if abs(chunks - tokens) > 0.2 * tokens + len(records):
+    chunks, tokens = _chunks(records), sum(record.output_tokens for record in records)
+    # A few tokens in a chunk are normal with speculative decoding. Whole replies are not.
+    is_buffered = chunks < 1.5 * len(records) and tokens > 2 * chunks
+    if is_buffered or chunks > 1.2 * tokens + len(records):
         warnings.append(
-            f"{tokens:,} tokens came in {chunks:,} chunks, and ITL is timed between chunks. "
-            "Fewer chunks than tokens means that the server or a proxy is buffering."
+            f"{tokens:,} tokens came in {chunks:,} chunks, and ITL is timed between chunks."
+            + " The server or a proxy may be buffering whole replies." * is_buffered
         )
     asked = sum(record.asked_prompt_tokens for record in records)
     counted = sum(record.prompt_tokens for record in records)

@@ -21,7 +21,10 @@ class RequestRecord:
     sent_s: float | None = None
     first_token_s: float | None = None
     gaps_s: list[float] = field(default_factory=list)
-    """Inter-token latencies (ITL): the time between each chunk and the one before it."""
+    """Inter-token latencies (ITL): the time between each chunk and the one before it.
+
+    A chunk may have several tokens, as with speculative decoding. It still adds one value.
+    """
     ended_s: float | None = None
     """None while the request is open, or if the test was interrupted before it ended."""
     prompt_tokens: int = 0
@@ -32,6 +35,8 @@ class RequestRecord:
     timing: Timing | None = None
     failure: FailureKind | None = None
     detail: str = ""
+    turn: int = 0
+    """Which turn of its conversation this is, from 1. It is 0 for an independent request."""
 
     @property
     def succeeded(self) -> bool:
@@ -66,6 +71,10 @@ class Run:
     harness_delay_p99_s: float = 0
     """The load generator's event-loop lag, at p99."""
     interrupted: bool = False
+    warm_up_requests: int = 0
+    """Unmeasured turns that were sent first, so that the run began with its conversations live."""
+    rate_shortfall: float | None = None
+    """The share of `rate` that a fixed number of conversations could not send, from 0 to 1."""
 
     @property
     def name(self) -> str:

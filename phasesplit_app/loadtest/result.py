@@ -13,8 +13,10 @@ from phasesplit_app.files.saved import read_saved
 from phasesplit_app.loadtest.goodput import SWEEP_PRECISION, goodput_bounds
 from phasesplit_app.loadtest.metrics import Percentiles, metrics_of, percentiles
 from phasesplit_app.loadtest.records import Run
-from phasesplit_app.loadtest.slo import SloSpec
+from phasesplit_app.loadtest.slo import RATE_CHECK, SloCheck, SloSpec
 from phasesplit_app.loadtest.workloads.arrivals import OfferedLoad
+from phasesplit_app.loadtest.workloads.conversations import live_history_tokens
+from phasesplit_app.loadtest.workloads.workload import Conversations
 
 FORMAT_VERSION = 1
 _MIN_COMPLETION_RATIO = 0.75
@@ -37,6 +39,9 @@ class WorkloadSummary:
     arrivals: str
     rate: float | None
     seed: int
+    conversations: Conversations | None = None
+    live_history_tokens: int | None = None
+    unusable_rows: int = 0
 
 
 def describe(load: OfferedLoad) -> WorkloadSummary:
@@ -57,6 +62,9 @@ def describe(load: OfferedLoad) -> WorkloadSummary:
         arrivals=load.schedule.name if load.schedule else f"{load.concurrency} at a time",
         rate=load.rate,
         seed=workload.seed,
+        conversations=workload.conversations,
+        live_history_tokens=live_history_tokens(workload),
+        unusable_rows=workload.unusable_rows,
     )
 
 
@@ -79,11 +87,16 @@ class Result:
     notes: list[str] = field(default_factory=list)
     runs: list[Run] = field(default_factory=list)
 
+    def runs_at(self, rate: float) -> list[Run]:
+        """The completed runs at a rate. A sweep repeats the miss that decides the goodput."""
+        return [run for run in self.runs if run.rate == rate and not run.interrupted]
+
     @property
     def met_at(self) -> dict[float, bool]:
-        """Whether the SLO was met, by the rate of each completed run."""
-        whole = (run for run in self.runs if not run.interrupted)
-        return {run.rate: self.objective.met_by(run) for run in whole if run.rate}
+        """For each rate, whether more than half of its completed runs met the SLO."""
+        rates = dict.fromkeys(run.rate for run in self.runs if not run.interrupted)
+        met = {rate: list(map(self.objective.met_by, self.runs_at(rate))) for rate in rates if rate}
+        return {rate: 2 * sum(each) > len(each) for rate, each in met.items()}
 
     @property
     def goodput(self) -> float | None:
@@ -92,14 +105,29 @@ class Result:
     @property
     def main_run(self) -> Run:
         """The run that summaries show: the one at the goodput, or else at the lowest rate."""
-        goodput = self.goodput
-        return min(self.runs, key=lambda run: (run.interrupted, run.rate != goodput, run.rate or 0))
+        if len(self.runs) == 1:
+            return self.runs[0]
+        if goodput := self.goodput:
+            return next(filter(self.objective.met_by, self.runs_at(goodput)))
+        # A sweep has no goodput only if most runs at its lowest rate missed. Show one of those.
+        return min(
+            self.runs, key=lambda run: (run.interrupted, run.rate or 0, self.objective.met_by(run))
+        )
 
     @property
     def goodput_is_settled(self) -> bool:
-        """Whether a rate at most 10% above the goodput is known to miss the SLO."""
+        """Whether the server is known to miss the SLO at a rate at most 10% above the goodput."""
         goodput, lowest_miss = goodput_bounds(self.met_at)
-        return lowest_miss <= goodput * (1 + SWEEP_PRECISION)
+        is_close = lowest_miss <= goodput * (1 + SWEEP_PRECISION)
+        is_close &= not any(run.interrupted for run in self.runs)
+        return is_close and [check.name for check in self.limiting_checks] != [RATE_CHECK]
+
+    @property
+    def limiting_checks(self) -> list[SloCheck]:
+        """The checks that failed at the lowest rate that missed the SLO."""
+        runs = self.runs_at(goodput_bounds(self.met_at)[1])
+        failed = ([check for check in self.objective.checks(run) if not check.met] for run in runs)
+        return max(failed, key=len, default=[])
 
     @property
     def fell_behind(self) -> bool:
@@ -119,9 +147,11 @@ def as_json(result: Result) -> bytes:
     """The metrics are saved for other programs. `read_result` uses only the records."""
 
     def metrics(run: Run) -> dict[str, Any]:
+        measured = metrics_of(run, result.price_per_hour)
         return {
             "rate": run.rate,
-            **asdict(metrics_of(run, result.price_per_hour)),
+            **asdict(measured),
+            "warnings": measured.warnings + result.objective.sample_warnings(run),
             "objective_met": result.objective.met_by(run) if result.objective else None,
             "checks": result.objective.checks(run) if result.objective else [],
         }

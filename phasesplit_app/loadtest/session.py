@@ -21,6 +21,7 @@ _PROBE_TIMEOUT_S = 60
 _IDLE_QUANTILES = (0, 0.25, 0.5, 0.75, 0.9, 1)
 _IDLE_REPEATS = 3
 _IDLE_TOKENS = 32
+_MISSES_TO_DECIDE = 2
 
 ShowProgress = Callable[[str, Run, int], AbstractContextManager[object]]
 """Shows a run's progress, given its title and its number of requests."""
@@ -60,7 +61,8 @@ class LoadTest:
             for n, item in enumerate(chosen * _IDLE_REPEATS)
         ]
         run = Run(None, concurrency=1)
-        await self._send("Idle server", run, replace(self.load.workload, items=items), None)
+        independent = replace(self.load.workload, items=items, conversations=None)
+        await self._send("Idle server", run, independent, None)
         if failed := [record for record in run.records if not record.succeeded]:
             hint = " See --prompt-scale and --skip-longer-than." * (failed[0].failure == "too_long")
             raise PhasesplitError(f"A request failed on the idle server: {failed[0].detail}{hint}")
@@ -87,7 +89,7 @@ class LoadTest:
         """Run the workload at one rate after another, until the goodput is found."""
         result = self.result
         missed_at: dict[int, bool] = {}
-        while (index := next_sweep_index(missed_at)) is not None:
+        while (index := self._next_index(missed_at)) is not None:
             rate = sweep_rate(self.load.rate or 1, index)
             metrics = metrics_of(await self.run_at(rate))
             missed_at[index] = not result.met_at[rate]
@@ -103,6 +105,20 @@ class LoadTest:
                 return
         if not result.goodput:
             result.notes.append("No rate met the SLO. Loosen it, or start at a lower --rate.")
+
+    def _next_index(self, missed_at: dict[int, bool]) -> int | None:
+        """Go on searching or, once the search ends, repeat the miss that decides the goodput.
+
+        One stall can make a short run miss, so two runs must agree. If they both meet the SLO,
+        the search goes on above that rate.
+        """
+        if (index := next_sweep_index(missed_at)) is not None or not self.result.goodput:
+            return index
+        if (index := min((each for each in missed_at if missed_at[each]), default=None)) is None:
+            return None
+        runs = self.result.runs_at(sweep_rate(self.load.rate or 1, index))
+        misses = sum(not self.result.objective.met_by(run) for run in runs)
+        return index if misses < _MISSES_TO_DECIDE else None
 
     async def _send(
         self, title: str, run: Run, workload: Workload, times_s: list[float] | None

@@ -6,7 +6,7 @@ from enum import StrEnum
 
 import numpy as np
 
-from phasesplit_app.loadtest.metrics import LATENCY_NAMES, percentiles
+from phasesplit_app.loadtest.metrics import LATENCY_NAMES, MAX_RATE_SHORTFALL, percentiles
 from phasesplit_app.loadtest.records import RequestRecord, Run
 
 # Splitwise (Patel et al., ISCA 2024): the slowdowns allowed at p50, p90 and p99.
@@ -20,6 +20,11 @@ _SAVED_NAMES = {
     "tpot_s": "Time per output token",
     "e2e_s": "End to end",
 }
+_MIN_TAIL_SAMPLES = 5
+"""A percentile with fewer samples above it is mostly noise."""
+
+FAILURES_CHECK = "Failed requests"
+RATE_CHECK = "Shortfall from the rate"
 
 
 class SloPreset(StrEnum):
@@ -79,10 +84,10 @@ class SloSpec:
         return bool(self.ttft_s or self.token_gap_s or self.idle)
 
     def checks(self, run: Run) -> list[SloCheck]:
-        """Return the check on failed requests, then one for each latency limit."""
+        """Return the check on failed requests, then one for each limit that applies."""
         good = [record for record in run.records if record.succeeded]
         failed = sum(record.failure is not None for record in run.records)
-        checks = [SloCheck("Failed requests", failed, 0, "")]
+        checks = [SloCheck(FAILURES_CHECK, failed, 0, "")]
         ttft_s = percentiles(record.ttft_s for record in good).p90
         if self.ttft_s and ttft_s is not None:
             checks.append(SloCheck("Time to first token, p90", ttft_s, self.ttft_s, "s"))
@@ -98,7 +103,26 @@ class SloSpec:
                 for (rank, value), limit in zip(measured.items(), limits, strict=True)
                 if value is not None
             ]
+        if run.rate_shortfall is not None:
+            percents = 100 * run.rate_shortfall, 100 * MAX_RATE_SHORTFALL
+            checks.append(SloCheck(RATE_CHECK, *percents, "%"))
         return checks
+
+    def sample_warnings(self, run: Run) -> list[str]:
+        """Warn of each limit on a percentile that only a handful of samples decide."""
+        good = [record for record in run.records if record.succeeded]
+        gaps = sum(len(record.gaps_s) for record in good)
+        limits = [
+            ("TTFT at p90", 10, len(good), self.ttft_s),
+            ("ITL at p99", 1, gaps, self.token_gap_s),
+            ("Each slowdown at p99", 1, len(good), self.idle),
+        ]
+        return [
+            f"{name} rests on only {samples:,} samples, so a few slow ones decide it. "
+            f"Raise --requests until there are {_MIN_TAIL_SAMPLES * 100 // tail_percent}."
+            for name, tail_percent, samples, limit in limits
+            if limit and 0 < samples * tail_percent < _MIN_TAIL_SAMPLES * 100
+        ]
 
     def met_by(self, run: Run) -> bool:
         return not run.interrupted and all(check.met for check in self.checks(run))

@@ -1,67 +1,98 @@
-"""Searches for each pool's tensor-parallel degree, when there are timings for several."""
+"""Runs the searches of a plan: one for each pair of tensor-parallel degrees worth trying."""
 
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import product
+from multiprocessing.pool import AsyncResult, ThreadPool
 
 from phasesplit.core.errors import InvalidRequest
 from phasesplit_app.planner.hardware import Hardware
 from phasesplit_app.planner.plan import check_fits
-from phasesplit_app.planner.search import Candidate, SearchResult
+from phasesplit_app.planner.search import Candidate, Search, SearchResult
 from phasesplit_app.planner.trial import Scenario
 
-RunSearch = Callable[[Scenario, Sequence[int]], SearchResult]
-"""Takes a scenario, and the pools on whose hardware to simulate unsplit serving."""
+
+class _Unsplit:
+    """The best unsplit layout on the machines so far. It is searched for in the background."""
+
+    def __init__(self, chunked: bool, thread: ThreadPool) -> None:
+        self._chunked, self._thread = chunked, thread
+        self._searches: list[AsyncResult[None]] = []
+        self._best: tuple[Candidate, Hardware] | None = None
+
+    def try_on(self, search: Search, pool: int) -> None:
+        def run() -> None:
+            if found := search.best_unsplit(pool, self._chunked, self._best and self._best[0]):
+                self._best = found, search.scenario.hardware[pool]
+
+        self._searches.append(self._thread.apply_async(run))
+
+    def result(self) -> tuple[Candidate, Hardware]:
+        for each in self._searches:
+            each.get()
+        assert self._best
+        return self._best
 
 
 def search_degrees(
     scenario: Scenario,
     alternatives: Sequence[Sequence[Hardware]],
-    run_search: RunSearch,
-    is_for_rate: bool,
+    search_of: Callable[[Scenario], Search],
 ) -> tuple[Scenario, SearchResult]:
     """Find the best pair of machines, among the scenario's own and each pool's `alternatives`.
 
-    It changes one pool at a time, for as long as that helps. Unsplit serving gets its own best
-    degree, so that the comparison is fair.
+    It moves one pool at a time to the next degree up or down, for as long as that helps. Unsplit
+    serving gets its own best machine, so that the comparison is fair.
     """
-
-    def score(candidate: Candidate) -> float:
-        return candidate.rate / candidate.price_per_hour if is_for_rate else candidate.rate
-
-    pools = [[own, *others] for own, others in zip(scenario.hardware, alternatives, strict=True)]
-    untried = [replace(scenario, hardware=(one, other)) for one, other in product(*pools)]
-    tried: list[tuple[Scenario, SearchResult]] = []
+    pools = [
+        sorted([own, *others], key=lambda each: each.tensor_parallel)
+        for own, others in zip(scenario.hardware, alternatives, strict=True)
+    ]
+    untried = [(pools[0].index(scenario.hardware[0]), pools[1].index(scenario.hardware[1]))]
+    tried, machines_seen = set(), set()
     refusals: list[InvalidRequest] = []
-    best: tuple[Scenario, SearchResult] | None = None
+    best: tuple[Search, Candidate] | None = None
+    with ThreadPool(1) as one, ThreadPool(1) as other:
+        baselines = _Unsplit(True, one), _Unsplit(False, other)
+        while untried:
+            tried.add(pair := untried.pop(0))
+            hardware = pools[0][pair[0]], pools[1][pair[1]]
+            try:
+                check_fits(varied := replace(scenario, hardware=hardware))
+                search = search_of(varied)
+            except InvalidRequest as refusal:  # A KV pool is too small, or the budget is.
+                refusals.append(refusal)
+                untried += [] if best else _neighbours(pair, pools, tried | set(untried))
+                if best or untried:
+                    continue
+                raise refusals[0] from None
+            for pool, machine in enumerate(hardware):
+                if id(machine) not in machines_seen:
+                    machines_seen.add(id(machine))
+                    for baseline in baselines:
+                        baseline.try_on(search, pool)
+            if split := search.best_split(best and best[1]):
+                best, untried = (search, split), _neighbours(pair, pools, tried)
+        assert best
+        search, split = best
+        splits = search.splits(split)
+        split = search.best_of(splits)
+        is_link_the_limit = search.is_link_the_limit(split)
+        unsplits, machines = zip(*(each.result() for each in baselines), strict=True)
+    scenario = search.scenario
+    if len(tried) > 1:
+        scenario = replace(scenario, unsplit_hardware=machines)
+        unsplits = tuple(
+            replace(each, layout=each.layout._replace(mixed_variant=index))
+            for index, each in enumerate(unsplits)
+        )
+    return scenario, SearchResult(split, unsplits[0], unsplits[1], splits, is_link_the_limit)
 
-    def is_worth_trying(other: Scenario) -> bool:
-        return not best or any(map(operator.is_, other.hardware, best[0].hardware))
 
-    while indexes := [index for index, other in enumerate(untried) if is_worth_trying(other)]:
-        other = untried.pop(indexes[0])
-        seen = {id(machine) for each, _ in tried for machine in each.hardware}
-        distinct = range(1 + (other.hardware[0] is not other.hardware[1]))
-        new_pools = [pool for pool in distinct if id(other.hardware[pool]) not in seen]
-        try:
-            check_fits(other)
-            tried.append((other, run_search(other, new_pools or [0])))
-            best = max(tried, key=lambda each: score(each[1].best))
-        except InvalidRequest as refusal:  # A KV pool is too small, or the budget is.
-            refusals.append(refusal)
-    if not best:
-        raise refusals[0]
-    if len(tried) == 1:
-        return best
-    unsplit_hardware: list[Hardware] = []
-
-    def best_of(pick: Callable[[SearchResult], Candidate]) -> Candidate:
-        source, result = max(tried, key=lambda each: score(pick(each[1])))
-        layout = pick(result).layout._replace(mixed_variant=len(unsplit_hardware))
-        unsplit_hardware.append(source.hardware[layout.mixed_pool])
-        return replace(pick(result), layout=layout)
-
-    unsplit, unchunked = best_of(lambda r: r.unsplit), best_of(lambda r: r.unchunked)
-    scenario = replace(best[0], unsplit_hardware=tuple(unsplit_hardware))
-    return scenario, replace(best[1], unsplit=unsplit, unchunked=unchunked)
+def _neighbours(
+    pair: tuple[int, int], pools: list[list[Hardware]], tried: set[tuple[int, int]]
+) -> list[tuple[int, int]]:
+    prefill, decode = pair
+    near = [(prefill + step, decode) for step in (-1, 1)]
+    near += [(prefill, decode + step) for step in (-1, 1)]
+    exist = [(p, d) for p, d in near if 0 <= p < len(pools[0]) and 0 <= d < len(pools[1])]
+    return [each for each in exist if each not in tried]

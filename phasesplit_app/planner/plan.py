@@ -1,8 +1,10 @@
 """Turns a search's result into a recommendation, its cost, and warnings about its accuracy."""
 
+import math
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -10,9 +12,12 @@ from pydantic_core import to_json
 
 from phasesplit.core.errors import InvalidRequest
 from phasesplit_app.loadtest.workloads.arrivals import Arrivals
-from phasesplit_app.planner.router_load import BUSY_CORES, RouterLoad
+from phasesplit_app.planner.hardware import TimesSource
+from phasesplit_app.planner.limits import Limit, limit_of
+from phasesplit_app.planner.overheads import BUSY_CORES, RouterLoad
 from phasesplit_app.planner.search import RATE_STEP, Candidate, SearchResult
 from phasesplit_app.planner.trial import Layout, Scenario
+from phasesplit_app.planner.trial_size import STEADY_STATE_LATENCIES
 from router.scheduling.policies import PolicyName
 
 FORMAT_VERSION = 1
@@ -21,8 +26,8 @@ _POOL_FLAGS = ("--tensor-parallel", "--step-tokens", "--kv-cache-tokens")
 """The engine flags that `serve` also takes for each pool."""
 _MAX_EXTRAPOLATION = 2
 """Warn if contexts or batches exceed the profiled range by this factor."""
-_STEADY_STATE_REQUESTS = 10
-"""Queues reach a steady state only if a trial lasts this many median end-to-end latencies."""
+_MAX_SPREAD = 0.25
+"""Warn if the repeats of a timed step differ by more than this."""
 
 
 def check_fits(scenario: Scenario) -> None:
@@ -43,6 +48,28 @@ class Plan:
     answer: SearchResult
     asked_rate: float | None
     """The --rate to serve at the lowest cost. None if the goal is the highest goodput."""
+
+    @property
+    def is_estimated(self) -> bool:
+        """Whether any step times are estimated from the model's config, and not measured."""
+        sources = (each.step_times_source for each in self.scenario.hardware)
+        return TimesSource.ESTIMATE in sources
+
+    @property
+    def cost_unit(self) -> str:
+        """What one unit of cost is: "USD", or an hour of a machine that has no price."""
+        machines = self.scenario.hardware
+        if any(each.price_is_known for each in machines):
+            return "USD"
+        if all(each.price_per_hour == 1 for each in machines):
+            return "machine-hours"
+        return "rank-hours" if machines[0].cpu_threads else "GPU-hours"
+
+    def limit(self, candidate: Candidate) -> Limit | None:
+        """What keeps the layout from serving more, or from meeting the SLO at all."""
+        if candidate is self.answer.best and self.answer.is_link_the_limit:
+            return Limit.KV_LINK
+        return limit_of(self.scenario, candidate)
 
     def _beats(self, one: Candidate, other: Candidate) -> bool:
         if self.asked_rate:
@@ -114,11 +141,17 @@ class Plan:
         items, rate = self.scenario.workload.items, candidate.rate
         pools = self.scenario.pools(candidate.layout)
         gpus = sum(count * machine.tensor_parallel for _, count, machine in pools)
-        tokens, reports = sum(item.output_tokens for item in items), candidate.trial.steps
-        return RouterLoad.of(gpus, rate, rate * tokens / len(items), rate * reports / len(items))
+        tokens = fmean(item.output_tokens for item in items)
+        reports = candidate.trial.steps / candidate.trial.requests
+        return RouterLoad.of(gpus, rate, rate * tokens, rate * reports)
 
     def warnings(self) -> Iterator[str]:
         workload, shown = self.scenario.workload, self.recommended or self.answer.best
+        if self.is_estimated:
+            yield (
+                "Step times are estimates, from the model's config and the GPU's data sheet. "
+                "Before you commit, rent one machine and run `phasesplit profile` on it."
+            )
         lengths = [item.prompt_tokens + item.output_tokens for item in workload.items]
         long_tokens = round(np.percentile(lengths, 99))
         for machine in {machine.name: machine for machine in self.scenario.hardware}.values():
@@ -128,18 +161,26 @@ class Plan:
                     f"tokens at p99, and {machine.name} was timed up to "
                     f"{machine.profiled_context_tokens:,}. Those times are extrapolated."
                 )
+            if (spread := machine.step_times.spread) > _MAX_SPREAD:
+                yield (
+                    f"Repeats of one step on {machine.name} differ by {spread:.0%}, and the plan "
+                    "assumes as much. If the machine was busy with other work, profile it again."
+                )
+        if len({each.price_is_known for each in self.scenario.hardware}) > 1:
+            yield "One pool has no known price. Give --machine-price and --decode-machine-price."
         profiled_batch = self.scenario.pools(shown.layout)[-1][2].step_times.max_decode_batch
         if shown.trial.max_decode_batch > profiled_batch * _MAX_EXTRAPOLATION:
             yield (
                 f"Decode batches reach {shown.trial.max_decode_batch} sequences, far outside the "
                 f"profiled range of {profiled_batch}. Those step times are extrapolated."
             )
-        wanted = round(shown.rate * shown.trial.median_e2e_s * _STEADY_STATE_REQUESTS)
-        if wanted > len(lengths):
+        trial = shown.trial
+        wanted_s = trial.median_e2e_s * STEADY_STATE_LATENCIES
+        if shown.rate and (took_s := trial.requests / shown.rate / trial.machine_share) < wanted_s:
             yield (
-                f"These {len(lengths):,} requests arrive within {len(lengths) / shown.rate:.3g} s, "
-                "too briefly for queues to settle, so the plan is optimistic. "
-                f"Try --requests {wanted}."
+                f"These {trial.requests:,} requests arrive within {took_s:.3g} s, too briefly for "
+                "queues to settle, so the plan is optimistic. "
+                f"Try --requests {round(shown.rate * wanted_s)}."
             )
         if shown.rate and not (shown.miss or self.asked_rate):
             yield "The SLO was met at every rate that was tried, so no limit was found."
@@ -160,7 +201,8 @@ class Plan:
         if load and load.scheduler_cores > BUSY_CORES:
             yield (
                 f"Even then, the scheduler would need about {load.scheduler_cores:.1f} cores, and "
-                "can use only one. The simulation ignores this. Run several smaller clusters."
+                "can use only one. The figures assume that it keeps up, so run "
+                f"{math.ceil(load.scheduler_cores / BUSY_CORES)} smaller clusters."
             )
         if workload.sampled_from and self.scenario.schedule.name == Arrivals.REPLAY:
             yield f"A sample hides bursts. --requests {workload.sampled_from} replays them all."
@@ -170,7 +212,7 @@ class Plan:
     def as_json(self) -> bytes:
         scenario, answer, workload = self.scenario, self.answer, self.scenario.workload
         slo = scenario.slo
-        hidden = ("step_times", "serve_model", "engine_flags", "max_model_len")
+        hidden = ("step_times", "serve_model", "engine_flags", "max_model_len", "cpu_threads")
         prefill, decode = (
             {name: value for name, value in vars(machine).items() if name not in hidden}
             for machine in scenario.hardware
@@ -178,6 +220,8 @@ class Plan:
         saved = {
             "format_version": FORMAT_VERSION,
             "simulated": True,
+            "estimated_step_times": self.is_estimated,
+            "cost_unit": self.cost_unit,
             "best": self._describe(answer.best),
             "unsplit": self._describe(answer.unsplit),
             "unsplit_unchunked": self._describe(answer.unchunked),
@@ -217,4 +261,8 @@ class Plan:
             "cost_per_million_tokens": self.cost_per_million(candidate),
             "cost_per_million_output_tokens": self.cost_per_million(candidate, with_prompts=False),
             "checks": candidate.trial.checks,
+            "simulated_requests": candidate.trial.requests,
+            "simulated_machine_share": candidate.trial.machine_share,
+            "latencies": candidate.trial.latencies_s if candidate.rate else None,
+            "limited_by": (limit := self.limit(candidate)) and limit.name.lower(),
         }

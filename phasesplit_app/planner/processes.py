@@ -6,7 +6,9 @@ import os
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
+from phasesplit_app.planner.hardware import Hardware
 from phasesplit_app.planner.search import Simulate
 from phasesplit_app.planner.trial import Layout, Scenario, Trial
 
@@ -17,9 +19,10 @@ _scenario: Scenario
 
 @contextmanager
 def simulation_pool(scenario: Scenario) -> Iterator[Simulate]:
+    """Simulate scenarios that differ from this one only in their hardware."""
     processes = min(len(os.sched_getaffinity(0)), _MAX_PROCESSES)
     with multiprocessing.get_context("spawn").Pool(processes, _prepare, (scenario,)) as pool:
-        yield lambda layout, rate: pool.apply(_run, (layout, rate))
+        yield lambda other, layout, rate: pool.apply(_run, (other.hardware, layout, rate))
 
 
 def _prepare(scenario: Scenario) -> None:
@@ -29,6 +32,6 @@ def _prepare(scenario: Scenario) -> None:
     gc.disable()  # Collections would rescan every prompt. `_run` collects once per trial.
 
 
-def _run(layout: Layout, rate: float) -> Trial:
+def _run(hardware: tuple[Hardware, Hardware], layout: Layout, rate: float) -> Trial:
     gc.collect()
-    return _scenario.run(layout, rate)
+    return replace(_scenario, hardware=hardware).run(layout, rate)

@@ -33,10 +33,12 @@ def _chart(plan: Plan) -> str:
             colour, label = charts.colour(index), candidate.layout.name
             axes.axhline(place(candidate)[1], color=colour, linestyle=style, label=label)
     if by_cost:
-        title = f"Simulated cost of {plan.asked_rate:g} requests/s"
-        axes.set(title=title, xlabel="decode machines", ylabel="cost per hour, $")
+        title = f"{summary.label(plan)} cost of {plan.asked_rate:g} requests/s"
+        unit = "$" if plan.cost_unit == "USD" else plan.cost_unit
+        axes.set(title=title, xlabel="decode machines", ylabel=f"{unit} per hour")
     else:
-        axes.set(title="Simulated goodput", xlabel="prefill machines", ylabel="requests/s")
+        title = f"{summary.label(plan)} goodput"
+        axes.set(title=title, xlabel="prefill machines", ylabel="requests/s")
     axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     figure.legend(loc="outside lower center", ncols=2)

@@ -1,35 +1,34 @@
 """Searches for the best layout of workers, using few trials.
 
-Trials run in parallel, but the result never depends on which one finishes first.
+Finding a layout's goodput, or its smallest size, takes several trials. Finding that it is no better
+than the best so far takes one, so most layouts get only that one. Trials run in parallel, but the
+result never depends on which one finishes first.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from multiprocessing.pool import ThreadPool
-from statistics import fmean
+from typing import NamedTuple
 
 from phasesplit.core.errors import InvalidRequest
 from phasesplit_app.loadtest.goodput import first_where
-from phasesplit_app.planner.hardware import Hardware
+from phasesplit_app.planner.first_guess import work_on
 from phasesplit_app.planner.trial import Layout, Scenario, Trial
-from router.scheduling.policies import PolicyName
 
 MAX_MACHINES = 2000
 RATE_STEP = 1.03
 """The ratio between neighbouring rates in the goodput search."""
 _RATE_RANGE, _SIZE_RANGE = 1000, 8
-"""The search covers rates and cluster sizes up to these factors from its first estimate."""
-_FIRST_SPLITS = (0.25, 0.5, 0.75)
-"""Splits to try in the first round, as fractions of the largest pool size."""
-_SPLIT_PRECISION = 0.02
+"""The search covers rates and cluster sizes up to these factors from its first guess."""
+_FIRST_RATE_STRIDE = 4
+_FIRST_STRIDE, _LAST_STRIDE = 1 / 8, 1 / 25
+"""The distances between the splits that are compared, as shares of the largest pool size."""
 _LINK_GAIN = 1.1
 """The link counts as the bottleneck if instant KV transfer is better by this factor."""
-_TYPICAL_BATCH, _UTILIZATION = 16, 0.7
-"""The decode batch size and the utilization that first estimates assume."""
-
-Simulate = Callable[[Layout, float], Trial]
+_RUNNERS_UP_BUDGET, _MACHINES_PER_UNIT = 6, 10
+"""Other splits are searched in full, for the report: under this many, and fewer if large."""
 
 
 @dataclass(frozen=True)
@@ -60,171 +59,275 @@ class SearchResult:
     is_link_the_limit: bool
 
 
-class Search:
+Simulate = Callable[[Scenario, Layout, float], Trial]
+OnCandidate = Callable[[Scenario, Candidate], None]
+
+
+class Question(NamedTuple):
+    """Exactly one of the three is set."""
+
+    machines: int | None = None
+    budget: float | None = None
+    rate: float | None = None
+
+    def guessed_rate(self, scenario: Scenario) -> float:
+        """The rate that the answer will have, roughly."""
+        costs = [each.price_per_hour if self.budget else 1 for each in scenario.hardware]
+        prefill, decode = (work_on(scenario, each) for each in scenario.hardware)
+        request_cost = prefill.prefill_s * costs[0] + decode.decode_s * costs[1]
+        return self.rate or (self.budget or self.machines or 0) / request_cost
+
+    def search(
+        self,
+        scenario: Scenario,
+        simulate: Simulate = Scenario.run,
+        on_candidate: OnCandidate = lambda scenario, candidate: None,
+    ) -> "Search":
+        common = (scenario, simulate, on_candidate, self.guessed_rate(scenario))
+        if self.rate:
+            return _LeastCost(*common)
+        if not self.budget:
+            return _MostGoodput(*common, self.machines or 0, (1, 1))
+        prefill, decode = (each.price_per_hour for each in scenario.hardware)
+        if self.budget < prefill + decode:
+            raise InvalidRequest(
+                f"--budget is {self.budget:g}, and one machine for each pool costs "
+                f"{prefill + decode:g} per hour."
+            )
+        if (count := int(self.budget / min(prefill, decode))) > MAX_MACHINES:
+            raise InvalidRequest(
+                f"--budget buys {count:,} machines. The limit is {MAX_MACHINES:,}."
+            )
+        return _MostGoodput(*common, self.budget, (prefill, decode))
+
+
+class Search(ABC):
+    """The search on one pair of machine types. A split is identified by the size of one pool."""
+
+    _first_size: float
+    _max_size: int
+
+    def __init__(self, scenario: Scenario, simulate: Simulate, on_candidate: OnCandidate) -> None:
+        self.scenario, self._simulate, self._on_candidate = scenario, simulate, on_candidate
+        self._work = [work_on(scenario, each) for each in scenario.hardware]
+        self._trials: dict[tuple[Layout, float], Trial] = {}
+        self._splits: dict[int, Candidate | None] = {}
+        """By size: each split that was tried, or None if it only lost to the best so far."""
+
+    def best_split(self, rival: Candidate | None = None) -> Candidate | None:
+        """Return the best split, or None if none beats `rival`, which is on other machines.
+
+        It compares the splits on both sides of the best so far, and halves their distance when
+        neither is better. So it assumes a single peak.
+        """
+        peak = min(max(round(self._first_size), 1), self._max_size)
+        best = self._splits[peak] = self._improved(self._split(peak), rival)
+        stride = math.ceil(self._max_size * _FIRST_STRIDE)
+        # A part of the cluster cannot tell apart splits that round to the same sizes.
+        finest = max(self._max_size * _LAST_STRIDE, 1 / self.scenario.size.machine_share)
+        last_stride = min(stride, round(finest))
+        while stride >= last_stride:
+            sizes = {max(1, peak - stride), min(peak + stride, self._max_size)}
+            if best and not best.rate:  # The guess may be far off.
+                sizes |= {1, self._max_size}
+            found = self._try_splits(sorted(sizes - self._splits.keys()), best or rival)
+            if found:
+                peak = max(found, key=lambda size: self._rank(found[size]))
+                best = found[peak]
+            else:
+                stride //= 2
+        return best
+
+    def splits(self, best: Candidate) -> list[Candidate]:
+        """Return `best` with other splits to compare it with, in order of size."""
+        peak = next(size for size, each in self._splits.items() if each is best)
+        others = sorted(self._splits.keys() - {peak}, key=lambda size: -abs(size - peak))
+        cost = 1 + sum(best.layout[:3]) / _MACHINES_PER_UNIT
+        count = int(_RUNNERS_UP_BUDGET / cost) if best.rate else 0
+        sizes = [size for size in others[:count] if not self._splits[size]]
+        with ThreadPool(max(1, len(sizes))) as threads:
+            found = threads.map(lambda size: self._reported(self._split(size), best), sizes, 1)
+        self._splits |= zip(sizes, found, strict=True)
+        return [each for _, each in sorted(self._splits.items()) if each]
+
+    def best_unsplit(self, pool: int, chunked: bool, rival: Candidate | None) -> Candidate | None:
+        """Return unsplit serving on one pool's machines, or None if it does not beat `rival`."""
+        return self._improved(self._unsplit(pool, chunked), rival)
+
+    def is_link_the_limit(self, best: Candidate) -> bool:
+        step_s = self.scenario.hardware[1].step_times.decode_s(1, 0)
+        if (best.miss or best.trial).mean_link_wait_s <= step_s * (_LINK_GAIN - 1):
+            return False  # Any gain would be noise.
+        return self._beats(best.layout._replace(instant_link=True), best, _LINK_GAIN)
+
+    def best_of(self, candidates: list[Candidate]) -> Candidate:
+        return max(candidates, key=self._rank)
+
+    def _rank(self, candidate: Candidate) -> tuple[float, ...]:
+        price = candidate.price_per_hour if candidate.rate else 0
+        return self._score(candidate), -price, -candidate.trial.limiting_check.ratio
+
+    def _try_splits(self, sizes: list[int], rival: Candidate | None) -> dict[int, Candidate]:
+        """Return those that beat `rival`."""
+        with ThreadPool(max(1, len(sizes))) as threads:
+            found = threads.map(lambda size: self._improved(self._split(size), rival), sizes, 1)
+        self._splits |= zip(sizes, found, strict=True)
+        return {size: each for size, each in zip(sizes, found, strict=True) if each}
+
+    def _improved(self, layout: Layout, rival: Candidate | None) -> Candidate | None:
+        return None if rival and not self._beats(layout, rival) else self._reported(layout, rival)
+
+    def _reported(self, layout: Layout, near: Candidate | None) -> Candidate:
+        layout, trial, miss = self._find_edge(layout, near)
+        candidate = Candidate(layout, trial, miss, self.scenario.price_per_hour(layout))
+        self._on_candidate(self.scenario, candidate)
+        return candidate
+
+    def _trial(self, layout: Layout, rate: float) -> Trial:
+        if (layout, rate) not in self._trials:
+            self._trials[layout, rate] = self._simulate(self.scenario, layout, rate)
+        return self._trials[layout, rate]
+
+    @abstractmethod
+    def _split(self, size: int) -> Layout: ...
+
+    @abstractmethod
+    def _unsplit(self, pool: int, chunked: bool) -> Layout: ...
+
+    @abstractmethod
+    def _score(self, candidate: Candidate) -> float: ...
+
+    @abstractmethod
+    def _beats(self, layout: Layout, rival: Candidate, gain: float = 1) -> bool:
+        """Whether the layout scores over `gain` times as much as `rival`, from one trial."""
+
+    @abstractmethod
+    def _find_edge(
+        self, layout: Layout, near: Candidate | None
+    ) -> tuple[Layout, Trial, Trial | None]:
+        """Return the fields of the layout's `Candidate`. It starts with the trial of `_beats`."""
+
+
+class _MostGoodput(Search):
+    """Finds the highest goodput for some machines or some money. The size is the prefill pool's.
+
+    All layouts use one grid of rates, so that they are compared on identical arrivals.
+    """
+
     def __init__(
         self,
         scenario: Scenario,
         simulate: Simulate,
-        on_candidate: Callable[[Candidate], None],
-        unsplit_pools: Sequence[int] = (0,),
+        on_candidate: OnCandidate,
+        guessed_rate: float,
+        total: float,
+        costs: tuple[float, float],
     ) -> None:
-        """Unsplit serving is simulated on the hardware of each of `unsplit_pools`."""
-        self._scenario, self._simulate, self._on_candidate = scenario, simulate, on_candidate
-        self._prices = [each.price_per_hour for each in scenario.hardware]
-        self._unsplit_pools = unsplit_pools
-        self._work_s = [_work_s(scenario, each) for each in scenario.hardware]
+        super().__init__(scenario, simulate, on_candidate)
+        self._total = total * (1 + 1e-9)  # So that 0.3 buys three machines at 0.1.
+        self._costs = costs
+        self._guessed_rate = guessed_rate
+        self._first_size = guessed_rate * self._work[0].prefill_s
+        self._max_size = max(1, int((self._total - costs[1]) / costs[0]))
+        ends = (guessed_rate / _RATE_RANGE, guessed_rate * _RATE_RANGE)
+        self._grid = range(_index_of(ends[0]), _index_of(ends[1]) + 1)
 
-    def with_machines(self, machines: int) -> SearchResult:
-        """Find the split of this many machines that has the highest goodput."""
-        return self._best_within(machines, (1, 1))
+    def _split(self, size: int) -> Layout:
+        return Layout(size, max(1, int((self._total - size * self._costs[0]) / self._costs[1])))
 
-    def with_budget(self, per_hour: float) -> SearchResult:
-        """Find the cluster within this hourly cost that has the highest goodput."""
-        if per_hour < sum(self._prices):
-            raise InvalidRequest(
-                f"--budget is {per_hour:g}, and one machine for each pool costs "
-                f"{sum(self._prices):g} per hour."
-            )
-        if (count := int(per_hour / min(self._prices))) > MAX_MACHINES:
-            raise InvalidRequest(
-                f"--budget buys {count:,} machines. The limit is {MAX_MACHINES:,}."
-            )
-        return self._best_within(per_hour, (self._prices[0], self._prices[1]))
+    def _unsplit(self, pool: int, chunked: bool) -> Layout:
+        return Layout(0, 0, int(self._total / self._costs[pool]), pool, chunked)
 
-    def _best_within(self, total: float, costs: tuple[float, float]) -> SearchResult:
-        total *= 1 + 1e-9  # Allow for rounding, so that 0.3 buys three machines at 0.1.
+    def _score(self, candidate: Candidate) -> float:
+        return candidate.rate
 
-        def goodput_of(prefill: int, near: Candidate | None, instant: bool = False) -> Candidate:
-            decode = max(1, int((total - prefill * costs[0]) / costs[1]))
-            guess = near.rate if near else None
-            if guess and near and self._scenario.policy is not PolicyName.ADAPTIVE:
-                guess *= min(1, prefill / near.layout.prefill)
-            return self._goodput(Layout(prefill, decode, instant_link=instant), guess)
+    def _beats(self, layout: Layout, rival: Candidate, gain: float = 1) -> bool:
+        index = self._index_above(rival, gain)
+        return index in self._grid and self._trial(layout, _rate_at(index)).met
 
-        def unsplit(pool: int, chunked: bool) -> Candidate:
-            return self._goodput(Layout(0, 0, int(total / costs[pool]), pool, chunked), None)
+    def _index_above(self, rival: Candidate, gain: float = 1) -> int:
+        if not rival.rate:
+            return self._grid.start
+        return _index_of(rival.rate) + int(math.log(gain, RATE_STEP)) + 1
 
-        prefill_s, decode_s = self._work_s[0][0], self._work_s[1][1]
-        balanced = total * prefill_s / (prefill_s * costs[0] + decode_s * costs[1])
-        most = max(1, int((total - costs[1]) / costs[0]))
-        return self._answer(goodput_of, most, balanced, unsplit, lambda each: each.rate)
+    def _find_edge(
+        self, layout: Layout, near: Candidate | None
+    ) -> tuple[Layout, Trial, Trial | None]:
+        def trial_at(index: int) -> Trial:
+            return self._trial(layout, _rate_at(index))
 
-    def for_rate(self, rate: float) -> SearchResult:
-        """Find the cheapest cluster that meets the SLO at this rate."""
-        prefill, decode = (rate * self._work_s[pool][pool] / _UTILIZATION for pool in (0, 1))
+        first, stride, grid = _index_of(self._guessed_rate), _FIRST_RATE_STRIDE, self._grid
+        if near and near.rate:
+            first = self._index_above(near)
+            stride = 1 if self._beats(layout, near) else 2
+        edge = first_where(lambda index: not trial_at(index).met, grid, first, stride)
+        return layout, trial_at(max(edge - 1, grid.start)), trial_at(edge) if edge in grid else None
+
+
+def _index_of(rate: float) -> int:
+    return round(math.log(rate, RATE_STEP))
+
+
+def _rate_at(index: int) -> float:
+    return float(f"{RATE_STEP**index:.4g}")
+
+
+class _LeastCost(Search):
+    """Finds the cheapest cluster for a rate. The size is the decode pool's.
+
+    It leaves a layout's prefill or mixed pool empty, and then finds how many machines that needs.
+    """
+
+    def __init__(
+        self, scenario: Scenario, simulate: Simulate, on_candidate: OnCandidate, rate: float
+    ) -> None:
+        super().__init__(scenario, simulate, on_candidate)
+        self._rate = rate
+        prefill, decode = rate * self._work[0].prefill_s, rate * self._work[1].decode_s
         if prefill + decode > MAX_MACHINES:
             raise InvalidRequest(
                 f"--rate {rate:g} needs about {prefill + decode:,.0f} machines. "
                 f"The limit is {MAX_MACHINES:,}."
             )
+        self._first_size = math.ceil(decode)
+        self._max_size = min(MAX_MACHINES, math.ceil(prefill + 3 * decode) + 1)
         most = min(MAX_MACHINES, math.ceil(_SIZE_RANGE * (1 + prefill + decode)))
+        self._counts = range(1, most + 1)
 
-        def min_prefill(decoders: int, near: Candidate | None, instant: bool = False) -> Candidate:
-            guess = near.layout.prefill if near and near.rate else prefill
-            layout_of = partial(Layout, decode=decoders, instant_link=instant)
-            return self._min_machines(layout_of, rate, guess, most)
+    def _split(self, size: int) -> Layout:
+        return Layout(decode=size)
 
-        def unsplit(pool: int, chunked: bool) -> Candidate:
-            layout_of = partial(Layout, 0, 0, mixed_pool=pool, chunked=chunked)
-            return self._min_machines(layout_of, rate, prefill + decode, most)
+    def _unsplit(self, pool: int, chunked: bool) -> Layout:
+        return Layout(mixed_pool=pool, chunked=chunked)
 
-        def score(candidate: Candidate) -> float:
-            return candidate.rate / candidate.price_per_hour
+    def _score(self, candidate: Candidate) -> float:
+        return candidate.rate / candidate.price_per_hour
 
-        return self._answer(min_prefill, math.ceil(prefill + 3 * decode), decode, unsplit, score)
+    def _beats(self, layout: Layout, rival: Candidate, gain: float = 1) -> bool:
+        count = self._most_cheaper_than(layout, rival, gain)
+        return count > 0 and self._trial(_filled(layout, count), self._rate).met
 
-    def _answer(
-        self,
-        split: Callable[..., Candidate],
-        most: int,
-        guess: float,
-        unsplit: Callable[[int, bool], Candidate],
-        score: Callable[[Candidate], float],
-    ) -> SearchResult:
-        """Find the pool size from 1 to `most` for which `split` has the best `score`.
+    def _most_cheaper_than(self, layout: Layout, rival: Candidate, gain: float = 1) -> int:
+        limit = rival.price_per_hour / gain * (1 - 1e-9) if rival.rate else math.inf
+        return sum(self.scenario.price_per_hour(_filled(layout, n)) < limit for n in self._counts)
 
-        It tries `guess` and a spread of sizes, then bisects on both sides of the best so far,
-        assuming a single peak. The unsplit baselines run at the same time.
-        """
-
-        def rank(candidate: Candidate) -> tuple[float, ...]:
-            price = candidate.price_per_hour if candidate.rate else 0
-            return score(candidate), -price, -candidate.trial.limiting_check.ratio
-
-        first = min(max(round(guess), 1), most)
-        baselines = [(pool, chunked) for chunked in (True, False) for pool in self._unsplit_pools]
-        with ThreadPool(len(baselines) + len(_FIRST_SPLITS) + 2) as threads:
-            unsplits = threads.starmap_async(unsplit, baselines, 1)
-            found = {(peak := first): split(first, None)}
-            wanted = {1 + round(share * (most - 1)) for share in _FIRST_SPLITS} - {first}
-            while wanted or (wanted := _midpoints(peak, sorted(found), most)):
-                order, wanted = sorted(wanted), set()
-                candidates = threads.map(partial(split, near=found[peak]), order, 1)
-                found |= zip(order, candidates, strict=True)
-                peak = max(sorted(found), key=lambda index: rank(found[index]))
-            unlimited = best = found[peak]
-            if self._waits_for_link(best):  # Otherwise any gain would be noise.
-                unlimited = split(peak, best, instant=True)
-            others = unsplits.get()
-        return SearchResult(
-            best,
-            max((each for each in others if each.layout.chunked), key=rank),
-            max((each for each in others if not each.layout.chunked), key=rank),
-            [found[index] for index in sorted(found)],
-            score(unlimited) > score(best) * _LINK_GAIN,
-        )
-
-    def _waits_for_link(self, candidate: Candidate) -> bool:
-        step_s = self._scenario.hardware[1].step_times.decode_s(1, 0)
-        return (candidate.miss or candidate.trial).mean_link_wait_s > step_s * (_LINK_GAIN - 1)
-
-    def _goodput(self, layout: Layout, guess: float | None) -> Candidate:
-        machines = sum(layout[:3])
-        estimate = _UTILIZATION * machines / sum(self._work_s[layout.mixed_pool])
-        # All layouts use one grid of rates, so that they are compared on identical arrivals.
-        lowest, first, highest = (
-            round(math.log(rate, RATE_STEP))
-            for rate in (estimate / _RATE_RANGE, guess or estimate, estimate * _RATE_RANGE)
-        )
-        trials: dict[int, Trial] = {}
-
-        def misses(index: int) -> bool:
-            trials[index] = self._simulate(layout, float(f"{RATE_STEP**index:.4g}"))
-            return not trials[index].met
-
-        edge = first_where(misses, range(lowest, highest + 1), first)
-        return self._candidate(layout, trials[max(edge - 1, lowest)], trials.get(edge))
-
-    def _min_machines(
-        self, layout_of: Callable[[int], Layout], rate: float, guess: float, most: int
-    ) -> Candidate:
+    def _find_edge(
+        self, layout: Layout, near: Candidate | None
+    ) -> tuple[Layout, Trial, Trial | None]:
         trials: dict[int, Trial] = {}
 
         def meets(count: int) -> bool:
-            trials[count] = self._simulate(layout_of(count), rate)
+            trials[count] = self._trial(_filled(layout, count), self._rate)
             return trials[count].met
 
-        count = min(first_where(meets, range(1, most + 1), round(guess)), most)
-        return self._candidate(layout_of(count), trials[count], trials.get(count - 1))
-
-    def _candidate(self, layout: Layout, trial: Trial, miss: Trial | None) -> Candidate:
-        candidate = Candidate(layout, trial, miss, self._scenario.price_per_hour(layout))
-        self._on_candidate(candidate)
-        return candidate
-
-
-def _work_s(scenario: Scenario, hardware: Hardware) -> tuple[float, float]:
-    """Estimate the machine time of an average request: (in prefill, in decode)."""
-    model, items = hardware.step_times, scenario.workload.items
-    items = items[:: 1 + len(items) // 1000]
-    prefill_s = (model.prefill_s(each.prompt_tokens, hardware.step_tokens) for each in items)
-    batch_s = (i.output_tokens * model.decode_s(_TYPICAL_BATCH, i.prompt_tokens) for i in items)
-    return fmean(prefill_s), fmean(batch_s) / _TYPICAL_BATCH
+        work = self._work[layout.mixed_pool]
+        first = math.ceil(self._rate * (work.prefill_s + work.decode_s * (not layout.decode)))
+        if near and near.rate:
+            first = self._most_cheaper_than(layout, near)
+        stride = math.ceil(max(1, first) * _FIRST_STRIDE)
+        count = min(first_where(meets, self._counts, first, stride), self._counts[-1])
+        return _filled(layout, count), trials[count], trials.get(count - 1)
 
 
-def _midpoints(peak: int, tried: list[int], most: int) -> set[int]:
-    """Return the sizes halfway from the best so far to each neighbour that is not yet close."""
-    bounds = [0, *tried, most + 1]
-    place, close = bounds.index(peak), max(1, most * _SPLIT_PRECISION)
-    neighbours = (bounds[place - 1], bounds[place + 1])
-    return {(peak + other) // 2 for other in neighbours if abs(peak - other) >= 2 * close}
+def _filled(layout: Layout, count: int) -> Layout:
+    return layout._replace(prefill=count) if layout.decode else layout._replace(mixed=count)

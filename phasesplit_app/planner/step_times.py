@@ -2,9 +2,12 @@
 
 import bisect
 import itertools
+import math
+import statistics
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable
-from statistics import fmean, median
+from statistics import fmean, median, median_low
 from typing import NamedTuple
 
 from phasesplit.core.step_cost import StepCostModel, StepWork
@@ -13,6 +16,8 @@ _TYPICAL_BATCH = 32
 _MIN_TIME_S = 1e-9
 _SAME_TIME_RATIO = 1.2
 """Measured times within this factor of each other count as the same."""
+_OUTLIER_RATIO = 2.5
+"""A repeat that takes this many times the median is a stall, and is left out."""
 
 
 class Sample(NamedTuple):
@@ -34,9 +39,11 @@ class _Curve:
             repeats[tokens][pairs].append(seconds)
         self.tokens = sorted(repeats)
         centres, covariance, variance = [], 0.0, 0.0
+        self.log_variances: list[float] = []
+        """The variance of log(time) among the repeats of each step."""
         # Fit pair_s by least squares, comparing only steps with the same number of tokens.
         for tokens in self.tokens:
-            points = {pairs: median(times_s) for pairs, times_s in repeats[tokens].items()}
+            points = {pairs: self._mean_s(times_s) for pairs, times_s in repeats[tokens].items()}
             centres.append((mean_pairs := fmean(points), mean_s := fmean(points.values())))
             for pairs, seconds in points.items():
                 covariance += (pairs - mean_pairs) * (seconds - mean_s)
@@ -45,6 +52,13 @@ class _Curve:
         most_s = min((0.9 * seconds / pairs for pairs, seconds in centres if pairs), default=0)
         self.pair_s = min(max(covariance / (variance or 1), 0), most_s)
         self.times_s = [seconds - pairs * self.pair_s for pairs, seconds in centres]
+
+    def _mean_s(self, times_s: list[float]) -> float:
+        """Throughput follows the mean. A median would hide the slow steps."""
+        limit_s = median_low(times_s) * _OUTLIER_RATIO
+        if len(kept := [each for each in times_s if each <= limit_s]) > 1:
+            self.log_variances.append(statistics.variance(map(math.log, kept)))
+        return fmean(kept)
 
     def __call__(self, tokens: int, pairs: float) -> float:
         knots, times_s = self.tokens, self.times_s
@@ -57,7 +71,33 @@ class _Curve:
         return times_s[high] + slope_s * (tokens - knots[high]) + pairs * self.pair_s
 
 
-class StepTimeModel:
+class StepTimes(ABC):
+    """The time of any step on one type of machine."""
+
+    max_prefill_tokens: int
+    max_decode_batch: int
+    """The largest steps for which the times are not extrapolated."""
+    spread = 0.0
+    """The standard deviation of log(time) between repeats of one step."""
+
+    @abstractmethod
+    def step_s(self, work: StepWork) -> float: ...
+
+    @abstractmethod
+    def cost_model(self, step_tokens: int) -> StepCostModel:
+        """Approximate these times with the linear model that schedulers use."""
+
+    def prefill_s(self, tokens: int, step_tokens: int) -> float:
+        """Return the time to prefill a prompt on an idle worker, in chunks of `step_tokens`."""
+        chunks = itertools.pairwise([*range(0, tokens, step_tokens), tokens])
+        steps = (StepWork(1, end - start, (end**2 - start**2) / 2, 0, 0) for start, end in chunks)
+        return sum(map(self.step_s, steps))
+
+    def decode_s(self, decodes: int, context_tokens: float) -> float:
+        return self.step_s(StepWork(1, 0, 0, decodes, round(decodes * context_tokens)))
+
+
+class StepTimeModel(StepTimes):
     """One curve for prefill steps and one for decode steps, combined for mixed batches."""
 
     def __init__(
@@ -72,6 +112,8 @@ class StepTimeModel:
         self._prefills = _Curve([Sample(1, 0, self._base_step_s), *prefills])
         self.max_prefill_tokens = self._prefills.tokens[-1]
         self.max_decode_batch = self._decodes.tokens[-1]
+        variances = self._prefills.log_variances + self._decodes.log_variances
+        self.spread = math.sqrt(fmean(variances or [0]))
 
     def _separate_launch_floor(self, prefills: list[Sample]) -> list[Sample]:
         """Find the launch floor, if any. Return the samples that measured the device instead."""
@@ -99,17 +141,7 @@ class StepTimeModel:
         as_rows_s = prefills(tokens + work.num_decodes, work.prefill_pairs)
         return max(apart_s, as_rows_s + work.decode_context_tokens * decodes.pair_s)
 
-    def prefill_s(self, tokens: int, step_tokens: int) -> float:
-        """Return the time to prefill a prompt on an idle worker, in chunks of `step_tokens`."""
-        chunks = itertools.pairwise([*range(0, tokens, step_tokens), tokens])
-        steps = (StepWork(1, end - start, (end**2 - start**2) / 2, 0, 0) for start, end in chunks)
-        return sum(map(self.step_s, steps))
-
-    def decode_s(self, decodes: int, context_tokens: float) -> float:
-        return self._decodes(decodes, decodes * context_tokens)
-
     def cost_model(self, step_tokens: int) -> StepCostModel:
-        """Approximate these curves with the linear model that schedulers use."""
         step_s, tokens = self._base_step_s, min(step_tokens, self.max_prefill_tokens)
         token_s = max(self._prefills(tokens, 0) - step_s, step_s / 100) / tokens
         batch_s = max(self._decodes(_TYPICAL_BATCH, 0) - step_s, _MIN_TIME_S)

@@ -1,17 +1,21 @@
-"""One HTTP or gRPC call, from its arrival to its log line. It has one `Generation` per choice."""
+"""One HTTP or gRPC call, from its arrival to its end. It has one `Generation` per choice."""
 
 import asyncio
 import secrets
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
-from datetime import UTC, datetime
 from typing import Any, Self
 
-from phasesplit.core.errors import CallerTooSlow, codes_of
+from phasesplit.core.errors import CallerTooSlow
 from router import limits
-from router.outputs.call_metrics import CallMetrics
+from router.api.auth import Caller
+from router.api.quota import CallQuota
 from router.outputs.generation import Generation
+
+
+def new_call_id() -> str:
+    return secrets.token_hex(12)
 
 
 class ApiCall:
@@ -21,19 +25,26 @@ class ApiCall:
     """
 
     def __init__(
-        self, api: str, metrics: CallMetrics, tenant: bytes, timeout_s: float | None
+        self,
+        api: str,
+        caller: Caller,
+        quota: CallQuota,
+        timeout_s: float | None,
+        record: Callable[["ApiCall", BaseException | None], None],
     ) -> None:
-        self.id = secrets.token_hex(12)
-        self.began_s = time.monotonic()
+        self.id = new_call_id()
+        self.began_s = self.submitted_s = time.monotonic()
         self.deadline_s = None if timeout_s is None else self.began_s + timeout_s
-        self.tenant = tenant
+        self.caller = caller
+        self.tenant = caller.tenant
+        self.quota = quota
         self.generations: list[Generation] = []
         self.prompt_tokens = 0
         """Each prompt counts once, however many choices it has."""
         self.last_write_s = self.began_s
         self._first_choices: list[Generation] = []
         self.api = api
-        self._metrics = metrics
+        self._record = record
         self._running = ExitStack()
         self._writing_since_s: float | None = None
         self._timed_out = False
@@ -84,24 +95,14 @@ class ApiCall:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._timer.cancel()
         self._running.close()
-        outcome = codes_of(error).outcome if error else "ok"
-        if isinstance(error, asyncio.CancelledError | ConnectionError):
-            outcome = "cancelled"
-        entry: dict[str, Any] = {
-            "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
-            "id": self.id,
-            "api": self.api,
-            "outcome": outcome,
-            "seconds": round(time.monotonic() - self.began_s, 4),
-        }
-        if self.generations:
-            # The slowest choice is the one that the caller waited for.
-            slowest = max(self.generations, key=lambda each: sum(each.stage_times_s.values()))
-            entry["choices"] = len(self.generations)
-            entry |= {"prompt_tokens": self.prompt_tokens, "output_tokens": self.output_tokens}
-            entry["cached_tokens"] = self.cached_tokens
-            entry |= slowest.describe()
-        self._metrics.record(entry)
+        generated_tokens = sum(len(each.request.tokens) for each in self.generations)
+        self.quota.settle(self.prompt_tokens + generated_tokens)
+        too_slow = None
         if self._timed_out and self._task and not self._task.uncancel():
             waited = f"{limits.WRITE_TIMEOUT_S:g} s"
-            raise CallerTooSlow(f"The request was ended, as its reply was unread for {waited}.")
+            too_slow = CallerTooSlow(
+                f"The request was ended, as its reply was unread for {waited}."
+            )
+        self._record(self, too_slow or error)
+        if too_slow:
+            raise too_slow

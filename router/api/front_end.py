@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -11,11 +12,12 @@ from phasesplit.core.machine import allow_many_files
 from phasesplit.rpc.channels import MAX_REQUEST_BYTES, open_server
 from phasesplit.v1 import admin_pb2_grpc
 from router.api.admin import AdminApi
-from router.api.auth import auth_policy, grpc_interceptor
+from router.api.auth import AuthPolicy, grpc_interceptor
 from router.api.grpc_api import SERVICE_NAME, GrpcApi
 from router.api.grpc_reads import BoundedReads
 from router.api.http.server import HttpServer
 from router.api.service import RouterService
+from router.rate_limits import RateLimits
 from router.scheduler import TICK_S, Scheduler
 from router.settings import Ports, RouterSettings
 
@@ -24,19 +26,24 @@ _ADMIN = "phasesplit.v1.Admin"
 
 class FrontEnd:
     def __init__(
-        self, model: str, folder: Path, settings: RouterSettings, scheduler: Scheduler
+        self,
+        model: str,
+        folder: Path,
+        settings: RouterSettings,
+        scheduler: Scheduler,
+        rate_limits: RateLimits,
     ) -> None:
-        self.service = RouterService(model, folder, settings, scheduler)
+        self.service = RouterService(model, folder, settings, scheduler, rate_limits)
         self._scheduler = scheduler
-        auth, identity = auth_policy(settings.callers, settings.host), settings.callers.identity
-        interceptor = grpc_interceptor(auth, lambda: self.service.metrics.count("unauthenticated"))
+        self.auth = auth = AuthPolicy(settings.callers, settings.host)
+        interceptor = grpc_interceptor(auth, partial(self.service.log.add_unauthenticated, "grpc"))
         host, port = settings.host, settings.ports.grpc
         interceptors = [interceptor, BoundedReads(self.service.uploads, auth)]
         server, port = open_server(
             host,
             port,
             interceptors,
-            identity,
+            settings.callers.identity,
             MAX_REQUEST_BYTES,
             shares_port=bool(settings.frontends),
         )
@@ -47,7 +54,7 @@ class FrontEnd:
         self._health = health.aio.HealthServicer()
         self._healthy: bool | None = None
         self.listening = asyncio.Event()
-        self.grpc_api = GrpcApi(self.service, auth)
+        self.grpc_api = GrpcApi(self.service)
         self.grpc_api.add_to(server)
         admin_pb2_grpc.add_AdminServicer_to_server(AdminApi(scheduler), server)  # type: ignore[arg-type]
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
@@ -72,11 +79,13 @@ class FrontEnd:
         finally:
             sandbox.close()
             await asyncio.gather(self._server.stop(None), self.http.stop())
+            await self.service.log.close()
 
     async def finish_requests(self, timeout_s: float) -> None:
         """Refuse new calls, and wait up to `timeout_s` for those in flight."""
         await self._health.enter_graceful_shutdown()
         await asyncio.gather(self._server.stop(timeout_s), self.http.finish_requests(timeout_s))
+        await self.service.log.close()  # Under Ray, the process is killed next.
 
     async def wait_for_sandbox(self) -> None:
         if self._preloads_sandbox:

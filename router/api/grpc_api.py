@@ -8,14 +8,15 @@ from typing import Any, cast
 import grpc
 from pydantic_core import from_json
 
-from phasesplit.core.errors import InvalidRequest
+from phasesplit.core.errors import InvalidRequest, RateLimited
 from phasesplit.rpc.status_codes import FINAL_KEY, errors_as_status
 from phasesplit.rpc.worker_messages import encode_logprob
 from phasesplit.v1 import inference_pb2
 from phasesplit.v1.inference_pb2 import GenerateRequest, GenerateResponse, StatusResponse
 from router import limits
-from router.api.auth import AuthPolicy
-from router.api.grpc_reads import Context, parse_message, tenant_of
+from router.api.auth import ANONYMOUS
+from router.api.call import ApiCall
+from router.api.grpc_reads import Context, RawRequest, parse_message
 from router.api.service import RouterService
 from router.inputs.chat import conversation as chat
 from router.inputs.options import RequestOptions
@@ -25,10 +26,11 @@ from router.outputs.parsing.reply_parser import ReplyPart
 
 SERVICE_NAME = "phasesplit.v1.Inference"
 
+_Send = Callable[[GenerateResponse], Awaitable[object]]
+
 
 class GrpcApi:
-    def __init__(self, service: RouterService, auth: AuthPolicy) -> None:
-        self._auth = auth
+    def __init__(self, service: RouterService) -> None:
         self._service = service
 
     def add_to(self, server: grpc.aio.Server) -> None:
@@ -47,15 +49,12 @@ class GrpcApi:
             [grpc.method_handlers_generic_handler(SERVICE_NAME, methods)]
         )
 
-    async def generate(
-        self,
-        data: bytearray,
-        send: Callable[[GenerateResponse], Awaitable[object]],
-        tenant: bytes = b"",
-        timeout_s: float | None = None,
-    ) -> None:
-        """Answer a serialized GenerateRequest."""
-        with self._service.call("grpc", tenant, timeout_s) as call:
+    async def generate(self, data: bytearray, send: _Send) -> None:
+        """Answer a serialized GenerateRequest from this process, which needs no key."""
+        await self._answer(self._service.call("grpc", ANONYMOUS), data, send)
+
+    async def _answer(self, call: ApiCall, data: bytearray, send: _Send) -> None:
+        with call:
             await self._service.start(call, _parse, data)
             (generation,) = call.generations
             started = inference_pb2.Started(
@@ -79,17 +78,21 @@ class GrpcApi:
                 await call.write(send(response))
             await call.write(send(GenerateResponse(finished=generation.summary())))
 
-    async def _generate(self, data: bytearray, context: Context) -> None:
+    async def _generate(self, request: RawRequest, context: Context) -> None:
+        call = self._service.call("grpc", request.caller, context.time_remaining())
+
         async def send(response: GenerateResponse) -> None:
             if response.HasField("started"):
-                context.set_trailing_metadata(((FINAL_KEY, "1"),))
+                context.set_trailing_metadata(((FINAL_KEY, "1"), *call.quota.headers.items()))
             await self._service.write_queue.track(context.write(response))
 
         # gRPC cancels this coroutine when the caller leaves or its deadline passes.
         async with errors_as_status(context):
-            await self.generate(
-                data, send, tenant_of(self._auth, context), context.time_remaining()
-            )
+            try:
+                await self._answer(call, request.data, send)
+            except RateLimited:
+                context.set_trailing_metadata(tuple(call.quota.headers.items()))
+                raise
 
     async def _status(self, request: object, context: Context) -> StatusResponse:
         async with errors_as_status(context):

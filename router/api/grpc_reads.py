@@ -6,7 +6,7 @@ served as one with streaming requests, which is the same on the wire, and reads 
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -15,7 +15,7 @@ from phasesplit.core.errors import InvalidRequest
 from phasesplit.rpc.channels import MAX_REQUEST_BYTES
 from phasesplit.rpc.status_codes import errors_as_status
 from router import limits
-from router.api.auth import AuthPolicy
+from router.api.auth import AuthPolicy, Caller
 from router.api.uploads import UploadBudget
 
 _SLOW_AFTER_S = 1.0
@@ -23,12 +23,13 @@ _SLOW_AFTER_S = 1.0
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
-def tenant_of(auth: AuthPolicy, context: Context) -> bytes:
-    return auth.tenant_of(str(dict(context.invocation_metadata() or ()).get("authorization", "")))
+class RawRequest(NamedTuple):
+    data: bytearray
+    caller: Caller
 
 
 class BoundedReads(grpc.aio.ServerInterceptor):
-    """A handler with no deserializer, as Generate, gets a bytearray. Others take small requests."""
+    """A handler with no deserializer, as Generate, gets a `RawRequest`. Others take small ones."""
 
     def __init__(self, uploads: UploadBudget, auth: AuthPolicy) -> None:
         self._uploads = uploads
@@ -42,18 +43,18 @@ class BoundedReads(grpc.aio.ServerInterceptor):
         handler = await continuation(handler_call_details)
         if handler is None or handler.request_streaming:
             return handler
+        # Now, while the keys are still those that let it in.
+        caller = self._auth.caller_of_grpc(dict(handler_call_details.invocation_metadata))
 
         async def serve(requests: object, context: Context) -> Any:
             deserialize = handler.request_deserializer
             async with errors_as_status(context):
                 if deserialize is None:
-                    request = await _read(context, self._uploads, tenant_of(self._auth, context))
+                    request = RawRequest(await _read(context, self._uploads, caller.tenant), caller)
                 else:
-                    request = await _read(context, self._other_uploads, b"")
-                    limits.check_count(
-                        "bytes in the request", len(request), limits.MAX_INLINE_BYTES
-                    )
-                    request = parse_message(deserialize, request)
+                    data = await _read(context, self._other_uploads, b"")
+                    limits.check_count("bytes in the request", len(data), limits.MAX_INLINE_BYTES)
+                    request = parse_message(deserialize, data)
             return await (handler.unary_stream or handler.unary_unary)(request, context)
 
         if handler.response_streaming:

@@ -1,5 +1,6 @@
 """The part of serving a call that HTTP and gRPC share: parsing it, and submitting its requests."""
 
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -8,7 +9,10 @@ from typing import TypeVar
 
 from phasesplit.core.errors import Unavailable
 from router import limits
+from router.api.auth import Caller
 from router.api.call import ApiCall
+from router.api.call_log import CallLog
+from router.api.quota import CallQuota
 from router.api.uploads import UploadBudget
 from router.inputs.preprocessor import Preprocessor
 from router.inputs.validation import CallContext, TextOptions, Validator, ValidCall
@@ -16,9 +20,11 @@ from router.outputs.detokenizer import Detokenizer, StopStrings
 from router.outputs.generation import Generation
 from router.outputs.parsing.reply_parser import ReplyParser
 from router.outputs.write_queue import WriteQueue
+from router.rate_limits import RateLimits
 from router.scheduler import Scheduler, Submission
 from router.scheduling.request import Request
 from router.settings import RouterSettings
+from router.tracing.settings import start_tracer
 
 Result = TypeVar("Result")
 Parser = Callable[[Validator, bytearray, CallContext], Result]
@@ -29,11 +35,19 @@ _PARSER_MODULES = ("router.api.grpc_api", "router.api.http.parsers")
 
 class RouterService:
     def __init__(
-        self, model: str, folder: Path, settings: RouterSettings, scheduler: Scheduler
+        self,
+        model: str,
+        folder: Path,
+        settings: RouterSettings,
+        scheduler: Scheduler,
+        rate_limits: RateLimits,
     ) -> None:
         self.model_names = settings.model_names or (model,)
         self.scheduler = scheduler
         self.metrics = scheduler.call_metrics
+        tracer = start_tracer(settings.callers.otel_variables, self.model_names[0])
+        self.log = CallLog(self.metrics, tracer)
+        self._rate_limits = rate_limits
         processes = max(1, settings.frontends)  # They divide the limits on memory and cores.
         self.uploads = UploadBudget(processes)
         self.preprocessor = Preprocessor(
@@ -44,8 +58,9 @@ class RouterService:
         self._special_ids = frozenset(encoder.special_tokens if encoder else ())
         self.write_queue = WriteQueue()
 
-    def call(self, api: str, tenant: bytes, timeout_s: float | None = None) -> ApiCall:
-        return ApiCall(api, self.metrics, tenant, timeout_s)
+    def call(self, api: str, caller: Caller, timeout_s: float | None = None) -> ApiCall:
+        quota = CallQuota(caller.key, self._rate_limits)
+        return ApiCall(api, caller, quota, timeout_s, self.log.add)
 
     async def parse(self, parser: Parser[Result], data: bytearray, tenant: bytes) -> Result:
         """Run a parser inline, on a thread or in the sandbox. This empties `data`, to free it."""
@@ -67,6 +82,7 @@ class RouterService:
             raise Unavailable("The router is still waiting for its first workers.")
         # Refuse before the cost of parsing. Only a gRPC call may turn out to be a resumed one.
         await scheduler.check_room(call.tenant, is_resumed=call.api == "grpc")
+        await call.quota.charge_request()
         valid, result = await self.parse(parser, data, call.tenant)
         if grammar := valid.grammar:
             with self.uploads.hold(call.tenant) as resize:
@@ -74,6 +90,7 @@ class RouterService:
                 resize(size_bytes + sum(request.size_bytes for request in valid.requests))
                 await self.preprocessor.check_grammar(grammar, call.tenant)
         requests, text = list(_choices(valid)), valid.text
+        await call.quota.reserve_tokens(requests)
         max_unread_tokens = max(limits.MIN_UNREAD_TOKENS, limits.MAX_UNREAD_TOKENS // len(requests))
         generations = [
             Generation(
@@ -89,6 +106,7 @@ class RouterService:
             )
             for request in requests
         ]
+        call.submitted_s = time.monotonic()
         await scheduler.submit(
             Submission(call.tenant, requests, valid.is_resumed, call.deadline_s, bool(text.stop))
         )

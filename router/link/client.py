@@ -14,6 +14,7 @@ from typing import Any, Self, cast
 
 from phasesplit.core.errors import Overloaded, PhasesplitError, StartupError, Unavailable
 from phasesplit.core.sampling import FinishReason
+from phasesplit.rpc.key_list import KeySettings
 from phasesplit.rpc.worker_messages import decode_sampled
 from phasesplit.v1 import frontend_pb2
 from phasesplit.v1.admin_pb2 import DrainRequest, DrainResponse, PoolSizes
@@ -21,6 +22,7 @@ from phasesplit.v1.inference_pb2 import StatusResponse
 from router.link import messages
 from router.link.framing import FramedProtocol, check_private
 from router.outputs.call_metrics import CallMetrics
+from router.rate_limits import Balance
 from router.scheduler import NO_WORKER, ClusterInfo, Submission
 from router.scheduling.dispatcher import UNSERVABLE_TIMEOUT_S
 from router.scheduling.request import Request, RequestState, plain_token
@@ -64,7 +66,7 @@ class _Link(FramedProtocol):
 
 
 class RemoteScheduler:
-    """Implements `Scheduler` and `RequestControl` over the link."""
+    """Implements `Scheduler`, `RequestControl` and `RateLimits` over the link."""
 
     def __init__(self, name: str, socket_path: str, logs_requests: bool) -> None:
         self.call_metrics = CallMetrics(logs_requests)
@@ -152,6 +154,15 @@ class RemoteScheduler:
 
     def resume(self, request: Request) -> None:
         self._command(request, "resume")
+
+    async def charge(self, key: KeySettings, requests: int, tokens: int) -> Balance:
+        charge = frontend_pb2.Charge(**key._asdict(), requests=requests, tokens=tokens)
+        balance = frontend_pb2.Balance.FromString(await self._ask(charge=charge))
+        return Balance(balance.is_accepted, balance.used_requests, balance.used_tokens)
+
+    def adjust(self, name: str, tokens: int) -> None:
+        if self._link:
+            self._link.send(0, adjust=frontend_pb2.Charge(name=name, tokens=tokens))
 
     async def get_status(self) -> StatusResponse:
         return StatusResponse.FromString(await self._ask(status=True))

@@ -16,11 +16,13 @@ from prometheus_client.registry import Collector
 from phasesplit.core.errors import PhasesplitError, StartupError
 from phasesplit.core.machine import allow_many_files
 from phasesplit.model import source
+from phasesplit.rpc.key_list import KeySettings
 from phasesplit.rpc.worker_messages import encode_sampled
 from phasesplit.v1 import frontend_pb2
 from router.link import messages
 from router.link.framing import FramedProtocol, check_private
-from router.scheduler import TICK_S, Resize, SchedulerService
+from router.rate_limits import RateLimiter
+from router.scheduler import TICK_S, SchedulerService
 from router.scheduling.request import Request, RequestState, ignore_change, plain_token
 from router.settings import RouterSettings
 
@@ -33,18 +35,12 @@ _log = logging.getLogger(__name__)
 
 
 class SchedulerServer(Collector):
-    def __init__(
-        self,
-        model: str,
-        settings: RouterSettings,
-        name: str,
-        socket_path: str,
-        resize: Resize | None = None,
-    ) -> None:
-        self.service = SchedulerService(name or model, source.locate(model), settings, resize)
+    def __init__(self, model: str, settings: RouterSettings, name: str, socket_path: str) -> None:
+        self.service = SchedulerService(name or model, source.locate(model), settings)
         self.registry = self.service.registry
         self.wait_until_ready = self.service.wait_for_workers
         self.links: set[FrontEndLink] = set()
+        self._rate_limiter = RateLimiter()
         self._socket = _bind(socket_path)
         self._flush_timer: asyncio.TimerHandle | None = None
         self.service.dispatcher.on_packed_tokens = self._flush_later
@@ -54,7 +50,7 @@ class SchedulerServer(Collector):
         """Serve until cancelled."""
         allow_many_files()
         server = await asyncio.get_running_loop().create_unix_server(
-            lambda: FrontEndLink(self.service, self.links), sock=self._socket
+            lambda: FrontEndLink(self.service, self._rate_limiter, self.links), sock=self._socket
         )
         try:
             while True:
@@ -99,7 +95,9 @@ class SchedulerServer(Collector):
 
 
 class FrontEndLink(FramedProtocol):
-    def __init__(self, service: SchedulerService, links: set["FrontEndLink"]) -> None:
+    def __init__(
+        self, service: SchedulerService, rate_limiter: RateLimiter, links: set["FrontEndLink"]
+    ) -> None:
         """It is in `links` while it is connected."""
         super().__init__()
         self.name, self.cpu_s = "", 0.0
@@ -109,6 +107,7 @@ class FrontEndLink(FramedProtocol):
         """Request ids and token ids in turn. They follow the events in `_outbox`."""
         self._outbox = frontend_pb2.SchedulerMessage()
         self._service = service
+        self._rate_limiter = rate_limiter
         self._links = links
         self._queries: set[asyncio.Task[None]] = set()
         self._sent_cluster: frontend_pb2.ClusterInfo | None = None
@@ -173,6 +172,11 @@ class FrontEndLink(FramedProtocol):
                 case "submit":
                     with self._answering(command.id):
                         self._submit(command.id, command.submit)
+                case "charge":
+                    with self._answering(command.id) as answer:
+                        answer.body = self._charge(command.charge).SerializeToString()
+                case "adjust":
+                    self._rate_limiter.adjust(command.adjust.name, command.adjust.tokens)
                 case "finish" | "cancel":
                     if relay := self.drop(command.id):
                         getattr(dispatcher, kind)(relay.request)
@@ -191,6 +195,11 @@ class FrontEndLink(FramedProtocol):
         self._service.submit_now(submission)
         for request_id, request in zip(ids, submission.requests, strict=True):
             self.relays[request_id] = _Relay(self, request_id, call_id, request)
+
+    def _charge(self, charge: frontend_pb2.Charge) -> frontend_pb2.Balance:
+        key = KeySettings(charge.name, charge.rpm, charge.tpm)
+        balance = self._rate_limiter.charge_now(key, charge.requests, charge.tokens)
+        return frontend_pb2.Balance(**balance._asdict())
 
     async def _answer_query(self, command: frontend_pb2.FrontEndCommand) -> None:
         service = self._service

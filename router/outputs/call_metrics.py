@@ -8,7 +8,7 @@ import itertools
 import json
 import logging
 from bisect import bisect_left
-from collections import deque
+from collections import Counter, defaultdict, deque
 from typing import Any
 
 from pydantic_core import from_json, to_json
@@ -28,6 +28,8 @@ STAGES = {
 BUCKETS_S = [
     round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7.5)
 ]
+KEY_TOKENS = ("prompt_tokens", "cached_tokens", "output_tokens")
+"""The counts of a log entry that are added up for each key name."""
 
 _log = logging.getLogger("phasesplit.requests")
 _RECENT_REQUESTS = 25
@@ -58,6 +60,8 @@ class CallMetrics:
         # Every series is there from the start, or an alert would miss its first rise.
         self.outcomes = dict.fromkeys(OUTCOMES, 0)
         self.routes = {reason.value: 0 for reason in Reason}
+        self.by_key: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        """For each key name: its calls by outcome, and its `KEY_TOKENS`."""
         self.recent.clear()
 
     @property
@@ -75,28 +79,36 @@ class CallMetrics:
     def count(self, outcome: str) -> None:
         self.outcomes[outcome] += 1
 
-    def record(self, entry: dict[str, Any]) -> None:
-        """Count and log a finished call. `entry` must hold no text that the caller wrote."""
+    def record(self, entry: dict[str, Any], key_name: str) -> None:
+        """Count a finished call. `entry` must hold no text that the caller wrote."""
         self.count(entry["outcome"])
         self.recent.appendleft(entry)
+        counts = self.by_key[key_name]
+        counts[entry["outcome"]] += 1
+        for name in KEY_TOKENS:
+            counts[name] += entry.get(name, 0)
+
+    def log(self, entry: dict[str, Any]) -> None:
         if self._logs:
             _log.info(json.dumps(entry))
 
     def take(self) -> bytes:
         """Return everything that has been counted, for another process's `add`, and start anew."""
         histograms = [(each.counts, each.sum_s) for each in self._histograms()]
-        taken = to_json((histograms, self._counters(), list(self.recent)))
+        taken = to_json((histograms, self._counters(), self.by_key, list(self.recent)))
         self._reset()
         return taken
 
     def add(self, taken: bytes) -> None:
-        histograms, counters, recent = from_json(taken)
+        histograms, counters, by_key, recent = from_json(taken)
         for own, (counts, sum_s) in zip(self._histograms(), histograms, strict=True):
             own.counts = list(map(sum, zip(own.counts, counts, strict=True)))
             own.sum_s += sum_s
         for totals, increments in zip(self._counters(), counters, strict=True):
             for name, increment in increments.items():
                 totals[name] += increment
+        for key_name, increments in by_key.items():
+            self.by_key[key_name].update(increments)
         if recent:
             entries = sorted([*reversed(self.recent), *reversed(recent)], key=lambda e: e["time"])
             self.recent.clear()

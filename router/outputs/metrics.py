@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from phasesplit.v1.inference_pb2 import StatusResponse
-from router.outputs.call_metrics import BUCKETS_S, CallMetrics, Histogram
+from router.outputs.call_metrics import BUCKETS_S, KEY_TOKENS, OUTCOMES, CallMetrics, Histogram
 from router.scheduling.dispatcher import Dispatcher
 
 _BOUNDS = [*map(floatToGoString, BUCKETS_S), "+Inf"]
@@ -30,6 +30,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._call_metrics()
+        yield from self._key_metrics()
         yield from self._cluster_metrics()
 
     def _call_metrics(self) -> Iterator[Metric]:
@@ -57,6 +58,22 @@ class Metrics(Collector):
                 counter.add_metric([value], total, self._created)
             yield counter
 
+    def _key_metrics(self) -> Iterator[Metric]:
+        by_key = sorted(self._calls.by_key.items())
+        requests = CounterMetricFamily(
+            "phasesplit_key_requests", "Calls that have ended, by key.", labels=["key", "outcome"]
+        )
+        for key_name, counts in by_key:
+            for outcome in filter(counts.__contains__, OUTCOMES):
+                requests.add_metric([key_name, outcome], counts[outcome])
+        yield requests
+        for name in KEY_TOKENS:
+            help_ = f"The {name.replace('_', ' ')} of calls that have ended, by key."
+            tokens = CounterMetricFamily(f"phasesplit_key_{name}", help_, labels=["key"])
+            for key_name, counts in by_key:
+                tokens.add_metric([key_name], counts[name])
+            yield tokens
+
     def _histogram(
         self, name: str, help_: str, label: str, histograms: Mapping[str, Histogram]
     ) -> Metric:
@@ -69,10 +86,14 @@ class Metrics(Collector):
 
     def _cluster_metrics(self) -> Iterator[Metric]:
         status, dispatcher = self._status(), self._dispatcher
+        counts = dispatcher.cluster.counts
         for name, help_, total in (
             ("kv_bytes", "Bytes of KV transferred between workers.", dispatcher.kv_bytes),
             ("recoveries", "Resubmissions after a failure or preemption.", dispatcher.recoveries),
             ("role_changes", "Workers that changed pool.", dispatcher.rebalancer.role_changes),
+            ("draft_tokens", "Speculative tokens that were verified.", counts.draft_tokens),
+            ("accepted_draft_tokens", "Those that were right.", counts.accepted_draft_tokens),
+            ("kv_tier_loaded_tokens", "Tokens loaded from the tier.", counts.kv_tier_loaded_tokens),
         ):
             yield CounterMetricFamily(f"phasesplit_{name}", help_, total)
         for name, help_, level in (

@@ -7,10 +7,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.cache_rules import CacheRules, prompt_state_blocks
-from phasesplit.core.events import Accepted, Ended, KvLink, KvReceived, Report, WorkerLoad
+from phasesplit.core.events import (
+    NO_COUNTS,
+    Accepted,
+    Ended,
+    KvLink,
+    KvReceived,
+    Report,
+    WorkerLoad,
+)
 from phasesplit.core.step_cost import StepCostModel, StepLimits
 
 _SMOOTHING = 0.1
@@ -99,6 +108,9 @@ class WorkerState:
     """
     used_hashes: set[int] = field(default_factory=set)
     """The short hashes of the cached blocks that its sequences hold."""
+    tier_hashes: set[int] = field(default_factory=set)
+    """The short hashes in its KV tier. Workers that share a tier share this set."""
+    tier_load_token_s: float = 0.0
     cached_blocks: int = 0
     cache_turnover: float = 0.0
     """Recent cache writes divided by the pool's size."""
@@ -173,6 +185,22 @@ class WorkerState:
         return self.rules.resumable_blocks(
             lambda group, i: short_hashes[i] ^ group in cached, 0, blocks
         )
+
+    def reusable_blocks_of(self, short_hashes: Sequence[int], start: int | None = None) -> int:
+        """The same, with what it would load from its tier. `start` is `cached_blocks_of`."""
+        stored, rules = self.tier_hashes, self.rules
+        start = self.cached_blocks_of(short_hashes) if start is None else start
+        if not stored:
+            return start
+        end = len(short_hashes)
+        if rules.num_full_groups:
+            # The tier deletes a prompt's first blocks first, so bisection alone could miss a gap.
+            has_first = start < end and short_hashes[start] in stored
+            stop = end if has_first else start
+            end = bisect.bisect(short_hashes, False, start, stop, key=lambda h: h not in stored)
+        end = rules.resumable_blocks(lambda g, i: short_hashes[i] ^ g in stored, start, end)
+        recompute_s = self.cost_model.prefill_s(start * BLOCK_TOKENS, end * BLOCK_TOKENS)
+        return end if (end - start) * BLOCK_TOKENS * self.tier_load_token_s < recompute_s else start
 
     def may_have_cached(self, short_hash: int) -> bool:
         """False if no cached prefix includes this block. A model with only windows can skip it."""
@@ -271,6 +299,19 @@ class ClusterState:
         """The prefill work that has been placed since the last tick."""
         self.new_cached_blocks = 0
         """The cache writes that have been placed since the last tick."""
+        self.counts = NO_COUNTS
+        """The totals of every worker that has been connected."""
+        self._tiers: WeakValueDictionary[str, set[int]] = WeakValueDictionary()
+
+    def record(self, worker: WorkerState, report: Report) -> None:
+        worker.record(report)
+        if report.counts is not NO_COUNTS:
+            self.counts = self.counts.plus(report.counts)
+        if tier := report.tier:
+            worker.tier_hashes = self._tiers.setdefault(tier.tier_id, worker.tier_hashes)
+            worker.tier_hashes.difference_update(tier.removed_hashes)
+            worker.tier_hashes.update(tier.added_hashes)
+            worker.tier_load_token_s = tier.load_token_s
 
     def tick(self, now_s: float) -> None:
         """Age the statistics that only count for a while."""
@@ -359,10 +400,13 @@ class ClusterState:
         return found
 
     def max_cached_tokens(self, short_hashes: Sequence[int]) -> int:
+        """The most of a prompt that any worker has in its prefix cache, or would load."""
         blocks = 0
         for worker in self.workers.values():
             if blocks < len(short_hashes) and worker.may_have_cached(short_hashes[blocks]):
                 blocks = max(blocks, worker.cached_blocks_of(short_hashes))
+            if worker.tier_hashes:
+                blocks = max(blocks, worker.reusable_blocks_of(short_hashes))
         return blocks * BLOCK_TOKENS
 
     def record_prefix_branch(self, short_hash: int) -> None:

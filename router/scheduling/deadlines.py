@@ -27,13 +27,13 @@ def check_deadline(
     if not workers:
         return
     ahead_tokens = _tokens_ahead(request, others)
-    cached = cluster.cached_tokens(request.short_hashes)
     cost_models = {worker: _optimistic_cost_model(worker) for worker in cluster.serving}
 
     def first_token_s(worker: WorkerState) -> float:
         cost_model = cost_models[worker]
         wait_s = min(worker.load.prefill_s, ahead_tokens[worker] * cost_model.prefill_token_s)
-        return wait_s + cost_model.prefill_s(cached.get(worker, 0), len(request.prompt_ids))
+        start = worker.reusable_blocks_of(request.short_hashes) * BLOCK_TOKENS
+        return wait_s + cost_model.prefill_s(start, len(request.prompt_ids))
 
     queued_s = ahead_tokens[None] / sum(1 / cost_models[each].prefill_token_s for each in workers)
     step_s = min(cost_model.step_s for cost_model in cost_models.values())

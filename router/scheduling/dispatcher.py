@@ -192,7 +192,7 @@ class Dispatcher:
         """`packed_tokens` precede the events. Each is an attempt id, a position and a token id."""
         worker = self.cluster.workers[name]
         before, had_backlog = worker.load, bool(worker.load.num_prefills or worker.prefills)
-        worker.record(report)
+        self.cluster.record(worker, report)
         # A request's callback may end or pause it. That must not place or preempt others while
         # the report is half handled. Dispatch runs later, when the worker reports `Ended`.
         self._placer.is_suspended = True
@@ -234,8 +234,9 @@ class Dispatcher:
         self._placer.dispatch()
 
     def _set_slo(self, slo: Slo, new: WorkerState | None = None) -> None:
-        self.cluster.slo, limits = slo, self._policy.step_limits(slo)
+        self.cluster.slo = slo
         for worker in self.cluster.workers.values():
+            limits = self._policy.step_limits(slo, worker.warm_up_cost_model)
             if worker is new or worker.limits != limits:
                 worker.limits = limits
                 worker.refresh()

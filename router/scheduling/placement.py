@@ -60,7 +60,7 @@ class Demand(NamedTuple):
         return worker.rules.blocks_needed(self.num_prefill_tokens) - shared_blocks
 
     def tokens_to_compute_on(self, worker: WorkerState) -> int:
-        cached_tokens = worker.cached_blocks_of(self.short_hashes) * BLOCK_TOKENS
+        cached_tokens = worker.reusable_blocks_of(self.short_hashes) * BLOCK_TOKENS
         return max(1, self.num_prefill_tokens - cached_tokens)
 
     def has_uncached_images(self, uncached_tokens: int) -> bool:

@@ -71,10 +71,13 @@ class QueuePlacer:
         """Place one request. One that does not fit holds up its own tenant, but not the others."""
         tenants = sorted(self._queue.tenants(), key=lambda each: each != self._preempting_for)
         is_backfill, refused = False, []
+        held_back: set[bytes] = set()
         for tenant in tenants:
             if not (request := next(filter(is_eligible, self._queue.of_tenant(tenant)), None)):
                 continue
             refused.append(demand := request.demand)
+            if tenant in held_back:
+                continue
             if placement := choices.first_choice_placement(self._cluster, request, demand):
                 if not is_ready_for(self._cluster, placement.prefill, demand):
                     continue
@@ -91,6 +94,10 @@ class QueuePlacer:
                 if self._preempt_for(request, filter(is_eligible, self._queue.of_tenant(tenant))):
                     return False
                 is_backfill = True
+            elif len(tenants) > 1:
+                # The tenants whose prompts it waits for must not keep adding shorter ones.
+                workers = self._cluster.workers.values()
+                held_back = {each.tenant for w in workers for each in w.prefills.values()}
         if not any(map(self._has_ready_prefill_worker, refused)):
             self._waiting_for_backlog = refused
         return False

@@ -21,10 +21,18 @@ class Rebalancer:
         averages.update(cluster, now_s)
         # A larger cluster waits less between moves: it needs more, and each changes less.
         is_steady = averages.steady_s >= WINDOW_S / max(1, len(cluster.workers) / 2)
-        if worker := self._worker_for_empty_pool() or (
-            is_steady and self._policy.worker_to_move(cluster, averages)
-        ):
+        if worker := self._worker_for_empty_pool():
             self.switch_role(worker)
+            _log.info(
+                "%s now has the role %s, which no other worker has.", worker.name, worker.role
+            )
+        elif is_steady and (worker := self._policy.worker_to_move(cluster, averages)):
+            self.switch_role(worker)
+            _log.info(
+                "%s now has the role %s, as prefill needs %.1f workers and decode %.1f.",
+                *(worker.name, worker.role),
+                *(averages.needed_workers[role] for role in (Role.PREFILL, Role.DECODE)),
+            )
 
     def _worker_for_empty_pool(self) -> WorkerState | None:
         """A worker that left its pool, if that pool has since lost its last one."""
@@ -38,4 +46,3 @@ class Rebalancer:
         worker.borrowed_for.clear()
         self._averages.borrowed_share[worker] = self._averages.steady_s = 0
         self.role_changes += 1
-        _log.info("%s now has the role %s", worker.name, worker.role)

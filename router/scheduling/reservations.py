@@ -17,7 +17,7 @@ def reserve(
     prefill, decode, tokens = placement.prefill, placement.decode, demand.num_prefill_tokens
     cached = {w: w.cached_blocks_of(demand.short_hashes) * BLOCK_TOKENS for w in (prefill, decode)}
     is_migration = placement.reason is Reason.MIGRATED  # Its source has all the KV.
-    start = tokens - 1 if is_migration else min(cached[prefill], tokens - 1)
+    start = tokens - (1 if is_migration else demand.tokens_to_compute_on(prefill))
     load = WorkerLoad(
         demand.new_blocks_on(prefill),
         sequences=1,

@@ -8,6 +8,7 @@ import logging
 from collections.abc import AsyncIterator, Callable
 
 import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from phasesplit.core.events import Command, Images, Job
 from phasesplit.core.fingerprint import Fingerprint
@@ -58,7 +59,7 @@ class WorkerConnection:
         self._incompatibility = incompatibility
         self.fingerprint: Fingerprint = {}
         """What the worker runs, even if it was refused. Empty until it has answered."""
-        self._refused = self._was_taken_over = False
+        self._refused = self._was_taken_over = self._is_stopping = False
         self._silent_s = 0.0
         self._last_error = ""
         self._must_reconnect = asyncio.Event()
@@ -75,6 +76,11 @@ class WorkerConnection:
         if not self.spec.address:
             return "starting"
         return "refused" if self._refused else "connecting"
+
+    @property
+    def is_leaving(self) -> bool:
+        """Whether the launcher is removing the worker, or the worker itself has had SIGTERM."""
+        return self.spec.leaving or self._is_stopping
 
     @property
     def detail(self) -> str:
@@ -113,10 +119,11 @@ class WorkerConnection:
             return
         async with open_worker_channel(self.spec.address, self._access) as channel:
             open_call = worker_pb2_grpc.WorkerStub(channel).Link
-            while True:
+            # gRPC swallows a cancellation that comes just as a call fails to connect.
+            while not self._task.cancelling():
                 call: Call = open_call(metadata=self._access.metadata)  # type: ignore[call-arg,assignment]
                 try:
-                    await self._run_link(call)
+                    await self._run_link(call, channel)
                 except grpc.aio.AioRpcError as error:
                     refusal = _REFUSALS.get(error.code())
                     self._record_error(refusal or error.details() or "", refused=bool(refusal))
@@ -127,7 +134,7 @@ class WorkerConnection:
                     call.cancel()
                 await asyncio.sleep(_RETRY_AFTER_S)
 
-    async def _run_link(self, call: Call) -> None:
+    async def _run_link(self, call: Call, channel: grpc.aio.Channel) -> None:
         messages = aiter(call)
         if (first := await anext(messages, None)) is None:
             return
@@ -151,7 +158,8 @@ class WorkerConnection:
         self.worker.borrowable_cores_ratio = self.hello.borrowable_cores_ratio
         self.worker.follower_ports = tuple(self.hello.follower_ports)
         self.worker.draining = self.empty_at_s is not None
-        loops = (self._write(call), self._read(messages), self._watch_heartbeat())
+        watches = (self._watch_heartbeat(), self._wait_for_graceful_stop(channel, self.worker))
+        loops = (self._write(call), self._read(messages), *watches)
         self._must_reconnect.clear()
         tasks = [asyncio.create_task(loop) for loop in (*loops, self._must_reconnect.wait())]
         try:
@@ -161,6 +169,8 @@ class WorkerConnection:
             for task in tasks:
                 task.cancel()
             self.worker = None
+            if self._is_stopping:  # The next process at this address is not draining.
+                self._is_stopping, self.empty_at_s = False, None
             self._dispatcher.worker_left(name)
 
     async def _read(self, messages: AsyncIterator[worker_pb2.WorkerMessage]) -> None:
@@ -177,6 +187,28 @@ class WorkerConnection:
             await asyncio.sleep(_CHECK_EVERY_S)
             self._silent_s += _CHECK_EVERY_S
         self._record_error(f"it has been silent for {HEARTBEAT_TIMEOUT_S:g} s", refused=False)
+
+    async def _wait_for_graceful_stop(self, channel: grpc.aio.Channel, worker: WorkerState) -> None:
+        """Return once the worker has had SIGTERM and is not needed. It exits when the link closes.
+
+        The registry drains it meanwhile, if the others can serve without it. Otherwise it keeps
+        getting requests until there is a moment with none.
+        """
+        statuses = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
+        try:
+            async for each in statuses:
+                if each.status == health_pb2.HealthCheckResponse.NOT_SERVING:
+                    self._is_stopping = True
+                    break
+        except grpc.aio.AioRpcError:
+            pass  # The link's reader gets the same failure, with its cause.
+        finally:
+            statuses.cancel()
+        if not self._is_stopping:
+            await asyncio.Future()
+        _log.info("%s is stopping", self.spec.name)
+        while self._dispatcher.uses(worker) or (self._dispatcher.queue and not worker.draining):
+            await asyncio.sleep(_CHECK_EVERY_S)
 
     async def _write(self, call: Call) -> None:
         commands: list[LinkCommand] = []  # The first message is empty, and claims the worker.

@@ -1,7 +1,7 @@
 """The router's list of workers: connects to them, checks their model, and drains them."""
 
+import logging
 import time
-from collections import Counter
 from collections.abc import Sequence
 
 from phasesplit.core.errors import InvalidRequest
@@ -10,9 +10,11 @@ from phasesplit.rpc.credentials import WorkerAccess
 from phasesplit.v1 import worker_pb2
 from router.scheduling.dispatcher import Dispatcher
 from router.workers.connection import WorkerConnection
-from router.workers.spec import WorkerSpec, missing_phase
+from router.workers.spec import WorkerSpec, can_serve
 
 DRAIN_GRACE_S = 30.0
+
+_log = logging.getLogger(__name__)
 
 
 class WorkerRegistry:
@@ -44,36 +46,48 @@ class WorkerRegistry:
                     spec, self._dispatcher, self._access, self._incompatibility
                 )
 
-    def drain(self, name: str, grace_s: float | None) -> WorkerConnection:
-        """Start draining a worker. With `grace_s` None, return it to service."""
-        connection = self.connections.get(name)
-        if connection is None:
+    def find(self, name: str) -> WorkerConnection:
+        if name not in self.connections:
             raise InvalidRequest(
                 f"There is no worker {name[:100]!r}. `phasesplit status` lists them."
             )
-        if grace_s is not None and not connection.worker:
+        return self.connections[name]
+
+    def drain(self, name: str, grace_s: float | None) -> WorkerConnection:
+        """Start draining a worker. With `grace_s` None, return it to service."""
+        connection = self.find(name)
+        if grace_s is None:
+            connection.drain(None)
+            _log.info("%s takes requests again.", name)
+            return connection
+        if not connection.worker:
             raise InvalidRequest(f"{name} is {connection.state}, and has nothing to drain.")
-        may_borrow = self._dispatcher.cluster.allows_borrowing
-        if grace_s is not None and not self._can_spare(connection, may_borrow):
+        if not self._can_spare(connection, may_borrow=True):
             raise InvalidRequest(f"No other worker could take over from {name}. Add one first.")
-        connection.drain(None if grace_s is None else time.monotonic() + grace_s)
+        connection.drain(time.monotonic() + grace_s)
+        _log.info(
+            "Draining %s, %s. Requests that may run on it for %g s more: %d.",
+            name,
+            "which will then stop" if connection.is_leaving else "as an administrator asked",
+            grace_s,
+            len(self._dispatcher.requests_needing(connection.worker)),
+        )
         return connection
 
     def tick(self) -> None:
         """Drain the workers that are leaving, and move their requests when the grace ends."""
         for name, each in self.connections.items():
             each.raise_if_failed()
-            if each.spec.leaving and each.state == "ready" and self._can_spare(each, False):
+            is_leaving = each.is_leaving and each.state == "ready"
+            if is_leaving and self._can_spare(each, may_borrow=each.spec.makes_room):
                 self.drain(name, DRAIN_GRACE_S)
             if each.worker and each.empty_at_s is not None and time.monotonic() >= each.empty_at_s:
                 self._dispatcher.migrator.empty(each.worker)
 
     def _can_spare(self, connection: WorkerConnection, may_borrow: bool) -> bool:
-        others = [
-            c for c in self.connections.values() if c is not connection and c.state == "ready"
-        ]
-        has_both_phases = missing_phase(Counter(each.spec.role for each in others)) is None
-        return has_both_phases or (may_borrow and bool(others))
+        others = (c for c in self.connections.values() if c is not connection)
+        pools = [each.spec.role for each in others if each.state == "ready"]
+        return can_serve(pools, may_borrow and self._dispatcher.cluster.allows_borrowing)
 
     def _incompatibility(self, hello: worker_pb2.Hello) -> str:
         if mismatch := differences(self._model, hello.fingerprint):

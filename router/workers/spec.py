@@ -1,6 +1,7 @@
 """A worker's entry in the router's list, whether or not it is connected."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -22,6 +23,8 @@ class WorkerSpec:
     failed: bool = False
     leaving: bool = False
     """Drain it as soon as the others can serve without it."""
+    makes_room: bool = False
+    """It leaves before its replacement starts, so the other pool may have to stand in for it."""
     drained: bool = False
     """An earlier router drained it."""
 
@@ -30,3 +33,8 @@ def missing_phase(sizes: Mapping[Role, int]) -> Role | None:
     """The phase that pools of these sizes have no worker for, if any."""
     phases = () if sizes.get(Role.MIXED) else (Role.PREFILL, Role.DECODE)
     return next((phase for phase in phases if not sizes.get(phase)), None)
+
+
+def can_serve(pools: Collection[Role], may_borrow: bool) -> bool:
+    """Whether workers of these pools can run both phases between them."""
+    return missing_phase(Counter(pools)) is None or (may_borrow and bool(pools))

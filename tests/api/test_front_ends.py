@@ -134,7 +134,7 @@ def test_the_admin_api_reaches_the_scheduler(cluster):
     with grpc.insecure_channel(cluster.address) as channel:
         with pytest.raises(grpc.RpcError, match="No other worker could take over from decode-0"):
             AdminStub(channel).Drain(DrainRequest(worker="decode-0"))
-        with pytest.raises(grpc.RpcError, match="fixed list of workers"):
+        with pytest.raises(grpc.RpcError, match="does not manage its workers"):
             AdminStub(channel).Scale(PoolSizes(decode=2))
 
 

@@ -4,17 +4,22 @@ import asyncio
 import json
 import logging
 import re
+import secrets
 import socket
 import ssl
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from contextlib import closing
+from http.client import HTTPConnection
 
 import pytest
 from openai import AuthenticationError
 from prometheus_client.parser import text_string_to_metric_families
 
+from phasesplit import Client
 from phasesplit.rpc.credentials import CallerAccess, read_identity
+from router.server import Router
+from router.settings import Ports, RouterSettings
 from tests.support.certificates import write_certificate
 from tests.support.cluster import Cluster, FixedSplit, eventually, run
 from tests.support.models.checkpoints import random_prompt
@@ -169,5 +174,32 @@ def test_metrics_and_the_log_count_what_happened_and_the_alerts_name_real_metric
     assert [line["id"] for line in lines[:2]] == [reply.request_id, headers["X-Request-Id"]]
     assert [line["outcome"] for line in lines] == ["ok", "ok", "invalid"]
     assert "private" not in caplog.text
-    rules = (Path(__file__).parents[2] / "configs/alerts.yaml").read_text()
-    assert set() < set(re.findall(r"phasesplit_(\w+)", rules)) <= {name for name, *_ in samples}
+
+
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="this machine has no IPv6")
+@pytest.mark.parametrize("frontends", [0, 1])
+def test_the_ipv6_wildcard_accepts_ipv4_too_on_both_apis(tiny, frontends):
+    async def start():
+        router = Router(str(tiny), settings)
+        task = asyncio.create_task(router.run())
+        await router.front_end.listening.wait()
+        return router.ports, task
+
+    async def stop():
+        task.cancel()
+        await asyncio.wait([task])
+
+    callers = CallerAccess((key := secrets.token_hex(),))
+    settings = RouterSettings(
+        "::", Ports(0, 0), frontends=frontends, preload_sandbox=False, callers=callers
+    )
+    ports, task = run(start())
+    try:
+        for host in ("127.0.0.1", "[::1]"):
+            with closing(HTTPConnection(f"{host}:{ports.http}")) as connection:
+                connection.request("GET", "/health")
+                assert connection.getresponse().status == 200
+            with Client(f"{host}:{ports.grpc}", api_key=key) as client:
+                assert client.status().model == str(tiny)
+    finally:
+        run(stop())

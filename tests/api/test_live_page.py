@@ -34,7 +34,7 @@ def test_it_asks_for_the_key_and_shows_a_reply_as_text(tiny, page):
     markup = '<img src=x onerror="document.title=1"><b>é</b>'
     ids, urls = [*(3 + byte for byte in markup.encode()), EOS], []
     page.on("request", lambda request: urls.append(request.url))
-    with Cluster(tiny, 0, 0, 1, callers=CallerAccess(("secret",))) as cluster:
+    with Cluster(tiny, 0, 0, 1, callers=CallerAccess(("secret",)), speculation=False) as cluster:
         scheduler = cluster.workers["mixed-0"].engine.scheduler
         scheduler.commit = lambda step, _, took_s: type(scheduler).commit(
             scheduler,

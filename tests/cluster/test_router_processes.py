@@ -15,6 +15,7 @@ import pytest
 from phasesplit import Client
 from phasesplit.v1.admin_pb2 import DrainRequest
 from phasesplit.v1.admin_pb2_grpc import AdminStub
+from tests.cluster.stub_resolver import StubResolver
 from tests.support.cluster import Cluster, eventually
 from tests.support.models.checkpoints import random_prompt
 from tests.support.processes import Server, assert_short_error, is_alive, phasesplit
@@ -74,10 +75,18 @@ def workers(tiny):
 
 
 @pytest.fixture(scope="module")
-def router(workers, tiny):
-    pools = [word for spec in workers.specs.values() for word in (f"--{spec.role}", spec.address)]
+def dns(tmp_path_factory):
+    return StubResolver(tmp_path_factory.mktemp("dns"))
+
+
+@pytest.fixture(scope="module")
+def router(workers, tiny, dns):
+    """It finds the prefill worker by DNS, and is given the decode workers' addresses."""
+    dns.answer("prefill.test", "127.0.0.1")
+    pools = ["--prefill", f"dns+prefill.test:{workers.workers['prefill-0'].port}"]
+    pools += ["--decode", ",".join(workers.specs[f"decode-{index}"].address for index in (0, 1))]
     flags = ("--port", 0, "--frontends", 2, "--policy", "static")
-    with Server("router", tiny, *flags, *pools) as server:
+    with Server("router", tiny, *flags, *pools, env=dns.environment) as server:
         assert server.address
         yield server
 
@@ -97,7 +106,8 @@ def running(workers):
     return sum(len(each.engine.scheduler.sequences) for each in workers.workers.values())
 
 
-def test_killing_the_scheduler_under_100_http_streams_changes_none_of_them(router, workers):
+def test_killing_the_scheduler_under_100_http_streams_changes_none_of_them(router, workers, dns):
+    dns.answer("prefill.test")  # The new scheduler has to use the old one's last answer.
     undisturbed = [each.read() for each in [Stream(router, index) for index in range(100)]]
     assert all(undisturbed)
     with grpc.insecure_channel(router.address) as channel:
@@ -131,7 +141,11 @@ def test_killing_the_scheduler_under_100_http_streams_changes_none_of_them(route
         hold_decoding(workers, False)
         assert [each.result() for each in replies] == undisturbed
     with Client(router.address) as client:
-        assert [each.state for each in client.status().workers] == ["ready", "ready", "drained"]
+        assert {each.name: each.state for each in client.status().workers} == {
+            f"prefill-{workers.specs['prefill-0'].address}": "ready",
+            "decode-0": "ready",
+            "decode-1": "drained",
+        }
 
 
 def test_a_killed_front_end_costs_only_its_own_connections_and_is_restarted(router, workers):

@@ -89,6 +89,21 @@ def test_penalties_follow_sequences_that_come_go_and_pause():
             row.token_ids.append(token)
 
 
+def test_penalties_count_a_draft_for_its_own_positions_only():
+    sampler, chance = CudaSampler(max_sequences=4), random.Random(0)
+    options = SamplingParams(99, temperature=0, frequency_penalty=0.7, repetition_penalty=1.3)
+    ids = [chance.randrange(12) for _ in range(4)]
+    for step in range(25):
+        draft = [chance.randrange(12) for _ in range(chance.randint(0, 3))]
+        rows = [
+            SamplingRow(options, len(ids) - 4 + count, 4, ids + draft[:count], b"", 0, count)
+            for count in range(len(draft) + 1)
+        ]
+        logits = random_logits(len(rows), step, vocabulary=12) / 4
+        assert token_ids(sampler, logits, rows) == token_ids(sample, logits, rows, "cpu")
+        ids += [*draft[: chance.randint(0, len(draft))], chance.randrange(12)]
+
+
 def test_masks_biases_and_logprobs_in_one_batch():
     logits = random_logits(4)
     mask = random.Random(0).randbytes(-(-VOCABULARY // 32) * 4)

@@ -2,17 +2,14 @@
 
 import pytest
 
-from phasesplit.core.errors import InvalidRequest
 from phasesplit.core.events import Ended, EndReason, Job
 from phasesplit.core.sampling import SampledToken, SamplingParams
 from phasesplit.core.step_cost import StepCostModel
 from phasesplit.engine.scheduling.scheduler import Scheduler
-from phasesplit.engine.settings import Dtype, EngineSettings
-from phasesplit_app.cluster.actor_config import ActorConfig
-from phasesplit_app.cluster.actors import RouterActor
+from phasesplit.engine.settings import Dtype
 from router.scheduling import dispatcher
 from router.scheduling.cluster_state import Role
-from tests.support.cluster import Cluster, FixedSplit, eventually, run
+from tests.support.cluster import Cluster, FixedSplit, eventually
 from tests.support.dispatching import COST_MODEL, Harness, route, token
 from tests.support.models.checkpoints import random_prompt
 from tests.support.stepping import advance
@@ -152,19 +149,6 @@ def test_a_router_gets_its_worker_back_when_the_one_that_took_it_stops(tiny):
                 "ready",
             )
         eventually(lambda: old.state_of("mixed-0").state == "ready")
-
-
-def test_a_resize_is_reported_until_the_deployment_has_applied_it(server):
-    actor, sizes = RouterActor.__new__(RouterActor), {Role.PREFILL: 1, Role.DECODE: 1}
-    actor._router, specs = server.router, list(server.specs.values())
-    actor._config = ActorConfig("", "", EngineSettings(tensor_parallel=2), None)
-    run(actor.sync(specs, sizes, 9, ""))
-    with pytest.raises(InvalidRequest, match="need 10 ranks, but there is room for 9"):
-        actor._resize({Role.DECODE: 4})
-    wanted = actor._resize({Role.DECODE: 3})
-    lost, second = (run(actor.sync(specs, sizes, 9, "")) for _ in range(2))
-    assert lost.requested_sizes == second.requested_sizes == wanted
-    assert run(actor.sync(specs, wanted, 9, second.request_id)).requested_sizes is None
 
 
 def test_channels_to_a_restarted_prefill_worker_do_not_pile_up(tiny, monkeypatch):

@@ -6,8 +6,10 @@ from collections import Counter
 import pytest
 
 from phasesplit.core.cache_rules import CacheRules
+from phasesplit.engine.scheduling.kv_manager import KvManager
 from phasesplit.engine.scheduling.scheduler import Scheduler
 from phasesplit.engine.scheduling.state_manager import StateManager
+from phasesplit.engine.scheduling.tier_manager import TierManager
 from router.scheduling.dispatcher import Dispatcher
 from router.scheduling.placement import Demand, Reason
 from router.scheduling.policies import PolicyName
@@ -51,6 +53,25 @@ BUGS = {
         "",
         "a worker could have admitted",
     ),
+    "a rejected draft whose KV is kept": (
+        KvManager.commit,
+        "sequence.num_scheduled_tokens = end",
+        "end = sequence.num_scheduled_tokens = len(sequence.token_ids) - 1\n"
+        "        self.advance(sequence, chunk.end)",
+        "wrong tokens|a shared block was written",
+    ),
+    "a block that is saved after its eviction": (
+        TierManager.finish_save,
+        "unwatch(each.key)",
+        "unwatch(each.key) or True",
+        "wrong tokens",
+    ),
+    "a load that is trusted to be whole": (
+        TierManager.finish_load,
+        "entries = self.loads.pop(sequence).entries",
+        "entries = self.loads.pop(sequence).entries\n    loaded = {each.key for each in entries}",
+        "wrong tokens",
+    ),
     "a repeated token": (
         Dispatcher._handle,
         "event.position == len(request.tokens)",
@@ -90,8 +111,12 @@ def test_500_seeds_pass_and_reach_every_kind_of_trouble():
             "outgrown",
             "later choices",
             "admission checks",
+            "kv_tier_loaded_tokens",
+            "partial loads",
+            "saves of evicted blocks",
         )
     )
+    assert 0 < seen["accepted_draft_tokens"] < seen["draft_tokens"]
 
 
 LAYER_GROUP_SEEDS = range(FIRST_LAYER_GROUP_SEED, FIRST_LAYER_GROUP_SEED + 150)
@@ -101,6 +126,12 @@ LAYER_GROUP_BUGS = {
         "boundary + 1 - window",
         "boundary + 17 - window",
         "a free block was used",
+    ),
+    "the state after a rejected draft": (
+        StateManager.commit,
+        "if is_rejected:",
+        "if False:",
+        "wrong tokens",
     ),
     "a saved state that is still written": (
         StateManager.begin,
@@ -114,7 +145,7 @@ LAYER_GROUP_BUGS = {
 def test_models_with_windows_and_state_pass_the_same_faults():
     seen = run_seeds(LAYER_GROUP_SEEDS)
     kinds = ("cache hits", "PREEMPTED", "TRANSFER_FAILED", "worker losses", Reason.MIGRATED)
-    assert all(seen[kind] for kind in kinds)
+    assert all(seen[kind] for kind in (*kinds, "accepted_draft_tokens", "kv_tier_loaded_tokens"))
 
 
 @pytest.mark.parametrize("bug", LAYER_GROUP_BUGS)

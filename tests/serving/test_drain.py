@@ -76,7 +76,7 @@ def test_a_drain_that_cannot_work_is_refused(split, worker, fields, message):
 
 def test_a_router_without_ray_cannot_scale(split):
     with grpc.insecure_channel(split.address) as channel:
-        with pytest.raises(grpc.RpcError, match="fixed list of workers"):
+        with pytest.raises(grpc.RpcError, match="does not manage its workers"):
             AdminStub(channel).Scale(PoolSizes(decode=2))
 
 

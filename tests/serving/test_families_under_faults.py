@@ -15,6 +15,7 @@ from tests.support.models.checkpoints import (
     write_tokenizer,
 )
 from tests.support.models.gpu_like import gpu_like
+from tests.support.recovery import hold_after_decodes
 from tests.support.tampering import tampering
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -34,19 +35,6 @@ def checkpoint_of(tmp_path_factory):
 
     written = {}
     return write
-
-
-def hold_after_decodes(cluster, name, steps):
-    """Close a worker's gate once it has committed this many more steps."""
-    scheduler, left = cluster.workers[name].engine.scheduler, iter(range(steps - 1, -1, -1))
-    commit = scheduler.commit
-
-    def counted_commit(*arguments):
-        if next(left, None) == 0:
-            cluster.gates[name].close()
-        commit(*arguments)
-
-    scheduler.commit = counted_commit
 
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name not in VARIANTS])

@@ -4,8 +4,11 @@ from phasesplit.core.sampling import SamplingParams
 from tests.simulator.world import Caller, World
 
 GREEDY_REPLY_TOKENS = 150
-MAX_WAIT_STEPS = 40
-"""Until another key's first token. Waiting for one greedy reply to end would take longer."""
+MAX_WAIT_STEPS = 50
+"""Until another key's first token. Waiting for one greedy reply to end would take longer.
+
+Under an ITL target that cannot be met, its own prompt and one backlog take a step for each token.
+"""
 
 
 class KeyedCaller(Caller):

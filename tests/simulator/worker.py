@@ -1,7 +1,4 @@
-"""A real scheduler around a toy model, whose every token depends on all the KV in its blocks.
-
-The KV also depends on the tenant, whose number is in the seed, so a block of another is wrong.
-"""
+"""A real scheduler around the toy model."""
 
 from collections import deque
 
@@ -12,44 +9,11 @@ from phasesplit.core.sampling import SampledToken
 from phasesplit.core.step_cost import StepCostModel
 from phasesplit.core.step_io import StepOutput
 from phasesplit.engine.scheduling.scheduler import Scheduler
+from tests.simulator.drafts import NoisySpeculator
+from tests.simulator.tier import Tier
+from tests.simulator.toy_model import POISON, choose, kv_of, visible
 
-POISON = 999
-STOP = 0
-_VOCABULARY = 60
 _FRAME_TOKENS = 24
-
-
-def tenant_of(sampling):
-    return sampling.seed >> 32
-
-
-def _kv_of(token_id, earlier_kv):
-    return hash((token_id, earlier_kv))
-
-
-def _visible(length, window):
-    return range(max(0, length - window) if window else 0, length)
-
-
-def _choose(kv, sampling, position):
-    return hash((*kv, sampling.seed, position)) % _VOCABULARY
-
-
-def undisturbed(prompt_ids, sampling, rules):
-    """The reply, computed with no cache, scheduler or network."""
-    ids, streams = list(prompt_ids), rules.num_groups + 1  # The last is the recurrent state.
-    kv = [[] for _ in range(streams)]
-    for position in range(sampling.max_tokens):
-        for group, own in enumerate(kv):
-            for token_id in ids[len(own) :]:
-                own.append(_kv_of(token_id, own[-1] if own else (tenant_of(sampling), group)))
-        seen = [
-            kv[g][p] for g, window in enumerate(rules.windows) for p in _visible(len(ids), window)
-        ]
-        ids.append(_choose(seen + kv[-1][-1:] * rules.has_state, sampling, position))
-        if ids[-1] in sampling.stop_token_ids:
-            break
-    return ids[len(prompt_ids) :]
 
 
 class Worker:
@@ -70,6 +34,11 @@ class Worker:
         self._cache = [-1] * (blocks * BLOCK_TOKENS)
         self._states = [-1] * self.scheduler.kv.states.pool.total_blocks
         self._steps_in_flight = chance.choice([1, 2])
+        if chance.random() < 0.5:
+            speculator = NoisySpeculator(world, self.scheduler.kv, self._steps_in_flight)
+            self.scheduler.speculator = speculator
+        self._tier = Tier(world, self, self._cache, self._states) if world.disks else None
+        self.scheduler.tier = self._tier and self._tier.manager
         self._is_stepping = self._is_reporting = False
         self._last_choice, self._reported_blocks = {}, 0
 
@@ -80,7 +49,7 @@ class Worker:
 
     def relink(self, link):
         self.link = link
-        self.scheduler.kv.report_again()
+        self.scheduler.report_again()
         for attempt_id in list(self.scheduler.sequences):
             self.handle_command(Cancel(attempt_id))
         self._report_soon(is_heartbeat=True)
@@ -88,15 +57,20 @@ class Worker:
     def handle_command(self, command):
         if (sequence := self.scheduler.apply(command)) and sequence.awaiting_kv:
             self._world.clock.run_process(self._take_over(sequence))
-        self._wake()
+        elif sequence and sequence.is_loading:
+            self._world.clock.run_process(self._tier.load(sequence))
+        self.wake()
 
-    def _wake(self):
+    def wake(self):
         if not self._is_stepping:
             self._is_stepping = True
             self._world.clock.after(0, self._world.clock.run_process, self._run_steps())
         self._report_soon()
 
     def _report_soon(self, is_heartbeat=False):
+        if self._tier:
+            self._tier.wake()
+
         def report():
             self._is_reporting = False
             if self.link and self.is_alive:
@@ -112,10 +86,14 @@ class Worker:
         while self.is_alive and ((step := self.scheduler.plan()) or launched):
             self._report_soon()
             launched += [step] if step else []
-            if len(launched) >= (self._steps_in_flight if step else 1):
+            is_drafting = self.scheduler.speculator and self.scheduler.speculator.is_drafting
+            while len(launched) >= (self._steps_in_flight if step and not is_drafting else 1):
                 yield (took_s := 4 * self._world.delay_s())
-                if self.is_alive:
-                    self._compute(launched.popleft(), took_s)
+                if not self.is_alive:
+                    break
+                self._compute(launched.popleft(), took_s)
+                if not is_drafting:
+                    break
         self._is_stepping = False
         self._report_soon()
 
@@ -126,18 +104,19 @@ class Worker:
         self.steps += 1
         sampled = []
         for chunk in step:
-            sequence, seen = chunk.sequence, []
-            token_ids = sequence.token_ids[chunk.start : chunk.end]
+            sequence, (start, end, token_ids, *_) = chunk.sequence, (given := chunk.to_input())
             token_ids = [self._last_choice[sequence]] if chunk.follows_step else token_ids
-            for group, window in enumerate(self._rules.windows):
+            for group in range(self._rules.num_groups):
                 self._store_kv(chunk, token_ids, group)
-                seen += self._read(sequence, group, _visible(chunk.end, window))
-            if self._rules.has_state:
-                seen.append(self._update_state(chunk, token_ids))
-            if chunk.samples:
-                choice = _choose(seen, chunk.sampling, chunk.next_position)
-                self._last_choice[sequence] = choice
-                sampled.append(SampledToken(choice))
+            states = self._update_state(chunk, token_ids) if self._rules.has_state else None
+            for length, row in enumerate(given.sampling_rows, end + 1 - len(given.sampling_rows)):
+                windows = enumerate(self._rules.windows)
+                seen = [
+                    kv for g, w in windows for kv in self._read(sequence, g, visible(length, w))
+                ]
+                seen += [states[length - start]] if states else []
+                self._last_choice[sequence] = choose(seen, row.sampling, row.position)
+                sampled.append(SampledToken(self._last_choice[sequence]))
         self.scheduler.commit(step, StepOutput(sampled), took_s)
 
     def _store_kv(self, chunk, token_ids, group):
@@ -145,24 +124,25 @@ class Worker:
         kv = (sequence.job.tenant[0], group)
         if start:
             # The chunk's first token attends to the earliest KV that any of them needs.
-            kv = self._read(sequence, group, _visible(start + 1, self._rules.windows[group])[:-1])[
+            kv = self._read(sequence, group, visible(start + 1, self._rules.windows[group])[:-1])[
                 -1
             ]
         for token_id in token_ids:
-            values.append(kv := _kv_of(token_id, kv))
+            values.append(kv := kv_of(token_id, kv))
         self._write(sequence, group, range(start, chunk.end), values)
 
     def _update_state(self, chunk, token_ids):
+        """Return the state at each position from the chunk's start to its end."""
         (source, target), pool = chunk.state_slots, self.scheduler.kv.states.pool
         assert pool._ref_counts[source] or source == NO_BLOCK, "a free state was used"
         assert pool._ref_counts[target] == 1, "a free or shared state was written"
         assert target not in pool._hash_by_block, "a saved state was written"
         first = (chunk.sequence.job.tenant[0], self._rules.state_group)
-        state = first if source == NO_BLOCK else self._states[source]
+        states = [first if source == NO_BLOCK else self._states[source]]
         for token_id in token_ids:
-            state = _kv_of(token_id, state)
-        self._states[target] = state
-        return state
+            states.append(kv_of(token_id, states[-1]))
+        self._states[target] = states[-1]
+        return states
 
     def _take_over(self, sequence):
         """As with copy threads, a frame that has begun is finished even after a cancel."""
@@ -197,7 +177,7 @@ class Worker:
             self._states[sequence.state_slot] = sender._states[source.state_slot]
         if source:
             sender.scheduler.finish_transfer(source)
-            sender._wake()
+            sender.wake()
         if is_whole and not sequence.ended:
             self.scheduler.receive_kv(
                 sequence, source.first_sampled, done_tokens - sequence.cached_tokens
@@ -206,7 +186,7 @@ class Worker:
             yield world.chance.choice([0, 10])  # An error, or a stall.
             self.scheduler.end(sequence, EndReason.TRANSFER_FAILED)
         self.scheduler.finish_transfer(sequence)
-        self._wake()
+        self.wake()
 
     def _read(self, sequence, group, positions):
         return [self._cache[slot] for slot in self._slots(sequence, group, positions)]

@@ -17,7 +17,8 @@ from router.scheduling.policies import POLICIES
 from router.scheduling.request import Request, RequestState
 from tests.simulator.admission import check_admission
 from tests.simulator.network import Link
-from tests.simulator.worker import POISON, STOP, Worker, tenant_of, undisturbed
+from tests.simulator.toy_model import POISON, STOP, tenant_of, undisturbed
+from tests.simulator.worker import Worker
 
 _POOLS = [(1, 1, 0), (2, 2, 0), (1, 3, 0), (0, 0, 1), (0, 0, 2), (1, 1, 1), (2, 0, 1)]
 _FAULTS_END_S = 12
@@ -139,6 +140,7 @@ class World:
         names = [f"{role}-{index}" for role, size in sizes for index in range(size)]
         self.blocks = {name: chance.choice(self.BLOCKS) for name in names}
         self._smallest_blocks = min(self.blocks.values())
+        self.disks = {f"host-{index}": {} for index in range(chance.choice([0, 0, 1, 2]))}
         self.workers = {name: Worker(self, name) for name in names}
         self.callers = []
         for _ in range(chance.randint(1, 14)):
@@ -193,6 +195,7 @@ class World:
     def report(self, worker, link, report):
         def receive(report):
             self.seen.update(e.reason.name for e in report.events if hasattr(e, "reason"))
+            self.seen.update(report.counts._asdict())
             self.dispatcher.worker_reported(worker.name, report)
             self.clock.after(0, self._check_admission)
 

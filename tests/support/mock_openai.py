@@ -22,10 +22,18 @@ class MockOpenAi:
     gives_usage: bool = True
     buffers: bool = False
     """Send the whole reply in one chunk, at its end."""
+    tokens_per_chunk: int = 1
+    """After the first token, send this many at once, as a server that speculates does."""
+    opens_blank: bool = False
+    """Open each stream with a chunk that has empty text and no role."""
+    blank_tokens: tuple[int, ...] = ()
+    """The positions of tokens that have no text, as special tokens do."""
     tokens_per_word: int = 1
     context_tokens: int = 10**6
     faults: dict = field(default_factory=dict)
     """By request number (the probe is 0): an HTTP status, "cut", "quiet" or "error"."""
+    delays_s: dict = field(default_factory=dict)
+    """By request number: an extra delay before the first token."""
     bodies: list = field(default_factory=list)
     arrivals_s: list = field(default_factory=list)
     headers: list = field(default_factory=list)
@@ -59,7 +67,8 @@ class MockOpenAi:
         body = await request.json()
         if isinstance(body.get("prompt"), list) and not self.takes_token_ids:
             return web.json_response({"error": {"message": "prompt must be text"}}, status=400)
-        fault = self.faults.get(len(self.bodies))
+        number = len(self.bodies)
+        fault = self.faults.get(number)
         earlier = self.prompts
         self.bodies.append(body)
         self.headers.append(request.headers)
@@ -79,28 +88,37 @@ class MockOpenAi:
         await response.prepare(request)
         with contextlib.suppress(ConnectionError):
             try:
-                await self._stream(request, response, body, fault, tokens, cached // 16 * 16)
+                await self._stream(request, response, body, number, tokens, cached // 16 * 16)
             finally:
                 self.open -= 1
         return response
 
-    async def _stream(self, request, response, body, fault, prompt_tokens, cached_tokens):
+    async def _stream(self, request, response, body, number, prompt_tokens, cached_tokens):
         async def send(**event):
             await response.write(f"data: {json.dumps(event)}\r\n\r\n".encode())
 
-        is_chat = "messages" in body
+        async def send_text(text):
+            await send(choices=[{"delta": {"content": text}} if is_chat else {"text": text}])
+
+        is_chat, fault, unsent = "messages" in body, self.faults.get(number), ""
         await response.write(b": a comment\n\n")
         if is_chat:
             await send(choices=[{"delta": {"role": "assistant", "content": ""}}])
+        if self.opens_blank:
+            await send_text("")
+        await asyncio.sleep(self.delays_s.get(number, 0))
         async with self._prefill:
             await asyncio.sleep(prompt_tokens * self.prefill_s_per_token)
         for position in range(body["max_tokens"]):
             stall_s = self.stall[1] if position == self.stall[0] else 0
             await asyncio.sleep((self.gap_s if position else self.ttft_s) + stall_s)
-            if self.buffers and position + 1 < body["max_tokens"]:
+            unsent += "" if position in self.blank_tokens else f" reply{number}"
+            is_held = self.buffers or position % self.tokens_per_chunk
+            if is_held and position + 1 < body["max_tokens"]:
                 continue
             await send(choices=[{"delta": {}}])  # Some gateways keep a stream alive like this.
-            await send(choices=[{"delta": {"content": "x"}} if is_chat else {"text": "x"}])
+            await send_text(unsent)
+            unsent = ""
             if fault == "cut":
                 request.transport.abort()
             elif fault == "error":

@@ -13,3 +13,16 @@ def assert_same(reply, undisturbed):
     incidental = {name: getattr(undisturbed, name) for name in ("route", "timing", "request_id")}
     usage = replace(reply.usage, cached_tokens=undisturbed.usage.cached_tokens)
     assert replace(reply, usage=usage, **incidental) == undisturbed
+
+
+def hold_after_decodes(cluster, name, steps):
+    """Close a worker's gate once it has committed this many more steps."""
+    scheduler, left = cluster.workers[name].engine.scheduler, iter(range(steps - 1, -1, -1))
+    commit = scheduler.commit
+
+    def counted_commit(*arguments):
+        if next(left, None) == 0:
+            cluster.gates[name].close()
+        commit(*arguments)
+
+    scheduler.commit = counted_commit

@@ -60,6 +60,8 @@ def commands():
         annotations = get_type_hints(command.callback)
         required = sorted(each.opts[0] for each in command.params if each.required)
         yield f"command {name} requires ({', '.join(required)})"
+        if not required:  # An option that has become optional breaks no command line.
+            yield from (f"command {name} requires ({each.opts[0]})" for each in command.params)
         for parameter in command.params:
             for token_text in parameter.opts + parameter.secondary_opts:
                 yield f"command {name} {token_text}"

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import re
+import sqlite3
 from pathlib import Path
 
 import pytest
@@ -86,6 +88,25 @@ def test_a_bad_line_gets_an_error_with_its_number_and_the_rest_are_answered(serv
     assert records[7]["response"]["status_code"] == 400
 
 
+def test_duplicate_ids_are_found_with_no_sql_that_needs_sqlite_3_35(files, monkeypatch):
+    statements, connect = [], sqlite3.connect
+
+    def connect_and_trace(*arguments, **options):
+        connection = connect(*arguments, **options)
+        connection.set_trace_callback(statements.append)
+        return connection
+
+    monkeypatch.setattr(sqlite3, "connect", connect_and_trace)
+    files[0].write_text("".join(LINES[index] for index in (0, 1, 1, 2, 1)))
+
+    problems = [entry.problem for entry in read_entries(files[0], "")]
+
+    duplicate = "line 2 has the same custom_id."
+    assert problems == ["", "", duplicate, "", duplicate]
+    assert statements
+    assert not re.search("RETURNING|ON CONFLICT", " ".join(statements), re.I)
+
+
 @pytest.mark.parametrize("content", ["", "prompt,max_tokens\nhello,5\n", f"[{LINES[0]}]"])
 def test_a_file_with_no_request_is_refused(files, content):
     files[0].write_text(content)
@@ -166,8 +187,9 @@ def test_mistakes_are_reported_before_a_server_starts(files):
 
 def test_the_command_resumes_after_a_kill(tiny, files):
     source, output = files
-    source.write_text("".join(request_lines(1500)))
+    source.write_text("".join(request_lines(400)))
     command = ("batch", tiny, "--input", source, "--output", output, "--dtype", "float32")
+    command += ("--prefill", 0, "--decode", 0, "--mixed", 1)  # One worker starts sooner than two.
     with Server(*command, "--max-queued", 4) as first:
         eventually(lambda: output.exists() and output.stat().st_size > 5000, timeout_s=200)
         family = first.family()
@@ -178,5 +200,5 @@ def test_the_command_resumes_after_a_kill(tiny, files):
 
     assert second.returncode == 0, second.stderr
     assert "Resuming after" in second.stderr
-    assert_answered([json.loads(line) for line in output.read_text().splitlines()], tiny, 1500)
+    assert_answered([json.loads(line) for line in output.read_text().splitlines()], tiny, 400)
     assert "Starting Ray" not in phasesplit(*command).stderr

@@ -1,6 +1,7 @@
 """Damaged input must give a typed error, and nothing else."""
 
 import contextlib
+import json
 import struct
 from collections import Counter
 
@@ -23,7 +24,7 @@ from phasesplit_app.batch.results import record_of
 from phasesplit_app.files.lines import FileError
 from phasesplit_app.loadtest.workloads.traces import read_trace
 from tests.support.models.batches import request_lines
-from tests.tools.trace_samples import AZURE_FORMS, jsonl
+from tests.tools.trace_samples import AZURE_FORMS, BURSTGPT, OPENAI_ROWS, SHAREGPT, jsonl
 
 MANY = settings(max_examples=600, suppress_health_check=[HealthCheck.function_scoped_fixture])
 AWKWARD = [
@@ -103,6 +104,10 @@ TRACES = [
     *AZURE_FORMS.values(),
     jsonl({"timestamp": 5, "input_length": 600, "output_length": 2, "hash_ids": [1, 2]}),
     jsonl({"messages": [{"role": "user", "content": "Hi"}]}, {"prompt": "a", "max_tokens": 3}),
+    BURSTGPT,
+    json.dumps(SHAREGPT),
+    json.dumps(SHAREGPT, indent=1),
+    jsonl(*OPENAI_ROWS),
 ]
 
 

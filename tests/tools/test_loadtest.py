@@ -90,6 +90,43 @@ def test_a_chunk_with_only_a_role_is_not_the_first_token():
     assert metrics.token_gap_s.p99 == approx(0.05)
 
 
+@pytest.mark.parametrize(
+    "server",
+    [{}, {"has_completions": False}, {"gives_usage": False}, {"tokens_per_chunk": 2}],
+    ids=str,
+)
+def test_an_opening_chunk_with_no_text_and_no_role_is_not_the_first_token(server):
+    mock = MockOpenAi(ttft_s=0.3, gap_s=0.01, opens_blank=True, **server)
+
+    metrics = metrics_of(measure(mock, evenly(synthetic(3, 10, 9, 0), 1)).main_run)
+
+    assert metrics.ttft_s.p50 == approx(0.3)
+    assert metrics.tpot_s.p50 == approx(0.01)
+    assert metrics.output_tokens == 27
+
+
+@pytest.mark.parametrize("opens_blank", [False, True])
+@pytest.mark.parametrize("blank_tokens", [(0,), (0, 1, 3), range(5)])
+def test_a_token_with_no_text_is_still_a_token(opens_blank, blank_tokens):
+    mock = MockOpenAi(ttft_s=0.3, opens_blank=opens_blank, blank_tokens=blank_tokens)
+
+    (record,) = measure(mock, evenly(synthetic(1, 10, 5, 0), 1)).main_run.records
+
+    assert record.ttft_s == approx(0.3)
+    assert record.gaps_s == approx([0.05] * 4)
+
+
+def test_with_several_tokens_in_a_chunk_itl_is_per_chunk_and_tpot_per_token():
+    mock = MockOpenAi(gap_s=0.01, tokens_per_chunk=4)
+    result = measure(mock, evenly(synthetic(3, 10, 21, 0), 1))
+
+    metrics = metrics_of(result.main_run)
+    assert vars(metrics.token_gap_s) == approx({"p50": 0.04, "p90": 0.04, "p99": 0.04})
+    assert metrics.tpot_s.p50 == approx(0.01)
+    assert metrics.tokens_per_chunk == approx(21 / 6)
+    assert all_warnings(result) == []
+
+
 def test_at_a_cap_on_streams_latency_counts_from_the_planned_time():
     mock = MockOpenAi(ttft_s=1)
     result = measure(mock, evenly(synthetic(4, 10, 1, 0), rate=10, concurrency=1))
@@ -209,6 +246,37 @@ def test_a_sweep_finds_the_goodput_of_a_queue(first_rate):
     assert exact / 1.1 <= result.goodput <= exact
     assert result.main_run.rate == result.goodput
     assert result.objective_met
+
+
+def test_one_stall_does_not_decide_a_short_sweep():
+    def sweep(**stall):
+        mock = MockOpenAi(ttft_s=0, prefill_s_per_token=0.001, gap_s=0.01, **stall)
+        load = evenly(synthetic(24, 100, 2, 0), rate=4)
+        return measure(mock, load, SloSpec(ttft_s=0.5), sweep=True)
+
+    # The second run, at 8 requests/s, is requests 25 to 48. Four of them are 2 s late.
+    steady, stalled = sweep(), sweep(delays_s=dict.fromkeys(range(30, 34), 2))
+
+    # Request n waits n * (0.1 - 1/r), and p90 of 24 is n = 20.7.
+    exact = 1 / (0.1 - (0.5 - 0.1) / 20.7)
+    assert exact / 1.1 <= stalled.goodput == steady.goodput <= exact
+    assert [stalled.objective.met_by(run) for run in stalled.runs_at(8)] == [False, True, True]
+    assert "The runs at 8 requests/s disagreed" in " ".join(all_warnings(stalled))
+    rates = [run.rate for run in steady.runs]
+    assert [rate for rate in set(rates) if rates.count(rate) > 1] == [rates[-1]]
+    assert rates[-1] == min(rate for rate in rates if rate > steady.goodput)
+
+
+@pytest.mark.parametrize(
+    ("requests", "output_tokens", "thin"),
+    [(24, 11, ["TTFT", "ITL"]), (24, 22, ["TTFT"]), (50, 10, ["ITL"]), (50, 11, [])],
+)
+def test_a_percentile_with_under_five_samples_above_it_is_flagged(requests, output_tokens, thin):
+    load = evenly(synthetic(requests, 10, output_tokens, 0), rate=100)
+    result = measure(MockOpenAi(), load, SloSpec(ttft_s=1, token_gap_s=1))
+
+    for warnings in (all_warnings(result), json.loads(as_json(result))["warnings"]):
+        assert [each.split()[0] for each in warnings if "rests on only" in each] == thin
 
 
 def test_a_sweep_says_when_it_cannot_find_the_limit():

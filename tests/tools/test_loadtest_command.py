@@ -136,6 +136,8 @@ def test_saved_runs_are_compared_in_one_report_with_labels_escaped(mock, tmp_pat
     assert "<script" not in page
     assert "_&lt;script&gt;$a^$" in page
     assert "different workloads" in page
+    assert "No verdict" in page
+    assert "No verdict" in done.stdout
     sources = re.findall(r'(?:src|href)="([^"]*)"', page)
     assert len(sources) == 4
     charts = [base64.b64decode(each.removeprefix("data:image/svg+xml;base64,")) for each in sources]

@@ -19,9 +19,10 @@ from phasesplit.core.step_cost import StepWork
 from phasesplit.engine.settings import Dtype, EngineSettings
 from phasesplit.engine.startup.loading import load_engine
 from phasesplit_app.cli.main import app
-from phasesplit_app.planner.profile_file import read_profile
-from phasesplit_app.planner.profiler import measure
-from phasesplit_app.planner.timing_table import read_table
+from phasesplit_app.cli.plan_options import workload_source
+from phasesplit_app.planner.timings.profile_file import read_profile
+from phasesplit_app.planner.timings.profiler import measure
+from phasesplit_app.planner.timings.timing_table import read_table
 from phasesplit_app.simulation.cluster import SimulatedCluster
 from phasesplit_app.simulation.machines import pools
 from router.scheduling.cluster_state import Slo
@@ -91,6 +92,8 @@ def test_one_seed_gives_one_plan_and_another_seed_another():
     )
     assert first["unsplit"]["mixed"] == first["unsplit_unchunked"]["mixed"] == 3
     assert sum(first["node_counts"].values()) == 3
+    assert (first["estimated_step_times"], first["cost_unit"]) == (False, "machine-hours")
+    assert "$" not in plans[0].stderr  # No price was given.
     assert "Simulated 3 unsplit, chunked prefill" in plans[0].stderr
 
 
@@ -115,7 +118,9 @@ def test_a_plan_finds_each_pool_s_degree(table, monkeypatch):
         for batch in (1, 32)
     ]
     table.write_text("\n".join([HEADER, *rows]))
-    monkeypatch.setattr("phasesplit_app.cli.plan.simulation_pool", lambda s: nullcontext(s.run))
+    monkeypatch.setattr(
+        "phasesplit_app.cli.plan.simulation_pool", lambda s: nullcontext(type(s).run)
+    )
     workload = ("--prompt-tokens", 512, "--output-tokens", 3, "--requests", 16, "--rate", 2)
     slo = ("--ttft", 3, "--token-gap", 0.1, "--policy", "static", "--json", table.parent / "p.json")
     CliRunner().invoke(app, list(map(str, ["plan", "--profile", table, *workload, *slo])))
@@ -141,6 +146,7 @@ def test_an_unreachable_slo_exits_with_status_3():
     done = phasesplit("plan", "--profile", SAVED, *SMALL, "--ttft", 0.001, "--machines", 2)
     assert done.returncode == 3
     assert "No layout that was simulated meets the SLO" in done.stdout
+    assert "is limited by its latency when idle" in done.stdout
     assert "phasesplit serve" not in done.stdout
 
 
@@ -231,3 +237,26 @@ def test_a_model_with_windows_or_state_can_be_profiled_and_planned(tmp_path, nam
     cluster = SimulatedCluster(pools(1, 1, machine=machine), "static", Slo())
     (timeline,) = cluster.run([(0, list(range(300)), 20, b"")])
     assert len(timeline.token_times_s) == 20
+
+
+def test_a_table_s_failed_runs_are_left_out_and_its_launch_floor_is_found(table):
+    sizes = ((128, 1, 50, 30), (256, 1, 51, 30), (512, 32, 1600, 38), (512, 64, 300, 31))
+    rows = ["llama2-70b,h100-80gb,{},{},128,{},{},8".format(*each) for each in sizes]
+    table.write_text("\n".join([HEADER, *rows]))
+    times = read_table(table, None, None, None)[0].step_times
+    assert times.max_decode_batch == 32
+    assert times.prefill_s(2, 2048) == pytest.approx(0.05)
+
+
+def test_a_short_trace_is_repeated_as_needed_unless_it_is_replayed(tmp_path):
+    rows = (f"2023-11-16 18:15:{second:02},100,10" for second in range(50))
+    (path := tmp_path / "trace.csv").write_text(
+        "\n".join(["TIMESTAMP,ContextTokens,GeneratedTokens", *rows])
+    )
+
+    def length(needed, arrivals="poisson", **flags):
+        source = workload_source().build(**{"trace": path, "requests": None} | flags)
+        return len(source.extended_to(needed, arrivals).items)
+
+    assert [length(5000), length(5000, "replay")] == [5000, 50]
+    assert length(5000, trace=None, preset="coding") == 5000

@@ -3,8 +3,8 @@ import shlex
 from dataclasses import replace
 
 from phasesplit_app.planner import summary
+from phasesplit_app.planner.overheads import RouterLoad
 from phasesplit_app.planner.plan import Plan
-from phasesplit_app.planner.router_load import RouterLoad
 from phasesplit_app.planner.search import Candidate, SearchResult
 from phasesplit_app.planner.trial import Layout
 from tests.tools.test_planner import scenario

@@ -1,3 +1,7 @@
+import json
+import os
+from pathlib import Path
+
 import numpy as np
 import pytest
 from pytest import approx  # noqa: PT013
@@ -9,7 +13,15 @@ from phasesplit_app.loadtest.workloads.presets import Preset, preset_workload
 from phasesplit_app.loadtest.workloads.prompts import PromptGenerator
 from phasesplit_app.loadtest.workloads.traces import read_trace
 from phasesplit_app.loadtest.workloads.workload import RequestSpec, Workload, synthetic
-from tests.tools.trace_samples import AZURE_FORMS, ROWS, azure, jsonl
+from tests.tools.trace_samples import (
+    AZURE_FORMS,
+    BURSTGPT,
+    OPENAI_ROWS,
+    ROWS,
+    SHAREGPT,
+    azure,
+    jsonl,
+)
 
 
 @pytest.fixture
@@ -48,6 +60,8 @@ HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
         (f"{HEADER}2024-01-02 10:00,5,5\n2024-01-02 10:00,5,6\n", "line 2: .* lost their seconds"),
         (f"{HEADER}23:59:59,5,5\n00:00:01,5,5\n", "line 3: .* on another day"),
         (f'{HEADER}0,5,5\n"1,500",5,5\n', "line 3: .* thousands or for decimals"),
+        (f"{HEADER}5,5,5\n45,5,5\n3.600,5,5\n", "line 4: .* thousands or for decimals"),
+        ('# Chats\n[\n{"prompt": "a"}]', "line 2: a JSON array must begin the file"),
         ('prompt,max_tokens\n"open,5\nnext,5\n', "unexpected end of data"),
         (HEADER, "holds no request"),
         ("a,b\n1,2\n", "no line .* header with any of ContextTokens"),
@@ -59,7 +73,16 @@ HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
         ('{"input_length": true, "output_length": 5}', "line 1: input_length is True"),
         ('{"input_length": 5, "output_length": 5, "hash_ids": [[1]]}', "line 1: hash_ids is"),
         ('{"a": ' + "[" * 100_000, "line 1: it is not JSON: recursion limit"),
-        ('[\n{"prompt": "a"}\n]', "line 1: this is one JSON array"),
+        ('[\n{"prompt": "a"},\n', "line 3: the JSON array has no end"),
+        ('[\n{"prompt": "a"},\n{"prompt":\n"b}]', "line 4: it is not JSON .Unterminated string"),
+        ('[{"prompt": "a"}, 5]', "line 1: it has 5, not a JSON object"),
+        ('[{"prompt": "a"}]\n[{"prompt": "b"}]', "line 2: there is more text after"),
+        ('[{"prompt": "a"}, {"prompt": "b", "max_tokens": -1}]', "line 1: object 2: max_tokens"),
+        ('[{"a": ' + "[" * 100_000, "line 1: .* nested too deeply"),
+        (b'[\n{"prompt": "\xe9"}]', "line 2: it is not UTF-8"),
+        ('[{"prompt": "' + "b" * (33 << 20), "line 1: .* over the limit of 16 MiB"),
+        ("[]", "holds no request"),
+        (f"{HEADER}0,5,0\n1,0,0\n", "line 2: GeneratedTokens is 0, and no other row is usable"),
         ('{"messages": [{"role": "user"}]}', "line 1: messages has {'role': 'user'}"),
         ('{"prompt": "' + "a" * (17 << 20), "line 1: it is over the limit of 16 MiB"),
     ],
@@ -68,6 +91,12 @@ HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 def test_a_bad_trace_is_refused_with_the_cause_and_the_line(read, content, message):
     with pytest.raises(FileError, match=message):
         read(content)
+
+
+def test_times_with_three_decimals_are_not_thousands(read):
+    items = read(f"{HEADER}0,5,5\n1.125,5,5\n2.375,5,5\n").items
+
+    assert [item.arrival_s for item in items] == [0, 1.125, 2.375]
 
 
 def test_only_the_rows_that_are_wanted_are_read(read):
@@ -97,6 +126,65 @@ def test_real_prompts_and_conversations(read):
 
     assert [item.prompt for item in items] == ["Once upon a time", [asked], [asked]]
     assert [item.output_tokens for item in items] == [9, 77, 10]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_sharegpt_is_read_as_published_and_its_unusable_rows_are_counted(read, indent):
+    workload = read(json.dumps(SHAREGPT, indent=indent))
+
+    assert [[turn["role"] for turn in item.prompt] for item in workload.items] == [
+        ["user"],
+        ["system", "user", "assistant", "user"],
+        ["user"],
+    ]
+    assert [item.output_tokens for item in workload.items] == [10, 5, 77]
+    assert workload.unusable_rows == 5
+    assert workload.name == "trace, without 5 unusable rows"
+
+
+def test_an_array_on_one_line_may_be_longer_than_the_limit_on_a_line(read):
+    prompts = [f"{number} ]}}, " + "é" * 300_000 for number in range(60)]
+    content = json.dumps([{"prompt": prompt} for prompt in prompts], ensure_ascii=False)
+
+    assert [item.prompt for item in read(content).items] == prompts
+    assert len(read(content[:1_000_000], requests=2).items) == 2
+
+
+@pytest.mark.parametrize("content", ['\n[{"prompt": "a"}]', '\n{"prompt": "a"}', "\nprompt\na"])
+def test_a_trace_may_come_from_a_pipe(content):
+    reading, writing = os.pipe()
+    os.write(writing, content.encode())
+    os.close(writing)
+    with os.fdopen(reading):
+        assert read_trace(Path(f"/dev/fd/{reading}"), None, 1).items[0].prompt == "a"
+
+
+def test_burstgpt_is_read_without_its_failed_requests(read):
+    workload = read(BURSTGPT)
+
+    requests = [(item.arrival_s, item.prompt_tokens, item.output_tokens) for item in workload.items]
+    assert requests == [(0, 400, 20), (40, 1100, 250), (3595, 30, 7)]
+    assert workload.unusable_rows == 2
+    assert len(read(BURSTGPT, requests=3).items) == 3
+
+
+def test_a_trace_over_the_limit_on_requests_is_cut_and_says_so(read, monkeypatch):
+    monkeypatch.setattr("phasesplit_app.loadtest.workloads.traces.MAX_REQUESTS", 2)
+    workload = read(azure())
+
+    assert (len(workload.items), workload.name) == (2, "trace, up to the limit of 2")
+
+
+def test_openai_rows_may_have_content_parts_tool_calls_and_max_completion_tokens(read):
+    workload = read(jsonl(*OPENAI_ROWS))
+
+    parts, tools, batch_line = workload.items
+    assert parts.prompt == [{"role": "user", "content": "Compare\nthese."}]
+    asked, called, answered = OPENAI_ROWS[1]["messages"]
+    assert tools.prompt == [asked, called | {"content": ""}, answered]
+    assert batch_line.prompt == [{"role": "user", "content": "Hi"}]
+    assert [item.output_tokens for item in workload.items] == [300, 40, 9]
+    assert workload.unusable_rows == 1
 
 
 @pytest.mark.parametrize("scale", [1, 0.25, 0.1])

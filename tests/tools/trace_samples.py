@@ -50,3 +50,58 @@ AZURE_FORMS = {
         *({"timestamp": s * 1000, "input_length": p, "output_length": o} for s, p, o in ROWS)
     ),
 }
+
+
+BURSTGPT = """Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type
+5,ChatGPT,400,20,420,Conversation log
+45,GPT-4,1100,250,1350,Conversation log
+45,ChatGPT,0,0,0,API log
+1250,ChatGPT,90,0,90,API log
+3600,ChatGPT,30,7,37,API log
+"""
+
+
+def _sharegpt(*turns):
+    return {"id": "a_0", "conversations": [{"from": who, "value": text} for who, text in turns]}
+
+
+SHAREGPT = [
+    _sharegpt(("human", "Name a colour."), ("gpt", "x" * 40)),
+    _sharegpt(),
+    _sharegpt(("gpt", "The rest of an earlier answer.")),
+    _sharegpt(
+        ("system", "Be brief."),
+        ("user", "Hi"),
+        ("bing", "Hello"),
+        ("human", "Bye"),
+        ("chatgpt", "x" * 20),
+    ),
+    _sharegpt(("human", "Hi"), ("narrator", "Time passes."), ("gpt", "Hello")),
+    _sharegpt(("human", None), ("gpt", "Hello")),
+    _sharegpt(("human", "Half an emoji: \ud83d"), ("gpt", "Hello")),
+    _sharegpt(("human", "Nobody answered this.")),
+]
+
+
+def _asking(*parts):
+    return [{"role": "user", "content": list(parts)}]
+
+
+_CALL = {"id": "call_1", "type": "function", "function": {"name": "now", "arguments": "{}"}}
+OPENAI_ROWS = [
+    {
+        "messages": _asking(*({"type": "text", "text": text} for text in ("Compare", "these."))),
+        "max_completion_tokens": 300,
+        "max_tokens": None,
+    },
+    {
+        "messages": [
+            {"role": "user", "content": "What time is it?"},
+            {"role": "assistant", "content": None, "tool_calls": [_CALL]},
+            {"role": "tool", "tool_call_id": "call_1", "content": "Noon"},
+        ],
+        "max_completion_tokens": 40,
+    },
+    {"messages": _asking({"type": "image_url", "image_url": {"url": "data:image/png;base64,"}})},
+    {"custom_id": "a", "body": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9}},
+]

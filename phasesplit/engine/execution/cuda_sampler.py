@@ -1,7 +1,7 @@
 """The sampler for GPUs. It gives the results of `sampler.py`, for a whole batch at once.
 
 The number of launches does not grow with the batch, except at the first step of a sequence with
-penalties, which counts its earlier tokens.
+penalties, which counts its earlier tokens. So does each position after a draft token.
 """
 
 from collections import OrderedDict
@@ -22,8 +22,8 @@ class CudaSampler:
         self._max_sequences = max_sequences
         self._token_counts = torch.empty(0, 0)
         """For penalties: a row for each recent sequence, as `penalize_and_mask` describes it."""
-        self._counted: OrderedDict[int, tuple[int, int]] = OrderedDict()
-        """By sequence, least recently used first: its row of counts, and its last position."""
+        self._counted: OrderedDict[tuple[int, int], tuple[int, int]] = OrderedDict()
+        """By `_key`, least recently used first: its row of counts, and its last position."""
 
     def __call__(
         self, logits_of: Callable[[slice], Tensor], rows: Sequence[SamplingRow], last_ids: Tensor
@@ -44,8 +44,8 @@ class CudaSampler:
             shape = (self._max_sequences, vocabulary)
             self._token_counts = torch.empty(shape, dtype=torch.int32, device=device)
         for row in rows:  # First, so that no row of this step is evicted for another.
-            if row.sequence_id in self._counted:
-                self._counted.move_to_end(row.sequence_id)
+            if _key(row) in self._counted:
+                self._counted.move_to_end(_key(row))
         penalties: list[float] = []
         indices: list[int] = []
         masks: list[bytes] = []
@@ -68,17 +68,22 @@ class CudaSampler:
 
     def _counts_row(self, row: SamplingRow) -> int:
         """Return the row of counts for the tokens before the last, counting them if need be."""
-        counts_row, position = self._counted.get(row.sequence_id, (len(self._counted), -2))
+        counts_row, position = self._counted.get(_key(row), (len(self._counted), -2))
         if counts_row == self._max_sequences:
             _, (counts_row, _) = self._counted.popitem(last=False)
-        if position != row.position - 1:
+        if position != row.position - 1 or row.draft_tokens:
             counts, earlier_ids = self._token_counts[counts_row], row.earlier_ids()
             ids = upload(np.array(earlier_ids, np.int64), counts.device)
             generated = ids[row.prompt_tokens :]
             counts.zero_().index_fill_(0, ids[: row.prompt_tokens], 1)
             counts.index_add_(0, generated, counts.new_full(generated.shape, 2))
-        self._counted[row.sequence_id] = counts_row, row.position
+        self._counted[_key(row)] = counts_row, row.position
         return counts_row
+
+
+def _key(row: SamplingRow) -> tuple[int, int]:
+    """Each position in a draft has its own counts, which include the draft tokens before it."""
+    return row.sequence_id, row.draft_tokens
 
 
 def _parameters(row: SamplingRow) -> tuple[float, ...]:

@@ -34,8 +34,8 @@ class ForwardPass(NamedTuple):
 
     hidden: Any
     token_ids: torch.Tensor
-    last_rows: list[int]
-    """The row of each chunk's last token."""
+    end_rows: list[int]
+    """The row after each chunk's last token."""
     scores: PromptScores
 
 
@@ -110,12 +110,13 @@ class ModelRunner:
         return self._launch(chunks, lambda: forward)
 
     def _launch(self, chunks: Chunks, run_forward: Callable[[], ForwardPass]) -> PendingStep:
-        rows = [chunk.sampling_row for chunk in chunks if chunk.sampling_row]
+        rows = [row for chunk in chunks for row in chunk.sampling_rows]
         results: list[tuple[SamplerOutput, PromptScores]] = []
 
         def compute() -> None:
             forward, sampling_device = run_forward(), self.runtime.sampling_device
-            last_rows = [forward.last_rows[i] for i, each in enumerate(chunks) if each.sampling_row]
+            ends = zip(chunks, forward.end_rows, strict=True)
+            last_rows = [row for c, end in ends for row in range(end - len(c.sampling_rows), end)]
             on_device = upload(np.array(last_rows, np.int32), self.runtime.device)
 
             def logits_of(span: slice) -> torch.Tensor:
@@ -153,7 +154,7 @@ class ModelRunner:
             for index, chunk in enumerate(chunks)
             if chunk.scored_ids
         }
-        return ForwardPass(hidden, token_ids, [start - 1 for start in starts[1:]], scores)
+        return ForwardPass(hidden, token_ids, starts[1:], scores)
 
     def logits(self, hidden: Any, rows: Sequence[int]) -> torch.Tensor:
         """`hidden` must be from the last forward pass."""
@@ -166,7 +167,7 @@ class ModelRunner:
 
     def _fill_in_last_tokens(self, chunks: Chunks, token_ids: torch.Tensor) -> None:
         """Copy input tokens from the previous step's output, without leaving the device."""
-        # Decode chunks come first and have one token each, so a chunk's index is also its row.
+        # These chunks are among the first, which have one token each, so an index is also a row.
         if not (rows := [row for row, chunk in enumerate(chunks) if not chunk.token_ids]):
             return
         if self.decoder.shard.rank == 0:
@@ -183,4 +184,4 @@ class ModelRunner:
 def _for_followers(chunk: ChunkInput) -> ChunkInput:
     """Leave out what only sampling needs."""
     images = [(tile, embeddings.to("cpu", copy=True)) for tile, embeddings in chunk.images]
-    return chunk._replace(sampling_row=None, scored_ids=(), images=images)
+    return chunk._replace(sampling_rows=(), scored_ids=(), images=images)

@@ -46,8 +46,14 @@ class KvStaging:
         if group < len(self._cache.page_strides):
             # The slice is a copy, which the event loop cannot resize while NumPy reads it.
             return slots_of(blocks[:], self._cache.page_strides, group)
-        first = state_slot * self.layout.state_rows
-        return np.arange(first, first + self.layout.state_rows, dtype=np.int32)
+        return self.slots_of_blocks([state_slot], group)
+
+    def slots_of_blocks(self, blocks: Sequence[int], group: int) -> Ints:
+        """The same for some blocks of one group or, in the recurrent group, some state slots."""
+        if group < len(self._cache.page_strides):
+            return slots_of(blocks, [self._cache.page_strides[group]])
+        rows = self.layout.state_rows
+        return np.array(np.array(blocks)[:, None] * rows + np.arange(rows), np.int32).ravel()
 
     def read(self, region: KvRegion, slots: Ints, payload: memoryview) -> None:
         """Fill a frame's payload. The device must have finished storing the region."""

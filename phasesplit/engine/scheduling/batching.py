@@ -26,10 +26,16 @@ def plan_step(
     prefills = [each for each in ready if each.is_prefilling and not each.waits_for_state]
     decodes = [each for each in ready if not each.is_prefilling]
     max_decodes = step_tokens - (max(1, step_tokens // _PREFILL_DIVISOR) if prefills else 0)
-    step = [_schedule(sequence, 1) for sequence in _take_turns(decodes, max_decodes)]
+    step: Step = []
+    spare_tokens = max(0, max_decodes - len(decodes))
+    for sequence in _take_turns(decodes, max_decodes):
+        # A decode has one token, unless a recurrent state must catch up after a rejected draft.
+        extra_tokens = min(sequence.length - sequence.num_scheduled_tokens - 1, spare_tokens)
+        step.append(_schedule(sequence, 1 + extra_tokens))
+        spare_tokens -= extra_tokens
     if not prefills:
         return step
-    left_tokens = min(step_tokens - len(step), limits.prefill_tokens)
+    left_tokens = min(step_tokens - sum(c.end - c.start for c in step), limits.prefill_tokens)
     decode_s = cost_model.decode_s(len(step), sum(chunk.end for chunk in step))
     has_streams = any(each.is_streaming for each in sequences)
     limit_s, spent_s = limits.itl_s if has_streams else limits.prefill_step_s, 0.0
@@ -59,11 +65,17 @@ def plan_step(
 
 
 def work_of(step: Step) -> StepWork:
-    decode_lengths = [chunk.end for chunk in step if not chunk.is_prefill]
-    prefills = [chunk for chunk in step if chunk.is_prefill]
-    tokens = sum(chunk.end - chunk.start for chunk in prefills)
-    pairs = sum(chunk.end**2 - chunk.start**2 for chunk in prefills) / 2
-    return StepWork(1, tokens, pairs, len(decode_lengths), sum(decode_lengths))
+    tokens, pairs, decodes, context_tokens = 0, 0.0, 0, 0
+    for chunk in step:
+        start, end = chunk.start, chunk.end
+        if chunk.is_prefill:
+            tokens += end - start
+            pairs += (end**2 - start**2) / 2
+        else:
+            decodes += max(1, end - start)
+            pairs += max(0, end - start - 1) * end
+            context_tokens += end
+    return StepWork(1, tokens, pairs, decodes, context_tokens)
 
 
 def _take_turns(decodes: list[Sequence], count: int) -> list[Sequence]:

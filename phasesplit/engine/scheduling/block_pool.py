@@ -31,6 +31,7 @@ class BlockPool:
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._evictable_redundant: OrderedDict[int, None] = OrderedDict()
         self._unreported: set[bytes] = set()
+        self._watched: set[bytes] = set()
 
     @property
     def cached_blocks(self) -> int:
@@ -66,6 +67,17 @@ class BlockPool:
             self._ref_counts[block] += 1
             blocks.append(block)
         return blocks
+
+    def watch(self, block_hash: bytes) -> int:
+        """Return a cached block, to be read without holding it."""
+        self._watched.add(block_hash)
+        return self._block_by_hash[block_hash]
+
+    def unwatch(self, block_hash: bytes) -> bool:
+        """Return whether the block has stayed in the cache since `watch`."""
+        has_stayed = block_hash in self._watched
+        self._watched.discard(block_hash)
+        return has_stayed
 
     def share(self, blocks: Iterable[int]) -> None:
         """Take another reference to blocks that are in use."""
@@ -128,4 +140,5 @@ class BlockPool:
         self._redundant.discard(block)
         block_hash = self._hash_by_block.pop(block)
         del self._block_by_hash[block_hash]
+        self._watched.discard(block_hash)
         self._unreported.add(block_hash)

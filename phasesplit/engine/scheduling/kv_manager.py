@@ -10,7 +10,7 @@ from itertools import takewhile
 
 from phasesplit.core.block_hashes import group_hash, hash_blocks
 from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
-from phasesplit.core.cache_rules import NO_BLOCK, CacheRules
+from phasesplit.core.cache_rules import NO_BLOCK, CacheRules, IsCached
 from phasesplit.engine.scheduling.block_pool import BlockPool, CacheState
 from phasesplit.engine.scheduling.sequence import ScheduledChunk, Sequence, Step
 from phasesplit.engine.scheduling.state_manager import StateManager
@@ -58,10 +58,30 @@ class KvManager:
     def begin_step(self, step: Step) -> Step:
         return list(map(self.states.begin, step)) if self.rules.has_state else step
 
-    def commit(self, chunk: ScheduledChunk) -> None:
-        self.advance(chunk.sequence, chunk.end)
+    def reserve_draft(self, chunk: ScheduledChunk, tokens: int) -> int:
+        """Make room for a draft after a decode chunk, without preempting. Return what fits."""
+        sequence, width = chunk.sequence, len(self._groups)
+        room_tokens = -chunk.end % BLOCK_TOKENS
+        if self.rules.has_state:  # The state is saved at block boundaries, so chunks end there.
+            return min(tokens, room_tokens) if room_tokens and self.states.fork(sequence) else 0
+        if tokens > room_tokens and self.pool.free_blocks >= width:
+            sequence.blocks.extend(self.pool.take(width))
+            room_tokens += BLOCK_TOKENS
+        return min(tokens, room_tokens)
+
+    def commit(self, chunk: ScheduledChunk, rejected_tokens: int = 0) -> None:
+        """Record a computed chunk. The KV of rejected draft tokens counts as never written."""
+        sequence, end = chunk.sequence, chunk.end
+        if rejected_tokens:
+            # A recurrent state cannot be rewound, so its whole chunk is computed again.
+            end = chunk.start if self.rules.has_state else end - rejected_tokens
+            sequence.num_scheduled_tokens = end
+            needed_entries = blocks_for(len(sequence.token_ids)) * len(self._groups)
+            self._release(sequence.blocks[needed_entries:])
+            del sequence.blocks[needed_entries:]
+        self.advance(sequence, end)
         if self.rules.has_state:
-            self.states.commit(chunk)
+            self.states.commit(chunk, is_rejected=bool(rejected_tokens))
 
     def receive(self, sequence: Sequence) -> None:
         """Record that the KV of a sequence's prompt has arrived from another worker."""
@@ -100,6 +120,28 @@ class KvManager:
     def changes(self, limit: int) -> dict[bytes, CacheState]:
         return self.pool.changes(limit) | self.states.pool.changes(limit)
 
+    def pool_of(self, group: int) -> BlockPool:
+        return self.states.pool if group == self.rules.state_group else self.pool
+
+    def is_cached_for(self, sequence: Sequence) -> IsCached:
+        hashes = sequence.block_hashes
+        return lambda group, index: self.pool_of(group).is_cached(group_hash(hashes[index], group))
+
+    def longest_prefix(self, sequence: Sequence, is_cached: IsCached) -> tuple[int, int]:
+        """The blocks of the longest cached prefix that the sequence can continue from.
+
+        The second number is the same if only the full-attention groups are counted.
+        """
+        start, end = sequence.num_hashed_blocks, sequence.max_cached_blocks
+        for group in self._full_groups:
+            end = next((index for index in range(start, end) if not is_cached(group, index)), end)
+        if sequence.awaiting_kv:  # See `_share_windows` for the rest.
+            return end if self._full_groups else start, end
+        kv_blocks, end = end, self.rules.resumable_blocks(is_cached, start, end)
+        while tile := sequence.tile_cut_at(end * BLOCK_TOKENS):
+            end = self.rules.resumable_blocks(is_cached, start, tile.span.start // BLOCK_TOKENS)
+        return end, kv_blocks
+
     def _match_prefix(self, sequence: Sequence) -> bool:
         """Use cached blocks for the sequence's next tokens, and free those that they replace."""
         if not sequence.can_match_prefix:
@@ -123,22 +165,8 @@ class KvManager:
         return True
 
     def _cached_prefix_blocks(self, sequence: Sequence) -> int:
-        """The length of the longest cached prefix that the sequence can continue from."""
-        hashes, start = sequence.block_hashes, sequence.num_hashed_blocks
-
-        def is_cached(group: int, index: int) -> bool:
-            pool = self.states.pool if group == self.rules.state_group else self.pool
-            return pool.is_cached(group_hash(hashes[index], group))
-
-        end = sequence.max_cached_blocks
-        for group in self._full_groups:
-            end = next((index for index in range(start, end) if not is_cached(group, index)), end)
-        if sequence.awaiting_kv:
-            return end if self._full_groups else start  # See `_share_windows` for the rest.
-        kv_blocks, end = end, self.rules.resumable_blocks(is_cached, start, end)
-        while tile := sequence.tile_cut_at(end * BLOCK_TOKENS):
-            end = self.rules.resumable_blocks(is_cached, start, tile.span.start // BLOCK_TOKENS)
-        if self.rules.has_state:
+        end, kv_blocks = self.longest_prefix(sequence, self.is_cached_for(sequence))
+        if self.rules.has_state and not sequence.awaiting_kv:
             self.states.plan_saves(sequence, end, kv_blocks)
         return end
 

@@ -1,7 +1,9 @@
 """A worker's scheduler: admits jobs, plans each step, and allocates and frees KV blocks."""
 
 from collections import Counter, deque
+from collections.abc import Collection, Iterator
 from dataclasses import replace
+from itertools import islice, zip_longest
 
 from phasesplit.core import events
 from phasesplit.core.block_hashes import short_hash
@@ -14,7 +16,9 @@ from phasesplit.engine.scheduling.batching import plan_step, work_of
 from phasesplit.engine.scheduling.block_pool import CacheState
 from phasesplit.engine.scheduling.kv_manager import KvManager
 from phasesplit.engine.scheduling.sequence import ScheduledChunk, Sequence, Step
+from phasesplit.engine.scheduling.speculation.speculator import Speculator
 from phasesplit.engine.scheduling.state_manager import SLOTS_PER_SEQUENCE
+from phasesplit.engine.scheduling.tier_manager import TierManager
 
 _MAX_REPORTED_HASHES = 16_384
 _FULL_ATTENTION = CacheRules()
@@ -44,6 +48,9 @@ class Scheduler:
         self.events: list[events.Event] = []
         self.limits = StepLimits()
         self.cost_model = StepCostModel()
+        self.speculator: Speculator | None = None
+        self.tier: TierManager | None = None
+        self._counts = events.NO_COUNTS
         self._planned_steps = self._committed_steps = 0
         self._first_tokens: deque[tuple[int, Sequence, events.Token]] = deque()
         """First tokens that came with their KV, each with the step after which it is reported."""
@@ -72,7 +79,10 @@ class Scheduler:
         if len(self.sequences) >= self.max_sequences or not self.kv.allocate(sequence, donor):
             self._free(sequence, Ended(job.attempt_id, EndReason.NO_CAPACITY))
             return None
-        if self.kv.rules.has_state and not sequence.awaiting_kv:
+        if self.tier and self.tier.begin_load(sequence, self.cost_model):
+            sequence.is_loading = True
+            self.begin_transfer(sequence)
+        elif self.kv.rules.has_state and not sequence.awaiting_kv:
             self.kv.states.follow(sequence, self.sequences.values())
         self.sequences[job.attempt_id] = sequence
         self.events.append(events.Accepted(job.attempt_id))
@@ -99,6 +109,16 @@ class Scheduler:
         else:
             self._first_tokens.append((self._planned_steps, sequence, token))
 
+    def finish_load(self, sequence: Sequence, loaded_keys: Collection[bytes]) -> None:
+        """Let a sequence go on after its load from the tier. It computes whatever is missing."""
+        assert self.tier
+        tokens = self.tier.finish_load(sequence, loaded_keys)
+        self._counts = self._counts.plus(events.WorkerCounts(kv_tier_loaded_tokens=tokens))
+        sequence.is_loading, self._has_progress = False, True
+        if not sequence.ended:
+            self.kv.match_prefix(sequence)
+        self.finish_transfer(sequence)
+
     def end(self, sequence: Sequence, reason: EndReason, detail: str = "") -> None:
         if not sequence.ended:
             sequence.ended = Ended(sequence.job.attempt_id, reason, detail)
@@ -121,6 +141,9 @@ class Scheduler:
             if sequence.lacks_block and sequence.num_schedulable_tokens:
                 self._grow(sequence)
         step = plan_step(self.sequences.values(), self.step_tokens, self.limits, self.cost_model)
+        if self.speculator:
+            limits = (self.step_tokens, self.limits.itl_s)
+            step = self.speculator.add_drafts(step, *limits, self.cost_model)
         self._planned_steps += bool(step)
         self._has_progress |= bool(step) and step[-1].is_prefill  # The backlog has shrunk.
         return self.kv.begin_step(step)
@@ -147,22 +170,24 @@ class Scheduler:
             self.cost_model = self.cost_model.updated(work_of(step), took_s)
         for index, scores in output.prompt_scores.items():
             step[index].sequence.prompt_scores += scores
-        for chunk, token in zip((c for c in step if c.samples), output.tokens, strict=True):
-            chunk.sequence.num_inflight_tokens -= 1
-            if not chunk.sequence.ended:
-                self._emit(chunk.sequence, self._append(chunk.sequence, token))
+        assert len(output.tokens) == sum(c.samples + len(c.draft.token_ids) for c in step)
+        tokens = iter(output.tokens)
         for chunk in step:
             sequence, start, end = chunk.sequence, chunk.start, chunk.end
+            rejected_tokens = self._take_tokens(chunk, tokens) if chunk.samples else 0
             for tile in sequence.tiles_between(start, end):
                 if tile.span.stop <= end:
                     del sequence.embeddings[tile]
-            self.kv.commit(chunk)
+            self.kv.commit(chunk, rejected_tokens)
+            if self.tier:
+                self.tier.offer_new_blocks(sequence)
             sequence.steps_in_flight -= 1
             self._free_if_unused(sequence)
 
     def report(self) -> events.Report:
         """Return the events since the last report, and the worker's state now."""
         new, self.events, self._has_progress = self.events, [], False
+        counts, self._counts = self._counts, events.NO_COUNTS
         hashes: dict[CacheState, list[int]] = {state: [] for state in CacheState}
         for block_hash, state in self.kv.changes(_MAX_REPORTED_HASHES).items():
             hashes[state].append(short_hash(block_hash))
@@ -177,7 +202,15 @@ class Scheduler:
             hashes[CacheState.USED],
             hashes[CacheState.ABSENT],
             {each.job.attempt_id: each.num_schedulable_tokens for each in backlog},
+            counts,
+            self.tier.report(_MAX_REPORTED_HASHES) if self.tier else None,
         )
+
+    def report_again(self) -> None:
+        """Include everything that is cached in the next reports, for a new router."""
+        self.kv.report_again()
+        if self.tier:
+            self.tier.report_again()
 
     def _load(self, live: list[Sequence], backlog: list[Sequence]) -> WorkerLoad:
         lengths = [len(each.token_ids) for each in live if not each.job.prefill_only]
@@ -194,6 +227,28 @@ class Scheduler:
             num_running_decodes=len(lengths)
             - sum(not each.job.prefill_only for each in without_kv),
         )
+
+    def _take_tokens(self, chunk: ScheduledChunk, tokens: Iterator[SampledToken]) -> int:
+        """Append a chunk's sampled tokens, and return how many of its draft tokens are rejected.
+
+        A token counts only if it followed the true text: that is, up to the first that differs
+        from the draft. So the reply is the one that single steps would give.
+        """
+        sequence, drafted_ids = chunk.sequence, chunk.draft.token_ids
+        sequence.num_inflight_tokens -= 1
+        accepted = 0
+        for token, drafted_id in zip_longest(
+            list(islice(tokens, 1 + len(drafted_ids))), drafted_ids
+        ):
+            if sequence.ended:
+                break
+            self._emit(sequence, self._append(sequence, token))
+            if token.token_id != drafted_id:
+                break
+            accepted += 1
+        if drafted_ids:
+            self._counts = self._counts.plus(events.WorkerCounts(len(drafted_ids), accepted))
+        return len(drafted_ids) - accepted
 
     def _append(self, sequence: Sequence, sampled: SampledToken) -> events.Token:
         job = sequence.job
@@ -250,6 +305,8 @@ class Scheduler:
             self._free(sequence, sequence.ended)
 
     def _free(self, sequence: Sequence, ended: Ended) -> None:
+        if self.tier:
+            self.tier.offer_all(sequence)
         self.kv.free(sequence)
         self.events.append(ended)
 

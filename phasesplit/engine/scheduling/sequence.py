@@ -14,6 +14,7 @@ from phasesplit.core.images import Tile
 from phasesplit.core.sampling import SampledToken, SamplingParams
 from phasesplit.core.shared_values import SharedPrompt
 from phasesplit.core.step_io import ChunkInput, SamplingRow
+from phasesplit.engine.scheduling.speculation.draft import NO_DRAFT, Draft, Proposer
 
 
 @dataclass(eq=False)
@@ -41,7 +42,7 @@ class Sequence:
     """Unique in this process. An attempt's id is unique only within its router."""
     awaiting_kv: bool = field(init=False)
     """Its KV is still being fetched from a prefill worker."""
-    token_ids: MutableSequence[int] = field(init=False)
+    token_ids: "array[int]" = field(init=False)
     """The prompt, and then the output so far. An `array`, which the garbage collector skips."""
     num_prefill_tokens: int = field(init=False)
     """The tokens that the job came with: the prompt, and any output of earlier attempts."""
@@ -53,11 +54,15 @@ class Sequence:
     """The hash of each full block. Empty if the job does not use the prefix cache."""
     num_hashed_blocks: int = 0
     """The leading blocks that came from the prefix cache or have been added to it."""
+    num_offered_blocks: int = 0
+    """The leading blocks that have been offered to the KV tier."""
+    is_loading: bool = False
+    """Part of its prompt's KV is being loaded from the tier."""
     cached_tokens: int = 0
     fetch_starts: list[int] = field(default_factory=list)
     """If its KV is fetched: for each layer group, the first token that this worker lacks."""
     num_inflight_tokens: int = 0
-    """The tokens that running steps will sample."""
+    """The tokens that running steps are sure to sample. A draft may add more."""
     first_sampled: SampledToken | None = None
     steps_in_flight: int = 0
     skipped_steps: int = 0
@@ -68,6 +73,9 @@ class Sequence:
     token_mask: bytes = b""
     """One bit for each token that the grammar allows after the first `masked_length` tokens."""
     masked_length: int = 0
+    grammar_draft: Draft = NO_DRAFT
+    """With a grammar: the draft that follows the first `masked_length` tokens."""
+    proposer: Proposer | None = None
     prompt_scores: bytearray = field(default_factory=bytearray)
     embeddings: dict[Tile, Any] = field(default_factory=dict)
     """The embeddings of the image tiles that are encoded and not yet prefilled."""
@@ -174,7 +182,7 @@ class Sequence:
     @property
     def num_schedulable_tokens(self) -> int:
         """The tokens to compute before the next can be sampled, or 0 if it cannot run now."""
-        if self.ended or self.awaiting_kv or self.length >= self.last_length:
+        if self.ended or self.awaiting_kv or self.is_loading or self.length >= self.last_length:
             return 0
         # A mask that depends on a token in flight is awaited later, just before sampling.
         # That may compute a token twice, which a recurrent state does not allow.
@@ -182,7 +190,8 @@ class Sequence:
             needed_length = len(self.token_ids) if self.state_slot == NO_BLOCK else self.length
             if self.masked_length < needed_length:
                 return 0
-        return self.length - self.num_scheduled_tokens
+        # A draft in flight is scheduled past the length, and nothing can follow it yet.
+        return max(0, self.length - self.num_scheduled_tokens)
 
 
 class ScheduledChunk(NamedTuple):
@@ -194,11 +203,18 @@ class ScheduledChunk(NamedTuple):
     is_prefill: bool
     """Otherwise it is a decode. A prefill chunk may also be a single token."""
     samples: bool
-    """It ends at the sequence's last token, so the next is sampled after it."""
+    """It includes the sequence's last token, so the next is sampled after that."""
     follows_step: bool
     """Its one token is still on the device, sampled by the previous step."""
     state_slots: tuple[int, int] = (NO_BLOCK, NO_BLOCK)
     """As in `ChunkInput`."""
+    draft: Draft = NO_DRAFT
+    """Its last tokens, which are only guesses. A token is sampled after each of them too."""
+
+    @property
+    def known_end(self) -> int:
+        """Where its draft begins."""
+        return self.end - len(self.draft.token_ids)
 
     @property
     def sampling(self) -> SamplingParams:
@@ -206,8 +222,8 @@ class ScheduledChunk(NamedTuple):
 
     @property
     def next_position(self) -> int:
-        """The index in the reply of the token that it samples."""
-        return self.end - len(self.sequence.job.prompt_ids)
+        """The index in the reply of the first token that it samples."""
+        return self.known_end - len(self.sequence.job.prompt_ids)
 
     @property
     def has_images(self) -> bool:
@@ -217,31 +233,41 @@ class ScheduledChunk(NamedTuple):
     def lacks_mask(self) -> bool:
         """Whether it samples under a grammar whose mask for that position is not ready."""
         has_grammar = self.samples and bool(self.sampling.grammar)
-        return has_grammar and self.sequence.masked_length < self.end
+        return has_grammar and self.sequence.masked_length < self.known_end
 
     def to_input(self) -> ChunkInput:
         """Copy out what the model runner needs to compute this chunk."""
         sequence, start, end = self.sequence, self.start, self.end
-        job, ids, number = sequence.job, sequence.token_ids, sequence.serial_number
-        prompt_tokens, mask = len(job.prompt_ids), sequence.token_mask
-        row = SamplingRow(job.sampling, end - prompt_tokens, prompt_tokens, ids, mask, number)
+        job, token_ids = sequence.job, sequence.token_ids[start:end]
+        token_ids.extend(self.draft.token_ids)
         is_scored = job.sampling.prompt_logprobs is not None and not job.generated_ids
         return ChunkInput(
             start,
             end,
-            () if self.follows_step else ids[start:end],
+            () if self.follows_step else token_ids,
             sequence.blocks[: blocks_for(end) * sequence.num_groups],
-            number,
-            row if self.samples else None,
+            sequence.serial_number,
+            self._sampling_rows() if self.samples else (),
             [(tile, sequence.embeddings[tile]) for tile in sequence.tiles_between(start, end)],
             job.prompt_ids[start + 1 : end + 1] if is_scored else (),
             job.sampling.prompt_logprobs or 0,
             self.state_slots,
         )
 
+    def _sampling_rows(self) -> list[SamplingRow]:
+        sequence, draft, position = self.sequence, self.draft, self.next_position
+        job, ids, number = sequence.job, sequence.token_ids, sequence.serial_number
+        if draft.token_ids and job.sampling.has_penalty:
+            ids = ids + array("i", draft.token_ids)
+        masks = [sequence.token_mask, *(draft.masks or [b""] * len(draft.token_ids))]
+        return [
+            SamplingRow(job.sampling, position + i, len(job.prompt_ids), ids, mask, number, i)
+            for i, mask in enumerate(masks)
+        ]
+
 
 Step = list[ScheduledChunk]
-"""One forward pass. The decode chunks come first."""
+"""One forward pass. Decode chunks come first, and among them those of one token."""
 
 
 def inputs_of(step: Step) -> list[ChunkInput]:

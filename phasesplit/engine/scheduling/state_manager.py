@@ -5,7 +5,8 @@ That is near the end of each prompt, at the end of each reply, and where a promp
 earlier one.
 
 Nothing is copied to save a state. A chunk reads one slot and writes one, usually the same. To save
-the state at its start, it is given a new slot to write, and the old one goes to the cache.
+the state at its start, it is given a new slot to write, and the old one goes to the cache. A chunk
+with a draft gets a new slot too, so that the old state is still there if the draft is rejected.
 """
 
 import bisect
@@ -61,26 +62,35 @@ class StateManager:
         self._release_source(sequence)
         sequence.state_source = slot
 
+    def fork(self, sequence: Sequence) -> bool:
+        """Have the sequence's next chunk write another slot than it reads, if one is free."""
+        if sequence.state_source == sequence.state_slot and self.pool.free_blocks:
+            (sequence.state_slot,) = self.pool.take(1)
+        return sequence.state_source != sequence.state_slot
+
     def begin(self, chunk: ScheduledChunk) -> ScheduledChunk:
         """Return the chunk with the slots that it reads and writes."""
         sequence, source = chunk.sequence, chunk.sequence.state_source
-        if source == sequence.state_slot and self._is_saved(chunk) and self.pool.free_blocks:
+        if self._is_saved(chunk):
             self._forget_older_reply_states(sequence)
-            (sequence.state_slot,) = self.pool.take(1)
+            self.fork(sequence)
         sequence.state_source = sequence.state_slot
         return chunk._replace(state_slots=(source, sequence.state_slot))
 
-    def commit(self, chunk: ScheduledChunk) -> None:
+    def commit(self, chunk: ScheduledChunk, is_rejected: bool) -> None:
         sequence, blocks = chunk.sequence, chunk.start // BLOCK_TOKENS
         source, target = chunk.state_slots
         if source in (target, NO_BLOCK):
             return
-        if blocks <= sequence.num_hashed_blocks:
+        if self._is_saved(chunk) and blocks <= sequence.num_hashed_blocks:
             state_hash = self._hash(sequence, blocks)
             if not (chunk.is_prefill or self.pool.is_cached(state_hash)):
                 sequence.reply_state_hashes.append(state_hash)
             self.pool.cache_block(source, state_hash, sequence.job.is_redundant_copy)
-        self.pool.release([source])
+        if is_rejected:
+            sequence.state_source = source
+        else:
+            self.pool.release([source])
 
     def free(self, sequence: Sequence) -> None:
         sequence.leader = None

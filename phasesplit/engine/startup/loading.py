@@ -1,9 +1,11 @@
 """Builds an engine from a model and an operator's settings."""
 
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from phasesplit.core.fingerprint import digest as digest_of
 from phasesplit.core.machine import keep_freed_memory
 from phasesplit.core.step_io import MAX_SEQUENCES
 from phasesplit.core.topology import free_memory_bytes
@@ -12,10 +14,15 @@ from phasesplit.engine.execution.model_runner import ModelRunner
 from phasesplit.engine.host_resources import HostResources, ThreadBudget
 from phasesplit.engine.parallel.followers import Followers
 from phasesplit.engine.scheduling.scheduler import Scheduler
+from phasesplit.engine.scheduling.speculation.speculator import Speculator
+from phasesplit.engine.scheduling.tier_manager import TierManager
 from phasesplit.engine.settings import EngineSettings, KernelChoice, LoadFormat
 from phasesplit.engine.startup.kv_sizing import PoolSize, host_pool_bytes, size_pool
 from phasesplit.engine.startup.rank import MakeBackend, Rank
 from phasesplit.engine.startup.warm_up import measure_cost_model, run_largest_step
+from phasesplit.engine.tier.block_copies import payload_shape
+from phasesplit.engine.tier.folder import PrivateFolder
+from phasesplit.engine.tier.store import TierStore
 from phasesplit.kv_transfer.frames import LAYOUT
 from phasesplit.model import source
 from phasesplit.model.vision import VisionEncoder
@@ -33,6 +40,8 @@ def load_engine(
     follower_module: str = "",
 ) -> Engine:
     """Load a model and warm it up. Tensor parallelism needs the module that followers run."""
+    if settings.kv_cache_dir:
+        PrivateFolder(settings.kv_cache_dir).check()
     folder = source.locate(model)
     rank = Rank(folder, settings, 0, make_backend)
     if rank.on_cpu:
@@ -80,6 +89,8 @@ def _build(
     tile_tokens = config.vision.tile_tokens if config.vision and config.vision.bidirectional else 0
     rules = layout.rules(runtime.steps_in_flight * max(step_tokens, tile_tokens))
     scheduler = Scheduler(pool.blocks, step_tokens, pool.max_sequences, rules)
+    if settings.speculation:
+        scheduler.speculator = Speculator(scheduler.kv, config.vocab_size, runtime.steps_in_flight)
     state_slots = scheduler.kv.states.pool.total_blocks
     runner = ModelRunner(decoder, backend, layout, pool.blocks, state_slots, followers)
     if runtime.uses_graphs:
@@ -97,7 +108,17 @@ def _build(
     }
     probe_tokens = min(_CPU_PROBE_TOKENS if rank.on_cpu else step_tokens, rank.max_model_len - 2)
     scheduler.cost_model = on_thread(measure_cost_model, runner, config, pool.blocks, probe_tokens)
-    return Engine(scheduler, runner, fingerprint, threads, vocabulary, vision, thread)
+    store = None
+    if settings.kv_cache_dir:
+        folder = PrivateFolder(settings.kv_cache_dir)
+        # Other kernels' KV would be valid, but would change results in their last bits.
+        rounding = {"kernels": str(settings.kernels), "device": runtime.device.type}
+        store = TierStore(
+            folder, int(settings.kv_cache_dir_gb * 1e9), digest_of(fingerprint | rounding)
+        )
+        sizes = [math.prod(payload_shape(layout, group)) for group in range(len(layout.groups))]
+        scheduler.tier = TierManager(scheduler.kv, folder.identity, sizes)
+    return Engine(scheduler, runner, fingerprint, threads, vocabulary, vision, thread, store)
 
 
 def _load_vision(rank: Rank) -> VisionEncoder | None:

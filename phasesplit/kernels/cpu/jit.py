@@ -9,11 +9,12 @@ import numba
 import numpy as np
 import torch
 import xxhash
-from numba.core import codegen
+from numba.core import caching, codegen
 from numba.core.compiler_lock import global_compiler_lock
 from numpy.typing import NDArray
 
 from phasesplit.core.machine import cache_folder
+from phasesplit.kernels.cpu.checked_files import CheckedCacheFiles
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Floats = NDArray[np.float32]
@@ -57,12 +58,13 @@ def compile_for_c(function: Callable[..., None], signature: Any) -> Any:
 
 @contextmanager
 def _use_kernel_cache() -> Iterator[None]:
-    with global_compiler_lock:  # CACHE_DIR is global to the process.
-        previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(CACHE_FOLDER)
+    with global_compiler_lock:  # Both settings are global to the process.
+        previous = numba.config.CACHE_DIR, caching.IndexDataCacheFile
+        numba.config.CACHE_DIR, caching.IndexDataCacheFile = str(CACHE_FOLDER), CheckedCacheFiles
         try:
             yield
         finally:
-            numba.config.CACHE_DIR = previous
+            numba.config.CACHE_DIR, caching.IndexDataCacheFile = previous
 
 
 def intrinsic(definition: Callable[..., Any], prefer_literal: bool = False) -> Callable[..., Any]:

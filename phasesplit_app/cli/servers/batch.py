@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -37,6 +38,8 @@ def batch(
     from phasesplit_app.batch.results import Results
     from phasesplit_app.batch.sender import Sender
 
+    # The server is the job's own, so its key has no rate limits there.
+    server = replace(server, callers=replace(server.callers, key_settings={}))
     check_outputs([output], [input])
     total = count_entries(input, routing.model_names or (server.model,))
     if job_stop_wait_s() is not None and not output.is_absolute():

@@ -1,9 +1,10 @@
 """Shared by `serve` and `batch`: the flags that describe a whole server, and its start on Ray."""
 
 import contextlib
+import os
 import secrets
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
@@ -22,9 +23,10 @@ from phasesplit_app.cli.terminal import describe_reply, say, stage
 from phasesplit_app.cluster import placement
 from phasesplit_app.cluster.actor_config import STARTUP_TIMEOUT_S, ActorConfig
 from phasesplit_app.cluster.embedded import embedded_ray
-from phasesplit_app.cluster.resources import embedded_resources
+from phasesplit_app.cluster.resources import NICENESS_VARIABLE, embedded_resources
 from router.scheduling.cluster_state import Role
 from router.settings import RouterSettings
+from router.workers.pools import AutoscaleSettings
 from router.workers.spec import missing_phase
 
 if TYPE_CHECKING:
@@ -54,6 +56,7 @@ class RayServer:
     workers: WorkerAccess
     allow_no_key: bool
     pool_engines: Mapping[Role, EngineSettings]
+    autoscale: AutoscaleSettings = field(default_factory=AutoscaleSettings)
 
     def run(self, routing: RouterSettings, on_ready: OnReady) -> None:
         """Start or join Ray, start the actors, and run `on_ready` until it ends or is stopped."""
@@ -61,7 +64,7 @@ class RayServer:
         access.require_key(routing.host, has_key, API_KEY_VARIABLE, self.allow_no_key)
         routing = replace(routing, callers=self.callers, workers=self.workers)
         config = ActorConfig(self.model, self.model, self.engine, routing, self.startup_timeout_s)
-        config = replace(config, pool_engines=self.pool_engines)
+        config = replace(config, pool_engines=self.pool_engines, autoscale=self.autoscale)
         interrupt_on_stop_signals()
         if address := placement.cluster_address(self.ray_address):
             ray_session = _join_cluster(config, address)
@@ -148,22 +151,22 @@ def _start_local_ray(config: ActorConfig, sizes: Mapping[Role, int]) -> _RaySess
         if engine.load_format != LoadFormat.DUMMY:
             with stage(f"Fetching the weights of {config.model}"):
                 source.fetch_weights(config.model, folder)
-        yield (
-            placement.LocalPlacement(resources, max(max_ranks, sum(degrees))),
-            replace(config, model=str(folder)),
-        )
+        max_ranks, largest = max(max_ranks, sum(degrees)), {**sizes, **config.autoscale.max_sizes}
+        if sum(size * config.ranks_of(role) for role, size in largest.items()) > max_ranks:
+            room = f"{max_ranks} {'ranks' if sharded else 'workers'}"
+            say(f"Autoscaling will stop at {room}, which is all that fit here.", style="yellow")
+        yield placement.LocalPlacement(resources, max_ranks), replace(config, model=str(folder))
 
 
 @contextlib.contextmanager
 def _join_cluster(config: ActorConfig, address: str) -> _RaySession:
     """Join an existing Ray cluster. Each node downloads the model, with this process's token."""
-    from huggingface_hub import get_token
-
     # Import before joining. Afterwards, a Ray node on this machine may unpack the job's working
     # directory again, and its files briefly disappear.
     import phasesplit_app.cluster.deployment  # noqa: F401
 
-    config = replace(config, model=source.pin_revision(config.model), hub_token=get_token())
+    environment = {NICENESS_VARIABLE: os.environ.get(NICENESS_VARIABLE, "0")}
+    config = replace(config, model=source.pin_revision(config.model), environment=environment)
     say(f"Joining the Ray cluster at {address} ...")
-    with placement.connect_to_ray(address):
-        yield placement.ClusterPlacement(config.engine.device), config
+    with placement.connect_to_ray(address) as session_folder:
+        yield placement.ClusterPlacement(config.engine.device, session_folder), config

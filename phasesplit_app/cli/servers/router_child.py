@@ -2,6 +2,7 @@
 
 Its standard input is a socket to its parent. It reads a `ChildSpec` from that, writes a line of
 JSON to it as a heartbeat, and exits when it closes. SIGTERM lets its requests finish first.
+A front end also reads reloaded keys from it: a line with a length, and then a pickle.
 """
 
 import asyncio
@@ -11,16 +12,15 @@ import os
 import pickle
 import signal
 import socket
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, cast
 
 from phasesplit.core.errors import StartupError
 from phasesplit.core.machine import tune_for_many_streams
 from phasesplit_app.logs import configure_logging
 from router.event_loop import use_uvloop
 from router.settings import RouterSettings
-from router.workers.spec import WorkerSpec
+from router.workers.discovery import DiscoveryState, WorkerDiscovery, WorkerSources
 
 if TYPE_CHECKING:
     from router.link.server import SchedulerServer
@@ -41,26 +41,25 @@ class ChildSpec:
     settings: RouterSettings
     socket_path: str
     drain_timeout_s: float
-    workers: Sequence[WorkerSpec] = ()
+    workers: WorkerSources
+    discovered: DiscoveryState = field(default_factory=DiscoveryState)
 
 
-async def _load(spec: ChildSpec) -> "SchedulerServer | FrontEndServer":
+async def _load(
+    spec: ChildSpec,
+) -> tuple["SchedulerServer | FrontEndServer", WorkerDiscovery | None]:
     """The scheduler imports neither API nor tokenizer, so that it restarts quickly."""
     common = (spec.model, spec.settings, spec.model_name)
     if spec.name == SCHEDULER:
         from router.link.server import SchedulerServer
 
         scheduler = SchedulerServer(*common, spec.socket_path)
-        await scheduler.registry.update(spec.workers)
-        return scheduler
+        discovery = WorkerDiscovery(scheduler.registry, spec.workers, spec.discovered)
+        await discovery.update()
+        return scheduler, discovery
     from router.server import FrontEndServer
 
-    return FrontEndServer(*common, spec.name, spec.socket_path)
-
-
-def _drained_workers(server: "SchedulerServer | FrontEndServer") -> list[str]:
-    connections = server.registry.connections if hasattr(server, "registry") else {}
-    return [name for name, each in connections.items() if each.empty_at_s is not None]
+    return FrontEndServer(*common, spec.name, spec.socket_path), None
 
 
 async def _serve(spec: ChildSpec, parent: socket.socket) -> None:
@@ -75,19 +74,27 @@ async def _serve(spec: ChildSpec, parent: socket.socket) -> None:
         await terminated.wait()
         await server.finish_requests(spec.drain_timeout_s)
 
+    async def follow_parent() -> None:
+        with contextlib.suppress(asyncio.IncompleteReadError):
+            while length := await reader.readline():
+                callers = pickle.loads(await reader.readexactly(int(length)))
+                cast("FrontEndServer", server).set_keys(callers)
+
     async def send_heartbeats() -> None:
         while True:
             if ready.done():
                 ready.result()
-            tell(is_ready=ready.done(), drained=_drained_workers(server))
+            tell(is_ready=ready.done(), discovered=vars(discovery.state) if discovery else {})
             await asyncio.sleep(_HEARTBEAT_S)
 
     try:
-        server = await _load(spec)
+        server, discovery = await _load(spec)
         tune_for_many_streams()
         ready = asyncio.create_task(server.wait_until_ready())
-        jobs = (server.run(), finish_on_sigterm(), send_heartbeats(), reader.read())
+        jobs = (server.run(), finish_on_sigterm(), send_heartbeats(), follow_parent())
         tasks: list[asyncio.Task[Any]] = [asyncio.create_task(job) for job in jobs]
+        if discovery:
+            tasks.append(asyncio.create_task(discovery.run()))
         try:
             with contextlib.suppress(ConnectionError):  # The parent has gone.
                 await next(asyncio.as_completed(tasks))

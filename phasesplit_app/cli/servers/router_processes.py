@@ -9,7 +9,6 @@ import pickle
 import socket
 import sys
 import tempfile
-from collections.abc import Sequence
 from dataclasses import replace
 
 from phasesplit.core.errors import StartupError
@@ -20,11 +19,13 @@ from phasesplit_app.cli.servers.router_child import SCHEDULER, ChildSpec
 from router.link.framing import FOLDER_PREFIX, socket_in
 from router.settings import RouterSettings
 from router.shared_ports import PortReservation
-from router.workers.spec import WorkerSpec
+from router.workers.discovery import DiscoveryState, WorkerSources
 
 _HUNG_AFTER_S = 10
 _RETRY_AFTER_S = 1.0
 _EXIT_TIMEOUT_S = 5.0
+_MAX_HEARTBEAT_BYTES = 16 << 20
+"""A heartbeat lists the workers' addresses, which may exceed asyncio's default of 64 KiB."""
 
 _log = logging.getLogger("router.processes")
 
@@ -36,7 +37,7 @@ class RouterProcesses:
         self,
         model: str,
         settings: RouterSettings,
-        workers: Sequence[WorkerSpec],
+        workers: WorkerSources,
         drain_timeout_s: float,
     ) -> None:
         folder = str(source.locate(model))
@@ -45,15 +46,15 @@ class RouterProcesses:
         self._folder = tempfile.TemporaryDirectory(prefix=FOLDER_PREFIX)
         settings, path = replace(settings, ports=self.ports), socket_in(self._folder.name)
 
-        def child(name: str, own: RouterSettings, specs: Sequence[WorkerSpec] = ()) -> _Child:
-            return _Child(ChildSpec(name, folder, model, own, path, drain_timeout_s, specs))
+        def child(name: str, own: RouterSettings) -> _Child:
+            return _Child(ChildSpec(name, folder, model, own, path, drain_timeout_s, workers))
 
         # Each gets only the keys that it needs.
         self._front_ends = [
             child(f"frontend-{index}", replace(settings, workers=WorkerAccess()))
             for index in range(settings.frontends)
         ]
-        scheduler = child(SCHEDULER, replace(settings, callers=CallerAccess()), workers)
+        scheduler = child(SCHEDULER, replace(settings, callers=CallerAccess()))
         self._children = [scheduler, *self._front_ends]
 
     async def run(self) -> None:
@@ -73,6 +74,10 @@ class RouterProcesses:
         for child in self._children:
             await child.has_been_ready.wait()
 
+    def set_keys(self, callers: CallerAccess) -> None:
+        for child in self._front_ends:
+            child.set_keys(callers)
+
     async def finish_requests(self, timeout_s: float) -> None:
         """The children already know the timeout. The scheduler is still restarted meanwhile."""
         await asyncio.gather(*(child.finish_requests() for child in self._front_ends))
@@ -84,6 +89,10 @@ class _Child:
         self._spec = spec
         self._process: asyncio.subprocess.Process | None = None
         self._is_ready = self._is_stopping = False
+
+    def set_keys(self, callers: CallerAccess) -> None:
+        """They follow the child's next heartbeat, and a restarted child begins with them."""
+        self._spec = replace(self._spec, settings=replace(self._spec.settings, callers=callers))
 
     async def supervise(self) -> None:
         while not self._is_stopping:
@@ -104,7 +113,7 @@ class _Child:
     async def _run_once(self) -> str:
         """Run one process to its end, and return why it ended."""
         ours, theirs = socket.socketpair()
-        reader, writer = await asyncio.open_connection(sock=ours)
+        reader, writer = await asyncio.open_connection(sock=ours, limit=_MAX_HEARTBEAT_BYTES)
         self._is_ready = False
         with theirs:
             process = self._process = await asyncio.create_subprocess_exec(
@@ -115,7 +124,7 @@ class _Child:
             )
         try:
             writer.write(pickle.dumps(self._spec))
-            problem = await self._follow(reader, process)
+            problem = await self._follow(reader, writer, process)
         finally:
             writer.close()  # That tells it to exit.
             with contextlib.suppress(TimeoutError):
@@ -127,10 +136,14 @@ class _Child:
         return problem or f"{self._spec.name} exited with status {status}."
 
     async def _follow(
-        self, reader: asyncio.StreamReader, process: asyncio.subprocess.Process
+        self,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        process: asyncio.subprocess.Process,
     ) -> str:
         """Read heartbeats until they end. Return the reason, if it is known."""
         name, silent_s = self._spec.name, None  # Loading may take any time.
+        sent_callers = self._spec.settings.callers
         # Count one-second waits, so that a pause of this process is not mistaken for a hang.
         while silent_s != _HUNG_AFTER_S:
             try:
@@ -144,18 +157,19 @@ class _Child:
             if not line.endswith(b"\n"):
                 return ""
             news, silent_s = json.loads(line), 0
+            if (callers := self._spec.settings.callers) is not sent_callers:
+                sent_callers, data = callers, pickle.dumps(callers)
+                writer.write(b"%d\n%b" % (len(data), data))
             if error := news.get("error"):
                 return str(error)
-            self._record(news["is_ready"], news["drained"])
+            self._record(news["is_ready"], DiscoveryState(**news["discovered"]))
         process.kill()
         return f"{name} has not answered for {_HUNG_AFTER_S} s."
 
-    def _record(self, is_ready: bool, drained: Sequence[str]) -> None:
+    def _record(self, is_ready: bool, discovered: DiscoveryState) -> None:
         if is_ready and not self._is_ready:
             self._is_ready = True
             if self.has_been_ready.is_set():
                 _log.info("%s is up again", self._spec.name)
             self.has_been_ready.set()
-        # So that a restarted scheduler keeps them drained.
-        workers = [replace(each, drained=each.name in drained) for each in self._spec.workers]
-        self._spec = replace(self._spec, workers=workers)
+        self._spec = replace(self._spec, discovered=discovered)  # For a restarted scheduler.

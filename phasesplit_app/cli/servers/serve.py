@@ -1,20 +1,25 @@
 """`phasesplit serve`: a whole server from one command, on this machine or on a Ray cluster."""
 
+import asyncio
 import shlex
 import shutil
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from phasesplit.core.errors import StartupError
 from phasesplit.rpc.channels import DEFAULT_ADDRESS
 from phasesplit.rpc.credentials import API_KEY_VARIABLE, CallerAccess
 from phasesplit_app.cli import options
+from phasesplit_app.cli.servers.pool_options import AutoscaleFlags
 from phasesplit_app.cli.servers.ray_server import Addresses, RayServerFlags
 from phasesplit_app.cli.signals import SignalHandler
 from phasesplit_app.cli.terminal import announce_ready, say
 from phasesplit_app.cluster.placement import job_stop_wait_s
 from phasesplit_app.first_request import EXAMPLE_PROMPT
+from phasesplit_app.key_reload import watch_keys
 
 if TYPE_CHECKING:
     from phasesplit_app.cluster.deployment import Deployment
@@ -23,10 +28,17 @@ if TYPE_CHECKING:
 def serve(
     *,
     server: RayServerFlags,
+    autoscale: AutoscaleFlags,
     routing: options.Routing,
     drain_timeout: options.DrainTimeout = options.DRAIN_TIMEOUT_S,
 ) -> None:
     """Start the workers and the router as Ray actors, and serve MODEL until stopped."""
+    for role, max_size in autoscale.max_sizes.items():
+        if max_size < server.sizes[role]:
+            raise StartupError(
+                f"--max-{role} is {max_size}. It must be at least --{role}, "
+                f"which is {server.sizes[role]}."
+            )
     if (wait_s := job_stop_wait_s()) is not None and wait_s < drain_timeout:
         say(
             f"`ray job stop` will cut off requests after {wait_s} s. To let them finish, set "
@@ -40,9 +52,10 @@ def serve(
         _print_examples(addresses, server.callers)
         signals.finish_requests = partial(deployment.finish_requests, drain_timeout)
         announce_ready(**addresses)
-        await deployment.supervise()
+        watching = watch_keys(server.callers, deployment.set_keys)
+        await asyncio.gather(deployment.supervise(), watching)
 
-    server.run(routing, on_ready)
+    replace(server, autoscale=autoscale).run(routing, on_ready)
 
 
 def _print_examples(addresses: Addresses, callers: CallerAccess) -> None:

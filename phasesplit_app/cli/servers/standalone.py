@@ -1,6 +1,7 @@
 """`phasesplit worker` and `phasesplit router`: a server's parts, started without Ray."""
 
 import asyncio
+import re
 from collections import Counter
 from dataclasses import replace
 from functools import partial
@@ -15,8 +16,16 @@ from phasesplit.rpc.credentials import API_KEY_VARIABLE, CLUSTER_SECRET_VARIABLE
 from phasesplit_app.cli import access, options
 from phasesplit_app.cli.signals import SignalHandler
 from phasesplit_app.cli.terminal import announce_ready, say, stage
+from phasesplit_app.key_reload import watch_keys
 from router.event_loop import use_uvloop
 from router.scheduling.cluster_state import Role
+from router.workers.discovery import (
+    DNS_PREFIX,
+    DiscoveryState,
+    DnsPool,
+    WorkerDiscovery,
+    WorkerSources,
+)
 from router.workers.spec import WorkerSpec, missing_phase
 
 if TYPE_CHECKING:
@@ -24,10 +33,15 @@ if TYPE_CHECKING:
     from router.server import Router
 
 WORKER_PORT = 50061
+_DNS_NAME = re.compile(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?", re.ASCII)
 
 Addresses = Annotated[
     list[str] | None,
-    Option(metavar="HOST:PORT", help="A worker in this pool. Repeat the flag, or use commas."),
+    Option(
+        metavar="HOST:PORT",
+        help="A worker in this pool, or dns+NAME:PORT for every address that NAME has. "
+        "Repeat the flag, or use commas.",
+    ),
 ]
 
 
@@ -40,6 +54,9 @@ def worker(
     memory_share: Annotated[
         float, Option(min=0.01, max=1, help="The fraction of device memory for this worker.")
     ] = 1.0,
+    drain_timeout: Annotated[
+        float, Option(min=0, max=86_400, help="Seconds for the router to drain it after SIGTERM.")
+    ] = options.DRAIN_TIMEOUT_S,
     workers: access.WorkerServerAccess,
     allow_no_key: access.AllowNoKey = False,
 ) -> None:
@@ -57,10 +74,12 @@ def worker(
 
     async def run() -> None:
         server = Worker(engine, host, port, workers, settings.kv_transport)
+        signals.finish_requests = partial(server.finish_requests, drain_timeout)
         announce_ready(grpc=join_address(host, server.port))
         await server.run_or_exit()
 
-    SignalHandler().run(run)
+    signals = SignalHandler()
+    signals.run(run)
 
 
 def router(
@@ -75,60 +94,80 @@ def router(
     workers: access.RouterToWorkerAccess,
     allow_no_key: access.AllowNoKey = False,
 ) -> None:
-    """Run the router without Ray, in front of workers at known addresses."""
-    specs = _parse_worker_specs({Role.PREFILL: prefill, Role.DECODE: decode, Role.MIXED: mixed})
+    """Run the router without Ray, in front of workers at known addresses or DNS names."""
+    sources = parse_workers({Role.PREFILL: prefill, Role.DECODE: decode, Role.MIXED: mixed})
     access.require_key(routing.host, bool(callers.api_keys), API_KEY_VARIABLE, allow_no_key)
     routing.ports.check_free(routing.host)
 
     routing = replace(routing, callers=callers, workers=workers)
 
-    async def load() -> "Router | RouterProcesses":
+    async def load() -> tuple["Router | RouterProcesses", WorkerDiscovery | None]:
         if routing.frontends:
             from phasesplit_app.cli.servers.router_processes import RouterProcesses
 
             say("Starting the scheduler and its front ends ...")
-            return RouterProcesses(model, routing, specs, drain_timeout)
+            return RouterProcesses(model, routing, sources, drain_timeout), None
         with stage(f"Loading the tokenizer of {model}"):
             from router.server import Router
 
             server = Router(model, routing)
         tune_for_many_streams()
-        await server.registry.update(specs)
-        return server
+        discovery = WorkerDiscovery(server.registry, sources, DiscoveryState())
+        await discovery.update()
+        return server, discovery
+
+    async def announce(server: "Router | RouterProcesses") -> None:
+        awaited = [*(spec.address for spec in sources.fixed), *map(str, sources.dns_pools)]
+        with stage("Waiting for " + ", ".join(awaited)):
+            await server.wait_until_ready()
+        signals.finish_requests = partial(server.finish_requests, drain_timeout)
+        announce_ready(**server.ports.on(routing.host))
 
     async def run() -> None:
-        server = await load()
-        serving = asyncio.create_task(server.run())
-        ready = asyncio.create_task(server.wait_until_ready())
+        server, discovery = await load()
+        jobs = [server.run(), announce(server), *([discovery.run()] if discovery else [])]
+        jobs.append(watch_keys(callers, server.set_keys))
+        tasks = [asyncio.create_task(job) for job in jobs]
         try:
-            with stage("Waiting for " + ", ".join(spec.address for spec in specs)):
-                done, _ = await asyncio.wait([serving, ready], return_when=asyncio.FIRST_COMPLETED)
-                done.pop().result()  # `serving` ends only by raising.
-            signals.finish_requests = partial(server.finish_requests, drain_timeout)
-            announce_ready(**server.ports.on(routing.host))
-            await asyncio.shield(serving)
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
+            for task in done:
+                task.result()
         finally:
-            ready.cancel()
-            serving.cancel()
-            await asyncio.wait([serving])
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
 
     use_uvloop()
     signals = SignalHandler()
     signals.run(run)
 
 
-def _parse_worker_specs(pools: dict[Role, list[str] | None]) -> list[WorkerSpec]:
-    specs = [
-        WorkerSpec(f"{role}-{index}", role, address)
-        for role, values in pools.items()
-        for index, address in enumerate(" ".join(values or ()).replace(",", " ").split())
-    ]
-    for address, times in Counter(spec.address for spec in specs).items():
-        host, _, port = address.rpartition(":")
+def parse_workers(pools: dict[Role, list[str] | None]) -> WorkerSources:
+    """Turn the values of --prefill, --decode and --mixed into workers and DNS names."""
+    words = {role: " ".join(each or ()).replace(",", " ").split() for role, each in pools.items()}
+    for word, times in Counter(word for each in words.values() for word in each).items():
+        host, _, port = word.rpartition(":")
         if not host or not port.isdecimal() or not 0 < int(port) < 65536:
-            raise StartupError(f"A worker's address is HOST:PORT, not {address!r}.")
+            form = f"{DNS_PREFIX}NAME:PORT" if word.startswith(DNS_PREFIX) else "HOST:PORT"
+            raise StartupError(f"A worker's address is {form}, not {word!r}.")
         if times > 1:
-            raise StartupError(f"{address} is listed twice. For both phases, use --mixed once.")
-    if missing_phase(Counter(spec.role for spec in specs)):
+            raise StartupError(f"{word} is listed twice. For both phases, use --mixed once.")
+    if missing_phase({role: len(each) for role, each in words.items()}):
         raise StartupError("Give --prefill HOST:PORT and --decode HOST:PORT, or --mixed HOST:PORT.")
-    return specs
+    fixed: list[WorkerSpec] = []
+    dns_pools: list[DnsPool] = []
+    for role, each in words.items():
+        addresses = [word for word in each if not word.startswith(DNS_PREFIX)]
+        fixed += [WorkerSpec(f"{role}-{i}", role, address) for i, address in enumerate(addresses)]
+        dns_pools += [_dns_pool(role, word) for word in each if word.startswith(DNS_PREFIX)]
+    return WorkerSources(fixed, dns_pools)
+
+
+def _dns_pool(role: Role, word: str) -> DnsPool:
+    host, _, port = word.removeprefix(DNS_PREFIX).rpartition(":")
+    if not _DNS_NAME.fullmatch(host):
+        raise StartupError(
+            f"{host!r} in {word!r} is not a DNS name. Each part between dots is 1 to 63 letters, "
+            "digits, hyphens or underscores."
+        )
+    return DnsPool(role, host, int(port))

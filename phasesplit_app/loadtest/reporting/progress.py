@@ -31,6 +31,8 @@ def progress_display(title: str, run: Run, requests: int) -> Iterator[None]:
         records, seen = open_records + run.records[seen:], len(run.records)
         failed += sum(record.failure is not None for record in records)
         open_records = [record for record in records if record.ended_s is None]
+        if run.warm_up_requests and not seen:
+            return f"{title}: warming up, {run.warm_up_requests} conversations started"
         recent = run.records[-_RECENT_REQUESTS:]
         ttft_s = percentiles(record.ttft_s for record in recent if record.first_token_s).p90
         return (

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 
 from phasesplit_app.files.pages import render_page
-from phasesplit_app.loadtest.reporting import charts, summary
+from phasesplit_app.loadtest.reporting import charts, comparison, summary
 from phasesplit_app.loadtest.result import Result
 
 
 def render_report(results: Sequence[Result]) -> str:
     template = "loadtest/reporting/report.html"
-    return render_page(template, results=results, charts=charts, summary=summary)
+    return render_page(
+        template, results=results, charts=charts, comparison=comparison, summary=summary
+    )

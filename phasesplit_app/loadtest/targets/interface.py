@@ -1,13 +1,14 @@
 """The interface that the load generator needs from a server, whatever its protocol."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from phasesplit import PhasesplitError, Timing
 from phasesplit.client.requests import Messages, Prompt
 from phasesplit_app.loadtest.records import FailureKind
+from phasesplit_app.loadtest.workloads.conversations import HistoryFormat
 
 # No API has an error code for a request that is too long, so this matches the messages of
 # phasesplit, vLLM, SGLang and others.
@@ -35,18 +36,31 @@ class ServerUsage:
     timing: Timing | None = None
 
 
+@dataclass(frozen=True)
+class StreamedReply:
+    """What is known of a reply once its stream has ended."""
+
+    usage: ServerUsage | None
+    text: str = ""
+    token_ids: Sequence[int] = ()
+    """Empty if the protocol does not return them."""
+    tokenless_chunks: frozenset[int] = frozenset()
+    """The calls of `on_tokens`, counted from 0, that proved to be for no token. Never all."""
+
+
 class Target(Protocol):
     url: str
     model: str
     vocab_size: int | None
     """None if the server does not accept prompts as token ids."""
+    history_format: HistoryFormat
 
     async def connect(self) -> None:
-        """Send a probe request and set `model` and `vocab_size`, or raise PhasesplitError."""
+        """Send a probe request and set the attributes above, or raise PhasesplitError."""
 
     async def send(
         self, prompt: Prompt | Messages, output_tokens: int, on_tokens: Callable[[], None]
-    ) -> ServerUsage | None:
+    ) -> StreamedReply:
         """Stream one reply, calling `on_tokens` for each chunk, or raise RequestFailed."""
 
     async def close(self) -> None: ...

@@ -15,7 +15,8 @@ from pydantic_core import from_json, to_json
 from phasesplit import PhasesplitError
 from phasesplit.client.requests import Messages, Prompt
 from phasesplit_app.loadtest.records import FailureKind
-from phasesplit_app.loadtest.targets.interface import RequestFailed, ServerUsage
+from phasesplit_app.loadtest.targets.interface import RequestFailed, ServerUsage, StreamedReply
+from phasesplit_app.loadtest.workloads.conversations import HistoryFormat
 from phasesplit_app.loadtest.workloads.prompts import DEFAULT_VOCAB_SIZE
 
 _CONNECT_TIMEOUT_S = 10
@@ -32,6 +33,8 @@ class OpenAiTarget:
     tls: ssl.SSLContext | None = None
     vocab_size: int | None = DEFAULT_VOCAB_SIZE
     temperature: float = 0
+    history_format: HistoryFormat = HistoryFormat.TEXT
+    """Never token ids, because the API returns a reply only as text."""
 
     def __post_init__(self) -> None:
         self._options: dict[str, Any] = {"temperature": self.temperature, "stream": True}
@@ -53,6 +56,8 @@ class OpenAiTarget:
             try:
                 prompt: Prompt = [self.vocab_size // 2] * 2 if self.vocab_size else "Hello"
                 await self.send(prompt, 2, lambda: None)
+                if not self._has_completions:
+                    self.history_format = HistoryFormat.MESSAGES
                 return
             except RequestFailed as failure:
                 if failure.kind in ("unavailable", "overloaded"):
@@ -63,7 +68,7 @@ class OpenAiTarget:
 
     async def send(
         self, prompt: Prompt | Messages, output_tokens: int, on_tokens: Callable[[], None]
-    ) -> ServerUsage | None:
+    ) -> StreamedReply:
         body = {"model": self.model, "max_tokens": output_tokens, **self._options}
         if isinstance(prompt, str) and not self._has_completions:
             prompt = [{"role": "user", "content": prompt}]
@@ -117,33 +122,52 @@ class OpenAiTarget:
         return names[0]
 
 
-async def _read_events(
-    lines: aiohttp.StreamReader, on_tokens: Callable[[], None]
-) -> ServerUsage | None:
-    """Read a stream of server-sent events. Return its usage, if the server reported any."""
-    usage, began, finished = None, False, False
+async def _read_events(lines: aiohttp.StreamReader, on_tokens: Callable[[], None]) -> StreamedReply:
+    """Read a stream of server-sent events."""
+    usage, finished = None, False
+    texts: list[str] = []  # One for each chunk.
+    blank_chunks = []
     async for line in lines:
         if not line.startswith(b"data:") or (data := line[5:].strip()) in (b"", b"[DONE]"):
             continue
         event = from_json(data)
         if event.get("error"):
-            raise RequestFailed("broken_stream" if began else "server_error", str(event["error"]))
+            raise RequestFailed("broken_stream" if texts else "server_error", str(event["error"]))
         usage = event.get("usage") or usage
         for choice in event.get("choices") or ():
             delta, reason = choice.get("delta") or {}, choice.get("finish_reason")
             if reason in ("error", "abort"):
                 raise RequestFailed("broken_stream", f"The finish reason is {reason}.")
-            has_output = choice.get("text") or any(map(delta.get, _OUTPUT_FIELDS))
+            text = choice.get("text", delta.get("content"))
+            has_output = text or any(map(delta.get, _OUTPUT_FIELDS))
             # A special token has empty text. So has a chunk with only a role, which is no token.
-            is_blank = choice.get("text", delta.get("content")) == "" and not delta.get("role")
-            if has_output or (not began if reason else is_blank):
-                began = True
+            is_blank = text == "" and not delta.get("role")
+            if has_output or (not texts if reason else is_blank):
                 on_tokens()
+                if not has_output:
+                    blank_chunks.append(len(texts))
+                texts.append(text or delta.get("content") or "")
             finished = finished or bool(reason)
     if not finished:
         raise RequestFailed("broken_stream", "The stream ended with no finish reason.")
-    if not usage:
-        return None
+    counted = _server_usage(usage) if usage else None
+    tokenless = _tokenless_chunks(blank_chunks, len(texts), counted)
+    return StreamedReply(counted, "".join(texts), tokenless_chunks=frozenset(tokenless))
+
+
+def _server_usage(usage: dict[str, Any]) -> ServerUsage:
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
     tokens = int(usage["prompt_tokens"]), int(usage["completion_tokens"])
     return ServerUsage(*tokens, None if cached is None else int(cached))
+
+
+def _tokenless_chunks(blank_chunks: list[int], chunks: int, usage: ServerUsage | None) -> list[int]:
+    """Decide which chunks with empty text only opened the stream or kept it alive.
+
+    The others were special tokens or parts of a character. If there are more chunks than tokens,
+    the earliest blank ones are the surplus. If the counts cannot tell, an opening blank chunk is
+    dropped: that may add one ITL to TTFT, whereas keeping it could hide the whole prefill.
+    """
+    if usage and chunks >= usage.output_tokens:
+        return blank_chunks[: chunks - max(1, usage.output_tokens)]
+    return [0] if chunks > 1 and 0 in blank_chunks[:1] else []

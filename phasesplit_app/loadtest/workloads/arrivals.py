@@ -19,12 +19,18 @@ class Arrivals(StrEnum):
 
 
 class Schedule:
-    """A workload's arrival times, replayed from its trace or drawn from a gamma distribution."""
+    """A workload's arrival times, replayed from its trace or drawn from a gamma distribution.
+
+    If conversations start independently, only their first turns arrive. A later turn has the time
+    of its first, and the load generator delays it until the turn before it has ended.
+    """
 
     def __init__(
         self, workload: Workload, arrivals: Arrivals, burstiness: float = BURSTINESS
     ) -> None:
         self.name = f"bursty ({burstiness:g})" if arrivals == Arrivals.BURSTY else str(arrivals)
+        talks = workload.conversations
+        self._requests_per_arrival = each = talks.turns if talks and not talks.live else 1
         if arrivals == Arrivals.REPLAY:
             times = [item.arrival_s for item in workload.items if item.arrival_s is not None]
             if len(times) < len(workload.items):
@@ -32,19 +38,22 @@ class Schedule:
         else:
             generator = random.Random(f"arrivals {workload.seed}")
             shape = 1 / burstiness**2 if arrivals == Arrivals.BURSTY else 1
-            gaps = (generator.gammavariate(shape, 1) for _ in workload.items[1:])
+            gaps = (generator.gammavariate(shape, 1) for _ in workload.items[each::each])
             times = list(itertools.accumulate(gaps, initial=0.0))
         self._times = [time - times[0] for time in times]
+        self._requests = len(workload.items)
 
     @property
     def natural_rate(self) -> float | None:
         """Requests per second before any stretching. None if all arrive at once."""
-        return (len(self._times) - 1) / self._times[-1] if self._times[-1] else None
+        requests = (len(self._times) - 1) * self._requests_per_arrival
+        return requests / self._times[-1] if self._times[-1] else None
 
     def times_s(self, rate: float) -> list[float]:
         """Return the arrival times, stretched so that their mean rate is exactly `rate`."""
         stretch = (self.natural_rate or 0) / rate
-        return [time * stretch for time in self._times]
+        each = self._requests_per_arrival
+        return [self._times[index // each] * stretch for index in range(self._requests)]
 
 
 @dataclass(frozen=True)

@@ -39,9 +39,10 @@ class PromptGenerator:
                 return tag + item.prompt
             first, *others = item.prompt
             return [{**first, "content": tag + first["content"]}, *others]
-        if self._vocab_size is None:
-            return " ".join(_as_words(self._prompt_bytes(index, item)))
-        return self.token_ids(index, item)
+        return self.words(index, item) if self._vocab_size is None else self.token_ids(index, item)
+
+    def words(self, index: int, item: RequestSpec) -> str:
+        return " ".join(_as_words(self._prompt_bytes(index, item)))
 
     def token_ids(self, index: int, item: RequestSpec) -> list[int]:
         vocab_size = self._vocab_size or DEFAULT_VOCAB_SIZE

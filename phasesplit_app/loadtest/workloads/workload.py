@@ -10,6 +10,7 @@ from phasesplit.core.errors import InvalidRequest
 
 MAX_REQUESTS = 1_000_000
 MAX_TOKENS = 10_000_000
+CHARACTERS_PER_TOKEN = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +24,21 @@ class RequestSpec:
     prompt: str | Messages | None = None
     repeat: int = 0
     """Which pass through a repeated trace this is. Different passes share no prefix."""
+    turn: int = 0
+    """Which turn of its conversation this is, from 1. It is 0 for an independent request."""
+
+
+@dataclass(frozen=True)
+class Conversations:
+    """The shape of a multi-turn workload. The field names are keys of the saved JSON."""
+
+    turns: int
+    message_tokens: int
+    """The length of the user's message in each turn after the first."""
+    think_time_s: float
+    """The least time from the end of a reply to the same user's next request."""
+    live: int | None
+    """How many are in progress at all times. None if they start independently, on a schedule."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +53,9 @@ class Workload:
     file: Path | None = None
     sampled_from: int = 0
     """The size of the whole trace if this is a sample of it, otherwise 0."""
+    conversations: Conversations | None = None
+    unusable_rows: int = 0
+    """Rows of the trace that were skipped, such as failed requests and empty conversations."""
 
     @property
     def has_real_prompts(self) -> bool:
@@ -94,6 +113,9 @@ class Workload:
         longest: dict[tuple[int, int], int] = {}
         reusable = 0
         for item in self.items:
+            if self.conversations and item.turn > 1:
+                reusable += item.prompt_tokens - self.conversations.message_tokens
+                continue
             for block, tokens in zip(item.prefix_blocks, self.block_lengths(item), strict=True):
                 seen = longest.get((item.repeat, block), 0)
                 reusable += min(seen, tokens)
@@ -111,6 +133,10 @@ def synthetic(
     item = RequestSpec(prompt_tokens, output_tokens, prefix_blocks=(0,) if shared_tokens else ())
     name = f"{prompt_tokens} tokens in, {output_tokens} out"
     return Workload(name, [item] * requests, block_tokens=shared_tokens)
+
+
+def estimated_tokens(characters: int) -> int:
+    return max(1, characters // CHARACTERS_PER_TOKEN)
 
 
 def _scaled(tokens: int, scale: float) -> int:

@@ -11,14 +11,17 @@ from pydantic_core import to_json
 from phasesplit.core.errors import CallerTooSlow, InvalidRequest, PhasesplitError, TooLarge
 from phasesplit.rpc.channels import MAX_REQUEST_BYTES
 from router import limits
+from router.api.auth import Caller
 from router.api.call import ApiCall
 from router.api.http import parsers, writing
 from router.api.http.choices import ChatChoice, Choice, CompletionChoice, ReplyOptions, TokenText
 from router.api.http.responses_api.events import ResponseEvents
+from router.api.quota import CallQuota
 from router.api.service import Parser, RouterService
 
+CALLER = web.RequestKey("caller", Caller)
 CALL_ID = web.RequestKey("call_id", str)
-TENANT = web.RequestKey("tenant", bytes)
+QUOTA = web.RequestKey("quota", CallQuota)
 
 
 def json_response(content: object, status: int = 200) -> web.Response:
@@ -96,8 +99,8 @@ class OpenAiApi:
     ) -> AsyncIterator[ApiCall]:
         """Open a call. An error after the response has begun is written as its last event."""
         try:
-            with self._service.call(api, request[TENANT]) as call:
-                request[CALL_ID] = call.id
+            with self._service.call(api, request[CALLER]) as call:
+                request[CALL_ID], request[QUOTA] = call.id, call.quota
                 yield call
         except PhasesplitError as error:
             if not response.prepared:
@@ -120,17 +123,17 @@ class OpenAiApi:
         ]
 
     async def _convert(self, request: web.Request, parser: Parser[bytes]) -> web.StreamResponse:
-        body = await self._service.parse(parser, await self._read(request), request[TENANT])
+        body = await self._service.parse(parser, await self._read(request), request[CALLER].tenant)
         response = web.StreamResponse(headers={"Content-Type": "application/json"})
         response.content_length = len(body)
-        with self._service.uploads.hold(request[TENANT]) as resize:
+        with self._service.uploads.hold(request[CALLER].tenant) as resize:
             resize(len(body))  # The response can be as large as an upload.
             await _finish(request, response, body)
         return response
 
     async def _read(self, request: web.Request) -> bytearray:
         data = bytearray()
-        async with self._service.uploads.reading(request[TENANT]) as resize:
+        async with self._service.uploads.reading(request[CALLER].tenant) as resize:
             while True:
                 # A chunked or compressed body may be larger than its headers say.
                 if (size := max(len(data), request.content_length or 0)) > MAX_REQUEST_BYTES:

@@ -21,7 +21,7 @@ from phasesplit.rpc.credentials import Identity
 from router import limits, shared_ports
 from router.api.auth import AuthPolicy
 from router.api.http.choices import error_body
-from router.api.http.openai_api import CALL_ID, TENANT, OpenAiApi, json_response
+from router.api.http.openai_api import CALL_ID, CALLER, QUOTA, OpenAiApi, json_response
 from router.api.service import RouterService
 from router.settings import RouterSettings
 
@@ -114,7 +114,8 @@ class HttpServer:
                 raise  # Too late for a status. The connection is closed.
             error = PhasesplitError("The server failed. Its log has the cause.")
         response = json_response(error_body(error), errors.codes_of(error).http_status)
-        if response.status in (429, 503):
+        # A rate limit has a wait of its own, which `_add_headers` sends.
+        if response.status in (429, 503) and not isinstance(error, errors.RateLimited):
             response.headers["Retry-After"] = "1"
         return response
 
@@ -122,10 +123,10 @@ class HttpServer:
         keys = self._auth.monitor if request.path in _READ_PATHS else self._auth.generate
         scheme, _, key = request.headers.get("Authorization", "").partition(" ")
         authorization = f"{scheme.title()} {key}"
+        request[CALLER] = caller = self._auth.caller_of(authorization, request.headers)
         if keys and request.path not in _OPEN_PATHS and not keys.accepts(authorization):
-            self._service.metrics.count("unauthenticated")
+            self._service.log.add_unauthenticated("http", caller)
             raise Unauthenticated("The API key is missing or wrong. Send it as a bearer token.")
-        request[TENANT] = self._auth.tenant_of(authorization)
 
     async def _health(self, request: web.Request) -> web.Response:
         return json_response({"status": "ok"})
@@ -176,6 +177,7 @@ async def _add_headers(request: web.Request, response: web.StreamResponse) -> No
     response.headers["X-Accel-Buffering"] = "no"  # Or nginx would hold a stream back.
     if CALL_ID in request:
         response.headers["X-Request-Id"] = request[CALL_ID]
+        response.headers.update(request[QUOTA].headers)
 
 
 def _tls_context(identity: Identity | None) -> ssl.SSLContext | None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from enum import StrEnum
 from typing import NamedTuple
 
-from phasesplit.core.step_cost import StepLimits
+from phasesplit.core.step_cost import StepCostModel, StepLimits
 from router.scheduling.cluster_state import ClusterState, Slo, WorkerState
 from router.scheduling.placement import Demand, Placement
 from router.scheduling.policies import adaptive, roles, splitwise, static
@@ -32,7 +32,7 @@ class Policy(NamedTuple):
     """Choose a request's workers, or return None to leave it in the queue."""
     allows_borrowing: bool = False
     """Whether `place` may give a worker the other pool's phase."""
-    step_limits: Callable[[Slo], StepLimits] = lambda slo: StepLimits()
+    step_limits: Callable[[Slo, StepCostModel], StepLimits] = lambda slo, model: StepLimits()
     worker_to_move: WorkerToMove = lambda cluster, averages: None
     """Choose a worker that should change pool, if any."""
     should_shed_streams: Callable[[WorkerState], bool] = lambda worker: False

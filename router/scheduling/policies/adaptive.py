@@ -11,7 +11,7 @@ prefills in small chunks. That costs it the same however few streams it has. So:
 Under light load this is a full split, and with every worker doing both it is no split at all.
 """
 
-from phasesplit.core.step_cost import StepLimits
+from phasesplit.core.step_cost import StepCostModel, StepLimits
 from router.scheduling.backlog import is_ready_for, may_wait_on
 from router.scheduling.cluster_state import ClusterState, Role, Slo, WorkerState
 from router.scheduling.placement import Demand, Placement, Reason, reason_for
@@ -21,14 +21,18 @@ from router.scheduling.policies.forecast import Forecast
 
 _PREFILL_STEP_TTFT_SHARE = 1 / 8
 """A prefill-only step takes at most this share of the TTFT target: new prompts wait for it."""
+_MIN_PREFILL_STEP_RATIO = 5
+"""It may always take this many times its fixed cost, up to half of the TTFT target. Shorter steps
+would mostly read weights, and miss a tight target even on an idle worker."""
 _AT_RISK_TTFT_SHARE = 1 / 4
 """The TTFT target is at risk above this share. The margin is for the prompts still to come."""
 _PACKED_ITL_RATIO = 0.9
 """Streams are packed up to this share of the ITL target. The margin is for their growth."""
 
 
-def step_limits(slo: Slo) -> StepLimits:
-    prefill_step_s = max(slo.itl_s, slo.ttft_s * _PREFILL_STEP_TTFT_SHARE)
+def step_limits(slo: Slo, cost_model: StepCostModel) -> StepLimits:
+    efficient_s = min(cost_model.step_s * _MIN_PREFILL_STEP_RATIO, slo.ttft_s / 2)
+    prefill_step_s = max(slo.itl_s, slo.ttft_s * _PREFILL_STEP_TTFT_SHARE, efficient_s)
     return StepLimits(slo.itl_s, prefill_step_s)
 
 

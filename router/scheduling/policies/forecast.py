@@ -2,6 +2,7 @@
 
 from functools import cached_property
 
+from phasesplit.core.blocks import BLOCK_TOKENS
 from router.scheduling.backlog import tokens_ahead
 from router.scheduling.cluster_state import ClusterState, WorkerState
 from router.scheduling.placement import Demand
@@ -16,8 +17,13 @@ class Forecast:
         self.reply_tokens = min(cluster.reply_tokens, demand.total_tokens - self._tokens)
 
     def work_s(self, worker: WorkerState) -> float:
-        """The time to prefill the part of the prompt that the worker has not cached."""
-        return worker.cost_model.prefill_s(self.cached.get(worker, 0), self._tokens)
+        """The time to load or prefill the part of the prompt that the worker has not cached."""
+        cached = start = self.cached.get(worker, 0)
+        if worker.tier_hashes:
+            blocks = worker.reusable_blocks_of(self._demand.short_hashes, cached // BLOCK_TOKENS)
+            start = blocks * BLOCK_TOKENS
+        load_s = (start - cached) * worker.tier_load_token_s if start > cached else 0
+        return load_s + worker.cost_model.prefill_s(start, self._tokens)
 
     def ttft_s(self, worker: WorkerState) -> float:
         """The time from now to its first token, if the worker is sent the prompt."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from phasesplit.core.step_cost import StepLimits
+from phasesplit.core.step_cost import StepCostModel, StepLimits
 from router.scheduling.backlog import is_ready_for
 from router.scheduling.cluster_state import ClusterState, Role, Slo, WorkerState
 from router.scheduling.placement import Demand, Placement, Reason, reason_for
@@ -11,7 +11,7 @@ PROMPT_BATCH_TOKENS = 2048
 LONG_QUEUE_TOKENS = 4 * PROMPT_BATCH_TOKENS
 
 
-def step_limits(slo: Slo) -> StepLimits:
+def step_limits(slo: Slo, cost_model: StepCostModel) -> StepLimits:
     return StepLimits(prefill_tokens=PROMPT_BATCH_TOKENS)
 
 

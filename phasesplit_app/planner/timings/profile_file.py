@@ -12,12 +12,12 @@ from phasesplit.core.step_io import MAX_SEQUENCES
 from phasesplit.model.config import MAX_LAYERS
 from phasesplit_app.files.lines import text_lines
 from phasesplit_app.files.saved import read_saved
-from phasesplit_app.planner.hardware import MAX_KV_TOKENS, Hardware
+from phasesplit_app.planner.hardware import GPU_LINK_BYTES_PER_S, MAX_KV_TOKENS, Hardware
 from phasesplit_app.planner.step_times import Sample, StepTimeModel
 
 FORMAT_VERSION = 1
-# Default KV bandwidth: roughly as measured between CPU workers, and the target between GPUs.
-_CPU_LINK_BYTES_PER_S, _GPU_LINK_BYTES_PER_S = 1e9, 4e9
+_CPU_LINK_BYTES_PER_S = 1e9
+"""The default KV bandwidth, roughly as measured between CPU workers."""
 
 Count = Annotated[int, Field(ge=1, le=MAX_KV_TOKENS)]
 Pairs = Annotated[float, Field(ge=0, le=1e18)]
@@ -58,6 +58,8 @@ class Profile:
     def as_hardware(self) -> Hardware:
         prefills, decodes = (map(Sample._make, s) for s in (self.prompt_steps, self.stream_steps))
         flags = dict(zip(self.engine_flags[::2], self.engine_flags[1::2], strict=False))
+        threads = flags.get("--threads", "")
+        threads_per_rank = max(1, int(threads[:6])) if threads.isdecimal() else 1
         return Hardware(
             self.hardware,
             self.model,
@@ -66,7 +68,7 @@ class Profile:
             self.step_tokens,
             self.kv_tokens,
             self.kv_token_bytes,
-            _GPU_LINK_BYTES_PER_S * self.tensor_parallel if self.on_gpu else _CPU_LINK_BYTES_PER_S,
+            GPU_LINK_BYTES_PER_S * self.tensor_parallel if self.on_gpu else _CPU_LINK_BYTES_PER_S,
             price_per_hour=self.tensor_parallel,
             tensor_parallel=self.tensor_parallel,
             max_model_len=self.max_model_len,
@@ -75,6 +77,7 @@ class Profile:
             kv_windows=tuple(sorted(self.kv_windows)),
             state_bytes=self.state_bytes,
             max_sequences=self.max_sequences,
+            cpu_threads=0 if self.on_gpu else threads_per_rank * self.tensor_parallel,
         )
 
 

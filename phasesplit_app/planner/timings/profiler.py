@@ -19,8 +19,8 @@ from phasesplit.engine.engine import Engine
 from phasesplit.engine.host_resources import ThreadBudget
 from phasesplit.engine.settings import EngineSettings
 from phasesplit.engine.startup.warm_up import fill_with_noise, random_ids
-from phasesplit_app.planner.profile_file import Profile
 from phasesplit_app.planner.step_times import Sample
+from phasesplit_app.planner.timings.profile_file import Profile
 
 _DECODE_BATCH_SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)
 _SHORT_TOKENS, _DECODE_STEPS = 48, 4

@@ -1,8 +1,12 @@
-"""Projects the CPU time that a layout would take in the router, which is not simulated."""
+"""The CPU time that serving takes outside the workers' steps: in the router, and for messages.
+
+It delays each request, takes time from CPU workers, and limits the size of a cluster.
+"""
 
 import math
 from typing import NamedTuple
 
+from phasesplit_app.simulation.cluster import Overheads
 from router.settings import MAX_FRONTENDS
 
 BUSY_CORES = 0.7
@@ -22,9 +26,33 @@ class _Costs(NamedTuple):
 _ONE_PROCESS = _Costs(7.3e-3, 9.9e-5, 2.3e-4)
 _FRONT_END = _Costs(5.3e-3, 8.9e-5, 0)
 _SCHEDULER = _Costs(3.2e-3, 1.0e-6, 1.4e-4)
+_SHORT_REQUEST_S = 3.4e-3
+_PROMPT_TOKEN_S = (_ONE_PROCESS.request_s - _SHORT_REQUEST_S) / 2048  # Its prompts are this long.
+# From the CPU time of the threads of two CPU workers, in load tests with and without hand-offs.
+_WORKER_REPORT_S, _KV_CHUNK_S, _KV_BYTE_S = 5e-4, 4e-3, 1e-9
+
+
+def router_delay_s(prompt_tokens: int) -> float:
+    """What the router adds to a request's TTFT."""
+    return _SHORT_REQUEST_S + _PROMPT_TOKEN_S * prompt_tokens
+
+
+def cpu_worker_overheads(threads: int, kv_token_bytes: int) -> Overheads:
+    """CPU workers use every core, so the router's work and their own messages delay their steps."""
+    costs_s = Overheads(
+        request_s=_SHORT_REQUEST_S,
+        prompt_token_s=_PROMPT_TOKEN_S,
+        output_token_s=_ONE_PROCESS.token_s,
+        step_s=_ONE_PROCESS.report_s + _WORKER_REPORT_S,
+        kv_chunk_s=_KV_CHUNK_S,
+        kv_token_s=_KV_BYTE_S * kv_token_bytes,
+    )
+    return Overheads._make(each / threads for each in costs_s)
 
 
 class RouterLoad(NamedTuple):
+    """The cores that a layout would need in the router. Trials assume that it has them."""
+
     gpus: int
     """The layout's size. A CPU worker counts as one."""
     one_process_cores: float
