@@ -76,10 +76,8 @@ def vllm_goodputs(
                 # Low rates take longest, so a chunk size is dropped if it cannot beat the best.
                 rate = best[slo] or _FIRST_VLLM_RATE
                 run = trials.median_at(rate, slo)
-                no_node_expected = (
-                    slo.checks(run)[-1].ratio > 1.25
-                )  # A lower rate barely cuts the ITL.
-                if slo_ratio(run, slo) <= 1 or not (best[slo] or no_node_expected):
+                is_hopeless = slo.checks(run)[-1].ratio > 1.25  # A lower rate barely cuts the ITL.
+                if slo_ratio(run, slo) <= 1 or not (best[slo] or is_hopeless):
                     best[slo] = max(best[slo], trials.goodput(slo, rate))
     return list(best.values())
 
