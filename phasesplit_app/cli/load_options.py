@@ -1,6 +1,7 @@
 """The flags that `loadtest` and `plan` share: the workload, its arrivals and the SLO."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -85,8 +86,20 @@ def _chosen_conversations(hidden: bool) -> Group:
     return Group(build)
 
 
+TraceReader = Callable[[Path, int | None, int], Workload]
+
+
+def read_trace(path: Path, requests: int | None, default_output_tokens: int) -> Workload:
+    from phasesplit_app.loadtest.workloads import traces  # Slow to import, and seldom needed.
+
+    return traces.read_trace(path, requests, default_output_tokens)
+
+
 def chosen_workload(
-    default_count: int, samples_traces: bool = False, has_server: bool = False
+    default_count: int,
+    samples_traces: bool = False,
+    has_server: bool = False,
+    read: TraceReader = read_trace,
 ) -> Group:
     """Without `has_server`, the workloads that depend on real replies are hidden and refused."""
     shown = f"{'a sample of' if samples_traces else 'a whole trace, or'} {default_count}"
@@ -134,9 +147,7 @@ def chosen_workload(
         if sum(map(bool, (trace, preset, prompt_tokens or shared_prefix_tokens))) > 1:
             raise BadParameter("Choose one of --trace, --preset and --prompt-tokens.")
         if trace:
-            from phasesplit_app.loadtest.workloads.traces import read_trace
-
-            workload = read_trace(trace, requests, output_tokens or _OUTPUT_TOKENS)
+            workload = read(trace, requests, output_tokens or _OUTPUT_TOKENS)
             if requests:
                 workload = workload.repeated_to(requests)
             elif samples_traces:

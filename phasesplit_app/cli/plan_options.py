@@ -2,15 +2,15 @@
 
 import inspect
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, cast
 
 from typer import BadParameter, Option
 
 from phasesplit.engine.settings import EngineSettings, KvCacheDtype, Quantization
 from phasesplit_app.cli.groups import Group
-from phasesplit_app.cli.load_options import chosen_workload, positive
+from phasesplit_app.cli.load_options import TraceReader, chosen_workload, positive, read_trace
 from phasesplit_app.files.lines import FileError
 from phasesplit_app.loadtest.workloads.arrivals import Arrivals
 from phasesplit_app.loadtest.workloads.workload import MAX_REQUESTS, Workload
@@ -27,7 +27,12 @@ class WorkloadSource(NamedTuple):
     """The workload's flags, so that it can be built again with more requests."""
 
     flags: dict[str, Any]
-    default: Workload
+    read: TraceReader
+    """It remembers the trace, since a pipe cannot be read twice."""
+
+    @property
+    def default(self) -> Workload:
+        return self._build(DEFAULT_REQUESTS)
 
     @property
     def has_fixed_length(self) -> bool:
@@ -35,18 +40,21 @@ class WorkloadSource(NamedTuple):
 
     def extended_to(self, requests: int, arrivals: Arrivals) -> Workload:
         """A trace that is too short is repeated, unless its own arrival times are needed."""
-        workload: Workload = chosen_workload(requests, samples_traces=True).build(**self.flags)
+        workload = self._build(requests)
         if len(workload.items) + workload.left_out < requests and arrivals != Arrivals.REPLAY:
             return workload.repeated_to(requests)
         return workload
 
+    def _build(self, requests: int) -> Workload:
+        group = chosen_workload(requests, samples_traces=True, read=self.read)
+        return cast(Workload, group.build(**self.flags))
+
 
 def workload_source() -> Group:
     """The workload flags of `loadtest`, with another default for --requests."""
-    build = chosen_workload(DEFAULT_REQUESTS, samples_traces=True).build
 
     def source(**flags: Any) -> WorkloadSource:
-        return WorkloadSource(flags, build(**flags))
+        return WorkloadSource(flags, cache(read_trace))
 
     requests = Option(
         min=1,
@@ -55,7 +63,7 @@ def workload_source() -> Group:
         show_default=f"as needed, up to {MAX_CHOSEN_REQUESTS}",
         rich_help_panel="Workload",
     )
-    flags = dict(inspect.signature(build).parameters)
+    flags = dict(inspect.signature(chosen_workload(DEFAULT_REQUESTS).build).parameters)
     flags["requests"] = flags["requests"].replace(annotation=Annotated[int | None, requests])
     source.__signature__ = inspect.Signature(list(flags.values()))  # type: ignore[attr-defined]
     return Group(source)

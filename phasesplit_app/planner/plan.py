@@ -166,7 +166,13 @@ class Plan:
                     f"Repeats of one step on {machine.name} differ by {spread:.0%}, and the plan "
                     "assumes as much. If the machine was busy with other work, profile it again."
                 )
-        if len({each.price_is_known for each in self.scenario.hardware}) > 1:
+        prefill, decode = self.scenario.hardware
+        if prefill.name != decode.name and not (prefill.price_is_known and decode.price_is_known):
+            yield (
+                f"{prefill.name} and {decode.name} do not both have a known price, so their costs "
+                "cannot be compared. Give --machine-price and --decode-machine-price."
+            )
+        elif prefill.price_is_known != decode.price_is_known:
             yield "One pool has no known price. Give --machine-price and --decode-machine-price."
         profiled_batch = self.scenario.pools(shown.layout)[-1][2].step_times.max_decode_batch
         if shown.trial.max_decode_batch > profiled_batch * _MAX_EXTRAPOLATION:

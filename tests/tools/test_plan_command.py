@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import json
+import os
 import re
 import shlex
 import shutil
@@ -260,3 +261,13 @@ def test_a_short_trace_is_repeated_as_needed_unless_it_is_replayed(tmp_path):
 
     assert [length(5000), length(5000, "replay")] == [5000, 50]
     assert length(5000, trace=None, preset="coding") == 5000
+
+
+def test_a_trace_is_read_once_so_it_may_be_a_pipe():
+    reader, writer = os.pipe()
+    os.write(writer, b"prompt_tokens,output_tokens\n100,10\n200,20\n")
+    os.close(writer)
+    source = workload_source().build(trace=Path(f"/dev/fd/{reader}"), requests=None)
+    assert len(source.default.items) == 2
+    assert len(source.extended_to(5000, "poisson").items) == 5000
+    os.close(reader)
