@@ -29,6 +29,16 @@ class Identity:
 
 
 @dataclass(frozen=True)
+class TraceExport:
+    """Where calls' traces are sent. It travels with the keys, as it may hold a collector's."""
+
+    otel_variables: Mapping[str, str] = field(repr=False)
+    is_required: bool
+    """Whether a wrong setting stops the start. A platform may set the variables for all its
+    programs, so only the flag makes it so."""
+
+
+@dataclass(frozen=True)
 class CallerAccess:
     """How callers and the router authenticate each other."""
 
@@ -40,8 +50,7 @@ class CallerAccess:
     api_key_file: Path | None = None
     admin_key_file: Path | None = None
     """Where the keys came from. Only the process that the user started can read these again."""
-    otel_variables: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """How calls are traced, which may include a collector's credentials. Empty if they are not."""
+    traces: TraceExport | None = None
 
 
 @dataclass(frozen=True)

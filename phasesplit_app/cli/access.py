@@ -28,7 +28,7 @@ from phasesplit.rpc.credentials import (
     read_keys_with_settings,
 )
 from phasesplit_app.cli.groups import Group
-from router.tracing.settings import read_otel_variables
+from router.tracing.settings import read_trace_export
 
 _access = partial(Option, rich_help_panel="Access", show_default=False)
 
@@ -84,7 +84,7 @@ def _api_access(
         api_keys,
         api_key_file,
         admin_key_file,
-        read_otel_variables(otlp_traces_endpoint),
+        read_trace_export(otlp_traces_endpoint),
     )
     check_admin_keys(access)
     return access

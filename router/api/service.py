@@ -45,7 +45,7 @@ class RouterService:
         self.model_names = settings.model_names or (model,)
         self.scheduler = scheduler
         self.metrics = scheduler.call_metrics
-        tracer = start_tracer(settings.callers.otel_variables, self.model_names[0])
+        tracer = start_tracer(settings.callers.traces, self.model_names[0])
         self.log = CallLog(self.metrics, tracer)
         self._rate_limits = rate_limits
         processes = max(1, settings.frontends)  # They divide the limits on memory and cores.

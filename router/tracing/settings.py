@@ -2,12 +2,14 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from importlib import metadata
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from phasesplit.core.errors import StartupError, first_line
+from phasesplit.rpc.credentials import TraceExport
 
 if TYPE_CHECKING:
     from router.tracing.spans import Tracer
@@ -22,8 +24,8 @@ _NOT_INSTALLED = "Tracing needs {}, which is not installed. Install phasesplit's
 _log = logging.getLogger(__name__)
 
 
-def read_otel_variables(endpoint_flag: str | None) -> dict[str, str]:
-    """Return the variables that the router's exporter needs, or none if tracing is off.
+def read_trace_export(endpoint_flag: str | None) -> TraceExport | None:
+    """Return the exporter's settings, or None if tracing is off.
 
     They are passed to the router, which may run on a node that has another environment.
     """
@@ -33,24 +35,35 @@ def read_otel_variables(endpoint_flag: str | None) -> dict[str, str]:
     is_disabled = variables.get("OTEL_SDK_DISABLED", "").lower() == "true"
     is_disabled |= variables.get("OTEL_TRACES_EXPORTER", "").lower() == "none"
     if is_disabled or not _option(variables, "ENDPOINT"):
-        return {}
-    try:
-        _check(variables)
-    except StartupError as error:
-        if endpoint_flag:
-            raise
-        # A platform may set the variables for all its programs, and that must not stop this one.
-        _log.warning("Calls are not traced. %s", error)
-        return {}
+        return None
     if not (_option(variables, "INSECURE") or _option(variables, "CERTIFICATE")):
         # As in vLLM, only https:// asks for TLS. The SDK would use it for HOST:PORT too.
         variables["OTEL_EXPORTER_OTLP_TRACES_INSECURE"] = "true"
-    return variables
+    export = TraceExport(variables, is_required=bool(endpoint_flag))
+    with _warning_unless_required(export):
+        _check(variables)
+        return export
+    return None
 
 
-def start_tracer(variables: Mapping[str, str], model: str) -> "Tracer | None":
-    if not variables:
-        return None
+def start_tracer(export: TraceExport | None, model: str) -> "Tracer | None":
+    if export:
+        with _warning_unless_required(export):
+            return _new_tracer(export.otel_variables, model)
+    return None
+
+
+@contextmanager
+def _warning_unless_required(export: TraceExport) -> Iterator[None]:
+    try:
+        yield
+    except StartupError as error:
+        if export.is_required:
+            raise
+        _log.warning("Calls are not traced. %s", error)
+
+
+def _new_tracer(variables: Mapping[str, str], model: str) -> "Tracer":
     _check(variables)  # This may be another node, with other packages.
     os.environ.update(variables)
     try:

@@ -21,7 +21,7 @@ from phasesplit.core.errors import StartupError
 from phasesplit.rpc.credentials import CallerAccess
 from phasesplit.v1.inference_pb2 import GenerateRequest, Options, TokenIds
 from phasesplit.v1.inference_pb2_grpc import InferenceStub
-from router.tracing.settings import read_otel_variables, start_tracer
+from router.tracing.settings import read_trace_export, start_tracer
 from tests.monitoring.collector import Collector, attributes
 from tests.support.cluster import Cluster, FixedSplit, eventually
 from tests.support.front_ends import FrontEndCluster
@@ -35,7 +35,7 @@ SMALL = {"prompt": [5, 6], "max_tokens": 2}
 def tracing(flag, **variables):
     """The variables reach the router only through its settings, as they do on another node."""
     with patch.dict(os.environ, {"OTEL_BSP_SCHEDULE_DELAY": "10", **variables}):
-        callers = CallerAccess(otel_variables=read_otel_variables(flag))
+        callers = CallerAccess(traces=read_trace_export(flag))
     with patch.dict(os.environ):
         yield callers
 
@@ -155,8 +155,8 @@ def test_the_last_spans_are_sent_at_the_end_and_a_servers_fault_is_an_error(tiny
 def test_opentelemetry_is_not_imported_while_tracing_is_off():
     script = (
         "import sys, phasesplit_app.cli.main, router.server\n"
-        "from router.tracing.settings import read_otel_variables, start_tracer\n"
-        "assert start_tracer(read_otel_variables(None), '') is None\n"
+        "from router.tracing.settings import read_trace_export, start_tracer\n"
+        "assert start_tracer(read_trace_export(None), '') is None\n"
         "assert not [name for name in sys.modules if name.startswith('opentelemetry')]"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
@@ -165,9 +165,9 @@ def test_opentelemetry_is_not_imported_while_tracing_is_off():
 def test_missing_packages_stop_the_flag_but_not_a_platforms_variable(monkeypatch, caplog):
     monkeypatch.setattr(metadata, "version", Mock(side_effect=metadata.PackageNotFoundError))
     with pytest.raises(StartupError, match="extra `tracing`"):
-        read_otel_variables("127.0.0.1:4317")
+        read_trace_export("127.0.0.1:4317")
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:4317")
-    assert read_otel_variables(None) == {}
+    assert read_trace_export(None) is None
     assert "Calls are not traced" in caplog.text
 
 
@@ -184,9 +184,17 @@ def test_missing_packages_stop_the_flag_but_not_a_platforms_variable(monkeypatch
 def test_a_wrong_setting_stops_the_start(collector, flag, variables, message):
     flag = flag or collector.grpc_address
     with pytest.raises(StartupError, match=message), tracing(flag, **variables) as callers:
-        start_tracer(callers.otel_variables, "")
+        start_tracer(callers.traces, "")
+
+
+def test_a_platforms_variables_do_not_stop_a_router_that_cannot_use_them(collector, caplog):
+    variables = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://{collector.grpc_address}"}
+    with tracing(None, OTEL_BSP_MAX_QUEUE_SIZE="-1", **variables) as callers:
+        assert callers.traces
+        assert start_tracer(callers.traces, "") is None
+    assert "Calls are not traced" in caplog.text
 
 
 def test_the_standard_switch_turns_tracing_off():
     with tracing("127.0.0.1:4317", OTEL_SDK_DISABLED="true") as callers:
-        assert not callers.otel_variables
+        assert not callers.traces
