@@ -1,6 +1,7 @@
 """Manages the actors of one server: starts them, resizes the pools and updates the router."""
 
 import asyncio
+import logging
 import shutil
 import time
 from collections.abc import Callable, Mapping
@@ -28,6 +29,8 @@ _TICK_S = 0.25
 _ROUTER_TIMEOUT_S = 60.0
 _CONNECT_TIMEOUT_S = 30.0
 
+_log = logging.getLogger(__name__)
+
 
 class Deployment:
     """A reconciliation loop, in the `serve` process. Ray kills the actors when that process ends.
@@ -37,10 +40,10 @@ class Deployment:
     """
 
     def __init__(
-        self, placement: ActorPlacement, config: ActorConfig, log: Callable[[str], None]
+        self, placement: ActorPlacement, config: ActorConfig, show_progress: Callable[[str], None]
     ) -> None:
         self._placement = placement
-        self._log = log
+        self._show_progress = show_progress
         # Workers and a scheduler need no API keys, and a whole router gets them when it starts.
         self._config = replace(config, router=replace(config.router, callers=CallerAccess()))
         resources, has_front_ends = placement.router_resources, bool(config.router.frontends)
@@ -49,13 +52,15 @@ class Deployment:
         """The latest keys for that actor."""
         self._sent_callers = self._callers
         self._router_name = "scheduler" if has_front_ends else "router"
-        self._front_ends = FrontEndActors(resources, config, log)
+        self._front_ends = FrontEndActors(resources, config, self._announce)
         self._endpoints = Endpoints(config.router.ports)
         self._plan = PoolPlan({}, {})
-        self._pools = WorkerPools(partial(WorkerSupervisor, placement, self._config), log)
+        self._pools = WorkerPools(
+            partial(WorkerSupervisor, placement, self._config), self._announce
+        )
         self._workers = self._pools.workers
         may_borrow = POLICIES[config.router.policy].allows_borrowing
-        self._restart = RollingRestart(self._pools, self._has_room, may_borrow, log)
+        self._restart = RollingRestart(self._pools, self._has_room, may_borrow)
         self._serving = False
 
     async def start(self, sizes: Mapping[Role, int]) -> dict[str, str]:
@@ -138,7 +143,7 @@ class Deployment:
         except StartupError as error:
             raise StartupError(f"{self._router_name} {error}") from None
         self._endpoints = endpoints
-        self._log(f"{self._router_name} is up")
+        self._announce(f"{self._router_name} is up")
         await self._front_ends.start(endpoints, node)
         host = self._config.router.host
         return endpoints.ports.on(ip if host in ("0.0.0.0", "::") else host)
@@ -159,13 +164,17 @@ class Deployment:
         name, router = self._router_name, self._router
         while not (state := await restart_if_hung(name, router, router.sync.remote(*args))):
             await self._ensure_router_started()
-            self._log(f"{name} is up again")
+            self._announce(f"{name} is up again")
         if (callers := self._callers) is not self._sent_callers:
             await restart_if_hung(name, router, router.set_keys.remote(callers))
             self._sent_callers = callers
         for spec in specs:
             self._workers[spec.name].record_drain_state(spec.address, state.states[spec.name])
         return cast(RouterState, state)
+
+    def _announce(self, line: str) -> None:
+        """A change to an actor is progress during start-up, and a log line afterwards."""
+        (_log.info if self._serving else self._show_progress)(line)
 
     def _all_started(self) -> bool:
         return all(worker.spec.address for worker in self._workers.values())

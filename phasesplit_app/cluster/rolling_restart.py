@@ -5,6 +5,7 @@ Otherwise the old one goes first, and the others serve without it for a while. T
 replacement that fails ends the restart, so a fault costs at most one worker.
 """
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -16,6 +17,8 @@ from router.workers.pools import Restart
 from router.workers.spec import can_serve
 
 _CONNECT_TIMEOUT_S = 60.0
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -30,11 +33,7 @@ class _Replacement:
 
 class RollingRestart:
     def __init__(
-        self,
-        pools: WorkerPools,
-        has_room: Callable[[Role], bool],
-        may_borrow: bool,
-        log: Callable[[str], None],
+        self, pools: WorkerPools, has_room: Callable[[Role], bool], may_borrow: bool
     ) -> None:
         """`has_room` is False if one more worker is known not to fit. On a cluster, that shows
         only once it has waited for a node."""
@@ -43,7 +42,6 @@ class RollingRestart:
         self._workers = pools.workers
         self._has_room = has_room
         self._may_borrow = may_borrow
-        self._log = log
         self._current: _Replacement | None = None
         self._full_pools: set[Role] = set()
 
@@ -81,7 +79,7 @@ class RollingRestart:
         self._current = current = _Replacement(pending[0], old.spec.role, old.resources)
         if self._has_room(current.pool) and current.pool not in self._full_pools:
             current.new = self._pools.add(current.pool, current.resources)
-            self._log(f"Restarting {current.old}: {current.new} starts first")
+            _log.info("Restarting %s: %s starts first", current.old, current.new)
         else:
             self._make_room(current)
 
@@ -118,7 +116,7 @@ class RollingRestart:
         ]
         if self._pools.state_of(current.old) != "ready" or can_serve(others, self._may_borrow):
             self._workers[current.old].set_leaving(True, makes_room=True)
-            self._log(f"Restarting {current.old}: it stops first, as there is no room for another")
+            _log.info("Restarting %s: it stops first, as there is no room for another", current.old)
         else:
             self._stop(
                 "There is no room for another worker, and no other could take over from "
@@ -127,7 +125,7 @@ class RollingRestart:
 
     def _stop(self, error: str) -> None:
         self._current, self.progress = None, Restart(self.progress.number, error=error)
-        self._log(f"The restart has stopped. {error}")
+        _log.warning("The restart has stopped. %s", error)
 
 
 def _why(state: str, detail: str) -> str:

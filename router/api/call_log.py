@@ -5,7 +5,7 @@ import time
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
-from phasesplit.core.errors import codes_of
+from phasesplit.core.errors import PhasesplitError, codes_of
 from router.api.auth import Caller
 from router.api.call import ApiCall, new_call_id
 from router.api.refusals import loggable_reason
@@ -14,8 +14,9 @@ from router.outputs.call_metrics import CallMetrics
 if TYPE_CHECKING:
     from router.tracing.spans import Tracer
 
-_UNAUTHENTICATED_LINES_PER_S = 10
-"""Anyone can cause such lines, so they must not be able to crowd out the others."""
+_REFUSAL_LINES_PER_S = 10
+"""For requests that are refused before they become calls. Anyone can cause such lines, so they must
+not be able to crowd out the others."""
 
 
 class CallLog:
@@ -23,7 +24,7 @@ class CallLog:
         self._metrics = metrics
         self._tracer = tracer
         self._second = 0
-        self._unauthenticated_lines = 0
+        self._refusal_lines = 0
         """Those of that second."""
 
     def add(self, call: ApiCall, error: BaseException | None) -> None:
@@ -53,14 +54,21 @@ class CallLog:
         self._metrics.log(entry)
 
     def add_unauthenticated(self, api: str, caller: Caller) -> None:
-        self._metrics.count("unauthenticated")
+        problem = "removed, or not for this route" if caller.key.name else "missing or wrong"
+        self._add_refusal(api, caller, "unauthenticated", f"The key is {problem}.")
+
+    def add_refusal(self, api: str, caller: Caller, error: PhasesplitError) -> None:
+        """Record a request that had no `ApiCall`, such as one that could not be read."""
+        self._add_refusal(api, caller, codes_of(error).outcome, loggable_reason(error))
+
+    def _add_refusal(self, api: str, caller: Caller, outcome: str, reason: str) -> None:
+        self._metrics.count(outcome)
         if self._second != (second := int(time.monotonic())):
-            self._second, self._unauthenticated_lines = second, 0
-        self._unauthenticated_lines += 1
-        if self._unauthenticated_lines <= _UNAUTHENTICATED_LINES_PER_S:
-            problem = "removed, or not for this route" if caller.key.name else "missing or wrong"
-            entry = _new_entry(new_call_id(), api, "unauthenticated", 0.0)
-            self._metrics.log(entry | _identify(caller) | {"error": f"The key is {problem}."})
+            self._second, self._refusal_lines = second, 0
+        self._refusal_lines += 1
+        if self._refusal_lines <= _REFUSAL_LINES_PER_S:
+            entry = _new_entry(new_call_id(), api, outcome, 0.0)
+            self._metrics.log(entry | _identify(caller) | {"error": reason})
 
     async def close(self) -> None:
         """Send the spans that still wait. Calling this again does nothing."""

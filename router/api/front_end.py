@@ -38,7 +38,7 @@ class FrontEnd:
         self.auth = auth = AuthPolicy(settings.callers, settings.host)
         interceptor = grpc_interceptor(auth, partial(self.service.log.add_unauthenticated, "grpc"))
         host, port = settings.host, settings.ports.grpc
-        interceptors = [interceptor, BoundedReads(self.service.uploads, auth)]
+        interceptors = [interceptor, BoundedReads(self.service.uploads, auth, self.service.log)]
         server, port = open_server(
             host,
             port,

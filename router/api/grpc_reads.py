@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import grpc
 from google.protobuf.message import DecodeError
 
-from phasesplit.core.errors import InvalidRequest
+from phasesplit.core.errors import InvalidRequest, PhasesplitError
 from phasesplit.rpc.channels import MAX_REQUEST_BYTES
 from phasesplit.rpc.status_codes import errors_as_status
 from router import limits
 from router.api.auth import AuthPolicy, Caller
+from router.api.call_log import CallLog
 from router.api.uploads import UploadBudget
 
 _SLOW_AFTER_S = 1.0
@@ -31,8 +32,9 @@ class RawRequest(NamedTuple):
 class BoundedReads(grpc.aio.ServerInterceptor):
     """A handler with no deserializer, as Generate, gets a `RawRequest`. Others take small ones."""
 
-    def __init__(self, uploads: UploadBudget, auth: AuthPolicy) -> None:
+    def __init__(self, uploads: UploadBudget, auth: AuthPolicy, log: CallLog) -> None:
         self._uploads = uploads
+        self._log = log
         self._other_uploads = UploadBudget(uploads.processes)
         """For all methods but Generate. Health checks need no key, so they get no one's share."""
         self._auth = auth
@@ -50,7 +52,7 @@ class BoundedReads(grpc.aio.ServerInterceptor):
             deserialize = handler.request_deserializer
             async with errors_as_status(context):
                 if deserialize is None:
-                    request = RawRequest(await _read(context, self._uploads, caller.tenant), caller)
+                    request = await self._read_raw(context, caller)
                 else:
                     data = await _read(context, self._other_uploads, b"")
                     limits.check_count("bytes in the request", len(data), limits.MAX_INLINE_BYTES)
@@ -60,6 +62,13 @@ class BoundedReads(grpc.aio.ServerInterceptor):
         if handler.response_streaming:
             return grpc.stream_stream_rpc_method_handler(serve, None, handler.response_serializer)
         return grpc.stream_unary_rpc_method_handler(serve, None, handler.response_serializer)
+
+    async def _read_raw(self, context: Context, caller: Caller) -> RawRequest:
+        try:
+            return RawRequest(await _read(context, self._uploads, caller.tenant), caller)
+        except PhasesplitError as error:
+            self._log.add_refusal("grpc", caller, error)
+            raise
 
 
 async def _read(context: Context, uploads: UploadBudget, tenant: bytes) -> bytearray:

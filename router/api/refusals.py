@@ -27,6 +27,7 @@ PHRASES = (
     "The body must be a JSON object",
     "The body is cut short",
     "The request is not a valid protobuf message",
+    "The call has no request message",
     "The prompt is empty",
     "The chat template refused",
     "The stream cannot be resumed",

@@ -35,6 +35,15 @@ _log = logging.getLogger("phasesplit.requests")
 _RECENT_REQUESTS = 25
 
 
+def without_other_keys(exposition: bytes, key_name: str) -> bytes:
+    """Leave out other API keys' series. A key's name has no character that would be escaped."""
+    own_label = f'{{key="{key_name}"'.encode()
+    lines = exposition.splitlines(keepends=True)
+    return b"".join(
+        line for line in lines if own_label in line or not line.startswith(b"phasesplit_key_")
+    )
+
+
 class Histogram:
     def __init__(self) -> None:
         self.counts = [0] * (len(BUCKETS_S) + 1)

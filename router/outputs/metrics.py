@@ -124,3 +124,12 @@ class Metrics(Collector):
                 value = worker.state == "ready" if name == "ready" else getattr(worker, name)
                 gauge.add_metric((worker.name, worker.role), value)
             yield gauge
+        for name, help_ in (
+            ("size", "The workers that the pool should have."),
+            ("min_size", "The fewest that autoscaling may leave it."),
+            ("max_size", "The most that autoscaling may give it."),
+        ):
+            gauge = GaugeMetricFamily(f"phasesplit_pool_{name}", help_, labels=["pool"])
+            for pool in status.pools:
+                gauge.add_metric([pool.name], getattr(pool, name))
+            yield gauge

@@ -83,6 +83,9 @@ def test_the_scheduler_takes_restarts_shows_their_progress_and_logs_drains(tiny,
         assert (status.restart_pending, status.restart_error) == ((), "It failed.")
         ranges = [(each.min_size, each.size, each.max_size) for each in status.pools]
         assert ranges == [(1, 1, 1), (2, 2, 3), (0, 0, 0)]
+        metrics = cluster.http("/metrics")[2]
+        for name, workers in (("min_size", 2), ("size", 2), ("max_size", 3)):
+            assert f'phasesplit_pool_{name}{{pool="decode"}} {workers}.0' in metrics
         assert [each.tensor_parallel for each in status.workers] == [1, 1]
 
         # The last decode worker is drained only if its replacement cannot start before that.
@@ -114,12 +117,10 @@ class World:
 
     def __init__(self, size, room=99, nodes=99, may_borrow=True):
         """`room` is known in advance, as on one machine. A lack of `nodes` shows only later."""
-        self.lines, self.nodes, self.outcome = [], nodes, "ready"
-        self.pools = WorkerPools(Worker, self.lines.append)
+        self.nodes, self.outcome = nodes, "ready"
+        self.pools = WorkerPools(Worker, print)
         self.workers = workers = self.pools.workers
-        self.restart = RollingRestart(
-            self.pools, lambda _: len(workers) < room, may_borrow, self.lines.append
-        )
+        self.restart = RollingRestart(self.pools, lambda _: len(workers) < room, may_borrow)
         self.pools.resize(size)
         self.pools.router_states = dict.fromkeys(workers, "ready")
         self.ready_counts, self.total_counts, self.now_s = [], [], 0

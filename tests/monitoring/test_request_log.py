@@ -30,7 +30,7 @@ SMALL = {"prompt": [5, 6], "max_tokens": 4, "ignore_eos": True}
 
 @pytest.fixture(scope="module")
 def cluster(tiny):
-    callers = CallerAccess(tuple(KEYS), key_settings=KEYS)
+    callers = CallerAccess(tuple(KEYS), ("sk-admin",), key_settings=KEYS)
     with FrontEndCluster(tiny, 0, 0, 1, callers=callers) as cluster:
         yield cluster
 
@@ -149,6 +149,21 @@ def test_a_wrong_key_is_logged_on_both_apis(cluster, next_line):
     }
 
 
+def test_a_request_that_never_becomes_a_call_is_logged_too(cluster, next_line):
+    assert cluster.http("/detokenize", {"tokens": "private"}, "sk-search")[0] == 400
+    with grpc.insecure_channel(cluster.address) as channel:
+        method = channel.stream_stream("/phasesplit.v1.Inference/Generate")
+        with pytest.raises(grpc.RpcError):
+            list(method(iter([]), metadata=[("authorization", "Bearer sk-search")]))
+    lines = [next_line(), next_line()]
+    assert [(each["api"], each["key"], each["outcome"]) for each in lines] == [
+        ("http", "search", "invalid"),
+        ("grpc", "search", "invalid"),
+    ]
+    assert "private" not in lines[0]["error"]
+    assert lines[1]["error"] == "The call has no request message."
+
+
 def test_a_removed_key_is_named_and_a_flood_of_wrong_keys_is_only_counted(caplog, next_line):
     auth = AuthPolicy(CallerAccess(tuple(KEYS), key_settings=KEYS), "127.0.0.1")
     auth.set_keys(CallerAccess(("sk-new",)))
@@ -162,8 +177,8 @@ def test_a_removed_key_is_named_and_a_flood_of_wrong_keys_is_only_counted(caplog
 
 
 def test_the_metrics_count_tokens_and_calls_by_key_name(cluster, next_line):
-    def samples():
-        families = text_string_to_metric_families(cluster.http("/metrics", key="sk-ads")[2])
+    def samples(key="sk-admin"):
+        families = text_string_to_metric_families(cluster.http("/metrics", key=key)[2])
         return {
             (sample.name.removeprefix("phasesplit_"), *sample.labels.values()): sample.value
             for family in families
@@ -187,3 +202,6 @@ def test_the_metrics_count_tokens_and_calls_by_key_name(cluster, next_line):
         ("requests_total", "overloaded"): 0,
     }
     eventually(lambda: samples().items() >= expected.items())
+    as_caller = samples("sk-ads")
+    assert {name[1] for name in as_caller if name[0].startswith("key_")} == {"ads"}
+    assert as_caller["requests_total", "rate_limited"] == 1

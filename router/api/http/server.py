@@ -23,6 +23,7 @@ from router.api.auth import AuthPolicy
 from router.api.http.choices import error_body
 from router.api.http.openai_api import CALL_ID, CALLER, QUOTA, OpenAiApi, json_response
 from router.api.service import RouterService
+from router.outputs.call_metrics import without_other_keys
 from router.settings import RouterSettings
 
 _OPEN_PATHS = ("/", "/health", "/ready")
@@ -108,6 +109,9 @@ class HttpServer:
             error = errors.WrongMethod(f"Use {' or '.join(sorted(refusal.allowed_methods))}.")
         except PhasesplitError as raised:
             error = raised
+            is_recorded = CALL_ID in request or isinstance(error, Unauthenticated)
+            if request.method == "POST" and not is_recorded:
+                self._service.log.add_refusal("http", request[CALLER], error)
         except Exception:
             _log.exception("An HTTP request failed")
             if request.writer.output_size:
@@ -121,8 +125,7 @@ class HttpServer:
 
     def _check_key(self, request: web.Request) -> None:
         keys = self._auth.monitor if request.path in _READ_PATHS else self._auth.generate
-        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-        authorization = f"{scheme.title()} {key}"
+        authorization = _authorization(request)
         request[CALLER] = caller = self._auth.caller_of(authorization, request.headers)
         if keys and request.path not in _OPEN_PATHS and not keys.accepts(authorization):
             self._service.log.add_unauthenticated("http", caller)
@@ -142,10 +145,17 @@ class HttpServer:
 
     async def _metrics(self, request: web.Request) -> web.Response:
         body = await self._scheduler.get_metrics()
+        if self._auth.generate and self._auth.generate.accepts(_authorization(request)):
+            body = without_other_keys(body, request[CALLER].key.name)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def _live(self, request: web.Request) -> web.Response:
         return web.Response(body=await self._scheduler.get_live(), content_type="application/json")
+
+
+def _authorization(request: web.Request) -> str:
+    scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+    return f"{scheme.title()} {key}"
 
 
 def _no_route(path: str) -> str:
