@@ -84,7 +84,7 @@ bench: install
 	$(BIN)/python -m benchmarks.cpu --model $(MODEL) $(ARGS)
 
 bench-peers bench-router bench-balance bench-splitting bench-planner bench-reliability bench-speculation bench-kv-tier: bench-%: install
-	$(BIN)/python -m benchmarks.$* --model $(MODEL) $(ARGS)
+	$(BIN)/python -m benchmarks.$(subst -,_,$*) --model $(MODEL) $(ARGS)
 
 bench-tensor-parallel: install
 	$(BIN)/python -m benchmarks.tensor_parallel --model HuggingFaceTB/SmolLM2-360M-Instruct $(ARGS)

@@ -30,7 +30,7 @@ class Identity:
 
 @dataclass(frozen=True)
 class TraceExport:
-    """Where calls' traces are sent. It travels with the keys, as it may hold a collector's."""
+    """Where traces are sent. It travels with the keys, as it may hold a collector's password."""
 
     otel_variables: Mapping[str, str] = field(repr=False)
     is_required: bool

@@ -164,7 +164,7 @@ class Deployment:
         name, router = self._router_name, self._router
         while not (state := await restart_if_hung(name, router, router.sync.remote(*args))):
             await self._ensure_router_started()
-            self._announce(f"{name} is up again")
+            _log.warning("%s is up again", name)
         if (callers := self._callers) is not self._sent_callers:
             await restart_if_hung(name, router, router.set_keys.remote(callers))
             self._sent_callers = callers

@@ -25,7 +25,7 @@ class FrontEndActors:
     """There are none unless `--frontends` was given."""
 
     def __init__(
-        self, resources: ActorResources, config: ActorConfig, log: Callable[[str], None]
+        self, resources: ActorResources, config: ActorConfig, announce: Callable[[str], None]
     ) -> None:
         # Front ends never call a worker, so they do not get the cluster secret.
         config = replace(config, router=replace(config.router, workers=WorkerAccess()))
@@ -34,7 +34,7 @@ class FrontEndActors:
         self.callers = config.router.callers
         """The latest keys. Each actor gets them at its next poll."""
         self._config = config
-        self._log = log
+        self._announce = announce
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self, endpoints: Endpoints, node: str) -> None:
@@ -45,7 +45,7 @@ class FrontEndActors:
                 await translate_errors(node, self._ensure_started(name, actor, endpoints))
             except StartupError as error:
                 raise StartupError(f"{name} {error}") from None
-            self._log(f"{name} is up")
+            self._announce(f"{name} is up")
             self._tasks.append(asyncio.create_task(self._supervise(name, actor, endpoints)))
 
         await asyncio.gather(*(start_one(name, actor) for name, actor in self.actors.items()))
@@ -79,7 +79,7 @@ class FrontEndActors:
             try:
                 if not await restart_if_hung(name, actor, actor.is_started.remote()):
                     await self._ensure_started(name, actor, endpoints)
-                    self._log(f"{name} is up again")
+                    _log.warning("%s is up again", name)
                     last_error = ""
                 if (callers := self.callers) is not sent_callers:
                     await restart_if_hung(name, actor, actor.set_keys.remote(callers))

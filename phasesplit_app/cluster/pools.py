@@ -1,6 +1,7 @@
 """The workers of a server, and which of them to start and stop when a pool is resized."""
 
 import itertools
+import logging
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING
 
@@ -14,14 +15,16 @@ if TYPE_CHECKING:
 
 StartWorker = Callable[[str, Role, ActorResources | None], "WorkerSupervisor"]
 
+_log = logging.getLogger(__name__)
+
 
 class WorkerPools:
-    def __init__(self, start_worker: StartWorker, log: Callable[[str], None]) -> None:
+    def __init__(self, start_worker: StartWorker, announce: Callable[[str], None]) -> None:
         self.workers: dict[str, WorkerSupervisor] = {}
         """Oldest first."""
         self.router_states: Mapping[str, State] = {}
         self._start_worker = start_worker
-        self._log = log
+        self._announce = announce
         self._numbers = {role: itertools.count() for role in Role}
         self._last_logged: dict[str, str] = {}
 
@@ -56,7 +59,7 @@ class WorkerPools:
             if worker.spec.leaving and self.state_of(name) not in ("ready", "draining"):
                 self.workers.pop(name).task.cancel()
                 self._last_logged.pop(name, None)
-                self._log(f"{name} has left")
+                self._announce(f"{name} has left")
 
     def log_changes(self, with_failures: bool) -> None:
         for name, worker in self.workers.items():
@@ -66,5 +69,7 @@ class WorkerPools:
             line = f"{name} is up" if spec.address else f"{name}: {spec.detail}"
             if (spec.address or spec.detail) and line != self._last_logged.get(name):
                 self._last_logged[name] = line
-                if with_failures or not spec.failed:
-                    self._log(line)
+                if not spec.failed:
+                    self._announce(line)
+                elif with_failures:
+                    _log.warning("%s", line)

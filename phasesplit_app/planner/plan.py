@@ -167,10 +167,11 @@ class Plan:
                     "assumes as much. If the machine was busy with other work, profile it again."
                 )
         prefill, decode = self.scenario.hardware
-        if prefill.name != decode.name and not (prefill.price_is_known and decode.price_is_known):
+        gpu_prices = [each.price_per_hour / each.tensor_parallel for each in (prefill, decode)]
+        if prefill.name != decode.name and math.isclose(*gpu_prices):
             yield (
-                f"{prefill.name} and {decode.name} do not both have a known price, so their costs "
-                "cannot be compared. Give --machine-price and --decode-machine-price."
+                f"{prefill.name} and {decode.name} are taken to cost the same. "
+                "Give --machine-price and --decode-machine-price."
             )
         elif prefill.price_is_known != decode.price_is_known:
             yield "One pool has no known price. Give --machine-price and --decode-machine-price."

@@ -126,8 +126,8 @@ class Metrics(Collector):
             yield gauge
         for name, help_ in (
             ("size", "The workers that the pool should have."),
-            ("min_size", "The fewest that autoscaling may leave it."),
-            ("max_size", "The most that autoscaling may give it."),
+            ("min_size", "The pool's minimum size under autoscaling."),
+            ("max_size", "The pool's maximum size under autoscaling."),
         ):
             gauge = GaugeMetricFamily(f"phasesplit_pool_{name}", help_, labels=["pool"])
             for pool in status.pools:

@@ -147,14 +147,15 @@ def test_a_plan_needs_no_profile_and_says_that_it_is_an_estimate(tmp_path, monke
     assert (given["model"], given["quantization"]) == (str(LLAMA), "fp8")
 
 
-def test_two_kinds_of_gpu_without_prices_get_a_warning(monkeypatch):
+@pytest.mark.parametrize("price", [(), ("--machine-price", 4)])
+def test_two_kinds_of_gpu_without_their_own_prices_get_a_warning(monkeypatch, price):
     monkeypatch.setattr(
         "phasesplit_app.cli.plan.simulation_pool", lambda s: nullcontext(type(s).run)
     )
     machines = ("--model", LLAMA, "--hardware", "h200", "--decode-hardware", "l40s")
-    arguments = ["plan", *machines, *SMALL, "--machines", 2]
+    arguments = ["plan", *machines, *price, *SMALL, "--machines", 2]
     done = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert "do not both have a known price" in " ".join(done.output.split())
+    assert "are taken to cost the same" in " ".join(done.output.split())
 
 
 @pytest.mark.parametrize(
