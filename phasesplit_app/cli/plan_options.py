@@ -20,7 +20,9 @@ from phasesplit_app.planner.trial_size import DEFAULT_REQUESTS, MAX_CHOSEN_REQUE
 
 _machine = partial(Option, rich_help_panel="Machines")
 _amount = partial(_machine, callback=positive, show_default="see docs/planning.md")
-_size = partial(_machine, min=1, max=MAX_KV_TOKENS, metavar="N", show_default="the profile's")
+_size = partial(
+    _machine, min=1, max=MAX_KV_TOKENS, metavar="N", show_default="see docs/planning.md"
+)
 
 
 class WorkloadSource(NamedTuple):

@@ -92,6 +92,16 @@ def test_the_ray_jobs_command_parses_and_fits_its_cluster():
     assert f"ray=={cluster['rayVersion']}" in constraints
 
 
+def test_every_ray_pod_has_probes_and_the_volume_for_weights():
+    pods = [template["spec"] for template in files.ray_pod_templates()]
+    assert len(pods) == 3
+    for pod in pods:
+        (container,) = pod["containers"]
+        assert {"startupProbe", "readinessProbe", "livenessProbe"} <= container.keys()
+        assert {"name": "weights", "mountPath": "/models"} in container["volumeMounts"]
+        assert "persistentVolumeClaim" in {each["name"]: each for each in pod["volumes"]}["weights"]
+
+
 def test_the_image_gets_every_file_of_the_package():
     project = tomllib.loads((files.DEPLOY.parent / "pyproject.toml").read_text())
     needed = project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
