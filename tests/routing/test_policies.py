@@ -191,6 +191,16 @@ def test_a_request_stays_where_it_was_prefilled_when_decode_is_behind():
     assert placed(harness.submit()) == ("prefill-0", "prefill-0", "decode_behind")
 
 
+def test_a_decode_workers_rare_slow_steps_do_not_send_streams_to_a_prefill_worker():
+    """Its steps are predicted to take 71 ms, and then 96 ms, of a target of 100."""
+    harness = harness_for("adaptive", "prefill-0")
+    harness.join("decode-0", COST_MODEL._replace(tail_factor=1.8))
+    harness.report("decode-0", num_decodes=60)
+    assert placed(harness.submit()) == (*PAIR, "split")
+    harness.report("decode-0", num_decodes=85)
+    assert placed(harness.submit()) == ("prefill-0", "prefill-0", "decode_behind")
+
+
 @pytest.mark.parametrize("policy", ["splitwise", "adaptive"])
 def test_a_request_too_long_for_the_decode_pool_runs_on_a_prefill_worker(policy):
     harness = Harness("decode-0", policy=policy, blocks=4)

@@ -11,6 +11,8 @@ prefills in small chunks. That costs it the same however few streams it has. So:
 Under light load this is a full split, and with every worker doing both it is no split at all.
 """
 
+import math
+
 from phasesplit.core.step_cost import StepCostModel, StepLimits
 from router.scheduling.backlog import is_ready_for, may_wait_on
 from router.scheduling.cluster_state import ClusterState, Role, Slo, WorkerState
@@ -28,6 +30,9 @@ _AT_RISK_TTFT_SHARE = 1 / 4
 """The TTFT target is at risk above this share. The margin is for the prompts still to come."""
 _PACKED_ITL_RATIO = 0.9
 """Streams are packed up to this share of the ITL target. The margin is for their growth."""
+_MAX_OVERFLOW_TAIL_FACTOR = 1.1
+"""The most margin for slow steps in deciding that a stream must go to a prefill worker. One stream
+there can halve its prefill rate, which is too much to pay for a noisy machine's rare slow steps."""
 
 
 def step_limits(slo: Slo, cost_model: StepCostModel) -> StepLimits:
@@ -120,6 +125,12 @@ class _Decision:
         if packed and self._is_ttft_at_risk:
             return max(packed, key=forecast.step_s)
         decoders = decoders or [each for each in within_itl if each.role is Role.MIXED]
+        decoders = decoders or [
+            each
+            for each in workers
+            if each.role is Role.DECODE
+            and self._meets_itl(prefill, each, _MAX_OVERFLOW_TAIL_FACTOR)
+        ]
         return (
             fastest(decoders, forecast.reply_s, demand)
             # Prefer a prefill worker that has streams already, so that no further one is slowed.
@@ -139,9 +150,13 @@ class _Decision:
     def _ready(self, workers: list[WorkerState]) -> list[WorkerState]:
         return [each for each in workers if is_ready_for(self._cluster, each, self._demand)]
 
-    def _meets_itl(self, prefill: WorkerState, decode: WorkerState) -> bool:
+    def _meets_itl(
+        self, prefill: WorkerState, decode: WorkerState, max_tail_factor: float = math.inf
+    ) -> bool:
         is_late = decode is not prefill and self._forecast.is_transfer_too_slow(decode)
-        return self._is_idle or (self._forecast.itl_ratio(decode) <= 1 and not is_late)
+        return self._is_idle or (
+            self._forecast.itl_ratio(decode, max_tail_factor) <= 1 and not is_late
+        )
 
     def _takes_kv(self, prefill: WorkerState, decode: WorkerState) -> bool:
         # A transfer between two mixed workers would not separate the phases.

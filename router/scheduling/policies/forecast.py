@@ -1,5 +1,6 @@
 """Predicts one request's latencies on each worker, from its step cost model, load and cache."""
 
+import math
 from functools import cached_property
 
 from phasesplit.core.blocks import BLOCK_TOKENS
@@ -46,9 +47,10 @@ class Forecast:
     def reply_s(self, worker: WorkerState) -> float:
         return self.transfer_s(worker) + self.reply_tokens * self.step_s(worker)
 
-    def itl_ratio(self, worker: WorkerState) -> float:
+    def itl_ratio(self, worker: WorkerState, max_tail_factor: float = math.inf) -> float:
         """Its ITL on the worker, as a share of the target. Above 1 is a miss."""
-        return self.step_s(worker) * worker.cost_model.tail_factor / self._cluster.slo.itl_s
+        tail_factor = min(worker.cost_model.tail_factor, max_tail_factor)
+        return self.step_s(worker) * tail_factor / self._cluster.slo.itl_s
 
     def is_transfer_too_slow(self, worker: WorkerState) -> bool:
         """Whether the wait for the KV would make the second token miss the ITL target."""
