@@ -191,14 +191,18 @@ def test_a_request_stays_where_it_was_prefilled_when_decode_is_behind():
     assert placed(harness.submit()) == ("prefill-0", "prefill-0", "decode_behind")
 
 
-def test_a_decode_workers_rare_slow_steps_do_not_send_streams_to_a_prefill_worker():
-    """Its steps are predicted to take 71 ms, and then 96 ms, of a target of 100."""
-    harness = harness_for("adaptive", "prefill-0")
+@pytest.mark.parametrize(
+    ("itl_s", "num_decodes", "reason"),
+    [(0.035, 18, "split"), (0.035, 22, "decode_behind"), (0.1, 60, "decode_behind")],
+)
+def test_at_a_tight_itl_target_rare_slow_steps_send_no_stream_to_a_prefill_worker(
+    itl_s, num_decodes, reason
+):
+    """The steps are predicted to take 29, 33 and 71 ms, and the slowest 1.8 times as long."""
+    harness = Harness("prefill-0", policy="adaptive", blocks=10_000, slo=(2, itl_s))
     harness.join("decode-0", COST_MODEL._replace(tail_factor=1.8))
-    harness.report("decode-0", num_decodes=60)
-    assert placed(harness.submit()) == (*PAIR, "split")
-    harness.report("decode-0", num_decodes=85)
-    assert placed(harness.submit()) == ("prefill-0", "prefill-0", "decode_behind")
+    harness.report("decode-0", num_decodes=num_decodes)
+    assert placed(harness.submit())[-1] == reason
 
 
 @pytest.mark.parametrize("policy", ["splitwise", "adaptive"])

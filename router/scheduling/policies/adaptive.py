@@ -30,9 +30,12 @@ _AT_RISK_TTFT_SHARE = 1 / 4
 """The TTFT target is at risk above this share. The margin is for the prompts still to come."""
 _PACKED_ITL_RATIO = 0.9
 """Streams are packed up to this share of the ITL target. The margin is for their growth."""
-_MAX_OVERFLOW_TAIL_FACTOR = 1.1
-"""The most margin for slow steps in deciding that a stream must go to a prefill worker. One stream
-there can halve its prefill rate, which is too much to pay for a noisy machine's rare slow steps."""
+_TIGHT_ITL_STEPS = 4
+"""The ITL target is tight if it is under this many times every prefill worker's fixed cost of a
+step. One stream on such a worker can halve its prefill rate."""
+_TIGHT_ITL_MAX_TAIL_FACTOR = 1.1
+"""The most margin for slow steps, in deciding that a stream must go to one of them. Half of its
+rate is too much to pay for a noisy machine's rare slow steps."""
 
 
 def step_limits(slo: Slo, cost_model: StepCostModel) -> StepLimits:
@@ -125,12 +128,9 @@ class _Decision:
         if packed and self._is_ttft_at_risk:
             return max(packed, key=forecast.step_s)
         decoders = decoders or [each for each in within_itl if each.role is Role.MIXED]
-        decoders = decoders or [
-            each
-            for each in workers
-            if each.role is Role.DECODE
-            and self._meets_itl(prefill, each, _MAX_OVERFLOW_TAIL_FACTOR)
-        ]
+        if not decoders and self._is_itl_target_tight():
+            pool = [each for each in workers if each.role is Role.DECODE]
+            decoders = [w for w in pool if self._meets_itl(prefill, w, _TIGHT_ITL_MAX_TAIL_FACTOR)]
         return (
             fastest(decoders, forecast.reply_s, demand)
             # Prefer a prefill worker that has streams already, so that no further one is slowed.
@@ -157,6 +157,10 @@ class _Decision:
         return self._is_idle or (
             self._forecast.itl_ratio(decode, max_tail_factor) <= 1 and not is_late
         )
+
+    def _is_itl_target_tight(self) -> bool:
+        tight_step_s = self._cluster.slo.itl_s / _TIGHT_ITL_STEPS
+        return all(each.cost_model.step_s > tight_step_s for each in self._prefill_pool)
 
     def _takes_kv(self, prefill: WorkerState, decode: WorkerState) -> bool:
         # A transfer between two mixed workers would not separate the phases.
