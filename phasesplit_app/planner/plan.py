@@ -168,10 +168,11 @@ class Plan:
                 )
         prefill, decode = self.scenario.hardware
         gpu_prices = [each.price_per_hour / each.tensor_parallel for each in (prefill, decode)]
-        if prefill.name != decode.name and math.isclose(*gpu_prices):
+        has_no_prices = not (prefill.price_is_known or decode.price_is_known)
+        if prefill.name != decode.name and (has_no_prices or math.isclose(*gpu_prices)):
             yield (
-                f"{prefill.name} and {decode.name} are taken to cost the same. "
-                "Give --machine-price and --decode-machine-price."
+                f"{prefill.name} and {decode.name} have no prices, or the same price per GPU. "
+                "If they differ in cost, give --machine-price and --decode-machine-price."
             )
         elif prefill.price_is_known != decode.price_is_known:
             yield "One pool has no known price. Give --machine-price and --decode-machine-price."

@@ -155,7 +155,7 @@ def test_two_kinds_of_gpu_without_their_own_prices_get_a_warning(monkeypatch, pr
     machines = ("--model", LLAMA, "--hardware", "h200", "--decode-hardware", "l40s")
     arguments = ["plan", *machines, *price, *SMALL, "--machines", 2]
     done = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert "are taken to cost the same" in " ".join(done.output.split())
+    assert "have no prices, or the same price per GPU" in " ".join(done.output.split())
 
 
 @pytest.mark.parametrize(

@@ -170,6 +170,6 @@ class _Child:
         if is_ready and not self._is_ready:
             self._is_ready = True
             if self.has_been_ready.is_set():
-                _log.info("%s is up again", self._spec.name)
+                _log.warning("%s is up again", self._spec.name)
             self.has_been_ready.set()
         self._spec = replace(self._spec, discovered=discovered)  # For a restarted scheduler.

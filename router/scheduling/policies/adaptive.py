@@ -30,12 +30,12 @@ _AT_RISK_TTFT_SHARE = 1 / 4
 """The TTFT target is at risk above this share. The margin is for the prompts still to come."""
 _PACKED_ITL_RATIO = 0.9
 """Streams are packed up to this share of the ITL target. The margin is for their growth."""
-_TIGHT_ITL_STEPS = 4
+_TIGHT_ITL_STEP_RATIO = 4
 """The ITL target is tight if it is under this many times every prefill worker's fixed cost of a
 step. One stream on such a worker can halve its prefill rate."""
 _TIGHT_ITL_MAX_TAIL_FACTOR = 1.1
-"""The most margin for slow steps, in deciding that a stream must go to one of them. Half of its
-rate is too much to pay for a noisy machine's rare slow steps."""
+"""At a tight ITL target, a decode worker's tail factor is capped at this before a stream is sent
+to a prefill worker. Otherwise a noisy machine's rare slow steps would cost half of the prefill."""
 
 
 def step_limits(slo: Slo, cost_model: StepCostModel) -> StepLimits:
@@ -159,7 +159,7 @@ class _Decision:
         )
 
     def _is_itl_target_tight(self) -> bool:
-        tight_step_s = self._cluster.slo.itl_s / _TIGHT_ITL_STEPS
+        tight_step_s = self._cluster.slo.itl_s / _TIGHT_ITL_STEP_RATIO
         return all(each.cost_model.step_s > tight_step_s for each in self._prefill_pool)
 
     def _takes_kv(self, prefill: WorkerState, decode: WorkerState) -> bool:
