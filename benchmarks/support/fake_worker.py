@@ -95,7 +95,7 @@ class _FakeWorker(worker_pb2_grpc.WorkerServicer):
                         continue
                     report.events.add(attempt_id=attempt_id, accepted=True)
                     if job.kv_source:
-                        report.events.add(attempt_id=attempt_id, kv_received_bytes=1)
+                        report.events.add(attempt_id=attempt_id).kv_received.kv_bytes = 1
                     lengths[attempt_id] = job.options.max_tokens
                     positions[attempt_id] = itertools.count(len(job.generated_ids))
                     add_tokens(report, [attempt_id], may_pack=False)
