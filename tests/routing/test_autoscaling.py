@@ -14,7 +14,7 @@ from router.scheduling.autoscaling.decision import Demand, Limits, decide
 from router.scheduling.autoscaling.traffic import TrafficMeter
 from router.scheduling.cluster_state import ClusterState, Role, Slo
 from router.scheduling.policies import PolicyName
-from router.scheduling.request import RequestState
+from router.scheduling.request import RequestState, plain_token
 from tests.support.dispatching import Harness
 
 # Slow steps, so that an hour has few of them.
@@ -113,16 +113,12 @@ def test_it_shrinks_during_a_prompt_that_no_number_of_workers_would_speed_up():
     assert totals(cluster)[-1] <= 3 < max(totals(cluster))
 
 
-@pytest.mark.parametrize("policy", [STATIC, ADAPTIVE])
-def test_workers_that_start_late_and_slowly_cause_no_overshoot(policy):
+@pytest.mark.parametrize(("policy", "slow_for_s"), [(STATIC, 90), (ADAPTIVE, 100), (ADAPTIVE, 120)])
+def test_workers_that_start_late_and_slowly_cause_no_overshoot(policy, slow_for_s):
     arrivals = itertools.chain(steady(0, 500, 0.6, 0.4), steady(500, 1500, 3, 2))
-    cluster, timelines = simulate(arrivals, 1500, policy, duration_s=300, slow_for_s=90, slowdown=4)
+    cluster, _ = simulate(arrivals, 1500, policy, duration_s=300, slow_for_s=slow_for_s, slowdown=4)
     # 5 fully busy workers, the spare one for the TTFT, and rounding up in each pool.
-    cleared_s = max(each.arrived_s for each in timelines if each.ttft_s > SLO.ttft_s)
-    meanwhile = [sum(size.values()) for time_s, size in cluster.size_history if time_s < cleared_s]
-    assert 6 <= max(meanwhile) <= 8
-    # With fixed pools, the cleared queue then crowds the decode pool, which may take one more.
-    assert max(totals(cluster)) <= 8 + (policy is STATIC)
+    assert 6 <= max(totals(cluster)) <= 8
 
 
 @pytest.mark.parametrize("policy", list(PolicyName))
@@ -187,6 +183,24 @@ def test_refusals_count_only_while_the_queue_is_late_and_ended_requests_are_let_
     request.enter(RequestState.INACTIVE, 31)
     assert meter.sample(31, COST_MODEL).refusals == 1
     assert not meter._requests
+
+
+@pytest.mark.parametrize("length", [4, 25])
+def test_a_late_reply_is_offered_at_the_mean_length_and_corrected_as_it_runs(length):
+    cluster = ClusterState(True, SLO)
+    cluster.slo, meter, request = SLO, TrafficMeter(cluster, 0), Harness().request(10, 100)
+    meter.reply_tokens = 10
+    request.enter(RequestState.QUEUED, 0)
+    meter.record_arrival(request)
+    assert meter.sample(1, COST_MODEL).offered_tokens == 0
+    assert meter.sample(30, COST_MODEL).offered_tokens == 10
+    meter.reply_tokens = 12
+    assert meter.sample(31, COST_MODEL).offered_tokens == 0
+    request.enter(RequestState.DECODING, 31)
+    request.tokens += [plain_token(0)] * length
+    assert meter.sample(32, COST_MODEL).offered_tokens == max(0, length - 10)
+    request.enter(RequestState.INACTIVE, 33)
+    assert meter.sample(33, COST_MODEL).offered_tokens == min(0, length - 10)
 
 
 def test_a_shrink_gives_up_workers_that_cannot_start_before_any_that_serve():

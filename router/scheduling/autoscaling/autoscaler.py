@@ -85,6 +85,7 @@ class Autoscaler:
             return None
         traffic, self._samples, self._period_began_s = Traffic.total(self._samples), [], now_s
         history = Traffic.total([traffic, *(each.traffic for each in self._periods)])
+        self.meter.reply_tokens = history.generated_tokens / max(1, history.started_replies)
         capacity = Capacity.of(prefill, self._warm_workers(Role.DECODE, now_s), slo, history)
         self._periods.append(_Period(traffic, capacity.offered(traffic), capacity.served(traffic)))
         if len(self._periods) < _RECENT_PERIODS:
@@ -103,7 +104,7 @@ class Autoscaler:
         return new_sizes
 
     def _demand(self, history: Traffic, sizes: Sizes, now_s: float) -> Demand:
-        self._measure_efficiency(list(self._periods)[-_RECENT_PERIODS:], now_s)
+        self._measure_efficiency(now_s)
         offered, size = [each.offered for each in self._periods], _PERIODS_PER_WINDOW
         firsts = range(len(offered) % size, len(offered), size)
         return Demand(
@@ -133,20 +134,25 @@ class Autoscaler:
         warm_since_s = now_s - _WARM_UP_WINDOWS * self._window_s
         return [each for each in workers if self._joined_s[each] <= warm_since_s] or workers
 
-    def _measure_efficiency(self, periods: Sequence[_Period], now_s: float) -> None:
+    def _measure_efficiency(self, now_s: float) -> None:
         """While the queue stays late, the workers are doing all that they can. If that is less
         than their step times predict, something else limits them, such as the KV transfer."""
         recovery = 2 ** (1 / (_EFFICIENCY_DOUBLING_WINDOWS * _PERIODS_PER_WINDOW))
         steady_s = now_s - self._changed_s - _WARM_UP_WINDOWS * self._window_s
-        recent = Traffic.total(each.traffic for each in periods)
+        periods = list(self._periods)[-_PERIODS_PER_WINDOW:]
+        recent = Traffic.total(each.traffic for each in periods[-_RECENT_PERIODS:])
         is_saturated = recent.late_s >= recent.duration_s and steady_s >= recent.duration_s
-        served = _mean([each.served for each in periods])
+        served = [each.served for each in periods]
+        recent_served, window_served = _mean(served[-_RECENT_PERIODS:]), _mean(served)
         sizes = Counter(each.pool for each in self._joined_s)
         for group in phase_groups(self._cluster.allows_borrowing):
-            reached = sum(served[phase] for phase in group) / max(0.5, workers_for(group, sizes))
+            workers = max(0.5, workers_for(group, sizes))
+            reached = sum(recent_served[phase] for phase in group) / workers
+            # The whole window guards against a short dip, which would call for too many workers.
+            sustained = sum(window_served[phase] for phase in group) / workers
             for phase in group:
                 is_limit = is_saturated and (len(group) > 1 or self._holds_up_queue(phase))
-                efficiency = reached if is_limit else self._efficiency[phase] * recovery
+                efficiency = sustained if is_limit else self._efficiency[phase] * recovery
                 self._efficiency[phase] = min(max(efficiency, reached, _MIN_EFFICIENCY), 1.0)
 
     def _holds_up_queue(self, phase: Role) -> bool:

@@ -28,8 +28,6 @@ class Capacity(NamedTuple):
     prefill_share: float
     """The share of a full prefill step that goes to its tokens, and not to its fixed cost."""
     decode_tokens_per_s: float
-    reply_tokens: float
-    """The mean length of a reply."""
 
     @classmethod
     def of(
@@ -37,23 +35,16 @@ class Capacity(NamedTuple):
     ) -> "Capacity":
         context_tokens = max(1, history.context_tokens // max(1, history.generated_tokens))
         tokens_per_s = partial(_decode_tokens_per_s, slo=slo, context_tokens=context_tokens)
-        return cls(
-            _prefill_share(prefill, slo),
-            tokens_per_s(_typical(decode_pool, tokens_per_s)),
-            history.generated_tokens / max(1, history.arrivals - history.queue_growth),
-        )
+        return cls(_prefill_share(prefill, slo), tokens_per_s(_typical(decode_pool, tokens_per_s)))
 
     def served(self, traffic: Traffic) -> Load:
         return self._load(traffic.served_prefill_s, traffic.generated_tokens, traffic.duration_s)
 
     def offered(self, traffic: Traffic) -> Load:
-        """The load if no request had had to wait, or been refused.
-
-        Over a short time in which the queue shrank, the decode load may be negative.
-        """
+        """The load if no request had had to wait, or been refused."""
         factor = 1 + min(traffic.refusals / max(1, traffic.arrivals), _MAX_REFUSED_RATIO)
-        tokens = traffic.generated_tokens + traffic.queue_growth * self.reply_tokens
-        return self._load(traffic.offered_prefill_s * factor, tokens * factor, traffic.duration_s)
+        prefill_s, tokens = traffic.offered_prefill_s * factor, traffic.offered_tokens * factor
+        return self._load(prefill_s, tokens, traffic.duration_s)
 
     def _load(self, prefill_s: float, tokens: float, duration_s: float) -> Load:
         return {

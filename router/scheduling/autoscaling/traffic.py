@@ -29,11 +29,13 @@ class Traffic:
     """The same, for the prompts that were placed."""
     squared_prefill_s2: float = 0.0
     """The sum of the squares of the prompts' prefill times, which measures how uneven they are."""
+    offered_tokens: float = 0.0
+    """The tokens that would have been generated if no request had been late. A late request counts
+    as a reply of the mean length, which is corrected as it runs, so this may be negative."""
+    started_replies: int = 0
     generated_tokens: int = 0
     context_tokens: int = 0
     """The sum of the contexts from which those tokens were generated."""
-    queue_growth: int = 0
-    """In requests. Negative if the queue shrank."""
 
     @classmethod
     def total(cls, parts: Iterable["Traffic"]) -> Self:
@@ -48,16 +50,20 @@ class _Progress:
     offered_prefill_s: float
     served_prefill_s: float
     counted_tokens: int
+    tokens_counted_ahead: float = 0.0
+    """Tokens that were counted as offered while it was late, and that it has yet to generate."""
 
 
 class TrafficMeter:
     def __init__(self, cluster: ClusterState, now_s: float) -> None:
         self.late_request: Request | None = None
         """The oldest late request at the last sample, if any."""
+        self.reply_tokens = 0.0
+        """The mean length of a reply, which the autoscaler sets from its history."""
         self._cluster = cluster
         self._arrivals: list[Request] = []
         self._requests: dict[Request, _Progress] = {}
-        self._refusals = self._queued = 0
+        self._refusals = 0
         self._sampled_s = now_s
 
     def record_arrival(self, request: Request) -> None:
@@ -76,18 +82,20 @@ class TrafficMeter:
             traffic.squared_prefill_s2 += min(work_s, self._cluster.slo.ttft_s) ** 2
         self._arrivals, self._refusals, self._sampled_s = [], 0, now_s
 
-        queued = []
+        self.late_request = None
+        late_since_s = now_s - self._cluster.slo.ttft_s * _LATE_TTFT_SHARE
         for request, progress in list(self._requests.items()):
             _count(request, progress, traffic)
             if request.state is RequestState.INACTIVE:
+                _count_ahead(0, progress, traffic)
                 del self._requests[request]
-            elif _waits_for_a_worker(request):
-                queued.append(request)
-        late_since_s = now_s - self._cluster.slo.ttft_s * _LATE_TTFT_SHARE
-        self.late_request = next((r for r in queued if r.state_since_s < late_since_s), None)
+            elif _waits_for_a_worker(request) and request.state_since_s < late_since_s:
+                self.late_request = self.late_request or request
+                # Only once, or a new mean would change the load by the whole queue's worth.
+                if not progress.tokens_counted_ahead:
+                    reply_tokens = min(self.reply_tokens, request.sampling.max_tokens)
+                    _count_ahead(reply_tokens - len(request.tokens), progress, traffic)
         traffic.late_s = traffic.duration_s if self.late_request else 0
-        traffic.queue_growth = len(queued) - self._queued
-        self._queued = len(queued)
         return traffic
 
 
@@ -102,9 +110,23 @@ def _count(request: Request, progress: _Progress, traffic: Traffic) -> None:
         progress.served_prefill_s -= served_s
         traffic.served_prefill_s += served_s
     new_tokens = len(request.tokens) - progress.counted_tokens
+    traffic.started_replies += new_tokens > 0 and not progress.counted_tokens
     progress.counted_tokens += new_tokens
+    traffic.offered_tokens += new_tokens
+    _count_ahead(progress.tokens_counted_ahead - new_tokens, progress, traffic)
     traffic.generated_tokens += new_tokens
     traffic.context_tokens += new_tokens * request.length
+
+
+def _count_ahead(tokens: float, progress: _Progress, traffic: Traffic) -> None:
+    """Set how many of a request's future tokens count as offered already.
+
+    They are not counted again when they are generated. Otherwise a queue that is being cleared
+    would look like a rise in the load.
+    """
+    tokens = max(0, tokens)
+    traffic.offered_tokens += tokens - progress.tokens_counted_ahead
+    progress.tokens_counted_ahead = tokens
 
 
 def _waits_for_a_worker(request: Request) -> bool:
