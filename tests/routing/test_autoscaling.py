@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -189,18 +190,31 @@ def test_refusals_count_only_while_the_queue_is_late_and_ended_requests_are_let_
 def test_a_late_reply_is_offered_at_the_mean_length_and_corrected_as_it_runs(length):
     cluster = ClusterState(True, SLO)
     cluster.slo, meter, request = SLO, TrafficMeter(cluster, 0), Harness().request(10, 100)
-    meter.reply_tokens = 10
+    meter.mean_reply_tokens = 10
     request.enter(RequestState.QUEUED, 0)
     meter.record_arrival(request)
     assert meter.sample(1, COST_MODEL).offered_tokens == 0
     assert meter.sample(30, COST_MODEL).offered_tokens == 10
-    meter.reply_tokens = 12
+    meter.mean_reply_tokens = 12
     assert meter.sample(31, COST_MODEL).offered_tokens == 0
     request.enter(RequestState.DECODING, 31)
     request.tokens += [plain_token(0)] * length
     assert meter.sample(32, COST_MODEL).offered_tokens == max(0, length - 10)
     request.enter(RequestState.INACTIVE, 33)
     assert meter.sample(33, COST_MODEL).offered_tokens == min(0, length - 10)
+
+
+@pytest.mark.parametrize("resumed_ids", [[], [0] * 20])
+def test_a_new_or_resumed_reply_counts_as_started_once(resumed_ids):
+    cluster = ClusterState(True, SLO)
+    cluster.slo, meter = SLO, TrafficMeter(cluster, 0)
+    request = replace(Harness().request(10, 100), resumed_ids=resumed_ids)
+    request.enter(RequestState.DECODING, 0)
+    meter.record_arrival(request)
+    for now_s, (new_tokens, started) in enumerate([(0, 0), (3, 1), (3, 0)], start=1):
+        request.tokens += [plain_token(0)] * new_tokens
+        traffic = meter.sample(now_s, COST_MODEL)
+        assert (traffic.generated_tokens, traffic.started_replies) == (new_tokens, started)
 
 
 def test_a_shrink_gives_up_workers_that_cannot_start_before_any_that_serve():

@@ -85,7 +85,7 @@ class Autoscaler:
             return None
         traffic, self._samples, self._period_began_s = Traffic.total(self._samples), [], now_s
         history = Traffic.total([traffic, *(each.traffic for each in self._periods)])
-        self.meter.reply_tokens = history.generated_tokens / max(1, history.started_replies)
+        self.meter.mean_reply_tokens = history.generated_tokens / max(1, history.started_replies)
         capacity = Capacity.of(prefill, self._warm_workers(Role.DECODE, now_s), slo, history)
         self._periods.append(_Period(traffic, capacity.offered(traffic), capacity.served(traffic)))
         if len(self._periods) < _RECENT_PERIODS:

@@ -33,6 +33,7 @@ class Traffic:
     """The tokens that would have been generated if no request had been late. A late request counts
     as a reply of the mean length, which is corrected as it runs, so this may be negative."""
     started_replies: int = 0
+    """Requests that generated their first token, or their first since they were resumed."""
     generated_tokens: int = 0
     context_tokens: int = 0
     """The sum of the contexts from which those tokens were generated."""
@@ -45,7 +46,7 @@ class Traffic:
 
 @dataclass(slots=True)
 class _Progress:
-    """What has not been counted yet of one request."""
+    """How much of one request has been counted. The times are what is left to count."""
 
     offered_prefill_s: float
     served_prefill_s: float
@@ -58,8 +59,8 @@ class TrafficMeter:
     def __init__(self, cluster: ClusterState, now_s: float) -> None:
         self.late_request: Request | None = None
         """The oldest late request at the last sample, if any."""
-        self.reply_tokens = 0.0
-        """The mean length of a reply, which the autoscaler sets from its history."""
+        self.mean_reply_tokens = 0.0
+        """The autoscaler sets this from its history."""
         self._cluster = cluster
         self._arrivals: list[Request] = []
         self._requests: dict[Request, _Progress] = {}
@@ -91,9 +92,10 @@ class TrafficMeter:
                 del self._requests[request]
             elif _waits_for_a_worker(request) and request.state_since_s < late_since_s:
                 self.late_request = self.late_request or request
-                # Only once, or a new mean would change the load by the whole queue's worth.
+                # Estimate each request once. Otherwise a change in the mean would re-estimate
+                # the whole queue in one sample.
                 if not progress.tokens_counted_ahead:
-                    reply_tokens = min(self.reply_tokens, request.sampling.max_tokens)
+                    reply_tokens = min(self.mean_reply_tokens, request.sampling.max_tokens)
                     _count_ahead(reply_tokens - len(request.tokens), progress, traffic)
         traffic.late_s = traffic.duration_s if self.late_request else 0
         return traffic
@@ -110,7 +112,8 @@ def _count(request: Request, progress: _Progress, traffic: Traffic) -> None:
         progress.served_prefill_s -= served_s
         traffic.served_prefill_s += served_s
     new_tokens = len(request.tokens) - progress.counted_tokens
-    traffic.started_replies += new_tokens > 0 and not progress.counted_tokens
+    if new_tokens and progress.counted_tokens == len(request.resumed_ids):
+        traffic.started_replies += 1
     progress.counted_tokens += new_tokens
     traffic.offered_tokens += new_tokens
     _count_ahead(progress.tokens_counted_ahead - new_tokens, progress, traffic)
