@@ -18,7 +18,7 @@ from phasesplit.v1.admin_pb2_grpc import AdminStub
 from tests.cluster.stub_resolver import StubResolver
 from tests.support.cluster import Cluster, eventually
 from tests.support.models.checkpoints import random_prompt
-from tests.support.processes import Server, assert_short_error, is_alive, phasesplit
+from tests.support.processes import Server, assert_short_error, command_line, is_alive, phasesplit
 from tests.support.recovery import LETTERS, PENALTIES
 
 OPTIONS = [
@@ -93,7 +93,7 @@ def router(workers, tiny, dns):
 
 def child(router, name):
     children = psutil.Process(router.process.pid).children()
-    return next(each for each in children if each.cmdline()[-1:] == [name])
+    return next(each for each in children if command_line(each).endswith(f" {name}"))
 
 
 def hold_decoding(workers, is_held=True):

@@ -11,7 +11,7 @@ import pytest
 from phasesplit import Client
 from tests.support.cluster import eventually
 from tests.support.models.checkpoints import random_prompt
-from tests.support.processes import Server, assert_short_error, is_alive, phasesplit
+from tests.support.processes import Server, assert_short_error, command_line, is_alive, phasesplit
 from tests.support.ray_cluster import GREEDY, steady_load
 
 FLAGS = ("--port", 0, "--http-port", 0, "--device", "cpu", "--dtype", "float32")
@@ -55,7 +55,7 @@ def test_pools_grow_and_shrink_under_load_through_a_router_restart(tiny, fronten
                 stop.set()
             assert min(heavy) > 0
             grown = [psutil.Process(pid) for pid in ready_workers(client).values()]
-            [router] = (p for p in server.family() if "RouterActor" in " ".join(p.cmdline()))
+            [router] = (p for p in server.family() if "RouterActor" in command_line(p))
             router.kill()
             slowly(lambda: "is up again" in server.log)
             slowly(lambda: phasesplit("status", "--address", server.address).returncode == 0)

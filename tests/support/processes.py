@@ -73,6 +73,13 @@ class Server:
         self._folder.cleanup()
 
 
+def command_line(process):
+    """Empty for a process that has just ended, as Ray's idle workers may at any time."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return " ".join(process.cmdline())
+    return ""
+
+
 def is_alive(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE

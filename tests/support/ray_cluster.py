@@ -18,6 +18,7 @@ import pytest
 from phasesplit_app.cluster.embedded import offline_environment
 from tests.support.cluster import eventually
 from tests.support.models.checkpoints import random_prompt
+from tests.support.processes import command_line
 
 ROOT = Path(__file__).parents[2]
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -50,7 +51,7 @@ class RayCluster:
 
     def router(self):
         on_head = psutil.Process(self._raylets["head"]).children()
-        return next(each for each in on_head if "RouterActor" in " ".join(each.cmdline()))
+        return next(each for each in on_head if "RouterActor" in command_line(each))
 
 
 @contextlib.contextmanager
