@@ -114,7 +114,9 @@ def test_it_shrinks_during_a_prompt_that_no_number_of_workers_would_speed_up():
     assert totals(cluster)[-1] <= 3 < max(totals(cluster))
 
 
-@pytest.mark.parametrize(("policy", "slow_for_s"), [(STATIC, 90), (ADAPTIVE, 100), (ADAPTIVE, 120)])
+@pytest.mark.parametrize(
+    ("policy", "slow_for_s"), [(STATIC, 90), (ADAPTIVE, 90), (ADAPTIVE, 100), (ADAPTIVE, 120)]
+)
 def test_workers_that_start_late_and_slowly_cause_no_overshoot(policy, slow_for_s):
     arrivals = itertools.chain(steady(0, 500, 0.6, 0.4), steady(500, 1500, 3, 2))
     cluster, _ = simulate(arrivals, 1500, policy, duration_s=300, slow_for_s=slow_for_s, slowdown=4)
@@ -173,9 +175,15 @@ def test_a_steady_rise_is_extrapolated_over_a_workers_start_but_a_jump_is_not(hi
     assert sum(decide(demand, sizes(1, 1), LIMITS, True).sizes.values()) == total
 
 
-def test_refusals_count_only_while_the_queue_is_late_and_ended_requests_are_let_go():
+@pytest.fixture
+def meter():
     cluster = ClusterState(True, SLO)
-    cluster.slo, meter, request = SLO, TrafficMeter(cluster, 0), Harness().request(10, 10)
+    cluster.slo = SLO
+    return TrafficMeter(cluster, 0)
+
+
+def test_refusals_count_only_while_the_queue_is_late_and_ended_requests_are_let_go(meter):
+    request = Harness().request(10, 10)
     request.enter(RequestState.QUEUED, 0)
     meter.record_arrival(request)
     meter.record_refusal()
@@ -187,9 +195,8 @@ def test_refusals_count_only_while_the_queue_is_late_and_ended_requests_are_let_
 
 
 @pytest.mark.parametrize("length", [4, 25])
-def test_a_late_reply_is_offered_at_the_mean_length_and_corrected_as_it_runs(length):
-    cluster = ClusterState(True, SLO)
-    cluster.slo, meter, request = SLO, TrafficMeter(cluster, 0), Harness().request(10, 100)
+def test_a_late_reply_is_offered_at_the_mean_length_and_corrected_as_it_runs(meter, length):
+    request = Harness().request(10, 100)
     meter.mean_reply_tokens = 10
     request.enter(RequestState.QUEUED, 0)
     meter.record_arrival(request)
@@ -205,9 +212,7 @@ def test_a_late_reply_is_offered_at_the_mean_length_and_corrected_as_it_runs(len
 
 
 @pytest.mark.parametrize("resumed_ids", [[], [0] * 20])
-def test_a_new_or_resumed_reply_counts_as_started_once(resumed_ids):
-    cluster = ClusterState(True, SLO)
-    cluster.slo, meter = SLO, TrafficMeter(cluster, 0)
+def test_a_new_or_resumed_reply_counts_as_started_once(meter, resumed_ids):
     request = replace(Harness().request(10, 100), resumed_ids=resumed_ids)
     request.enter(RequestState.DECODING, 0)
     meter.record_arrival(request)
