@@ -1,6 +1,5 @@
 """`--config` and the PHASESPLIT_* variables, on the real commands' flags."""
 
-import os
 import re
 import subprocess
 import sys
@@ -32,8 +31,6 @@ def parse(tmp_path, monkeypatch):
             Path("c.yaml").write_bytes(file if isinstance(file, bytes) else file.encode())
             arguments += ["--config", "c.yaml"]
         with monkeypatch.context() as patch:
-            for each in [each for each in os.environ if each.startswith(PREFIX)]:
-                patch.delenv(each)
             for each, value in variables.items():
                 patch.setenv(PREFIX + each, value)
             parent = typer.Context(ROOT)
