@@ -22,8 +22,9 @@ from phasesplit_app.simulation.autoscaling import AutoscaledCluster, StartUp
 from phasesplit_app.simulation.cluster import Arrival, Machine, SimulatedCluster, Timeline
 from phasesplit_app.simulation.machines import COST_MODEL, LLAMA_70B
 from router.scheduling.autoscaling.decision import PHASES, Limits
-from router.scheduling.cluster_state import Role, Slo
+from router.scheduling.cluster_state import Slo
 from router.scheduling.policies import PolicyName
+from router.scheduling.worker_state import Role
 
 _SLO = Slo(ttft_s=2, itl_s=0.1)
 _ATTAINMENT = 0.95

@@ -25,10 +25,11 @@ from phasesplit_app.loadtest.workloads.traces import read_trace
 from phasesplit_app.loadtest.workloads.workload import Workload
 from phasesplit_app.simulation.cluster import SimulatedCluster
 from phasesplit_app.simulation.machines import COST_MODEL, LLAMA_70B, pools
-from router.scheduling.cluster_state import ClusterState, Role, Slo, WorkerState
+from router.scheduling.cluster_state import ClusterState, Slo
 from router.scheduling.dispatcher import Dispatcher
 from router.scheduling.policies import POLICIES, PolicyName
 from router.scheduling.request import Request
+from router.scheduling.worker_state import Role, WorkerState
 
 _WORKERS, _PRECISION, _LOWEST_RATE = 8, 0.03, 2
 _SLO = Slo(ttft_s=2, itl_s=0.1)

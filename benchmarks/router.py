@@ -34,7 +34,7 @@ from phasesplit_app.batch.results import Results
 from phasesplit_app.batch.sender import Sender
 from router.link.client import RemoteScheduler
 from router.scheduler import Submission
-from router.scheduling.dispatcher import CRASH_RESET_TOKENS
+from router.scheduling.crashes import CRASH_RESET_TOKENS
 from router.scheduling.request import Request
 
 STEP_S = 0.025

@@ -25,11 +25,12 @@ from phasesplit.v1.inference_pb2 import StatusResponse
 from router.outputs.call_metrics import CallMetrics
 from router.outputs.generation import RequestControl
 from router.outputs.metrics import Metrics
-from router.scheduling.cluster_state import ClusterState, Role
+from router.scheduling.cluster_state import ClusterState
 from router.scheduling.dispatcher import Dispatcher
 from router.scheduling.placement import Reason
 from router.scheduling.policies import POLICIES, PolicyName
 from router.scheduling.request import Request
+from router.scheduling.worker_state import Role
 from router.settings import RouterSettings
 from router.workers.pools import PoolControl
 from router.workers.registry import DRAIN_GRACE_S, WorkerRegistry

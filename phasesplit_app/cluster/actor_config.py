@@ -9,7 +9,7 @@ from phasesplit.core.errors import first_line
 from phasesplit.engine.settings import EngineSettings
 from phasesplit.model import source
 from phasesplit_app import logs
-from router.scheduling.cluster_state import Role
+from router.scheduling.worker_state import Role
 from router.settings import RouterSettings
 from router.workers.pools import AutoscaleSettings
 

@@ -26,7 +26,7 @@ from phasesplit_app.cluster.resources import NICENESS_VARIABLE, ActorResources
 from phasesplit_app.first_request import send_first_request
 from phasesplit_app.logs import configure_logging
 from router.link.framing import FOLDER_PREFIX, socket_in
-from router.scheduling.cluster_state import Role
+from router.scheduling.worker_state import Role
 from router.settings import Ports
 from router.shared_ports import PortReservation
 from router.workers.pools import PoolControl, PoolPlan

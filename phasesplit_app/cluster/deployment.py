@@ -21,8 +21,8 @@ from phasesplit_app.cluster.placement import ActorPlacement
 from phasesplit_app.cluster.pools import WorkerPools
 from phasesplit_app.cluster.rolling_restart import RollingRestart
 from phasesplit_app.cluster.supervisor import WorkerSupervisor, restart_if_hung, translate_errors
-from router.scheduling.cluster_state import Role
 from router.scheduling.policies import POLICIES
+from router.scheduling.worker_state import Role
 from router.workers.pools import PoolPlan
 
 _TICK_S = 0.25

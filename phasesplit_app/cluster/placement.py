@@ -18,7 +18,7 @@ from phasesplit_app.cluster.node_shortage import (
     describe_shortage,
 )
 from phasesplit_app.cluster.resources import MARKER_AMOUNT, ActorResources, cluster_resources
-from router.scheduling.cluster_state import Role
+from router.scheduling.worker_state import Role
 
 POOL_RESOURCES = {Role.PREFILL: "prefill", Role.DECODE: "decode"}
 """The custom Ray resource that marks a node as part of a pool. Mixed workers run on any node."""

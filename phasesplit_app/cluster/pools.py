@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from phasesplit_app.cluster.resources import ActorResources
 from router.scheduling.autoscaling.decision import Sizes
-from router.scheduling.cluster_state import Role
+from router.scheduling.worker_state import Role
 from router.workers.spec import State
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from phasesplit_app.cluster.pools import WorkerPools
 from phasesplit_app.cluster.resources import ActorResources
 from router.scheduling.autoscaling.decision import Sizes
-from router.scheduling.cluster_state import Role
+from router.scheduling.worker_state import Role
 from router.workers.pools import Restart
 from router.workers.spec import can_serve
 

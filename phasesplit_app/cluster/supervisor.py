@@ -15,7 +15,7 @@ from phasesplit_app.cluster.actor_config import ActorConfig
 from phasesplit_app.cluster.actors import Node, WorkerActor, spawn
 from phasesplit_app.cluster.placement import ActorPlacement
 from phasesplit_app.cluster.resources import ActorResources
-from router.scheduling.cluster_state import Role
+from router.scheduling.worker_state import Role
 from router.workers.spec import State, WorkerSpec
 
 Result = TypeVar("Result")

@@ -21,9 +21,10 @@ from phasesplit_app.planner.hardware import Hardware
 from phasesplit_app.planner.overheads import router_delay_s
 from phasesplit_app.planner.trial_size import TrialSize, shortened
 from phasesplit_app.simulation.cluster import Arrival, Machine, SimulatedCluster, Timeline
-from router.scheduling.cluster_state import Role, Slo
+from router.scheduling.cluster_state import Slo
 from router.scheduling.fair_queue import MAX_QUEUED
 from router.scheduling.policies import PolicyName
+from router.scheduling.worker_state import Role
 
 _IDLE_POINTS = 64
 _MAX_QUEUE_GROWTH = 0.05

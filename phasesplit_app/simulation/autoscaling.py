@@ -10,8 +10,9 @@ from phasesplit.core.step_cost import StepWork
 from phasesplit_app.simulation.cluster import Arrival, Machine, SimulatedCluster, Timeline
 from router.scheduling.autoscaling.autoscaler import WINDOW_S, Autoscaler
 from router.scheduling.autoscaling.decision import Limits, Sizes
-from router.scheduling.cluster_state import Role, Slo, WorkerState
+from router.scheduling.cluster_state import Slo
 from router.scheduling.policies import PolicyName
+from router.scheduling.worker_state import Role, WorkerState
 from router.workers.registry import DRAIN_GRACE_S
 
 _TICK_S = 1.0

@@ -21,11 +21,12 @@ from phasesplit.engine.scheduling.scheduler import Scheduler
 from phasesplit.engine.scheduling.sequence import Sequence
 from phasesplit_app.simulation.clock import Clock
 from phasesplit_app.simulation.steady_decodes import SteadyDecodes
-from router.scheduling.cluster_state import ClusterState, Role, Slo, WorkerState
+from router.scheduling.cluster_state import ClusterState, Slo
 from router.scheduling.dispatcher import Dispatcher
 from router.scheduling.placement import Placement
 from router.scheduling.policies import POLICIES, PolicyName
 from router.scheduling.request import Attempt, Request
+from router.scheduling.worker_state import Role, WorkerState
 
 MESSAGE_S, STEP_NOISE = 0.0003, 0.05
 """One-way latency between router and worker, and the log-normal sigma of a step's time."""

@@ -4,7 +4,7 @@ import random
 
 from phasesplit.core.step_cost import StepCostModel
 from phasesplit_app.simulation.cluster import Machine
-from router.scheduling.cluster_state import Role
+from router.scheduling.worker_state import Role
 
 COST_MODEL = StepCostModel(0.0295, 8.5e-5, 2e-9, 2.6e-4, 1e-7)
 """Llama-2-70B on 8 H100s, rounded from the timings in Splitwise's simulator."""

@@ -7,8 +7,9 @@ A worker computes its shortest prompt first, so a long prompt does not hold up a
 cannot starve either, because the router limits how far each tenant may overtake it.
 """
 
-from router.scheduling.cluster_state import ClusterState, PendingPrefill, WorkerState
+from router.scheduling.cluster_state import ClusterState
 from router.scheduling.placement import Demand
+from router.scheduling.worker_state import PendingPrefill, WorkerState
 
 MAX_OVERTAKE_RATIO = 32
 """A tenant's short prompts may get this many tokens for each token that its long prompt gets."""

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.errors import Timeout
 from phasesplit.core.step_cost import StepCostModel
-from router.scheduling.cluster_state import ClusterState, WorkerState
+from router.scheduling.cluster_state import ClusterState
 from router.scheduling.fair_queue import order
 from router.scheduling.request import Request, RequestState
+from router.scheduling.worker_state import WorkerState
 
 _DEADLINE_SLACK = 1.5
 """A request is refused only if an optimistic estimate exceeds this multiple of its timeout."""

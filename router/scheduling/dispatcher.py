@@ -20,30 +20,25 @@ from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.errors import InvalidRequest, PhasesplitError, Unavailable
 from phasesplit.core.events import Cancel, Command, EndReason, Images, Job, Release, Token
 from router.scheduling import choices
-from router.scheduling.cluster_state import ClusterState, Role, Slo, WorkerState
+from router.scheduling.cluster_state import ClusterState
+from router.scheduling.crashes import CRASH_RESET_TOKENS, MAX_CRASHES, CrashSuspects
 from router.scheduling.deadlines import check_deadline
 from router.scheduling.fair_queue import MAX_QUEUED, FairQueue
 from router.scheduling.fair_share import RunningShares
 from router.scheduling.migration import Migrator
 from router.scheduling.placement import Placement
-from router.scheduling.policies import Policy, slo_with_defaults
+from router.scheduling.policies import Policy
 from router.scheduling.queue_placer import QueuePlacer
 from router.scheduling.rebalancer import Rebalancer
 from router.scheduling.recent_routes import RecentRoutes
 from router.scheduling.request import Attempt, Request, RequestState, plain_token
 from router.scheduling.reservations import reserve
+from router.scheduling.slo_updater import SloUpdater
+from router.scheduling.worker_state import Role, WorkerState
 
-MAX_CRASHES = 5
-"""A request fails once this many workers in a row have been lost while computing it."""
-SUSPECT_AFTER_CRASHES = 2
-"""After this many, the request is suspected of causing them."""
-CRASH_RESET_TOKENS = 16
-"""A request that generates this many tokens in one attempt did not cause the earlier crashes."""
 UNSERVABLE_TIMEOUT_S = 900.0
 OUTGROWN_TIMEOUT_S = 30.0
 """How long an open-ended reply that no worker can hold waits for a larger one, before it ends."""
-_SLO_UPDATE_RATIO = 1.5
-"""A default SLO is updated when the step times call for one that differs by this factor."""
 UNREACHABLE_FOR_S = 30.0
 """How long a pair of workers is not used together after a failed KV transfer."""
 
@@ -68,6 +63,7 @@ class Dispatcher:
         self.migrator = Migrator(self, policy, clock_s)
         self.running_shares = RunningShares(cluster, clock_s())
         self.recent_routes = RecentRoutes(clock_s())
+        self.suspects = CrashSuspects()
         self.queue = FairQueue(cluster, max_queued, self.running_shares.queue_order)
         self.active: dict[int, Request] = {}
         """The running requests, by the id of their current attempt."""
@@ -77,12 +73,11 @@ class Dispatcher:
         """Totals since the start."""
         self.on_packed_tokens: Callable[[], None] = lambda: None
         """Called after each report's packed tokens, which may have added to relay buffers."""
-        self._policy = policy
         self._send = send
         self._clock_s = clock_s
         self._attempt_ids = itertools.count(first_attempt_id)
-        self._suspect: Request | None = None
         self._placer = QueuePlacer(self, policy)
+        self._slo_updater = SloUpdater(cluster, policy, send)
 
     def check_deadline(self, request: Request, left_s: float, has_stop_strings: bool) -> None:
         self._count_uncached(request)
@@ -135,7 +130,7 @@ class Dispatcher:
         cluster = self.cluster
         cluster.workers[new.name] = new
         self.running_shares.update_capacity()
-        self._set_slo(slo_with_defaults(cluster), new)
+        self._slo_updater.worker_joined(new)
         self.peak_capacity_tokens = max(self.peak_capacity_tokens, cluster.capacity_tokens)
         self._placer.dispatch()
 
@@ -217,7 +212,7 @@ class Dispatcher:
         self.recent_routes.tick(now_s)
         self.migrator.advance()
         self.migrator.rebalance()
-        self._follow_step_times()
+        self._slo_updater.tick()
         for request in list(self.queue):
             if request.demand.required_tokens <= capacity_tokens:
                 request.unservable_since_s = None
@@ -233,23 +228,6 @@ class Dispatcher:
                 self._fail(request, Unavailable(reason))
         self._placer.dispatch()
 
-    def _set_slo(self, slo: Slo, new: WorkerState | None = None) -> None:
-        self.cluster.slo = slo
-        for worker in self.cluster.workers.values():
-            limits = self._policy.step_limits(slo, worker.warm_up_cost_model)
-            if worker is new or worker.limits != limits:
-                worker.limits = limits
-                worker.refresh()
-                self._send(worker.name, limits)
-
-    def _follow_step_times(self) -> None:
-        """A warm-up on a busy machine gives too loose a default SLO, which real steps correct."""
-        if self.cluster.workers:
-            slo = slo_with_defaults(self.cluster)
-            pairs = zip(slo, self.cluster.slo, strict=True)
-            if any(max(pair) > min(pair) * _SLO_UPDATE_RATIO for pair in pairs):
-                self._set_slo(slo)
-
     def _count_uncached(self, request: Request) -> None:
         uncached_tokens = 0
         if not choices.follows_first_choice(request):
@@ -258,15 +236,9 @@ class Dispatcher:
         # A fully cached prompt still costs a block, or such prompts could overtake without limit.
         request.uncached_tokens = max(uncached_tokens, BLOCK_TOKENS)
 
-    def waits_for_suspect(self, request: Request) -> bool:
-        """Suspects run one at a time, so that only the one that causes crashes is failed."""
-        other = self._suspect
-        return bool(other and other.is_running and _is_suspect(other) and _is_suspect(request))
-
     def begin(self, request: Request, placement: Placement, donor_id: int | None = None) -> Attempt:
         """Start an attempt at a request that is neither queued nor running."""
-        if _is_suspect(request):
-            self._suspect = request
+        self.suspects.record_attempt(request)
         generated_ids = [token.token_id for token in request.tokens]
         attempt = Attempt(next(self._attempt_ids), placement, generated_ids, donor_id=donor_id)
         demand = request.demand
@@ -472,9 +444,3 @@ def _waits_for_decode_worker(attempt: Attempt, worker: WorkerState, token: Token
 
 def _may_end_early(request: Request) -> bool:
     return request.is_open_ended and len(request.tokens) >= max(1, request.sampling.min_tokens)
-
-
-def _is_suspect(request: Request) -> bool:
-    """The choices of a prompt are suspected together, so that they do not each crash workers."""
-    first = request.first_choice or request
-    return max(request.crashes, first.crashes) >= SUSPECT_AFTER_CRASHES

@@ -14,8 +14,9 @@ from phasesplit.core.errors import Overloaded
 from phasesplit.core.machine import format_bytes
 from router.limits import MAX_QUEUED_BYTES
 from router.scheduling.backlog import MAX_OVERTAKE_RATIO
-from router.scheduling.cluster_state import ClusterState, QueueLoad, WorkerState
+from router.scheduling.cluster_state import ClusterState, QueueLoad
 from router.scheduling.request import Request
+from router.scheduling.worker_state import WorkerState
 
 MAX_QUEUED = 1024
 

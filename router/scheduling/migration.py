@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING
 from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
 from phasesplit.core.events import WorkerLoad
 from phasesplit.core.sampling import SamplingParams
-from router.scheduling.cluster_state import WorkerState
 from router.scheduling.placement import Placement, Reason
 from router.scheduling.policies import Policy
 from router.scheduling.request import Attempt, Request, RequestState
+from router.scheduling.worker_state import WorkerState
 
 if TYPE_CHECKING:
     from router.scheduling.dispatcher import Dispatcher

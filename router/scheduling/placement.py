@@ -5,7 +5,8 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from phasesplit.core.blocks import BLOCK_TOKENS
-from router.scheduling.cluster_state import ClusterState, Role, WorkerState
+from router.scheduling.cluster_state import ClusterState
+from router.scheduling.worker_state import Role, WorkerState
 
 
 class Demand(NamedTuple):

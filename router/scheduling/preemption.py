@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from router.scheduling.cluster_state import ClusterState, WorkerState
+from router.scheduling.cluster_state import ClusterState
 from router.scheduling.fair_share import RunningShares
 from router.scheduling.request import Request
+from router.scheduling.worker_state import WorkerState
 
 _MIN_SHARE_RATIO = 1.2
 """A victim's tenant must keep this multiple of the other's share, so near-equals never preempt."""

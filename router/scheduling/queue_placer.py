@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 from router.scheduling import choices
 from router.scheduling.backlog import is_ready_for
-from router.scheduling.cluster_state import Role, WorkerState
 from router.scheduling.placement import Demand
 from router.scheduling.policies import Policy
 from router.scheduling.preemption import choose_victims
 from router.scheduling.request import Request
+from router.scheduling.worker_state import Role, WorkerState
 
 if TYPE_CHECKING:
     from router.scheduling.dispatcher import Dispatcher
@@ -59,7 +59,7 @@ class QueuePlacer:
                 return False
             # Skip a request that no worker could hold even when empty. It waits for a larger one.
             is_too_long = request.demand.required_tokens > capacity_tokens
-            return not (is_too_long or self._dispatcher.waits_for_suspect(request))
+            return not (is_too_long or self._dispatcher.suspects.must_wait(request))
 
         blocked: list[Demand] = []
         while self._place_next(is_eligible, blocked):

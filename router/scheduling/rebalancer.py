@@ -2,9 +2,10 @@
 
 import logging
 
-from router.scheduling.cluster_state import ClusterState, Role, WorkerState
+from router.scheduling.cluster_state import ClusterState
 from router.scheduling.policies import Policy
 from router.scheduling.policies.roles import WINDOW_S, DemandAverages
+from router.scheduling.worker_state import Role, WorkerState
 
 _log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from phasesplit.core.errors import PhasesplitError
 from phasesplit.core.images import Tile
 from phasesplit.core.sampling import FinishReason, SampledToken, SamplingParams
-from router.scheduling.cluster_state import WorkerState
 from router.scheduling.placement import Demand, Placement
+from router.scheduling.worker_state import WorkerState
 
 _MAX_FAILED_TRANSFERS = 2
 """After this many, the request is no longer split."""

@@ -3,8 +3,9 @@
 from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
 from phasesplit.core.events import WorkerLoad
 from router.scheduling.backlog import add_to_backlog
-from router.scheduling.cluster_state import ClusterState, WorkerState
+from router.scheduling.cluster_state import ClusterState
 from router.scheduling.placement import Demand, Placement, Reason
+from router.scheduling.worker_state import WorkerState
 
 
 def reserve(

@@ -18,8 +18,8 @@ from phasesplit.rpc.credentials import WorkerAccess
 from phasesplit.rpc.link_commands import CommandEncoder, LinkCommand
 from phasesplit.rpc.worker_messages import decode_cache_rules, decode_packed_tokens, decode_report
 from phasesplit.v1 import worker_pb2, worker_pb2_grpc
-from router.scheduling.cluster_state import WorkerState
 from router.scheduling.dispatcher import Dispatcher
+from router.scheduling.worker_state import WorkerState
 from router.workers.image_uploader import ImageUploader
 from router.workers.spec import State, WorkerSpec
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from phasesplit.core.daemon_threads import start_on_daemon_thread
 from phasesplit.rpc.channels import join_address
-from router.scheduling.cluster_state import Role
+from router.scheduling.worker_state import Role
 from router.workers.spec import WorkerSpec
 
 if TYPE_CHECKING:

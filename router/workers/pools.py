@@ -12,7 +12,8 @@ from phasesplit.core.errors import InvalidRequest, Unavailable
 from phasesplit.v1.inference_pb2 import StatusResponse
 from router.scheduling.autoscaling.autoscaler import WINDOW_S, Autoscaler
 from router.scheduling.autoscaling.decision import Limits, Sizes
-from router.scheduling.cluster_state import ClusterState, Role
+from router.scheduling.cluster_state import ClusterState
+from router.scheduling.worker_state import Role
 from router.workers.spec import missing_phase
 
 

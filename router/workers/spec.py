@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from router.scheduling.cluster_state import Role
+from router.scheduling.worker_state import Role
 
 State = Literal["starting", "failed", "connecting", "refused", "ready", "draining", "drained"]
 

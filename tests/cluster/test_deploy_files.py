@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from phasesplit_app.cli.main import app
 from phasesplit_app.cli.servers.standalone import parse_workers
 from phasesplit_app.cluster.actors import RouterActor, WorkerActor
-from router.scheduling.cluster_state import Role
+from router.scheduling.worker_state import Role
 from tests.deploy import files
 from tests.support.cluster import eventually
 

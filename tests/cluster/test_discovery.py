@@ -20,7 +20,7 @@ from phasesplit.rpc.credentials import (
 )
 from phasesplit_app.cli.servers.standalone import parse_workers
 from phasesplit_app.worker import Worker, start_engine
-from router.scheduling.cluster_state import Role
+from router.scheduling.worker_state import Role
 from router.workers.connection import WorkerConnection
 from router.workers.discovery import DiscoveryState, WorkerDiscovery
 from router.workers.spec import WorkerSpec

@@ -11,7 +11,8 @@ from phasesplit.v1.admin_pb2 import DrainRequest, PoolSizes
 from phasesplit_app.cluster.pools import WorkerPools
 from phasesplit_app.cluster.rolling_restart import RollingRestart
 from phasesplit_app.cluster.supervisor import WorkerSupervisor
-from router.scheduling.cluster_state import ClusterState, Role, Slo
+from router.scheduling.cluster_state import ClusterState, Slo
+from router.scheduling.worker_state import Role
 from router.workers.pools import AutoscaleSettings, PoolControl, PoolPlan, Restart
 from router.workers.spec import WorkerSpec
 from tests.support.cluster import Cluster, eventually, run

@@ -10,7 +10,7 @@ from phasesplit_app.cluster import actors, deployment, supervisor
 from phasesplit_app.cluster.actor_config import ActorConfig
 from phasesplit_app.cluster.actors import Node, RouterState
 from phasesplit_app.cluster.resources import ActorResources
-from router.scheduling.cluster_state import Role
+from router.scheduling.worker_state import Role
 from router.settings import RouterSettings
 
 

@@ -23,9 +23,10 @@ from phasesplit.engine.tier.folder import OpenFolder
 from phasesplit.engine.tier.store import TierStore
 from phasesplit.rpc.credentials import CallerAccess
 from phasesplit_app.worker import start_engine
-from router.scheduling.cluster_state import ClusterState, Role, Slo, WorkerState
+from router.scheduling.cluster_state import ClusterState, Slo
 from router.scheduling.placement import Demand
 from router.scheduling.policies import adaptive
+from router.scheduling.worker_state import Role, WorkerState
 from tests.reuse.tiers import segments, wait_until_saved
 from tests.support.cluster import Cluster, eventually
 from tests.support.models.checkpoints import random_prompt

@@ -8,7 +8,7 @@ from phasesplit.core.step_cost import StepCostModel
 from phasesplit.engine.scheduling.scheduler import Scheduler
 from phasesplit.engine.settings import Dtype
 from router.scheduling import dispatcher
-from router.scheduling.cluster_state import Role
+from router.scheduling.worker_state import Role
 from tests.support.cluster import Cluster, FixedSplit, eventually
 from tests.support.dispatching import COST_MODEL, Harness, route, token
 from tests.support.models.checkpoints import random_prompt

@@ -13,9 +13,10 @@ from phasesplit_app.simulation.autoscaling import AutoscaledCluster, StartUp
 from phasesplit_app.simulation.cluster import Machine
 from router.scheduling.autoscaling.decision import Demand, Limits, decide
 from router.scheduling.autoscaling.traffic import TrafficMeter
-from router.scheduling.cluster_state import ClusterState, Role, Slo
+from router.scheduling.cluster_state import ClusterState, Slo
 from router.scheduling.policies import PolicyName
 from router.scheduling.request import RequestState, plain_token
+from router.scheduling.worker_state import Role
 from tests.support.dispatching import Harness
 
 # Slow steps, so that an hour has few of them.

@@ -105,7 +105,7 @@ def test_waiting_is_reported_as_queue_time():
 
 
 def test_the_status_and_the_metrics_show_what_waits_and_how_far_it_is_split(tiny, monkeypatch):
-    monkeypatch.setattr("router.scheduling.cluster_state._MIN_BACKLOG_S", 0)
+    monkeypatch.setattr("router.scheduling.worker_state._MIN_BACKLOG_S", 0)
     with Cluster(tiny, policy="static", step_tokens=64) as cluster:
         assert cluster.client.status().split_summary == ""
         cluster.gates["prefill-0"].close()

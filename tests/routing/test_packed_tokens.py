@@ -3,7 +3,7 @@
 from phasesplit.core.events import Accepted, Ended, EndReason, Report, WorkerLoad
 from phasesplit.core.sampling import TokenLogprob
 from phasesplit.rpc.worker_messages import decode_packed_tokens, decode_report, encode_report
-from router.scheduling.dispatcher import CRASH_RESET_TOKENS
+from router.scheduling.crashes import CRASH_RESET_TOKENS
 from tests.support.dispatching import COST_MODEL, Harness, token
 
 

@@ -5,7 +5,7 @@ import pytest
 from phasesplit import Overloaded, Timeout
 from phasesplit.core.events import Accepted, Ended, EndReason, KvReceived
 from phasesplit.core.step_cost import StepCostModel
-from router.scheduling.cluster_state import Role
+from router.scheduling.worker_state import Role
 from tests.support.dispatching import COST_MODEL, Harness, route, token
 
 PAIR = ("prefill-0", "decode-0")

@@ -12,7 +12,7 @@ import pytest
 
 from phasesplit import Unavailable
 from phasesplit.engine import watchdog
-from router.scheduling.dispatcher import MAX_CRASHES
+from router.scheduling.crashes import MAX_CRASHES
 from router.workers import connection
 from tests.support.cluster import Cluster, FixedSplit, eventually, run
 from tests.support.faulty_worker import POISON

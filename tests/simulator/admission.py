@@ -2,8 +2,8 @@
 
 from phasesplit.core.block_hashes import hash_blocks
 from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
-from router.scheduling.cluster_state import Role
 from router.scheduling.request import RequestState
+from router.scheduling.worker_state import Role
 
 
 def check_admission(dispatcher, workers):
@@ -21,7 +21,9 @@ def check_admission(dispatcher, workers):
     is_disturbed = any(
         s.failed_fetch_until_s or s.preempting for s in dispatcher.cluster.workers.values()
     )
-    has_failed = has_failed or (dispatcher._suspect and dispatcher._suspect.is_running)
+    has_failed = has_failed or (
+        dispatcher.suspects.latest and dispatcher.suspects.latest.is_running
+    )
     if has_backlog or follows or has_failed or is_disturbed:
         return False
 

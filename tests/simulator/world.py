@@ -11,10 +11,12 @@ from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.cache_rules import CacheRules
 from phasesplit.core.sampling import SamplingParams
 from phasesplit_app.simulation.clock import Clock
-from router.scheduling.cluster_state import ClusterState, Role, Slo, WorkerState
-from router.scheduling.dispatcher import MAX_CRASHES, SUSPECT_AFTER_CRASHES, Dispatcher
+from router.scheduling.cluster_state import ClusterState, Slo
+from router.scheduling.crashes import MAX_CRASHES, SUSPECT_AFTER_CRASHES
+from router.scheduling.dispatcher import Dispatcher
 from router.scheduling.policies import POLICIES
 from router.scheduling.request import Request, RequestState
+from router.scheduling.worker_state import Role, WorkerState
 from tests.simulator.admission import check_admission
 from tests.simulator.network import Link
 from tests.simulator.toy_model import POISON, STOP, tenant_of, undisturbed

@@ -15,8 +15,9 @@ from phasesplit import Client
 from phasesplit.engine.settings import Dtype, EngineSettings
 from phasesplit.rpc.credentials import CallerAccess, WorkerAccess
 from phasesplit_app.worker import Worker, start_engine
-from router.scheduling.cluster_state import Role, Slo
+from router.scheduling.cluster_state import Slo
 from router.scheduling.policies import PolicyName
+from router.scheduling.worker_state import Role
 from router.settings import Ports, RouterSettings
 from router.workers.spec import WorkerSpec
 

@@ -4,10 +4,11 @@ from phasesplit.core.block_hashes import cache_scope_of, short_block_hashes
 from phasesplit.core.events import Report, Token, WorkerLoad
 from phasesplit.core.sampling import SampledToken, SamplingParams
 from phasesplit.core.step_cost import StepCostModel, StepLimits
-from router.scheduling.cluster_state import ClusterState, Role, Slo, WorkerState
+from router.scheduling.cluster_state import ClusterState, Slo
 from router.scheduling.dispatcher import Dispatcher
 from router.scheduling.policies import POLICIES
 from router.scheduling.request import Request
+from router.scheduling.worker_state import Role, WorkerState
 
 # 10 ms a step, and 1 ms for each prompt token or stream in it.
 COST_MODEL = StepCostModel(0.01, 0.001, 0, 0.001, 0, tail_factor=1)

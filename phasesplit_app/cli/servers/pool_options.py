@@ -9,7 +9,7 @@ from phasesplit.core.sharding import MAX_DEGREE
 from phasesplit_app.cli.groups import Group
 from phasesplit_app.cluster.placement import MAX_WORKERS
 from router.scheduling.autoscaling.autoscaler import MIN_WINDOW_S, WINDOW_S
-from router.scheduling.cluster_state import Role
+from router.scheduling.worker_state import Role
 from router.workers.pools import AutoscaleSettings
 
 _pool = partial(Option, min=1, rich_help_panel="Engine, for one pool", show_default=False)

@@ -24,7 +24,7 @@ from phasesplit_app.cluster import placement
 from phasesplit_app.cluster.actor_config import STARTUP_TIMEOUT_S, ActorConfig
 from phasesplit_app.cluster.embedded import embedded_ray
 from phasesplit_app.cluster.resources import NICENESS_VARIABLE, embedded_resources
-from router.scheduling.cluster_state import Role
+from router.scheduling.worker_state import Role
 from router.settings import RouterSettings
 from router.workers.pools import AutoscaleSettings
 from router.workers.spec import missing_phase

@@ -18,7 +18,7 @@ from phasesplit_app.cli.signals import SignalHandler
 from phasesplit_app.cli.terminal import announce_ready, say, stage
 from phasesplit_app.key_reload import watch_keys
 from router.event_loop import use_uvloop
-from router.scheduling.cluster_state import Role
+from router.scheduling.worker_state import Role
 from router.workers.discovery import (
     DNS_PREFIX,
     DiscoveryState,

@@ -20,7 +20,8 @@ from router.scheduling.autoscaling.decision import (
     workers_for,
 )
 from router.scheduling.autoscaling.traffic import Traffic, TrafficMeter
-from router.scheduling.cluster_state import ClusterState, Role, WorkerState
+from router.scheduling.cluster_state import ClusterState
+from router.scheduling.worker_state import Role, WorkerState
 
 WINDOW_S = 120.0
 """The default time over which the load is averaged."""

@@ -9,8 +9,9 @@ from functools import partial
 from typing import NamedTuple
 
 from router.scheduling.autoscaling.traffic import Traffic
-from router.scheduling.cluster_state import Role, Slo, WorkerState
+from router.scheduling.cluster_state import Slo
 from router.scheduling.policies.adaptive import step_limits
+from router.scheduling.worker_state import Role, WorkerState
 
 Load = dict[Role, float]
 """For prefill and for decode: the number of workers that the phase would keep fully busy."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from router.scheduling.autoscaling.capacity import Load
-from router.scheduling.cluster_state import Role
+from router.scheduling.worker_state import Role
 
 PHASES = (Role.PREFILL, Role.DECODE)
 HISTORY_WINDOWS = 4

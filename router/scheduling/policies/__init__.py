@@ -8,9 +8,10 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from phasesplit.core.step_cost import StepCostModel, StepLimits
-from router.scheduling.cluster_state import ClusterState, Slo, WorkerState
+from router.scheduling.cluster_state import ClusterState, Slo
 from router.scheduling.placement import Demand, Placement
 from router.scheduling.policies import adaptive, roles, splitwise, static
+from router.scheduling.worker_state import WorkerState
 
 # The default SLO is Splitwise's: these multiples of an idle server's TTFT (p90) and ITL (p99).
 _TTFT_SLOWDOWN, _ITL_SLOWDOWN = 3, 5

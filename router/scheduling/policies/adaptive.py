@@ -15,11 +15,12 @@ import math
 
 from phasesplit.core.step_cost import StepCostModel, StepLimits
 from router.scheduling.backlog import is_ready_for, may_wait_on
-from router.scheduling.cluster_state import ClusterState, Role, Slo, WorkerState
+from router.scheduling.cluster_state import ClusterState, Slo
 from router.scheduling.placement import Demand, Placement, Reason, reason_for
 from router.scheduling.policies import cache_affinity
 from router.scheduling.policies.cache_affinity import fastest
 from router.scheduling.policies.forecast import Forecast
+from router.scheduling.worker_state import Role, WorkerState
 
 _PREFILL_STEP_TTFT_SHARE = 1 / 8
 """A prefill-only step takes at most this share of the TTFT target: new prompts wait for it."""

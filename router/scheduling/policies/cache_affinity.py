@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 
 from phasesplit.core.blocks import BLOCK_TOKENS
-from router.scheduling.cluster_state import ClusterState, WorkerState
+from router.scheduling.cluster_state import ClusterState
 from router.scheduling.placement import Demand
 from router.scheduling.policies.forecast import Forecast
+from router.scheduling.worker_state import WorkerState
 
 _TIE_RATIO = 1.2
 """Predicted times within this ratio of the best count as equal."""

@@ -5,8 +5,9 @@ from functools import cached_property
 
 from phasesplit.core.blocks import BLOCK_TOKENS
 from router.scheduling.backlog import tokens_ahead
-from router.scheduling.cluster_state import ClusterState, WorkerState
+from router.scheduling.cluster_state import ClusterState
 from router.scheduling.placement import Demand
+from router.scheduling.worker_state import WorkerState
 
 
 class Forecast:

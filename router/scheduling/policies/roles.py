@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterable
 
-from router.scheduling.cluster_state import ClusterState, Role, WorkerState
+from router.scheduling.cluster_state import ClusterState
+from router.scheduling.worker_state import Role, WorkerState
 
 WINDOW_S = 10.0
 """The time over which borrowing is averaged."""

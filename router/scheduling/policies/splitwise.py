@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from phasesplit.core.step_cost import StepCostModel, StepLimits
 from router.scheduling.backlog import is_ready_for
-from router.scheduling.cluster_state import ClusterState, Role, Slo, WorkerState
+from router.scheduling.cluster_state import ClusterState, Slo
 from router.scheduling.placement import Demand, Placement, Reason, reason_for
+from router.scheduling.worker_state import Role, WorkerState
 
 PROMPT_BATCH_TOKENS = 2048
 LONG_QUEUE_TOKENS = 4 * PROMPT_BATCH_TOKENS

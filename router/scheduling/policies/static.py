@@ -1,8 +1,9 @@
 """Fixed pools: prefill where the fewest prompt tokens wait, decode where the least KV is in use."""
 
 from router.scheduling.backlog import is_ready_for
-from router.scheduling.cluster_state import ClusterState, Role, WorkerState
+from router.scheduling.cluster_state import ClusterState
 from router.scheduling.placement import Demand, Placement, Reason
+from router.scheduling.worker_state import Role, WorkerState
 
 
 def place(cluster: ClusterState, demand: Demand) -> Placement | None:
