@@ -62,7 +62,8 @@ class CallLog:
         self._add_refusal(api, caller, codes_of(error).outcome, loggable_reason(error))
 
     def _add_refusal(self, api: str, caller: Caller, outcome: str, reason: str) -> None:
-        self._metrics.count(outcome)
+        is_known = caller.key.name or outcome != "unauthenticated"
+        self._metrics.count(outcome, caller.key.name if is_known else None)
         if self._second != (second := int(time.monotonic())):
             self._second, self._refusal_lines = second, 0
         self._refusal_lines += 1

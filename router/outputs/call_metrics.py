@@ -85,17 +85,18 @@ class CallMetrics:
         if route := request.route:
             self.routes[route.reason] += 1
 
-    def count(self, outcome: str) -> None:
+    def count(self, outcome: str, key_name: str | None) -> None:
+        """`key_name` is None for a request that had no known key."""
         self.outcomes[outcome] += 1
+        if key_name is not None:
+            self.by_key[key_name][outcome] += 1
 
     def record(self, entry: dict[str, Any], key_name: str) -> None:
         """Count a finished call. `entry` must hold no text that the caller wrote."""
-        self.count(entry["outcome"])
+        self.count(entry["outcome"], key_name)
         self.recent.appendleft(entry)
-        counts = self.by_key[key_name]
-        counts[entry["outcome"]] += 1
         for name in KEY_TOKENS:
-            counts[name] += entry.get(name, 0)
+            self.by_key[key_name][name] += entry.get(name, 0)
 
     def log(self, entry: dict[str, Any]) -> None:
         if self._logs:

@@ -61,7 +61,9 @@ class Metrics(Collector):
     def _key_metrics(self) -> Iterator[Metric]:
         by_key = sorted(self._calls.by_key.items())
         requests = CounterMetricFamily(
-            "phasesplit_key_requests", "Calls that have ended, by key.", labels=["key", "outcome"]
+            "phasesplit_key_requests",
+            "Requests that have ended, or were refused, by key.",
+            labels=["key", "outcome"],
         )
         for key_name, counts in by_key:
             for outcome in filter(counts.__contains__, OUTCOMES):

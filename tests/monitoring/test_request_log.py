@@ -173,6 +173,7 @@ def test_a_removed_key_is_named_and_a_flood_of_wrong_keys_is_only_counted(caplog
     for _ in range(1000):
         log.add_unauthenticated("http", ANONYMOUS)
     assert metrics.outcomes["unauthenticated"] == 1001
+    assert metrics.by_key == {"ads": {"unauthenticated": 1}}
     assert len(caplog.records) < 100
 
 
@@ -191,7 +192,9 @@ def test_the_metrics_count_tokens_and_calls_by_key_name(cluster, next_line):
     assert "1 requests per minute" in refused["error"]
     for _ in range(8):
         cluster.http("/v1/completions", SMALL | {"prompt": [9] * 17, "n": 2}, "sk-ads")
+    assert cluster.http("/detokenize", {"tokens": "text"}, "sk-ads")[0] == 400
     expected = {
+        ("key_requests_total", "ads", "invalid"): 1,
         ("key_requests_total", "ads", "ok"): 8,
         ("key_prompt_tokens_total", "ads"): 8 * 17,
         ("key_cached_tokens_total", "ads"): 7 * 16,
