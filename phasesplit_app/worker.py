@@ -30,6 +30,7 @@ from phasesplit.rpc.auth import AuthInterceptor, KeySet
 from phasesplit.rpc.channels import open_server
 from phasesplit.rpc.credentials import WorkerAccess
 from phasesplit.rpc.link_commands import CommandDecoder
+from phasesplit.rpc.protocol_version import PROTOCOL_VERSION, version_mismatch
 from phasesplit.rpc.worker_messages import encode_report
 from phasesplit.v1 import worker_pb2, worker_pb2_grpc
 from prefill_worker.service import PrefillService
@@ -123,8 +124,10 @@ class Worker:
     async def Link(self, commands: object, context: LinkContext) -> None:
         await context.write(worker_pb2.WorkerMessage(hello=self._hello()))
         # A router that rejects the Hello hangs up, and must not displace the connected router.
-        if not await context.read():
+        if not (first := await context.read()):
             return
+        if mismatch := version_mismatch(first.protocol_version, PROTOCOL_VERSION):
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, mismatch)
         self._close_link()
         self.engine.scheduler.report_again()  # The cache outlives a router.
         tasks = self._link_tasks = [
@@ -172,6 +175,7 @@ class Worker:
     def _hello(self) -> worker_pb2.Hello:
         threads = self.engine.threads
         return worker_pb2.Hello(
+            protocol_version=PROTOCOL_VERSION,
             fingerprint=self.engine.fingerprint,
             incarnation=self._incarnation,
             pid=os.getpid(),

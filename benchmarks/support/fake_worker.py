@@ -18,6 +18,7 @@ from phasesplit.core.machine import tune_for_many_streams
 from phasesplit.core.step_cost import StepCostModel
 from phasesplit.model import source
 from phasesplit.model.config import read_config
+from phasesplit.rpc.protocol_version import PROTOCOL_VERSION
 from phasesplit.v1 import worker_pb2, worker_pb2_grpc
 from phasesplit.v1.worker_pb2 import Report, WorkerMessage
 
@@ -37,7 +38,11 @@ class _FakeWorker(worker_pb2_grpc.WorkerServicer):
         fingerprint = read_config(source.locate(model)).fingerprint()
         sizes = {"total_blocks": 10**6, "max_sequences": steps.slots, "max_model_len": 8192}
         self._hello = worker_pb2.Hello(
-            fingerprint=fingerprint, warm_up_cost_model=StepCostModel(), **sizes
+            protocol_version=PROTOCOL_VERSION,
+            fingerprint=fingerprint,
+            warm_up_cost_model=StepCostModel(),
+            step_tokens=2048,
+            **sizes,
         )
         self._steps = steps
 

@@ -16,6 +16,7 @@ from phasesplit.core.step_cost import StepCostModel
 from phasesplit.rpc.channels import open_worker_channel
 from phasesplit.rpc.credentials import WorkerAccess
 from phasesplit.rpc.link_commands import CommandEncoder, LinkCommand
+from phasesplit.rpc.protocol_version import PROTOCOL_VERSION
 from phasesplit.rpc.worker_messages import decode_cache_rules, decode_packed_tokens, decode_report
 from phasesplit.v1 import worker_pb2, worker_pb2_grpc
 from router.scheduling.dispatcher import Dispatcher
@@ -150,10 +151,15 @@ class WorkerConnection:
         self._outbox = asyncio.Queue()
         name, sizes = self.spec.name, (self.hello.total_blocks, self.hello.max_sequences)
         cost_model = StepCostModel(*self.hello.warm_up_cost_model)
-        step_tokens = self.hello.step_tokens or WorkerState.step_tokens  # Older workers send none.
         rules = decode_cache_rules(self.hello.cache_rules)
         self.worker = WorkerState(
-            name, self.spec.role, self.spec.address, *sizes, cost_model, step_tokens, rules
+            name,
+            self.spec.role,
+            self.spec.address,
+            *sizes,
+            cost_model,
+            self.hello.step_tokens,
+            rules,
         )
         self.worker.borrowable_cores_ratio = self.hello.borrowable_cores_ratio
         self.worker.follower_ports = tuple(self.hello.follower_ports)
@@ -211,12 +217,12 @@ class WorkerConnection:
             await asyncio.sleep(_CHECK_EVERY_S)
 
     async def _write(self, call: Call) -> None:
-        commands: list[LinkCommand] = []  # The first message is empty, and claims the worker.
         encoder = CommandEncoder()
         try:
+            # The first message claims the worker.
+            await call.write(worker_pb2.Commands(protocol_version=PROTOCOL_VERSION))
             while True:
-                await call.write(encoder.encode(commands))
-                commands = await self._next_commands()
+                await call.write(encoder.encode(await self._next_commands()))
         except (grpc.RpcError, asyncio.InvalidStateError):
             await asyncio.Future()  # The reader gets the same failure, with its cause.
 
