@@ -3,7 +3,9 @@ from dataclasses import replace
 import pytest
 from hypothesis import settings
 
+from phasesplit.engine.scheduling.tier_manager import TierManager
 from phasesplit.engine.settings import KvTransportChoice
+from phasesplit.engine.tier import loader, saver
 from tests.support import cluster as clusters
 from tests.support.cluster import Cluster, FixedSplit, eventually
 from tests.support.models.checkpoints import write_checkpoint, write_tokenizer
@@ -65,3 +67,11 @@ def kv_transport(request, monkeypatch):
     if request.param == "socket":
         clusters.act_as_separate_hosts(monkeypatch)
     return request.param
+
+
+@pytest.fixture
+def eager_loads(monkeypatch):
+    """A tiny model computes a prompt too quickly for a load to pay, or to meet its deadline."""
+    monkeypatch.setattr(TierManager, "_load_s", lambda self, size_bytes: 0.0)
+    monkeypatch.setattr(loader, "LOAD_GRACE_S", 60)
+    monkeypatch.setattr(saver, "REFRESH_EVERY_S", 0.02)
