@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.support.shifting import shifting_workload
-from phasesplit.core.block_hashes import cache_scope_of, short_block_hashes
-from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.events import Report, WorkerLoad
+from phasesplit.core.kv.block_hashes import cache_scope_of, short_block_hashes
+from phasesplit.core.kv.blocks import BLOCK_TOKENS
 from phasesplit.core.sampling import SamplingParams
 from phasesplit_app.loadtest.goodput import first_where
 from phasesplit_app.loadtest.workloads.arrivals import Arrivals, Schedule

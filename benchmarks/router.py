@@ -26,7 +26,7 @@ from benchmarks.support.processes import RunningServer, peak_bytes, running
 from benchmarks.support.transfer import linked
 from phasesplit import AsyncClient
 from phasesplit.core.events import Job, Token
-from phasesplit.core.machine import allow_many_files
+from phasesplit.core.host.machine import allow_many_files
 from phasesplit.core.sampling import SamplingParams
 from phasesplit.rpc.credentials import CallerAccess
 from phasesplit_app.batch.entries import count_entries, read_entries

@@ -7,10 +7,10 @@ from itertools import groupby
 from typing import NamedTuple
 
 from decode_worker.receiver import KvReceiver, Received, SenderUnreachable
-from phasesplit.core.fingerprint import Fingerprint
-from phasesplit.core.kv_layout import KvLayout
+from phasesplit.core.host.topology import allowed_cpus
+from phasesplit.core.kv.fingerprint import Fingerprint
+from phasesplit.core.kv.kv_layout import KvLayout
 from phasesplit.core.sharding import split_kv_heads
-from phasesplit.core.topology import allowed_cpus
 from phasesplit.engine.execution.staging import KvStaging
 from phasesplit.kv_transfer.frames import Coverage, KvRegion, TransferError
 from phasesplit.kv_transfer.transport import KvRequest, KvTransport

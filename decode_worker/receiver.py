@@ -4,7 +4,7 @@ import asyncio
 import time
 from typing import NamedTuple
 
-from phasesplit.core.fingerprint import Fingerprint, differences
+from phasesplit.core.kv.fingerprint import Fingerprint, differences
 from phasesplit.core.sampling import SampledToken
 from phasesplit.engine.execution.inputs import Ints
 from phasesplit.engine.execution.staging import KvStaging

@@ -15,8 +15,8 @@ from multiprocessing.connection import Connection
 
 from decode_worker.fetcher import KvFetcher
 from phasesplit.core.errors import StartupError, first_line
-from phasesplit.core.fingerprint import Fingerprint
-from phasesplit.core.machine import allow_many_files, tune_for_many_streams
+from phasesplit.core.host.machine import allow_many_files, tune_for_many_streams
+from phasesplit.core.kv.fingerprint import Fingerprint
 from phasesplit.engine.execution.staging import KvStaging
 from phasesplit.engine.parallel.link import RankLink
 from phasesplit.engine.settings import KvTransportChoice

@@ -16,7 +16,7 @@ from grpc_health.v1 import health, health_pb2_grpc
 
 from decode_worker.service import DecodeService
 from phasesplit.core.errors import first_line
-from phasesplit.core.machine import allow_many_files, tune_for_many_streams
+from phasesplit.core.host.machine import allow_many_files, tune_for_many_streams
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.execution.staging import KvStaging
 from phasesplit.engine.settings import EngineSettings, KvTransportChoice

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from phasesplit.core.fingerprint import Fingerprint
+from phasesplit.core.kv.fingerprint import Fingerprint
 from phasesplit.engine.execution.staging import KvStaging
 from phasesplit.engine.parallel.link import RankLink
 from phasesplit.kv_transfer.transport import FrameWriter, KvNotHeld, KvRequest

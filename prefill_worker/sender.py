@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Protocol
 
-from phasesplit.core.fingerprint import Fingerprint
-from phasesplit.core.kv_layout import KvLayout
+from phasesplit.core.kv.fingerprint import Fingerprint
+from phasesplit.core.kv.kv_layout import KvLayout
 from phasesplit.core.sampling import SampledToken
 from phasesplit.engine.execution.staging import KvStaging
 from phasesplit.kv_transfer.frames import (

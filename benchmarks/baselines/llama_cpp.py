@@ -12,8 +12,8 @@ import torch
 import xxhash
 from safetensors.torch import load_file
 
-from phasesplit.core.machine import cache_folder
-from phasesplit.core.topology import usable_cores
+from phasesplit.core.host.machine import cache_folder
+from phasesplit.core.host.topology import usable_cores
 from phasesplit.model import source
 from phasesplit.model.config import ModelConfig, read_config
 

@@ -5,8 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from phasesplit.core.machine import cache_folder
-from phasesplit.core.topology import allowed_cpus
+from phasesplit.core.host.machine import cache_folder
+from phasesplit.core.host.topology import allowed_cpus
 
 # A third party's build of vLLM, which publishes no CPU wheel on PyPI itself.
 VERSION = "0.32.0"

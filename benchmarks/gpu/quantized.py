@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from benchmarks.support.tables import table
-from phasesplit.core.blocks import blocks_for
-from phasesplit.core.kv_layout import KvLayout, KvSpec
+from phasesplit.core.kv.blocks import blocks_for
+from phasesplit.core.kv.kv_layout import KvLayout, KvSpec
 from phasesplit.core.step_io import ChunkInput
 from phasesplit.engine.execution.backends import choose_backend
 from phasesplit.engine.execution.inputs import build_batch

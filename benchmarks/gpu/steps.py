@@ -14,9 +14,9 @@ import torch
 
 from benchmarks.gpu.model import OPEN_BRACKET_ID
 from benchmarks.support.engines import TransformersEngine
-from phasesplit.core.blocks import blocks_for
 from phasesplit.core.events import Ended, Job, Token
-from phasesplit.core.machine import tune_for_many_streams
+from phasesplit.core.host.machine import tune_for_many_streams
+from phasesplit.core.kv.blocks import blocks_for
 from phasesplit.core.sampling import SampledToken, SamplingParams
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.settings import Dtype, EngineSettings, LoadFormat

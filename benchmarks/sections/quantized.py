@@ -24,7 +24,7 @@ from benchmarks.sections.one_core import (
 )
 from benchmarks.support.engines import PhasesplitEngine, TimedEngine
 from benchmarks.support.tables import summarize, table
-from phasesplit.core.topology import usable_cores
+from phasesplit.core.host.topology import usable_cores
 from phasesplit.engine.settings import Dtype, EngineSettings, KvCacheDtype, Quantization
 from phasesplit.engine.startup.loading import load_engine
 from phasesplit.kernels.cpu.jit import HAS_BF16_DOT

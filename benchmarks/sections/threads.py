@@ -26,7 +26,7 @@ from benchmarks.support.engines import PhasesplitEngine, TimedEngine, prompts
 from benchmarks.support.processes import running
 from benchmarks.support.tables import medians, summarize, table
 from phasesplit import Client
-from phasesplit.core.topology import usable_cores
+from phasesplit.core.host.topology import usable_cores
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.host_resources import ThreadBudget
 from phasesplit.engine.settings import Dtype, EngineSettings

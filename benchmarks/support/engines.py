@@ -8,8 +8,8 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
-from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.events import Ended, Job, Token
+from phasesplit.core.kv.blocks import BLOCK_TOKENS
 from phasesplit.core.sampling import SamplingParams
 from phasesplit.engine.engine import Engine
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import grpc
 import uvloop
 
-from phasesplit.core.machine import tune_for_many_streams
+from phasesplit.core.host.machine import tune_for_many_streams
 from phasesplit.core.step_cost import StepCostModel
 from phasesplit.model import source
 from phasesplit.model.config import read_config

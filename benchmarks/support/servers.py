@@ -15,7 +15,7 @@ from urllib.request import ProxyHandler, build_opener
 
 from benchmarks.baselines import llama_cpp, vllm_cpu
 from benchmarks.support.processes import COMMAND
-from phasesplit.core.topology import allowed_cpus
+from phasesplit.core.host.topology import allowed_cpus
 from phasesplit.kernels.cpu.jit import HAS_BF16_DOT
 from phasesplit.model import source
 from phasesplit_app.loadtest.slo import SloSpec

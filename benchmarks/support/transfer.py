@@ -12,7 +12,7 @@ from typing import TypeVar
 import grpc
 
 from phasesplit.core.events import Command, Ended, EndReason, Event, Job, KvReceived, Token
-from phasesplit.core.machine import keep_freed_memory
+from phasesplit.core.host.machine import keep_freed_memory
 from phasesplit.core.sampling import SampledToken, SamplingParams
 from phasesplit.kv_transfer.frames import FRAME_BYTES
 from phasesplit.rpc.channels import CHANNEL_OPTIONS, open_kv_channel

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Self
 
-from phasesplit.core.block_hashes import hash_blocks
 from phasesplit.core.images import Tile
+from phasesplit.core.kv.block_hashes import hash_blocks
 
 
 class SharedPrompt(array):  # type: ignore[type-arg]  # Not subscriptable before Python 3.12.

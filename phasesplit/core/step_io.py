@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from phasesplit.core.cache_rules import NO_BLOCK
 from phasesplit.core.images import Tile
+from phasesplit.core.kv.cache_rules import NO_BLOCK
 from phasesplit.core.sampling import SampledToken, SamplingParams
 
 MAX_SEQUENCES = 256

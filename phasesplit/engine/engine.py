@@ -16,10 +16,10 @@ from typing import Any, TypeVar
 
 from llguidance import LLTokenizer
 
-from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.errors import first_exception, first_line
 from phasesplit.core.events import Cancel, Command, EndReason, Release, Report
-from phasesplit.core.fingerprint import Fingerprint
+from phasesplit.core.kv.blocks import BLOCK_TOKENS
+from phasesplit.core.kv.fingerprint import Fingerprint
 from phasesplit.engine.execution.model_runner import ModelRunner, PendingStep
 from phasesplit.engine.execution.runtime import OnLayersStored
 from phasesplit.engine.execution.staging import KvStaging

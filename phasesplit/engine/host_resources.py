@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from phasesplit.core.topology import allowed_cpus, numa_node_cores, usable_cores
+from phasesplit.core.host.topology import allowed_cpus, numa_node_cores, usable_cores
 
 _RESCAN_EVERY_S = 1.0
 # A worker's file is these 64-bit words, and then the numbers of its CPUs as text.

@@ -5,8 +5,8 @@ from enum import StrEnum
 from pathlib import Path
 
 from phasesplit.core.errors import StartupError
-from phasesplit.core.machine import format_bytes
-from phasesplit.core.topology import free_memory_bytes
+from phasesplit.core.host.machine import format_bytes
+from phasesplit.core.host.topology import free_memory_bytes
 from phasesplit.model.config import ModelConfig
 from phasesplit.model.layer_config import AttentionConfig
 

@@ -7,7 +7,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 
 from phasesplit.core.activations import Activation, GatedActivation
-from phasesplit.core.kv_layout import KvLayout
+from phasesplit.core.kv.kv_layout import KvLayout
 from phasesplit.core.sharding import Shard
 from phasesplit.kernels.kv_cache import KvCache
 from phasesplit.kernels.quantized_weight import Weight

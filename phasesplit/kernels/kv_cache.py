@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from phasesplit.core.kv_layout import KvLayout, StateSpec
+from phasesplit.core.kv.kv_layout import KvLayout, StateSpec
 
 ALL_HEADS = slice(None)
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from phasesplit.core.activations import Activation, ClampedSwiglu, GatedActivation
-from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
-from phasesplit.core.kv_layout import STATE_STRIP_COLUMNS, KvLayout
+from phasesplit.core.kv.blocks import BLOCK_TOKENS, blocks_for
+from phasesplit.core.kv.kv_layout import STATE_STRIP_COLUMNS, KvLayout
 from phasesplit.kernels.fp8 import decode_fp8, encode_fp8
 from phasesplit.kernels.interface import Batch, DeltaNet, Experts, LayerStack
 from phasesplit.kernels.kv_cache import KvCache, copy_slots, stored_dtype

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import xxhash
 
 from phasesplit.core.errors import PhasesplitError
-from phasesplit.core.kv_layout import LayerGroup
+from phasesplit.core.kv.kv_layout import LayerGroup
 
 LAYOUT = "layers, tokens, keys then values, heads, head size; frame version 3"
 """Part of the model's fingerprint, so that workers with different formats refuse each other."""

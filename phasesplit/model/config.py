@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from phasesplit.core.errors import StartupError
-from phasesplit.core.fingerprint import Fingerprint
-from phasesplit.core.kv_layout import LayerSpec
+from phasesplit.core.kv.fingerprint import Fingerprint
+from phasesplit.core.kv.kv_layout import LayerSpec
 from phasesplit.model.families import FAMILIES, Family, family_of
 from phasesplit.model.hf_config import HfConfig
 from phasesplit.model.layer_config import (

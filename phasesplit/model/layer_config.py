@@ -8,7 +8,7 @@ from typing import Any
 
 from phasesplit.core.activations import Activation, GatedActivation
 from phasesplit.core.errors import StartupError
-from phasesplit.core.kv_layout import KvSpec, LayerSpec, StateSpec
+from phasesplit.core.kv.kv_layout import KvSpec, LayerSpec, StateSpec
 from phasesplit.model.hf_config import HfConfig
 from phasesplit.model.rope import Rope, read_rope
 

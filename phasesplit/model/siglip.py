@@ -11,8 +11,8 @@ from typing import Any, Generic
 import torch
 
 from phasesplit.core.activations import Activation
-from phasesplit.core.blocks import blocks_for
-from phasesplit.core.kv_layout import KvLayout, KvSpec
+from phasesplit.core.kv.blocks import blocks_for
+from phasesplit.core.kv.kv_layout import KvLayout, KvSpec
 from phasesplit.kernels.interface import Array, Batch, Cache, Kernels, Matrix
 from phasesplit.model.weights import Weights
 

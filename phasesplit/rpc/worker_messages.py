@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import cast
 
 from phasesplit.core import events
-from phasesplit.core.cache_rules import CacheRules
+from phasesplit.core.kv.cache_rules import CacheRules
 from phasesplit.core.sampling import FinishReason, SampledToken, TokenLogprob
 from phasesplit.core.step_cost import StepCostModel
 from phasesplit.v1 import inference_pb2, worker_pb2

@@ -397,7 +397,7 @@ global___Hello = Hello
 
 @typing.final
 class CacheRules(google.protobuf.message.Message):
-    """As in phasesplit/core/cache_rules.py."""
+    """As in phasesplit/core/kv/cache_rules.py."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

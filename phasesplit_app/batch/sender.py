@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import aiohttp
 
 from phasesplit.core.errors import Unavailable
-from phasesplit.core.machine import allow_many_files
+from phasesplit.core.host.machine import allow_many_files
 from phasesplit.rpc.credentials import CallerAccess, bearer
 from phasesplit_app.batch.entries import Entry
 from phasesplit_app.batch.in_flight import InFlight

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from typer import Argument, BadParameter, Exit, Option
 
 from phasesplit import AsyncClient, PhasesplitError
-from phasesplit.core.machine import tune_for_many_streams
+from phasesplit.core.host.machine import tune_for_many_streams
 from phasesplit.rpc.credentials import API_KEY_VARIABLE, read_authority, read_keys
 from phasesplit_app.cli.groups import Group
 from phasesplit_app.cli.load_options import (

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from phasesplit.core.machine import format_bytes
+from phasesplit.core.host.machine import format_bytes
 from phasesplit_app.cli import access
 from phasesplit_app.cli.terminal import printable, show_table
 

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from phasesplit import Reply
-from phasesplit.core.machine import format_bytes
+from phasesplit.core.host.machine import format_bytes
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LOG_INTERVAL_S = 15

@@ -18,7 +18,7 @@ import psutil
 import ray
 
 from phasesplit import Reply
-from phasesplit.core.machine import collect_rarely, tune_for_many_streams
+from phasesplit.core.host.machine import collect_rarely, tune_for_many_streams
 from phasesplit.rpc.channels import join_address
 from phasesplit.rpc.credentials import CallerAccess
 from phasesplit_app.cluster.actor_config import ActorConfig

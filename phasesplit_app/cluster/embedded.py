@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from phasesplit.core.errors import StartupError, first_line
-from phasesplit.core.machine import cache_folder, cache_home
+from phasesplit.core.host.machine import cache_folder, cache_home
 from phasesplit_app.cluster.resources import NICENESS_VARIABLE
 
 # No tensor goes through Ray, so its object store gets about the least that it accepts.

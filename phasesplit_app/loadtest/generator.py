@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 
 from phasesplit.client.requests import Messages, Prompt
-from phasesplit.core.machine import allow_many_files
+from phasesplit.core.host.machine import allow_many_files
 from phasesplit_app.loadtest.metrics import percentiles
 from phasesplit_app.loadtest.records import RequestRecord, Run
 from phasesplit_app.loadtest.targets.interface import RequestFailed, StreamedReply, Target

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from phasesplit.core.blocks import blocks_for
-from phasesplit.core.cache_rules import CacheRules
+from phasesplit.core.kv.blocks import blocks_for
+from phasesplit.core.kv.cache_rules import CacheRules
 from phasesplit.core.step_io import MAX_SEQUENCES
 from phasesplit_app.planner.overheads import cpu_worker_overheads
 from phasesplit_app.planner.step_times import StepTimes

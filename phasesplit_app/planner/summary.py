@@ -1,6 +1,6 @@
 """Formats a plan as tables and sentences, for both the terminal and the HTML report."""
 
-from phasesplit.core.machine import format_bytes
+from phasesplit.core.host.machine import format_bytes
 from phasesplit_app.loadtest.metrics import LATENCY_NAMES
 from phasesplit_app.loadtest.reporting.summary import Table, format_cost, format_seconds
 from phasesplit_app.loadtest.slo import SloCheck

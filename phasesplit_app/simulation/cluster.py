@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from phasesplit.core.block_hashes import cache_scope_of, short_block_hashes
-from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
-from phasesplit.core.cache_rules import CacheRules
 from phasesplit.core.events import Cancel, Command, Event, Job, Release, Token
+from phasesplit.core.kv.block_hashes import cache_scope_of, short_block_hashes
+from phasesplit.core.kv.blocks import BLOCK_TOKENS, blocks_for
+from phasesplit.core.kv.cache_rules import CacheRules
 from phasesplit.core.sampling import SampledToken, SamplingParams
 from phasesplit.core.step_cost import StepCostModel, StepWork
 from phasesplit.core.step_io import MAX_SEQUENCES, StepOutput

@@ -10,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.events import Cancel, Command, Job, Release, Report
+from phasesplit.core.kv.blocks import BLOCK_TOKENS
 from phasesplit.core.step_cost import StepWork
 from phasesplit.engine.scheduling.scheduler import Scheduler
 from phasesplit.engine.scheduling.sequence import Sequence, Step

@@ -8,7 +8,7 @@ from pathlib import Path
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from phasesplit.core.machine import allow_many_files
+from phasesplit.core.host.machine import allow_many_files
 from phasesplit.rpc.channels import MAX_REQUEST_BYTES, open_server
 from phasesplit.v1 import admin_pb2_grpc
 from router.api.admin import AdminApi

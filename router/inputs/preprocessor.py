@@ -11,7 +11,7 @@ from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from phasesplit.core.errors import PhasesplitError, StartupError
-from phasesplit.core.topology import usable_cores
+from phasesplit.core.host.topology import usable_cores
 from router import limits
 from router.inputs.grammars import Grammar
 from router.inputs.sandbox import Sandbox, TaskLimits

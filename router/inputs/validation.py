@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from phasesplit.core.block_hashes import cache_scope_of, short_block_hashes
 from phasesplit.core.errors import ContextLengthExceeded, InvalidRequest
+from phasesplit.core.kv.block_hashes import cache_scope_of, short_block_hashes
 from phasesplit.core.sampling import SamplingParams
 from phasesplit.model.config import read_config, read_generation_defaults
 from phasesplit.model.vocabulary import load_vocabulary

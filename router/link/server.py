@@ -14,7 +14,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from phasesplit.core.errors import PhasesplitError, StartupError
-from phasesplit.core.machine import allow_many_files
+from phasesplit.core.host.machine import allow_many_files
 from phasesplit.model import source
 from phasesplit.rpc.key_list import KeySettings
 from phasesplit.rpc.worker_messages import encode_sampled

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.errors import Timeout
+from phasesplit.core.kv.blocks import BLOCK_TOKENS
 from phasesplit.core.step_cost import StepCostModel
 from router.scheduling.cluster_state import ClusterState
 from router.scheduling.fair_queue import order

@@ -16,9 +16,9 @@ import math
 from collections.abc import Callable, Iterable
 
 from phasesplit.core import events
-from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.errors import InvalidRequest, PhasesplitError, Unavailable
 from phasesplit.core.events import Cancel, Command, EndReason, Images, Job, Release, Token
+from phasesplit.core.kv.blocks import BLOCK_TOKENS
 from router.scheduling import choices
 from router.scheduling.cluster_state import ClusterState
 from router.scheduling.crashes import CRASH_RESET_TOKENS, MAX_CRASHES, CrashSuspects

@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from phasesplit.core.errors import Overloaded
-from phasesplit.core.machine import format_bytes
+from phasesplit.core.host.machine import format_bytes
 from router.limits import MAX_QUEUED_BYTES
 from router.scheduling.backlog import MAX_OVERTAKE_RATIO
 from router.scheduling.cluster_state import ClusterState, QueueLoad

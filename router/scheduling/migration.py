@@ -12,8 +12,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
 from phasesplit.core.events import WorkerLoad
+from phasesplit.core.kv.blocks import BLOCK_TOKENS, blocks_for
 from phasesplit.core.sampling import SamplingParams
 from router.scheduling.placement import Placement, Reason
 from router.scheduling.policies import Policy

@@ -1,7 +1,7 @@
 """Records a placement in the cluster state at once, before the workers have reported it."""
 
-from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
 from phasesplit.core.events import WorkerLoad
+from phasesplit.core.kv.blocks import BLOCK_TOKENS, blocks_for
 from router.scheduling.backlog import add_to_backlog
 from router.scheduling.cluster_state import ClusterState
 from router.scheduling.placement import Demand, Placement, Reason

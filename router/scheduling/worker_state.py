@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from phasesplit.core.blocks import BLOCK_TOKENS
-from phasesplit.core.cache_rules import CacheRules, prompt_state_blocks
 from phasesplit.core.events import (
     Accepted,
     Ended,
@@ -16,6 +14,8 @@ from phasesplit.core.events import (
     Report,
     WorkerLoad,
 )
+from phasesplit.core.kv.blocks import BLOCK_TOKENS
+from phasesplit.core.kv.cache_rules import CacheRules, prompt_state_blocks
 from phasesplit.core.step_cost import StepCostModel, StepLimits
 
 SMOOTHING = 0.1

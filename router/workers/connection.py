@@ -11,7 +11,7 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from phasesplit.core.events import Command, Images, Job
-from phasesplit.core.fingerprint import Fingerprint
+from phasesplit.core.kv.fingerprint import Fingerprint
 from phasesplit.core.step_cost import StepCostModel
 from phasesplit.rpc.channels import open_worker_channel
 from phasesplit.rpc.credentials import WorkerAccess

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from phasesplit.core.daemon_threads import start_on_daemon_thread
+from phasesplit.core.host.daemon_threads import start_on_daemon_thread
 from phasesplit.rpc.channels import join_address
 from router.scheduling.worker_state import Role
 from router.workers.spec import WorkerSpec

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from phasesplit.core.errors import InvalidRequest
-from phasesplit.core.fingerprint import Fingerprint, differences, digest
+from phasesplit.core.kv.fingerprint import Fingerprint, differences, digest
 from phasesplit.rpc.credentials import WorkerAccess
 from phasesplit.rpc.protocol_version import PROTOCOL_VERSION, version_mismatch
 from phasesplit.v1 import worker_pb2

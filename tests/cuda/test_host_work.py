@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import KernelInterface
 
 from phasesplit.core.events import Job
-from phasesplit.core.kv_layout import KvLayout
+from phasesplit.core.kv.kv_layout import KvLayout
 from phasesplit.core.sampling import SampledToken, SamplingParams
 from phasesplit.engine.execution.backends import Backend
 from phasesplit.engine.execution.cuda_sampler import CudaSampler

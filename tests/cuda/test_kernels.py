@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from phasesplit.core.errors import StartupError
-from phasesplit.core.kv_layout import KvLayout, KvSpec
+from phasesplit.core.kv.kv_layout import KvLayout, KvSpec
 from phasesplit.engine.execution.backends import Backend
 from phasesplit.engine.execution.cuda_sampler import CudaSampler
 from phasesplit.engine.startup.kernel_check import check_kernels

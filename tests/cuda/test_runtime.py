@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from phasesplit.core.events import Job, Token
-from phasesplit.core.kv_layout import KvLayout
+from phasesplit.core.kv.kv_layout import KvLayout
 from phasesplit.core.sampling import SamplingParams
 from phasesplit.engine.execution import cuda_graphs
 from phasesplit.engine.execution.backends import Backend

@@ -6,9 +6,9 @@ from struct import pack
 
 from hypothesis import given, strategies
 
-from phasesplit.core.block_hashes import cache_scope_of, hash_blocks, short_hash
-from phasesplit.core.cache_rules import NO_BLOCK
 from phasesplit.core.events import EndReason, Job
+from phasesplit.core.kv.block_hashes import cache_scope_of, hash_blocks, short_hash
+from phasesplit.core.kv.cache_rules import NO_BLOCK
 from phasesplit.core.sampling import SampledToken, SamplingParams
 from phasesplit.engine.scheduling.block_pool import BlockPool
 from phasesplit.engine.scheduling.scheduler import Scheduler

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from phasesplit.core import topology
+from phasesplit.core.host import topology
 from phasesplit.core.sharding import Shard
 from phasesplit.core.step_cost import StepCostModel, StepWork
 from phasesplit.engine import host_resources

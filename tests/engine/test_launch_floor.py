@@ -13,7 +13,7 @@ from unittest.mock import Mock
 import pytest
 
 from phasesplit.core.events import Job
-from phasesplit.core.kv_layout import KvLayout
+from phasesplit.core.kv.kv_layout import KvLayout
 from phasesplit.core.sampling import SampledToken, SamplingParams
 from phasesplit.core.step_cost import StepCostModel, StepLimits, StepWork
 from phasesplit.core.step_io import StepOutput

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from phasesplit.core.cache_rules import CacheRules
 from phasesplit.core.events import Job, Release
-from phasesplit.core.kv_layout import KvLayout, KvSpec, StateSpec
+from phasesplit.core.kv.cache_rules import CacheRules
+from phasesplit.core.kv.kv_layout import KvLayout, KvSpec, StateSpec
 from phasesplit.core.sampling import SampledToken, SamplingParams
 from phasesplit.core.step_io import StepOutput
 from phasesplit.engine.scheduling.scheduler import Scheduler

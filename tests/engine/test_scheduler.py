@@ -4,8 +4,8 @@ from collections import deque
 
 from hypothesis import given, strategies
 
-from phasesplit.core.cache_rules import NO_BLOCK
 from phasesplit.core.events import Accepted, Cancel, Ended, EndReason, Job, Release, Token
+from phasesplit.core.kv.cache_rules import NO_BLOCK
 from phasesplit.core.sampling import SampledToken, SamplingParams
 from phasesplit.engine.scheduling.scheduler import Scheduler
 from tests.support.stepping import advance, commit

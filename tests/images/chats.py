@@ -1,6 +1,5 @@
 """Sends a chat with images, and compares its reply with transformers'."""
 
-
 import pytest
 from PIL import Image
 

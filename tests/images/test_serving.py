@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 from phasesplit import Unavailable
-from phasesplit.core.block_hashes import hash_blocks
 from phasesplit.core.images import Tile
+from phasesplit.core.kv.block_hashes import hash_blocks
 from phasesplit.engine.execution.backends import Backend
 from phasesplit.engine.settings import KernelChoice
 from phasesplit.model import source

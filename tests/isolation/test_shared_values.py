@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from phasesplit.core import shared_values
-from phasesplit.core.block_hashes import hash_blocks
 from phasesplit.core.events import Job
 from phasesplit.core.images import Tile
+from phasesplit.core.kv.block_hashes import hash_blocks
 from phasesplit.core.sampling import SamplingParams
 from phasesplit.core.shared_values import SharedBias, SharedPrompt
 from phasesplit.core.step_io import SamplingRow

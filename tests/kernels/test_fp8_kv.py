@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from phasesplit.core.errors import StartupError
-from phasesplit.core.kv_layout import KvLayout, KvSpec
+from phasesplit.core.kv.kv_layout import KvLayout, KvSpec
 from phasesplit.engine.startup.kernel_check import check_kernels
 from phasesplit.kernels.cpu import jit
 from phasesplit.kernels.cpu.backend import CpuKernels

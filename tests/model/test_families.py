@@ -10,8 +10,8 @@ from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from phasesplit import InvalidRequest
-from phasesplit.core.cache_rules import prompt_state_blocks
 from phasesplit.core.errors import StartupError
+from phasesplit.core.kv.cache_rules import prompt_state_blocks
 from phasesplit.engine.settings import Dtype, EngineSettings, KernelChoice
 from phasesplit.engine.startup.loading import load_engine
 from phasesplit.kernels.cpu.backend import CpuKernels

@@ -9,8 +9,8 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from phasesplit import InvalidRequest
-from phasesplit.core.cache_rules import NO_BLOCK
 from phasesplit.core.errors import StartupError
+from phasesplit.core.kv.cache_rules import NO_BLOCK
 from phasesplit.core.step_io import ChunkInput
 from phasesplit.engine.execution.inputs import build_batch
 from phasesplit.engine.startup.kernel_check import check_kernels

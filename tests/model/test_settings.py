@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from phasesplit.core.errors import StartupError
-from phasesplit.core.fingerprint import differences
+from phasesplit.core.kv.fingerprint import differences
 from phasesplit.model import families
 from phasesplit.model.config import read_config
 from tests.support.models.checkpoints import (

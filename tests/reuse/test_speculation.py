@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from phasesplit.core.cache_rules import CacheRules
 from phasesplit.core.events import Job, Release
+from phasesplit.core.kv.cache_rules import CacheRules
 from phasesplit.core.sampling import SampledToken, SamplingParams
 from phasesplit.core.step_cost import StepCostModel, StepLimits
 from phasesplit.core.step_io import StepOutput

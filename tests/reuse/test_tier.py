@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from phasesplit import Client
-from phasesplit.core.block_hashes import hash_blocks, short_hash
 from phasesplit.core.errors import StartupError
 from phasesplit.core.events import Job, Report, TierReport, WorkerLoad
+from phasesplit.core.kv.block_hashes import hash_blocks, short_hash
 from phasesplit.core.sampling import SamplingParams
 from phasesplit.core.step_cost import StepCostModel
 from phasesplit.engine.scheduling.scheduler import Scheduler

@@ -1,6 +1,6 @@
 """Waits for a cluster's background saves."""
 
-from phasesplit.core.block_hashes import cache_scope_of, short_block_hashes
+from phasesplit.core.kv.block_hashes import cache_scope_of, short_block_hashes
 from tests.support.cluster import eventually
 
 

@@ -6,10 +6,10 @@ import operator
 import numpy as np
 import pytest
 
-from phasesplit.core.blocks import blocks_for
 from phasesplit.core.errors import Overloaded
 from phasesplit.core.events import Accepted, KvReceived
 from phasesplit.core.images import Tile
+from phasesplit.core.kv.blocks import blocks_for
 from phasesplit.core.step_cost import StepCostModel
 from phasesplit_app.simulation.cluster import SimulatedCluster
 from phasesplit_app.simulation.machines import COST_MODEL, LLAMA_70B, pools

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from phasesplit.core.cache_rules import CacheRules
+from phasesplit.core.kv.cache_rules import CacheRules
 from phasesplit.engine.scheduling.kv_manager import KvManager
 from phasesplit.engine.scheduling.scheduler import Scheduler
 from phasesplit.engine.scheduling.state_manager import StateManager

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from phasesplit.core.blocks import BLOCK_TOKENS
+from phasesplit.core.kv.blocks import BLOCK_TOKENS
 from tests.support.cluster import Cluster, FixedSplit, eventually
 from tests.support.migration import drain_now, replies_of, start_on_the_first_worker, watch_prefills
 from tests.support.models.checkpoints import (

@@ -2,7 +2,7 @@
 
 import pytest
 
-from phasesplit.core.blocks import BLOCK_TOKENS
+from phasesplit.core.kv.blocks import BLOCK_TOKENS
 from tests.support.cluster import Cluster, eventually
 from tests.support.migration import drain_now, replies_of, start_on_the_first_worker, watch_prefills
 from tests.support.models.checkpoints import random_prompt

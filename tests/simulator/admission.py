@@ -1,7 +1,7 @@
 """Checks that the router keeps no request waiting that the real workers could take."""
 
-from phasesplit.core.block_hashes import hash_blocks
-from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
+from phasesplit.core.kv.block_hashes import hash_blocks
+from phasesplit.core.kv.blocks import BLOCK_TOKENS, blocks_for
 from router.scheduling.request import RequestState
 from router.scheduling.worker_state import Role
 

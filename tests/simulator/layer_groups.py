@@ -2,8 +2,8 @@
 
 import random
 
-from phasesplit.core.blocks import BLOCK_TOKENS
-from phasesplit.core.cache_rules import CacheRules
+from phasesplit.core.kv.blocks import BLOCK_TOKENS
+from phasesplit.core.kv.cache_rules import CacheRules
 from tests.simulator.world import World
 
 _RULES = [

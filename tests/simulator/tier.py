@@ -1,6 +1,6 @@
 """A worker's KV tier, on a disk that is slow, loses entries, and outlives the worker."""
 
-from phasesplit.core.blocks import BLOCK_TOKENS
+from phasesplit.core.kv.blocks import BLOCK_TOKENS
 from phasesplit.engine.scheduling.tier_manager import TierManager
 
 

@@ -2,9 +2,9 @@
 
 from collections import deque
 
-from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
-from phasesplit.core.cache_rules import NO_BLOCK
 from phasesplit.core.events import Cancel, EndReason
+from phasesplit.core.kv.blocks import BLOCK_TOKENS, blocks_for
+from phasesplit.core.kv.cache_rules import NO_BLOCK
 from phasesplit.core.sampling import SampledToken
 from phasesplit.core.step_cost import StepCostModel
 from phasesplit.core.step_io import StepOutput

@@ -6,9 +6,9 @@ from copy import copy
 from dataclasses import replace
 
 from phasesplit import Unavailable
-from phasesplit.core.block_hashes import cache_scope_of, short_block_hashes, short_hash
-from phasesplit.core.blocks import BLOCK_TOKENS
-from phasesplit.core.cache_rules import CacheRules
+from phasesplit.core.kv.block_hashes import cache_scope_of, short_block_hashes, short_hash
+from phasesplit.core.kv.blocks import BLOCK_TOKENS
+from phasesplit.core.kv.cache_rules import CacheRules
 from phasesplit.core.sampling import SamplingParams
 from phasesplit_app.simulation.clock import Clock
 from router.scheduling.cluster_state import ClusterState, Slo

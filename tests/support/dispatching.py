@@ -1,7 +1,7 @@
 """A dispatcher with no network and a fake clock, whose workers' reports are written by hand."""
 
-from phasesplit.core.block_hashes import cache_scope_of, short_block_hashes
 from phasesplit.core.events import Report, Token, WorkerLoad
+from phasesplit.core.kv.block_hashes import cache_scope_of, short_block_hashes
 from phasesplit.core.sampling import SampledToken, SamplingParams
 from phasesplit.core.step_cost import StepCostModel, StepLimits
 from router.scheduling.cluster_state import ClusterState, Slo

@@ -10,7 +10,7 @@ import xxhash
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from phasesplit.core.kv_layout import LayerGroup
+from phasesplit.core.kv.kv_layout import LayerGroup
 from phasesplit.kv_transfer.frames import (
     Coverage,
     Frame,

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from phasesplit.core.cache_rules import CacheRules
+from phasesplit.core.kv.cache_rules import CacheRules
 from phasesplit_app.simulation import cluster as simulation
 from phasesplit_app.simulation.machines import LLAMA_70B, pools
 from router.scheduling.cluster_state import Slo

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
+from phasesplit.core.kv.blocks import BLOCK_TOKENS, blocks_for
 from phasesplit.engine.execution.inputs import Ints
 from phasesplit.engine.execution.runtime import OnLayersStored, Runtime, upload
 from phasesplit.kernels.interface import Batch

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
 from phasesplit.core.images import Tile
+from phasesplit.core.kv.blocks import BLOCK_TOKENS, blocks_for
 from phasesplit.core.step_io import ChunkInput
 from phasesplit.kernels.interface import Batch
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from phasesplit.core.kv_layout import KvLayout
+from phasesplit.core.kv.kv_layout import KvLayout
 from phasesplit.core.sharding import split_evenly
 from phasesplit.core.step_io import ChunkInput, SamplingRow, StepOutput
 from phasesplit.engine.execution.backends import Backend

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from numpy.typing import NDArray
 
-from phasesplit.core.topology import free_memory_bytes
+from phasesplit.core.host.topology import free_memory_bytes
 from phasesplit.kv_transfer.frames import FRAME_BYTES, MAX_FRAME_BYTES
 
 Work = Callable[[], object]

@@ -8,9 +8,9 @@ from array import array
 from collections.abc import Iterable
 from itertools import takewhile
 
-from phasesplit.core.block_hashes import group_hash, hash_blocks
-from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
-from phasesplit.core.cache_rules import NO_BLOCK, CacheRules, IsCached
+from phasesplit.core.kv.block_hashes import group_hash, hash_blocks
+from phasesplit.core.kv.blocks import BLOCK_TOKENS, blocks_for
+from phasesplit.core.kv.cache_rules import NO_BLOCK, CacheRules, IsCached
 from phasesplit.engine.scheduling.block_pool import BlockPool, CacheState
 from phasesplit.engine.scheduling.sequence import ScheduledChunk, Sequence, Step
 from phasesplit.engine.scheduling.state_manager import StateManager

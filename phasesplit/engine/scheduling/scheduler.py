@@ -6,9 +6,9 @@ from dataclasses import replace
 from itertools import islice, zip_longest
 
 from phasesplit.core import events
-from phasesplit.core.block_hashes import short_hash
-from phasesplit.core.cache_rules import CacheRules
 from phasesplit.core.events import Cancel, Command, Ended, EndReason, Job, Release, WorkerLoad
+from phasesplit.core.kv.block_hashes import short_hash
+from phasesplit.core.kv.cache_rules import CacheRules
 from phasesplit.core.sampling import SampledToken
 from phasesplit.core.step_cost import StepCostModel, StepLimits
 from phasesplit.core.step_io import StepOutput

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple
 
-from phasesplit.core.block_hashes import hash_blocks
-from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
-from phasesplit.core.cache_rules import NO_BLOCK
 from phasesplit.core.events import Ended, Job
 from phasesplit.core.images import Tile
+from phasesplit.core.kv.block_hashes import hash_blocks
+from phasesplit.core.kv.blocks import BLOCK_TOKENS, blocks_for
+from phasesplit.core.kv.cache_rules import NO_BLOCK
 from phasesplit.core.sampling import SampledToken, SamplingParams
 from phasesplit.core.shared_values import SharedPrompt
 from phasesplit.core.step_io import ChunkInput, SamplingRow

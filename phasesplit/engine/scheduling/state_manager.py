@@ -12,9 +12,9 @@ with a draft gets a new slot too, so that the old state is still there if the dr
 import bisect
 from collections.abc import Iterable
 
-from phasesplit.core.block_hashes import group_hash
-from phasesplit.core.blocks import BLOCK_TOKENS
-from phasesplit.core.cache_rules import NO_BLOCK, prompt_state_blocks
+from phasesplit.core.kv.block_hashes import group_hash
+from phasesplit.core.kv.blocks import BLOCK_TOKENS
+from phasesplit.core.kv.cache_rules import NO_BLOCK, prompt_state_blocks
 from phasesplit.engine.scheduling.block_pool import BlockPool
 from phasesplit.engine.scheduling.sequence import ScheduledChunk, Sequence
 

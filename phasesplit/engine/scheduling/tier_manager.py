@@ -10,10 +10,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import islice
 from typing import NamedTuple
 
-from phasesplit.core.block_hashes import group_hash, short_hash
-from phasesplit.core.blocks import BLOCK_TOKENS
-from phasesplit.core.cache_rules import prompt_state_blocks
 from phasesplit.core.events import TierReport
+from phasesplit.core.kv.block_hashes import group_hash, short_hash
+from phasesplit.core.kv.blocks import BLOCK_TOKENS
+from phasesplit.core.kv.cache_rules import prompt_state_blocks
 from phasesplit.core.step_cost import StepCostModel
 from phasesplit.engine.scheduling.kv_manager import KvManager
 from phasesplit.engine.scheduling.sequence import Sequence

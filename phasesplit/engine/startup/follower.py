@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from phasesplit.core.machine import keep_freed_memory
+from phasesplit.core.host.machine import keep_freed_memory
 from phasesplit.core.step_io import ChunkInput
 from phasesplit.engine.execution.model_runner import ModelRunner
 from phasesplit.engine.settings import EngineSettings

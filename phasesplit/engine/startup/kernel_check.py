@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from phasesplit.core.activations import Activation
-from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
-from phasesplit.core.cache_rules import NO_BLOCK
 from phasesplit.core.errors import StartupError
 from phasesplit.core.images import Tile
-from phasesplit.core.kv_layout import KvLayout, KvSpec
+from phasesplit.core.kv.blocks import BLOCK_TOKENS, blocks_for
+from phasesplit.core.kv.cache_rules import NO_BLOCK
+from phasesplit.core.kv.kv_layout import KvLayout, KvSpec
 from phasesplit.core.step_io import ChunkInput
 from phasesplit.engine.execution.inputs import build_batch, slots_of
 from phasesplit.engine.execution.runtime import upload

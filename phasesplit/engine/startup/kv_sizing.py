@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
 from phasesplit.core.errors import StartupError
-from phasesplit.core.kv_layout import KvLayout
-from phasesplit.core.machine import format_bytes
+from phasesplit.core.host.machine import format_bytes
+from phasesplit.core.kv.blocks import BLOCK_TOKENS, blocks_for
+from phasesplit.core.kv.kv_layout import KvLayout
 from phasesplit.core.step_io import MAX_SEQUENCES
 from phasesplit.engine.scheduling.state_manager import SLOTS_PER_SEQUENCE
 

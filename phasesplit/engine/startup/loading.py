@@ -5,10 +5,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from phasesplit.core.fingerprint import digest as digest_of
-from phasesplit.core.machine import keep_freed_memory
+from phasesplit.core.host.machine import keep_freed_memory
+from phasesplit.core.host.topology import free_memory_bytes
+from phasesplit.core.kv.fingerprint import digest as digest_of
 from phasesplit.core.step_io import MAX_SEQUENCES
-from phasesplit.core.topology import free_memory_bytes
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.execution.model_runner import ModelRunner
 from phasesplit.engine.host_resources import HostResources, ThreadBudget

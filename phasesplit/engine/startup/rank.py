@@ -11,10 +11,10 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 
 from phasesplit.core.errors import StartupError, first_line
-from phasesplit.core.kv_layout import KvLayout
-from phasesplit.core.machine import format_bytes
+from phasesplit.core.host.machine import format_bytes
+from phasesplit.core.host.topology import numa_cpus_for
+from phasesplit.core.kv.kv_layout import KvLayout
 from phasesplit.core.sharding import Shard, split_kv_heads, split_query_heads
-from phasesplit.core.topology import numa_cpus_for
 from phasesplit.engine.execution.backends import Backend, choose_backend
 from phasesplit.engine.execution.sampler import sample
 from phasesplit.engine.settings import (

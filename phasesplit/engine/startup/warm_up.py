@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from phasesplit.core.blocks import BLOCK_TOKENS
-from phasesplit.core.cache_rules import NO_BLOCK
 from phasesplit.core.events import Job
-from phasesplit.core.kv_layout import KvLayout
+from phasesplit.core.kv.blocks import BLOCK_TOKENS
+from phasesplit.core.kv.cache_rules import NO_BLOCK
+from phasesplit.core.kv.kv_layout import KvLayout
 from phasesplit.core.sampling import SamplingParams
 from phasesplit.core.step_cost import StepCostModel
 from phasesplit.engine.execution.backends import Backend

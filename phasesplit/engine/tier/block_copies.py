@@ -9,8 +9,8 @@ from collections.abc import Awaitable, Iterator, Sequence
 
 import numpy as np
 
-from phasesplit.core.blocks import BLOCK_TOKENS
-from phasesplit.core.kv_layout import KvLayout
+from phasesplit.core.kv.blocks import BLOCK_TOKENS
+from phasesplit.core.kv.kv_layout import KvLayout
 from phasesplit.core.sharding import as_slice, split_kv_heads
 from phasesplit.engine.execution.staging import Bytes, KvStaging
 from phasesplit.engine.parallel.link import RankLink

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 
-from phasesplit.core.daemon_threads import start_on_daemon_thread
+from phasesplit.core.host.daemon_threads import start_on_daemon_thread
 from phasesplit.engine.scheduling.scheduler import Scheduler
 from phasesplit.engine.scheduling.sequence import Sequence
 from phasesplit.engine.scheduling.tier_manager import TierEntry

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable
 from functools import partial
 
-from phasesplit.core.daemon_threads import Result, start_on_daemon_thread
+from phasesplit.core.host.daemon_threads import Result, start_on_daemon_thread
 from phasesplit.engine.scheduling.tier_manager import TierManager
 from phasesplit.engine.tier.block_copies import BATCH_BYTES, BlockCopier
 from phasesplit.engine.tier.store import TierStore

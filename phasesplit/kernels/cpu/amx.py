@@ -16,7 +16,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from phasesplit.core.blocks import BLOCK_TOKENS
+from phasesplit.core.kv.blocks import BLOCK_TOKENS
 from phasesplit.kernels.cpu import jit
 from phasesplit.kernels.cpu.jit import Pointer, kernel
 from phasesplit.kernels.cpu.primitives import (

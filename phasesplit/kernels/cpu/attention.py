@@ -12,7 +12,7 @@ arithmetic. So threads can share one long context, and prefill and decode stay b
 import numpy as np
 from numba import types
 
-from phasesplit.core.blocks import BLOCK_TOKENS
+from phasesplit.core.kv.blocks import BLOCK_TOKENS
 from phasesplit.kernels.cpu import amx, fp8_kv
 from phasesplit.kernels.cpu.cache import padded
 from phasesplit.kernels.cpu.jit import Floats, Ints, Pointer, Stored, kernel

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import DTypeLike
 
 from phasesplit.core.activations import Activation, GatedActivation, gate_coefficients
-from phasesplit.core.kv_layout import STATE_STRIP_COLUMNS, KvLayout
+from phasesplit.core.kv.kv_layout import STATE_STRIP_COLUMNS, KvLayout
 from phasesplit.core.sharding import Shard
 from phasesplit.kernels.cpu import amx, attention, delta_net, pointwise
 from phasesplit.kernels.cpu.cache import CpuCache

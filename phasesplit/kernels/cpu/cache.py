@@ -8,9 +8,9 @@ import torch
 from numba import types
 from numpy.typing import NDArray
 
-from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.errors import StartupError
-from phasesplit.core.kv_layout import KvLayout
+from phasesplit.core.kv.blocks import BLOCK_TOKENS
+from phasesplit.core.kv.kv_layout import KvLayout
 from phasesplit.kernels.cpu.jit import Ints, Pointer, Stored, as_stored, intrinsic, kernel
 from phasesplit.kernels.cpu.primitives import (
     I32,

@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from phasesplit.core.kv_layout import STATE_STRIP_COLUMNS
+from phasesplit.core.kv.kv_layout import STATE_STRIP_COLUMNS
 from phasesplit.kernels.cpu.jit import Floats, Ints, Pointer, intrinsic, kernel
 from phasesplit.kernels.cpu.parallel.launch import Task
 from phasesplit.kernels.cpu.pointwise import apply_activation

@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import overload
 
-from phasesplit.core.blocks import BLOCK_TOKENS
+from phasesplit.core.kv.blocks import BLOCK_TOKENS
 from phasesplit.kernels.cpu.jit import Pointer, intrinsic, kernel
 from phasesplit.kernels.cpu.primitives import (
     F32,

@@ -13,7 +13,7 @@ from numba.core import caching, codegen
 from numba.core.compiler_lock import global_compiler_lock
 from numpy.typing import NDArray
 
-from phasesplit.core.machine import cache_folder
+from phasesplit.core.host.machine import cache_folder
 from phasesplit.kernels.cpu.checked_files import CheckedCacheFiles
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from phasesplit.core.blocks import BLOCK_TOKENS
+from phasesplit.core.kv.blocks import BLOCK_TOKENS
 from phasesplit.kernels.cpu.cache import padded
 from phasesplit.kernels.cpu.fp8_kv import put_kv
 from phasesplit.kernels.cpu.jit import Floats, Ints, Pointer, Stored, kernel

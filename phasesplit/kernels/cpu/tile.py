@@ -12,7 +12,7 @@ from typing import Any
 from numba import types
 from numba.core import cgutils
 
-from phasesplit.core.blocks import BLOCK_TOKENS
+from phasesplit.core.kv.blocks import BLOCK_TOKENS
 from phasesplit.kernels.cpu import jit
 from phasesplit.kernels.cpu.primitives import (
     F32,

@@ -16,7 +16,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from phasesplit.core.blocks import BLOCK_TOKENS
+from phasesplit.core.kv.blocks import BLOCK_TOKENS
 from phasesplit.kernels.cuda.fp8 import decode_fp8
 
 _BLOCK_TOKENS = tl.constexpr(BLOCK_TOKENS)

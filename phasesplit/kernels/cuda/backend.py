@@ -9,7 +9,7 @@ from torch.nn import functional
 from triton import cdiv, next_power_of_2
 
 from phasesplit.core.activations import Activation, GatedActivation, gate_coefficients
-from phasesplit.core.kv_layout import STATE_STRIP_COLUMNS, KvSpec
+from phasesplit.core.kv.kv_layout import STATE_STRIP_COLUMNS, KvSpec
 from phasesplit.kernels.cuda import attention, delta_net, pointwise, quantized_matrix
 from phasesplit.kernels.cuda.experts import CudaMatrix, route, run_experts
 from phasesplit.kernels.cuda.quantized_linear import QuantizedLinear, embed

@@ -9,7 +9,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from phasesplit.core.kv_layout import STATE_STRIP_COLUMNS
+from phasesplit.core.kv.kv_layout import STATE_STRIP_COLUMNS
 
 _STRIP = tl.constexpr(STATE_STRIP_COLUMNS)
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from phasesplit.core.errors import StartupError
-from phasesplit.core.kv_layout import STATE_STRIP_COLUMNS
+from phasesplit.core.kv.kv_layout import STATE_STRIP_COLUMNS
 from phasesplit.model.hf_config import HfConfig
 from phasesplit.model.layer_config import (
     FULL,

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
-from phasesplit.core.topology import usable_cores
+from phasesplit.core.host.topology import usable_cores
 from phasesplit.kernels.cpu.jit import STORED_AS, Floats, Stored, as_stored, kernel
 from phasesplit.kernels.cpu.primitives import at, pointer_to, put, widen
 from phasesplit.kernels.quantized_weight import CodeType, QuantizedWeight

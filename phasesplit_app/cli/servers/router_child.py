@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, cast
 
 from phasesplit.core.errors import StartupError
-from phasesplit.core.machine import tune_for_many_streams
+from phasesplit.core.host.machine import tune_for_many_streams
 from phasesplit_app.logs import configure_logging
 from router.event_loop import use_uvloop
 from router.settings import RouterSettings

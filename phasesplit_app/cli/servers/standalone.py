@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from phasesplit.core.errors import StartupError
-from phasesplit.core.machine import tune_for_many_streams
+from phasesplit.core.host.machine import tune_for_many_streams
 from phasesplit.rpc.channels import check_port_free, join_address
 from phasesplit.rpc.credentials import API_KEY_VARIABLE, CLUSTER_SECRET_VARIABLE
 from phasesplit_app.cli import access, options

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.errors import InvalidRequest, StartupError
-from phasesplit.core.kv_layout import KvLayout
-from phasesplit.core.machine import format_bytes
+from phasesplit.core.host.machine import format_bytes
+from phasesplit.core.kv.blocks import BLOCK_TOKENS
+from phasesplit.core.kv.kv_layout import KvLayout
 from phasesplit.core.sharding import MAX_DEGREE, Shard
 from phasesplit.engine.settings import EngineSettings, KvCacheDtype, Quantization
 from phasesplit.engine.startup.kv_sizing import size_pool

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import torch
 
-from phasesplit.core.blocks import BLOCK_TOKENS
-from phasesplit.core.cache_rules import CacheRules
 from phasesplit.core.errors import StartupError
 from phasesplit.core.events import Job, Token
-from phasesplit.core.kv_layout import KvLayout
+from phasesplit.core.kv.blocks import BLOCK_TOKENS
+from phasesplit.core.kv.cache_rules import CacheRules
+from phasesplit.core.kv.kv_layout import KvLayout
 from phasesplit.core.sampling import SampledToken, SamplingParams
 from phasesplit.engine.engine import Engine
 from phasesplit.engine.host_resources import ThreadBudget

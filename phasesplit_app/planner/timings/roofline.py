@@ -4,7 +4,7 @@ import operator
 from collections import Counter
 from typing import NamedTuple
 
-from phasesplit.core.kv_layout import StateSpec
+from phasesplit.core.kv.kv_layout import StateSpec
 from phasesplit.core.step_cost import StepCostModel, StepWork
 from phasesplit.engine.settings import EngineSettings, KvCacheDtype
 from phasesplit.model.config import ModelConfig

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from phasesplit.core.blocks import BLOCK_TOKENS
+from phasesplit.core.kv.blocks import BLOCK_TOKENS
 from router.scheduling.cluster_state import ClusterState
 from router.scheduling.placement import Demand
 from router.scheduling.policies.forecast import Forecast

@@ -3,7 +3,7 @@
 import math
 from functools import cached_property
 
-from phasesplit.core.blocks import BLOCK_TOKENS
+from phasesplit.core.kv.blocks import BLOCK_TOKENS
 from router.scheduling.backlog import tokens_ahead
 from router.scheduling.cluster_state import ClusterState
 from router.scheduling.placement import Demand

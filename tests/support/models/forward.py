@@ -2,10 +2,10 @@
 
 import torch
 
-from phasesplit.core.blocks import blocks_for
-from phasesplit.core.cache_rules import NO_BLOCK
 from phasesplit.core.events import Job
-from phasesplit.core.kv_layout import KvLayout
+from phasesplit.core.kv.blocks import blocks_for
+from phasesplit.core.kv.cache_rules import NO_BLOCK
+from phasesplit.core.kv.kv_layout import KvLayout
 from phasesplit.core.sampling import SamplingParams
 from phasesplit.engine.execution.inputs import build_batch, slots_of
 from phasesplit.engine.scheduling.sequence import ScheduledChunk, Sequence, inputs_of

@@ -2,8 +2,8 @@
 
 import torch
 
-from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
-from phasesplit.core.kv_layout import KvLayout, KvSpec
+from phasesplit.core.kv.blocks import BLOCK_TOKENS, blocks_for
+from phasesplit.core.kv.kv_layout import KvLayout, KvSpec
 from phasesplit.core.step_io import ChunkInput
 from phasesplit.engine.execution.inputs import build_batch, slots_of
 from phasesplit.engine.execution.runtime import upload

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import torch
 
 from decode_worker.fetcher import KvFetch, KvFetcher
-from phasesplit.core.blocks import blocks_for
+from phasesplit.core.kv.blocks import blocks_for
 from phasesplit.core.sampling import SampledToken
 from phasesplit.core.step_io import ChunkInput
 from phasesplit.engine.execution.model_runner import ModelRunner

@@ -11,7 +11,7 @@ from typing import Any
 import xxhash
 
 from phasesplit.core.errors import StartupError, first_line
-from phasesplit.core.machine import cache_folder
+from phasesplit.core.host.machine import cache_folder
 from phasesplit.model.config import read_config, read_generation_defaults
 from phasesplit.model.formats.gguf.architectures import convert_config
 from phasesplit.model.formats.gguf.header import Header, damaged, read_header

@@ -4,8 +4,8 @@ from array import array
 from collections.abc import Sequence
 from hashlib import sha256
 
-from phasesplit.core.blocks import BLOCK_TOKENS
 from phasesplit.core.images import Tile
+from phasesplit.core.kv.blocks import BLOCK_TOKENS
 
 _HASH_BYTES = sha256().digest_size
 

@@ -13,8 +13,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from phasesplit.core.blocks import BLOCK_TOKENS
-from phasesplit.core.cache_rules import CacheRules
+from phasesplit.core.kv.blocks import BLOCK_TOKENS
+from phasesplit.core.kv.cache_rules import CacheRules
 from phasesplit.core.sharding import Shard, split_kv_heads
 
 STATE_STRIP_COLUMNS = 32

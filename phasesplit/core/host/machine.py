@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from phasesplit.core.errors import StartupError
-from phasesplit.core.topology import allowed_cpus
+from phasesplit.core.host.topology import allowed_cpus
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MANY_FILES = 65_536

@@ -12,7 +12,7 @@ import bisect
 from collections.abc import Callable
 from typing import NamedTuple
 
-from phasesplit.core.blocks import BLOCK_TOKENS, blocks_for
+from phasesplit.core.kv.blocks import BLOCK_TOKENS, blocks_for
 
 NO_BLOCK = -1
 """In a block table, a block outside the window. As a state slot, the state before any token."""

@@ -1,0 +1,1 @@
+"""The KV cache as plain values: its blocks, their hashes, and their layout."""
