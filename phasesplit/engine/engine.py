@@ -86,7 +86,12 @@ class Engine:
         """The thread counts that the current step has run on."""
         self._grammar_masks = GrammarMasks(vocabulary, self.abort, self._wake, scheduler.speculator)
         self._images = vision and ImageEncoding(
-            vision, runner.runtime, self._count_image_threads, self.abort, self._wake
+            vision,
+            runner.runtime,
+            self._count_image_threads,
+            self.abort,
+            self._wake,
+            self._wait_for_tier,
         )
         self._loader: TierLoader | None = None
         self._saver: TierSaver | None = None
@@ -243,6 +248,10 @@ class Engine:
     def _count_image_threads(self) -> int:
         count = self.threads.available()
         return max(1, count // 2) if self.watchdog.is_busy else count
+
+    async def _wait_for_tier(self, sequence: Sequence) -> None:
+        if self._loader:
+            await self._loader.wait_for(sequence)
 
     @property
     def _is_encoding_images(self) -> bool:

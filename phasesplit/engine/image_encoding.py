@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -43,12 +43,14 @@ class ImageEncoding:
         count_threads: Callable[[], int],
         abort: Callable[[Sequence, EndReason, str], None],
         wake: Callable[[], None],
+        wait_for_tier: Callable[[Sequence], Awaitable[None]],
     ) -> None:
         self._encoder = encoder
         self._runtime = runtime
         self._count_threads = count_threads
         self._abort = abort
         self._wake = wake
+        self._wait_for_tier = wait_for_tier
         self._tasks: dict[Sequence, asyncio.Task[None]] = {}
         self._waiting: WeakValueDictionary[tuple[bytes, bytes], _Image] = WeakValueDictionary()
         """Files by tenant and digest, so that a request's `n` choices need only one upload."""
@@ -98,6 +100,7 @@ class ImageEncoding:
 
     async def _encode_all(self, sequence: Sequence, images: list[_Image]) -> None:
         try:
+            await self._wait_for_tier(sequence)  # Tiles whose KV it loads need no encoding.
             for image in images:
                 if self._missing_tiles(sequence, image.digest):
                     async with self._lock:

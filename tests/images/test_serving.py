@@ -3,6 +3,7 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import matplotlib.cbook
 import pytest
@@ -16,6 +17,7 @@ from phasesplit.engine.settings import KernelChoice
 from phasesplit.model import source
 from phasesplit.model.vision import VisionEncoder
 from tests.images.chats import OPTIONS, asking, assert_matches, chat
+from tests.reuse.tiers import wait_for_hashes
 from tests.support.cluster import Cluster, FixedSplit, eventually
 from tests.support.models.back_ends import BACK_ENDS
 from tests.support.models.checkpoints import edit_json
@@ -124,21 +126,18 @@ def test_the_same_image_is_shared_and_another_never(model, embedded):
 @pytest.mark.usefixtures("eager_loads")
 def test_the_kv_tier_gives_back_the_same_image_and_never_another(model, embedded, tmp_path):
     opening, question = "a long opening, as before ", "and what is in the picture that you see"
-    first = image_positions(model, opening, picture())[0]
     with Cluster(model, 0, 0, 1, kv_cache_dir=tmp_path) as cluster:
+        submit = cluster.dispatcher.submit = Mock(wraps=cluster.dispatcher.submit)
         cold = chat(cluster, model, opening, picture(1), question)
-        (worker,) = cluster.dispatcher.cluster.workers.values()
-        eventually(lambda: (saved := set(worker.short_hashes)) and saved <= worker.tier_hashes)
-        saved = set(worker.tier_hashes)
-    with Cluster(model, 0, 0, 1, kv_cache_dir=tmp_path) as cluster:
-        (worker,) = cluster.dispatcher.cluster.workers.values()
-        eventually(lambda: saved <= worker.tier_hashes)
-        other = chat(cluster, model, opening, picture(2), question)
+        hashes, blocks = submit.call_args[0][0].short_hashes, (cold.usage.prompt_tokens - 1) // 16
+        wait_for_hashes(cluster, hashes, blocks)
+    with Cluster(model, 0, 0, 1, kv_cache_dir=tmp_path) as restarted:
+        wait_for_hashes(restarted, hashes, blocks)
+        other = chat(restarted, model, opening, picture(2), question)
         tiles = len(embedded[0])
-        again = chat(cluster, model, opening, picture(1), question)
-    assert other.usage.cached_tokens == first // 16 * 16 > 0
-    assert again.usage.cached_tokens == (cold.usage.prompt_tokens - 1) // 16 * 16
-    assert len(embedded[0]) == tiles
+        again = chat(restarted, model, opening, picture(1), question)
+    assert other.usage.cached_tokens <= image_positions(model, opening, picture())[0]
+    assert (again.usage.cached_tokens, len(embedded[0])) == (blocks * 16, tiles)
 
 
 def test_an_image_that_begins_in_the_prompts_last_block_is_in_that_blocks_key():

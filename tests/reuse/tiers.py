@@ -6,8 +6,10 @@ from tests.support.cluster import eventually
 
 def wait_until_saved(cluster, prompt, blocks):
     """Until the router knows that every worker could load this many of a prompt's blocks."""
-    hashes = short_block_hashes(cache_scope_of(b"", ""), prompt)
+    wait_for_hashes(cluster, short_block_hashes(cache_scope_of(b"", ""), prompt), blocks)
 
+
+def wait_for_hashes(cluster, hashes, blocks):
     def is_saved():
         states = list(cluster.dispatcher.cluster.workers.values())
         has_all = len(states) == len(cluster.workers)

@@ -49,12 +49,19 @@ class TierLoader:
         self._scheduler, self._tier = scheduler, scheduler.tier
         self._store, self._copier = store, copier
         self._new_loads: asyncio.Queue[Sequence] = asyncio.Queue()
+        self._load_ended: dict[Sequence, asyncio.Event] = {}
         self._turns = asyncio.Semaphore(_PARALLEL_BATCHES)
         """Loads take turns by the batch, so a short one does not wait for a long one to end."""
         self._abandoned_reads: set[asyncio.Future[Bytes]] = set()
 
     def load(self, sequence: Sequence) -> None:
+        self._load_ended[sequence] = asyncio.Event()
         self._new_loads.put_nowait(sequence)
+
+    async def wait_for(self, sequence: Sequence) -> None:
+        """Return once the sequence's load, if it has one, has ended."""
+        if ended := self._load_ended.get(sequence):
+            await ended.wait()
 
     async def run(self, on_loaded: Callable[[], None]) -> None:
         async with asyncio.TaskGroup() as group:
@@ -86,6 +93,7 @@ class TierLoader:
             self._tier.record_speed(load.loaded_bytes, load.took_s)
         _log.debug("Loaded %d of %d bytes in %.3f s", load.loaded_bytes, total_bytes, load.took_s)
         self._scheduler.finish_load(sequence, load.loaded_keys)
+        self._load_ended.pop(sequence).set()
 
     async def _load_batch(self, load: _Load, batch: list[TierEntry]) -> None:
         group, began_s = batch[0].group, time.monotonic()
