@@ -2,13 +2,14 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
 STUBS_OUT ?= .
+MARKERS := not slow
 FORMATS_PIP := .venv-formats/bin/python -m pip install --quiet --no-deps
 
 # On a machine that has everything already and no network: make check-cuda USE=python3
 USE ?= $(BIN)/python
 NEEDS := $(if $(filter $(BIN)/python,$(USE)),install)
 
-.PHONY: install serve test fuzz lint check-cuda check-models check-operations check-oldest check-deploy check-agents check-formats bench bench-limits bench-peers bench-router bench-balance bench-splitting bench-planner bench-tensor-parallel bench-policies bench-reliability bench-harness bench-speculation bench-kv-tier bench-autoscaling bench-cuda stubs check-stubs
+.PHONY: install serve test test-all fuzz lint check-cuda check-models check-operations check-oldest check-deploy check-agents check-formats bench bench-limits bench-peers bench-router bench-balance bench-splitting bench-planner bench-tensor-parallel bench-policies bench-reliability bench-harness bench-speculation bench-kv-tier bench-autoscaling bench-cuda stubs check-stubs
 
 install: .venv/installed
 
@@ -22,7 +23,10 @@ serve: install
 	$(BIN)/phasesplit serve $(MODEL) $(ARGS)
 
 test: install
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 -m '$(MARKERS)' $(ARGS)
+
+test-all:
+	$(MAKE) test MARKERS=
 
 fuzz: install
 	$(BIN)/python -m tests.isolation.fuzzer $(ARGS)

@@ -182,6 +182,7 @@ def namespaces():
 
 @needs_openssl
 @pytest.mark.parametrize(("flag", "transport"), [("grpc", "grpc"), ("direct", "socket")])
+@pytest.mark.slow
 def test_workers_in_separate_network_namespaces_serve_over_tls(
     tiny, tmp_path, namespaces, flag, transport
 ):

@@ -3,10 +3,13 @@
 import os
 
 import psutil
+import pytest
 
 from phasesplit import Client
 from tests.support.processes import Server
 from tests.support.ray_cluster import GREEDY, running_ray_cluster
+
+pytestmark = pytest.mark.slow
 
 
 def test_workers_serve_from_their_own_pools_nodes_at_normal_priority(tiny):

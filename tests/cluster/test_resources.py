@@ -43,6 +43,7 @@ with embedded_ray(actors=3) as gpus:
 """
 
 
+@pytest.mark.slow
 def test_ray_gives_each_worker_its_own_gpu_and_shares_only_when_it_must():
     pretend = {"RAY_OVERRIDE_RESOURCES": '{"GPU": 2}', "CUDA_VISIBLE_DEVICES": "5,7"}
     output = subprocess.check_output([sys.executable, "-c", ASK_RAY], env=os.environ | pretend)

@@ -5,6 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 
 def test_fake_workers_serve_split_requests_over_both_apis(tiny):
     # It has its own process, because importing `benchmarks` turns speculation off in every server.

@@ -21,6 +21,8 @@ from tests.support.models.checkpoints import random_prompt
 from tests.support.processes import Server, assert_short_error, command_line, is_alive, phasesplit
 from tests.support.recovery import LETTERS, PENALTIES
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = [
     {"temperature": 0},
     {"logit_bias": LETTERS, **PENALTIES},

@@ -207,6 +207,7 @@ def test_choices_that_run_together_keep_one_copy_of_their_image(idefics, embedde
     assert (reply.result()[0], copies) == (200, 1)
 
 
+@pytest.mark.slow
 def test_smolvlm_describes_a_photograph_as_transformers_does(tmp_path):
     source.fetch_weights(SMOLVLM, folder := source.locate(SMOLVLM))
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)

@@ -102,6 +102,7 @@ def connect(server):
 
 
 @pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.slow
 def test_an_http_caller_that_never_reads_is_disconnected(server, monkeypatch, stream):
     monkeypatch.setattr(limits, "WRITE_TIMEOUT_S", 0.5)
     # Over 10 MB of logprobs, which is more than the sockets' buffers hold.

@@ -10,6 +10,8 @@ import pytest
 
 from phasesplit.kernels.cpu import jit
 
+pytestmark = pytest.mark.slow
+
 COMPILE = """
 import numba
 import numpy as np

@@ -13,6 +13,8 @@ from tests.support.cluster import FixedSplit
 from tests.support.models.checkpoints import REAL_MODEL, Checkpoint
 from tests.support.models.forward import Forward
 
+pytestmark = pytest.mark.slow
+
 STORY = (
     "The lighthouse keeper climbed the stairs at dusk, as she had for thirty years, and found the "
     "lamp already lit. Nobody had come by boat that week, and the door had been bolted. "

@@ -28,6 +28,8 @@ from tests.support.models.gpu_like import gpu_like
 from tests.support.processes import Server, is_alive
 from tests.support.tampering import Pause, tampering
 
+pytestmark = pytest.mark.slow
+
 GREEDY = {"temperature": 0, "ignore_eos": True}
 SAMPLED = {"temperature": 1, "seed": 3, "ignore_eos": True, "logprobs": 20, "max_tokens": 24}
 

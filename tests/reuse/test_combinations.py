@@ -110,6 +110,7 @@ def test_replies_are_the_same_across_a_killed_worker_and_a_restart(
 
 
 @pytest.mark.usefixtures("eager_loads")
+@pytest.mark.slow
 def test_ranks_verify_drafts_and_share_the_tier_with_another_degree(tmp_path, monkeypatch):
     model = checkpoint(tmp_path, "qwen3_5", linear_num_key_heads=4, linear_num_value_heads=4)
     settings, saved, unsaved = {"kv_cache_dir": tmp_path, "prefix_cache": True}, *REQUESTS[1:3]

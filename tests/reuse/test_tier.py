@@ -122,6 +122,7 @@ def test_a_disk_that_hangs_is_a_miss_and_is_then_left_alone(tiny, saved, caplog,
     assert "is slower than computing" in warning
 
 
+@pytest.mark.slow
 def test_a_burst_of_loads_is_not_taken_for_a_slow_disk(
     tiny, tmp_path, eager_loads, caplog, monkeypatch
 ):

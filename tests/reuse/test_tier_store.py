@@ -151,6 +151,7 @@ def kill_writers(folder, rounds):
     print(half_written)
 
 
+@pytest.mark.slow
 def test_a_hundred_kills_during_writes_give_no_wrong_byte_and_never_exceed_the_cap(tmp_path):
     script = f"from {__name__} import *; kill_writers(__import__('pathlib').Path(sys.argv[1]), 100)"
     result = subprocess.run(

@@ -95,6 +95,7 @@ UNFAIRNESS = {
 }
 
 
+@pytest.mark.slow
 def test_500_seeds_pass_and_reach_every_kind_of_trouble():
     seen = run_seeds(range(500))
 
@@ -142,6 +143,7 @@ LAYER_GROUP_BUGS = {
 }
 
 
+@pytest.mark.slow
 def test_models_with_windows_and_state_pass_the_same_faults():
     seen = run_seeds(LAYER_GROUP_SEEDS)
     kinds = ("cache hits", "PREEMPTED", "TRANSFER_FAILED", "worker losses", Reason.MIGRATED)
@@ -164,6 +166,7 @@ def run_greedy_worlds():
     return sum((GreedyWorld(seed).run() for seed in range(25)), Counter())
 
 
+@pytest.mark.slow
 def test_a_greedy_key_delays_the_others_by_only_a_few_steps():
     seen = run_greedy_worlds()
     assert all(seen[kind] for kind in (*PolicyName, "resubmissions", "PREEMPTED"))

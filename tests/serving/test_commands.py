@@ -53,6 +53,7 @@ def test_serve_answers_every_command_on_loopback_and_ctrl_c_leaves_no_process():
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="strace is not installed")
+@pytest.mark.slow
 def test_embedded_ray_contacts_nothing_outside_and_replaces_a_killed_worker(tiny, tmp_path):
     trace = tmp_path / "trace"
     calls = "trace=connect,sendto,sendmsg,sendmmsg"
@@ -76,6 +77,7 @@ def test_embedded_ray_contacts_nothing_outside_and_replaces_a_killed_worker(tiny
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_signal_while_ray_is_starting_leaves_no_process(tiny, number):
     with Server("serve", tiny, "--port", 0) as server:
         # More than the head's own services: the raylet has begun to start its agents.
@@ -134,6 +136,7 @@ def test_an_unknown_model_says_what_to_check():
         ({}, "model.safetensors is truncated"),
     ],
 )
+@pytest.mark.slow
 def test_a_model_that_cannot_load_gives_a_short_message(tiny, tmp_path, changes, message):
     model = shutil.copytree(tiny.folder, tmp_path / "model")
     edit_json(model / "config.json", **changes)

@@ -17,6 +17,7 @@ def _patient_with_held_workers(monkeypatch):
 
 
 @pytest.mark.parametrize("prefix_cache", [True, False])
+@pytest.mark.slow
 def test_sixteen_long_streams_move_without_being_prefilled_again(tiny, server, prefix_cache):
     prompts = [random_prompt(1400, seed=seed) for seed in range(16)]
     settings = {"kv_cache_tokens": 40_000, "step_tokens": 2048, "slo": (100, 100)}

@@ -17,6 +17,8 @@ from tests.support.models.checkpoints import EOS, random_prompt
 from tests.support.processes import Server
 from tests.support.recovery import LETTERS, PENALTIES, PROMPT, assert_same
 
+pytestmark = pytest.mark.slow
+
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
 

@@ -20,6 +20,8 @@ from tests.support.models.checkpoints import random_prompt
 from tests.support.processes import Server
 from tests.support.recovery import LETTERS, PENALTIES, PROMPT, assert_same
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = {"seed": 1, "max_tokens": 40, "ignore_eos": True, "logprobs": 2, **PENALTIES}
 
 

@@ -114,6 +114,7 @@ def test_a_file_with_no_request_is_refused(files, content):
         count_entries(files[0], ["model"])
 
 
+@pytest.mark.slow
 def test_output_cut_at_any_byte_resumes_with_no_line_lost_or_doubled(server, tiny, files):
     source, output = files
     answer(server, *files)
@@ -185,6 +186,7 @@ def test_mistakes_are_reported_before_a_server_starts(files):
         assert_short_error(phasesplit(*command, output), "another job is writing")
 
 
+@pytest.mark.slow
 def test_the_command_resumes_after_a_kill(tiny, files):
     source, output = files
     source.write_text("".join(request_lines(400)))

@@ -78,6 +78,7 @@ def test_a_profile_of_a_real_engine_gives_a_plan_whose_command_serve_accepts(tin
     assert {name: given[name] for name in wanted} == wanted
 
 
+@pytest.mark.slow
 def test_one_seed_gives_one_plan_and_another_seed_another():
     plans = [
         phasesplit("plan", "--profile", SAVED, *SMALL, "--machines", 3, "--json", "-", "--seed", n)
