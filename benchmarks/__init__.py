@@ -1,4 +1,4 @@
-"""Benchmarks: one entry point for each `make bench*` target. No test depends on them.
+"""Benchmarks: one entry point for each `make bench*` target.
 
 `sections/` has the measurements that `cpu` and `peers` run, `baselines/` what phasesplit is
 compared with, and `support/` the shared helpers. Machines drift, so results are ratios between

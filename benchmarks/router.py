@@ -43,6 +43,7 @@ REPORT_TOKENS, REPLY_TOKENS = 64, 600
 _SCHEDULER_WORKERS = (8, 32, 64)
 _STEPS = Steps(STEP_S, REPORT_TOKENS)
 _RELAY_STEPS = Steps(STEP_S / 2, REPORT_TOKENS, waits_until_full=True)
+_TTFT_SAMPLES = 300
 _APIS = {"gRPC": partial(grpc_streams, connections=32), "HTTP": http_streams}
 
 
@@ -166,7 +167,7 @@ def measure_scheduler(model: str) -> None:
             uvloop.run(measure_relay(router, workers))
 
 
-async def _idle_ttft_s(router: RunningServer, api: str, samples: int) -> float:
+async def _idle_ttft_s(router: RunningServer, api: str) -> float:
     async def ttft_s() -> float:
         await asyncio.sleep(0.01)
         began_s = time.perf_counter()
@@ -178,17 +179,17 @@ async def _idle_ttft_s(router: RunningServer, api: str, samples: int) -> float:
         return elapsed_s
 
     async with _APIS[api](router) as stream:
-        return median([await ttft_s() for _ in range(samples)])
+        return median([await ttft_s() for _ in range(_TTFT_SAMPLES)])
 
 
-def measure_ttft(model: str, samples: int = 300) -> None:
+def measure_ttft(model: str) -> None:
     with fake_workers(model, _STEPS, min(os.sched_getaffinity(0)), 1) as (address,):
-        link_s = _link_round_trip_s(address, samples)
+        link_s = _link_round_trip_s(address)
     print("| Front ends | API | Idle TTFT | Added by the router |")
     for frontends in (0, 1):
         with router_before_fake_workers(model, 2, frontends, is_split=True) as router:
             for api in _APIS:
-                ttft_s = uvloop.run(_idle_ttft_s(router, api, samples))
+                ttft_s = uvloop.run(_idle_ttft_s(router, api))
                 added_s = ttft_s - link_s
                 print(f"| {frontends} | {api} | {ttft_s * 1e3:.2f} ms | {added_s * 1e3:.2f} ms |")
 
@@ -221,10 +222,10 @@ def measure_costs(model: str) -> None:
             uvloop.run(_measure_costs(router, workers))
 
 
-def _link_round_trip_s(address: str, samples: int) -> float:
+def _link_round_trip_s(address: str) -> float:
     samples_s = []
     with linked(address) as link:
-        for attempt_id in range(samples):
+        for attempt_id in range(_TTFT_SAMPLES):
             time.sleep(0.01)
             began_s = time.perf_counter()
             link.send(Job(attempt_id, [1] * 40, [], SamplingParams(1)))

@@ -1,21 +1,26 @@
 """The router benchmark's fake worker encodes its own messages, so it must follow `worker.proto`."""
 
-import re
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
+# It runs in its own process, because importing `benchmarks` turns speculation off in every server.
+GENERATE = """
+import sys
+from benchmarks.router import router_before_fake_workers
+from benchmarks.support.fake_worker import Steps
+from phasesplit import Client
 
-pytestmark = pytest.mark.slow
+with (
+    router_before_fake_workers(sys.argv[1], 2, 0, Steps(0.001), is_split=True) as router,
+    Client(router.grpc) as client,
+):
+    reply = client.generate("Hello", max_tokens=5, timeout=60)
+print(reply.usage.completion_tokens, reply.route.prefill_worker, reply.route.decode_worker)
+"""
 
 
-def test_fake_workers_serve_split_requests_over_both_apis(tiny):
-    # It has its own process, because importing `benchmarks` turns speculation off in every server.
-    code = f"from benchmarks.router import measure_ttft; measure_ttft({str(tiny)!r}, samples=1)"
-    root = Path(__file__).parents[2]
-    done = subprocess.run(
-        [sys.executable, "-c", code], cwd=root, capture_output=True, text=True, check=False
-    )
-    assert done.returncode == 0, done.stderr
-    assert set(re.findall(r"\| (\w+) \| [\d.]+ ms", done.stdout)) == {"gRPC", "HTTP"}
+def test_fake_workers_serve_a_split_request(tiny):
+    command, root = [sys.executable, "-c", GENERATE, str(tiny)], Path(__file__).parents[2]
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True, check=False)
+    assert done.stdout.split() == ["5", "prefill-0", "decode-0"], done.stderr
