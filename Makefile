@@ -2,7 +2,6 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
 STUBS_OUT ?= .
-MARKERS := not slow
 FORMATS_PIP := .venv-formats/bin/python -m pip install --quiet --no-deps
 
 # On a machine that has everything already and no network: make check-cuda USE=python3
@@ -23,10 +22,10 @@ serve: install
 	$(BIN)/phasesplit serve $(MODEL) $(ARGS)
 
 test: install
-	$(BIN)/pytest -n 2 -m '$(MARKERS)' $(ARGS)
+	$(BIN)/pytest -n 2 $(or $(ARGS),-m 'not slow')
 
-test-all:
-	$(MAKE) test MARKERS=
+test-all: install
+	$(BIN)/pytest -n 2 $(ARGS)
 
 fuzz: install
 	$(BIN)/python -m tests.isolation.fuzzer $(ARGS)
