@@ -30,7 +30,7 @@ from phasesplit.rpc.auth import AuthInterceptor, KeySet
 from phasesplit.rpc.channels import open_server
 from phasesplit.rpc.credentials import WorkerAccess
 from phasesplit.rpc.link_commands import CommandDecoder
-from phasesplit.rpc.protocol_version import PROTOCOL_VERSION, version_mismatch
+from phasesplit.rpc.protocol_version import PROTOCOL_VERSION, version_in, version_mismatch
 from phasesplit.rpc.worker_messages import encode_report
 from phasesplit.v1 import worker_pb2, worker_pb2_grpc
 from prefill_worker.service import PrefillService
@@ -122,12 +122,13 @@ class Worker:
             await asyncio.wait(self._link_tasks, timeout=timeout_s)
 
     async def Link(self, commands: object, context: LinkContext) -> None:
+        router_version = version_in(context.invocation_metadata() or ())
+        if mismatch := version_mismatch(router_version, PROTOCOL_VERSION):
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, mismatch)
         await context.write(worker_pb2.WorkerMessage(hello=self._hello()))
         # A router that rejects the Hello hangs up, and must not displace the connected router.
-        if not (first := await context.read()):
+        if not await context.read():
             return
-        if mismatch := version_mismatch(first.protocol_version, PROTOCOL_VERSION):
-            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, mismatch)
         self._close_link()
         self.engine.scheduler.report_again()  # The cache outlives a router.
         tasks = self._link_tasks = [

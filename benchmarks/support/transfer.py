@@ -18,7 +18,7 @@ from phasesplit.kv_transfer.frames import FRAME_BYTES
 from phasesplit.rpc.channels import CHANNEL_OPTIONS, open_kv_channel
 from phasesplit.rpc.credentials import WorkerAccess
 from phasesplit.rpc.link_commands import CommandEncoder
-from phasesplit.rpc.protocol_version import PROTOCOL_VERSION
+from phasesplit.rpc.protocol_version import LINK_METADATA
 from phasesplit.rpc.worker_messages import decode_packed_tokens, decode_report
 from phasesplit.v1.worker_pb2 import Commands, Report
 from phasesplit.v1.worker_pb2_grpc import WorkerStub
@@ -34,9 +34,9 @@ class Link:
         self.positions: dict[int, int] = {}
         """The position of the last token received, by attempt id."""
         self._outbox: SimpleQueue[Commands] = SimpleQueue()
-        self._outbox.put(Commands(protocol_version=PROTOCOL_VERSION))
+        self._outbox.put(Commands())
         self._encoder = CommandEncoder()
-        call = WorkerStub(channel).Link(iter(self._outbox.get, None))
+        call = WorkerStub(channel).Link(iter(self._outbox.get, None), metadata=LINK_METADATA)
         self._events = (event for each in call for event in _events_of(each.report))
 
     def send(self, *commands: Command) -> None:

@@ -53,7 +53,8 @@ class WorkerServicer(object):
 
     def Link(self, request_iterator, context):
         """One long-lived stream for all requests. The worker sends `hello`, and the router accepts it
-        with its own version. When the link closes, or another replaces it, every job is dropped.
+        with an empty message. When the link closes, or another replaces it, every job is dropped.
+        The router sends its protocol version as metadata.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -16,7 +16,7 @@ from phasesplit.core.step_cost import StepCostModel
 from phasesplit.rpc.channels import open_worker_channel
 from phasesplit.rpc.credentials import WorkerAccess
 from phasesplit.rpc.link_commands import CommandEncoder, LinkCommand
-from phasesplit.rpc.protocol_version import PROTOCOL_VERSION
+from phasesplit.rpc.protocol_version import LINK_METADATA, PROTOCOL_VERSION, version_mismatch
 from phasesplit.rpc.worker_messages import decode_cache_rules, decode_packed_tokens, decode_report
 from phasesplit.v1 import worker_pb2, worker_pb2_grpc
 from router.scheduling.dispatcher import Dispatcher
@@ -32,6 +32,7 @@ _REFUSALS = {
     grpc.StatusCode.UNIMPLEMENTED: "it is not a phasesplit worker",
     grpc.StatusCode.UNAUTHENTICATED: "it has another cluster secret",
     grpc.StatusCode.ABORTED: "another router took it over",
+    grpc.StatusCode.FAILED_PRECONDITION: None,  # The worker's message has both protocol versions.
 }
 
 _log = logging.getLogger(__name__)
@@ -120,14 +121,15 @@ class WorkerConnection:
             return
         async with open_worker_channel(self.spec.address, self._access) as channel:
             open_call = worker_pb2_grpc.WorkerStub(channel).Link
+            metadata = (*self._access.metadata, *LINK_METADATA)
             # gRPC swallows a cancellation that comes just as a call fails to connect.
             while not self._task.cancelling():
-                call: Call = open_call(metadata=self._access.metadata)  # type: ignore[call-arg,assignment]
+                call: Call = open_call(metadata=metadata)  # type: ignore[call-arg,assignment]
                 try:
                     await self._run_link(call, channel)
                 except grpc.aio.AioRpcError as error:
-                    refusal = _REFUSALS.get(error.code())
-                    self._record_error(refusal or error.details() or "", refused=bool(refusal))
+                    reason = _REFUSALS.get(error.code()) or error.details() or ""
+                    self._record_error(reason, refused=error.code() in _REFUSALS)
                     self._was_taken_over |= error.code() == grpc.StatusCode.ABORTED
                 except Exception:
                     _log.exception("The link to %s failed", self.spec.name)
@@ -138,6 +140,9 @@ class WorkerConnection:
     async def _run_link(self, call: Call, channel: grpc.aio.Channel) -> None:
         messages = aiter(call)
         if (first := await anext(messages, None)) is None:
+            return
+        if mismatch := version_mismatch(PROTOCOL_VERSION, first.hello.protocol_version):
+            self._record_error(mismatch, refused=True)
             return
         if self._was_taken_over and first.hello.has_router:
             return  # Wait for the other router to leave, or the two would take turns for ever.
@@ -219,8 +224,7 @@ class WorkerConnection:
     async def _write(self, call: Call) -> None:
         encoder = CommandEncoder()
         try:
-            # The first message claims the worker.
-            await call.write(worker_pb2.Commands(protocol_version=PROTOCOL_VERSION))
+            await call.write(worker_pb2.Commands())  # The first message claims the worker.
             while True:
                 await call.write(encoder.encode(await self._next_commands()))
         except (grpc.RpcError, asyncio.InvalidStateError):

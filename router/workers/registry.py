@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from phasesplit.core.errors import InvalidRequest
 from phasesplit.core.kv.fingerprint import Fingerprint, differences, digest
 from phasesplit.rpc.credentials import WorkerAccess
-from phasesplit.rpc.protocol_version import PROTOCOL_VERSION, version_mismatch
 from phasesplit.v1 import worker_pb2
 from router.scheduling.dispatcher import Dispatcher
 from router.workers.connection import WorkerConnection
@@ -91,8 +90,6 @@ class WorkerRegistry:
         return can_serve(pools, may_borrow and self._dispatcher.cluster.allows_borrowing)
 
     def _incompatibility(self, hello: worker_pb2.Hello) -> str:
-        if mismatch := version_mismatch(PROTOCOL_VERSION, hello.protocol_version):
-            return mismatch
         if mismatch := differences(self._model, hello.fingerprint):
             return f"its model is not the router's: {mismatch}"
         # The workers fix what config.json does not: the weights, dtype and context length. Until a
