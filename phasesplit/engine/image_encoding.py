@@ -71,7 +71,7 @@ class ImageEncoding:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._tasks)
+        return any(not sequence.is_loading for sequence in self._tasks)
 
     async def watch(self) -> None:
         """Raise `EngineHung` once only a new process could encode images again."""

@@ -14,6 +14,7 @@ from phasesplit.core.images import Tile
 from phasesplit.core.kv.block_hashes import hash_blocks
 from phasesplit.engine.execution.backends import Backend
 from phasesplit.engine.settings import KernelChoice
+from phasesplit.engine.tier.store import TierStore
 from phasesplit.model import source
 from phasesplit.model.vision import VisionEncoder
 from tests.images.chats import OPTIONS, asking, assert_matches, chat
@@ -124,18 +125,27 @@ def test_the_same_image_is_shared_and_another_never(model, embedded):
 
 
 @pytest.mark.usefixtures("eager_loads")
-def test_the_kv_tier_gives_back_the_same_image_and_never_another(model, embedded, tmp_path):
+def test_the_kv_tier_gives_back_the_same_image_and_never_another(
+    model, embedded, tmp_path, monkeypatch
+):
     opening, question = "a long opening, as before ", "and what is in the picture that you see"
     with Cluster(model, 0, 0, 1, kv_cache_dir=tmp_path) as cluster:
         submit = cluster.dispatcher.submit = Mock(wraps=cluster.dispatcher.submit)
         cold = chat(cluster, model, opening, picture(1), question)
         hashes, blocks = submit.call_args[0][0].short_hashes, (cold.usage.prompt_tokens - 1) // 16
         wait_for_hashes(cluster, hashes, blocks)
+
+    def read_once_the_image_has_arrived(*arguments, read=TierStore.read):
+        eventually(lambda: engine._images._tasks)
+        return read(*arguments)
+
     with Cluster(model, 0, 0, 1, kv_cache_dir=tmp_path) as restarted:
         wait_for_hashes(restarted, hashes, blocks)
         other = chat(restarted, model, opening, picture(2), question)
-        tiles = len(embedded[0])
+        tiles, engine = len(embedded[0]), restarted.workers["mixed-0"].engine
+        monkeypatch.setattr(TierStore, "read", read_once_the_image_has_arrived)
         again = chat(restarted, model, opening, picture(1), question)
+    # With sliding windows it may be 0, since the tier has no window that ends before the image.
     assert other.usage.cached_tokens <= image_positions(model, opening, picture())[0]
     assert (again.usage.cached_tokens, len(embedded[0])) == (blocks * 16, tiles)
 
