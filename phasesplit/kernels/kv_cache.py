@@ -1,4 +1,4 @@
-"""What the paged caches of all back ends have in common. `core/kv_layout.py` has the layout."""
+"""What the paged caches of all back ends have in common. `core/kv/kv_layout.py` has the layout."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

@@ -62,8 +62,9 @@ class CallLog:
         self._add_refusal(api, caller, codes_of(error).outcome, loggable_reason(error))
 
     def _add_refusal(self, api: str, caller: Caller, outcome: str, reason: str) -> None:
-        is_known = caller.key.name or outcome != "unauthenticated"
-        self._metrics.count(outcome, caller.key.name if is_known else None)
+        # A wrong key has no name either, and must not count against the valid keys that have none.
+        is_anonymous = outcome == "unauthenticated" and not caller.key.name
+        self._metrics.count(outcome, None if is_anonymous else caller.key.name)
         if self._second != (second := int(time.monotonic())):
             self._second, self._refusal_lines = second, 0
         self._refusal_lines += 1

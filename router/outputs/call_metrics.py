@@ -70,7 +70,7 @@ class CallMetrics:
         self.outcomes = dict.fromkeys(OUTCOMES, 0)
         self.routes = {reason.value: 0 for reason in Reason}
         self.by_key: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        """For each key name: its calls by outcome, and its `KEY_TOKENS`."""
+        """For each key name: its requests by outcome, and its `KEY_TOKENS`."""
         self.recent.clear()
 
     @property
@@ -86,7 +86,7 @@ class CallMetrics:
             self.routes[route.reason] += 1
 
     def count(self, outcome: str, key_name: str | None) -> None:
-        """`key_name` is None for a request that had no known key."""
+        """With `key_name` None, the request is counted under no key."""
         self.outcomes[outcome] += 1
         if key_name is not None:
             self.by_key[key_name][outcome] += 1

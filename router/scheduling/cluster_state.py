@@ -6,10 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from phasesplit.core.events import (
-    NO_COUNTS,
-    Report,
-)
+from phasesplit.core.events import NO_COUNTS, Report
 from phasesplit.core.kv.blocks import BLOCK_TOKENS
 from router.scheduling.worker_state import SMOOTHING, LinkRate, Role, WorkerState
 

@@ -23,7 +23,7 @@ class SloUpdater:
         self._set(slo_with_defaults(self._cluster), new)
 
     def tick(self) -> None:
-        """A warm-up on a busy machine gives too loose a default SLO, which real steps correct."""
+        """Fit a default SLO to real steps. A warm-up on a busy machine makes it too loose."""
         if self._cluster.workers:
             slo = slo_with_defaults(self._cluster)
             pairs = zip(slo, self._cluster.slo, strict=True)

@@ -6,14 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from phasesplit.core.events import (
-    Accepted,
-    Ended,
-    KvLink,
-    KvReceived,
-    Report,
-    WorkerLoad,
-)
+from phasesplit.core.events import Accepted, Ended, KvLink, KvReceived, Report, WorkerLoad
 from phasesplit.core.kv.blocks import BLOCK_TOKENS
 from phasesplit.core.kv.cache_rules import CacheRules, prompt_state_blocks
 from phasesplit.core.step_cost import StepCostModel, StepLimits

@@ -3,9 +3,7 @@
 import pytest
 from PIL import Image
 
-from tests.support.models.vision import (
-    file_of,
-)
+from tests.support.models.vision import file_of
 
 OPTIONS = {"max_tokens": 6, "temperature": 0, "ignore_eos": True, "logprobs": 0}
 

@@ -4,10 +4,7 @@ import pytest
 
 from phasesplit.model.vision import VisionEncoder
 from tests.support.cluster import FixedSplit
-from tests.support.models.vision import (
-    write_gemma,
-    write_idefics,
-)
+from tests.support.models.vision import write_gemma, write_idefics
 
 
 @pytest.fixture(scope="package")

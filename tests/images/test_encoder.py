@@ -14,9 +14,7 @@ from phasesplit.model.config import read_config
 from phasesplit.model.siglip import SiglipLayers
 from phasesplit.model.vision import VisionEncoder
 from phasesplit.model.weights import FileWeights
-from tests.support.models.vision import (
-    picture,
-)
+from tests.support.models.vision import picture
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05)])

@@ -10,11 +10,7 @@ from PIL import ExifTags, Image
 
 from phasesplit import InvalidRequest
 from tests.images.chats import OPTIONS, asking, assert_matches
-from tests.support.models.vision import (
-    file_of,
-    picture,
-    url_part,
-)
+from tests.support.models.vision import file_of, picture, url_part
 
 
 @pytest.mark.parametrize("size", [(1, 1), (24, 24), (500, 3), (3, 500), (73, 49), (49, 73)])

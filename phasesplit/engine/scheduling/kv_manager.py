@@ -1,7 +1,7 @@
 """Gives each sequence the KV blocks and the state slot that its layer groups need.
 
 It also does prefix caching: a sequence reuses cached blocks, and adds its own full blocks to the
-cache. `core/cache_rules.py` has the rules, and `state_manager.py` the recurrent layers' part.
+cache. `core/kv/cache_rules.py` has the rules, and `state_manager.py` the recurrent layers' part.
 """
 
 from array import array
