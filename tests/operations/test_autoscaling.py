@@ -64,7 +64,9 @@ def test_pools_grow_and_shrink_under_load_through_a_router_restart(tiny, fronten
         eventually(lambda: sum(map(is_alive, grown)) == 2)
         assert re.search(r"Autoscaling \w+ from 1 to 2.*workers busy", server.log)
         assert re.search(r"Autoscaling \w+ from 2 to 1.*workers busy", server.log)
-        assert server.log.count("which will then stop") == 2
+        # A pool may shrink just as the router is killed. Its worker then has nothing to drain.
+        assert "which will then stop" in server.log
+        eventually(lambda: server.log.count("has left") == 2)
 
         # `scale` sets a minimum, which no lack of traffic undoes.
         result = phasesplit("scale", "--decode", 2, "--address", server.address)

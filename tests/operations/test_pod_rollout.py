@@ -50,6 +50,7 @@ def test_replacing_every_worker_under_steady_load_recomputes_nothing(tiny, tmp_p
         eventually(lambda: states() == remaining)
         with urlopen(f"{router.url}/metrics") as metrics:
             assert b"\nphasesplit_recoveries_total 0.0\n" in metrics.read()
-        assert not any("Traceback" in each.log for each in (router, *workers.values()))
+        for each in (router, *workers.values()):
+            assert "Traceback" not in each.log, each.log
     assert {each.text for each in load.outcomes} == {expected_text(tiny)}
     print(f"{len(load.outcomes)} requests, and none failed")
